@@ -1,0 +1,1 @@
+"""The shipped DeepSpeed configs. `--deepspeed_config NAME` finds NAME.json here."""

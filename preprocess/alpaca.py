@@ -1,0 +1,39 @@
+"""Alpaca: `instruction`, `input`, `output`, and LLaMA-Factory's `system` and `history`."""
+
+from .fields import BadRow, Format, Message, Prompt, Row, as_text, optional_text, required, text
+from .turns import from_json
+
+OPTIONAL = {"input": ("context",), "system": ("system_prompt",), "history": ()}
+
+
+def layout(instruction: str, given: str = "") -> str:
+    return f"### Instruction:\n{instruction}\n\n" + (f"### Input:\n{given}\n\n" if given else "") + "### Response:\n"
+
+
+def prompt(row: Row) -> Prompt:
+    history = from_json(row.get("history"), "history") or []
+    if not (isinstance(history, list) and all(isinstance(turn, list) and len(turn) == 2 for turn in history)):
+        raise BadRow("field 'history' is not a list of [instruction, response] pairs")
+    earlier = ""
+    turns: list[Message] = []
+    for turn in history:
+        asked, answered = (as_text(part, "history") for part in turn)
+        earlier += f"{layout(asked)}{answered}\n\n"
+        turns += [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
+    instruction, given = text(row, "instruction"), optional_text(row, "input")
+    turns.append({"role": "user", "content": "\n\n".join(filter(None, (instruction, given)))})
+    return Prompt.of(earlier + layout(instruction, given), turns, optional_text(row, "system"))
+
+
+def convert(row: Row) -> Row:
+    return {"prompt": prompt(row), "completion": required(row, "output")}
+
+
+FORMAT = Format(
+    "alpaca",
+    convert,
+    required={"instruction": (), "output": ("response", "completion", "answer")},
+    optional=OPTIONAL,
+    # A bare instruction and response is prompt/completion under other names.
+    accepts=lambda columns: any(name in columns for name in ("output", "input", "context", "history")),
+)

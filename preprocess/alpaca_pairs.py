@@ -1,0 +1,11 @@
+"""`chosen` and `rejected` after Alpaca's `instruction` and `input`."""
+
+from . import alpaca, pairs
+from .fields import Format, Row, required
+
+
+def convert(row: Row) -> Row:
+    return {"prompt": alpaca.prompt(row), "chosen": required(row, "chosen"), "rejected": required(row, "rejected")}
+
+
+FORMAT = Format("alpaca_pairs", convert, required={"instruction": (), **pairs.SIDES}, optional=alpaca.OPTIONAL)

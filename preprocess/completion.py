@@ -1,0 +1,23 @@
+"""A prompt and its completion, as they stand: nothing is put between them."""
+
+from .fields import Format, Message, Prompt, Row, optional_text, required
+from .turns import text_or_messages, with_system
+
+PROMPT = ("question", "instruction", "query", "input", "context")
+OPTIONAL = {"system": ("system_prompt",), "tools": ()}
+
+
+def prompt(row: Row) -> str | list[Message]:
+    value = text_or_messages(required(row, "prompt"), "prompt")
+    if isinstance(value, list):
+        return with_system(value, row)
+    return Prompt.of(value, [{"role": "user", "content": value}], optional_text(row, "system"))
+
+
+def convert(row: Row) -> Row:
+    return {"prompt": prompt(row), "completion": required(row, "completion"), "tools": row.get("tools")}
+
+
+FORMAT = Format(
+    "completion", convert, required={"prompt": PROMPT, "completion": ("response", "answer", "output")}, optional=OPTIONAL
+)

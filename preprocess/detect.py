@@ -1,0 +1,99 @@
+"""Choose a format from a file's columns, or say what is unclear about them."""
+
+import functools
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from . import FORMATS, TIERS
+from .fields import BadRow, Format, Row
+
+
+class UnclearColumns(ValueError):
+    pass
+
+
+@functools.lru_cache(maxsize=4096)
+def tidy(column: str) -> str:
+    """A header as people type it -> as formats spell it."""
+    return "_".join(column.lower().replace("-", " ").split())
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A format, and the column that each of its fields comes from."""
+
+    format: Format
+    fields: Mapping[str, str]
+    """Tidy column name -> the format's name for it."""
+
+    def __call__(self, row: Row) -> Row:
+        renamed = {self.fields[name]: value for key, value in row.items() if (name := tidy(key)) in self.fields}
+        try:
+            return self.format.convert(renamed)
+        except BadRow as error:
+            raise self.in_their_words(error) from None
+
+    def in_their_words(self, error: BadRow) -> BadRow:
+        """Name the field as the file does."""
+        theirs = {ours: column for column, ours in self.fields.items()}
+        theirs.setdefault("completion", theirs.get("output", "completion"))
+        message = str(error)
+        ours = next((name for name in theirs if message.startswith(f"field '{name}'")), None)
+        return BadRow(message.replace(ours, theirs[ours], 1)) if ours else error
+
+
+def _matches(format: Format, columns: Mapping[str, str]) -> dict[str, list[str]]:
+    """Each field of the format -> the columns that could fill it."""
+    return {name: [each for each in spellings if each in columns] for name, spellings in format.spellings.items()}
+
+
+def _choose(columns: Mapping[str, str], named: set[str], found: str) -> Format:
+    fitting = [
+        (tier, format, {column for each in matches.values() for column in each})
+        for tier, formats in enumerate(TIERS)
+        for format in formats
+        if (matches := _matches(format, columns)) and all(matches[name] for name in format.required)
+        if format.accepts(columns)
+    ]
+    fitting = [each for each in fitting if named <= each[2]] or fitting  # what --columns names is meant to be used
+    if not fitting:
+        first, second = (shlex.quote(name) for name in [*columns.values(), "YOUR_PROMPT", "YOUR_ANSWER"][:2])
+        raise UnclearColumns(
+            f"no known format has the columns {found}. Say which is which, as in --columns prompt={first} "
+            f"completion={second} (or chosen=, rejected=, label=, messages=, text=), or pass --preprocessor FILE.py:FUNCTION"
+        )
+    rivals = [(format, used) for tier, format, used in fitting if tier == fitting[0][0]]
+    for format, used in rivals:
+        if all(used >= others for _, others in rivals):
+            return format
+    ways = " or ".join(f"--preprocessor {format.name}" for format, _ in rivals)
+    raise UnclearColumns(f"the columns {found} fit more than one format. Choose with {ways}, or with --columns OURS=THEIRS")
+
+
+def detect(header: Sequence[str], renames: Mapping[str, str], name: str = "auto") -> Reading:
+    """`renames` maps our names to the file's; an empty one hides the column of that name."""
+    found = ", ".join(header) or "(none)"
+    present = list(dict.fromkeys(map(tidy, header)))
+    named = {ours: tidy(theirs) for ours, theirs in renames.items() if tidy(theirs) in present and theirs}
+    hidden = {*named.values(), *(ours for ours, theirs in renames.items() if not theirs)}
+    columns = {column: column for column in present if column not in hidden} | named
+    format = _choose(columns, set(named), found) if name == "auto" else FORMATS[name]
+
+    fields = {}
+    for ours, candidates in _matches(format, columns).items():
+        candidates = [each for each in candidates if each in named] or candidates
+        if len(candidates) > 1:
+            ways = " or ".join(f"--columns {ours}={each}" for each in candidates)
+            both = " To use two in the prompt, pass --columns instruction=... input=..." if ours == "prompt" else ""
+            raise UnclearColumns(f"of the columns {found}, more than one could be the {ours}. Choose with {ways}.{both}")
+        if candidates:
+            fields[columns[candidates[0]]] = ours
+        elif ours in format.required:
+            raise UnclearColumns(
+                f"the {format.name} format needs a column '{ours}', and the columns are {found}. "
+                f"Name it with --columns {ours}=YOUR_COLUMN"
+            )
+        elif ours not in hidden and ours not in present:
+            fields[ours] = ours  # an optional field may first appear far down a JSON file
+    return Reading(format, fields)

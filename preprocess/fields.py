@@ -1,0 +1,82 @@
+"""What a format is, and how it reads a text field from a row."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+Row = dict[str, Any]
+Message = dict[str, Any]
+
+
+class BadRow(ValueError):
+    """A row that cannot be read. The message names the field; whoever catches it adds the file and row."""
+
+
+@dataclass(frozen=True)
+class Format:
+    """A layout of columns. `required` and `optional` map the name that `convert` reads to its other spellings."""
+
+    name: str
+    convert: Callable[[Row], Row]
+    required: Mapping[str, tuple[str, ...]]
+    optional: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    accepts: Callable[[Collection[str]], bool] = lambda columns: True
+    """A further condition on the columns, for detection only."""
+
+    @property
+    def spellings(self) -> dict[str, tuple[str, ...]]:
+        return {name: (name, *others) for name, others in {**self.required, **self.optional}.items()}
+
+
+class Decimal(float):
+    """A JSON number that remembers its spelling: 1.10 in a text field stays "1.10"."""
+
+    def __init__(self, spelling: str) -> None:
+        self.spelling = spelling
+
+
+class Prompt(str):
+    """A prompt laid out as text, which keeps the turns it was made from in case a chat template is wanted."""
+
+    turns: list[Message]
+
+    @classmethod
+    def of(cls, text: str, turns: list[Message], system: str) -> "Prompt":
+        prompt = cls(f"{system}\n\n{text}" if system else text)
+        prompt.turns = [{"role": "system", "content": system}, *turns] if system else turns
+        return prompt
+
+
+def kind(value: object) -> str:
+    names = {type(None): "null", dict: "an object", list: "a list", str: "text", bool: "true or false"}
+    return names.get(type(value), "a number" if isinstance(value, int | float) else f"a {type(value).__name__}")
+
+
+def as_text(value: object, name: str) -> str:
+    """Text, a number as it was spelled, or a list of typed text parts."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, Decimal):
+        return value.spelling
+    if isinstance(value, int | float) and not isinstance(value, bool) and value == value:
+        return str(value)
+    if isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value):
+        if other := [part["type"] for part in value if part["type"] not in ("text", "input_text", "output_text")]:
+            raise BadRow(f"field '{name}' holds a part of type '{other[0]}', and only text can be trained on")
+        return "".join(as_text(part.get("text"), name) for part in value)
+    raise BadRow(f"field '{name}' is {'NaN' if value != value else kind(value)}, not text")
+
+
+def required(row: Row, name: str) -> Any:
+    if name not in row:
+        raise BadRow(f"field '{name}' is missing")
+    return row[name]
+
+
+def text(row: Row, name: str) -> str:
+    return as_text(required(row, name), name)
+
+
+def optional_text(row: Row, name: str) -> str:
+    value = row.get(name)
+    return "" if value is None or value != value else as_text(value, name)  # pandas writes a gap as NaN

@@ -1,0 +1,11 @@
+"""Magicoder: `problem` and `solution`, laid out as Alpaca."""
+
+from . import alpaca
+from .fields import Format, Row, text
+
+
+def convert(row: Row) -> Row:
+    return {"prompt": alpaca.prompt({"instruction": text(row, "problem")}), "completion": text(row, "solution")}
+
+
+FORMAT = Format("magicoder", convert, required={"problem": (), "solution": ()})

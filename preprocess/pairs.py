@@ -1,0 +1,62 @@
+"""`chosen` and `rejected`, after a prompt or a conversation, or with the prompt repeated inside both."""
+
+import os
+import re
+
+from . import completion
+from .fields import BadRow, Format, Message, Row, required
+from .turns import messages, text_or_messages, with_system
+
+SIDES = {"chosen": ("chosen_response", "response_chosen"), "rejected": ("rejected_response", "response_rejected")}
+_HH_ANSWER = "\n\nAssistant:"
+
+
+def _split_transcripts(chosen: str, rejected: str) -> Row:
+    """Anthropic's HH splits at the last assistant marker that both share; other text, at the last shared word."""
+    shared = os.path.commonprefix([chosen, rejected])
+    if _HH_ANSWER in shared:
+        cut = shared.rindex(_HH_ANSWER) + len(_HH_ANSWER)
+    else:
+        cut = max((space.start() for space in re.finditer(r"\s+", shared)), default=0)
+    if cut == 0 and chosen != rejected:
+        raise BadRow("field 'prompt' is missing, and 'chosen' and 'rejected' do not begin with the same prompt")
+    return {"prompt": chosen[:cut], "chosen": chosen[cut:], "rejected": rejected[cut:]}
+
+
+def _split_conversations(chosen: list[Message], rejected: list[Message], row: Row) -> Row:
+    cut = 0
+    while cut < min(len(chosen), len(rejected)) - 1 and chosen[cut] == rejected[cut]:
+        cut += 1
+    if cut == 0:
+        raise BadRow("fields 'chosen' and 'rejected' are conversations that do not begin with the same turn")
+    return {"prompt": with_system(chosen[:cut], row), "chosen": chosen[cut:], "rejected": rejected[cut:]}
+
+
+def _conversation(row: Row) -> list[Message]:
+    turns = with_system(messages(row["conversations"], "conversations"), row)
+    if row.get("prompt") and turns and turns[-1]["role"] == "assistant":  # a history, then the question
+        asked = text_or_messages(row["prompt"], "prompt")
+        turns += asked if isinstance(asked, list) else [{"role": "user", "content": asked}]
+    return turns
+
+
+def convert(row: Row) -> Row:
+    chosen, rejected = (text_or_messages(required(row, side), side) for side in SIDES)
+    pair: Row = {"chosen": chosen, "rejected": rejected, "tools": row.get("tools")}
+    if isinstance(chosen, list) and isinstance(rejected, list) and chosen[0]["role"] != "assistant":
+        return pair | _split_conversations(chosen, rejected, row)
+    if row.get("conversations"):
+        return pair | {"prompt": _conversation(row)}
+    if isinstance(chosen, str) and isinstance(rejected, str):
+        repeated = _HH_ANSWER in os.path.commonprefix([chosen, rejected]) and chosen.lstrip().startswith("Human:")
+        if repeated or "prompt" not in row:
+            return pair | _split_transcripts(chosen, rejected)
+    return pair | {"prompt": completion.prompt(row)}
+
+
+FORMAT = Format(
+    "pairs",
+    convert,
+    required=SIDES,
+    optional={"prompt": completion.PROMPT, "conversations": ("messages", "conversation"), **completion.OPTIONAL},
+)

@@ -1,0 +1,93 @@
+"""Conversations in any of their spellings -> messages as chat templates expect them."""
+
+import json
+from typing import Any
+
+from .fields import BadRow, Message, Row, as_text, kind, optional_text
+
+_ROLES = {
+    "system": ("system", "developer"),
+    "user": ("user", "human"),
+    "assistant": ("assistant", "gpt", "chatgpt", "bot", "model", "bard", "bing"),
+    "tool": ("tool", "observation", "function", "function_response", "ipython"),
+    "call": ("function_call", "tool_call"),
+}
+_ROLE_OF = {spelling: role for role, spellings in _ROLES.items() for spelling in spellings}
+
+
+def from_json(value: Any, name: str) -> Any:
+    """A nested field, which some data sets and every CSV file hold as JSON text."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value) if value.strip() else None
+    except (ValueError, RecursionError) as error:
+        raise BadRow(f"field '{name}' is not valid JSON ({error})") from None
+
+
+def is_message(value: object) -> bool:
+    return isinstance(value, dict) and ("role" in value or "from" in value)
+
+
+def _tool_calls(calls: Any, name: str) -> list[Row]:
+    found = []
+    for call in calls if isinstance(calls, list) else [calls]:
+        function = call.get("function", call) if isinstance(call, dict) else None
+        if not isinstance(function, dict) or "name" not in function:
+            raise BadRow(f"field '{name}' holds a tool call with no name")
+        arguments = from_json(function.get("arguments"), f"{name}.arguments") or {}
+        identity = {"id": call["id"]} if call.get("id") else {}
+        found.append({**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}})
+    return found
+
+
+def message(turn: Any, name: str) -> Message:
+    if not is_message(turn):
+        raise BadRow(f"field '{name}' is {kind(turn)}, not a message with a role and content")
+    turn = {key: value for key, value in turn.items() if value is not None}  # Arrow fills absent keys with null
+    speaker = turn.pop("role", None) or turn.pop("from", None)
+    content = turn.pop("content", None) if "content" in turn else turn.pop("value", None)
+    role = _ROLE_OF.get(str(speaker).strip().lower())
+    if role is None:
+        raise BadRow(f"field '{name}' has the role {speaker!r}; the roles are system, user, assistant and tool")
+    if role == "call":
+        calls = _tool_calls(from_json(content, name), name)
+        spelled = {"calls_as_written": content} if isinstance(content, str) else {}
+        return {**turn, "role": "assistant", "content": "", "tool_calls": calls, **spelled}
+    if calls := turn.pop("tool_calls", None) or turn.pop("function_call", None):
+        turn["tool_calls"] = _tool_calls(from_json(calls, name), name)
+        content = content or ""
+    if role == "tool" and isinstance(content, dict):
+        content = json.dumps(content, ensure_ascii=False)
+    return {**turn, "role": role, "content": as_text(content, f"{name}.content")}
+
+
+def messages(value: Any, name: str) -> list[Message]:
+    value = from_json(value, name)
+    if not isinstance(value, list):
+        raise BadRow(f"field '{name}' is {kind(value)}, not a list of messages")
+    return [message(turn, f"{name}[{index}]") for index, turn in enumerate(value)]
+
+
+def text_or_messages(value: Any, name: str) -> str | list[Message]:
+    if is_message(value):
+        return [message(value, name)]
+    if isinstance(value, list) and any(map(is_message, value)):
+        return messages(value, name)
+    return as_text(value, name)
+
+
+def with_system(turns: list[Message], row: Row) -> list[Message]:
+    """Put the row's `system` column in front, unless the conversation already opens with it."""
+    system = optional_text(row, "system")
+    if not system or (turns and turns[0]["role"] == "system" and turns[0]["content"] == system):
+        return turns
+    return [{"role": "system", "content": system}, *turns]
+
+
+def tool_schemas(value: Any) -> list[Row]:
+    tools = from_json(value, "tools") or []
+    tools = [from_json(tool, "tools") for tool in (tools if isinstance(tools, list) else [tools])]
+    if not all(isinstance(tool, dict) for tool in tools):
+        raise BadRow("field 'tools' is not a list of tool schemas")
+    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]

@@ -1,0 +1,63 @@
+"""The command line: choose the command, and turn an error into one message and an exit status."""
+
+import importlib
+import os
+import sys
+import time
+from collections.abc import Sequence
+from typing import NoReturn
+
+import zerotune
+from zerotune import console
+from zerotune.errors import Stopped, UserError, ZerotuneError
+
+COMMANDS = {
+    "train": "Fine-tune a model. The default; with no flags, the demo.",
+    "preview": "Show what will be learned from the data.",
+    "plan": "Estimate memory, time and checkpoint size before a run.",
+    "tune": "Find the fastest settings by short benchmark runs.",
+    "evaluate": "Held-out metrics for a run's checkpoints, or for models.",
+    "export": "Turn a checkpoint into a Hugging Face folder.",
+    "report": "Draw one or more runs as a web page.",
+}
+_WAIT_FOR_FIRST_RANK = 8.0
+
+
+def run(words: Sequence[str]) -> None:
+    # DeepSpeed's launcher puts --local_rank in front of everything else.
+    words = [word for word in words if not word.startswith(("--local_rank=", "--local-rank="))]
+    if words[:1] == ["--version"]:
+        print(f"zerotune {zerotune.__version__}")
+        return
+    if words and not words[0].startswith("-") and words[0] not in COMMANDS:
+        raise UserError(f"{words[0]} is not a command. The commands are {', '.join(COMMANDS)}.")
+    if words[:1] in (["-h"], ["--help"]):
+        print("Commands, each with its own --help:", *(f"  zerotune {name:<9} {what}" for name, what in COMMANDS.items()), "", sep="\n")
+    command = words.pop(0) if words and words[0] in COMMANDS else "train"
+    importlib.import_module(f"zerotune.commands.{command}").main(words)
+
+
+def _leave(error: ZerotuneError) -> NoReturn:
+    """A launcher ends every rank as soon as one exits, so the rank that prints must be the first to go."""
+    is_first = console.is_first_rank() if error.on_all_ranks else os.environ.get("LOCAL_RANK", "0") == "0"
+    started = "deepspeed" in sys.modules
+    if is_first or (started and not error.on_all_ranks):
+        print(console.printable(str(error) if isinstance(error, Stopped) else f"error: {error}"), file=sys.stderr, flush=True)
+    else:  # before the ranks meet, they all read the same options and find the same fault
+        time.sleep(1.0 if started else _WAIT_FOR_FIRST_RANK)
+    if started and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        sys.stdout.flush()
+        os._exit(error.status)  # tearing down a process group waits for ranks that may be gone
+    sys.exit(error.status)
+
+
+def main(words: Sequence[str] | None = None) -> None:
+    try:
+        run(sys.argv[1:] if words is None else words)
+    except ZerotuneError as error:
+        _leave(error)
+    except BrokenPipeError:  # as in `zerotune preview | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,66 @@
+"""What reaches the terminal: our lines, from the first rank only, and none of the libraries' noise."""
+
+import logging
+import os
+import re
+import sys
+import warnings
+
+from tqdm import tqdm
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that text from a data file cannot drive the terminal."""
+    return _CONTROL.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
+
+
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def say(text: str) -> None:
+    if is_first_rank():
+        tqdm.write(printable(text), file=sys.stdout)
+        sys.stdout.flush()
+
+
+def notice(text: str) -> None:
+    """Something was dropped, cut, overridden or slowed down."""
+    if is_first_rank():
+        tqdm.write(printable(f"note: {text}"), file=sys.stderr)
+
+
+def progress(description: str, total: int | None, unit: str) -> tqdm:
+    """A transient bar for a long pass, shown only on a terminal."""
+    return tqdm(desc=description, total=total, unit=unit, leave=False, disable=None if is_first_rank() else True)
+
+
+def size(count: float) -> str:
+    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
+
+
+def table(rows: list[list[str]]) -> str:
+    """Aligned columns: the first to the left, the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in rows)
+    return "\n".join("  ".join(line).rstrip() for line in lines)
+
+
+def quiet_libraries() -> None:
+    """Call before the libraries are imported: most of them read these settings once."""
+    quiet = {
+        "TRANSFORMERS_VERBOSITY": "error",
+        "DATASETS_VERBOSITY": "error",
+        "HF_HUB_VERBOSITY": "error",
+        "TORCH_CPP_LOG_LEVEL": "ERROR",
+        "KINETO_LOG_LEVEL": "6",
+        "WANDB_SILENT": "true",
+    }
+    if not (sys.stderr.isatty() and is_first_rank()):  # a download's bar is worth seeing, but not in a log
+        quiet |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
+    for name, value in quiet.items():
+        os.environ.setdefault(name, value)
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)

@@ -1,0 +1,1 @@
+"""Files -> examples -> steps -> micro-batches. Imports neither DeepSpeed nor a model."""

@@ -1,0 +1,151 @@
+"""Render a conversation with the tokenizer's template, and find the assistant's turns in the result.
+
+The conversation is always rendered whole, because a template may add a system prompt or rewrite earlier turns. A turn
+is found by rendering again with a marker in its place, which needs no generation tags.
+"""
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from zerotune.errors import UserError, first_line
+from zerotune.preprocess.fields import BadRow, Message, Row
+
+_MARK = "zerotuneMark7c1e"
+_USER, _ANSWER = {"role": "user", "content": "a"}, {"role": "assistant", "content": _MARK}
+
+
+class Rendered(NamedTuple):
+    text: str
+    spans: list[tuple[int, int]]
+    """The characters to learn: each assistant turn, up to and with its end-of-turn token."""
+    remarks: set[str]
+
+
+def _calls_as_text(turn: Message) -> str:
+    written = turn.get("calls_as_written")
+    calls = written or "\n".join(json.dumps(call["function"], ensure_ascii=False) for call in turn["tool_calls"])
+    return "\n".join(filter(None, (turn["content"], calls)))
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        try:
+            asked, prompted = self.render([_USER]), self.render([_USER], generation=True)
+            _, found, after = self.render([_USER, _ANSWER]).partition(_MARK)
+        except BadRow as error:
+            raise UserError(f"{error}. Give a working template with --chat_template FILE.") from None
+        if not found:
+            raise UserError("the chat template does not print the assistant's text. Give another with --chat_template FILE.")
+        # What the template writes for the model at inference. The model must learn all that comes after it.
+        self.header = prompted[len(os.path.commonprefix([asked, prompted])) :]
+        added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()]
+        closing = re.search("|".join(map(re.escape, sorted(added, key=len, reverse=True))) or "(?!)", after)
+        self.closing = after[: closing.end()] if closing else after.rstrip()
+        self.stop_token = closing.group() if closing else None
+        self._ending = re.compile("|".join(map(re.escape, filter(None, [self.closing, *added]))) if self.closing else "")
+
+        call = {"id": "a1b2c3d4e", "type": "function", "function": {"name": _MARK, "arguments": {"a": 1}}}
+        schema = {"name": "f", "description": "f", "parameters": {"type": "object", "properties": {}, "required": []}}
+        calling = {"role": "assistant", "content": "", "tool_calls": [call]}
+        self.knows_system = self._prints([{"role": "system", "content": _MARK}, _USER])
+        self.knows_schemas = self._prints([_USER], [{"type": "function", "function": schema | {"name": _MARK}}])
+        self.knows_calls = self._prints([_USER, calling])
+        earlier = calling | {"tool_calls": [call | {"function": {"name": "f", "arguments": {}}}]}
+        self.knows_results = self._prints([_USER, earlier, {"role": "tool", "content": _MARK, "tool_call_id": call["id"]}])
+
+    def render(self, turns: Sequence[Message], tools: Sequence[Row] = (), generation: bool = False) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(
+                list(turns), tools=list(tools) or None, add_generation_prompt=generation, tokenize=False
+            )
+        except Exception as error:  # a template is a program, and raises what it likes
+            raise BadRow(f"the chat template refuses the conversation: {first_line(error)}") from None
+
+    def _prints(self, turns: list[Message], tools: Sequence[Row] = ()) -> bool:
+        try:
+            return _MARK in self.render(turns, tools)
+        except BadRow:
+            return False
+
+    def spell_out_tools(self, turns: list[Message], tools: list[Row]) -> tuple[list[Message], list[Row]]:
+        """Write as JSON text whatever about tools the template would leave out."""
+        plain = []
+        for turn in turns:
+            if turn.get("tool_calls") and not self.knows_calls:
+                turn = {"role": "assistant", "content": _calls_as_text(turn), "weight": turn.get("weight")}
+            elif turn["role"] == "tool" and not self.knows_results:
+                turn = {"role": "user", "content": turn["content"]}
+            plain.append(turn)
+        if not tools or self.knows_schemas:
+            return plain, tools
+        listing = "Tools that you can call:\n" + json.dumps([tool["function"] for tool in tools], ensure_ascii=False)
+        if plain and plain[0]["role"] == "system":
+            return [plain[0] | {"content": f"{plain[0]['content']}\n\n{listing}"}, *plain[1:]], []
+        if self.knows_system or not plain:
+            return [{"role": "system", "content": listing}, *plain], []
+        return [plain[0] | {"content": f"{listing}\n\n{plain[0]['content']}"}, *plain[1:]], []
+
+    def _widen(self, text: str, since: int, start: int, stop: int) -> tuple[int, int]:
+        """From a turn's content out to its header, and through its end-of-turn token."""
+        if self.header and (at := text.rfind(self.header, since, start)) >= 0:
+            start = at + len(self.header)
+        ending = self._ending.match(text, stop)
+        return start, ending.end() if ending else stop
+
+    def _find_all(self, turns: list[Message], tools: list[Row], learn: list[int], text: str) -> list[tuple[int, int]] | None:
+        """One more rendering finds every turn, if the template prints each as it stands."""
+        pieces = self.render([_ANSWER if index in learn else turn for index, turn in enumerate(turns)], tools).split(_MARK)
+        contents = [turns[index]["content"] for index in learn]
+        if len(pieces) != len(learn) + 1 or "".join(map(str.__add__, pieces, [*contents, ""])) != text:
+            return None
+        spans, at = [], 0
+        for piece, content in zip(pieces, contents, strict=False):
+            spans.append(self._widen(text, at, at + len(piece), at + len(piece) + len(content)))
+            at += len(piece) + len(content)
+        return spans
+
+    def _find_one(self, turns: list[Message], tools: list[Row], index: int, text: str) -> tuple[int, int] | None:
+        """A turn that the template trims, rewrites or builds from tool calls. None if it leaves the turn out."""
+        if turns[index].get("tool_calls") and self.header:
+            before = self.render(turns[:index], tools, generation=True)
+            through = self.render(turns[: index + 1], tools).rstrip()
+            if text.startswith(through) and through.startswith(before):
+                return len(before), len(through)
+        before, found, after = self.render([*turns[:index], _ANSWER, *turns[index + 1 :]], tools).partition(_MARK)
+        if not found:
+            return None
+        start = len(os.path.commonprefix([before, text]))
+        shared = min(len(os.path.commonprefix([after[::-1], text[::-1]])), len(text) - start)
+        in_this_turn = not self.header or self.header not in before[start:]
+        if not in_this_turn or shared < len(after) - len(self.closing) or (start < len(before) and not self.header):
+            raise BadRow(f"the chat template changes other turns with message {index}, so its tokens cannot be told apart")
+        # Between the header and the content stands only the template's own text, such as an empty reasoning block.
+        since = max(0, start - len(self.header) - 64)
+        return self._widen(text, since, start, len(text) - shared)
+
+    def locate(self, prompt: list[Message], answer: list[Message], schemas: list[Row]) -> Rendered:
+        """Assistant turns in `answer` are learned, but for those of weight 0, as OpenAI's format marks them."""
+        turns, tools = self.spell_out_tools(prompt + answer, schemas)
+        remarks = {"tools_as_text"} if (turns, tools) != (prompt + answer, schemas) else set()
+        learn = [
+            index
+            for index in range(len(turns) - len(answer), len(turns))
+            if turns[index]["role"] == "assistant" and turns[index].get("weight") != 0
+        ]
+        text = self.render(turns, tools)
+        if any(turn["content"].strip() not in text for turn in turns if turn["role"] in ("system", "user")):
+            remarks.add("prompt_stripped")
+        calls = any(turns[index].get("tool_calls") for index in learn)
+        spans = None if calls else self._find_all(turns, tools, learn, text)
+        found = spans or [self._find_one(turns, tools, index, text) for index in learn]
+        for index, span in zip(learn, found, strict=True):
+            wanted = (turns[index].get(key) for key in ("content", "reasoning_content", "thinking"))
+            if span is None or any(str(part).strip() not in text[span[0] : span[1]] for part in wanted if part):
+                remarks.add("answer_stripped")
+        if not self.closing:
+            remarks.add("no_end_of_turn")
+        return Rendered(text, [span for span in found if span], remarks)

@@ -1,0 +1,107 @@
+"""JSON arrays and JSON lines, a row at a time.
+
+Arrow's reader is not used for these: it gives a column one type, so it retypes text, turns dates into timestamps,
+and blames row 0 for a change further down.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from zerotune.data.records import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Record, record
+from zerotune.preprocess.fields import BadRow, Decimal
+
+_DECODER = json.JSONDecoder(parse_float=Decimal, strict=False)
+_GAP = re.compile(r"[\s,\ufeff]*")
+_BLOCK = 1 << 16
+_WRAPPED = re.compile(r'\s*\{\s*"(?:data|rows|examples|train|instances)"\s*:\s*\[(?=\s*\{)')
+
+
+class BrokenFile(ValueError):
+    """A fault after which the next row cannot be found, so that it cannot be skipped."""
+
+
+def lines(file: TextIO) -> Iterator[Record]:
+    number = 0
+    while line := file.readline(MAX_ROW_CHARACTERS + 2):
+        number += 1
+        if len(line) > MAX_ROW_CHARACTERS + 1:
+            yield Record(number, BadRow(TOO_LARGE))
+            while line and not line.endswith("\n"):
+                line = file.readline(_BLOCK)
+        elif line.strip():
+            try:  # files joined with `cat` keep each one's byte order mark
+                yield record(number, _DECODER.decode(line.lstrip("\ufeff")))
+            except RecursionError:
+                yield Record(number, BadRow(TOO_DEEP))
+            except ValueError as error:
+                yield Record(number, BadRow(f"the line is not valid JSON ({getattr(error, 'msg', error)})"))
+
+
+class _Window:
+    """The unread part of a file, of which only a row's worth is in memory."""
+
+    def __init__(self, file: TextIO, skip: int) -> None:
+        self.file, self.at = file, 0
+        self.line = 1 + file.read(skip).count("\n")
+        self.text = ""
+
+    def grow(self) -> bool:
+        more = self.file.read(max(_BLOCK, len(self.text) - self.at))
+        self.text, self.at = self.text[self.at :] + more, 0
+        return bool(more)
+
+    def move_to(self, end: int) -> None:
+        self.line += self.text.count("\n", self.at, end)
+        self.at = end
+
+    def next_character(self) -> str:
+        while True:
+            gap = _GAP.match(self.text, self.at)
+            self.move_to(gap.end() if gap else self.at)
+            if self.at < len(self.text) or not self.grow():
+                return self.text[self.at : self.at + 1]
+
+    def value(self) -> Any:
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self.text, self.at)
+            except RecursionError:
+                raise BrokenFile(f"line {self.line}: {TOO_DEEP}") from None
+            except json.JSONDecodeError as error:
+                line = self.line + self.text.count("\n", self.at, error.pos)
+                cut_short = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
+                if cut_short and len(self.text) - self.at > MAX_ROW_CHARACTERS:
+                    raise BrokenFile(f"line {self.line}: {TOO_LARGE}") from None
+                if not (cut_short and self.grow()):
+                    raise BrokenFile(f"line {line}: not valid JSON ({error.msg})") from None
+            except ValueError as error:
+                raise BrokenFile(f"line {self.line}: {error}") from None
+            else:
+                self.move_to(end)
+                return value
+
+
+def _values(window: _Window, closing: str) -> Iterator[Record]:
+    while (character := window.next_character()) not in ("", "]"):
+        yield record(window.line, window.value())
+    for expected in (*closing, ""):
+        if character != expected:
+            problem = "more follows the list of rows" if character else "the file ends before its list of rows is closed"
+            raise BrokenFile(f"line {window.line}: {problem}")
+        window.move_to(window.at + len(character))
+        character = window.next_character()
+
+
+def read(file: TextIO) -> Iterator[Record]:
+    """The layout comes from the content, because .json and .jsonl are each used for both."""
+    start = file.read(_BLOCK)
+    file.seek(0)
+    if opening := re.match(r"\s*\[", start):
+        return _values(_Window(file, opening.end()), "]")
+    if opening := _WRAPPED.match(start):
+        return _values(_Window(file, opening.end()), "]}")
+    if re.match(r"\s*\{ *\n", start):  # indented objects, one after another
+        return _values(_Window(file, 0), "")
+    return lines(file)

@@ -1,0 +1,125 @@
+"""One part's rows -> samples, through a detected format or the user's preprocessor."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from zerotune import plugins
+from zerotune.data.counts import LISTED_BAD_ROWS, Counts
+from zerotune.data.records import Record, characters
+from zerotune.data.sources import Part, Source
+from zerotune.errors import UserError, first_line
+from zerotune.options import Options
+from zerotune.preprocess import COLUMNS, FORMATS
+from zerotune.preprocess.detect import Reading, UnclearColumns, detect, tidy
+from zerotune.preprocess.fields import BadRow, Row
+from zerotune.preprocess.shapes import Sample, to_sample
+
+ENTRY_POINTS = "zerotune.preprocessors"
+_ROWS_FOR_DETECTION = 100
+_KINDS = {"single": "one answer", "pair": "a pair of answers", "labelled": "a labelled answer"}
+
+
+@dataclass(frozen=True)
+class RowRules:
+    """How rows are read. Equal rules give equal samples, so the cache is keyed on these."""
+
+    preprocessor: str
+    columns: dict[str, str]
+    chat: bool
+    encoding: str
+    skip_bad_rows: bool
+    plugin: plugins.Plugin | None = field(repr=False)
+
+    @classmethod
+    def of(cls, options: Options, source: Source) -> "RowRules":
+        name, plugin = source.format or options.preprocessor, None
+        if plugins.names_a_file(name):
+            plugin = plugins.from_file(name, "--preprocessor")
+        elif name not in ("auto", *FORMATS) and not (plugin := plugins.from_entry_point(ENTRY_POINTS, name)):
+            raise UserError(f"--preprocessor {name} is unknown. Choose auto, {', '.join(FORMATS)} or FILE.py:FUNCTION.")
+        columns = dict(pair.split("=", 1) for pair in options.columns) | source.columns
+        if plugin is None:
+            columns = {tidy(ours): theirs for ours, theirs in columns.items()}
+            if unknown := [ours for ours, theirs in columns.items() if theirs and ours not in COLUMNS]:
+                ours = sorted({name for format in FORMATS.values() for name in format.spellings})
+                raise UserError(f"--columns is OURS=THEIRS, and {unknown[0]} is not one of ours: {', '.join(ours)}.")
+        return cls(name, columns, options.apply_chat_template, options.encoding, options.skip_bad_rows, plugin)
+
+
+class Rows:
+    """Iterates over (row index, line, sample), and keeps the counts."""
+
+    def __init__(self, part: Part, rules: RowRules, limit: int | None = None) -> None:
+        self.part, self.rules, self.counts = part, rules, Counts()
+        known = COLUMNS | {tidy(theirs) for theirs in rules.columns.values()}
+        records = itertools.islice(part.records(rules.encoding, known, self.counts.file_remarks.append), limit)
+        start: list[Record] = []
+        for each in records:
+            start.append(each)
+            if isinstance(each.value, BadRow) and not rules.skip_bad_rows:
+                self.reject(len(start) - 1, each.line, each.value)
+            if len(start) == _ROWS_FOR_DETECTION:
+                break
+        self.records = itertools.chain(start, records)
+        self.first_rows = [each.value for each in start if isinstance(each.value, dict)]
+        if not self.first_rows:
+            why = f" that can be read: {start[0].value}" if start else ""
+            raise UserError(f"{part.name} holds no rows{why}. There is nothing to learn from it.")
+        self.counts.columns = list(dict.fromkeys(name for row in self.first_rows for name in row))
+
+    def reject(self, row: int, line: int | None, error: BadRow) -> None:
+        where = f"row {row}" + (f" (line {line})" if line else "")
+        if not self.rules.skip_bad_rows:
+            raise UserError(f"{self.part.name}, {where}: {error}. Mend the row, or pass --skip_bad_rows.") from None
+        self.counts.bad += 1
+        self.counts.bad_rows += [f"{where}: {error}"] * (self.counts.bad <= LISTED_BAD_ROWS)
+
+    def _users_function(self, function: Callable[[Row], Any]) -> Callable[[Row], Any]:
+        def convert(row: Row) -> Any:
+            try:
+                example = function(row | {ours: row[theirs] for ours, theirs in self.rules.columns.items() if theirs in row})
+            except Exception as error:
+                raise BadRow(f"{self.rules.preprocessor} raised {type(error).__name__}: {first_line(error)}") from error
+            characters(example)  # refuses what nests without end
+            return example
+
+        self.counts.format = self.rules.preprocessor
+        return convert
+
+    def converter(self) -> Callable[[Row], Any]:
+        if self.rules.plugin:
+            return self._users_function(self.rules.plugin.function)
+        try:
+            reading = detect(self.counts.columns, self.rules.columns, self.rules.preprocessor)
+        except UnclearColumns as error:
+            raise UserError(f"{self.part.name}: {error}") from None
+        self.counts.format = reading.format.name
+        return reading
+
+    def __iter__(self) -> Iterator[tuple[int, int | None, Sample]]:
+        convert, counts = self.converter(), self.counts
+        columns = dict.fromkeys(counts.columns)
+        for index, (line, row) in enumerate(self.records):
+            counts.rows += 1
+            try:
+                if isinstance(row, BadRow):
+                    raise row
+                columns.update(dict.fromkeys(row))
+                if (example := convert(row)) is None:
+                    counts.add("filtered", index)
+                    continue
+                sample = to_sample(example, self.rules.chat)
+                counts.kind = counts.kind or sample.kind
+                if sample.kind != counts.kind:
+                    raise BadRow(f"the row has {_KINDS[sample.kind]}, and the rows before it {_KINDS[counts.kind]}")
+            except BadRow as error:
+                self.reject(index, line, error)
+                continue
+            counts.chat |= isinstance(sample.prompt, list)
+            yield index, line, sample
+        counts.columns = list(columns)
+        if isinstance(convert, Reading):
+            known = {*convert.fields, *(ours for ours, theirs in self.rules.columns.items() if not theirs)}
+            counts.unused_columns = [name for name in columns if tidy(name) not in known]

@@ -1,0 +1,177 @@
+"""What `--dataset_name` names -> the parts to read: files, or splits of a hub or `save_to_disk` data set."""
+
+import gzip
+import math
+import re
+import zlib
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import pyarrow
+import pyarrow.parquet
+import xxhash
+
+from zerotune.data import json_files, tables
+from zerotune.data.records import Record, record
+from zerotune.errors import UserError, first_line
+from zerotune.preprocess import COLUMNS
+
+_JSON, _TABLES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
+_SUFFIXES = (*_JSON, *_TABLES, ".parquet")
+_HELD_OUT = ("test", "validation", "valid", "val", "eval", "dev")
+_READABLE = "JSON, JSONL, CSV or TSV (each also as .gz), or Parquet"
+
+
+@dataclass(frozen=True)
+class Source:
+    location: str
+    config: str | None = None
+    split: str | None = None
+    weight: float = 1.0
+    limit: int | None = None
+    format: str | None = None
+    columns: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def parse(cls, spec: str) -> "Source":
+        """LOCATION, or LOCATION::key=value,key=value."""
+        location, _, text = spec.partition("::")
+        kinds: dict[str, Any] = {"config": str, "split": str, "format": str, "weight": float, "limit": int}
+        settings: dict[str, Any] = {"columns": {}}
+        for item in filter(None, text.split(",")):
+            key, equals, value = map(str.strip, item.partition("="))
+            if not equals or key not in (*kinds, *COLUMNS):
+                raise UserError(f"{spec}: after :: come {', '.join(f'{key}=' for key in kinds)} or OURS=THEIRS for a column.")
+            if key in COLUMNS:
+                settings["columns"][key] = value
+                continue
+            try:
+                settings[key] = kinds[key](value)
+                if key in ("weight", "limit") and not 0 < settings[key] <= (1000 if key == "weight" else math.inf):
+                    raise ValueError
+            except ValueError:
+                raise UserError(f"{spec}: limit is a positive whole number, and weight a number above 0 and up to 1000.") from None
+        return cls(location, **settings)
+
+    def local_path(self) -> Path | None:
+        """None for what can only be a hub id."""
+        path = Path(self.location).expanduser()
+        if path.is_file() and _suffix(path) not in _SUFFIXES:
+            raise UserError(f"{path}: the name does not end as a data file's does. Readable are {_READABLE}.")
+        if self.location and (path.is_file() or path.is_dir()):
+            return path
+        if _suffix(path) in _SUFFIXES or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self.location):
+            raise UserError(f"the data file {self.location} does not exist. Check the path, which starts from {Path.cwd()}.")
+        return None
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+@dataclass(frozen=True)
+class FilePart:
+    path: Path
+
+    @property
+    def name(self) -> str:
+        return str(self.path)
+
+    def digest(self) -> str:
+        digest = xxhash.xxh3_128(_suffix(self.path).encode())
+        try:
+            with self.path.open("rb") as file:
+                while block := file.read(1 << 20):
+                    digest.update(block)
+        except OSError as error:
+            raise UserError(f"cannot read {self.path}: {error.strerror}.") from None
+        return digest.hexdigest()
+
+    def records(self, encoding: str, known: Collection[str], remark: Callable[[str], None]) -> Iterator[Record]:
+        """`known` are the column names by which a table's header is told from a title above it."""
+        opener: Any = gzip.open if self.path.suffix.lower() == ".gz" else open
+        try:
+            if _suffix(self.path) == ".parquet":
+                for batch in pyarrow.parquet.ParquetFile(self.path).iter_batches(256):
+                    yield from (record(None, row) for row in batch.to_pylist())
+                return
+            with opener(self.path, "rt", encoding="utf-8-sig" if encoding.lower() in ("utf-8", "utf8") else encoding) as file:
+                yield from json_files.read(file) if _suffix(self.path) in _JSON else tables.read(file, known, remark)
+        except UnicodeError as error:
+            raise UserError(
+                f"{self.path} is not {encoding} text ({getattr(error, 'reason', error)}). Save it as UTF-8, or name its "
+                "encoding: --encoding cp1252 for Excel's CSV, --encoding utf-16 for its Unicode text."
+            ) from None
+        except json_files.BrokenFile as error:
+            raise UserError(f"{self.path}, {error}.") from None
+        except (OSError, EOFError, zlib.error, pyarrow.ArrowException) as error:
+            raise UserError(f"cannot read {self.path}: {first_line(error)}") from None
+
+
+@dataclass(frozen=True)
+class SplitPart:
+    name: str
+    dataset: Any
+
+    def digest(self) -> str:
+        digest = xxhash.xxh3_128(str(self.dataset.features).encode())
+        for batch in self.dataset.with_format("arrow").iter(1024):
+            for piece in batch.to_batches():
+                digest.update(piece.serialize())
+        return digest.hexdigest()
+
+    def records(self, encoding: str, known: Collection[str], remark: Callable[[str], None]) -> Iterator[Record]:
+        for batch in self.dataset.with_format("arrow").iter(256):
+            yield from (record(None, row) for row in batch.to_pylist())
+
+
+Part = FilePart | SplitPart
+
+
+def _folder_splits(folder: Path) -> dict[str, list[Part]]:
+    splits: dict[str, list[Part]] = {}
+    for path in sorted(folder.rglob("*")):
+        inside = path.relative_to(folder)
+        hidden = any(part.startswith((".", "~$", "__")) for part in inside.parts) or path.name.startswith("dataset_info")
+        if path.is_file() and _suffix(path) in _SUFFIXES and not hidden:
+            words = re.split(r"[^a-z]+", str(inside).lower())
+            split = next((name for name in ("train", *_HELD_OUT) if name in words), "train")
+            splits.setdefault(split, []).append(FilePart(path))
+    if not splits:
+        raise UserError(f"the folder {folder} holds no data file. Readable are {_READABLE}.")
+    return splits
+
+
+def _library_splits(source: Source, saved: Path | None) -> dict[str, list[Part]]:
+    import datasets  # slow to import, and most runs read a file
+
+    try:
+        loaded = datasets.load_from_disk(str(saved)) if saved else datasets.load_dataset(source.location, source.config)
+    except Exception as error:
+        what = "cannot be read" if saved else "is not a file or folder here, and cannot be loaded from the hub"
+        hint = " Choose a config with SOURCE::config=NAME." if "config" in str(error).lower() else ""
+        raise UserError(f"the data set {source.location} {what}: {first_line(error)}{hint}") from None
+    splits = loaded if isinstance(loaded, dict) else {"train": loaded}
+    return {name: [SplitPart(f"{source.location} ({name})", dataset)] for name, dataset in splits.items()}
+
+
+def _splits(source: Source) -> dict[str, list[Part]]:
+    path = source.local_path()
+    if path is None or any((path / name).exists() for name in ("state.json", "dataset_dict.json")):
+        return _library_splits(source, path)
+    return _folder_splits(path) if path.is_dir() else {source.split or "train": [FilePart(path)]}
+
+
+def open_source(source: Source, held_out: bool = False) -> tuple[list[Part], list[Part]]:
+    """The parts to use, and the source's own held-out parts, if it has any."""
+    splits = _splits(source)
+    tests = [name for name in _HELD_OUT if name in splits]
+    wanted = source.split or (tests[0] if held_out and tests else next(iter(splits)) if len(splits) == 1 else "train")
+    if wanted not in splits:
+        raise UserError(
+            f"{source.location} has no split {wanted}, only {', '.join(splits)}. Choose with {source.location}::split=NAME."
+        )
+    siblings = [wanted.replace("train", name) for name in _HELD_OUT] if "train" in wanted else []  # train_sft -> test_sft
+    return splits[wanted], next((splits[name] for name in siblings if name in splits), [])

@@ -1,0 +1,95 @@
+"""CSV and TSV files as spreadsheets save them. Every cell stays text: NA, None and 007 are what was typed."""
+
+import ast
+import contextlib
+import csv
+import io
+import itertools
+import json
+import re
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, TextIO
+
+from zerotune.data.json_files import BrokenFile
+from zerotune.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, Record, record
+from zerotune.preprocess.detect import tidy
+from zerotune.preprocess.fields import BadRow
+
+_HEADER_WITHIN = 20
+_MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
+
+
+def _find_header(start: str, known: Collection[str]) -> tuple[str, int]:
+    """The delimiter, and how many rows stand above the header: the first row to name the most columns that we know."""
+    candidates = []
+    for delimiter in ",\t;|":
+        with contextlib.suppress(csv.Error):
+            rows = csv.reader(io.StringIO(start), delimiter=delimiter, skipinitialspace=True)
+            for above, cells in enumerate(itertools.islice(rows, _HEADER_WITHIN)):
+                names = {tidy(cell) for cell in cells if len(cell) < 100} - {""}
+                if names and not delimiter.join(cells).lower().startswith("sep="):
+                    candidates.append((len(names & set(known)), above, len(names), delimiter))
+    if not candidates:
+        return ",", 0
+    best = max(candidates, key=lambda each: (each[0], -each[1], each[2]))
+    top = [each for each in candidates if each[1] == min(other[1] for other in candidates)]
+    if best[0] <= 1 and best[2] <= max(each[2] for each in top):  # one known word in a data row makes no header
+        best = max(top)
+    return best[3], best[1]
+
+
+def _cell(text: str) -> Any:
+    """Messages in a cell, as JSON or as pandas prints them, are messages. Anything else is text."""
+    if _MESSAGES.match(text):
+        for parse in (json.loads, ast.literal_eval):
+            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                value = parse(text)
+                turns = value if isinstance(value, list) else [value]
+                if all({"role", "content"} <= set(turn) or {"from", "value"} <= set(turn) or "tool_calls" in turn for turn in turns):
+                    return value
+    return text
+
+
+def _bounded_lines(file: TextIO) -> Iterator[str]:
+    while line := file.readline(MAX_ROW_CHARACTERS + 2):
+        if len(line) > MAX_ROW_CHARACTERS + 1:
+            raise csv.Error(TOO_LARGE)
+        yield line
+
+
+def _row(header: list[str], cells: list[str], line: int) -> Record:
+    width = max(index for index, name in enumerate(header) if name) + 1
+    if len(cells) < width or any(cell.strip() for cell in cells[width:]):
+        problem = f"the row has {len(cells)} cells and the header {width}"
+        return Record(line, BadRow(f"{problem}; a cell that holds the delimiter or a line break must be in double quotes"))
+    return record(line, {name: _cell(cell) for name, cell in zip(header, cells, strict=False) if name})
+
+
+def read(file: TextIO, known: Collection[str], remark: Callable[[str], None]) -> Iterator[Record]:
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    delimiter, above = _find_header(file.read(1 << 16), known)
+    file.seek(0)
+    # Where every delimiter in the header is followed by a space, that space is part of the delimiter.
+    first = next(itertools.islice(csv.reader(io.StringIO(file.read(1 << 16)), delimiter=delimiter), above, None), [])
+    spaced = len(first) > 1 and all(cell.startswith(" ") and not cell.endswith(" ") for cell in first[1:])
+    file.seek(0)
+    rows = csv.reader(_bounded_lines(file), delimiter=delimiter, strict=True, skipinitialspace=spaced)
+    line = 1
+    try:
+        if titles := [cells for cells in itertools.islice(rows, above) if any(cells)]:
+            remark(f"passed over {len(titles)} rows above the header, from {delimiter.join(titles[0])[:60]!r}")
+        header = [name.strip() for name in next(rows, [])]
+        names = [tidy(name) for name in header if name]
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise BrokenFile(f"the header has two columns named {repeated[0]}. Rename one")
+        line = rows.line_num + 1
+        for cells in rows:
+            if [cell.strip() for cell in cells] == header:
+                remark(f"passed over the header where it stands again, on line {line}")
+            elif any(cell.strip() for cell in cells):
+                yield _row(header, cells, line)
+            line = rows.line_num + 1
+    except csv.Error as error:
+        if "limit" in str(error):
+            raise BrokenFile(f"line {line}: {TOO_LARGE}, or a quote is never closed") from None
+        raise BrokenFile(f'line {line}: a double quote is not closed, or not doubled inside a cell as "" ({error})') from None

@@ -1,0 +1,204 @@
+"""Read a DeepSpeed JSON: refuse what cannot work, and lift out what is also an option. Imports no DeepSpeed."""
+
+import difflib
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from zerotune.errors import UserError
+
+Json = dict[str, Any]
+
+# Each of these updates a weight from its own gradient alone, so a shard boundary cannot change the result.
+TORCH_OPTIMIZERS = {
+    name.lower(): name for name in ("Adam", "AdamW", "RMSprop", "SGD", "Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam")
+}
+SCHEDULERS = ("WarmupLR", "WarmupDecayLR", "WarmupCosineLR")
+DERIVED_SIZES = (
+    "reduce_bucket_size",
+    "allgather_bucket_size",
+    "sub_group_size",
+    "stage3_prefetch_bucket_size",
+    "stage3_param_persistence_threshold",
+    "stage3_max_live_parameters",
+    "stage3_max_reuse_distance",
+)
+_BATCH = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+_SECTIONS = ("zero_optimization", "bf16", "bfloat16", "fp16", "optimizer", "scheduler", "data_types")
+_MAY_BE_AUTO = (
+    *(f"zero_optimization.{key}" for key in (*DERIVED_SIZES, "overlap_comm")),
+    "zero_optimization.offload_optimizer.pin_memory",
+    "zero_optimization.offload_param.pin_memory",
+    "data_types.keep_in_fp32_modules",
+)
+_OWN_STEP = "it takes over gradient accumulation, and a step here is exactly --batch_size examples"
+_SPLITS_MODEL = "only data parallelism is supported"
+_NVME = "checkpoints are read from memory, so offload to cpu"
+_REFUSED: dict[str, tuple[Any, str]] = {  # key -> (whether a value is refused, why)
+    "pipeline": (lambda value: bool(value), _SPLITS_MODEL),
+    "tensor_parallel.autotp_size": (lambda value: value not in (0, 1), _SPLITS_MODEL),
+    "tensor_parallel.tp_size": (lambda value: value != 1, _SPLITS_MODEL),
+    "tensor_parallel.tp.tp_size": (lambda value: value != 1, _SPLITS_MODEL),
+    "sequence_parallel_size": (lambda value: value != 1, _SPLITS_MODEL),
+    "expert_parallel.enabled": (bool, "experts are sharded by ZeRO like every other weight"),
+    "compile.deepcompile": (bool, _OWN_STEP),
+    "autotuning.enabled": (bool, "`zerotune tune` does that job"),
+    "elasticity.enabled": (bool, "a run resumes on any number of ranks without it"),
+    "hybrid_engine.enabled": (bool, "it replaces the model's layers"),
+    "amp.enabled": (lambda value: value is True, "use bf16 or fp16"),
+    "gradient_allreduce_op": (lambda value: value == "sum", "the gradient would grow with the number of ranks"),
+    "zero_optimization.zenflow": (lambda value: True, _OWN_STEP),
+    "zero_optimization.reflow": (lambda value: True, _OWN_STEP),
+    "zero_optimization.mics_shard_size": (lambda value: value not in (-1, 0), "checkpoints shard over all ranks"),
+    "zero_optimization.compute_grad_norm": (lambda value: not value, "every step reports its gradient norm"),
+    "zero_optimization.offload_optimizer.super_offload": (bool, _OWN_STEP),
+    "zero_optimization.offload_optimizer.ratio": (lambda value: value != 1, "offload the whole optimizer or none"),
+    "zero_optimization.offload_optimizer.device": (lambda value: value == "nvme", _NVME),
+    "zero_optimization.offload_param.device": (lambda value: value == "nvme", _NVME),
+}
+
+
+@dataclass(frozen=True)
+class DeepSpeedJson:
+    file: str
+    rest: Json
+    """What goes to DeepSpeed as it stands, once the "auto" sizes are filled in."""
+    options: Json
+    """What the file says about our options. Flags and the YAML beat these."""
+    micro_batch: int | None
+    accumulation: int | None
+    optimizer: tuple[str, Json] | None
+    """A class in torch.optim, and those of its arguments that are not options."""
+    scheduler: tuple[str, Json] | None
+
+    @property
+    def stage(self) -> int:
+        return int(self.rest["zero_optimization"]["stage"])
+
+    def offloads(self, what: str) -> bool:
+        return lookup(self.rest, f"zero_optimization.offload_{what}.device") == "cpu"
+
+    def example_cap(self, batch_size: int, ranks: int) -> int | None:
+        """The most examples in a micro-batch."""
+        return self.micro_batch or (math.ceil(batch_size / self.accumulation / ranks) if self.accumulation else None)
+
+
+def lookup(config: Any, path: str) -> Any:
+    for key in path.split("."):
+        config = config.get(key) if isinstance(config, dict) else None
+    return config
+
+
+def _leaves(config: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in config.items():
+        yield from _leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> Json:
+    keys = [key for key, _ in pairs]
+    if repeated := [key for key in keys if keys.count(key) > 1]:
+        raise ValueError(f"the key {repeated[0]} stands twice")
+    return dict(pairs)
+
+
+def _load(name: str) -> Json:
+    shipped = {file.name[:-5]: file for file in resources.files("zerotune.ds_configs").iterdir() if file.name.endswith(".json")}
+    try:
+        file = shipped.get(name) or Path(name).expanduser()
+        config = json.loads(file.read_bytes(), object_pairs_hook=_without_repeats)
+    except OSError as error:
+        known = ", ".join(sorted(shipped))
+        raise UserError(f"--deepspeed_config: cannot read {name}: {error.strerror}. Give a JSON file or one of {known}.") from None
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"--deepspeed_config: {name} is not valid JSON: {error}.") from None
+    if not isinstance(config, dict):
+        raise UserError(f"--deepspeed_config: {name} must hold a JSON object.")
+    for path in (*_SECTIONS, "optimizer.params", "scheduler.params"):
+        if not isinstance(lookup(config, path), dict | None):
+            raise UserError(f"{name}: {path} must be a JSON object.")
+    return {key: value for key, value in config.items() if value is not None}
+
+
+def _stated(values: Json) -> Json:
+    return {key: value for key, value in values.items() if value is not None and value != "auto"}
+
+
+def _take_optimizer(config: Json, options: Json, problems: list[str]) -> tuple[str, Json] | None:
+    if not (section := config.pop("optimizer", None)):
+        return None
+    params = _stated(section.get("params") or {})
+    name = TORCH_OPTIMIZERS.get(str(section.get("type")).lower())
+    if name is None:
+        problems.append(
+            f"optimizer.type {section.get('type')} is not supported: it must update each weight on its own, so that "
+            f"any number of ranks gives one answer. Use one of {', '.join(TORCH_OPTIMIZERS.values())}."
+        )
+        return None
+    if params.pop("adam_w_mode", True) and name == "Adam":  # DeepSpeed's Adam decays as AdamW unless told not to
+        name = "AdamW"
+    if not params.pop("bias_correction", True):
+        problems.append("optimizer.params.bias_correction cannot be turned off. Remove it.")
+    for key in ("torch_adam", "fp32_optimizer_states", "set_grad_none", "fused", "foreach"):  # which kernel, not which maths
+        params.pop(key, None)
+    names = {"lr": "learning_rate", "betas": "adam_betas", "eps": "adam_eps", "weight_decay": "weight_decay"}
+    options |= {ours: params.pop(theirs) for theirs, ours in names.items() if theirs in params}
+    return name, params
+
+
+def _take_scheduler(config: Json, options: Json, problems: list[str]) -> tuple[str, Json] | None:
+    if not (section := config.pop("scheduler", None)):
+        return None
+    if section.get("type") not in SCHEDULERS:
+        problems.append(f"scheduler.type {section.get('type')} is not supported. Use one of {', '.join(SCHEDULERS)}.")
+    params = _stated(section.get("params") or {})
+    names = {"warmup_max_lr": "learning_rate", "warmup_num_steps": "warmup"}
+    options |= {ours: params.pop(theirs) for theirs, ours in names.items() if theirs in params}
+    return section.get("type"), params
+
+
+def _take_precision(config: Json, options: Json, problems: list[str]) -> None:
+    config["bf16"] = config.pop("bfloat16", None) or config.get("bf16", {})
+    enabled = {name: config.setdefault(name, {}).pop("enabled", None) for name in ("bf16", "fp16")}
+    problems += [f'{name}.enabled must be true, false or "auto".' for name, value in enabled.items() if value not in (True, False, "auto", None)]
+    chosen = [name for name, value in enabled.items() if value in (True,)]
+    if len(chosen) == 2:
+        problems.append("bf16.enabled and fp16.enabled are both true. Choose one.")
+    if "auto" not in enabled.values() or chosen:
+        options["precision"] = chosen[0] if chosen else "fp32"
+
+
+def read(name: str, ranks: int) -> DeepSpeedJson:
+    config = _load(name)
+    problems = [
+        f"{path} is not supported: {why}. Remove it."
+        for path, (refused, why) in _REFUSED.items()
+        if (value := lookup(config, path)) is not None and refused(value)
+    ]
+    known = (*_SECTIONS, *_BATCH, "gradient_clipping")
+    for key in config:  # DeepSpeed passes over a misspelt key, and would train without that section
+        if key not in known and (close := difflib.get_close_matches(key, known, n=1, cutoff=0.85)):
+            problems.append(f"unknown key {key}. Did you mean {close[0]}?")
+
+    batch = _stated({key: config.pop(key, None) for key in _BATCH})
+    if wrong := [key for key, value in batch.items() if type(value) is not int or value < 1]:
+        raise UserError(f'{name}: {wrong[0]} must be a positive whole number or "auto".')
+    total, micro_batch, accumulation = map(batch.get, _BATCH)
+    if total is None and micro_batch:
+        total = micro_batch * (accumulation or 1) * ranks
+    options = _stated({"batch_size": total, "max_grad_norm": config.pop("gradient_clipping", None)})
+    optimizer = _take_optimizer(config, options, problems)
+    scheduler = _take_scheduler(config, options, problems)
+    _take_precision(config, options, problems)
+    config.pop("amp", None)
+
+    if config.setdefault("zero_optimization", {}).setdefault("stage", 0) not in (0, 1, 2, 3):
+        problems.append("zero_optimization.stage must be 0, 1, 2 or 3.")
+    unresolved = (path for path, value in _leaves(config) if value == "auto" and path not in _MAY_BE_AUTO)
+    problems += [f'{path} cannot be "auto". Give it a value or remove it.' for path in unresolved]
+    if problems:
+        raise UserError("\n".join(f"{name}: {problem}" for problem in problems))
+    return DeepSpeedJson(name, config, options, micro_batch, accumulation, optimizer, scheduler)

@@ -1,0 +1,58 @@
+"""Load a user's function: `FILE.py:FUNCTION`, or an installed package's entry point."""
+
+import functools
+import importlib.metadata
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import xxhash
+
+from zerotune.errors import UserError, first_line
+
+
+class Plugin(NamedTuple):
+    function: Callable[..., Any]
+    digest: str
+    """Of the source file, so that an edit is noticed by caches and on resume."""
+
+
+def names_a_file(spec: str) -> bool:
+    return ".py:" in spec or spec.endswith(".py")
+
+
+@functools.cache
+def _run_file(path: Path, digest: str) -> Any:
+    spec = importlib.util.spec_from_file_location(f"zerotune_plugin_{digest}", path)
+    assert spec is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    # Compiled from the text: Python's bytecode cache misses an edit of the same size within the same second.
+    exec(compile(path.read_bytes(), str(path), "exec"), module.__dict__)
+    return module
+
+
+def from_file(spec: str, flag: str) -> Plugin:
+    file, _, name = spec.rpartition(":")
+    if not file.endswith(".py"):
+        raise UserError(f"{flag} {spec}: name the function too, as in {spec}:my_function.")
+    path = Path(file).expanduser().resolve()
+    try:
+        digest = xxhash.xxh3_64_hexdigest(path.read_bytes())
+        module = _run_file(path, digest)
+    except Exception as error:
+        raise UserError(f"{flag}: cannot load {file}: {type(error).__name__}: {first_line(error)}") from error
+    if not callable(function := getattr(module, name, None)):
+        found = ", ".join(key for key, value in vars(module).items() if inspect.isfunction(value)) or "none"
+        raise UserError(f"{flag}: {file} has no function '{name}'. Its functions: {found}.")
+    return Plugin(function, f"{digest}:{name}")
+
+
+def from_entry_point(group: str, name: str) -> Plugin | None:
+    for entry in importlib.metadata.entry_points(group=group, name=name):
+        function = entry.load()
+        source = inspect.getsource(sys.modules[entry.module])
+        return Plugin(function, f"{xxhash.xxh3_64_hexdigest(source.encode())}:{entry.value}")
+    return None
