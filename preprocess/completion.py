@@ -19,5 +19,8 @@ def convert(row: Row) -> Row:
 
 
 FORMAT = Format(
-    "completion", convert, required={"prompt": PROMPT, "completion": ("response", "answer", "output")}, optional=OPTIONAL
+    "completion",
+    convert,
+    required={"prompt": PROMPT, "completion": ("response", "answer", "output")},
+    optional=OPTIONAL,
 )

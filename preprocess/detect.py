@@ -68,7 +68,9 @@ def _choose(columns: Mapping[str, str], named: set[str], found: str) -> Format:
         if all(used >= others for _, others in rivals):
             return format
     ways = " or ".join(f"--preprocessor {format.name}" for format, _ in rivals)
-    raise UnclearColumns(f"the columns {found} fit more than one format. Choose with {ways}, or with --columns OURS=THEIRS")
+    raise UnclearColumns(
+        f"the columns {found} fit more than one format. Choose with {ways}, or with --columns OURS=THEIRS"
+    )
 
 
 def detect(header: Sequence[str], renames: Mapping[str, str], name: str = "auto") -> Reading:
@@ -86,7 +88,9 @@ def detect(header: Sequence[str], renames: Mapping[str, str], name: str = "auto"
         if len(candidates) > 1:
             ways = " or ".join(f"--columns {ours}={each}" for each in candidates)
             both = " To use two in the prompt, pass --columns instruction=... input=..." if ours == "prompt" else ""
-            raise UnclearColumns(f"of the columns {found}, more than one could be the {ours}. Choose with {ways}.{both}")
+            raise UnclearColumns(
+                f"of the columns {found}, more than one could be the {ours}. Choose with {ways}.{both}"
+            )
         if candidates:
             fields[columns[candidates[0]]] = ours
         elif ours in format.required:

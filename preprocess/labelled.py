@@ -24,4 +24,6 @@ def of(base: Format) -> Format:
             example |= {"prompt": turns[:-1], "completion": turns[-1:]}
         return example | {"label": required(row, "label")}
 
-    return replace(base, name=f"labelled_{base.name}", convert=convert, required={**base.required, "label": ("kto_tag",)})
+    return replace(
+        base, name=f"labelled_{base.name}", convert=convert, required={**base.required, "label": ("kto_tag",)}
+    )

@@ -38,7 +38,9 @@ def to_sample(example: object, chat: bool) -> Sample:
     shape = SHAPES.get(frozenset(example) - {"tools"})
     if shape is None:
         wanted = "; ".join(", ".join(sorted(keys)) for keys in SHAPES)
-        raise BadRow(f"the preprocessor returned the keys {', '.join(map(str, example))}. It must return one of: {wanted}")
+        raise BadRow(
+            f"the preprocessor returned the keys {', '.join(map(str, example))}. It must return one of: {wanted}"
+        )
     tools = tool_schemas(example["tools"]) if example.get("tools") else []
     if "text" in example:
         return Sample(shape, None, [as_text(example["text"], "text")], [])

@@ -32,7 +32,12 @@ def run(words: Sequence[str]) -> None:
     if words and not words[0].startswith("-") and words[0] not in COMMANDS:
         raise UserError(f"{words[0]} is not a command. The commands are {', '.join(COMMANDS)}.")
     if words[:1] in (["-h"], ["--help"]):
-        print("Commands, each with its own --help:", *(f"  zerotune {name:<9} {what}" for name, what in COMMANDS.items()), "", sep="\n")
+        print(
+            "Commands, each with its own --help:",
+            *(f"  zerotune {name:<9} {what}" for name, what in COMMANDS.items()),
+            "",
+            sep="\n",
+        )
     command = words.pop(0) if words and words[0] in COMMANDS else "train"
     importlib.import_module(f"zerotune.commands.{command}").main(words)
 
@@ -42,7 +47,11 @@ def _leave(error: ZerotuneError) -> NoReturn:
     is_first = console.is_first_rank() if error.on_all_ranks else os.environ.get("LOCAL_RANK", "0") == "0"
     started = "deepspeed" in sys.modules
     if is_first or (started and not error.on_all_ranks):
-        print(console.printable(str(error) if isinstance(error, Stopped) else f"error: {error}"), file=sys.stderr, flush=True)
+        print(
+            console.printable(str(error) if isinstance(error, Stopped) else f"error: {error}"),
+            file=sys.stderr,
+            flush=True,
+        )
     else:  # before the ranks meet, they all read the same options and find the same fault
         time.sleep(1.0 if started else _WAIT_FOR_FIRST_RANK)
     if started and int(os.environ.get("WORLD_SIZE", "1")) > 1:

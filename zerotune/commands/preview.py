@@ -68,9 +68,15 @@ def main(words: Sequence[str]) -> None:
             line |= {"source": source} if len(corpus.pool.pieces) > 1 else {}
             print(json.dumps(line | ({} if example.label is None else {"label": example.label})))
             continue
-        sides = [", chosen", ", rejected"] if len(sequences) == 2 else [{None: "", True: ", desirable", False: ", undesirable"}[example.label]]
+        sides = (
+            [", chosen", ", rejected"]
+            if len(sequences) == 2
+            else [{None: "", True: ", desirable", False: ", undesirable"}[example.label]]
+        )
         for side, (ids, labels) in zip(sides, sequences, strict=True):
-            console.say(f"--- {example.origin}{side}: {len(ids)} tokens, {sum(label != -100 for label in labels)} learned")
+            console.say(
+                f"--- {example.origin}{side}: {len(ids)} tokens, {sum(label != -100 for label in labels)} learned"
+            )
             print(_marked(tokenizer, ids, labels, colour), end="\n\n")
     sys.stdout.flush()
     with contextlib.redirect_stdout(sys.stderr if parsed.json else sys.stdout):

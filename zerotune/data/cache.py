@@ -49,7 +49,9 @@ def cache_folder() -> Path:
 @functools.cache
 def _own_source() -> str:
     """The cache needs no version number: any change to the code that fills it changes the key."""
-    files = [file for package in ("zerotune.preprocess", "zerotune.data") for file in resources.files(package).iterdir()]
+    files = [
+        file for package in ("zerotune.preprocess", "zerotune.data") for file in resources.files(package).iterdir()
+    ]
     sources = [file.read_bytes() for file in sorted(files, key=str) if file.name.endswith(".py")]
     return xxhash.xxh3_64_hexdigest(b"".join(sources))
 
@@ -117,7 +119,10 @@ class _Builder:
 def _build(path: Path, rows: Rows, encoder: Encoder, recipe: Recipe) -> None:
     aside = path.with_suffix(".partial")
     try:
-        with aside.open("wb") as file, console.progress(f"Tokenizing {console.printable(rows.part.name)}", None, " rows") as bar:
+        with (
+            aside.open("wb") as file,
+            console.progress(f"Tokenizing {console.printable(rows.part.name)}", None, " rows") as bar,
+        ):
             with pa.ipc.new_file(file, store.SCHEMA) as writer:
                 for batch in _Builder(rows, encoder, recipe).batches():
                     writer.write_batch(batch)
@@ -130,7 +135,9 @@ def _build(path: Path, rows: Rows, encoder: Encoder, recipe: Recipe) -> None:
         aside.unlink(missing_ok=True)
 
 
-def tokenized(part: Part, rules: RowRules, limit: int | None, encoder: Encoder, recipe: Recipe) -> tuple[store.Store, Counts]:
+def tokenized(
+    part: Part, rules: RowRules, limit: int | None, encoder: Encoder, recipe: Recipe
+) -> tuple[store.Store, Counts]:
     reading: dict[str, Any] = vars(rules) | {"plugin": rules.plugin and rules.plugin.digest}
     key = json.dumps([_own_source(), part.digest(), reading, limit, asdict(recipe)], sort_keys=True)
     path = cache_folder() / f"{xxhash.xxh3_128_hexdigest(key.encode())}.arrow"
@@ -148,4 +155,6 @@ def tokenized(part: Part, rules: RowRules, limit: int | None, encoder: Encoder, 
                 _build(path, Rows(part, rules, limit), encoder, recipe)
                 return read()
     except OSError as error:
-        raise UserError(f"cannot write the token cache in {path.parent}: {error}. Set ZEROTUNE_CACHE to another folder.") from None
+        raise UserError(
+            f"cannot write the token cache in {path.parent}: {error}. Set ZEROTUNE_CACHE to another folder."
+        ) from None

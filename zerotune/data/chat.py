@@ -39,14 +39,18 @@ class ChatTemplate:
         except BadRow as error:
             raise UserError(f"{error}. Give a working template with --chat_template FILE.") from None
         if not found:
-            raise UserError("the chat template does not print the assistant's text. Give another with --chat_template FILE.")
+            raise UserError(
+                "the chat template does not print the assistant's text. Give another with --chat_template FILE."
+            )
         # What the template writes for the model at inference. The model must learn all that comes after it.
         self.header = prompted[len(os.path.commonprefix([asked, prompted])) :]
         added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()]
         closing = re.search("|".join(map(re.escape, sorted(added, key=len, reverse=True))) or "(?!)", after)
         self.closing = after[: closing.end()] if closing else after.rstrip()
         self.stop_token = closing.group() if closing else None
-        self._ending = re.compile("|".join(map(re.escape, filter(None, [self.closing, *added]))) if self.closing else "")
+        self._ending = re.compile(
+            "|".join(map(re.escape, filter(None, [self.closing, *added]))) if self.closing else ""
+        )
 
         call = {"id": "a1b2c3d4e", "type": "function", "function": {"name": _MARK, "arguments": {"a": 1}}}
         schema = {"name": "f", "description": "f", "parameters": {"type": "object", "properties": {}, "required": []}}
@@ -55,7 +59,9 @@ class ChatTemplate:
         self.knows_schemas = self._prints([_USER], [{"type": "function", "function": schema | {"name": _MARK}}])
         self.knows_calls = self._prints([_USER, calling])
         earlier = calling | {"tool_calls": [call | {"function": {"name": "f", "arguments": {}}}]}
-        self.knows_results = self._prints([_USER, earlier, {"role": "tool", "content": _MARK, "tool_call_id": call["id"]}])
+        self.knows_results = self._prints(
+            [_USER, earlier, {"role": "tool", "content": _MARK, "tool_call_id": call["id"]}]
+        )
 
     def render(self, turns: Sequence[Message], tools: Sequence[Row] = (), generation: bool = False) -> str:
         try:
@@ -96,9 +102,13 @@ class ChatTemplate:
         ending = self._ending.match(text, stop)
         return start, ending.end() if ending else stop
 
-    def _find_all(self, turns: list[Message], tools: list[Row], learn: list[int], text: str) -> list[tuple[int, int]] | None:
+    def _find_all(
+        self, turns: list[Message], tools: list[Row], learn: list[int], text: str
+    ) -> list[tuple[int, int]] | None:
         """One more rendering finds every turn, if the template prints each as it stands."""
-        pieces = self.render([_ANSWER if index in learn else turn for index, turn in enumerate(turns)], tools).split(_MARK)
+        pieces = self.render([_ANSWER if index in learn else turn for index, turn in enumerate(turns)], tools).split(
+            _MARK
+        )
         contents = [turns[index]["content"] for index in learn]
         if len(pieces) != len(learn) + 1 or "".join(map(str.__add__, pieces, [*contents, ""])) != text:
             return None
@@ -122,7 +132,9 @@ class ChatTemplate:
         shared = min(len(os.path.commonprefix([after[::-1], text[::-1]])), len(text) - start)
         in_this_turn = not self.header or self.header not in before[start:]
         if not in_this_turn or shared < len(after) - len(self.closing) or (start < len(before) and not self.header):
-            raise BadRow(f"the chat template changes other turns with message {index}, so its tokens cannot be told apart")
+            raise BadRow(
+                f"the chat template changes other turns with message {index}, so its tokens cannot be told apart"
+            )
         # Between the header and the content stands only the template's own text, such as an empty reasoning block.
         since = max(0, start - len(self.header) - 64)
         return self._widen(text, since, start, len(text) - shared)

@@ -23,7 +23,15 @@ from zerotune.errors import UserError
 from zerotune.options import Options
 from zerotune.preprocess.detect import tidy
 
-_USE = {None: "whole", "dpo": "whole", "reward": "whole", "sft": "best", "kto": "split", "ppo": "split", "csft": "control"}
+_USE = {
+    None: "whole",
+    "dpo": "whole",
+    "reward": "whole",
+    "sft": "best",
+    "kto": "split",
+    "ppo": "split",
+    "csft": "control",
+}
 _TAKES = {"dpo": {"pair"}, "reward": {"pair"}, **dict.fromkeys(("kto", "csft", "ppo"), {"pair", "labelled"})}
 _OBJECTIVE_OF = {"single": "sft", "pair": "dpo", "labelled": "kto"}
 _SAID = {"single": "single answers", "pair": "pairs (chosen and rejected)", "labelled": "labelled answers"}
@@ -104,10 +112,21 @@ class Corpus:
             "held_out_examples": len(self.held_out),
             "train_tokens": int(lengths.sum()),
             "learned_tokens": int(self.pool.column("targets")[self.train].sum()),
-            "lengths": dict(zip(("min", "median", "p95", "max"), np.percentile(lengths, (0, 50, 95, 100)).astype(int).tolist(), strict=True)),
+            "lengths": dict(
+                zip(
+                    ("min", "median", "p95", "max"),
+                    np.percentile(lengths, (0, 50, 95, 100)).astype(int).tolist(),
+                    strict=True,
+                )
+            ),
             "duplicates": len(distinct) - len(np.unique(distinct)),
             "held_out_in_train": int(np.isin(digests[self.held_out], distinct).sum()),
-            "held_out_prompts_in_train": int((np.isin(prompts[self.held_out], prompts[self.train]) & (self.pool.column("context")[self.held_out] > 1)).sum()),
+            "held_out_prompts_in_train": int(
+                (
+                    np.isin(prompts[self.held_out], prompts[self.train])
+                    & (self.pool.column("context")[self.held_out] > 1)
+                ).sum()
+            ),
             "sources": [{"name": piece.store.name, **asdict(piece.counts)} for piece in self.pool.pieces],
         }
 
@@ -144,7 +163,9 @@ def _objective(options: Options, pieces: list[Piece]) -> str:
         takes = set(_SAID)
     if wrong := [kind for kind in kinds if kind not in takes]:
         needed = " or ".join(_SAID[kind] for kind in sorted(takes))
-        raise UserError(f"--objective {options.objective} needs {needed}, and {kinds[wrong[0]]} holds {_SAID[wrong[0]]}.")
+        raise UserError(
+            f"--objective {options.objective} needs {needed}, and {kinds[wrong[0]]} holds {_SAID[wrong[0]]}."
+        )
     if options.objective is None and len(kinds) > 1:
         found = "; ".join(f"{name} holds {_SAID[kind]}" for kind, name in kinds.items())
         raise UserError(f"the sources suit different objectives ({found}). Choose one with --objective.")
@@ -177,7 +198,9 @@ def _hold_out(pool: Pool, keys: Keys, options: Options) -> tuple[Keys, Keys]:
 def _training_share(pool: Pool, keys: Keys, weight: float, options: Options) -> Keys:
     labels = pool.column("label")[keys]
     shares = {-1: 1.0, 0: options.undesirable_share, 1: options.desirable_share}
-    keys = np.sort(np.concatenate([_sample(keys[labels == label], share, options.seed, 2) for label, share in shares.items()]))
+    keys = np.sort(
+        np.concatenate([_sample(keys[labels == label], share, options.seed, 2) for label, share in shares.items()])
+    )
     return np.concatenate([np.tile(keys, int(weight)), _sample(keys, weight % 1, options.seed, 3)])
 
 

@@ -65,7 +65,10 @@ class Encoder:
         else:
             rows = [self.tokenizer(text)["input_ids"] for text in texts]
         # A text that spells its BOS out must not get a second one.
-        return [ids[1:] if ids[:2] == [self.bos, self.bos] and not text.startswith(2 * self.tokenizer.bos_token) else ids for ids, text in zip(rows, texts, strict=True)]
+        return [
+            ids[1:] if ids[:2] == [self.bos, self.bos] and not text.startswith(2 * self.tokenizer.bos_token) else ids
+            for ids, text in zip(rows, texts, strict=True)
+        ]
 
     def _bare(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False)["input_ids"]
@@ -99,12 +102,17 @@ class Encoder:
                 Encoded(self._bare(text), [(len(self._bare(text[:a])), len(self._bare(text[:b]))) for a, b in spans])
                 for text, spans, _ in chats
             ]
-        encodings = self.tokenizer.backend_tokenizer.encode_batch([chat.text for chat in chats], add_special_tokens=False)
+        encodings = self.tokenizer.backend_tokenizer.encode_batch(
+            [chat.text for chat in chats], add_special_tokens=False
+        )
         encoded = []
         for chat, encoding in zip(chats, encodings, strict=True):
             offsets = encoding.offsets
             spans = [
-                (bisect.bisect_right(offsets, start, key=lambda at: at[1]), bisect.bisect_left(offsets, stop, key=lambda at: at[0]))
+                (
+                    bisect.bisect_right(offsets, start, key=lambda at: at[1]),
+                    bisect.bisect_left(offsets, stop, key=lambda at: at[0]),
+                )
                 for start, stop in chat.spans
             ]
             encoded.append(Encoded(encoding.ids, spans))
@@ -122,5 +130,7 @@ class Encoder:
     def prompt_ids(self, sample: Sample) -> list[int]:
         """What the model is given at inference, in the form that it was trained on."""
         if isinstance(sample.prompt, list):
-            return self._bare(self.template.render(*self.template.spell_out_tools(sample.prompt, sample.tools), generation=True))
+            return self._bare(
+                self.template.render(*self.template.spell_out_tools(sample.prompt, sample.tools), generation=True)
+            )
         return self.string_ids([str(sample.prompt)])[0] or [self.eos]

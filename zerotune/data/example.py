@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 Ids = NDArray[np.int32]
@@ -23,7 +24,7 @@ class Example:
     continuations: tuple[Continuation, ...]
     label: bool | None = None
     key: int = 0
-    """Unique within a run. Reference log-probs and rewards are stored under it."""
+    """Its place in the run's pool of examples."""
     origin: str = ""
     """The file and row, for messages."""
 
@@ -35,6 +36,13 @@ class Example:
     def learned(self) -> int:
         return sum(int(each.learned.sum()) for each in self.continuations)
 
+    @property
+    def digest(self) -> int:
+        """Of the tokens and the mask. Reference log-probs and rewards are stored under it."""
+        parts = [self.context, *(array for each in self.continuations for array in each)]
+        lengths = np.array([len(part) for part in parts], np.int32)
+        return xxhash.xxh3_64_intdigest(b"".join(part.tobytes() for part in (lengths, *parts)))
+
     def sequences(self) -> list[tuple[list[int], list[int]]]:
         """Each continuation with its context, as the `input_ids` and `labels` of transformers."""
         context = self.context.tolist()
@@ -45,4 +53,6 @@ class Example:
 
     def filler(self) -> "Example":
         """The least that an idle rank can run in this example's place."""
-        return replace(self, context=self.context[:1], continuations=(Continuation(self.context[:1], np.ones(1, bool)),))
+        return replace(
+            self, context=self.context[:1], continuations=(Continuation(self.context[:1], np.ones(1, bool)),)
+        )

@@ -88,7 +88,9 @@ def _values(window: _Window, closing: str) -> Iterator[Record]:
         yield record(window.line, window.value())
     for expected in (*closing, ""):
         if character != expected:
-            problem = "more follows the list of rows" if character else "the file ends before its list of rows is closed"
+            problem = (
+                "more follows the list of rows" if character else "the file ends before its list of rows is closed"
+            )
             raise BrokenFile(f"line {window.line}: {problem}")
         window.move_to(window.at + len(character))
         character = window.next_character()

@@ -72,10 +72,16 @@ class _Dealer:
         return True
 
 
-def pack(tokens: Sequence[int], costs: Sequence[float], ranks: int, budget: int, cap: int | None = None) -> list[list[list[int]]]:
+def pack(
+    tokens: Sequence[int], costs: Sequence[float], ranks: int, budget: int, cap: int | None = None
+) -> list[list[list[int]]]:
     """Indices into the step, as rounds[round][rank]. An example over the budget runs alone; a list may be empty."""
     dealer = _Dealer(tokens, costs, budget, cap or len(tokens))
-    least = max(sum(min(count, budget) for count in tokens) / budget, len(tokens) / dealer.cap, sum(2 * count > budget for count in tokens))
+    least = max(
+        sum(min(count, budget) for count in tokens) / budget,
+        len(tokens) / dealer.cap,
+        sum(2 * count > budget for count in tokens),
+    )
     rounds = math.ceil(least / ranks)
     while (bins := dealer.deal(rounds * ranks)) is None:
         rounds += 1

@@ -79,7 +79,9 @@ class Rows:
     def _users_function(self, function: Callable[[Row], Any]) -> Callable[[Row], Any]:
         def convert(row: Row) -> Any:
             try:
-                example = function(row | {ours: row[theirs] for ours, theirs in self.rules.columns.items() if theirs in row})
+                example = function(
+                    row | {ours: row[theirs] for ours, theirs in self.rules.columns.items() if theirs in row}
+                )
             except Exception as error:
                 raise BadRow(f"{self.rules.preprocessor} raised {type(error).__name__}: {first_line(error)}") from error
             characters(example)  # refuses what nests without end

@@ -43,7 +43,9 @@ class Source:
         for item in filter(None, text.split(",")):
             key, equals, value = map(str.strip, item.partition("="))
             if not equals or key not in (*kinds, *COLUMNS):
-                raise UserError(f"{spec}: after :: come {', '.join(f'{key}=' for key in kinds)} or OURS=THEIRS for a column.")
+                raise UserError(
+                    f"{spec}: after :: come {', '.join(f'{key}=' for key in kinds)} or OURS=THEIRS for a column."
+                )
             if key in COLUMNS:
                 settings["columns"][key] = value
                 continue
@@ -52,7 +54,9 @@ class Source:
                 if key in ("weight", "limit") and not 0 < settings[key] <= (1000 if key == "weight" else math.inf):
                     raise ValueError
             except ValueError:
-                raise UserError(f"{spec}: limit is a positive whole number, and weight a number above 0 and up to 1000.") from None
+                raise UserError(
+                    f"{spec}: limit is a positive whole number, and weight a number above 0 and up to 1000."
+                ) from None
         return cls(location, **settings)
 
     def local_path(self) -> Path | None:
@@ -63,7 +67,9 @@ class Source:
         if self.location and (path.is_file() or path.is_dir()):
             return path
         if _suffix(path) in _SUFFIXES or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self.location):
-            raise UserError(f"the data file {self.location} does not exist. Check the path, which starts from {Path.cwd()}.")
+            raise UserError(
+                f"the data file {self.location} does not exist. Check the path, which starts from {Path.cwd()}."
+            )
         return None
 
 
@@ -97,7 +103,9 @@ class FilePart:
                 for batch in pyarrow.parquet.ParquetFile(self.path).iter_batches(256):
                     yield from (record(None, row) for row in batch.to_pylist())
                 return
-            with opener(self.path, "rt", encoding="utf-8-sig" if encoding.lower() in ("utf-8", "utf8") else encoding) as file:
+            with opener(
+                self.path, "rt", encoding="utf-8-sig" if encoding.lower() in ("utf-8", "utf8") else encoding
+            ) as file:
                 yield from json_files.read(file) if _suffix(self.path) in _JSON else tables.read(file, known, remark)
         except UnicodeError as error:
             raise UserError(
@@ -134,7 +142,9 @@ def _folder_splits(folder: Path) -> dict[str, list[Part]]:
     splits: dict[str, list[Part]] = {}
     for path in sorted(folder.rglob("*")):
         inside = path.relative_to(folder)
-        hidden = any(part.startswith((".", "~$", "__")) for part in inside.parts) or path.name.startswith("dataset_info")
+        hidden = any(part.startswith((".", "~$", "__")) for part in inside.parts) or path.name.startswith(
+            "dataset_info"
+        )
         if path.is_file() and _suffix(path) in _SUFFIXES and not hidden:
             words = re.split(r"[^a-z]+", str(inside).lower())
             split = next((name for name in ("train", *_HELD_OUT) if name in words), "train")
@@ -173,5 +183,7 @@ def open_source(source: Source, held_out: bool = False) -> tuple[list[Part], lis
         raise UserError(
             f"{source.location} has no split {wanted}, only {', '.join(splits)}. Choose with {source.location}::split=NAME."
         )
-    siblings = [wanted.replace("train", name) for name in _HELD_OUT] if "train" in wanted else []  # train_sft -> test_sft
+    siblings = (
+        [wanted.replace("train", name) for name in _HELD_OUT] if "train" in wanted else []
+    )  # train_sft -> test_sft
     return splits[wanted], next((splits[name] for name in siblings if name in splits), [])

@@ -64,7 +64,9 @@ class Store:
 
     def example(self, index: int, key: int) -> Example:
         ids = self._columns["ids"][index].values.to_numpy()
-        mask, row, context, first, label = (self._columns[name][index].as_py() for name in ("learned", "row", "context", "first", "label"))
+        mask, row, context, first, label = (
+            self._columns[name][index].as_py() for name in ("learned", "row", "context", "first", "label")
+        )
         learned = np.frombuffer(mask, bool)
         bounds = sorted({context, context + first, len(ids)})
         continuations = tuple(Continuation(ids[a:b], learned[a:b]) for a, b in itertools.pairwise(bounds))

@@ -45,7 +45,10 @@ def _cell(text: str) -> Any:
             with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 value = parse(text)
                 turns = value if isinstance(value, list) else [value]
-                if all({"role", "content"} <= set(turn) or {"from", "value"} <= set(turn) or "tool_calls" in turn for turn in turns):
+                if all(
+                    {"role", "content"} <= set(turn) or {"from", "value"} <= set(turn) or "tool_calls" in turn
+                    for turn in turns
+                ):
                     return value
     return text
 
@@ -61,7 +64,9 @@ def _row(header: list[str], cells: list[str], line: int) -> Record:
     width = max(index for index, name in enumerate(header) if name) + 1
     if len(cells) < width or any(cell.strip() for cell in cells[width:]):
         problem = f"the row has {len(cells)} cells and the header {width}"
-        return Record(line, BadRow(f"{problem}; a cell that holds the delimiter or a line break must be in double quotes"))
+        return Record(
+            line, BadRow(f"{problem}; a cell that holds the delimiter or a line break must be in double quotes")
+        )
     return record(line, {name: _cell(cell) for name, cell in zip(header, cells, strict=False) if name})
 
 
@@ -92,4 +97,6 @@ def read(file: TextIO, known: Collection[str], remark: Callable[[str], None]) ->
     except csv.Error as error:
         if "limit" in str(error):
             raise BrokenFile(f"line {line}: {TOO_LARGE}, or a quote is never closed") from None
-        raise BrokenFile(f'line {line}: a double quote is not closed, or not doubled inside a cell as "" ({error})') from None
+        raise BrokenFile(
+            f'line {line}: a double quote is not closed, or not doubled inside a cell as "" ({error})'
+        ) from None

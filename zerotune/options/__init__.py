@@ -18,7 +18,16 @@ from zerotune.options.schema import Options
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _RATES = {"sft": 2e-5, "csft": 2e-5, "reward": 1e-5, "dpo": 1e-6, "kto": 1e-6, "ppo": 1e-6}
-_PATHS = ("output_dir", "model_name", "tokenizer_name", "chat_template", "resume_from", "load_lora_from", "ref_model", "reward_model")
+_PATHS = (
+    "output_dir",
+    "model_name",
+    "tokenizer_name",
+    "chat_template",
+    "resume_from",
+    "load_lora_from",
+    "ref_model",
+    "reward_model",
+)
 
 
 @dataclass(frozen=True)
@@ -38,7 +47,11 @@ class Settings:
     def for_objective(self, objective: str) -> "Settings":
         """Fill in the defaults that depend on the objective, which may have come from the data."""
         options = self.options
-        rate = _RATES[objective] * (10 if options.adapted else 1) if options.learning_rate is None else options.learning_rate
+        rate = (
+            _RATES[objective] * (10 if options.adapted else 1)
+            if options.learning_rate is None
+            else options.learning_rate
+        )
         beta = options.beta
         if beta is None and objective in ("dpo", "kto"):
             beta = {"simpo": 2.0, "slic": 1.0}.get(options.loss, 0.1)
@@ -111,11 +124,17 @@ def resolve(values: Mapping[str, Any], ranks: int | None = None) -> Settings:
     if not options.dataset_name:
         problems.append("--dataset_name is empty. Give a hub id, a file or a folder.")
     if json.scheduler and options.min_lr:
-        problems.append(f"--min_lr does not apply to the scheduler in {json.file}. Add --lr_scheduler to replace that one.")
+        problems.append(
+            f"--min_lr does not apply to the scheduler in {json.file}. Add --lr_scheduler to replace that one."
+        )
     if options.load_in_4bit and json.offloads("param"):
-        problems.append(f"--load_in_4bit cannot be used with offload_param in {json.file}. Use --deepspeed_config zero3.")
+        problems.append(
+            f"--load_in_4bit cannot be used with offload_param in {json.file}. Use --deepspeed_config zero3."
+        )
     if options.optimizer == "adamw_8bit" and json.offloads("optimizer"):
-        problems.append(f"--optimizer adamw_8bit cannot be used with offload_optimizer in {json.file}. Choose one of them.")
+        problems.append(
+            f"--optimizer adamw_8bit cannot be used with offload_optimizer in {json.file}. Choose one of them."
+        )
     _refuse(problems)
     settings = Settings(options, json, ranks)
     return settings if options.output_dir else settings.with_options(output_dir=_folder_name(options))

@@ -49,7 +49,9 @@ def _adapters(options: Options) -> Iterator[str]:
         fixed = (name for name in ("lora_r", *shape) if _changed(options, name))
         yield from (f"--{name} is set by the adapter of --load_lora_from. Leave it out." for name in fixed)
     if not options.adapted:
-        yield from (f"--{name} needs LoRA. Add --lora_r 16." for name in (*shape, "load_in_4bit") if _changed(options, name))
+        yield from (
+            f"--{name} needs LoRA. Add --lora_r 16." for name in (*shape, "load_in_4bit") if _changed(options, name)
+        )
     if options.adapted and options.trainable:
         yield "--trainable cannot be used with LoRA. Choose the adapted modules with --lora_targets."
     if options.load_in_4bit and options.random_init:
@@ -77,9 +79,15 @@ def find(options: Options) -> Iterator[str]:
         yield "--resume_from cannot be used in a benchmark or profile run, which never resumes."
     if options.keep_best and not options.eval_steps:
         yield "--keep_best chooses among evaluations. Add --eval_steps N."
-    yield from (f"--columns {pair} must be OURS=THEIRS, such as prompt=question." for pair in options.columns if "=" not in pair)
+    yield from (
+        f"--columns {pair} must be OURS=THEIRS, such as prompt=question." for pair in options.columns if "=" not in pair
+    )
     for name in ("chat_template", "resume_from"):
-        if (path := getattr(options, name)) and not Path(path).exists() and not (name == "resume_from" and options.output_dir):
+        if (
+            (path := getattr(options, name))
+            and not Path(path).exists()
+            and not (name == "resume_from" and options.output_dir)
+        ):
             yield f"--{name}: {path} does not exist."
     try:
         re.compile(options.trainable or "")

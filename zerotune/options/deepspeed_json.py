@@ -15,7 +15,8 @@ Json = dict[str, Any]
 
 # Each of these updates a weight from its own gradient alone, so a shard boundary cannot change the result.
 TORCH_OPTIMIZERS = {
-    name.lower(): name for name in ("Adam", "AdamW", "RMSprop", "SGD", "Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam")
+    name.lower(): name
+    for name in ("Adam", "AdamW", "RMSprop", "SGD", "Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam")
 }
 SCHEDULERS = ("WarmupLR", "WarmupDecayLR", "WarmupCosineLR")
 DERIVED_SIZES = (
@@ -106,13 +107,17 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> Json:
 
 
 def _load(name: str) -> Json:
-    shipped = {file.name[:-5]: file for file in resources.files("zerotune.ds_configs").iterdir() if file.name.endswith(".json")}
+    shipped = {
+        file.name[:-5]: file for file in resources.files("zerotune.ds_configs").iterdir() if file.name.endswith(".json")
+    }
     try:
         file = shipped.get(name) or Path(name).expanduser()
         config = json.loads(file.read_bytes(), object_pairs_hook=_without_repeats)
     except OSError as error:
         known = ", ".join(sorted(shipped))
-        raise UserError(f"--deepspeed_config: cannot read {name}: {error.strerror}. Give a JSON file or one of {known}.") from None
+        raise UserError(
+            f"--deepspeed_config: cannot read {name}: {error.strerror}. Give a JSON file or one of {known}."
+        ) from None
     except (ValueError, RecursionError) as error:
         raise UserError(f"--deepspeed_config: {name} is not valid JSON: {error}.") from None
     if not isinstance(config, dict):
@@ -142,7 +147,13 @@ def _take_optimizer(config: Json, options: Json, problems: list[str]) -> tuple[s
         name = "AdamW"
     if not params.pop("bias_correction", True):
         problems.append("optimizer.params.bias_correction cannot be turned off. Remove it.")
-    for key in ("torch_adam", "fp32_optimizer_states", "set_grad_none", "fused", "foreach"):  # which kernel, not which maths
+    for key in (
+        "torch_adam",
+        "fp32_optimizer_states",
+        "set_grad_none",
+        "fused",
+        "foreach",
+    ):  # which kernel, not which maths
         params.pop(key, None)
     names = {"lr": "learning_rate", "betas": "adam_betas", "eps": "adam_eps", "weight_decay": "weight_decay"}
     options |= {ours: params.pop(theirs) for theirs, ours in names.items() if theirs in params}
@@ -163,7 +174,11 @@ def _take_scheduler(config: Json, options: Json, problems: list[str]) -> tuple[s
 def _take_precision(config: Json, options: Json, problems: list[str]) -> None:
     config["bf16"] = config.pop("bfloat16", None) or config.get("bf16", {})
     enabled = {name: config.setdefault(name, {}).pop("enabled", None) for name in ("bf16", "fp16")}
-    problems += [f'{name}.enabled must be true, false or "auto".' for name, value in enabled.items() if value not in (True, False, "auto", None)]
+    problems += [
+        f'{name}.enabled must be true, false or "auto".'
+        for name, value in enabled.items()
+        if value not in (True, False, "auto", None)
+    ]
     chosen = [name for name, value in enabled.items() if value in (True,)]
     if len(chosen) == 2:
         problems.append("bf16.enabled and fp16.enabled are both true. Choose one.")

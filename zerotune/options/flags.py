@@ -33,8 +33,10 @@ def choices(field: FieldInfo) -> tuple[str, ...]:
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, command: str, description: str) -> None:
-        super().__init__(prog=f"zerotune {command}", description=description, allow_abbrev=False, usage="%(prog)s [flags]")
+    def __init__(self, command: str, description: str, usage: str = "[flags]") -> None:
+        super().__init__(
+            prog=f"zerotune {command}", description=description, allow_abbrev=False, usage=f"%(prog)s {usage}"
+        )
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See {self.prog} --help.")

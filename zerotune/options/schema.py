@@ -69,7 +69,9 @@ class Objective(_Section):
         "sigmoid", "For dpo: sigmoid, ipo, hinge, robust, apo_zero, apo_down, simpo, slic, orpo or FILE.py:FUNCTION."
     )
     beta: float | None = option(None, "The loss's scale. Default: 0.1, but 2.0 for simpo and 1.0 for slic.", gt=0)
-    label_smoothing: float = option(0.0, "For sigmoid (cDPO), robust and simpo: the share of flipped pairs.", ge=0, lt=0.5)
+    label_smoothing: float = option(
+        0.0, "For sigmoid (cDPO), robust and simpo: the share of flipped pairs.", ge=0, lt=0.5
+    )
     simpo_margin: float = option(0.5, "The margin that simpo asks for, in log-prob a token (gamma / beta).", ge=0)
     slic_lambda: float = option(0.1, "The weight of slic's term on the chosen answer.", ge=0)
     sft_weight: float = option(0.0, "For dpo: add this much of the SFT loss on the chosen answer.", ge=0)
@@ -90,7 +92,9 @@ class Objective(_Section):
 class Optimizer(_Section):
     optimizer: Literal["adamw", "adamw_8bit", "rmsprop"] = option("adamw", "adamw_8bit needs the quant extra.")
     learning_rate: float | None = option(
-        None, "The peak rate. Default: 2e-5 for sft and csft, 1e-5 for reward, else 1e-6; ten times that with LoRA.", ge=0
+        None,
+        "The peak rate. Default: 2e-5 for sft and csft, 1e-5 for reward, else 1e-6; ten times that with LoRA.",
+        ge=0,
     )
     lr_scheduler: Literal["cosine", "linear", "constant"] = option("cosine", "How the rate falls after warm-up.")
     min_lr: float = option(0.0, "The rate that cosine and linear fall to.", ge=0)
@@ -98,7 +102,9 @@ class Optimizer(_Section):
     weight_decay: float = option(0.01, "Applied to matrices only.", ge=0)
     adam_betas: tuple[Share, Share] = option((0.9, 0.999), "Adam's two decay rates.")
     adam_eps: float = option(1e-8, "The optimizer's epsilon.", gt=0)
-    max_grad_norm: float = option(1.0, "Clip the gradient to this norm; 0 does not. The JSON's gradient_clipping.", ge=0)
+    max_grad_norm: float = option(
+        1.0, "Clip the gradient to this norm; 0 does not. The JSON's gradient_clipping.", ge=0
+    )
 
 
 class Speed(_Section):
@@ -124,7 +130,9 @@ class Adapters(_Section):
     lora_dropout: Share = option(0.0, "Dropout on the adapter's input.")
     lora_targets: Words = option((), "Names of the modules to adapt. Default: every linear layer but the head.")
     load_lora_from: str | None = option(None, "A peft adapter to go on training. The reference includes it.")
-    load_in_4bit: bool = option(False, "Keep the frozen model in NF4, double-quantized. Needs LoRA and the quant extra.")
+    load_in_4bit: bool = option(
+        False, "Keep the frozen model in NF4, double-quantized. Needs LoRA and the quant extra."
+    )
 
 
 class Saving(_Section):

@@ -1,0 +1,1 @@
+"""Saving, rotating, resuming and exporting. docs/checkpoints.md describes the format."""

@@ -1,0 +1,130 @@
+"""Find the checkpoint to go on from, and refuse one that belongs to another run."""
+
+from pathlib import Path
+from typing import Any
+
+from zerotune import console
+from zerotune.checkpoint import disk, folder, stored
+from zerotune.checkpoint.stored import Checkpoint
+from zerotune.data.corpus import Corpus
+from zerotune.engine.ranks import Ranks
+from zerotune.errors import UserError
+from zerotune.options import Settings, schema
+
+Identity = dict[str, Any]
+
+# What a step's loss is. The models and the data count by content, so their files may move.
+_FIXED = (
+    *(name for name in schema.Objective.model_fields if name not in ("ref_model", "reward_model")),
+    *("batch_size", "seed", "no_shuffle", "precision", "optimizer", "trainable", "router_loss_weight"),
+    *("lora_r", "lora_alpha", "lora_dropout", "lora_targets", "load_in_4bit"),
+)
+# How the loss is descended. Changed by accident they are refused; with --resume_from the change is meant.
+_TUNABLE = (
+    "learning_rate",
+    "lr_scheduler",
+    "min_lr",
+    "warmup",
+    "weight_decay",
+    "adam_betas",
+    "adam_eps",
+    "max_grad_norm",
+)
+# Shown beside a difference in content, as its likely cause.
+_CAUSES = {
+    "training data": (*schema.Data.model_fields, "tokenizer_name", "special_tokens", "model_name"),
+    "model": ("model_name", "model_revision", "random_init", "load_lora_from"),
+    "reference model": ("ref_model",),
+    "reward model": ("reward_model",),
+}
+
+
+def identity(settings: Settings, corpus: Corpus, loss_digest: str | None) -> Identity:
+    """What is known before the weights load. The models' fingerprints are added as they become known."""
+    options = settings.options.model_dump(mode="json")
+    values = {f"--{name}": options[name] for name in (*_FIXED, *_TUNABLE)}
+    values |= {"--loss": loss_digest} if loss_digest else {}
+    values |= {"--optimizer": settings.deepspeed.optimizer[0].lower()} if settings.deepspeed.optimizer else {}
+    values |= {f"has {name}": bool(options[name]) for name in ("ref_model", "reward_model")}
+    return values | {"training data": f"{len(corpus.train):,} examples with digest {corpus.digest(corpus.train)}"}
+
+
+def check_same_run(state: dict[str, Any], now: Identity, settings: Settings, where: Path) -> None:
+    """Keys that only one side has are not compared, so that a later release can add some."""
+    options, before = settings.options.model_dump(mode="json"), state["identity"]
+    differences = []
+    for key in [key for key in now if key in before and now[key] != before[key]]:
+        if key[2:] in _TUNABLE and settings.options.resume_from:
+            continue
+        differences.append(f"  {key}: was {before[key]}, is now {now[key]}")
+        changed = [name for name in _CAUSES.get(key, ()) if options[name] != state["options"].get(name, options[name])]
+        differences += [f"    --{name}: was {state['options'][name]}, is now {options[name]}" for name in changed]
+    if differences:
+        only_rates = all(line.split(":")[0].strip(" -") in _TUNABLE for line in differences)
+        raise UserError(
+            "\n".join([f"{where} belongs to a different run:", *differences])
+            + f"\nTo go on with the change, pass --resume_from {where}." * only_rates
+            + "\nTo start afresh, choose another --output_dir, or pass --override_checkpoints, which moves the old run aside."
+        )
+
+
+def _fault(checkpoint: Checkpoint, ranks: Ranks) -> str | None:
+    with ranks.together():
+        mine = checkpoint.fault(ranks.index, ranks.count)
+    return next(filter(None, ranks.gather(mine)), None)
+
+
+def _newest_whole(output: Path, ranks: Ranks) -> tuple[Checkpoint | None, list[Checkpoint]]:
+    """And the damaged ones after it."""
+    damaged: list[Checkpoint] = []
+    for checkpoint in reversed(ranks.on_first(lambda: stored.checkpoints_in(output))):
+        if not (fault := _fault(checkpoint, ranks)):
+            return checkpoint, damaged
+        console.notice(f"{checkpoint.path} is damaged and is passed over: {fault}")
+        damaged.append(checkpoint)
+    return None, damaged
+
+
+def origin(settings: Settings) -> str | None:
+    return settings.options.resume_from and str(Path(settings.options.resume_from).resolve())
+
+
+def find(settings: Settings, ranks: Ranks) -> Checkpoint | None:
+    """Changes nothing on disk."""
+    options, output = settings.options, settings.output
+    newest, damaged = (None, []) if options.override_checkpoints else _newest_whole(output, ranks)
+    # A pre-empted `--resume_from` run is started again with the same flag, and must not go back to its beginning.
+    if options.resume_from and not (newest and newest.state()["origin"] == origin(settings)):
+        chosen = Checkpoint(Path(options.resume_from))
+        if not chosen.is_ours:
+            raise UserError(f"--resume_from: {chosen.path} is not a checkpoint. Name a run's step_N folder.")
+        if fault := _fault(chosen, ranks):
+            raise UserError(f"--resume_from: {chosen.path} is damaged: {fault}. Choose another.")
+        return chosen
+    if damaged and newest is None:
+        raise UserError(f"every checkpoint in {output} is damaged. Pass --override_checkpoints to start afresh.")
+    return newest
+
+
+def clear_the_way(settings: Settings, start: Checkpoint | None) -> None:
+    """Once the run is sure to go ahead: put aside whatever could later be taken for its own. First rank only."""
+    options, output = settings.options, settings.output
+    present = stored.checkpoints_in(output)
+    history = (start.path / folder.METRICS).read_bytes() if start else b""
+    is_own = start is not None and start.path.resolve().parent == output.resolve() and not options.override_checkpoints
+    later = [each for each in present if not (is_own and start and each.step <= start.state()["step"])]
+    in_use = (
+        options.model_name,
+        options.load_lora_from,
+        options.ref_model,
+        options.reward_model,
+        start and str(start.path),
+    )
+    if is_own and start and (not options.resume_from or Path(options.resume_from).resolve() != start.path.resolve()):
+        with disk.writing(output):
+            for damaged in later:  # `find` passed over them
+                damaged.path.rename(disk.unused_name(output / f"damaged_{damaged.path.name}"))
+    elif later or options.override_checkpoints or (start and not is_own):
+        folder.move_aside(output, later, in_use)
+    with disk.replacing(output / folder.METRICS) as file:
+        file.write(history)

@@ -1,0 +1,45 @@
+"""`zerotune export`: a checkpoint -> a Hugging Face folder."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from zerotune import console
+from zerotune.checkpoint.stored import Checkpoint, checkpoints_in
+from zerotune.errors import UserError
+from zerotune.options.flags import Parser
+
+
+def main(words: Sequence[str]) -> None:
+    parser = Parser(
+        "export", "Turn a checkpoint into a Hugging Face folder, on one CPU process.", "CHECKPOINT DEST [flags]"
+    )
+    parser.add_argument(
+        "checkpoint", type=Path, metavar="CHECKPOINT", help="A step_N folder, or a run's folder for its newest."
+    )
+    parser.add_argument("destination", type=Path, metavar="DEST", help="A new or empty folder.")
+    parser.add_argument("--merge", action="store_true", help="Merge an adapter into its base model.")
+    parser.add_argument("--dtype", choices=("bf16", "fp16", "fp32"), help="Default: the run's precision.")
+    parser.add_argument(
+        "--shard_gib", type=float, default=4, metavar="N", help="The size of a weights file. (default: 4)"
+    )
+    parsed = parser.read(words)
+    if not 0 < parsed.shard_gib < 1 << 20:
+        parser.error("--shard_gib must be above 0")
+
+    checkpoint, destination = (
+        [Checkpoint(parsed.checkpoint), *checkpoints_in(parsed.checkpoint)][-1],
+        parsed.destination.absolute(),
+    )
+    if not checkpoint.is_ours:
+        raise UserError(f"{checkpoint.path} is not a checkpoint. Name a run's step_N folder.")
+    if destination.exists() and not (destination.is_dir() and not any(destination.iterdir())):
+        raise UserError(f"{parsed.destination} exists and is not an empty folder. Name a new one.")
+    if fault := checkpoint.fault():
+        raise UserError(f"{checkpoint.path} is damaged: {fault}. Choose another.")
+
+    console.quiet_libraries()
+    from zerotune.checkpoint.export import export
+    from zerotune.model.load import DTYPES
+
+    export(checkpoint, destination.resolve(), parsed.merge, DTYPES.get(parsed.dtype), int(parsed.shard_gib * 2**30))
+    console.say(f"Exported {checkpoint.path} to {parsed.destination}")

@@ -1,0 +1,24 @@
+"""`zerotune report`: draw one or more runs as a web page."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from zerotune import console
+from zerotune.options.flags import Parser
+
+
+def main(words: Sequence[str]) -> None:
+    parser = Parser(
+        "report", "Draw one run, or several overlaid, as one self-contained web page.", "RUN... [--output FILE]"
+    )
+    parser.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="A run's output folder.")
+    parser.add_argument(
+        "--output", type=Path, metavar="FILE", help="Default: report.html, in the run's folder if there is one run."
+    )
+    parsed = parser.read(words)
+    console.quiet_libraries()
+    from zerotune.report import write_report
+
+    destination = parsed.output or (parsed.runs[0] if len(parsed.runs) == 1 else Path()) / "report.html"
+    write_report(parsed.runs, destination)
+    console.say(f"Wrote {destination}")

@@ -1,0 +1,1 @@
+"""The samples that the demo trains on. They are model-written."""

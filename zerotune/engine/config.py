@@ -1,0 +1,69 @@
+"""The config that DeepSpeed is given: the user's JSON, with every "auto" resolved and what exactness needs."""
+
+import copy
+
+from pydantic import ValidationError
+
+from zerotune.errors import UserError, first_line
+from zerotune.model.shape import Shape
+from zerotune.options import Settings
+from zerotune.options.deepspeed_json import Json
+
+
+def derived_sizes(shape: Shape, on_gpu: bool) -> dict[str, int]:
+    """In elements. DeepSpeed's own defaults are sized for the largest models, and cost a small one time and memory."""
+    layer = max(shape.layer_parameters, 1 << 20)
+    bucket = min(2 * layer, 500_000_000) if on_gpu else min(layer, 1 << 23)
+    return {
+        "reduce_bucket_size": min(bucket, shape.trainable + 1024),
+        "allgather_bucket_size": bucket,
+        # The optimizer steps through a rank's weights in groups of this size, and copies one group's gradient at a time.
+        "sub_group_size": 1 << 28 if on_gpu else 1 << 22,
+        "stage3_prefetch_bucket_size": 2 * layer,
+        # Norms, biases and adapters stay whole: gathering them costs more than holding them.
+        "stage3_param_persistence_threshold": 10 * shape.hidden,
+        "stage3_max_live_parameters": max(1_000_000_000, 3 * layer),
+        "stage3_max_reuse_distance": 1_000_000_000,
+    }
+
+
+def deepspeed_config(settings: Settings, shape: Shape, on_gpu: bool) -> Json:
+    options, config = settings.options, copy.deepcopy(settings.deepspeed.rest)
+    zero = config["zero_optimization"]
+    zero["stage"] = max(zero["stage"], 1)  # the same maths as stage 0, and one layout of optimizer state to save
+    for key, value in derived_sizes(shape, on_gpu).items():
+        if zero.get(key, "auto") == "auto" and key.removeprefix("stage3_") not in set(zero) - {key}:
+            zero[key] = value
+    if zero.get("overlap_comm") == "auto" or zero["stage"] == 1:
+        zero["overlap_comm"] = on_gpu and zero["stage"] > 1
+    for offload in filter(None, map(zero.get, ("offload_optimizer", "offload_param"))):
+        if offload.get("pin_memory") == "auto" or not on_gpu:
+            offload["pin_memory"] = on_gpu
+    for name in ("bf16", "fp16"):
+        config[name]["enabled"] = options.precision == name
+    config.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")  # bf16 loses 1% of the norm in 128 sums
+    return config | {
+        # The loop decides where a step ends and what the loss is divided by, so DeepSpeed's batch sizes mean nothing.
+        "managed_gradient_accumulation": False,
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,
+        "gradient_clipping": options.max_grad_norm,
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+    }
+
+
+def check(config: Json, file: str) -> None:
+    """Let DeepSpeed find fault with it now, and not after the weights have loaded."""
+    from deepspeed.runtime.config import DeepSpeedConfig
+
+    try:
+        DeepSpeedConfig(copy.deepcopy(config))
+    except ValidationError as error:
+        problems = (
+            f"{file}: DeepSpeed refuses the key {'.'.join(map(str, each['loc']))}: {each['msg']}."
+            for each in error.errors()
+        )
+        raise UserError("\n".join(problems)) from None
+    except Exception as error:
+        raise UserError(f"{file}: DeepSpeed refuses it: {first_line(error)}") from None

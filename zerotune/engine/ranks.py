@@ -1,0 +1,103 @@
+"""Joining the other ranks, and the few collectives that are not DeepSpeed's."""
+
+import contextlib
+import datetime
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from zerotune.engine import device as devices
+from zerotune.errors import UserError, ZerotuneError, first_line
+
+T = TypeVar("T")
+
+# One rank may tokenize or export for hours while the others wait. A rank that dies closes its sockets, which ends
+# the wait at once.
+_PATIENCE = datetime.timedelta(days=7)
+_LOST = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited", "Read error")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    index: int
+    count: int
+    device: torch.device
+    group: Any
+    """On the CPU, so that agreeing on something does not wait for the device's queue."""
+
+    @property
+    def is_first(self) -> bool:
+        return self.index == 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.count
+        if self.count > 1:
+            dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """A block with no collective in it: if it fails on one rank it fails on all, and all leave it at once."""
+        failure = None
+        try:
+            yield
+        except ZerotuneError as error:
+            failure = error
+        errors = self.gather(failure)
+        if shared := failure or next(filter(None, errors), None):
+            shared.on_all_ranks = True
+            raise shared
+
+    def on_first(self, function: Callable[[], T]) -> T:
+        """Run on the first rank alone. Its result, or its error, reaches all."""
+        result: Any = None
+        with self.together():
+            if self.is_first:
+                result = function()
+        return self.gather(result)[0]
+
+    @contextlib.contextmanager
+    def explaining_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            error.on_all_ranks = True  # outside `together` these come from what every rank reads alike
+            raise
+        except RuntimeError as error:
+            if not any(sign in str(error) for sign in _LOST):
+                raise
+            raise ZerotuneError(
+                f"rank {self.index} lost another rank, which has died or been killed ({first_line(error)[-120:]}). "
+                "The same command goes on from the last checkpoint."
+            ) from None
+
+
+_joined: Ranks | None = None
+
+
+def join() -> Ranks:
+    """Start the process group, once a process. Without a launcher there is one rank, and no port is needed."""
+    global _joined
+    if _joined is not None:
+        return _joined
+    for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}.items():
+        os.environ.setdefault(name, value)
+    import deepspeed
+
+    # Otherwise DeepSpeed compiles a shared-memory op at first use: minutes, a C++ compiler, and a lock that a killed
+    # build leaves behind.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    device = devices.claim()
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    with devices.native_output_hidden():
+        if not dist.is_initialized() and os.environ["WORLD_SIZE"] == "1":
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
+        group = dist.new_group(backend="gloo", timeout=_PATIENCE) if dist.get_world_size() > 1 else None
+    _joined = Ranks(dist.get_rank(), dist.get_world_size(), device, group)
+    return _joined

@@ -1,0 +1,1 @@
+"""Observers of a run. To add one, subclass `base.Hook`."""

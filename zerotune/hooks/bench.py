@@ -1,0 +1,69 @@
+"""Benchmark mode: time a window of steps, and write bench.json."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from zerotune import console
+from zerotune.checkpoint import disk
+from zerotune.hooks.base import Hook, StepReport
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class StepTimer(Hook):
+    path: Path
+    window: range
+    ranks: int
+    peak_flops: float
+    """Of one device."""
+    peak_is_rated: bool
+    reference_seconds: float
+    reports: list[StepReport] = field(default_factory=list)
+
+    def after_step(self, report: StepReport) -> None:
+        if report.step in self.window:
+            self.reports.append(report)
+
+    def close(self) -> None:
+        reports = self.reports
+        if len(reports) < len(self.window):
+            console.notice(f"the run ended after {len(reports)} of the {len(self.window)} steps to time")
+        if not reports:
+            return
+        seconds = np.array([report.seconds for report in reports])
+
+        def total(name: str) -> float:
+            return float(sum(getattr(report, name) for report in reports))
+
+        flops = total("flops") / seconds.sum() / self.ranks
+        result = {
+            "format_version": FORMAT_VERSION,
+            "steps": len(reports),
+            "ranks": self.ranks,
+            "seconds_per_step": {
+                "mean": seconds.mean(),
+                "median": np.median(seconds),
+                "p95": np.percentile(seconds, 95),
+            },
+            "tokens_per_second": total("tokens") / seconds.sum(),
+            "samples_per_second": total("samples") / seconds.sum(),
+            "padding_fraction": 1 - total("tokens") / total("computed_tokens"),
+            "tflops_per_device": flops / 1e12,
+            "mfu": flops / self.peak_flops,
+            "peak_tflops_per_device": self.peak_flops / 1e12,
+            "peak_tflops_source": "rated" if self.peak_is_rated else "measured",
+            "peak_memory_bytes": reports[-1].peak_memory,
+            "phase_seconds": {
+                name: np.mean([each.phase_seconds[name] for each in reports]) for name in reports[0].phase_seconds
+            },
+            "reference_seconds": self.reference_seconds,
+        }
+        disk.write_json(self.path, result)
+        console.say(f"Average iteration time = {seconds.mean():.6f}")
+        console.say(
+            f"{result['tokens_per_second']:,.0f} tokens/s, MFU {result['mfu']:.1%} of the {result['peak_tflops_source']} rate, "
+            f"padding {result['padding_fraction']:.2%}, peak memory {console.size(reports[-1].peak_memory)}. Wrote {self.path}"
+        )

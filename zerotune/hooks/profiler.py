@@ -1,0 +1,52 @@
+"""Profile mode: a chrome trace of a window of steps, on every rank."""
+
+from pathlib import Path
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from zerotune import console
+from zerotune.checkpoint import disk
+from zerotune.hooks.base import Hook, StepReport
+
+_SPANS = ("data", "forward", "backward", "optimizer")
+
+
+class Profiler(Hook):
+    def __init__(self, folder: Path, window: range, rank: int, device: torch.device) -> None:
+        self.path = folder / (f"trace_rank{rank}.json" if rank else "trace.json")
+        self.window, self.on_gpu = window, device.type == "cuda"
+        self.profile: profile | None = None
+        self.started = False
+
+    def before_step(self, step: int) -> None:
+        if step == self.window.start:
+            self.profile = profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * self.on_gpu])
+            self.profile.start()
+            self.started = True
+
+    def after_step(self, report: StepReport) -> None:
+        if report.step == self.window[-1]:
+            self.close()
+
+    def close(self) -> None:
+        """The trace is written also when the run ends inside the window."""
+        if not self.started:
+            console.notice(
+                f"the run ended before step {self.window.start}, so there is no trace (lower --profile_start)"
+            )
+        trace, self.profile = self.profile, None
+        if trace is None:
+            return
+        trace.stop()
+        with disk.writing(self.path):
+            trace.export_chrome_trace(str(disk.aside(self.path)))
+            disk.aside(self.path).replace(self.path)
+        if console.is_first_rank():
+            cost = "self_device_time_total" if self.on_gpu else "self_cpu_time_total"
+            operators = sorted(
+                (each for each in trace.key_averages() if each.key not in _SPANS), key=lambda each: -getattr(each, cost)
+            )
+            rows = [[each.key[:60], f"{each.count:,}", f"{getattr(each, cost) / 1e3:,.1f}"] for each in operators[:10]]
+            console.say(console.table([["The ten costliest operators", "calls", "own ms"], *rows]))
+            console.say(f"Wrote {self.path}. Open it in Perfetto or chrome://tracing.")

@@ -1,0 +1,60 @@
+"""A progress bar on a terminal, and plain lines anywhere else."""
+
+import sys
+import time
+from collections import deque
+from collections.abc import Mapping
+
+from tqdm import tqdm
+
+from zerotune import console
+from zerotune.hooks.base import Hook, StepReport
+
+_LINES_FOR_EVERY_STEP_UP_TO, _SECONDS_BETWEEN_LINES = 100, 10
+
+
+class Progress(Hook):
+    def __init__(self, done: int, total: int) -> None:
+        self.total, self.recent = total, deque[StepReport](maxlen=20)
+        self.printed_at, self.told_of_skips = 0.0, False
+        layout = "{n_fmt}/{total_fmt} |{bar}| {desc}"
+        self.bar = (
+            tqdm(initial=done, total=total, bar_format=layout, dynamic_ncols=True, leave=False)
+            if sys.stderr.isatty()
+            else None
+        )
+
+    def after_step(self, report: StepReport) -> None:
+        self.recent.append(report)
+        seconds = sum(each.seconds for each in self.recent)
+        parts = [
+            *(f"{name} {report.metrics[name]:.4f}" for name in ("loss", "accuracy") if name in report.metrics),
+            f"{sum(each.tokens for each in self.recent) / seconds:,.0f} tokens/s",
+            console.size(report.peak_memory),
+            f"{tqdm.format_interval((self.total - report.step) * seconds / len(self.recent))} left",
+        ]
+        if report.grad_norm is None and not self.told_of_skips:
+            console.notice(
+                f"fp16 overflowed in step {report.step}, which changed no weight; such steps have a null grad_norm in metrics.jsonl"
+            )
+            self.told_of_skips = True
+        if self.bar is not None:
+            self.bar.set_description_str("  ".join(parts), refresh=False)
+            self.bar.update()
+        elif (
+            self.total <= _LINES_FOR_EVERY_STEP_UP_TO
+            or report.step == self.total
+            or time.monotonic() - self.printed_at >= _SECONDS_BETWEEN_LINES
+        ):
+            console.say("  ".join([f"step {report.step}/{self.total}", *parts]))
+            self.printed_at = time.monotonic()
+
+    def after_evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
+        console.say(
+            f"Held out, step {step}:  "
+            + "  ".join(f"{name.removeprefix('eval_')} {value:.4f}" for name, value in metrics.items())
+        )
+
+    def close(self) -> None:
+        if self.bar is not None:
+            self.bar.close()

@@ -1,0 +1,97 @@
+"""Weights & Biases. Whatever goes wrong with it costs one warning, and never the run."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from zerotune import console
+from zerotune.errors import first_line
+from zerotune.hooks.base import Hook, StepReport
+from zerotune.options import Options
+
+_CONNECT_SECONDS = 20
+
+
+def is_wanted(options: Options) -> bool:
+    return bool(options.wandb_name or options.wandb_project or options.wandb_entity)
+
+
+class WandB(Hook):
+    def __init__(self, options: Options, folder: Path, run_id: str) -> None:
+        self.run: Any = None
+        self.samples_seen = 0
+        with self._guarded():
+            self.run = self._start(options, folder, run_id)
+            # W&B drops what is logged against a step of its own that has passed, as steps redone after a resume are.
+            self.run.define_metric("*", step_metric="step")
+
+    def _start(self, options: Options, folder: Path, run_id: str) -> Any:
+        import wandb
+
+        arguments: dict[str, Any] = {
+            "project": options.wandb_project or os.environ.get("WANDB_PROJECT") or "zerotune",
+            "entity": options.wandb_entity,
+            "name": options.wandb_name,
+            "id": run_id,
+            "resume": "allow",
+            "dir": folder,
+            "config": options.model_dump(mode="json"),
+            "allow_val_change": True,
+            "settings": wandb.Settings(
+                init_timeout=_CONNECT_SECONDS, login_timeout=_CONNECT_SECONDS, console="off", silent=True
+            ),
+        }
+        settings = wandb.setup().settings
+        if settings.mode in ("offline", "dryrun", "disabled"):
+            return wandb.init(**arguments)
+        problem = "nobody is logged in"
+        if _has_login(settings):
+            try:
+                return wandb.init(**arguments)
+            except Exception as error:
+                problem = f"it cannot be reached ({first_line(error)})"
+        console.notice(
+            f"W&B runs offline, because {problem}. Upload the run later: wandb sync {folder}/wandb/offline-run-*"
+        )
+        return wandb.init(**arguments, mode="offline")
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            console.notice(f"W&B failed, and the run goes on without it: {first_line(error)}")
+            self.run = None
+
+    def _log(self, values: Mapping[str, Any]) -> None:
+        if self.run is not None:
+            with self._guarded():
+                self.run.log({"samples_seen": self.samples_seen, **values})
+
+    def after_step(self, report: StepReport) -> None:
+        self.samples_seen = report.samples_seen
+        self._log(report.as_line() | {"tokens_per_second": report.tokens / report.seconds})
+
+    def after_evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._log({"step": step, **metrics})
+
+    def after_samples(self, step: int, epoch: int, samples: Sequence[tuple[str, str]]) -> None:
+        if self.run is not None:
+            import wandb
+
+            rows = [[epoch, prompt, response] for prompt, response in samples]
+            self._log({"step": step, "samples": wandb.Table(columns=["epoch", "prompt", "response"], data=rows)})
+
+    def close(self) -> None:
+        if self.run is not None:
+            with self._guarded():
+                self.run.finish()
+
+
+def _has_login(settings: Any) -> bool:
+    """Asked beforehand, because `wandb.init` would prompt for a key."""
+    from requests.utils import get_netrc_auth
+
+    return bool(settings.api_key or settings.identity_token_file or get_netrc_auth(settings.base_url))

@@ -1,0 +1,69 @@
+"""Everything about a run that can be known, and found wrong, before any weight loads."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+from zerotune import memory
+from zerotune.data.corpus import Corpus, load_corpus
+from zerotune.data.order import Schedule
+from zerotune.data.tokenizer import load_tokenizer
+from zerotune.engine.build import Blueprint
+from zerotune.hardware import Device
+from zerotune.model import adapters
+from zerotune.model.load import check_positions, load_config
+from zerotune.model.shape import Shape
+from zerotune.options import Settings
+
+_STEPS_TO_SIZE_BY = 2000
+
+
+@dataclass(frozen=True)
+class Job:
+    blueprint: Blueprint
+    corpus: Corpus
+    schedule: Schedule
+    load: memory.Load
+    device: Device
+    asked: Settings
+    """The settings before the device resolved their "auto" values."""
+
+    @property
+    def settings(self) -> Settings:
+        return self.blueprint.settings
+
+    @property
+    def stop_token(self) -> str | None:
+        """The template's end-of-turn token, where the data is conversations."""
+        pool = self.corpus.pool
+        return pool.encoder.template.stop_token if any(piece.counts.chat for piece in pool.pieces) else None
+
+    def footprint(self, **changes: Any) -> memory.Footprint:
+        return memory.footprint(
+            self.blueprint.shape, self.settings.with_options(**changes), self.load, self.device.is_gpu
+        )
+
+
+def _load(corpus: Corpus, schedule: Schedule) -> memory.Load:
+    lengths, learned = corpus.pool.column("length"), corpus.pool.column("targets")
+    steps = [lengths[step.keys] for step in itertools.islice(schedule.steps(), _STEPS_TO_SIZE_BY)]
+    longest = max(each.max() for each in steps) if len(steps) == schedule.total else lengths[corpus.train].max()
+    return memory.Load(
+        int(longest), int(max(each.sum() for each in steps)), learned[corpus.train].sum() / lengths[corpus.train].sum()
+    )
+
+
+def prepare(settings: Settings, device: Device, flag: str = "--model_name") -> Job:
+    options = adapters.unfold(settings.options)
+    settings = settings.with_options(
+        **{name: value for name, value in options if value != getattr(settings.options, name)}
+    )
+    config = load_config(options, flag)
+    tokenizer = load_tokenizer(options)
+    corpus = load_corpus(options, tokenizer)
+    asked = settings.for_objective(corpus.objective)
+    check_positions(config, corpus.longest, str(options.model_name))
+    shape, schedule = Shape.of(config, asked.options), Schedule(corpus.train, options)
+    load = _load(corpus, schedule)
+    blueprint = Blueprint(memory.settle(asked, shape, load, device), config, shape, tokenizer, corpus.longest)
+    return Job(blueprint, corpus, schedule, load, device, asked)

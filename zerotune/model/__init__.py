@@ -1,0 +1,1 @@
+"""The model: loading, attention, the output head, adapters and generation."""

@@ -1,0 +1,74 @@
+"""The attention function that transformers calls for a packed row."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from zerotune.model.backends import Backend, Variant
+from zerotune.model.batch import Spans
+
+# transformers builds no mask for a name that it has no mask function for.
+NAME = "zerotune_packed"
+
+# A short probe cannot show what an unknown keyword does at length, so each is handled below, listed here, or refused.
+_HARMLESS = frozenset(
+    (
+        "position_ids",
+        "cache_position",
+        "use_cache",
+        "return_dict",
+        "output_attentions",
+        "output_hidden_states",
+        "output_router_logits",
+    )
+)
+
+
+class Unsupported(Exception):
+    """The model asks for something that the packed path does not do."""
+
+
+@dataclass
+class Packing:
+    """Travels to every attention layer among the model's keyword arguments."""
+
+    spans: Spans
+    backend: Backend
+    seen: list[Variant] = field(default_factory=list)
+    """What the layers asked for, for the self-check to read."""
+
+
+def packed_attention(
+    module: nn.Module,
+    query: Tensor,  # [1, heads, tokens, size]
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    is_causal: bool | None = None,
+    packing: Packing | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    if packing is None:
+        raise Unsupported("its layers do not pass keyword arguments on to attention")
+    if attention_mask is not None:
+        raise Unsupported("it builds an attention mask of its own")
+    if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+        raise Unsupported("its attention is not causal")
+    if unknown := [name for name, value in others.items() if name not in _HARMLESS and value is not None]:
+        raise Unsupported(f"its attention takes {', '.join(unknown)}")
+    variant = Variant(query.shape[-1] ** -0.5 if scaling is None else scaling, dropout, sliding_window, softcap, s_aux)
+    packing.seen.append(variant)
+    query, key, value = (each.squeeze(0).transpose(0, 1).to(value.dtype) for each in (query, key, value))
+    if (index := packing.spans.key_index) is not None:
+        key, value = key.index_select(0, index), value.index_select(0, index)
+    return packing.backend(query, key, value, packing.spans, variant)[None], None
+
+
+AttentionInterface.register(NAME, packed_attention)

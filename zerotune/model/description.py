@@ -1,0 +1,37 @@
+"""What a saved model holds besides its weights."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+from transformers.dynamic_module_utils import custom_object_save
+
+
+def save_description(folder: Path, model: Any, adapter: Any, tokenizer: Any, stop_token: str | None) -> None:
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    if hasattr(config, "quantization_config"):
+        del config.quantization_config
+    if getattr(config, "auto_map", None) and "transformers_modules" in type(model).__module__:
+        folder.mkdir(parents=True, exist_ok=True)
+        custom_object_save(model, folder)
+    config.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    if adapter is not None:
+        adapter = copy.deepcopy(adapter)
+        adapter.inference_mode = True
+        adapter.save_pretrained(folder)
+    if model.can_generate():
+        generation = copy.deepcopy(model.generation_config)
+        stops = stop_ids(model, tokenizer, stop_token)
+        generation.eos_token_id = stops if len(stops) > 1 else stops[0]
+        generation.to_json_file(folder / "generation_config.json")  # save_pretrained refuses many a hub model's own
+
+
+def stop_ids(model: Any, tokenizer: Any, stop_token: str | None) -> list[int]:
+    """The model's own, and the tokens that training teaches it to end with."""
+    own = model.generation_config.eos_token_id
+    taught = [tokenizer.eos_token_id, stop_token and tokenizer.convert_tokens_to_ids(stop_token)]
+    return list(
+        dict.fromkeys(each for each in [*(own if isinstance(own, list) else [own]), *taught] if each is not None)
+    )

@@ -1,0 +1,161 @@
+"""Fuse the elementwise work of a Llama-like layer with `torch.compile`: RMS norm, rotary embedding and the MLP's gate.
+
+Only these three pure functions are compiled, with the token count dynamic, so ZeRO-3's hooks stay outside the graphs
+and a new length compiles nothing. Each replaces the model's own code only after giving its result and gradients.
+"""
+
+import copy
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from zerotune import console
+from zerotune.errors import first_line
+from zerotune.model.shape import decoder_layers
+
+
+def _fused(token_dims: Sequence[int | None]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """`token_dims` gives, for each tensor argument, the dimension that changes from one micro-batch to the next."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        compiled = functools.cache(lambda: torch.compile(function))
+
+        @functools.wraps(function)
+        def call(*args: Any) -> Any:
+            sized = [(arg, dim) for arg, dim in zip(args, token_dims, strict=False) if dim is not None]
+            # Generating, one token at a time and in batches, would compile a graph for each special size.
+            if args[0].shape[0] != 1 or any(arg.shape[dim] < 2 for arg, dim in sized):
+                return function(*args)
+            for arg, dim in sized:
+                torch._dynamo.maybe_mark_dynamic(arg, dim)
+            # A graph for each width of norm, with and without gradients, is more than the default allows.
+            with torch._dynamo.config.patch(recompile_limit=32):
+                return compiled()(*args)
+
+        return call
+
+    return decorate
+
+
+@_fused([1, None])
+def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wide = hidden.float()
+    return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(hidden.dtype)
+
+
+@_fused([1, 1])
+def gate(gates: Tensor, values: Tensor) -> Tensor:
+    return F.silu(gates) * values
+
+
+@_fused([2, 2, 1, 1])
+def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    def turned(heads: Tensor) -> Tensor:
+        first, second = heads.chunk(2, dim=-1)
+        return heads * cos[:, None] + torch.cat([-second, first], dim=-1) * sin[:, None]
+
+    return turned(query), turned(key)
+
+
+def _norm_forward(norm: Any, hidden: Tensor) -> Tensor:
+    # A view, so that the graph is not tied to a parameter whose storage ZeRO-3 swaps.
+    return rms_norm(hidden, norm.weight.view(-1), norm.variance_epsilon)
+
+
+def _mlp_forward(mlp: Any, hidden: Tensor) -> Tensor:
+    return mlp.down_proj(gate(mlp.gate_proj(hidden), mlp.up_proj(hidden)))
+
+
+class _Fuser:
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+        self.generator = torch.Generator().manual_seed(0)
+
+    def random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator).to(self.device, self.dtype).requires_grad_()
+
+    def agree(self, ours: Callable[..., Any], theirs: Callable[..., Any], inputs: list[Tensor]) -> bool:
+        def results(function: Callable[..., Any]) -> list[Tensor]:
+            outputs = function(*inputs)
+            flat = torch.cat([each.flatten() for each in (outputs if isinstance(outputs, tuple) else [outputs])])
+            return [
+                flat,
+                *torch.autograd.grad(flat, [each for each in inputs if each.requires_grad], flat.detach().cos()),
+            ]
+
+        try:
+            expected = results(theirs)
+        except (TypeError, RuntimeError, AttributeError):  # the model's function of this name is another thing
+            return False
+        tolerance = 1e-4 if self.dtype == torch.float32 else 0.03
+        pairs = zip(results(ours), expected, strict=True)
+        return all(a.shape == b.shape and (a - b).float().norm() <= tolerance * b.float().norm() for a, b in pairs)
+
+    def norm_agrees(self, norm: Any) -> bool:
+        width = getattr(norm.weight, "ds_shape", norm.weight.shape)[-1]
+        stand_in = copy.copy(norm)  # with a weight of its own: the real one may be sharded
+        stand_in._parameters = {"weight": nn.Parameter(self.random(width))}
+        own = functools.partial(type(norm).forward, stand_in)
+        return self.agree(functools.partial(_norm_forward, stand_in), own, [self.random(1, 7, width)])
+
+    def mlp_agrees(self, mlp: Any) -> bool:
+        stand_in = copy.copy(mlp)
+        stand_in._modules = {
+            **mlp._modules,
+            "gate_proj": nn.Hardswish(),
+            "up_proj": nn.Tanh(),
+            "down_proj": nn.Softsign(),
+        }
+        own = functools.partial(type(mlp).forward, stand_in)
+        return self.agree(functools.partial(_mlp_forward, stand_in), own, [self.random(1, 7, mlp.up_proj.out_features)])
+
+    def rotary_agrees(self, own: Callable[..., Any]) -> bool:
+        heads = [self.random(1, 7, count, 64).transpose(1, 2) for count in (4, 2)]
+        return self.agree(rotate, own, [*heads, *(self.random(1, 7, 64).detach() for _ in range(2))])
+
+
+def _rotary(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    plain = len(args) == 4 and not kwargs and args[0].dim() == 4 and args[2].dim() == 3
+    return rotate(*args) if plain and args[0].shape[-1] == args[2].shape[-1] else own(*args, **kwargs)
+
+
+def _is_gated_mlp(module: nn.Module) -> bool:
+    children = dict(module.named_children())
+    return (
+        children.keys() == {"gate_proj", "up_proj", "down_proj", "act_fn"}
+        and "silu" in type(children["act_fn"]).__name__.lower()
+    )
+
+
+def fuse(model: nn.Module, device: torch.device, dtype: torch.dtype) -> list[str]:
+    """Returns the names of what was replaced. Nothing is, unless all that applies compiles."""
+    fuser, layers = _Fuser(device, dtype), decoder_layers(model)
+    verdicts: dict[type, bool] = {}
+    changes: list[tuple[Any, str, Any]] = []
+    try:
+        for module in (each for layer in layers for each in layer.modules()):
+            is_norm = hasattr(module, "variance_epsilon") and list(module._parameters) == ["weight"]
+            if is_norm or _is_gated_mlp(module):
+                if type(module) not in verdicts:
+                    verdicts[type(module)] = fuser.norm_agrees(module) if is_norm else fuser.mlp_agrees(module)
+                if verdicts[type(module)]:
+                    changes.append(
+                        (module, "forward", functools.partial(_norm_forward if is_norm else _mlp_forward, module))
+                    )
+        home = sys.modules[type(layers[0]).__module__]
+        own = getattr(home, "apply_rotary_pos_emb", None)
+        if own is not None and not isinstance(own, functools.partial) and fuser.rotary_agrees(own):
+            changes.append((home, "apply_rotary_pos_emb", functools.partial(_rotary, own)))
+    except Exception as error:
+        console.notice(
+            f"fused kernels do not compile here, so the model's own, slower ones run (--kernels off): {first_line(error)}"
+        )
+        return []
+    for owner, name, replacement in changes:
+        setattr(owner, name, replacement)
+    return sorted({name if name != "forward" else type(owner).__name__ for owner, name, _ in changes})

@@ -1,0 +1,160 @@
+"""Load a model's config and weights. Under ZeRO-3 each rank keeps only its shard of them, from the start."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import xxhash
+from transformers import AutoConfig, BitsAndBytesConfig
+from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
+from transformers.utils import logging as transformers_logging
+
+from zerotune import console
+from zerotune.data.tokenizer import CONTROL_TOKENS, not_loadable
+from zerotune.errors import UserError, first_line
+from zerotune.model.adapters import add_adapter
+from zerotune.model.layers import gathered
+from zerotune.model.shape import freeze_unmatched, model_class
+from zerotune.options import Options
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+def load_config(options: Options, flag: str = "--model_name") -> Any:
+    name = str(options.model_name)
+    try:
+        config = AutoConfig.from_pretrained(
+            name, revision=options.model_revision, trust_remote_code=options.trust_remote_code
+        )
+    except Exception as error:
+        raise not_loadable(flag, name, error) from None
+    if getattr(config, "quantization_config", None) and not options.random_init:
+        raise UserError(
+            f"{flag} {name} is stored quantized. Name the unquantized model, with --load_in_4bit if it is too large."
+        )
+    if options.objective == "reward":
+        config.num_labels = 1
+    return config
+
+
+def check_positions(config: Any, longest: int, name: str) -> None:
+    """Learned position embeddings simply end; rotary ones go on, less well."""
+    text = config.get_text_config()
+    limit = getattr(text, "max_position_embeddings", None) or longest
+    if longest > limit and not getattr(text, "rope_parameters", None):
+        raise UserError(
+            f"{name} has {limit} positions and the data has {longest} tokens in a row. Pass --max_length {limit}."
+        )
+    if longest > limit:
+        console.notice(
+            f"the data has {longest} tokens in a row, past the {limit} that {name} was made for (see --max_length)"
+        )
+
+
+def config_digest(config: Any, adapter_scale: object = None) -> str:
+    ignored = ("transformers_version", "_name_or_path", "dtype", "use_cache")
+    values = {key: value for key, value in config.to_diff_dict().items() if key not in ignored}
+    return xxhash.xxh3_64_hexdigest(json.dumps([values, adapter_scale], sort_keys=True, default=str).encode())
+
+
+@contextlib.contextmanager
+def _sharding(deepspeed_config: dict[str, Any] | None) -> Iterator[None]:
+    # transformers holds this object by a weak reference: were it dropped, the model would load unsharded.
+    alive = deepspeed_config and HfDeepSpeedConfig(deepspeed_config)
+    try:
+        yield
+    finally:
+        del alive
+        unset_hf_deepspeed_config()
+
+
+def _from_pretrained(config: Any, options: Options, dtype: torch.dtype, device: torch.device) -> Any:
+    extras: dict[str, Any] = {}
+    if options.load_in_4bit:
+        extras["device_map"] = {"": device}
+        extras["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=dtype,
+            bnb_4bit_quant_storage=dtype,  # ZeRO-3 gathers a layer as one buffer of one type
+        )
+    scalar = options.objective == "reward"
+    transformers_logging.disable_progress_bar()
+    try:
+        model, loading = model_class(scalar).from_pretrained(
+            options.model_name,
+            config=config,
+            dtype=dtype,
+            revision=options.model_revision,
+            trust_remote_code=options.trust_remote_code,
+            output_loading_info=True,
+            **extras,
+        )
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        raise UserError(f"the weights of {options.model_name} cannot be loaded: {first_line(error)}") from None
+    # transformers fills in what it does not find with random numbers, and only logs it.
+    missing = sorted(name for name in loading["missing_keys"] if not (scalar and name.startswith("score.")))
+    if problem := next(iter(loading["error_msgs"]), None) or (
+        missing and f"{len(missing)} are missing, such as {missing[0]}"
+    ):
+        raise UserError(f"the weights of {options.model_name} do not fit its config: {problem}.")
+    for module in model.modules():
+        if hasattr(
+            module, "support_avx512bf16_for_cpu"
+        ):  # bitsandbytes would repack the weight for inference, for good
+            module.support_avx512bf16_for_cpu = False
+    return model
+
+
+def grow_vocabulary(model: Any, size: int) -> list[int]:
+    """New rows start at the mean of the old, so they barely disturb the output, and are the same on every start."""
+    weight = model.get_input_embeddings().weight
+    old = getattr(weight, "ds_shape", weight.shape)[0]
+    if size <= old:
+        return []
+    model.resize_token_embeddings(size, mean_resizing=False)
+    ends = [model.get_input_embeddings(), model.get_output_embeddings()]
+    parameters = [parameter for module in ends if module is not None for parameter in module.parameters()]
+    with torch.no_grad(), gathered(parameters, writes=True):
+        for parameter in parameters:
+            parameter[old:] = parameter[:old].mean(0, dtype=torch.float32)
+    return list(range(old, size))
+
+
+def load_model(
+    config: Any, options: Options, tokenizer: Any, device: torch.device, deepspeed_config: dict[str, Any]
+) -> tuple[Any, Any]:
+    """The model, ready but for its engine, and its adapter's config if it has one."""
+    dtype = DTYPES[options.precision]
+    sharded = deepspeed_config["zero_optimization"]["stage"] == 3 and not options.load_in_4bit
+    torch.manual_seed(options.seed)
+    with _sharding(deepspeed_config if sharded else None):
+        if options.random_init:
+            model = model_class(options.objective == "reward").from_config(
+                config, dtype=dtype, trust_remote_code=options.trust_remote_code
+            )
+        else:
+            model = _from_pretrained(config, options, dtype, device)
+        new_tokens = grow_vocabulary(model, len(tokenizer))
+    if options.objective == "reward":
+        text = model.config.get_text_config()
+        text.pad_token_id = next(each for each in (tokenizer.pad_token_id, tokenizer.eos_token_id) if each is not None)
+
+    adapter = None
+    if options.adapted:
+        added = [*options.special_tokens, *(CONTROL_TOKENS.values() if options.objective == "csft" else ())]
+        torch.manual_seed(options.seed)
+        adapter = add_adapter(model, options, sorted({*new_tokens, *tokenizer.convert_tokens_to_ids(added)}))
+    elif options.trainable:
+        freeze_unmatched(model, options.trainable)
+    for parameter in model.parameters():
+        if not hasattr(parameter, "ds_id") and not hasattr(parameter, "quant_state"):
+            parameter.data = parameter.data.to(device, dtype)
+    for buffer in model.buffers():
+        buffer.data = buffer.data.to(device)
+    return model, adapter

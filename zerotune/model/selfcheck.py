@@ -1,0 +1,214 @@
+"""At start-up, prove on a small probe that the fast path computes what the model's own forward does."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from zerotune import console
+from zerotune.data.example import Continuation, Example
+from zerotune.errors import UserError, first_line
+from zerotune.model import attention
+from zerotune.model.attention import Packing, Unsupported
+from zerotune.model.backends import BACKENDS, Variant, flash_backends, sdpa
+from zerotune.model.batch import Batch, collate
+from zerotune.model.head import ChunkedHead, Transform
+from zerotune.model.layers import runnable
+from zerotune.model.scorer import Path
+from zerotune.model.shape import decoder_layers
+from zerotune.options import Options
+
+
+def _probe(vocabulary: int) -> list[Example]:
+    """A single answer, then a pair."""
+    random = np.random.RandomState(0)
+
+    def ids(count: int) -> Any:
+        return random.randint(vocabulary // 8, vocabulary // 2, count).astype(np.int32)
+
+    def answer(count: int) -> Continuation:
+        return Continuation(ids(count), np.ones(count, bool))
+
+    return [Example(ids(3), (answer(4),)), Example(ids(4), (answer(3), answer(4)))]
+
+
+def close(ours: Tensor, theirs: Tensor) -> bool:
+    """Rounding passes, even through a deep model in half precision. Different maths is off by far more."""
+    tolerance = 0.1 if theirs.dtype != torch.float32 else 2e-2 if theirs.is_cuda else 1e-3  # CUDA's fp32 is TF32
+    return ours.shape == theirs.shape and bool(
+        (ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm()
+    )
+
+
+def backend_agrees(name: str, device: torch.device, dtype: torch.dtype) -> bool:
+    """With SDPA, gradients included, on grouped heads, a shared context and a window."""
+    spans = collate(_probe(64), packed=True).to(device).spans
+    assert spans is not None
+    generator = torch.Generator().manual_seed(0)
+    shapes = ((sum(spans.query_lengths), 4, 64), *[(sum(spans.key_lengths), 2, 64)] * 2)
+    q, k, v = inputs = [torch.randn(shape, generator=generator).to(device, dtype).requires_grad_() for shape in shapes]
+    for variant in (Variant(0.2), Variant(0.2, window=3), Variant(0.2, softcap=1.0)):
+        outputs = [backend(q, k, v, spans, variant) for backend in (BACKENDS[name], sdpa)]
+        ours, theirs = ([output, *torch.autograd.grad(output, inputs, q.detach())] for output in outputs)
+        if not all(map(close, ours, theirs)):
+            return False
+    return True
+
+
+def choose_backend(wanted: str, device: torch.device, dtype: torch.dtype) -> str:
+    for name in flash_backends(device, dtype) if wanted != "sdpa" else []:
+        try:
+            if backend_agrees(name, device, dtype):
+                return name
+            console.notice(f"{name} attention disagrees with SDPA on this GPU, and is not used")
+        except Exception as error:
+            console.notice(f"{name} attention does not run here, and is not used: {first_line(error)}")
+    if wanted == "flash":
+        raise UserError("--attention flash needs bf16 or fp16 on an NVIDIA GPU from Ampere on. Use --attention auto.")
+    return "sdpa"
+
+
+class _Check:
+    def __init__(self, model: Any, device: torch.device, scalar: bool) -> None:
+        self.model, self.scalar, self.text = model, scalar, model.config.get_text_config()
+        examples, pad = _probe(self.text.vocab_size), getattr(self.text, "pad_token_id", None)
+        self.first_length = examples[0].tokens
+        self.packed, self.padded = (collate(examples, packed, pad).to(device) for packed in (True, False))
+        self.head = getattr(model, "score", None) if scalar else model.get_output_embeddings()
+
+    def own_forward(self) -> tuple[Tensor | None, bool]:
+        """What the head is given, if all that follows it is known; and whether the layers can be ZeRO-3 leaves."""
+        seen: dict[str, Tensor] = {}
+        calls: list[bool] = []
+
+        def swap_logits(_: nn.Module, inputs: tuple[Tensor, ...], logits: Tensor) -> Tensor:
+            # Wide-ranging logits show a cap or a scale that the real ones may be too small to show.
+            seen["hidden"], seen["logits"] = inputs[0], (50 * torch.randn_like(logits))
+            return seen["logits"].clone()
+
+        layers = decoder_layers(self.model)
+        with contextlib.ExitStack() as hooks:
+            if self.head is not None:
+                hooks.enter_context(self.head.register_forward_hook(swap_logits))
+            for layer in layers:
+                hooks.enter_context(
+                    layer.register_forward_pre_hook(
+                        lambda _, args: calls.append(bool(args) and isinstance(args[0], Tensor))
+                    )
+                )
+            logits = self.model(
+                input_ids=self.padded.input_ids, attention_mask=self.padded.attention_mask, use_cache=False
+            ).logits
+        owned = [id(parameter) for layer in layers for parameter in layer.parameters()]
+        leaves = calls == [True] * len(layers) and len(owned) == len(set(owned))
+        if not seen or seen["hidden"].dim() != 3 or not (self.scalar or ChunkedHead.fits(self.head)):
+            return None, leaves
+        if self.scalar:
+            expected = seen["logits"].flatten(0, 1)[self.padded.last]
+        else:
+            expected = Transform.of(self.model.config).apply_(seen["logits"].float())
+        known = expected.shape == logits.shape and torch.allclose(
+            expected.float(), logits.float(), rtol=0.02, atol=0.02
+        )
+        return seen["hidden"] if known else None, leaves
+
+    def _agrees(self, hidden: Tensor, batch: Batch, own: Tensor) -> bool:
+        return close(hidden.flatten(0, 1)[batch.predictors], own.flatten(0, 1)[self.padded.predictors])
+
+    def head_splits(self, own: Tensor) -> bool:
+        outputs = self.model.base_model(
+            input_ids=self.padded.input_ids, attention_mask=self.padded.attention_mask, use_cache=False
+        )
+        return hasattr(outputs, "last_hidden_state") and self._agrees(outputs.last_hidden_state, self.padded, own)
+
+    def _run_packed(self, backend: str) -> tuple[Tensor, list[Variant]]:
+        assert self.packed.spans is not None
+        packing = Packing(self.packed.spans, BACKENDS[backend])
+        inputs = {"input_ids": self.packed.input_ids, "position_ids": self.packed.position_ids, "use_cache": False}
+        return self.model.base_model(**inputs, packing=packing).last_hidden_state, packing.seen
+
+    def packs(self, own: Tensor, backend: str, longest: int) -> list[Variant]:
+        """Raises Unsupported, with the reason, if the model cannot be packed."""
+        if longest > (getattr(self.text, "attention_chunk_size", None) or longest):
+            raise Unsupported("it attends in chunks")
+        self.model.set_attn_implementation(attention.NAME)
+        hidden, variants = self._run_packed(backend)
+        if not variants:
+            raise Unsupported("it does not use transformers' attention interface")
+        slides = "sliding_attention" in (getattr(self.text, "layer_types", None) or ["sliding_attention"])
+        window = getattr(self.text, "sliding_window", None)
+        if slides and window and window < longest and not any(variant.window for variant in variants):
+            raise Unsupported("its sliding window is only in the mask")
+
+        # NaN in the first example reaches whatever depends on it, however faintly and in any precision.
+        def poison(_: nn.Module, inputs: Any, embeddings: Tensor) -> Tensor:
+            return embeddings.index_fill(1, torch.arange(self.first_length, device=embeddings.device), torch.nan)
+
+        with self.model.get_input_embeddings().register_forward_hook(poison):
+            if self._run_packed("sdpa")[0][0, self.first_length :].isnan().any():
+                raise Unsupported("state passes from one example to the next outside attention")
+        if not self._agrees(hidden, self.packed, own):
+            raise Unsupported("its packed output differs from its own")
+        return variants
+
+
+@contextlib.contextmanager
+def _undisturbed(model: Any, device: torch.device) -> Iterator[None]:
+    model.eval()
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.no_grad(), runnable(model):
+        torch.manual_seed(0)
+        yield
+
+
+def _rope_depends_on_length(text: Any, longest: int) -> bool:
+    rope = getattr(text, "rope_parameters", None) or {}
+    trained = rope.get("original_max_position_embeddings") or getattr(text, "max_position_embeddings", longest)
+    return rope.get("rope_type") in ("dynamic", "longrope") and longest > trained
+
+
+def choose_path(model: Any, options: Options, backend: str, device: torch.device, longest: int, scalar: bool) -> Path:
+    """The fastest path that the model passes, with a notice if that is not the fastest there is."""
+    check = _Check(model, device, scalar)
+    # transformers' SDPA path leaves soft-capping out.
+    own_attention = (
+        "eager" if getattr(check.text, "attn_logit_softcapping", None) else model.config._attn_implementation
+    )
+    model.set_attn_implementation(own_attention)
+    with _undisturbed(model, device):
+        own, leaves = check.own_forward()
+        path = Path(own_attention, leaf_layers=leaves, alone=_rope_depends_on_length(check.text, longest))
+        if path.alone:
+            console.notice(
+                "past its trained length this model's rotary scale depends on the batch, so each example runs alone"
+            )
+        reason = "its logits do not come from its last hidden state through a plain head"
+        if own is not None and options.layout != "padded":
+            try:
+                variants = check.packs(own, backend, longest)
+                if backend != "sdpa" and any(
+                    each.sinks is not None or (each.softcap and backend == "torch-flash") for each in variants
+                ):
+                    console.notice(
+                        f"{backend} has no attention sinks or soft-capping, so attention runs span by span, more slowly"
+                    )
+                return replace(path, backend=backend, split_head=True)
+            except Unsupported as refusal:
+                reason = str(refusal)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                reason = f"a packed row makes it raise {type(error).__name__}: {first_line(error)}"
+            model.set_attn_implementation(own_attention)
+        if options.layout == "packed":
+            raise UserError(
+                f"--layout packed: {type(model).__name__} fails the self-check: {reason}. Use --layout auto."
+            )
+        if options.layout == "auto":
+            console.notice(
+                f"{type(model).__name__} falls back to the slower padded path (--layout padded), because {reason}"
+            )
+        return replace(path, split_head=own is not None and check.head_splits(own))
