@@ -1,1 +1,41 @@
+"""Fine-tune Hugging Face language models on DeepSpeed ZeRO-3.
+
+The public API is `train`, the errors it raises, and the types that plug-ins see. Every submodule is internal.
+"""
+
+import importlib
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from zerotune.errors import Stopped, UserError, ZerotuneError
+from zerotune.hooks.base import Hook, StepReport
+
+if TYPE_CHECKING:
+    from zerotune.objectives.losses import PairScores
+
 __version__ = "0.1.0"
+__all__ = ["Hook", "PairScores", "StepReport", "Stopped", "UserError", "ZerotuneError", "train"]
+
+
+def train(*, config: str | os.PathLike[str] | None = None, hooks: Sequence[Hook] = (), **options: Any) -> Path:
+    """Do what `zerotune train` does, and return the output folder.
+
+    `options` are the flags, by name, and beat those in the YAML file `config`. Under a launcher every rank makes the
+    same call; `hooks` run on the first. Raises `UserError` for a mistake, and `Stopped` after a request to stop.
+    """
+    from zerotune.commands.train import launch
+    from zerotune.options import resolve
+    from zerotune.options.flags import read_yaml
+
+    settings = resolve((read_yaml(os.fspath(config)) if config else {}) | options)
+    launch(settings, hooks, started=time.time())
+    return settings.output
+
+
+def __getattr__(name: str) -> Any:
+    if name == "PairScores":  # it needs torch, which `import zerotune` does without
+        return importlib.import_module("zerotune.objectives.losses").PairScores
+    raise AttributeError(f"module 'zerotune' has no attribute '{name}'")

@@ -7,6 +7,7 @@ from zerotune.hardware import GIB, Device
 from zerotune.model.head import CHUNK_ELEMENTS
 from zerotune.model.shape import Shape
 from zerotune.options import Settings
+from zerotune.options.deepspeed_json import Json
 
 USABLE = 0.9
 """Of a device's memory. The rest is left to the allocator's fragmentation."""
@@ -45,6 +46,11 @@ def weight_bytes(shape: Shape, settings: Settings) -> float:
     return (shape.parameters - quantized + shape.adapter) * width + quantized * _NF4_BYTES
 
 
+def kept_gathered(shape: Shape, zero: Json) -> float:
+    """Weights that stay whole from the forward pass to the backward: those needed again within the reuse distance."""
+    return float(min(shape.parameters, zero.get("stage3_max_reuse_distance", 10**9) / 2))
+
+
 def _activations(shape: Shape, settings: Settings, load: Load, on_gpu: bool) -> float:
     options = settings.options
     assert options.micro_batch_tokens is not None
@@ -74,10 +80,12 @@ def footprint(shape: Shape, settings: Settings, load: Load, on_gpu: bool) -> Foo
     whole = shape.parameters + shape.adapter
     gathered = 0.0
     if stage == 3 and ranks > 1:
-        # A weight stays gathered if it will be needed again within the reuse distance: forward and then backward.
-        kept = min(zero.get("stage3_max_reuse_distance", 10**9) / 2, zero.get("stage3_max_live_parameters", 10**9))
         live = min(
-            whole, kept + zero.get("stage3_prefetch_bucket_size", 0) + shape.layer_parameters + shape.largest_parameter
+            whole,
+            kept_gathered(shape, zero)
+            + zero.get("stage3_prefetch_bucket_size", 0)
+            + shape.layer_parameters
+            + shape.largest_parameter,
         )
         gathered = live * weights / whole
     share = shape.trainable / whole

@@ -13,9 +13,10 @@ from zerotune.options import Settings, schema
 
 Identity = dict[str, Any]
 
+NAMES_THE_MODEL = ("model_name", "model_revision", "random_init", "load_lora_from")
 # What a step's loss is. The models and the data count by content, so their files may move.
 _FIXED = (
-    *(name for name in schema.Objective.model_fields if name not in ("ref_model", "reward_model")),
+    *(name for name in schema.Objective.model_fields if not name.endswith("_model")),
     *("batch_size", "seed", "no_shuffle", "precision", "optimizer", "trainable", "router_loss_weight"),
     *("lora_r", "lora_alpha", "lora_dropout", "lora_targets", "load_in_4bit"),
 )
@@ -33,7 +34,8 @@ _TUNABLE = (
 # Shown beside a difference in content, as its likely cause.
 _CAUSES = {
     "training data": (*schema.Data.model_fields, "tokenizer_name", "special_tokens", "model_name"),
-    "model": ("model_name", "model_revision", "random_init", "load_lora_from"),
+    "model": NAMES_THE_MODEL,
+    "model config": NAMES_THE_MODEL,
     "reference model": ("ref_model",),
     "reward model": ("reward_model",),
 }
@@ -106,12 +108,30 @@ def find(settings: Settings, ranks: Ranks) -> Checkpoint | None:
     return newest
 
 
+def is_finished_without_checkpoints(settings: Settings, now: Identity, steps: int) -> bool:
+    """A `final/` whose checkpoints were deleted is never trained over without being asked."""
+    options, final = settings.options, settings.output / folder.FINAL
+    if options.measuring or options.override_checkpoints or not final.exists():
+        return False
+    record = folder.read_run(settings.output)
+    if record.get("steps") != steps or any(
+        record["options"][name] != getattr(options, name) for name in NAMES_THE_MODEL
+    ):
+        raise UserError(
+            f"{final} exists, with no checkpoint to go on from. Choose another --output_dir, "
+            "or pass --override_checkpoints, which moves it aside."
+        )
+    check_same_run(record, now, settings, settings.output)
+    console.say(f"This run is already finished. The model is in {final}")
+    return True
+
+
 def clear_the_way(settings: Settings, start: Checkpoint | None) -> None:
     """Once the run is sure to go ahead: put aside whatever could later be taken for its own. First rank only."""
     options, output = settings.options, settings.output
     present = stored.checkpoints_in(output)
     history = (start.path / folder.METRICS).read_bytes() if start else b""
-    is_own = start is not None and start.path.resolve().parent == output.resolve() and not options.override_checkpoints
+    is_own = start is not None and start.is_in(output) and not options.override_checkpoints
     later = [each for each in present if not (is_own and start and each.step <= start.state()["step"])]
     in_use = (
         options.model_name,

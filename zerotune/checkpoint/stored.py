@@ -41,6 +41,9 @@ class Checkpoint:
             and (self.path / MANIFEST).exists()
         )
 
+    def is_in(self, folder: Path) -> bool:
+        return self.path.resolve().parent == folder.resolve()
+
     def files(self) -> dict[str, dict[str, Any]]:
         try:
             manifest = json.loads((self.path / MANIFEST).read_bytes())

@@ -4,7 +4,7 @@ DeepSpeed's own checkpoints are not used: they are pickles tied to a rank count,
 Adam's state and mixes up two parameter groups.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -125,3 +125,16 @@ def restore(runner: Runner, reader: Reader, description: dict[str, Any]) -> None
         zero.checkpoint_event_epilogue()
     else:
         zero.update_lp_params()
+
+
+@torch.no_grad()
+def load_weights(runner: Runner, reader: Reader, names: Collection[str]) -> None:
+    """Into a model that has no optimizer, for evaluating."""
+    if runner.engine is not runner.scorer:
+        runner.engine.optimizer.partition_all_parameters()  # what is still gathered would be stale
+    for name, parameter in runner.scorer.named_parameters():
+        if name in names:
+            values, start = (
+                local_part(parameter, runner.ranks) if hasattr(parameter, "ds_id") else (parameter.data.view(-1), 0)
+            )
+            reader.read_into(values, name, "weight", start)

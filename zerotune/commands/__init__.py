@@ -9,6 +9,18 @@ from zerotune.options import Settings, resolve
 from zerotune.options.flags import Parser, given_values
 
 
+def add_ranks(parser: Parser) -> Parser:
+    def count(text: str) -> int:
+        if not 1 <= int(text) <= 1 << 16:
+            raise argparse.ArgumentTypeError("it should be from 1 to 65536")
+        return int(text)
+
+    parser.add_argument(
+        "--ranks", type=count, default=1, metavar="N", help="The number of ranks: one a GPU. (default: 1)"
+    )
+    return parser
+
+
 def read_options(parser: Parser, words: Sequence[str]) -> tuple[argparse.Namespace, Settings]:
     """Parse a command's own flags and the training flags, and check all that needs no library."""
     parsed = parser.add_options().read(words)

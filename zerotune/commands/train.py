@@ -1,16 +1,25 @@
 """`zerotune train`, which is also what `finetune.py` and `deepspeed --module zerotune` run."""
 
+import os
 from collections.abc import Sequence
 
 from zerotune.commands import read_options
 from zerotune.engine.stop import StopRequest
+from zerotune.hooks.base import Hook
+from zerotune.options import Settings
 from zerotune.options.flags import Parser
 
 
-def main(words: Sequence[str]) -> None:
-    _, settings = read_options(Parser("train", "Fine-tune a model. With no model and no data, run the demo."), words)
-    stop = StopRequest(settings.options.max_minutes)
+def launch(settings: Settings, hooks: Sequence[Hook] = (), started: float | None = None) -> None:
+    # Huge pages for large tensors in host memory: gathering and offloading touch fresh memory all the time, and
+    # faulting it in by small pages takes four times as long. PyTorch reads this once, at its first allocation.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    stop = StopRequest(settings.options.max_minutes, started)
     with stop.listening():
-        from zerotune.run import train  # imports torch and DeepSpeed, which --help and a mistyped flag do without
+        from zerotune.run.training import train  # torch and DeepSpeed, which --help and a slip do without
 
-        train(settings, stop)
+        train(settings, stop, hooks)
+
+
+def main(words: Sequence[str]) -> None:
+    launch(read_options(Parser("train", "Fine-tune a model. With no model and no data, run the demo."), words)[1])

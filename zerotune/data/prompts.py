@@ -20,6 +20,8 @@ _ANSWERS = ("output", "solution", "completion")
 class Question(NamedTuple):
     shown: str
     ids: list[int]
+    sample: Sample
+    """With the prompt as the ids have it, for a model with another tokenizer to read."""
 
 
 def _converter(rows: Rows) -> tuple[Any, str]:
@@ -77,7 +79,8 @@ def load_prompts(options: Options, corpus: Corpus) -> list[Question]:
                     raise row
                 sample = to_sample(convert(row), chat=False)
                 asked = _question_of(sample)
-                ids = encoder.prompt_ids(sample._replace(prompt=_in_training_form(asked, format, corpus)))
+                sample = sample._replace(prompt=_in_training_form(asked, format, corpus))
+                ids = encoder.prompt_ids(sample)
             except BadRow as error:
                 raise UserError(
                     f"--sample_prompts: {part.name}, row {index}{f' (line {line})' * bool(line)}: {error}."
@@ -89,7 +92,7 @@ def load_prompts(options: Options, corpus: Corpus) -> list[Question]:
                 else "\n\n".join(f"{turn['role']}: {turn['content']}" for turn in turns)
             )
             cut += len(ids) > limit
-            questions.append(Question(shown, ids[-limit:] + control))
+            questions.append(Question(shown, ids[-limit:] + control, sample))
     if cut:
         console.notice(f"{cut} sample prompts are cut on the left to {limit} tokens")
     return questions[: source.limit]

@@ -44,6 +44,8 @@ def build(blueprint: Blueprint, ranks: Ranks, output: Output, trains: bool) -> B
 
     settings, options, device = blueprint.settings, blueprint.settings.options, ranks.device
     config = configs.deepspeed_config(settings, blueprint.shape, device.type == "cuda")
+    if not trains and ranks.count == 1:
+        config["zero_optimization"]["stage"] = 1  # there is nothing to shard, and no engine is made
     stage = config["zero_optimization"]["stage"]
     backend = selfcheck.choose_backend(options.attention, device, DTYPES[options.precision])
     model, adapter = load_model(blueprint.config, options, blueprint.tokenizer, device, config)

@@ -26,15 +26,26 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def local_device() -> torch.device:
+    if not torch.cuda.is_available() or os.environ.get("DS_ACCELERATOR") == "cpu":
+        return torch.device("cpu")
+    index = int(os.environ.get("LOCAL_RANK", "0"))
+    if index >= torch.cuda.device_count():
+        raise UserError(
+            f"there are more ranks on this node than its {torch.cuda.device_count()} GPUs. Launch one rank a GPU."
+        )
+    return torch.device("cuda", index)
+
+
 def claim() -> torch.device:
+    """Call before DeepSpeed is imported, which is when it chooses its accelerator."""
     if "OMP_NUM_THREADS" not in os.environ:  # each rank would start a thread for every core
         torch.set_num_threads(max(1, min(torch.get_num_threads(), _cores() // _local_ranks())))
-    if not torch.cuda.is_available() or os.environ.get("DS_ACCELERATOR") == "cpu":
-        os.environ["DS_ACCELERATOR"] = "cpu"
-        return torch.device("cpu")
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-    torch.cuda.set_device(device)
-    torch.set_float32_matmul_precision("high")  # TF32
+    device = local_device()
+    os.environ["DS_ACCELERATOR"] = device.type
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.set_float32_matmul_precision("high")  # TF32
     return device
 
 

@@ -87,12 +87,12 @@ def join() -> Ranks:
         return _joined
     for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}.items():
         os.environ.setdefault(name, value)
+    device = devices.claim()
     import deepspeed
 
     # Otherwise DeepSpeed compiles a shared-memory op at first use: minutes, a C++ compiler, and a lock that a killed
-    # build leaves behind.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    device = devices.claim()
+    # build leaves behind. Reading the attribute would make it probe every op first.
+    vars(deepspeed.ops).setdefault("__compatible_ops__", {})["deepspeed_shm_comm"] = False
     backend = "nccl" if device.type == "cuda" else "gloo"
     with devices.native_output_hidden():
         if not dist.is_initialized() and os.environ["WORLD_SIZE"] == "1":

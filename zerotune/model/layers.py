@@ -48,10 +48,19 @@ def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False, determinism_check="none")
 
 
+def _plain_linear(module: nn.Linear, hidden: torch.Tensor) -> torch.Tensor:
+    """ZeRO-3 swaps F.linear for one that saves its inputs after the product. PyTorch's saves them before, which lets
+    recomputation stop short of a layer's last product, a quarter of its work."""
+    return torch._C._nn.linear(hidden, module.weight, module.bias)
+
+
 def recompute_first(model: nn.Module, count: int) -> None:
     """The first layers' activations would be held longest, so theirs are the ones to recompute."""
     for layer in decoder_layers(model)[:count]:
         layer.forward = functools.partial(_recomputed, layer.forward)  # type: ignore[method-assign]
+        for module in layer.modules():
+            if type(module) is nn.Linear:
+                module.forward = functools.partial(_plain_linear, module)  # type: ignore[method-assign]
 
 
 def _track_input(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:

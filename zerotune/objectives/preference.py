@@ -12,7 +12,6 @@ from zerotune.objectives import losses
 from zerotune.objectives.base import Loss, Measure, Objective, Scores, Term, Terms
 from zerotune.objectives.losses import PairLoss, PairScores
 from zerotune.options import Options
-from zerotune.options.conflicts import LOSSES_WITHOUT_REFERENCE
 
 
 def ranking_terms(chosen: Tensor, rejected: Tensor, count: int) -> Terms:
@@ -44,7 +43,7 @@ class Preference(Objective):
         assert options.beta is not None
         self.beta, self.sft_weight = options.beta, options.sft_weight
         self.loss = losses.built_in(options).get(options.loss) or _users_loss(options.loss)
-        self.has_reference = options.loss not in LOSSES_WITHOUT_REFERENCE
+        self.has_reference = options.has_reference
         self.rewards_per_token = options.loss in ("simpo", "orpo")
 
     def begin(self, step: Sequence[Example], measure: Measure) -> Loss:

@@ -101,14 +101,19 @@ def _validated(values: Mapping[str, Any], origin: Mapping[str, str]) -> Options:
         raise UserError("\n".join(problems.values())) from None
 
 
+def _plain(value: Any, is_path: bool) -> Any:
+    """From Python, a value may be a Path. In YAML, no shell has expanded its ~."""
+    if isinstance(value, list | tuple):
+        return [_plain(each, is_path) for each in value]
+    return (
+        os.path.expanduser(value) if isinstance(value, os.PathLike) or (is_path and isinstance(value, str)) else value
+    )
+
+
 def resolve(values: Mapping[str, Any], ranks: int | None = None) -> Settings:
     """`values` are what flags and YAML gave. They beat the DeepSpeed JSON, which beats a default."""
     ranks = ranks or int(os.environ.get("WORLD_SIZE", "1"))
-    values = {
-        name: os.path.expanduser(value) if name in _PATHS and isinstance(value, str) else value
-        for name, value in values.items()
-        if value is not None
-    }
+    values = {name: _plain(value, name in _PATHS) for name, value in values.items() if value is not None}
     json = deepspeed_json.read(str(values.get("deepspeed_config", "zero3")), ranks)
     if "optimizer" in values:
         json = replace(json, optimizer=None)

@@ -6,10 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from zerotune import plugins
-from zerotune.options.schema import Options
-
-LOSSES = ("sigmoid", "ipo", "hinge", "robust", "apo_zero", "apo_down", "simpo", "slic", "orpo")
-LOSSES_WITHOUT_REFERENCE = ("simpo", "slic", "orpo")
+from zerotune.options.schema import LOSSES, LOSSES_WITHOUT_REFERENCE, Options
 
 _ONLY_FOR_OBJECTIVE = {
     ("dpo",): ("loss", "label_smoothing", "sft_weight"),

@@ -106,7 +106,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> Json:
     return dict(pairs)
 
 
-def _load(name: str) -> Json:
+def load(name: str) -> Json:
     shipped = {
         file.name[:-5]: file for file in resources.files("zerotune.ds_configs").iterdir() if file.name.endswith(".json")
     }
@@ -187,7 +187,7 @@ def _take_precision(config: Json, options: Json, problems: list[str]) -> None:
 
 
 def read(name: str, ranks: int) -> DeepSpeedJson:
-    config = _load(name)
+    config = load(name)
     problems = [
         f"{path} is not supported: {why}. Remove it."
         for path, (refused, why) in _REFUSED.items()

@@ -4,6 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt
 
+LOSSES_WITHOUT_REFERENCE = ("simpo", "slic", "orpo")
+LOSSES = ("sigmoid", "ipo", "hinge", "robust", "apo_zero", "apo_down", *LOSSES_WITHOUT_REFERENCE)
+
 
 def option(default: Any, help: str, **limits: Any) -> Any:
     return Field(default=default, description=help, **limits)
@@ -175,6 +178,12 @@ class Options(Measuring, Samples, Saving, Adapters, Speed, Optimizer, Objective,
     def measuring(self) -> bool:
         """Benchmark and profile runs never evaluate, save or resume."""
         return self.bench_start >= 0 or self.profile_start >= 0
+
+    @property
+    def has_reference(self) -> bool:
+        return self.objective in ("kto", "ppo") or (
+            self.objective == "dpo" and self.loss not in LOSSES_WITHOUT_REFERENCE
+        )
 
     @property
     def adapted(self) -> bool:

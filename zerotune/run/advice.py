@@ -9,9 +9,9 @@ import torch
 from zerotune import console, memory
 from zerotune.engine.runner import Runner
 from zerotune.errors import ZerotuneError
-from zerotune.job import Job
 from zerotune.model.shape import Shape, size_of
 from zerotune.options import Settings, deepspeed_json
+from zerotune.run.job import Job
 
 _MOST_RANKS = 1024
 

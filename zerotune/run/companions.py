@@ -1,6 +1,6 @@
 """The other models of a run, which score the data once and are freed: the reference, and PPO's reward model."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -8,16 +8,14 @@ import numpy as np
 
 from zerotune.data.corpus import load_corpus
 from zerotune.data.example import Example
-from zerotune.data.order import Keys
 from zerotune.data.tokenizer import load_tokenizer
 from zerotune.engine.build import Blueprint
 from zerotune.errors import UserError
-from zerotune.job import Job
 from zerotune.model import adapters
 from zerotune.model.load import check_positions, load_config
 from zerotune.model.shape import Shape
-from zerotune.objectives.base import Objective
 from zerotune.options import Options, schema
+from zerotune.run.job import Job
 
 _OF_THE_TRAINED_MODEL = (*schema.Adapters.model_fields, *schema.Model.model_fields)
 
@@ -88,7 +86,3 @@ def as_the_reward_model_reads(job: Job, blueprint: Blueprint) -> tuple[Callable[
             f"--reward_model cannot score {job.corpus.pool[key].origin}: it is too long for it, or empty in its template."
         )
     return (lambda example: theirs.pool[keys[example.key]]), theirs.longest
-
-
-def referenced(job: Job, objective: Objective, keys: Keys) -> Iterator[Example]:
-    return (each for key in keys for each in objective.referenced(job.corpus.pool[key]))

@@ -4,11 +4,18 @@ import itertools
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from zerotune import memory
 from zerotune.data.corpus import Corpus, load_corpus
 from zerotune.data.order import Schedule
 from zerotune.data.tokenizer import load_tokenizer
+from zerotune.engine import config as configs
+from zerotune.engine import device as devices
 from zerotune.engine.build import Blueprint
+from zerotune.engine.optimizer import make_optimizer
+from zerotune.engine.ranks import Ranks
+from zerotune.errors import UserError
 from zerotune.hardware import Device
 from zerotune.model import adapters
 from zerotune.model.load import check_positions, load_config
@@ -53,12 +60,12 @@ def _load(corpus: Corpus, schedule: Schedule) -> memory.Load:
     )
 
 
-def prepare(settings: Settings, device: Device, flag: str = "--model_name") -> Job:
+def prepare(settings: Settings, device: Device) -> Job:
     options = adapters.unfold(settings.options)
     settings = settings.with_options(
         **{name: value for name, value in options if value != getattr(settings.options, name)}
     )
-    config = load_config(options, flag)
+    config = load_config(options)
     tokenizer = load_tokenizer(options)
     corpus = load_corpus(options, tokenizer)
     asked = settings.for_objective(corpus.objective)
@@ -67,3 +74,19 @@ def prepare(settings: Settings, device: Device, flag: str = "--model_name") -> J
     load = _load(corpus, schedule)
     blueprint = Blueprint(memory.settle(asked, shape, load, device), config, shape, tokenizer, corpus.longest)
     return Job(blueprint, corpus, schedule, load, device, asked)
+
+
+def prepare_on_ranks(settings: Settings, ranks: Ranks) -> Job:
+    """Also lets DeepSpeed and the optimizer find fault with their settings, while that costs nothing."""
+    # Devices may differ in memory, and all ranks must pack a step alike: plan for the smallest.
+    device = min(ranks.gather(devices.describe(ranks.device)), key=lambda each: (each.has_bf16, each.memory))
+    with ranks.together():
+        job = prepare(settings, device)
+        devices.check_precision(job.settings.options.precision, ranks.device)
+        configs.check(
+            configs.deepspeed_config(job.settings, job.blueprint.shape, device.is_gpu), settings.deepspeed.file
+        )
+        make_optimizer([torch.zeros(1, requires_grad=True)], job.settings)
+    if len(set(ranks.gather(job.corpus.digest(job.corpus.train)))) > 1:
+        raise UserError("the ranks read different training data. Give every node the same files.")
+    return job

@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: demo test lint format options gpu-check
+
+demo: .venv/.runtime
+	$(BIN)/python finetune.py
+
+test: lint
+	$(BIN)/python -m pytest
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --package zerotune --package bench
+
+format: .venv/.dev
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+options: .venv/.runtime
+	$(BIN)/python -m zerotune.options.reference > docs/options.md
+
+# Installs nothing and downloads nothing: it runs in the host's own Python. PARTS picks some, as in PARTS=sft-1b.
+gpu-check:
+	$(PYTHON) -m bench.gpu_check $(PARTS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.runtime: setup.cfg constraints.txt | $(BIN)/python
+	$(INSTALL) .
+	touch $@
+
+.venv/.dev: setup.cfg constraints.txt | $(BIN)/python
+	$(INSTALL) '.[dev,bench,quant]'
+	touch $@ .venv/.runtime

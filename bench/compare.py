@@ -1,0 +1,212 @@
+"""zerotune against TRL and a padded baseline: same rows, model, ranks, precision and checkpointing, interleaved.
+
+The first round tries each of TRL's settings, and the later rounds repeat its fastest.
+"""
+
+import argparse
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bench.results import Measurement, write_results
+from bench.workload import Workload, choose_rows
+from zerotune import console
+from zerotune.checkpoint.folder import read_metrics
+from zerotune.errors import ZerotuneError
+from zerotune.options import resolve
+
+
+def arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("--dataset_name", required=True, help="single answers for SFT, or pairs for DPO")
+    parser.add_argument("--model_name", default="HuggingFaceTB/SmolLM2-135M", help="a hub id or a folder")
+    parser.add_argument("--output_dir", type=Path, default=Path("runs/compare"), help="for results.md, .json and .svg")
+    parser.add_argument("--ranks", type=int, default=2, help="processes")
+    parser.add_argument("--batch_size", type=int, default=8, help="a multiple of --ranks, which TRL needs")
+    parser.add_argument("--warmup_steps", type=int, default=1, help="steps before the timed ones")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps a run")
+    parser.add_argument("--repeats", type=int, default=3, help="rounds")
+    parser.add_argument("--max_length", type=int, default=2048, help="what the baseline pads to")
+    parser.add_argument(
+        "--longest", type=int, default=2048, help="take only rows whose sequences are under this many tokens"
+    )
+    parser.add_argument(
+        "--micro_batches", type=int, nargs="+", help="TRL's to try; all that divide a rank's share if not given"
+    )
+    parser.add_argument("--lora_r", type=int, default=0, help="0 trains the whole model")
+    parser.add_argument("--precision", default="auto", help="as zerotune's")
+    parser.add_argument("--random_init", action="store_true", help="build the model from its config")
+    parser.add_argument("--no_checkpointing", action="store_true", help="recompute no layer")
+    parser.add_argument("--no_baseline", action="store_true", help="leave the padded baseline out")
+    parsed = parser.parse_args()
+    if parsed.batch_size % parsed.ranks:
+        parser.error("--batch_size must be a multiple of --ranks")
+    return parsed
+
+
+@dataclass
+class Bench:
+    work: Workload
+    flags: dict[str, Any]
+    folder: Path
+    on_gpu: bool
+    matrix_rate: float = 0.0
+
+    def _launch(self, name: str, *words: object) -> bool:
+        launcher = [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--standalone",
+            f"--nproc_per_node={self.work.ranks}",
+        ]
+        threads = str(max(1, (os.cpu_count() or 1) // self.work.ranks))
+        environment = {"OMP_NUM_THREADS": threads, "THP_MEM_ALLOC_ENABLE": "1", "WANDB_MODE": "offline", **os.environ}
+        with (log := self.folder / f"{name}.log").open("w") as file:
+            failed = subprocess.run(
+                [*launcher, "-m", *map(str, words)], stdout=file, stderr=file, env=environment
+            ).returncode
+        if failed:
+            print(f"{name} failed: see {log}", flush=True)
+        return not failed
+
+    def zerotune(self) -> Measurement:
+        home = self.folder / "zerotune"
+        (options := self.folder / "zerotune.yaml").write_text(json.dumps(self.flags | {"output_dir": str(home)}))
+        if not self._launch("zerotune", "zerotune", "--config", options):
+            raise SystemExit(1)
+        bench, lines = json.loads((home / "bench.json").read_text()), read_metrics(home)
+        self.matrix_rate = max(self.matrix_rate, bench["peak_tflops_per_device"] * 1e12)
+        seconds = sum(line["seconds"] for line in lines[self.work.warmup_steps :]) + bench["reference_seconds"]
+        return Measurement("zerotune", seconds, bench["peak_memory_bytes"], [line["loss"] for line in lines])
+
+    def peer(self, name: str, timed_share: float, *words: object) -> Measurement | None:
+        output = self.folder / "peer.json"
+        if not self._launch(
+            name.replace(" ", "_"),
+            "bench.peer",
+            words[0],
+            self.folder / "workload.json",
+            self.folder / f"{words[0]}.json",
+            output,
+            *words[1:],
+        ):
+            return None
+        result = json.loads(output.read_text())
+        seconds = sum(result["seconds"][self.work.warmup_steps :]) + result["reference_seconds"] * timed_share
+        return Measurement(name, seconds, result["peak_memory_bytes"], result["losses"])
+
+    def trl_settings(self, micro_batches: list[int] | None) -> dict[str, list[object]]:
+        share = self.work.batch_size // self.work.ranks
+        sizes = micro_batches or [size for size in range(share, 0, -1) if share % size == 0]
+        common: list[object] = (
+            ["--attention", "flash_attention_2"] if self.on_gpu and importlib.util.find_spec("flash_attn") else []
+        )
+        liger = self.on_gpu and importlib.util.find_spec("liger_kernel") is not None
+        common += ["--liger"] * liger
+        settings = {f"TRL padded, micro-batch {size}": ["--micro_batch", size] for size in sizes}
+        if self.work.objective == "sft":
+            settings[f"TRL padding-free, micro-batch {sizes[0]}"] = ["--micro_batch", sizes[0], "--padding_free"]
+        return {name + ", Liger" * liger: [*words, *common] for name, words in settings.items()}
+
+
+def prepare(parsed: argparse.Namespace) -> tuple[Bench, list[int], list[float]]:
+    """Also each step's useful tokens and necessary FLOPs, which are the same whoever runs it."""
+    from zerotune.engine import device as devices
+    from zerotune.engine.config import deepspeed_config
+    from zerotune.run.job import prepare as prepare_job
+
+    folder = parsed.output_dir
+    folder.mkdir(parents=True, exist_ok=True)
+    shared = ("model_name", "batch_size", "max_length", "lora_r", "precision", "random_init")
+    flags = {name: getattr(parsed, name) for name in shared} | {"eval_fraction": 0, "no_shuffle": True}
+    options = resolve(flags | {"dataset_name": parsed.dataset_name}).options
+    count = (parsed.warmup_steps + parsed.steps) * parsed.batch_size
+    choose_rows(parsed.dataset_name, options, count, min(parsed.longest, parsed.max_length), folder / "rows.jsonl")
+    flags |= {
+        "dataset_name": str(folder / "rows.jsonl"),
+        "bench_start": parsed.warmup_steps,
+        "bench_steps": parsed.steps,
+    }
+    flags |= {
+        "lr_scheduler": "constant",
+        "warmup": 0,
+        "weight_decay": 0,
+        "gradient_checkpointing": "none" if parsed.no_checkpointing else "all",
+    }
+    job = prepare_job(resolve(flags, parsed.ranks), devices.describe(devices.local_device(), parsed.ranks))
+    options, examples = job.settings.options, job.corpus.examples(job.corpus.train)
+    if options.objective not in ("sft", "dpo"):
+        raise SystemExit("The comparison takes single answers or pairs.")
+    work = Workload(
+        *(
+            parsed.model_name,
+            str(options.objective),
+            options.precision,
+            parsed.ranks,
+            parsed.batch_size,
+            parsed.warmup_steps,
+            parsed.steps,
+        ),
+        *(
+            not parsed.no_checkpointing,
+            parsed.lora_r,
+            parsed.random_init,
+            parsed.max_length,
+            float(options.learning_rate or 0),
+        ),
+        rows=[example.sequences() for example in examples],
+    )
+    work.save(folder / "workload.json")
+    config = deepspeed_config(job.settings, job.blueprint.shape, job.device.is_gpu)
+    del config["managed_gradient_accumulation"]
+    (folder / "padded.json").write_text(json.dumps(config))
+    auto = dict.fromkeys(("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")
+    (folder / "trl.json").write_text(json.dumps(config | auto))
+    return (
+        Bench(work, flags, folder, job.device.is_gpu),
+        [each.tokens for each in examples],
+        list(map(job.blueprint.shape.flops, examples)),
+    )
+
+
+def main() -> None:
+    parsed = arguments()
+    console.quiet_libraries()
+    try:
+        bench, tokens, flops = prepare(parsed)
+    except ZerotuneError as error:
+        raise SystemExit(f"error: {error}") from None
+    work, first = bench.work, bench.work.warmup_steps * bench.work.batch_size
+    timed_share, settings = sum(tokens[first:]) / sum(tokens), bench.trl_settings(parsed.micro_batches)
+    measured: list[Measurement] = []
+
+    def keep(measurement: Measurement | None) -> None:
+        if measurement:
+            measured.append(measurement)
+            print(f"{measurement.name}: {sum(tokens[first:]) / measurement.seconds:,.1f} tokens/s", flush=True)
+
+    for round in range(parsed.repeats):
+        keep(bench.zerotune())
+        for name, words in settings.items():
+            keep(bench.peer(name, timed_share, "trl", *words))
+        if not (ran := [each for each in measured if each.name in settings]):
+            raise SystemExit("TRL ran with none of its settings.")
+        fastest = min(ran, key=lambda each: each.seconds).name
+        settings = {fastest: settings[fastest]}
+        if round == 0 and work.objective == "sft" and not parsed.no_baseline:
+            keep(bench.peer(f"padded to {work.max_length}", 0, "padded"))
+        peak = bench.matrix_rate * work.ranks
+        table, agree = write_results(bench.folder, work, measured, sum(tokens[first:]), sum(flops[first:]) / peak)
+    print(f"\n{table}")
+    if not agree:
+        raise SystemExit("The losses disagree, so the contenders did not do the same work.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,109 @@
+"""For a GPU host with no network: the `gpu` tests, then the comparison on random models of real shapes.
+
+It makes its own configs, tokenizer and data. `--tiny` rehearses every step on a CPU.
+"""
+
+import argparse
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, PreTrainedTokenizerFast
+
+_NAMES = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "vocab_size",
+    "tie_word_embeddings",
+)
+SHAPES = {
+    "1b": (2048, 8192, 16, 32, 8, 128256, True),  # Llama 3.2 1B
+    "8b": (4096, 14336, 32, 32, 8, 128256, False),  # Llama 3.1 8B
+    "70b": (8192, 28672, 80, 64, 8, 128256, False),  # Llama 3.1 70B, for `zerotune plan`
+    "tiny": (64, 128, 2, 4, 2, 2048, True),
+}
+PARTS = {  # shape, data, LoRA's rank, batch a rank
+    "sft-1b": ("1b", "answers", 0, 32),
+    "dpo-1b": ("1b", "pairs", 0, 16),
+    "sft-8b": ("8b", "answers", 16, 16),
+    "dpo-8b": ("8b", "pairs", 16, 8),
+}
+_WORDS = [f"w{index}" for index in range(2000)]
+
+
+def write_model(folder: Path, shape: str) -> None:
+    sizes = dict(zip(_NAMES, SHAPES[shape], strict=True))
+    AutoConfig.for_model(
+        "llama", max_position_embeddings=8192, bos_token_id=0, eos_token_id=1, **sizes
+    ).save_pretrained(folder)
+    core = Tokenizer(
+        models.WordLevel({word: index for index, word in enumerate(["<pad>", "</s>", "<unk>", *_WORDS])}, "<unk>")
+    )
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="</s>").save_pretrained(folder)
+
+
+def write_data(path: Path, pairs: bool, median: int) -> None:
+    """Log-normal lengths, as real prompts and answers have."""
+    rng = random.Random(0)
+
+    def text() -> str:
+        return " ".join(rng.choices(_WORDS, k=min(900, 1 + int(median * rng.lognormvariate(0, 0.7))))) + " "
+
+    answers = ("chosen", "rejected") if pairs else ("completion",)
+    path.write_text("".join(json.dumps({name: text() for name in ("prompt", *answers)}) + "\n" for _ in range(2000)))
+
+
+def run_part(part: str, parsed: argparse.Namespace) -> int:
+    if part == "tests":
+        return subprocess.run([sys.executable, "-m", "pytest", "-q", "-m", "gpu"]).returncode
+    shape, data, lora_r, batch = PARTS[part]
+    folder, batch = parsed.output_dir / part, 2 if parsed.tiny else batch
+    write_model(folder / "model", "tiny" if parsed.tiny else shape)
+    write_data(folder / "data.jsonl", data == "pairs", 8 if parsed.tiny else 200)
+    flags = {
+        "model_name": folder / "model",
+        "dataset_name": folder / "data.jsonl",
+        "output_dir": folder,
+        "lora_r": lora_r,
+    }
+    flags |= {
+        "ranks": parsed.ranks,
+        "batch_size": batch * parsed.ranks,
+        "repeats": parsed.repeats,
+        "warmup_steps": 2,
+        "steps": 2 if parsed.tiny else 6,
+    }
+    line = [
+        sys.executable,
+        "-m",
+        "bench.compare",
+        "--random_init",
+        *(f"--{name}={value}" for name, value in flags.items()),
+    ]
+    sizes = [batch] if parsed.tiny else [batch, batch // 4]
+    return subprocess.run([*line, "--micro_batches", *map(str, sizes), *["--no_baseline"] * (shape == "8b")]).returncode
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of tests, {', '.join(PARTS)}; all by default")
+    parser.add_argument("--ranks", type=int, default=1)
+    parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--tiny", action="store_true")
+    parser.add_argument("--output_dir", type=Path, default=Path("runs/gpu-check"))
+    parsed = parser.parse_args()
+    if unknown := set(parsed.parts) - {"tests", *PARTS}:
+        parser.error(f"no such part: {', '.join(unknown)}")
+    if failed := [part for part in parsed.parts or ["tests", *PARTS] if run_part(part, parsed)]:
+        raise SystemExit(f"Failed: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()

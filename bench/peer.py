@@ -1,0 +1,195 @@
+"""One run of a peer, under a launcher: TRL, or the baseline that pads every row to the maximum length.
+
+Both get zerotune's tokens, in zerotune's order, and its DeepSpeed settings and fused optimizer.
+"""
+
+import argparse
+import json
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import datasets
+import deepspeed
+import torch
+import torch.distributed as dist
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from transformers.integrations.deepspeed import HfDeepSpeedConfig
+
+from bench.workload import Workload
+from zerotune.engine import device as devices
+from zerotune.model.load import DTYPES
+
+
+class Clock(TrainerCallback):
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.seconds: list[float] = []
+
+    def now(self) -> float:
+        devices.synchronize(self.device)
+        dist.barrier()
+        return time.perf_counter()
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self.started = self.now()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.seconds.append(self.now() - self.started)
+
+
+def load_model(work: Workload, attention: str) -> Any:
+    torch.manual_seed(42)
+    extras = {"dtype": DTYPES[work.precision], "attn_implementation": attention}
+    if work.random_init:
+        return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(work.model), **extras)
+    return AutoModelForCausalLM.from_pretrained(work.model, **extras)
+
+
+def lora(work: Workload) -> Any:
+    from peft import LoraConfig
+
+    return (
+        LoraConfig(r=work.lora_r, lora_alpha=2 * work.lora_r, target_modules="all-linear", task_type="CAUSAL_LM")
+        if work.lora_r
+        else None
+    )
+
+
+def dpo_trainer(clock: Clock, timed: dict[str, float]) -> Any:
+    import trl
+
+    class Trainer(trl.DPOTrainer):
+        def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
+            return dataset  # it is tokenized already
+
+        def compute_ref_log_probs(self, *args: Any, **kwargs: Any) -> Any:
+            started = clock.now()  # the forward passes only: not its second engine, nor its cache
+            result = super().compute_ref_log_probs(*args, **kwargs)
+            timed["reference_seconds"] += clock.now() - started
+            return result
+
+    return Trainer
+
+
+def run_trl(work: Workload, config: dict[str, Any], variant: argparse.Namespace, clock: Clock) -> dict[str, Any]:
+    import trl
+
+    on_gpu = clock.device.type == "cuda"
+    # On a CPU, TRL sends unlabelled positions through the head. Make it choose them first, as it does on a GPU.
+    trl.trainer.utils._use_triton = lambda device: True
+    arguments = {
+        "output_dir": variant.output.parent / "trl",
+        "deepspeed": config,
+        "use_cpu": not on_gpu,
+        "bf16": work.precision == "bf16",
+        "fp16": work.precision == "fp16",
+        "tf32": on_gpu or None,
+        "per_device_train_batch_size": variant.micro_batch,
+        "gradient_accumulation_steps": work.batch_size // work.ranks // variant.micro_batch,
+        "max_steps": work.warmup_steps + work.steps,
+        "gradient_checkpointing": work.checkpointing,
+        "optim": "adamw_torch_fused",
+        "learning_rate": work.learning_rate,
+        "lr_scheduler_type": "constant",
+        "weight_decay": 0.0,
+        "train_sampling_strategy": "sequential",
+        "max_length": None,
+        "use_liger_kernel": variant.liger,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": [],
+        "disable_tqdm": True,
+    }
+    timed = {"reference_seconds": 0.0}
+    if work.objective == "sft":
+        args, kind = (
+            trl.SFTConfig(
+                **arguments, padding_free=variant.padding_free, dataset_kwargs={"skip_prepare_dataset": True}
+            ),
+            trl.SFTTrainer,
+        )
+        rows = [{"input_ids": ids, "labels": labels} for ((ids, labels),) in work.rows]
+    else:
+        args, kind = trl.DPOConfig(**arguments, precompute_ref_log_probs=True), dpo_trainer(clock, timed)
+        rows = []
+        for sides in work.rows:
+            learned = [[at for at, label in enumerate(labels) if label != -100] for _, labels in sides]
+            chosen, rejected = (ids[where[0] : where[-1] + 1] for (ids, _), where in zip(sides, learned, strict=True))
+            rows.append({"prompt_ids": sides[0][0][: learned[0][0]], "chosen_ids": chosen, "rejected_ids": rejected})
+    trainer = kind(
+        load_model(work, variant.attention),
+        args=args,
+        train_dataset=datasets.Dataset.from_list(rows),
+        processing_class=AutoTokenizer.from_pretrained(work.model),
+        peft_config=lora(work),
+        callbacks=[clock],
+    )
+    trainer.train()
+    assert (
+        trainer.is_deepspeed_enabled
+        and trainer.model_wrapped.zero_optimization_stage() == config["zero_optimization"]["stage"]
+    )
+    return timed | {"losses": [line["loss"] for line in trainer.state.log_history if "loss" in line]}
+
+
+def run_padded(work: Workload, config: dict[str, Any], clock: Clock) -> dict[str, Any]:
+    """A row a rank a step, padded to the maximum length. Any row costs the same, so a few are enough to time."""
+    config = config | {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 1}
+    sharding = HfDeepSpeedConfig(config)
+    model = load_model(work, "sdpa")
+    if work.lora_r:
+        from peft import get_peft_model
+
+        model = get_peft_model(model, lora(work), autocast_adapter_dtype=False)
+    if work.checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": bool(work.lora_r)})
+    optimizer = torch.optim.AdamW(
+        [each for each in model.parameters() if each.requires_grad], work.learning_rate, fused=True
+    )
+    engine = deepspeed.initialize(model=model.train(), optimizer=optimizer, config=sharding.config)[0]
+    for step in range(3 if clock.device.type == "cuda" else 1):
+        ((ids, labels),) = work.rows[(step * work.ranks + dist.get_rank()) % len(work.rows)]
+        gap = work.max_length - len(ids)
+        columns = {
+            "input_ids": ids + [0] * gap,
+            "attention_mask": [1] * len(ids) + [0] * gap,
+            "labels": labels + [-100] * gap,
+        }
+        clock.on_step_begin()
+        engine.backward(
+            engine(
+                **{name: torch.tensor([each], device=clock.device) for name, each in columns.items()}, use_cache=False
+            ).loss
+        )
+        engine.step()
+        clock.on_step_end()
+    clock.seconds = [min(clock.seconds) * work.batch_size / work.ranks] * (work.warmup_steps + work.steps)
+    return {"reference_seconds": 0.0, "losses": []}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peer", choices=("trl", "padded"))
+    for name in ("workload", "config", "output"):
+        parser.add_argument(name, type=Path)
+    parser.add_argument("--micro_batch", type=int, default=1)
+    parser.add_argument("--attention", default="sdpa")
+    parser.add_argument("--padding_free", action="store_true")
+    parser.add_argument("--liger", action="store_true")
+    variant = parser.parse_args()
+    work, config = Workload.load(variant.workload), json.loads(variant.config.read_text())
+
+    vars(deepspeed.ops).setdefault("__compatible_ops__", {})["deepspeed_shm_comm"] = False
+    clock = Clock(devices.claim())
+    deepspeed.init_distributed(verbose=False)
+    result = run_trl(work, config, variant, clock) if variant.peer == "trl" else run_padded(work, config, clock)
+    peaks = [0] * work.ranks
+    dist.all_gather_object(peaks, devices.peak_memory(clock.device))
+    if os.environ["RANK"] == "0":
+        variant.output.write_text(json.dumps(result | {"seconds": clock.seconds, "peak_memory_bytes": max(peaks)}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""The comparison's table and chart."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from bench.workload import Workload
+
+_LOSS_TOLERANCE = {"fp32": 2e-3, "bf16": 5e-2, "fp16": 5e-2}
+
+
+@dataclass(frozen=True)
+class Measurement:
+    name: str
+    seconds: float
+    """Of the timed steps, with their share of the reference pass."""
+    peak_memory_bytes: int
+    losses: list[float]
+
+
+def _chart(figures: dict[str, dict[str, np.ndarray]], path: Path) -> None:
+    figure = Figure(figsize=(11, 1.2 + 0.45 * len(figures)), layout="constrained")
+    for axes, title in zip(figure.subplots(1, 3, sharey=True), next(iter(figures.values())), strict=True):
+        low, middle, high = np.array([np.percentile(each[title], (0, 50, 100)) for each in figures.values()]).T
+        colours = ["#0072b2" if name == "zerotune" else "#aaaaaa" for name in figures]
+        axes.barh(list(figures), middle, xerr=[middle - low, high - middle], color=colours, capsize=3)
+        axes.set_title(title)
+        axes.set_ylim(len(figures) - 0.5, -0.5)
+    figure.savefig(path)
+
+
+def write_results(
+    folder: Path, work: Workload, measured: list[Measurement], tokens: int, ideal_seconds: float
+) -> tuple[str, bool]:
+    """`ideal_seconds` is what the timed steps would take at the device's peak rate. Returns the table, and whether the losses agree."""
+    groups = {each.name: [other for other in measured if other.name == each.name] for each in measured}
+    figures = {}
+    for name, runs in groups.items():
+        seconds, memory = np.array([[run.seconds, run.peak_memory_bytes] for run in runs]).T
+        figures[name] = {
+            "Useful tokens/s": tokens / seconds,
+            "Peak GiB a rank": memory / 2**30,
+            "MFU %": 100 * ideal_seconds / seconds,
+        }
+    ours = groups["zerotune"][0].losses
+    lines = [
+        "| | Runs | Useful tokens/s | Peak GiB a rank | MFU % | zerotune's lead | Largest loss gap |",
+        "| --- " * 7 + "|",
+    ]
+    gaps = {
+        name: max(abs(a - b) / abs(a) for run in runs for a, b in zip(ours, run.losses, strict=True))
+        for name, runs in groups.items()
+        if runs[0].losses
+    }
+    for name, columns in figures.items():
+        cells = [
+            f"{np.median(each):,.2f}" + f" ({each.min():,.2f} to {each.max():,.2f})" * (len(each) > 1)
+            for each in columns.values()
+        ]
+        lead = np.median(figures["zerotune"]["Useful tokens/s"]) / np.median(columns["Useful tokens/s"])
+        gap = f"{gaps[name]:.0e}" if name in gaps else "not compared"
+        lines.append(f"| {name} | {len(groups[name])} | {' | '.join(cells)} | {lead:.2f}x | {gap} |")
+    table = "\n".join(lines)
+    (folder / "results.md").write_text(table + "\n")
+    setup = {key: value for key, value in asdict(work).items() if key != "rows"}
+    (folder / "results.json").write_text(
+        json.dumps(setup | {"tokens": tokens, "runs": list(map(asdict, measured))}, indent=2)
+    )
+    _chart(figures, folder / "results.svg")
+    return table, max(gaps.values()) <= _LOSS_TOLERANCE[work.precision]

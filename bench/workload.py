@@ -1,0 +1,62 @@
+"""The rows that every contender trains on: tokenized once, and in one order."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from zerotune.data.example import Example
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str
+    objective: str
+    precision: str
+    ranks: int
+    batch_size: int
+    warmup_steps: int
+    steps: int
+    checkpointing: bool
+    lora_r: int
+    random_init: bool
+    max_length: int
+    learning_rate: float
+    rows: list[list[tuple[list[int], list[int]]]]
+    """For each example, the `input_ids` and `labels` of each of its sequences."""
+
+    def save(self, path: Path) -> None:
+        path.write_text(json.dumps(asdict(self)))
+
+    @classmethod
+    def load(cls, path: Path) -> "Workload":
+        return cls(**json.loads(path.read_text()))
+
+
+def choose_rows(source: str, options: Any, count: int, longest: int, destination: Path) -> None:
+    """Write a seeded sample of a data set's rows, as they stand, leaving out those that any contender would cut."""
+    from zerotune.data.corpus import load_corpus
+    from zerotune.data.sources import Source, open_source
+    from zerotune.data.tokenizer import load_tokenizer
+    from zerotune.preprocess import COLUMNS
+
+    corpus = load_corpus(options, load_tokenizer(options))
+    if len(corpus.pool.pieces) > 1:
+        raise SystemExit(f"{source} is several files. Name one of them.")
+
+    def is_short(example: Example) -> bool:
+        return all(len(ids) < longest for ids, _ in example.sequences())
+
+    rows = corpus.pool.column("row")
+    wanted = []
+    for key in np.random.RandomState(0).permutation(corpus.train):
+        wanted += [int(rows[key])] * is_short(corpus.pool[key])
+        if len(wanted) == count:
+            break
+    else:
+        raise SystemExit(f"{source} has {len(wanted)} rows under {longest} tokens, and the steps need {count}.")
+    records = open_source(Source.parse(source))[0][0].records(options.encoding, COLUMNS, print)
+    found = {index: record.value for index, record in enumerate(records) if index in set(wanted)}
+    destination.write_text("".join(json.dumps(found[index]) + "\n" for index in wanted))

@@ -1,0 +1,14 @@
+# Full DPO of a 1B model.
+#   deepspeed finetune.py --config examples/dpo_1b.yaml
+model_name: meta-llama/Llama-3.2-1B-Instruct
+dataset_name: HuggingFaceH4/ultrafeedback_binarized::split=train_prefs
+output_dir: runs/dpo-1b
+objective: dpo
+batch_size: 64
+num_train_epochs: 1
+learning_rate: 5e-7
+lr_scheduler: cosine
+min_lr: 1e-7
+warmup: 100
+adam_betas: [0.9, 0.95]
+eval_steps: 200

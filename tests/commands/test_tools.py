@@ -1,0 +1,96 @@
+"""preview, plan, tune, evaluate and report."""
+
+import csv
+import json
+
+import pytest
+import yaml
+
+from bench.gpu_check import write_data, write_model
+from tests.support import plain, tiny
+from tests.support.ranks import column, metrics, train, zerotune
+
+
+def test_preview_json_keeps_the_files_row_numbers(llama, tmp_path):
+    rows = tiny.rows("pair", 4)
+    rows[1]["rejected"] = rows[1]["chosen"]
+    output = zerotune(
+        "preview", model_name=llama, dataset_name=tiny.write_jsonl(tmp_path / "d.jsonl", rows), rows=0, json=True
+    )
+    lines = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    assert [line["row"] for line in lines] == [0, 2, 3]
+    ids, start = plain.encoder(llama)(rows[3]["prompt"], rows[3]["rejected"])
+    assert lines[2]["sequences"][1] == {"input_ids": ids, "labels": [-100] * start + ids[start:]}
+
+
+def test_preview_does_not_let_data_drive_the_terminal(llama, tmp_path):
+    data = tiny.write_jsonl(tmp_path / "d.jsonl", [{"prompt": "a\x1b[2J", "completion": "b\r\x07", "x\x1b]0;": 1}])
+    output = zerotune("preview", model_name=llama, dataset_name=data)
+    assert r"a\x1b[2J⟦b\r\x07</s>⟧" in output and "\x1b" not in output
+
+
+def plan(**flags):
+    return json.loads(zerotune("plan", "--ranks", flags.pop("count"), json=True, **flags).splitlines()[-1])
+
+
+def test_plan_counts_what_the_run_then_does(flags):
+    planned = plan(count=2, **flags)
+    train(**flags)
+    assert (planned["steps"], planned["tokens"]) == (4, sum(column(flags["output_dir"], "tokens")))
+    written = sum(file.stat().st_size for file in flags["output_dir"].glob("step_4/rank_*"))
+    assert planned["checkpoint_bytes"] == pytest.approx(written, rel=0.05)
+
+
+def test_plan_of_70b_needs_no_weights_and_says_what_would_fit(tmp_path):
+    write_model(tmp_path, "70b")
+    write_data(tmp_path / "d.jsonl", pairs=True, median=20)
+    flags = {"model_name": tmp_path, "dataset_name": tmp_path / "d.jsonl", "gpu": "h100", "batch_size": 256}
+    small, large = plan(count=4, **flags), plan(count=64, **flags, gradient_checkpointing="auto")
+    assert small["parameters"] == 70_553_706_496
+    assert not small["fits"] and "on 32 ranks" in small["would_fit"] and "--lora_r 16" in small["would_fit"]
+    assert large["fits"] and large["memory_bytes"]["optimizer"] == 12 * large["parameters"] // 64
+    assert large["gradient_checkpointing"] < 80
+
+
+def test_evaluate_agrees_with_the_run(flags, files, tmp_path):
+    run = flags["output_dir"]
+    flags |= {"dataset_name": files["pair"], "eval_fraction": 0.3, "eval_steps": 1, "checkpoint_steps": 1}
+    train(**flags)
+    train(1, **flags | {"objective": "reward", "output_dir": tmp_path / "judge"})
+    (tmp_path / "my.py").write_text("def length(prompt, response):\n    return len(prompt)\n")
+    judges = {
+        "scorer": f"{tmp_path}/my.py:length",
+        "reward_model": tmp_path / "judge" / "final",
+        "sample_prompts": files["pair"],
+        "sample_max_new_tokens": 3,
+    }
+    zerotune("evaluate", run, run / "final", ranks=2, output=tmp_path / "out.csv", **judges)
+    with (tmp_path / "out.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    during = {line["step"]: line["eval_loss"] for line in metrics(run, "eval_loss")}
+    assert [row["model"] for row in rows] == [f"{run} (start)", f"{run}/step_3", f"{run}/step_4", f"{run}/final"]
+    assert [float(row["eval_loss"]) for row in rows] == pytest.approx([during[step] for step in (0, 3, 4, 4)], abs=1e-5)
+    assert float(rows[0]["score"]) == pytest.approx(sum(len(row["prompt"]) for row in tiny.rows("pair", 11)) / 11)
+    assert float(rows[2]["sample_reward"]) == pytest.approx(float(rows[3]["sample_reward"]), abs=1e-5)
+
+    zerotune("report", run, tmp_path / "judge", output=tmp_path / "both.html")
+    page = (tmp_path / "both.html").read_text()
+    assert "Held-out accuracy" in page and "#d55e00" in page and "http" not in page.replace("http-equiv", "")
+
+
+def test_evaluate_a_model_on_a_file(llama, files, tmp_path):
+    zerotune("evaluate", llama, eval_dataset=files["single"], output=tmp_path / "out.csv")
+    expected = plain.sft(llama)(plain.load(llama), tiny.rows("single", 11)).item()
+    assert float((tmp_path / "out.csv").read_text().splitlines()[1].split(",")[1]) == pytest.approx(expected, rel=1e-5)
+
+
+def test_tune_writes_settings_that_train_alike(flags, tmp_path):
+    output = zerotune("tune", bench_steps=1, **flags | {"deepspeed_config": "zero3_offload_params"})
+    assert output.count("chosen\n") == 1 and "differ" not in output and "failed" not in output
+    tuned = flags["output_dir"] / "tuned.yaml"
+    assert {"micro_batch_tokens", "gradient_checkpointing"} <= yaml.safe_load(tuned.read_text()).keys()
+    train(1, config=tuned)
+    expected = plain.train(
+        plain.load(flags["model_name"]), plain.sft(flags["model_name"]), tiny.rows("single", 11), flags
+    )
+    plain.assert_same_steps(flags["output_dir"], expected)

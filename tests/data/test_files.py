@@ -1,0 +1,187 @@
+"""The same rows, however they were saved, give the same tokens or a message that names the cause."""
+
+import csv
+import gzip
+import io
+import json
+
+import datasets
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support import tiny
+from zerotune.data import json_files, records, tables
+from zerotune.errors import UserError
+from zerotune.preprocess import COLUMNS
+
+CELLS = [("NA", "None", True), ("007", "1.10", False), ('a, "b"; c\n\nd', " é ", True), ("2024-01-02", "=1+1", False)]
+ROWS = [dict(zip(("prompt", "completion", "label"), cells, strict=True)) for cells in CELLS]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def sheet(header=("prompt", "completion", "label"), above=(), below=(), **dialect):
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows(
+        [*above, header, *([a, b, str(label).upper()] for a, b, label in CELLS), *below]
+    )
+    return text.getvalue()
+
+
+SAVED = {
+    "array.json": json.dumps(ROWS, indent=2),
+    "array.jsonl": json.dumps(ROWS),
+    "lines.json": JSONL,
+    "wrapped.json": json.dumps({"data": ROWS}),
+    "indented.jsonl": "\n".join(json.dumps(row, indent=1) for row in ROWS),
+    "windows.jsonl": "\ufeff" + JSONL.replace("\n", "\r\n\r\n"),
+    "number.jsonl": JSONL.replace('"1.10"', "1.10"),
+    "plain.csv": sheet(),
+    "plain.tsv": sheet(delimiter="\t"),
+    "excel.CSV": "\ufeff" + sheet((" Prompt", "COMPLETION ", "Label"), delimiter=";"),
+    "title.csv": sheet(above=[["My prompts, 2024", "", ""], []], below=[[], ["", "", ""]]),
+    "hint.csv": "sep=;\n" + sheet(delimiter=";"),
+    "crlf.csv": sheet(lineterminator="\n").replace("\n", "\r\n"),
+}
+
+
+def tokens(corpus):
+    return [(example.sequences(), example.label) for example in corpus.examples(corpus.train)]
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_text_files(load, name):
+    assert tokens(load(SAVED[name].encode(), name)) == tokens(load(ROWS))
+
+
+def test_cells_stay_as_typed(shown):
+    assert shown(sheet().encode(), "d.csv") == [f"{a}⟦{b}</s>⟧" for a, b, _ in CELLS]
+
+
+def test_other_containers(load, tmp_path):
+    expected, table = tokens(load(ROWS)), datasets.Dataset.from_list(ROWS)
+    table.to_parquet(tmp_path / "d.parquet")
+    table.save_to_disk(tmp_path / "saved")
+    (tmp_path / "folder").mkdir()
+    for index in range(2):
+        tiny.write_jsonl(tmp_path / "folder" / f"part{index}.jsonl", ROWS[2 * index : 2 * index + 2])
+    for name in ("d.parquet", "saved", "folder"):
+        assert tokens(load((str(tmp_path / name),))) == expected
+    assert tokens(load(gzip.compress(JSONL.encode()), "d.jsonl.gz")) == expected
+    assert tokens(load(sheet().encode("cp1252"), "d.csv", encoding="cp1252")) == expected
+
+
+@pytest.mark.parametrize("spell", [json.dumps, repr])
+def test_messages_in_a_cell(load, spell):
+    turns, text = [{"role": "user", "content": "q"}], io.StringIO()
+    csv.writer(text).writerows([("prompt", "completion"), (spell(turns), '{"role": "admin"}')])
+    assert tokens(load(text.getvalue().encode(), "d.csv")) == tokens(
+        load([{"prompt": turns, "completion": '{"role": "admin"}'}])
+    )
+
+
+GOOD = b'{"prompt": "a", "completion": "b"}\n'
+BAD_ROWS = [
+    (
+        "d.jsonl",
+        GOOD * 150 + b'{"prompt": "a", "completion": {"x": 1}}\n',
+        r"d.jsonl, row 150 \(line 151\): field 'completion' is an object",
+    ),
+    ("d.jsonl", b'{"question": "a", "answer": "b"}\n{"question": "a"}\n', "row 1 .*field 'answer' is missing"),
+    ("d.jsonl", GOOD + b'{"prompt": "a", "comp\n', r"row 1 \(line 2\): the line is not valid JSON"),
+    ("d.jsonl", GOOD + b'{"prompt": "\\ud83d", "completion": "b"}\n', "row 1 .*surrogate"),
+    ("d.jsonl", GOOD + b'{"prompt": ' + b"[" * 100_000 + b"\n", "row 1 .*nests deeper than the limit of 64"),
+    (
+        "d.jsonl",
+        GOOD + b'{"prompt": "' + b"a" * records.MAX_ROW_CHARACTERS + b'"}\n',
+        "row 1 .*over the limit of 8,000,000",
+    ),
+    (
+        "d.jsonl",
+        GOOD + b'{"prompt": [{"role": "critic", "content": "a"}], "completion": "b"}\n',
+        "row 1 .*role 'critic'",
+    ),
+    ("d.jsonl", GOOD + b'{"prompt": [{"type": "image_url"}], "completion": "b"}\n', "row 1 .*type 'image_url'"),
+    ("d.csv", b"prompt,completion\na,b\nc,d, and more\n", r"row 1 \(line 3\): the row has 3 cells and the header 2"),
+]
+
+
+@pytest.mark.parametrize(("name", "content", "message"), BAD_ROWS, ids=[message[-24:] for *_, message in BAD_ROWS])
+def test_a_bad_row_is_named_or_skipped(load, name, content, message):
+    with pytest.raises(UserError, match=message):
+        load(content, name)
+    counts = load(content, name, skip_bad_rows=True).pool.pieces[0].counts
+    assert (counts.bad, len(counts.bad_rows), counts.examples) == (1, 1, counts.rows - 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("d.csv", sheet().encode("cp1252"), "not utf-8 text.*--encoding cp1252"),
+        ("d.csv", b'prompt,completion\na,"b\nc,d\n', "line 2: a double quote is not closed"),
+        ("d.csv", b"prompt,Prompt,completion\na,b,c\n", "two columns named prompt"),
+        ("d.csv", b"prompt,completion\n", "holds no rows"),
+        ("d.json", b"[" + GOOD + b",", "ends before its list of rows is closed"),
+        ("d.json", b"[" + GOOD + b', {"prompt" "a"}' + b" " * 99 + b"]", "line 2: not valid JSON"),
+        ("d.json", b"", "holds no rows"),
+        ("d.parquet", GOOD, "cannot read"),
+        ("d.jsonl.gz", gzip.compress(GOOD * 99)[:-9], "cannot read"),
+        ("d.xlsx", GOOD, "Readable are"),
+    ],
+)
+def test_a_broken_file_is_named(load, name, content, message):
+    with pytest.raises(UserError, match=message):
+        load(content, name, skip_bad_rows=True)
+
+
+texts = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\r"), max_size=30)
+some_rows = st.lists(
+    st.fixed_dictionaries({"prompt": texts.map("q{}".format), "completion": texts}), min_size=1, max_size=8
+)
+
+
+@given(some_rows, st.sampled_from([None, 1]), st.integers(1, 3000))
+def test_a_json_array_reads_back_across_block_boundaries(rows, indent, copies):
+    assert [
+        each.value for each in json_files.read(io.StringIO(json.dumps(rows * copies, indent=indent)))
+    ] == rows * copies
+
+
+@given(some_rows, st.sampled_from(",;\t|"))
+def test_a_table_reads_back(rows, delimiter):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows([("prompt", "completion"), *(row.values() for row in rows)])
+    text.seek(0)
+    assert [each.value for each in tables.read(text, COLUMNS, print)] == rows
+
+
+def test_sources_mix_with_weights_limits_and_their_own_test_split(load, tmp_path):
+    rows = tiny.rows("single", 12)
+    datasets.DatasetDict(
+        train=datasets.Dataset.from_list(rows[:4]), test=datasets.Dataset.from_list(rows[3:6])
+    ).save_to_disk(tmp_path / "a")
+    other = tiny.write_jsonl(
+        tmp_path / "b.jsonl", [{"instruction": row["prompt"], "said": row["completion"]} for row in rows]
+    )
+    corpus = load((f"{tmp_path}/a::weight=2.5", f"{other}::limit=10,output=said"), eval_fraction=0.2)
+    summary = corpus.summary()
+    assert [source["format"] for source in summary["sources"]] == ["completion", "completion", "alpaca"]
+    assert (summary["train_examples"], summary["held_out_examples"], summary["held_out_in_train"]) == (10 + 8, 3 + 2, 1)
+
+
+def test_the_halves_of_a_pair_are_held_out_together(load):
+    corpus = load(tiny.rows("pair", 20), objective="kto", eval_fraction=0.25)
+    rows = corpus.pool.column("row")
+    assert len(corpus.held_out) == 10 and not set(rows[corpus.train]) & set(rows[corpus.held_out])
+
+
+def test_the_cache_is_keyed_on_content_and_survives_damage(load, shown, tmp_path, monkeypatch):
+    monkeypatch.setenv("ZEROTUNE_CACHE", str(tmp_path / "cache"))
+    first = tokens(load(ROWS))
+    [file] = (tmp_path / "cache").glob("*.arrow")
+    written = file.stat().st_mtime_ns
+    assert tokens(load(ROWS, "renamed.jsonl")) == first and file.stat().st_mtime_ns == written
+    file.write_bytes(file.read_bytes()[:100])
+    assert tokens(load(ROWS)) == first
+    assert tokens(load(ROWS[::-1])) == first[::-1]
+    assert tokens(load(ROWS, tokenizer=tiny.tokenizer(bos=True))) != first

@@ -1,0 +1,103 @@
+"""Every family gives its own forward's log-probs and gradients, on the fast path or by announced fallback."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support import plain, tiny
+from tests.support.ranks import train
+from zerotune.data.example import Continuation, Example
+from zerotune.errors import UserError
+from zerotune.model import layers
+from zerotune.model.batch import collate
+from zerotune.model.scorer import Scorer
+from zerotune.model.selfcheck import choose_path
+from zerotune.options import Options
+
+LEAKY = ("bloom", "lfm2", "qwen3_next")
+
+
+def examples():
+    random = np.random.RandomState(1)
+
+    def part(count):
+        return Continuation(random.randint(6, 300, count).astype(np.int32), np.ones(count, bool))
+
+    return [
+        Example(part(7).ids, (part(9), part(4))),
+        Example(part(1).ids, (part(12),)),
+        Example(part(3).ids, (part(1), part(8))),
+    ]
+
+
+def path_of(model, longest=32, **options):
+    return choose_path(model, Options(**options), "sdpa", torch.device("cpu"), longest, scalar=False)
+
+
+def assert_equals_own_forward(model, reference, path):
+    layers.recompute_first(model, 1)
+    ours = Scorer(model, path, "logps")(batch=collate(examples(), packed=bool(path.backend)))["logps"]
+    theirs = torch.cat(
+        [plain.token_logps(reference, ids, len(each.context)) for each in examples() for ids, _ in each.sequences()]
+    )
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+    for logps in (ours, theirs):
+        (logps * torch.linspace(-1, 2, len(logps))).sum().backward()
+    for (name, a), b in zip(model.named_parameters(), reference.parameters(), strict=True):
+        assert (a.grad - b.grad).norm() <= 2e-4 * b.grad.norm() + 1e-5, name
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_family_equals_its_own_forward(family, capsys):
+    model = tiny.model(family)
+    path = path_of(model)
+    assert ("padded path" in capsys.readouterr().err) == (path.backend is None)
+    if family != "falcon":  # whether it uses the attention interface depends on the version of transformers
+        assert (path.backend is None) == (family in LEAKY)
+    assert path.split_head
+    assert_equals_own_forward(model, tiny.model(family), path)
+
+
+def test_an_unknown_change_to_the_logits_keeps_the_models_own_head():
+    def bent():
+        model = tiny.model()
+        model.register_forward_hook(lambda _, __, output: output.__setitem__("logits", output.logits.clamp(max=20)))
+        return model
+
+    model = bent()
+    path = path_of(model)
+    assert not path.split_head
+    assert_equals_own_forward(model, bent(), path)
+
+
+def test_an_unknown_attention_keyword_is_refused(capsys):
+    model = tiny.model()
+    model.model.layers[1].self_attn.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, kwargs | {"horizon": 4096}), with_kwargs=True
+    )
+    assert path_of(model).backend is None
+    assert "its attention takes horizon" in capsys.readouterr().err
+
+
+def test_packing_by_force_is_refused_for_a_model_that_fails():
+    with pytest.raises(UserError, match="fails the self-check: state passes"):
+        path_of(tiny.model("lfm2"), layout="packed")
+
+
+def test_a_rotary_scale_that_follows_the_batch_runs_long_examples_alone():
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    assert [
+        path_of(tiny.model(rope_parameters=dict(rope), max_position_embeddings=32), longest).alone
+        for longest in (32, 33)
+    ] == [False, True]
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "gemma2", "opt", "phi", "bloom", "qwen3_next"])
+def test_family_trains_on_two_zero3_ranks(family, flags, files, tmp_path):
+    folder = tiny.save(tmp_path / "model", family)
+    output = train(
+        **flags | {"model_name": folder, "dataset_name": files["pair"], "router_loss_weight": 0, "max_steps": 3}
+    )
+    assert output.count("padded path") == (family in LEAKY)
+    expected = plain.train(plain.load(folder), plain.dpo(folder), tiny.rows("pair", 11), flags | {"max_steps": 3})
+    plain.assert_same_steps(flags["output_dir"], expected, tolerance=3e-4)

@@ -1,0 +1,95 @@
+"""The oracle: plain PyTorch, one unpadded sequence at a time, through the model's own forward."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.nn.functional import logsigmoid
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.support.ranks import column
+
+
+def load(folder, kind=AutoModelForCausalLM, **extras):
+    return kind.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32, **extras).eval()
+
+
+def encoder(folder):
+    """(prompt, answer) -> the ids of both with EOS, and the prompt's length."""
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+
+    def encode(prompt, answer):
+        return tokenizer(prompt + answer)["input_ids"] + [tokenizer.eos_token_id], len(tokenizer(prompt)["input_ids"])
+
+    return encode
+
+
+def token_logps(model, ids, start):
+    ids = torch.tensor(ids)
+    logps = model(input_ids=ids[None], use_cache=False).logits[0].float().log_softmax(-1)
+    return logps[start - 1 : -1].gather(1, ids[start:, None]).squeeze(1)
+
+
+def sft(folder):
+    encode = encoder(folder)
+    return lambda model, rows: (
+        -torch.cat([token_logps(model, *encode(row["prompt"], row["completion"])) for row in rows]).mean()
+    )
+
+
+def pairwise(folder, formula, reference=None):
+    """`formula` takes the per-token log-probs of chosen and rejected, then the reference's."""
+    encode, reference = encoder(folder), reference or load(folder)
+
+    def loss(model, rows):
+        losses = []
+        for row in rows:
+            sides = [encode(row["prompt"], row[side]) for side in ("chosen", "rejected")]
+            with torch.no_grad():
+                before = [token_logps(reference, *side) for side in sides]
+            losses.append(formula(*(token_logps(model, *side) for side in sides), *before))
+        return torch.stack(losses).mean()
+
+    return loss
+
+
+def dpo(folder, reference=None):
+    return pairwise(
+        folder, lambda w, x, ref_w, ref_x: -logsigmoid(0.1 * ((w - ref_w).sum() - (x - ref_x).sum())), reference
+    )
+
+
+def train(model, loss_of, rows, flags, optimizer=torch.optim.AdamW):
+    """In file order at a constant rate, as `flags` describe. Returns the losses and the gradient norms."""
+    trained = [each for each in model.parameters() if each.requires_grad]
+    groups = [
+        {"params": [each for each in trained if each.dim() > 1], "weight_decay": flags["weight_decay"]},
+        {"params": [each for each in trained if each.dim() <= 1], "weight_decay": 0.0},
+    ]
+    optimizer, size = optimizer(groups, lr=flags["learning_rate"], eps=flags["adam_eps"]), flags["batch_size"]
+    batches = [rows[start : start + size] for start in range(0, len(rows), size)]
+    losses, norms = [], []
+    for step in range(flags["max_steps"]):
+        loss = loss_of(model, batches[step % len(batches)])
+        loss.backward()
+        losses.append(loss.item())
+        norms.append(torch.nn.utils.clip_grad_norm_(trained, 1.0).item())
+        optimizer.step()
+        optimizer.zero_grad()
+    return losses, norms
+
+
+def assert_same_steps(folder, expected, tolerance=1e-4):
+    losses, norms = expected
+    assert column(folder, "loss") == pytest.approx(losses, rel=tolerance, abs=1e-6)
+    assert column(folder, "grad_norm") == pytest.approx(norms, rel=tolerance)
+
+
+def assert_same_weights(ours, theirs, tolerance=1e-4):
+    """Each tensor, relative to its norm. A tolerance of 0 asks for the same bits."""
+    assert ours.keys() == theirs.keys()
+    for name, expected in theirs.items():
+        assert (ours[name].float() - expected.float()).norm() <= tolerance * expected.float().norm(), name
+
+
+def weights(folder):
+    return {name: each for file in sorted(folder.glob("*.safetensors")) for name, each in load_file(file).items()}

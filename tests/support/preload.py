@@ -1,0 +1,22 @@
+"""Imported once by the fork server, so that a rank starts in milliseconds."""
+
+import gc
+import importlib
+
+from zerotune import console
+
+console.quiet_libraries()
+for name in (
+    "deepspeed",
+    "peft",
+    "deepspeed.runtime.zero.muon.muon_optimizer",
+    "pandas",
+    "bitsandbytes",
+    "zerotune.run.training",
+    "zerotune.cli",
+    "transformers.models.llama.modeling_llama",
+    "matplotlib.backends.backend_svg",
+):
+    importlib.import_module(name)
+importlib.import_module("matplotlib.font_manager").findfont("sans")
+gc.freeze()

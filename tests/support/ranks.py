@@ -1,0 +1,123 @@
+"""Run the real command line on real ranks, forked from a process that has done the imports."""
+
+import json
+import multiprocessing
+import os
+import socket
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+os.environ |= {"WANDB_MODE": "offline", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(["tests.support.preload"])
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def words(**flags):
+    """Keyword arguments as a command line."""
+    line = []
+    for name, value in flags.items():
+        if value is not None and value is not False:
+            line += [
+                f"--{name}",
+                *([] if value is True else map(str, value) if isinstance(value, list) else [str(value)]),
+            ]
+    return line
+
+
+def _rank(environment, log, function, args):
+    os.environ.update(environment)
+    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    function(*args)
+    sys.stdout.flush()
+
+
+def command(line):
+    from zerotune.cli import main
+
+    main(line)
+
+
+@dataclass
+class Result:
+    statuses: list
+    output: str
+
+
+class Launch:
+    """Unlike a launcher it kills nobody when a rank fails: each must end by itself."""
+
+    def __init__(self, function, *args, ranks=2, environment=None):
+        descriptor, self.log = tempfile.mkstemp(suffix=".log")
+        os.close(descriptor)
+        shared = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        shared = {**os.environ, "DS_ACCELERATOR": "cpu", **shared, **(environment or {})}
+        self.processes = [
+            _FORKS.Process(
+                target=_rank, args=(shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}, self.log, function, args)
+            )
+            for rank in range(ranks)
+        ]
+        for process in self.processes:
+            process.start()
+
+    @property
+    def alive(self):
+        return any(process.is_alive() for process in self.processes)
+
+    def wait_for(self, condition, timeout=120):
+        """False if the run ended first."""
+        deadline = time.monotonic() + timeout
+        while not condition():
+            if not self.alive:
+                return False
+            assert time.monotonic() < deadline, self.finish(0).output
+            time.sleep(0.0005)
+        return True
+
+    def finish(self, timeout=180):
+        deadline = time.monotonic() + timeout
+        for process in self.processes:
+            process.join(max(0, deadline - time.monotonic()))
+        hung = self.alive
+        for process in self.processes:
+            process.kill()
+            process.join()
+        output = Path(self.log).read_text()
+        os.unlink(self.log)
+        assert not hung, f"a rank hung:\n{output}"
+        return Result([process.exitcode for process in self.processes], output)
+
+
+def zerotune(*line, ranks=1, status=0, environment=None, **flags):
+    """Run a command to its end, check every rank's status, and return what they printed."""
+    result = Launch(command, [*map(str, line), *words(**flags)], ranks=ranks, environment=environment).finish()
+    assert result.statuses == [status] * ranks, result.output
+    assert "Traceback" not in result.output, result.output
+    return result.output
+
+
+def train(ranks=2, **flags):
+    return zerotune("train", ranks=ranks, **flags)
+
+
+def metrics(folder, key="loss"):
+    """The lines of metrics.jsonl that have this key."""
+    lines = [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text().splitlines()]
+    return [line for line in lines if key in line]
+
+
+def column(folder, key):
+    return [line[key] for line in metrics(folder, key)]

@@ -1,0 +1,92 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.ranks import ROOT
+from zerotune.engine.optimizer import learning_rate
+from zerotune.errors import UserError
+from zerotune.options import reference, resolve
+from zerotune.options.flags import Parser, given_values
+
+
+def parse(line, ranks=2):
+    return resolve(given_values(Parser("train", "").add_options().read(line.split())), ranks)
+
+
+def test_a_flag_beats_the_yaml_which_beats_the_json(tmp_path):
+    optimizer = {"type": "Adam", "params": {"lr": 0.3, "betas": [0.8, 0.9], "weight_decay": 0.5}}
+    (tmp_path / "ds.json").write_text(
+        json.dumps({"train_batch_size": 16, "optimizer": optimizer, "gradient_accumulation_steps": 4})
+    )
+    (tmp_path / "o.yaml").write_text(
+        "\ufeffmodel_name: m\r\nlearning_rate: 2e-1\r\nweight_decay: 0.25\r\nkernels: off\r\nno_shuffle: yes\r\nmodel_revision: 007\r\n"
+    )
+    settings = parse(
+        f"--config {tmp_path}/o.yaml --deepspeed --deepspeed_config {tmp_path}/ds.json --lr 0.1 --local_rank=0"
+    )
+    options = settings.options
+    assert (options.learning_rate, options.weight_decay, options.adam_betas, options.batch_size) == (
+        0.1,
+        0.25,
+        (0.8, 0.9),
+        16,
+    )
+    assert (options.kernels, options.no_shuffle, options.model_revision, options.precision) == (
+        "off",
+        True,
+        "007",
+        "fp32",
+    )
+    assert settings.deepspeed.example_cap(16, 2) == 2
+
+
+def test_all_mistakes_are_reported_together():
+    with pytest.raises(
+        UserError, match=r"(?s)(?=.*--batch_size is '0')(?=.*--adam_betas)(?=.*--learning_rate is 'nan')"
+    ):
+        parse("--batch_size 0 --adam_betas 0.9 --learning_rate nan")
+    with pytest.raises(UserError, match=r"(?s)--beta is for.*--load_in_4bit needs LoRA.*not a regular expression"):
+        parse("--objective sft --beta 0.2 --load_in_4bit --trainable (")
+
+
+@pytest.mark.parametrize(
+    ("config", "key"),
+    [
+        ({"optimizer": {"type": "Muon"}}, "optimizer.type Muon"),
+        ({"zero_optimization": {"zenflow": {}}}, "zero_optimization.zenflow"),
+        ({"zero_optimization": {"offload_optimizer": {"super_offload": True}}}, "super_offload"),
+        ({"tensor_parallel": {"autotp_size": 2}}, "tensor_parallel.autotp_size"),
+        ({"compile": {"deepcompile": True}}, "compile.deepcompile"),
+        ({"expert_parallel": {"enabled": True}}, "expert_parallel.enabled"),
+        ({"steps_per_print": "auto"}, "steps_per_print"),
+        ({"zero_optimisation": {"stage": 3}}, "Did you mean zero_optimization"),
+    ],
+)
+def test_a_json_is_refused_by_key(tmp_path, config, key):
+    (tmp_path / "ds.json").write_text(json.dumps(config))
+    with pytest.raises(UserError, match=key):
+        parse(f"--deepspeed_config {tmp_path}/ds.json")
+
+
+@pytest.mark.parametrize(
+    ("shape", "last"), [("constant", [4, 4, 4, 4]), ("linear", [4, 3.5, 3, 2.5]), ("cosine", [4, 3.7071, 3, 2.2929])]
+)
+def test_the_rate_warms_up_and_falls(shape, last):
+    rate = learning_rate(parse(f"--lr 4 --min_lr 2 --warmup 0.3 --lr_scheduler {shape}"), total=6)
+    assert [rate(step) for step in range(1, 7)] == pytest.approx([2, 4, *last], abs=1e-4)
+
+
+def test_the_options_page_is_current():
+    assert (ROOT / "docs" / "options.md").read_text() == reference.page(), "run `make options`"
+
+
+@pytest.mark.parametrize("line", ["--help", "--nonsense", "preview --model_name {llama} --dataset_name {data}"])
+def test_help_errors_and_preview_do_not_import_deepspeed(line, llama, files):
+    words = line.format(llama=llama, data=files["single"]).split()
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "zerotune", *words], capture_output=True, text=True
+    )
+    assert done.returncode == (2 if line == "--nonsense" else 0)
+    assert "deepspeed" not in {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}

@@ -1,0 +1,106 @@
+"""`zerotune evaluate`: held-out metrics for a run's checkpoints or for any model, as a table and a CSV."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from zerotune import console, plugins
+from zerotune.checkpoint import folder
+from zerotune.checkpoint.stored import Checkpoint, checkpoints_in
+from zerotune.data.corpus import check_sources
+from zerotune.errors import UserError
+from zerotune.hooks.files import write_csv
+from zerotune.options import Options, resolve, schema
+from zerotune.options.flags import Parser, given_values
+
+# What a run's options say of its data and its loss also holds for a model that is measured beside it.
+_SHARED = (
+    *schema.Data.model_fields,
+    *schema.Objective.model_fields,
+    *schema.Samples.model_fields,
+    "seed",
+    "trust_remote_code",
+)
+_OF_THE_RUN = (*_SHARED, *schema.Model.model_fields, *schema.Adapters.model_fields, "eval_batch_size", "layout")
+
+
+def _checkpoints(path: Path) -> list[Checkpoint]:
+    found = [Checkpoint(path)] if Checkpoint(path).is_ours else checkpoints_in(path)
+    if not found and folder.read_run(path):
+        raise UserError(f"{path} has no checkpoint yet.")
+    for checkpoint in found:
+        if fault := checkpoint.fault():
+            raise UserError(f"{checkpoint.path} is damaged: {fault}. Name the other checkpoints one by one.")
+    return found
+
+
+def _for_a_model(name: str, recorded: dict[str, Any]) -> dict[str, Any]:
+    """With a run's data and loss, and that run's starting model as the reference."""
+    values = {key: recorded[key] for key in _SHARED if key in recorded} | {"model_name": name}
+    if Options.model_construct(**values).has_reference and not values["ref_model"] and not recorded["random_init"]:
+        values["ref_model"] = recorded["load_lora_from"] or recorded["model_name"]
+    return values
+
+
+def main(words: Sequence[str]) -> None:
+    about = "Held-out metrics. A run is measured with its own options; training flags change them, or give a model its data."
+    parser = Parser("evaluate", about, "RUN_OR_MODEL... [flags]")
+    parser.add_argument("targets", nargs="+", metavar="RUN_OR_MODEL", help="A run's folder, a checkpoint, or a model.")
+    parser.add_argument(
+        "--scorer", metavar="FILE.py:FUNCTION", help="(prompt, response) -> a number, for generated answers."
+    )
+    parser.add_argument(
+        "--output", type=Path, metavar="FILE", help="Default: evaluation.csv, in the run's folder if there is one run."
+    )
+    parsed = parser.add_options().read(words)
+    given = given_values(parsed)
+    reward_model = given.pop("reward_model", None)
+    if not given.get("verbose"):
+        console.quiet_libraries()
+
+    checkpoints = {name: _checkpoints(Path(name)) for name in parsed.targets}
+    recorded = {name: found[-1].state()["options"] for name, found in checkpoints.items() if found}
+    plans = []
+    for name, found in checkpoints.items():
+        if found:
+            values = {key: recorded[name][key] for key in _OF_THE_RUN if key in recorded[name]}
+        else:  # a model takes after a run named beside it, or else the run whose final/ it is
+            own = folder.read_run(Path(name).parent).get("options", {}) if Path(name).name == folder.FINAL else {}
+            has_data = "dataset_name" in given or "eval_dataset" in given
+            values = _for_a_model(name, next(iter(recorded.values()), {} if has_data else own))
+        if "dataset_name" in given:
+            values.pop("eval_dataset", None)
+        values |= given
+        if (
+            values.get("eval_dataset") and values.get("objective") != "kto"
+        ):  # kto borrows answers from the training rows
+            values["dataset_name"] = values["eval_dataset"]
+        if "dataset_name" not in values:
+            raise UserError(f"{name} is not a run's folder, so name the data to measure it on: --eval_dataset FILE.")
+        settings = resolve(values)
+        check_sources(settings.options)
+        plans.append((name, settings, found))
+    scorer = plugins.from_file(parsed.scorer, "--scorer").function if parsed.scorer else None
+
+    from zerotune.engine.ranks import join
+    from zerotune.run.evaluation import Judges, Target, evaluate_target
+
+    ranks, rows = join(), {}
+    with ranks.explaining_failures():
+        for name, settings, found in plans:
+            rows |= evaluate_target(Target(name, settings, found), Judges(scorer, reward_model), ranks)
+        names = list(dict.fromkeys(key for row in rows.values() for key in row))
+        cells = [[name, *(f"{row[key]:.4f}" if key in row else "" for key in names)] for name, row in rows.items()]
+        console.say(console.table([["model", *(key.removeprefix("eval_") for key in names)], *cells]))
+        first = Path(parsed.targets[0])
+        output = (
+            parsed.output
+            or (first if len(parsed.targets) == 1 and folder.read_run(first) else Path()) / "evaluation.csv"
+        )
+        ranks.on_first(
+            lambda: write_csv(
+                output,
+                [["model", *names], *([name, *(row.get(key, "") for key in names)] for name, row in rows.items())],
+            )
+        )
+        console.say(f"Wrote {output}")

@@ -1,0 +1,78 @@
+"""`zerotune plan`: memory, time and checkpoint size, before any weight loads or any GPU is rented."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from zerotune import console
+from zerotune.commands import add_ranks, read_options
+from zerotune.hardware import GIB, GPUS, known_gpu
+from zerotune.options.flags import Parser
+
+
+def _duration(seconds: float) -> str:
+    return (
+        f"{seconds / 3600:,.1f} h"
+        if seconds >= 5400
+        else f"{seconds / 60:.0f} min"
+        if seconds >= 120
+        else f"{seconds:.0f} s"
+    )
+
+
+def _as_text(plan: dict[str, Any]) -> str:
+    size = console.size
+    rows = [[f"  {name}", size(count)] for name, count in plan["memory_bytes"].items()]
+    rows += [
+        ["Peak memory a rank", size(plan["peak_memory_bytes"])],
+        ["Device memory a rank", size(plan["device_memory_bytes"])],
+        ["Host memory a node", size(plan["host_memory_bytes"])],
+        ["One checkpoint", size(plan["checkpoint_bytes"])],
+        ["Steps", f"{plan['steps']:,}"],
+        ["Tokens", f"{plan['tokens']:,}"],
+        ["Micro-batches a step", f"{plan['micro_batches_per_step']:.1f}"],
+        ["Received by a rank in a step", size(plan["communication_bytes_per_step"])],
+        ["Time", " to ".join(map(_duration, plan["seconds"]))],
+    ]
+    ways = "".join(f"\n  {way}" for way in plan["would_fit"]) or " a lower --max_length, or a device with more memory."
+    return (
+        f"\nEstimate for {plan['parameters']:,} parameters ({plan['trainable_parameters']:,} trainable) on {plan['ranks']} x {plan['device']}: "
+        f"{plan['precision']}, {plan['micro_batch_tokens']:,} tokens a micro-batch, {plan['gradient_checkpointing']} layers recomputed\n"
+        f"{console.table(rows)}\n\n{'It fits.' if plan['fits'] else 'It does not fit. What would fit, each on its own:' + ways}\n"
+        "Assumptions:" + "".join(f"\n  {each}" for each in plan["assumptions"])
+    )
+
+
+def main(words: Sequence[str]) -> None:
+    names = ", ".join(gpu.name for gpu in GPUS)
+    parser = add_ranks(Parser("plan", "Estimate a run's memory, time and checkpoint size. Takes the training flags."))
+    parser.add_argument("--gpu", metavar="NAME", help=f"One of {names}. Default: this machine's device.")
+    parser.add_argument("--gpu_gib", type=float, metavar="N", help="That GPU's memory, if yours has another amount.")
+    parser.add_argument("--ranks_per_node", type=int, default=8, metavar="N", help="(default: 8)")
+    parser.add_argument("--json", action="store_true", help="Print one JSON object, and nothing else.")
+    parsed, settings = read_options(parser, words)
+    device = known_gpu(parsed.gpu) if parsed.gpu else None
+    if parsed.gpu and device is None:
+        parser.error(f"--gpu {parsed.gpu} is unknown. Choose the nearest of {names}, with --gpu_gib for its memory")
+    if parsed.ranks_per_node < 1 or not (parsed.gpu_gib is None or (device and 0 < parsed.gpu_gib < 1e6)):
+        parser.error("--ranks_per_node and --gpu_gib must be above 0, and --gpu_gib needs --gpu")
+    if device and parsed.gpu_gib:
+        device = device._replace(memory=int(parsed.gpu_gib * GIB))
+    per_node = min(parsed.ranks, parsed.ranks_per_node)
+
+    with contextlib.redirect_stdout(sys.stderr if parsed.json else sys.stdout):
+        from zerotune.engine import device as devices
+        from zerotune.model.load import DTYPES
+        from zerotune.run.estimate import estimate
+        from zerotune.run.job import prepare
+
+        here = devices.local_device()
+        job = prepare(settings, device or devices.describe(here, per_node))
+        job.corpus.announce()
+        rate = job.device.flops or devices.matrix_rate(here, DTYPES[job.settings.options.precision]) / (
+            1 if job.device.is_gpu else per_node
+        )
+        plan = estimate(job, rate, per_node)
+    console.say(json.dumps(plan) if parsed.json else _as_text(plan))

@@ -1,0 +1,49 @@
+"""`zerotune tune`: find the fastest settings on this machine, and write them as files to train with."""
+
+import shlex
+from collections.abc import Sequence
+
+from zerotune import console
+from zerotune.commands import add_ranks, read_options
+from zerotune.errors import ZerotuneError
+from zerotune.options.flags import Parser, given_values
+
+
+def main(words: Sequence[str]) -> None:
+    about = "Find the fastest settings by short benchmark runs on this machine. Takes the training flags; --bench_steps defaults to 4."
+    parsed, settings = read_options(add_ranks(Parser("tune", about)), words)
+    options = settings.options
+    window = {
+        "bench_start": options.bench_start if options.bench_start >= 0 else 1,
+        "bench_steps": options.bench_steps if options.given("bench_steps") else 4,
+    }
+    values = {name: value for name, value in given_values(parsed).items() if name not in window}
+
+    from zerotune.engine import device as devices
+    from zerotune.run.job import prepare
+    from zerotune.run.tuning import MARGIN, Tuner
+
+    job = prepare(settings.with_options(bench_start=-1), devices.describe(devices.local_device(), parsed.ranks))
+    job.corpus.announce()
+    tuner = Tuner(job, values, settings.output / "tune", window)
+    best = tuner.search()
+    if best.problem:
+        raise ZerotuneError(f"no trial ran to its end. The first: {best.problem}")
+
+    rows = [["Settings", "tokens/s", "x untuned", "peak memory", ""]]
+    untuned = tuner.trials[0].tokens_per_second
+    for trial in sorted(tuner.trials, key=lambda trial: (bool(trial.problem), -trial.tokens_per_second)):
+        ratio = f"{trial.tokens_per_second / untuned:.2f}" if untuned else ""
+        figures = (
+            ["", "", ""]
+            if trial.problem
+            else [f"{trial.tokens_per_second:,.0f}", ratio, console.size(trial.peak_memory)]
+        )
+        rows.append([str(trial.choice), *figures, trial.problem or "chosen" * (trial is best)])
+    file = tuner.write(best.choice, settings.output / "tuned")
+    console.say(
+        f"\n{console.table(rows)}\n\nA change is taken if it is over {MARGIN - 1:.0%} faster. To train with the chosen settings:"
+    )
+    console.say(
+        f"  deepspeed --num_{'gpus' if job.device.is_gpu else 'accelerators'} {parsed.ranks} --module zerotune --config {shlex.quote(str(file))}"
+    )

@@ -1,0 +1,1 @@
+"""Where the parts are wired together: into a training run, an evaluation, an estimate or a search."""

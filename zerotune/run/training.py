@@ -1,0 +1,177 @@
+"""A training run from start to end: the parts, wired together in order."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from zerotune import console, plugins
+from zerotune.checkpoint import disk, folder, resume, shards, zero_state
+from zerotune.checkpoint.export import export, exported_from
+from zerotune.checkpoint.saver import Saver, prune
+from zerotune.checkpoint.stored import Checkpoint, checkpoints_in
+from zerotune.data.order import Keys
+from zerotune.data.prompts import load_prompts
+from zerotune.engine.build import Built, frozen, release
+from zerotune.engine.loop import Loop
+from zerotune.engine.optimizer import learning_rate
+from zerotune.engine.ranks import Ranks, join
+from zerotune.engine.stop import StopRequest
+from zerotune.errors import UserError
+from zerotune.hooks.base import Hook, Hooks
+from zerotune.model.description import save_description
+from zerotune.model.load import config_digest
+from zerotune.options import Settings
+from zerotune.report import write_report
+from zerotune.run import advice, observers
+from zerotune.run.job import prepare_on_ranks
+from zerotune.run.record import open_records
+from zerotune.run.scoring import Scoring
+
+
+class Run:
+    def __init__(self, settings: Settings, ranks: Ranks, stop: StopRequest) -> None:
+        """Everything that needs no weights, so that a mistake is found before they load."""
+        self.ranks, self.stop = ranks, stop
+        self.job = job = prepare_on_ranks(settings, ranks)
+        self.options, self.output = options, output = job.settings.options, job.settings.output
+        with ranks.together():
+            job.corpus.announce()
+            advice.before_loading(job)
+            self.questions = load_prompts(options, job.corpus) if options.sample_prompts else []
+            self.rate = learning_rate(job.settings, job.schedule.total)
+            self.scoring = Scoring(job, ranks, stop, None if options.measuring else output / folder.REFERENCE)
+
+        loss = plugins.from_file(options.loss, "--loss").digest if plugins.names_a_file(options.loss) else None
+        self.identity = resume.identity(job.settings, job.corpus, loss)
+        self.start = None if options.measuring else resume.find(job.settings, ranks)
+        self.state = self.start.state() if self.start else {}
+        self.done: int = self.state.get("step", 0)
+        self._recognise("model config", config_digest(job.blueprint.config))
+
+    def _recognise(self, what: str, fingerprint: str) -> None:
+        self.identity[what] = fingerprint
+        if self.start:
+            resume.check_same_run(self.state, self.identity, self.job.settings, self.start.path)
+
+    def is_finished(self) -> bool:
+        """Whether the folder's own run has all its steps. Its `final/` is made whole if a kill came in between."""
+        job, longer = self.job, "raise --max_steps or --num_train_epochs"
+        if self.start is None:
+            return resume.is_finished_without_checkpoints(job.settings, self.identity, job.schedule.total)
+        if self.done < job.schedule.total:
+            return False
+        if not self.start.is_in(self.output) or (
+            self.options.resume_from and checkpoints_in(self.output)[-1].step > self.done
+        ):
+            raise UserError(
+                f"{self.start.path} already has all {job.schedule.total} steps. To go on from it, {longer}."
+            )
+        if any(self.state["options"][name] != getattr(self.options, name) for name in resume.NAMES_THE_MODEL):
+            with frozen(job.blueprint, self.ranks, self.scoring.objective.output) as built:  # it may be the same, moved
+                self._recognise("model", built.fingerprint)
+        console.say(f"This run is already finished: {self.start.path} is step {self.done}. To go on, {longer}.")
+        self.ranks.on_first(functools.partial(self._finish, self.start))
+        return True
+
+    def _to_be_visited(self) -> list[Keys]:
+        """In a benchmark, the examples of the timed steps are a group of their own, and the last."""
+        schedule, options = self.job.schedule, self.options
+        if options.bench_start >= 0:
+            timed = schedule.visited(options.bench_start)
+            return [np.setdiff1d(schedule.visited(), timed), timed]
+        return [
+            np.concatenate([schedule.visited(self.done), self.job.corpus.held_out[: 0 if options.measuring else None]])
+        ]
+
+    def load(self) -> Built:
+        """The starting weights first, which are the reference, and then the checkpoint over them."""
+
+        def on_loaded(what: str, built: Built) -> None:
+            self._recognise(what, built.fingerprint)
+            self.stop.deferred = True
+            if what == "model":
+                advice.announce(self.job, built.runner)
+
+        built = self.scoring.load(self._to_be_visited(), trains=True, on_loaded=on_loaded)
+        if self.start:
+            with shards.Reader(self.start.path) as reader:
+                zero_state.restore(built.runner, reader, self.state["optimizer"])
+            before = self.state["ranks"]
+            console.say(
+                f"Resuming from {self.start.path}"
+                + f", saved on a rank count of {before}" * (before != self.ranks.count)
+            )
+        return built
+
+    def train(self, built: Built, own_hooks: Sequence[Hook]) -> None:
+        job, options, runner, ranks = self.job, self.options, built.runner, self.ranks
+        home, lineage = ranks.on_first(lambda: open_records(job, runner, self.start, self.identity))
+        describe = functools.partial(
+            save_description,
+            model=runner.scorer.model,
+            adapter=built.adapter,
+            tokenizer=job.blueprint.tokenizer,
+            stop_token=job.stop_token,
+        )
+        best = self.state.get("best") if options.keep_best and self.start and self.start.is_in(self.output) else None
+        saver = None if options.measuring else Saver(self.output, options, runner, describe, lineage, best)
+        measuring = observers.measuring_hooks(job, ranks, self.scoring.reference_seconds)
+        logging = (
+            [*observers.logging_hooks(job, home, self.done, lineage["run_id"]), *own_hooks] if ranks.is_first else []
+        )
+        ranks.gather(None)  # starting W&B takes the first rank a while, which is no part of the first step's time
+        with contextlib.closing(Hooks([*logging, *measuring])) as hooks:
+            sample = observers.sampler(job, runner, self.questions, hooks) if self.questions and saver else None
+            loop = Loop(
+                options,
+                runner,
+                self.scoring.objective,
+                job.corpus,
+                job.schedule,
+                self.rate,
+                hooks,
+                self.stop,
+                saver,
+                sample,
+            )
+            loop.run(after=self.done)
+        release(built)
+        if options.measuring:
+            ranks.on_first(lambda: write_report([home], home / folder.REPORT))
+        else:
+            ranks.on_first(lambda: self._finish(Checkpoint(self.output / f"step_{job.schedule.total}")))
+
+    def _finish(self, last: Checkpoint) -> None:
+        final, report, state = self.output / folder.FINAL, self.output / folder.REPORT, last.state()
+        with disk.writing(self.output):
+            prune(self.output, state["options"]["keep_checkpoints"], state["best"])
+            if final.exists() and exported_from(final) is None:
+                moved = final.rename(disk.unused_name(self.output / "other_final"))
+                console.notice(f"{final} was not written by zerotune, and is now {moved}")
+        if exported_from(final) != state["id"]:
+            export(last, final)
+        if folder.read_run(self.output) and (self.done < state["step"] or not report.exists()):
+            write_report([self.output], report)
+        losses = [line["eval_loss"] for line in folder.read_metrics(self.output) if line.get("eval_loss") is not None]
+        if len(losses) > 1:
+            console.say(f"Held-out loss: {losses[0]:.4f} -> {losses[-1]:.4f}")
+        if best := state["best"]:
+            console.say(
+                f"The best checkpoint is {self.output}/step_{best['step']}, with held-out loss {best['eval_loss']:.4f}"
+            )
+        console.say(f"The {'adapter' if self.options.adapted else 'model'} is in {final}, and a report in {report}")
+
+
+def train(settings: Settings, stop: StopRequest, hooks: Sequence[Hook] = ()) -> None:
+    ranks = join()
+    with ranks.explaining_failures(), contextlib.ExitStack() as stack:
+        if settings.options.measuring:
+            ranks.on_first(lambda: folder.ensure_writable(settings.output))
+        else:
+            ranks.on_first(lambda: stack.enter_context(folder.locked(settings.output)))
+        run = Run(settings, ranks, stop)
+        if not run.is_finished():
+            with advice.on_out_of_memory(run.job):
+                run.train(run.load(), hooks)

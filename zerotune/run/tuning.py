@@ -1,0 +1,172 @@
+"""Search the settings that change a run's speed and not its result, by short benchmark runs."""
+
+import json
+import math
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from zerotune import console, memory
+from zerotune.checkpoint import disk, folder
+from zerotune.engine.config import deepspeed_config
+from zerotune.options import deepspeed_json
+from zerotune.run.job import Job
+
+MARGIN = 1.03
+"""A change must be this much faster to be taken, or noise would choose."""
+_BUCKETS = ("reduce_bucket_size", "stage3_prefetch_bucket_size", "allgather_bucket_size")
+_LOSS_TOLERANCE = {"fp32": 1e-3, "bf16": 3e-2, "fp16": 3e-2}
+
+
+@dataclass(frozen=True)
+class Choice:
+    budget: int
+    recomputed: int
+    stage: int
+    buckets: float = 1.0
+    """Times the size that the run would use untuned."""
+
+    def __str__(self) -> str:
+        return (
+            f"budget {self.budget}, {self.recomputed} layers recomputed, stage {self.stage}, buckets x{self.buckets:g}"
+        )
+
+
+@dataclass(frozen=True)
+class Trial:
+    choice: Choice
+    tokens_per_second: float = 0.0
+    peak_memory: int = 0
+    losses: tuple[float, ...] = ()
+    problem: str = ""
+
+
+@dataclass
+class Tuner:
+    job: Job
+    values: dict[str, Any]
+    """What the user gave: every trial, and the result, keeps it but for the choice."""
+    home: Path
+    window: dict[str, int]
+    trials: list[Trial] = field(default_factory=list)
+
+    def write(self, choice: Choice, stem: Path, **extras: Any) -> Path:
+        """The choice as a YAML file and the DeepSpeed JSON that it names."""
+        config, settings = deepspeed_json.load(self.job.settings.deepspeed.file), self.job.settings
+        zero = config["zero_optimization"] = config.get("zero_optimization", {}) | {"stage": choice.stage}
+        if choice.buckets != 1:
+            untuned = deepspeed_config(settings, self.job.blueprint.shape, self.job.device.is_gpu)["zero_optimization"]
+            zero |= {key: int(untuned[key] * choice.buckets) for key in _BUCKETS if key in untuned}
+        disk.write_json(json_file := stem.with_name(f"{stem.name}_deepspeed.json"), config)
+        chosen = {
+            "deepspeed_config": str(json_file.absolute()),
+            "micro_batch_tokens": choice.budget,
+            "gradient_checkpointing": choice.recomputed,
+        }
+        with disk.replacing(stem.with_suffix(".yaml")) as file:
+            file.write(yaml.safe_dump(self.values | chosen | extras, sort_keys=False).encode())
+        return stem.with_suffix(".yaml")
+
+    def _fits(self, choice: Choice) -> bool:
+        name = self.write(choice, self.home / "planned").with_name("planned_deepspeed.json")
+        settings = replace(self.job.settings, deepspeed=deepspeed_json.read(str(name), self.job.settings.ranks))
+        settings = settings.with_options(micro_batch_tokens=choice.budget, gradient_checkpointing=choice.recomputed)
+        return (
+            memory.footprint(self.job.blueprint.shape, settings, self.job.load, self.job.device.is_gpu).peak
+            <= memory.USABLE * self.job.device.memory
+        )
+
+    def _run(self, choice: Choice) -> Trial:
+        """In processes of its own, so that running out of memory ends the trial and not the search."""
+        home = self.home / f"trial_{len(self.trials)}"
+        unused = dict.fromkeys(
+            ("wandb_name", "wandb_project", "wandb_entity", "resume_from", "max_minutes", "max_steps", "profile_start")
+        )
+        options = self.write(choice, home / "options", output_dir=str(home), **self.window, **unused)
+        launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={self.job.settings.ranks}"] * (
+            self.job.settings.ranks > 1
+        )
+        with (log := home / "log.txt").open("w") as file:
+            status = subprocess.run(
+                [sys.executable, *launcher, "-m", "zerotune", "--config", options], stdout=file, stderr=file
+            ).returncode
+        if status:
+            text = log.read_text(errors="replace")
+            starved = status == -9 or "out of memory" in text or "SIGKILL" in text
+            errors = [line for line in text.splitlines() if line.startswith("error: ")]
+            return Trial(
+                choice, problem="out of memory" if starved else f"failed: {errors[0][7:] if errors else f'see {log}'}"
+            )
+        bench = json.loads((home / "bench.json").read_bytes())
+        return Trial(
+            choice,
+            bench["tokens_per_second"],
+            bench["peak_memory_bytes"],
+            tuple(line["loss"] for line in folder.read_metrics(home)),
+        )
+
+    def _checked(self, trial: Trial) -> Trial:
+        """With dropout on, another packing draws other masks, so only runs without it can be compared."""
+        options, config = self.job.settings.options, self.job.blueprint.config.get_text_config().to_dict()
+        rates = [
+            value
+            for key, value in config.items()
+            if "drop" in key and isinstance(value, float) and options.objective in ("sft", "csft")
+        ]
+        first = next((each.losses for each in self.trials if each.losses), trial.losses)
+        same = (
+            math.isclose(a, b, rel_tol=_LOSS_TOLERANCE[options.precision], abs_tol=1e-3)
+            for a, b in zip(first, trial.losses, strict=False)
+        )
+        return trial if any(rates) or options.lora_dropout or all(same) else replace(trial, problem="its losses differ")
+
+    def attempt(self, choice: Choice) -> Trial:
+        if earlier := [trial for trial in self.trials if trial.choice == choice]:
+            return earlier[0]
+        trial = (
+            self._checked(self._run(choice))
+            if not self.trials or self._fits(choice)
+            else Trial(choice, problem="would not fit")
+        )
+        self.trials.append(trial)
+        console.say(f"{choice}: {trial.problem or f'{trial.tokens_per_second:,.0f} tokens/s'}")
+        return trial
+
+    def _neighbours(self, best: Choice, axis: str) -> Iterator[Choice]:
+        layers, json, load = self.job.blueprint.shape.layers, self.job.settings.deepspeed, self.job.load
+        if axis == "recomputed":  # fewer is faster, so only the fewest that fit and a safer count are worth a run
+            fewest = next((count for count in range(layers) if self._fits(replace(best, recomputed=count))), layers)
+            for count in (fewest, (fewest + layers + 1) // 2, layers):
+                yield replace(best, recomputed=count)
+                if not self.attempt(replace(best, recomputed=count)).problem:
+                    return
+        elif axis == "budget":  # a budget above a rank's share of the largest step changes nothing
+            share = max(load.longest, math.ceil(load.step_tokens / self.job.settings.ranks))
+            yield from (replace(best, budget=each) for each in (2 * best.budget, 4 * best.budget) if each // 2 < share)
+            yield replace(best, budget=max(1, min(best.budget, share) // 2))
+        elif axis == "stage" and not json.offloads("param") and not self.job.settings.options.load_in_4bit:
+            yield from (replace(best, stage=stage) for stage in (2, 3))
+        elif axis == "buckets" and self.job.settings.ranks > 1:
+            yield replace(best, buckets=4.0)
+
+    def search(self) -> Trial:
+        """One axis after another, from the settings that the run would use untuned."""
+        options = self.job.settings.options
+        best = self.attempt(
+            Choice(
+                int(options.micro_batch_tokens or 0),
+                int(options.gradient_checkpointing),
+                self.job.settings.deepspeed.stage,
+            )
+        )
+        for axis in ("recomputed", "stage", "budget", "buckets") if not best.problem.startswith("failed") else ():
+            for choice in self._neighbours(best.choice, axis):
+                trial = self.attempt(choice)
+                if not trial.problem and trial.tokens_per_second > MARGIN * best.tokens_per_second:
+                    best = trial
+        return best
