@@ -35,7 +35,7 @@ def _chart(figures: dict[str, dict[str, np.ndarray]], path: Path) -> None:
 def write_results(
     folder: Path, work: Workload, measured: list[Measurement], tokens: int, ideal_seconds: float
 ) -> tuple[str, bool]:
-    """`ideal_seconds` is what the timed steps would take at the device's peak rate. Returns the table, and whether the losses agree."""
+    """The table, and whether the losses agree. `ideal_seconds` is what the steps would take at the peak rate."""
     groups = {each.name: [other for other in measured if other.name == each.name] for each in measured}
     figures = {}
     for name, runs in groups.items():

@@ -61,7 +61,8 @@ def _choose(columns: Mapping[str, str], named: set[str], found: str) -> Format:
         first, second = (shlex.quote(name) for name in [*columns.values(), "YOUR_PROMPT", "YOUR_ANSWER"][:2])
         raise UnclearColumns(
             f"no known format has the columns {found}. Say which is which, as in --columns prompt={first} "
-            f"completion={second} (or chosen=, rejected=, label=, messages=, text=), or pass --preprocessor FILE.py:FUNCTION"
+            f"completion={second} (or chosen=, rejected=, label=, messages=, text=), "
+            "or pass --preprocessor FILE.py:FUNCTION"
         )
     rivals = [(format, used) for tier, format, used in fitting if tier == fitting[0][0]]
     for format, used in rivals:

@@ -38,7 +38,7 @@ def files(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def config(tmp_path_factory):
-    """A shipped DeepSpeed config with changes. Nothing stays whole under ZeRO-3, however small, so no bug hides there."""
+    """A shipped DeepSpeed config with changes. No tensor stays whole under ZeRO-3, so no bug hides there."""
     folder = tmp_path_factory.mktemp("configs")
 
     def write(name="zero3", zero=None, **changes):
@@ -57,7 +57,7 @@ def config(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def base(llama, files, config):
-    """Flags that `plain.train` can follow. The larger epsilon keeps Adam from magnifying a gradient that is rounding."""
+    """Flags that `plain.train` can follow. The larger epsilon keeps Adam from magnifying rounding errors."""
     return {
         "model_name": llama,
         "dataset_name": files["single"],

@@ -21,7 +21,8 @@ def test_a_flag_beats_the_yaml_which_beats_the_json(tmp_path):
         json.dumps({"train_batch_size": 16, "optimizer": optimizer, "gradient_accumulation_steps": 4})
     )
     (tmp_path / "o.yaml").write_text(
-        "\ufeffmodel_name: m\r\nlearning_rate: 2e-1\r\nweight_decay: 0.25\r\nkernels: off\r\nno_shuffle: yes\r\nmodel_revision: 007\r\n"
+        "\ufeffmodel_name: m\r\nlearning_rate: 2e-1\r\nweight_decay: 0.25\r\nkernels: off\r\nno_shuffle: "
+        "yes\r\nmodel_revision: 007\r\n"
     )
     settings = parse(
         f"--config {tmp_path}/o.yaml --deepspeed --deepspeed_config {tmp_path}/ds.json --lr 0.1 --local_rank=0"

@@ -1,4 +1,4 @@
-"""How much memory a rank needs, by part. `plan` prints it, and it chooses the token budget and the recomputed layers."""
+"""How much memory a rank needs, by part. `plan` prints it, and the "auto" settings follow from it."""
 
 from dataclasses import dataclass
 

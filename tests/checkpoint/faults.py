@@ -100,5 +100,6 @@ if __name__ == "__main__":
         os.environ["ZEROTUNE_CACHE"] = scratch
         moments, runs = survive(Path(scratch), arguments.kills, arguments.seed)
     print(
-        f"{moments.total()} kills in {runs} runs, each of which ended bit for bit at the unbroken run's weights: {dict(moments)}"
+        f"{moments.total()} kills in {runs} runs, each of which ended bit for bit at the unbroken run's "
+        f"weights: {dict(moments)}"
     )

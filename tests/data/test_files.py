@@ -150,7 +150,9 @@ def test_a_json_array_reads_back_across_block_boundaries(rows, indent, copies):
 @given(some_rows, st.sampled_from(",;\t|"))
 def test_a_table_reads_back(rows, delimiter):
     text = io.StringIO()
-    csv.writer(text, delimiter=delimiter).writerows([("prompt", "completion"), *(row.values() for row in rows)])
+    csv.writer(text, delimiter=delimiter).writerows(
+        [("prompt", "completion"), *((row["prompt"], row["completion"]) for row in rows)]
+    )
     text.seek(0)
     assert [each.value for each in tables.read(text, COLUMNS, print)] == rows
 

@@ -59,7 +59,7 @@ CASES = [
         {"system": "s", "conversations": [HUMAN, {"from": "gpt", "value": "a"}]},
         [said("system", "s") + CHAT_PAIR[0]],
     ),
-    ("text", {"text": "the cat"}, ["the⟦ cat</s>⟧"]),
+    ("text", {"text": "a cat"}, ["a⟦ cat</s>⟧"]),
     ("pairs", {"prompt": "q\n", "chosen": "a", "rejected": "b"}, ["q\n⟦a</s>⟧", "q\n⟦b</s>⟧"]),
     (
         "alpaca_pairs",
@@ -145,12 +145,12 @@ def test_a_users_preprocessor_is_run_again_when_it_is_edited(shown, tmp_path):
 
 
 def test_a_packages_entry_point(shown, tmp_path, monkeypatch):
-    (tmp_path / "theirs.py").write_text("def fn(row):\n    return {'text': 'the ' + row['x']}\n")
+    (tmp_path / "theirs.py").write_text("def fn(row):\n    return {'text': 'a ' + row['x']}\n")
     (info := tmp_path / "theirs-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: theirs\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[zerotune.preprocessors]\nmine = theirs:fn\n")
     monkeypatch.syspath_prepend(tmp_path)
-    assert shown([{"x": "cat"}], preprocessor="mine") == ["the⟦ cat</s>⟧"]
+    assert shown([{"x": "cat"}], preprocessor="mine") == ["a⟦ cat</s>⟧"]
 
 
 def test_what_is_dropped_is_counted(load):

@@ -12,13 +12,16 @@ from zerotune.preprocess.shapes import to_sample
 PROMPTED = "{% if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}{% endif %}"
 TEMPLATES = {
     "chatml": tiny.CHATML,
-    "adds a system prompt": "{{ bos_token or '' }}{% if messages[0].role != 'system' %}<|im_start|>system\nyes one<|im_end|>{% endif %}"
-    + tiny.CHATML,
-    "has generation tags": "{% for m in messages %}<|im_start|>{{ m.role }}{{ '\\n' }}{% if m.role == 'assistant' %}{% generation %}"
+    "adds a system prompt": "{{ bos_token or '' }}{% if messages[0].role != 'system' "
+    "%}<|im_start|>system\nyes one<|im_end|>{% endif %}" + tiny.CHATML,
+    "has generation tags": "{% for m in messages %}<|im_start|>{{ m.role }}{{ '\\n' }}{% if m.role == "
+    "'assistant' %}{% generation %}"
     "{{ m.content }}<|im_end|>{% endgeneration %}{% else %}{{ m.content }}<|im_end|>{% endif %}{% endfor %}" + PROMPTED,
-    "moves text to the last question": "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.role == 'user' and loop.revindex <= 2 %}"
+    "moves text to the last question": "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.role == "
+    "'user' and loop.revindex <= 2 %}"
     "yes two {% endif %}{{ m.content | trim }}<|im_end|>{% endfor %}" + PROMPTED,
-    "has no generation prompt": "{% for m in messages %}{% if m.role == 'user' %}[I] {{ m.content }} [/I]\n{% else %}{{ m.content }}"
+    "has no generation prompt": "{% for m in messages %}{% if m.role == 'user' %}[I] {{ m.content }} "
+    "[/I]\n{% else %}{{ m.content }}"
     "<|im_end|>{% endif %}{% endfor %}",
 }
 STRIPS_REASONING = (

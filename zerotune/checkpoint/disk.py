@@ -76,7 +76,7 @@ def _exchange(first: Path, second: Path) -> bool:
 
 @contextlib.contextmanager
 def replacing_folder(path: Path) -> Iterator[Path]:
-    """At any moment `path` is the old folder or the new, whole. Where Linux cannot swap two, it is absent for an instant."""
+    """`path` is always the old folder or the new, whole. Where two cannot be swapped, it is briefly absent."""
     new, old = aside(path), path.with_name(f".{path.name}.old")
     try:
         with writing(path):

@@ -57,7 +57,8 @@ def _write_model(
     config.save_pretrained(target)
     model, tensors = skeleton(config, state["options"]["objective"] == "reward", trusted), _tensors(state, dtype)
     groups = list(_output_shards(tensors, limit))
-    files, total = {}, 0
+    files: dict[str, str] = {}
+    total = 0
     for number, names in enumerate(groups, 1):
         weights = {name.removeprefix(_MODEL): reader.whole(name, *tensors[name]) for name in names}
         # transformers fuses an MoE's experts as it loads them; other programs expect them as the hub has them.

@@ -66,7 +66,10 @@ def check_same_run(state: dict[str, Any], now: Identity, settings: Settings, whe
         raise UserError(
             "\n".join([f"{where} belongs to a different run:", *differences])
             + f"\nTo go on with the change, pass --resume_from {where}." * only_rates
-            + "\nTo start afresh, choose another --output_dir, or pass --override_checkpoints, which moves the old run aside."
+            + (
+                "\nTo start afresh, choose another --output_dir, or pass --override_checkpoints, "
+                "which moves the old run aside."
+            )
         )
 
 
@@ -138,7 +141,7 @@ def clear_the_way(settings: Settings, start: Checkpoint | None) -> None:
         options.load_lora_from,
         options.ref_model,
         options.reward_model,
-        start and str(start.path),
+        str(start.path) if start else None,
     )
     if is_own and start and (not options.resume_from or Path(options.resume_from).resolve() != start.path.resolve()):
         with disk.writing(output):

@@ -59,7 +59,10 @@ def _unquantized(state: dict[str, Any]) -> dict[str, Any]:
 def _set_quantized(optimizer: Any, flat: Tensor, plain: dict[str, Any]) -> None:
     from bitsandbytes.functional import quantize_blockwise
 
-    optimizer.init_state(optimizer.param_groups[0], flat, 0, 0)
+    group = optimizer.param_groups[0]
+    held, group["params"] = group["params"], [flat]  # bitsandbytes looks it up there, and ZeRO-3 keeps that list empty
+    optimizer.init_state(group, flat, 0, 0)
+    group["params"] = held
     state = optimizer.state[flat]
     for key, (scales, code) in _QUANTIZED.items() if "qmap1" in state else ():
         plain[key], quantization = quantize_blockwise(plain[key], code=state[code], blocksize=_BLOCK)

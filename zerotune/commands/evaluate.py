@@ -36,14 +36,14 @@ def _checkpoints(path: Path) -> list[Checkpoint]:
 
 def _for_a_model(name: str, recorded: dict[str, Any]) -> dict[str, Any]:
     """With a run's data and loss, and that run's starting model as the reference."""
-    values = {key: recorded[key] for key in _SHARED if key in recorded} | {"model_name": name}
+    values: dict[str, Any] = {key: recorded[key] for key in _SHARED if key in recorded} | {"model_name": name}
     if Options.model_construct(**values).has_reference and not values["ref_model"] and not recorded["random_init"]:
         values["ref_model"] = recorded["load_lora_from"] or recorded["model_name"]
     return values
 
 
 def main(words: Sequence[str]) -> None:
-    about = "Held-out metrics. A run is measured with its own options; training flags change them, or give a model its data."
+    about = "Held-out metrics. A run brings its own options; training flags change them, or give a model its data."
     parser = Parser("evaluate", about, "RUN_OR_MODEL... [flags]")
     parser.add_argument("targets", nargs="+", metavar="RUN_OR_MODEL", help="A run's folder, a checkpoint, or a model.")
     parser.add_argument(
@@ -85,7 +85,8 @@ def main(words: Sequence[str]) -> None:
     from zerotune.engine.ranks import join
     from zerotune.run.evaluation import Judges, Target, evaluate_target
 
-    ranks, rows = join(), {}
+    ranks = join()
+    rows: dict[str, dict[str, float]] = {}
     with ranks.explaining_failures():
         for name, settings, found in plans:
             rows |= evaluate_target(Target(name, settings, found), Judges(scorer, reward_model), ranks)

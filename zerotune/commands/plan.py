@@ -37,10 +37,13 @@ def _as_text(plan: dict[str, Any]) -> str:
         ["Time", " to ".join(map(_duration, plan["seconds"]))],
     ]
     ways = "".join(f"\n  {way}" for way in plan["would_fit"]) or " a lower --max_length, or a device with more memory."
+    verdict = "It fits." if plan["fits"] else f"It does not fit. What would fit, each on its own:{ways}"
     return (
-        f"\nEstimate for {plan['parameters']:,} parameters ({plan['trainable_parameters']:,} trainable) on {plan['ranks']} x {plan['device']}: "
-        f"{plan['precision']}, {plan['micro_batch_tokens']:,} tokens a micro-batch, {plan['gradient_checkpointing']} layers recomputed\n"
-        f"{console.table(rows)}\n\n{'It fits.' if plan['fits'] else 'It does not fit. What would fit, each on its own:' + ways}\n"
+        f"\nEstimate for {plan['parameters']:,} parameters ({plan['trainable_parameters']:,} trainable) "
+        f"on {plan['ranks']} x {plan['device']}: "
+        f"{plan['precision']}, {plan['micro_batch_tokens']:,} tokens a micro-batch, "
+        f"{plan['gradient_checkpointing']} layers recomputed\n"
+        f"{console.table(rows)}\n\n{verdict}\n"
         "Assumptions:" + "".join(f"\n  {each}" for each in plan["assumptions"])
     )
 

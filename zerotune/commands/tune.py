@@ -10,7 +10,7 @@ from zerotune.options.flags import Parser, given_values
 
 
 def main(words: Sequence[str]) -> None:
-    about = "Find the fastest settings by short benchmark runs on this machine. Takes the training flags; --bench_steps defaults to 4."
+    about = "Find the fastest settings by short runs here. Takes the training flags; --bench_steps defaults to 4."
     parsed, settings = read_options(add_ranks(Parser("tune", about)), words)
     options = settings.options
     window = {
@@ -42,8 +42,10 @@ def main(words: Sequence[str]) -> None:
         rows.append([str(trial.choice), *figures, trial.problem or "chosen" * (trial is best)])
     file = tuner.write(best.choice, settings.output / "tuned")
     console.say(
-        f"\n{console.table(rows)}\n\nA change is taken if it is over {MARGIN - 1:.0%} faster. To train with the chosen settings:"
+        f"\n{console.table(rows)}\n\nA change is taken if it is over {MARGIN - 1:.0%} faster. "
+        "To train with the chosen settings:"
     )
     console.say(
-        f"  deepspeed --num_{'gpus' if job.device.is_gpu else 'accelerators'} {parsed.ranks} --module zerotune --config {shlex.quote(str(file))}"
+        f"  deepspeed --num_{'gpus' if job.device.is_gpu else 'accelerators'} {parsed.ranks} --module "
+        f"zerotune --config {shlex.quote(str(file))}"
     )

@@ -153,7 +153,7 @@ class ChatTemplate:
             remarks.add("prompt_stripped")
         calls = any(turns[index].get("tool_calls") for index in learn)
         spans = None if calls else self._find_all(turns, tools, learn, text)
-        found = spans or [self._find_one(turns, tools, index, text) for index in learn]
+        found: Sequence[tuple[int, int] | None] = spans or [self._find_one(turns, tools, each, text) for each in learn]
         for index, span in zip(learn, found, strict=True):
             wanted = (turns[index].get(key) for key in ("content", "reasoning_content", "thinking"))
             if span is None or any(str(part).strip() not in text[span[0] : span[1]] for part in wanted if part):

@@ -146,7 +146,8 @@ class Corpus:
         if summary["held_out_in_train"] or summary["held_out_prompts_in_train"]:
             console.notice(
                 f"overlap: {summary['held_out_in_train']:,} held-out examples are also in the training data, and "
-                f"{summary['held_out_prompts_in_train']:,} share a prompt with it, which flatters the held-out loss (see --eval_dataset)"
+                f"{summary['held_out_prompts_in_train']:,} share a prompt with it, "
+                "which flatters the held-out loss (see --eval_dataset)"
             )
 
 

@@ -74,7 +74,7 @@ class Encoder:
         return self.tokenizer(text, add_special_tokens=False)["input_ids"]
 
     def _answer_alone(self, prompt: list[int], joint: list[int], answer: str) -> list[int]:
-        """For a seam where the tokens merge. SentencePiece would put a space before the answer, but not after an anchor."""
+        """For a seam where tokens merge. SentencePiece puts a space before a bare answer, but not after an anchor."""
         wanted = self._spelled(joint)
         for anchor in ("", "\n", "§", self.tokenizer.eos_token):
             lead, ids = self._bare(anchor), self._bare(anchor + answer)

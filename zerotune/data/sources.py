@@ -109,7 +109,8 @@ class FilePart:
                 yield from json_files.read(file) if _suffix(self.path) in _JSON else tables.read(file, known, remark)
         except UnicodeError as error:
             raise UserError(
-                f"{self.path} is not {encoding} text ({getattr(error, 'reason', error)}). Save it as UTF-8, or name its "
+                f"{self.path} is not {encoding} text ({getattr(error, 'reason', error)}). "
+                "Save it as UTF-8, or name its "
                 "encoding: --encoding cp1252 for Excel's CSV, --encoding utf-16 for its Unicode text."
             ) from None
         except json_files.BrokenFile as error:
@@ -181,7 +182,8 @@ def open_source(source: Source, held_out: bool = False) -> tuple[list[Part], lis
     wanted = source.split or (tests[0] if held_out and tests else next(iter(splits)) if len(splits) == 1 else "train")
     if wanted not in splits:
         raise UserError(
-            f"{source.location} has no split {wanted}, only {', '.join(splits)}. Choose with {source.location}::split=NAME."
+            f"{source.location} has no split {wanted}, only {', '.join(splits)}. "
+            f"Choose with {source.location}::split=NAME."
         )
     siblings = (
         [wanted.replace("train", name) for name in _HELD_OUT] if "train" in wanted else []

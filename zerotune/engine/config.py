@@ -17,7 +17,7 @@ def derived_sizes(shape: Shape, on_gpu: bool) -> dict[str, int]:
     return {
         "reduce_bucket_size": min(bucket, shape.trainable + 1024),
         "allgather_bucket_size": bucket,
-        # The optimizer steps through a rank's weights in groups of this size, and copies one group's gradient at a time.
+        # The optimizer steps a rank's weights in groups of this size, copying one group's gradient at a time.
         "sub_group_size": 1 << 28 if on_gpu else 1 << 22,
         "stage3_prefetch_bucket_size": 2 * layer,
         # Norms, biases and adapters stay whole: gathering them costs more than holding them.

@@ -73,7 +73,7 @@ class Runner:
         return scores
 
     def each_call_a_pass(self, model: torch.nn.Module) -> contextlib.AbstractContextManager[Any]:
-        """For calls that go around the engine. ZeRO-3 prefetches by a trace of one pass, and must know where each begins."""
+        """For calls that go around the engine. ZeRO-3 prefetches by a pass's trace, and must know when one begins."""
         if self.engine is self.scorer or self.engine.zero_optimization_stage() < 3:
             return contextlib.nullcontext()
         coordinator = getattr(self.engine.optimizer, "parameter_offload", self.engine.optimizer).get_param_coordinator()

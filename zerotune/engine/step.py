@@ -43,7 +43,7 @@ def dealt_ahead(steps: Iterator[Step], corpus: Corpus, runner: Runner) -> Iterat
 
 def _shares(terms: Terms) -> dict[str, torch.Tensor]:
     """Each term's part of its mean over the step, and with `loss` their weighted sum."""
-    shares = {name: term.total / term.count for name, term in terms.items() if term.count}
+    shares = {name: term.total / term.over for name, term in terms.items() if term.over}
     loss = sum(terms[name].weight * share for name, share in shares.items() if terms[name].weight)
     return shares | {"loss": torch.as_tensor(loss)}
 
@@ -92,7 +92,7 @@ def train_step(runner: Runner, objective: Objective, dealt: Dealt, rate: float, 
     for micro in micro_batches:
         with phase("forward"):
             scores = runner.forward(micro)
-            # Every output takes part on every rank, a filler's too, or the ranks' backward passes would differ and hang.
+            # Every output takes part, a filler's too, or the ranks' backward passes would differ and hang.
             loss = sum(output.sum() * 0.0 for output in scores.outputs.values())
             if micro.indices:
                 terms = loss_of(scores)

@@ -64,6 +64,8 @@ class StepTimer(Hook):
         disk.write_json(self.path, result)
         console.say(f"Average iteration time = {seconds.mean():.6f}")
         console.say(
-            f"{result['tokens_per_second']:,.0f} tokens/s, MFU {result['mfu']:.1%} of the {result['peak_tflops_source']} rate, "
-            f"padding {result['padding_fraction']:.2%}, peak memory {console.size(reports[-1].peak_memory)}. Wrote {self.path}"
+            f"{result['tokens_per_second']:,.0f} tokens/s, "
+            f"MFU {result['mfu']:.1%} of the {result['peak_tflops_source']} rate, "
+            f"padding {result['padding_fraction']:.2%}, "
+            f"peak memory {console.size(reports[-1].peak_memory)}. Wrote {self.path}"
         )

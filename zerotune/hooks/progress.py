@@ -35,7 +35,8 @@ class Progress(Hook):
         ]
         if report.grad_norm is None and not self.told_of_skips:
             console.notice(
-                f"fp16 overflowed in step {report.step}, which changed no weight; such steps have a null grad_norm in metrics.jsonl"
+                f"fp16 overflowed in step {report.step}, which changed no weight; "
+                "such steps have a null grad_norm in metrics.jsonl"
             )
             self.told_of_skips = True
         if self.bar is not None:

@@ -108,7 +108,7 @@ def _load(model: Any, options: Options, new_tokens: list[int]) -> Any:
 
 
 def add_adapter(model: Any, options: Options, new_tokens: list[int]) -> Any:
-    """Returns the adapter's config. Call it outside `zero.Init`: DeepSpeed shards the new weights when the engine is made."""
+    """Returns the adapter's config. Call it outside `zero.Init`: the engine shards the new weights later."""
     from peft import get_peft_model
 
     ends = [model.get_input_embeddings(), getattr(model, "score", None) or model.get_output_embeddings()]

@@ -31,7 +31,7 @@ def save_description(folder: Path, model: Any, adapter: Any, tokenizer: Any, sto
 def stop_ids(model: Any, tokenizer: Any, stop_token: str | None) -> list[int]:
     """The model's own, and the tokens that training teaches it to end with."""
     own = model.generation_config.eos_token_id
-    taught = [tokenizer.eos_token_id, stop_token and tokenizer.convert_tokens_to_ids(stop_token)]
+    taught = [tokenizer.eos_token_id, tokenizer.convert_tokens_to_ids(stop_token) if stop_token else None]
     return list(
         dict.fromkeys(each for each in [*(own if isinstance(own, list) else [own]), *taught] if each is not None)
     )

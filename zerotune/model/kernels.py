@@ -153,7 +153,8 @@ def fuse(model: nn.Module, device: torch.device, dtype: torch.dtype) -> list[str
             changes.append((home, "apply_rotary_pos_emb", functools.partial(_rotary, own)))
     except Exception as error:
         console.notice(
-            f"fused kernels do not compile here, so the model's own, slower ones run (--kernels off): {first_line(error)}"
+            "fused kernels do not compile here, so the model's own, slower ones run (--kernels off): "
+            f"{first_line(error)}"
         )
         return []
     for owner, name, replacement in changes:

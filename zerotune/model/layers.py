@@ -57,7 +57,7 @@ def _plain_linear(module: nn.Linear, hidden: torch.Tensor) -> torch.Tensor:
 def recompute_first(model: nn.Module, count: int) -> None:
     """The first layers' activations would be held longest, so theirs are the ones to recompute."""
     for layer in decoder_layers(model)[:count]:
-        layer.forward = functools.partial(_recomputed, layer.forward)  # type: ignore[method-assign]
+        layer.forward = functools.partial(_recomputed, layer.forward)
         for module in layer.modules():
             if type(module) is nn.Linear:
                 module.forward = functools.partial(_plain_linear, module)  # type: ignore[method-assign]

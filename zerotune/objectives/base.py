@@ -18,8 +18,8 @@ class Term(NamedTuple):
     """One micro-batch's part of a mean over the whole step. The engine alone divides."""
 
     total: Tensor
-    count: int
-    """Of tokens or examples, in the whole step, over all ranks."""
+    over: int
+    """How many tokens or examples it is a mean over, in the whole step, over all ranks."""
     weight: float = 0.0
     """Its share of the loss. A term of weight 0 is only reported."""
 
@@ -31,7 +31,7 @@ class Scores:
     examples: Sequence[Example]
     batch: Batch
     outputs: dict[str, Tensor]
-    """Those that the objective asked for: `total` [], `logps`, `values` and `reference` [targets], `rewards` [sequences]."""
+    """As asked for: `total` [], `logps`, `values` and `reference` [targets], `rewards` [sequences]."""
 
     def __getitem__(self, name: str) -> Tensor:
         return self.outputs[name]

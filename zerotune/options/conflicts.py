@@ -65,7 +65,10 @@ def find(options: Options) -> Iterator[str]:
     if options.warmup >= 1 and options.warmup % 1:
         yield f"--warmup {options.warmup} is neither a share below 1 nor a whole number of steps."
     if options.max_prompt_length and options.max_prompt_length >= options.max_length:
-        yield f"--max_prompt_length {options.max_prompt_length} leaves no room for an answer in --max_length {options.max_length}."
+        yield (
+            f"--max_prompt_length {options.max_prompt_length} leaves no room for an answer in --max_length "
+            f"{options.max_length}."
+        )
     if options.learning_rate is not None and options.min_lr > options.learning_rate:
         yield f"--min_lr {options.min_lr} is above --learning_rate {options.learning_rate}."
     if options.loss not in LOSSES and not plugins.names_a_file(options.loss):

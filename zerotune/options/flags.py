@@ -85,7 +85,8 @@ def read_yaml(file: str) -> dict[str, Any]:
         raise UserError(f"--config: {file} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(values, dict):
         raise UserError(f"--config: {file} must hold lines of 'name: value'.")
-    keys = [key.value for key, _ in yaml.compose(content, yaml.BaseLoader).value] if values else []
+    document = yaml.compose(content, yaml.BaseLoader)
+    keys = [key.value for key, _ in document.value] if document and values else []
     problems = [f"{file}: the key {key} stands twice. Keep one." for key in values if keys.count(key) > 1]
     unknown = (key for key in values if key not in Options.model_fields)
     problems += [f"{file}: unknown key {key}.{suggestion(key, Options.model_fields)}" for key in unknown]

@@ -9,7 +9,7 @@ _OPENING = """# Options
 
 Each option is a flag, a key in a `--config FILE.yaml`, and a keyword of `zerotune.train`. A flag beats the YAML, which
 beats the [DeepSpeed JSON](deepspeed.md), which beats a default. A switch is turned off again with `false`, as in
-`--no_shuffle false`. `--lr` is short for `--learning_rate`. `--local_rank` and `--deepspeed` are accepted for launchers.
+`--no_shuffle false`. `--lr` is short for `--learning_rate`. Launchers' `--local_rank` and `--deepspeed` pass.
 """
 
 

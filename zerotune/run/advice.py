@@ -69,7 +69,8 @@ def before_loading(job: Job) -> None:
         cap := json.example_cap(options.batch_size, job.settings.ranks)
     ) and cap * job.settings.ranks < options.batch_size:
         console.notice(
-            f'{json.file} caps a micro-batch at {cap} examples; its batch keys as "auto" would let the token budget decide'
+            f"{json.file} caps a micro-batch at {cap} examples; "
+            'its batch keys as "auto" would let the token budget decide'
         )
     if options.load_in_4bit:
         whole = memory.weight_bytes(job.blueprint.shape, job.settings)
@@ -78,7 +79,8 @@ def before_loading(job: Job) -> None:
         )
     if (peak := job.footprint().peak) > job.device.memory:
         console.notice(
-            f"this run needs about {console.size(peak)} a rank, of {console.size(job.device.memory)}. What would fit: {_ways_out(job)}"
+            f"this run needs about {console.size(peak)} a rank, of {console.size(job.device.memory)}. "
+            f"What would fit: {_ways_out(job)}"
         )
 
 
@@ -89,12 +91,14 @@ def trainable(runner: Runner) -> int:
 def announce(job: Job, runner: Runner) -> None:
     options, shape, ranks = job.settings.options, job.blueprint.shape, runner.ranks.count
     console.say(
-        f"Model: {options.model_name}: {shape.parameters:,} parameters, {trainable(runner):,} trainable; {runner.scorer.path}"
+        f"Model: {options.model_name}: {shape.parameters:,} parameters, {trainable(runner):,} trainable; "
+        f"{runner.scorer.path}"
     )
     console.say(
         f"Run: {job.schedule.total:,} steps of {options.batch_size} on {ranks} x {job.device.name}, "
         f"ZeRO-{runner.engine.zero_optimization_stage()}, {options.precision}; rate {options.learning_rate:g}; "
-        f"{options.micro_batch_tokens:,} tokens a micro-batch; {options.gradient_checkpointing} of {shape.layers} layers recomputed"
+        f"{options.micro_batch_tokens:,} tokens a micro-batch; "
+        f"{options.gradient_checkpointing} of {shape.layers} layers recomputed"
     )
 
 

@@ -83,6 +83,7 @@ def as_the_reward_model_reads(job: Job, blueprint: Blueprint) -> tuple[Callable[
     keys = np.array([their_key.get(row, -1) for row in rows[0]])
     for key in np.intersect1d(np.flatnonzero(keys < 0), np.concatenate([job.corpus.train, job.corpus.held_out]))[:1]:
         raise UserError(
-            f"--reward_model cannot score {job.corpus.pool[key].origin}: it is too long for it, or empty in its template."
+            f"--reward_model cannot score {job.corpus.pool[key].origin}: it is too long for it, "
+            "or empty in its template."
         )
     return (lambda example: theirs.pool[keys[example.key]]), theirs.longest

@@ -91,9 +91,11 @@ def estimate(job: Job, matrix_rate: float, ranks_per_node: int) -> dict[str, Any
         "communication_bytes_per_step": int(traffic),
         "seconds": [each * schedule.total for each in step_seconds],
         "assumptions": [
-            f"{slow:.0%} to {fast:.0%} of {matrix_rate / 1e12:,.3g} TFLOP/s a rank, {'the rated peak' if job.device.flops else 'as just measured'}",
+            f"{slow:.0%} to {fast:.0%} of {matrix_rate / 1e12:,.3g} TFLOP/s a rank, "
+            f"{'the rated peak' if job.device.flops else 'as just measured'}",
             *[
-                f"{narrow / 1e9:g} to {wide / 1e9:g} GB/s a rank {link}, overlapping fully at best and not at all at worst"
+                f"{narrow / 1e9:g} to {wide / 1e9:g} GB/s a rank {link}, "
+                "overlapping fully at best and not at all at worst"
             ]
             * (ranks > 1),
             "loading, offloading, evaluating, sampling and saving are not counted in the time",

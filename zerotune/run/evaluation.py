@@ -44,7 +44,8 @@ def _scored_by_function(scorer: Callable[[str, str], float], questions: list[Que
         ) / len(answers)
     except Exception as error:
         raise UserError(
-            f"--scorer takes (prompt, response) and returns a number. It gave {type(error).__name__}: {first_line(error)}"
+            f"--scorer takes (prompt, response) and returns a number. It gave {type(error).__name__}: "
+            f"{first_line(error)}"
         ) from None
 
 
