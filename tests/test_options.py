@@ -60,7 +60,7 @@ def test_all_mistakes_are_reported_together():
         ({"zero_optimization": {"offload_optimizer": {"super_offload": True}}}, "super_offload"),
         ({"tensor_parallel": {"autotp_size": 2}}, "tensor_parallel.autotp_size"),
         ({"compile": {"deepcompile": True}}, "compile.deepcompile"),
-        ({"expert_parallel": {"enabled": True}}, "expert_parallel.enabled"),
+        ({"expert_parallel": {"expert_tensor_parallel_size": 2}}, "expert_tensor_parallel_size"),
         ({"steps_per_print": "auto"}, "steps_per_print"),
         ({"zero_optimisation": {"stage": 3}}, "Did you mean zero_optimization"),
     ],

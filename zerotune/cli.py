@@ -45,7 +45,8 @@ def run(words: Sequence[str]) -> None:
 def _leave(error: ZerotuneError) -> NoReturn:
     """A launcher ends every rank as soon as one exits, so the rank that prints must be the first to go."""
     is_first = console.is_first_rank() if error.on_all_ranks else os.environ.get("LOCAL_RANK", "0") == "0"
-    started = "deepspeed" in sys.modules
+    distributed = sys.modules.get("torch.distributed")
+    started = distributed is not None and distributed.is_initialized()
     if is_first or (started and not error.on_all_ranks):
         print(
             console.printable(str(error) if isinstance(error, Stopped) else f"error: {error}"),

@@ -76,13 +76,7 @@ class Saver:
             raise ZerotuneError(
                 f"the first rank cannot see {missing[0]}: --output_dir must be on storage that all nodes share."
             )
-        tensors = {
-            name: {
-                "shape": list(getattr(each, "ds_shape", each.shape)),
-                "dtype": str(each.dtype).removeprefix("torch."),
-            }
-            for name, each in zero_state.exported_tensors(self.runner, not self.options.adapted).items()
-        }
+        tensors = zero_state.describe_tensors(self.runner, with_frozen=not self.options.adapted)
         state = {
             "id": uuid.uuid4().hex,
             "step": step.number,

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zerotune.checkpoint import experts
 from zerotune.checkpoint.shards import Buffer, Fragment, Reader
 from zerotune.engine.runner import Runner
 from zerotune.engine.weights import local_part
@@ -27,7 +28,8 @@ def _masters(runner: Runner) -> Iterator[tuple[Tensor, list[Fragment]]]:
             fragments, offset = [], 0
             for parameter in parameters:
                 values, start = local_part(parameter, runner.ranks)
-                fragments.append(Fragment(names[id(parameter)], start, len(values), offset))
+                whole = Fragment(names[id(parameter)], start, len(values), offset)
+                fragments += experts.own_fragments(runner.scorer, whole, list(parameter.ds_shape))
                 offset += parameter.partition_numel()
             yield flat, fragments
         return
@@ -84,14 +86,22 @@ def capture(runner: Runner, with_frozen: bool) -> tuple[list[Buffer], dict[str, 
         description["loss_scaler"] = {
             key: getattr(zero.loss_scaler, key) for key in _LOSS_SCALER if hasattr(zero.loss_scaler, key)
         }
-    for name, tensor in exported_tensors(runner, with_frozen).items():
+    for name, tensor in _stored_tensors(runner, with_frozen).items():
         if not tensor.requires_grad:
             values, start = local_part(tensor, runner.ranks)
             buffers.append(Buffer([Fragment(name, start, len(values), 0)], {"weight": values.to("cpu", copy=True)}))
     return buffers, description
 
 
-def exported_tensors(runner: Runner, with_frozen: bool) -> dict[str, Tensor]:
+def describe_tensors(runner: Runner, with_frozen: bool) -> dict[str, dict[str, Any]]:
+    described = {}
+    for name, tensor in _stored_tensors(runner, with_frozen).items():
+        own_name, shape = experts.own_form(runner.scorer, name, list(getattr(tensor, "ds_shape", tensor.shape)))
+        described[own_name] = {"shape": shape, "dtype": str(tensor.dtype).removeprefix("torch.")}
+    return described
+
+
+def _stored_tensors(runner: Runner, with_frozen: bool) -> dict[str, Tensor]:
     """What a checkpoint holds, by name: all that trains, and unless that is an adapter, the rest of the model too."""
     parameters = {name: each for name, each in runner.scorer.named_parameters() if with_frozen or each.requires_grad}
     persistent = runner.scorer.state_dict(keep_vars=True)

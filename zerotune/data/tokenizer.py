@@ -50,12 +50,13 @@ def load_tokenizer(options: Options) -> Any:
 
     flag, name = _home(options)
     revision = options.model_revision if name == options.model_name else None
+    no_files = UserError(f"{flag} {name} has no tokenizer files. Name a tokenizer with --tokenizer_name.")
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=options.trust_remote_code)
     except Exception as error:
-        raise not_loadable(flag, name, error) from None
-    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # transformers makes an empty one from a config alone
-        raise UserError(f"{flag} {name} has no tokenizer files. Name a tokenizer with --tokenizer_name.")
+        raise (no_files if "backend tokenizer" in str(error) else not_loadable(flag, name, error)) from None
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # from a config alone, some families make an empty one
+        raise no_files
     if tokenizer.eos_token_id is None:
         raise UserError(f"the tokenizer of {name} has no EOS token, so an answer could not end. Use --tokenizer_name.")
     if added := [*options.special_tokens, *(CONTROL_TOKENS.values() if options.objective == "csft" else ())]:

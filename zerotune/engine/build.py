@@ -18,6 +18,7 @@ from zerotune.model.load import DTYPES, config_digest, load_model
 from zerotune.model.scorer import Output, Scorer
 from zerotune.model.shape import Shape
 from zerotune.options import Settings
+from zerotune.options.deepspeed_json import lookup
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,10 @@ def build(blueprint: Blueprint, ranks: Ranks, output: Output, trains: bool) -> B
     else:
         scorer.requires_grad_(False)
         config["zero_optimization"].pop("offload_optimizer", None)
-    if stage == 3 and path.leaf_layers:
+        config.pop("expert_parallel", None)
+    scale = adapter and (adapter.lora_alpha, adapter.use_rslora)
+    fingerprint = weights.fingerprint(model, ranks) + config_digest(blueprint.config, scale)
+    if stage == 3 and path.leaf_layers and not lookup(config, "expert_parallel.enabled"):  # a leaf has one sharding
         layers.make_leaves(model)
 
     engine: Any = scorer
@@ -74,8 +78,7 @@ def build(blueprint: Blueprint, ranks: Ranks, output: Output, trains: bool) -> B
     assert options.micro_batch_tokens is not None
     cap = settings.deepspeed.example_cap(options.batch_size, ranks.count)
     runner = Runner(engine, scorer, blueprint.shape, ranks, options.micro_batch_tokens, cap)
-    scale = adapter and (adapter.lora_alpha, adapter.use_rslora)
-    return Built(runner, adapter, f"{weights.fingerprint(model, ranks)}{config_digest(blueprint.config, scale)}")
+    return Built(runner, adapter, fingerprint)
 
 
 def release(built: Built) -> None:

@@ -1,13 +1,14 @@
 """The config that DeepSpeed is given: the user's JSON, with every "auto" resolved and what exactness needs."""
 
 import copy
+from typing import Any
 
 from pydantic import ValidationError
 
 from zerotune.errors import UserError, first_line
 from zerotune.model.shape import Shape
 from zerotune.options import Settings
-from zerotune.options.deepspeed_json import Json
+from zerotune.options.deepspeed_json import Json, lookup
 
 
 def derived_sizes(shape: Shape, on_gpu: bool) -> dict[str, int]:
@@ -51,6 +52,27 @@ def deepspeed_config(settings: Settings, shape: Shape, on_gpu: bool) -> Json:
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
     }
+
+
+def check_expert_parallel(settings: Settings, model_config: Any) -> None:
+    """Checkpoints know where DeepSpeed puts the experts of these families, under ZeRO-3, when all weights train."""
+    options, json = settings.options, settings.deepspeed
+    if not lookup(json.rest, "expert_parallel.enabled"):
+        return
+    size = lookup(json.rest, "expert_parallel.autoep_size") or 1
+    experts = getattr(model_config, "num_local_experts", None) or getattr(model_config, "num_experts", 0)
+    needs = {
+        "a mixtral or qwen3_moe model": model_config.model_type in ("mixtral", "qwen3_moe"),
+        "ZeRO stage 3": json.stage == 3,
+        "full training, with no LoRA or --trainable": not (options.adapted or options.trainable),
+        f"an autoep_size that divides the {settings.ranks} ranks and the {experts} experts": (
+            isinstance(size, int) and size > 0 and settings.ranks % size == 0 == experts % size
+        ),
+    }
+    if unmet := [need for need, met in needs.items() if not met]:
+        raise UserError(
+            f"{json.file}: expert_parallel needs {', and '.join(unmet)}. Without it, ZeRO shards the experts."
+        )
 
 
 def check(config: Json, file: str) -> None:

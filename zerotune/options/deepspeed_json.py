@@ -37,7 +37,7 @@ _MAY_BE_AUTO = (
     "data_types.keep_in_fp32_modules",
 )
 _OWN_STEP = "it takes over gradient accumulation, and a step here is exactly --batch_size examples"
-_SPLITS_MODEL = "only data parallelism is supported"
+_SPLITS_MODEL = "only data and expert parallelism are supported"
 _NVME = "checkpoints are read from memory, so offload to cpu"
 _REFUSED: dict[str, tuple[Any, str]] = {  # key -> (whether a value is refused, why)
     "pipeline": (lambda value: bool(value), _SPLITS_MODEL),
@@ -45,7 +45,9 @@ _REFUSED: dict[str, tuple[Any, str]] = {  # key -> (whether a value is refused, 
     "tensor_parallel.tp_size": (lambda value: value != 1, _SPLITS_MODEL),
     "tensor_parallel.tp.tp_size": (lambda value: value != 1, _SPLITS_MODEL),
     "sequence_parallel_size": (lambda value: value != 1, _SPLITS_MODEL),
-    "expert_parallel.enabled": (bool, "experts are sharded by ZeRO like every other weight"),
+    "expert_parallel.expert_tensor_parallel_size": (lambda value: value != 1, _SPLITS_MODEL),
+    "expert_parallel.deferred_dw_flush_period": (lambda value: value not in (0, 1), _OWN_STEP),
+    "expert_parallel.load_balance_coeff": (lambda value: True, "--router_loss_weight balances the experts"),
     "compile.deepcompile": (bool, _OWN_STEP),
     "autotuning.enabled": (bool, "`zerotune tune` does that job"),
     "elasticity.enabled": (bool, "a run resumes on any number of ranks without it"),

@@ -69,6 +69,7 @@ def prepare(settings: Settings, device: Device) -> Job:
     tokenizer = load_tokenizer(options)
     corpus = load_corpus(options, tokenizer)
     asked = settings.for_objective(corpus.objective)
+    configs.check_expert_parallel(asked, config)
     check_positions(config, corpus.longest, str(options.model_name))
     shape, schedule = Shape.of(config, asked.options), Schedule(corpus.train, options)
     load = _load(corpus, schedule)
