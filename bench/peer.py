@@ -6,6 +6,7 @@ Both get zerotune's tokens, in zerotune's order, and its DeepSpeed settings and 
 import argparse
 import json
 import os
+import shutil
 import time
 from pathlib import Path
 from typing import Any
@@ -55,6 +56,15 @@ def lora(work: Workload) -> Any:
         if work.lora_r
         else None
     )
+
+
+def on_disk(rows: list[dict[str, Any]], folder: Path) -> Any:
+    """TRL's ranks share the reference log-probs through a file beside the data. No run may find the last one's."""
+    if dist.get_rank() == 0:
+        shutil.rmtree(folder, ignore_errors=True)
+        datasets.Dataset.from_list(rows).save_to_disk(folder)
+    dist.barrier()
+    return datasets.load_from_disk(folder)
 
 
 def dpo_trainer(clock: Clock, timed: dict[str, float]) -> Any:
@@ -121,7 +131,7 @@ def run_trl(work: Workload, config: dict[str, Any], variant: argparse.Namespace,
     trainer = kind(
         load_model(work, variant.attention),
         args=args,
-        train_dataset=datasets.Dataset.from_list(rows),
+        train_dataset=on_disk(rows, variant.output.parent / "trl-data"),
         processing_class=AutoTokenizer.from_pretrained(work.model),
         peft_config=lora(work),
         callbacks=[clock],

@@ -65,6 +65,8 @@ def _choose(columns: Mapping[str, str], named: set[str], found: str) -> Format:
             "or pass --preprocessor FILE.py:FUNCTION"
         )
     rivals = [(format, used) for tier, format, used in fitting if tier == fitting[0][0]]
+    # A format that has two columns for one field explains them no better than one that has a field for each.
+    rivals = [each for each in rivals if all(len(found) < 2 for found in _matches(each[0], columns).values())] or rivals
     for format, used in rivals:
         if all(used >= others for _, others in rivals):
             return format

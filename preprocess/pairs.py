@@ -29,7 +29,9 @@ def _split_conversations(chosen: list[Message], rejected: list[Message], row: Ro
         cut += 1
     if cut == 0:
         raise BadRow("fields 'chosen' and 'rejected' are conversations that do not begin with the same turn")
-    return {"prompt": with_system(chosen[:cut], row), "chosen": chosen[cut:], "rejected": rejected[cut:]}
+    given = text_or_messages(row.get("prompt") or "", "prompt")
+    earlier = [turn for turn in given if turn not in chosen[:cut]] if isinstance(given, list) else []
+    return {"prompt": with_system(earlier + chosen[:cut], row), "chosen": chosen[cut:], "rejected": rejected[cut:]}
 
 
 def _conversation(row: Row) -> list[Message]:
@@ -50,7 +52,16 @@ def convert(row: Row) -> Row:
     if isinstance(chosen, str) and isinstance(rejected, str):
         repeated = _HH_ANSWER in os.path.commonprefix([chosen, rejected]) and chosen.lstrip().startswith("Human:")
         if repeated or "prompt" not in row:
-            return pair | _split_transcripts(chosen, rejected)
+            pair |= _split_transcripts(chosen, rejected)
+            return pair | {"prompt": completion.prompt(row | {"prompt": pair["prompt"]})}
+        asked = row["prompt"]  # two answers may begin with its one or two words by chance, but not with more
+        if (
+            isinstance(asked, str)
+            and len(asked.split()) > 2
+            and chosen.startswith(asked)
+            and rejected.startswith(asked)
+        ):
+            pair |= {"chosen": chosen[len(asked) :], "rejected": rejected[len(asked) :]}
     return pair | {"prompt": completion.prompt(row)}
 
 

@@ -35,7 +35,7 @@ def _tool_calls(calls: Any, name: str) -> list[Row]:
         function = call.get("function", call) if isinstance(call, dict) else None
         if not isinstance(function, dict) or "name" not in function:
             raise BadRow(f"field '{name}' holds a tool call with no name")
-        arguments = from_json(function.get("arguments"), f"{name}.arguments") or {}
+        arguments = from_json(function.get("arguments", function.get("parameters")), f"{name}.arguments") or {}
         identity = {"id": call["id"]} if call.get("id") else {}
         found.append({**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}})
     return found
@@ -44,7 +44,7 @@ def _tool_calls(calls: Any, name: str) -> list[Row]:
 def message(turn: Any, name: str) -> Message:
     if not is_message(turn):
         raise BadRow(f"field '{name}' is {kind(turn)}, not a message with a role and content")
-    turn = {key: value for key, value in turn.items() if value is not None}  # Arrow fills absent keys with null
+    turn = {key: value for key, value in turn.items() if value is not None}
     speaker = turn.pop("role", None) or turn.pop("from", None)
     content = turn.pop("content", None) if "content" in turn else turn.pop("value", None)
     role = _ROLE_OF.get(str(speaker).strip().lower())

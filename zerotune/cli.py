@@ -4,6 +4,7 @@ import importlib
 import os
 import sys
 import time
+import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -20,7 +21,7 @@ COMMANDS = {
     "export": "Turn a checkpoint into a Hugging Face folder.",
     "report": "Draw one or more runs as a web page.",
 }
-_WAIT_FOR_FIRST_RANK = 8.0
+_WAIT_FOR_FIRST_RANK = 5.0
 
 
 def run(words: Sequence[str]) -> None:
@@ -42,23 +43,30 @@ def run(words: Sequence[str]) -> None:
     importlib.import_module(f"zerotune.commands.{command}").main(words)
 
 
+def _has_joined_others() -> bool:
+    distributed = sys.modules.get("torch.distributed")
+    return distributed is not None and distributed.is_initialized() and distributed.get_world_size() > 1
+
+
+def _exit(status: int) -> NoReturn:
+    if _has_joined_others():
+        sys.stdout.flush()
+        os._exit(status)  # tearing down a process group waits for ranks that may be gone
+    sys.exit(status)
+
+
 def _leave(error: ZerotuneError) -> NoReturn:
     """A launcher ends every rank as soon as one exits, so the rank that prints must be the first to go."""
-    is_first = console.is_first_rank() if error.on_all_ranks else os.environ.get("LOCAL_RANK", "0") == "0"
-    distributed = sys.modules.get("torch.distributed")
-    started = distributed is not None and distributed.is_initialized()
-    if is_first or (started and not error.on_all_ranks):
-        print(
-            console.printable(str(error) if isinstance(error, Stopped) else f"error: {error}"),
-            file=sys.stderr,
-            flush=True,
-        )
-    else:  # before the ranks meet, they all read the same options and find the same fault
-        time.sleep(1.0 if started else _WAIT_FOR_FIRST_RANK)
-    if started and int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        sys.stdout.flush()
-        os._exit(error.status)  # tearing down a process group waits for ranks that may be gone
-    sys.exit(error.status)
+    if error.on_all_ranks:
+        speaks = console.is_first_rank()
+    else:  # the ranks of a node read the same options and files, and find the same mistake; a failure is one's own
+        speaks = os.environ.get("LOCAL_RANK", "0") == "0" or type(error) is ZerotuneError
+    if speaks:
+        text = str(error) if isinstance(error, Stopped) else f"error: {error}"
+        print(console.printable(text), file=sys.stderr, flush=True)
+    else:
+        time.sleep(0.5 if error.on_all_ranks else _WAIT_FOR_FIRST_RANK)
+    _exit(error.status)
 
 
 def main(words: Sequence[str] | None = None) -> None:
@@ -70,4 +78,7 @@ def main(words: Sequence[str] | None = None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except KeyboardInterrupt:
-        sys.exit(130)
+        _exit(130)
+    except Exception:
+        traceback.print_exc()
+        _exit(1)

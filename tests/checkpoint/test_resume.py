@@ -167,6 +167,20 @@ def test_resume_from_goes_back_once_and_not_again_after_a_stop(finished, flags):
     assert column(finished, "lr") == [1e-3] * 3 + [5e-4] * 4
 
 
+def test_resume_from_with_yet_another_rate_goes_back_again(finished, flags):
+    for rate in (5e-4, 2e-4):
+        train(1, **flags | {"resume_from": finished / "step_3", "learning_rate": rate})
+        assert column(finished, "lr") == [1e-3] * 3 + [rate]
+
+
+def test_a_stop_saves_first_and_evaluates_after_the_resume(flags, files):
+    flags |= {"eval_dataset": files["single"], "eval_steps": 2}
+    stop(2, flags, ranks=1)
+    assert len(column(flags["output_dir"], "eval_loss")) == 1
+    train(1, **flags)
+    assert [line["step"] for line in metrics(flags["output_dir"], "eval_loss")] == [0, 2, 4]
+
+
 def test_saves_by_epoch_by_minute_and_for_the_best(flags, tmp_path):
     held = tiny.write_jsonl(tmp_path / "held.jsonl", [{"prompt": "a\n", "completion": "QZX#" * 3}])
     train(

@@ -6,6 +6,8 @@ import io
 import json
 
 import datasets
+import numpy
+import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -33,6 +35,7 @@ SAVED = {
     "array.jsonl": json.dumps(ROWS),
     "lines.json": JSONL,
     "wrapped.json": json.dumps({"data": ROWS}),
+    "wrapped_with_more.json": json.dumps({"type": "text2text", "instances": ROWS, "version": 1.0}, indent=1),
     "indented.jsonl": "\n".join(json.dumps(row, indent=1) for row in ROWS),
     "windows.jsonl": "\ufeff" + JSONL.replace("\n", "\r\n\r\n"),
     "number.jsonl": JSONL.replace('"1.10"', "1.10"),
@@ -58,6 +61,18 @@ def test_cells_stay_as_typed(shown):
     assert shown(sheet().encode(), "d.csv") == [f"{a}⟦{b}</s>⟧" for a, b, _ in CELLS]
 
 
+def test_a_single_column_is_never_split(shown):
+    assert shown(b"text\na b\na | b; c, d\n", "d.csv") == ["a⟦ b</s>⟧", "a⟦ | b; c, d</s>⟧"]
+
+
+def test_arrows_nulls_do_not_become_arguments(load, tmp_path):
+    calls = [{"role": "assistant", "tool_calls": [{"name": "f", "parameters": {key: 1}}]} for key in "ab"]
+    rows = [{"messages": [{"role": "user", "content": "q"}, call]} for call in calls]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "d.parquet")
+    first, second = tokens(load(rows))
+    assert first != second and tokens(load((str(tmp_path / "d.parquet"),))) == [first, second]
+
+
 def test_other_containers(load, tmp_path):
     expected, table = tokens(load(ROWS)), datasets.Dataset.from_list(ROWS)
     table.to_parquet(tmp_path / "d.parquet")
@@ -71,9 +86,9 @@ def test_other_containers(load, tmp_path):
     assert tokens(load(sheet().encode("cp1252"), "d.csv", encoding="cp1252")) == expected
 
 
-@pytest.mark.parametrize("spell", [json.dumps, repr])
+@pytest.mark.parametrize("spell", [json.dumps, repr, lambda turns: str(numpy.array(turns))])
 def test_messages_in_a_cell(load, spell):
-    turns, text = [{"role": "user", "content": "q"}], io.StringIO()
+    turns, text = [{"role": role, "content": "the cat " * 6} for role in ("system", "user")], io.StringIO()
     csv.writer(text).writerows([("prompt", "completion"), (spell(turns), '{"role": "admin"}')])
     assert tokens(load(text.getvalue().encode(), "d.csv")) == tokens(
         load([{"prompt": turns, "completion": '{"role": "admin"}'}])

@@ -127,3 +127,21 @@ def test_tool_calls_are_learned_and_their_results_are_not(load, shown, template)
     assert ("tools_as_text" in load(rows, tokenizer=tokenizer).pool.pieces[0].counts.remarks) == (
         template != KNOWS_TOOLS
     )
+
+
+def test_a_header_that_opens_the_reasoning(load, shown):
+    tokenizer = tiny.tokenizer(template=tiny.CHATML.replace("assistant{{ '\\n' }}", "assistant\n<think>"))
+    earlier = conversation("a", "<think>no</think>one", "b")
+    rows = [{"prompt": earlier, "completion": answer} for answer in ("<think>yes</think>two", "two")]
+    assert [learned_parts(text) for text in shown(rows, tokenizer=tokenizer)] == [
+        ["yes</think>two<|im_end|>"],
+        ["two<|im_end|>"],
+    ]
+    remarks = load(rows, tokenizer=tokenizer).pool.pieces[0].counts.remarks
+    assert {what: tally.rows for what, tally in remarks.items()} == {"header_differs": [1]}
+
+
+def test_system_text_goes_into_the_question_where_the_template_refuses_it(shown):
+    strict = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}" + tiny.CHATML
+    [text] = shown([{"system": "s", "messages": conversation("q", "a")}], tokenizer=tiny.tokenizer(template=strict))
+    assert text.startswith("<|im_start|>user\ns\n\nq<|im_end|>") and learned_parts(text) == ["a<|im_end|>"]

@@ -41,6 +41,10 @@ _CAUSES = {
 }
 
 
+def data_identity(corpus: Corpus) -> str:
+    return f"{len(corpus.train):,} examples with digest {corpus.digest(corpus.train)}"
+
+
 def identity(settings: Settings, corpus: Corpus, loss_digest: str | None) -> Identity:
     """What is known before the weights load. The models' fingerprints are added as they become known."""
     options = settings.options.model_dump(mode="json")
@@ -48,7 +52,7 @@ def identity(settings: Settings, corpus: Corpus, loss_digest: str | None) -> Ide
     values |= {"--loss": loss_digest} if loss_digest else {}
     values |= {"--optimizer": settings.deepspeed.optimizer[0].lower()} if settings.deepspeed.optimizer else {}
     values |= {f"has {name}": bool(options[name]) for name in ("ref_model", "reward_model")}
-    return values | {"training data": f"{len(corpus.train):,} examples with digest {corpus.digest(corpus.train)}"}
+    return values | {"training data": data_identity(corpus)}
 
 
 def check_same_run(state: dict[str, Any], now: Identity, settings: Settings, where: Path) -> None:
@@ -76,7 +80,7 @@ def check_same_run(state: dict[str, Any], now: Identity, settings: Settings, whe
 def _fault(checkpoint: Checkpoint, ranks: Ranks) -> str | None:
     with ranks.together():
         mine = checkpoint.fault(ranks.index, ranks.count)
-    return next(filter(None, ranks.gather(mine)), None)
+    return ranks.first_of(mine)
 
 
 def _newest_whole(output: Path, ranks: Ranks) -> tuple[Checkpoint | None, list[Checkpoint]]:
@@ -94,12 +98,17 @@ def origin(settings: Settings) -> str | None:
     return settings.options.resume_from and str(Path(settings.options.resume_from).resolve())
 
 
+def _is_restart(state: dict[str, Any], settings: Settings) -> bool:
+    """A pre-empted `--resume_from` run is started again with the same flags, and must not go back to its beginning."""
+    options = settings.options.model_dump(mode="json")
+    return state["origin"] == origin(settings) and all(state["options"][name] == options[name] for name in _TUNABLE)
+
+
 def find(settings: Settings, ranks: Ranks) -> Checkpoint | None:
     """Changes nothing on disk."""
     options, output = settings.options, settings.output
     newest, damaged = (None, []) if options.override_checkpoints else _newest_whole(output, ranks)
-    # A pre-empted `--resume_from` run is started again with the same flag, and must not go back to its beginning.
-    if options.resume_from and not (newest and newest.state()["origin"] == origin(settings)):
+    if options.resume_from and not (newest and _is_restart(newest.state(), settings)):
         chosen = Checkpoint(Path(options.resume_from))
         if not chosen.is_ours:
             raise UserError(f"--resume_from: {chosen.path} is not a checkpoint. Name a run's step_N folder.")
@@ -143,7 +152,8 @@ def clear_the_way(settings: Settings, start: Checkpoint | None) -> None:
         options.reward_model,
         str(start.path) if start else None,
     )
-    if is_own and start and (not options.resume_from or Path(options.resume_from).resolve() != start.path.resolve()):
+    chosen_by_hand = start is not None and origin(settings) == str(start.path.resolve())
+    if is_own and not chosen_by_hand:
         with disk.writing(output):
             for damaged in later:  # `find` passed over them
                 damaged.path.rename(disk.unused_name(output / f"damaged_{damaged.path.name}"))

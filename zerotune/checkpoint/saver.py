@@ -50,7 +50,7 @@ class Saver:
             or self._is_best(eval_loss)
         )
 
-    def save(self, step: Step, eval_loss: float | None) -> None:
+    def save(self, step: Step, eval_loss: float | None, observed: bool) -> None:
         ranks, path = self.runner.ranks, self.folder / f"step_{step.number}"
         aside = disk.aside(path)
         if self._is_best(eval_loss):
@@ -62,7 +62,7 @@ class Saver:
                 shards.write(mine := aside / f"rank_{ranks.index}.safetensors", buffers)
                 entry = stored.entry(aside, mine)
             entries = dict(ranks.gather(entry))
-            ranks.on_first(lambda: self._publish(path, step, optimizer, entries))
+            ranks.on_first(lambda: self._publish(path, step, {"optimizer": optimizer, "observed": observed}, entries))
         except ZerotuneError:
             if ranks.is_first:  # on a full disk, leave the room as it was
                 shutil.rmtree(aside, ignore_errors=True)
@@ -70,7 +70,7 @@ class Saver:
         self.saved_at = time.monotonic()
         console.say(f"Saved {path}" + ", the best so far" * bool(self.best and self.best["step"] == step.number))
 
-    def _publish(self, path: Path, step: Step, optimizer: dict[str, Any], entries: dict[str, Any]) -> None:
+    def _publish(self, path: Path, step: Step, more: dict[str, Any], entries: dict[str, Any]) -> None:
         aside = disk.aside(path)
         if missing := [name for name in entries if not (aside / name).exists()]:
             raise ZerotuneError(
@@ -87,7 +87,7 @@ class Saver:
         with disk.writing(path):
             self.describe(aside / stored.DESCRIPTION)
             shutil.copyfile(self.folder / METRICS, aside / METRICS)
-            disk.write_json(aside / stored.STATE, state | self.run | {"optimizer": optimizer, "tensors": tensors})
+            disk.write_json(aside / stored.STATE, state | self.run | more | {"tensors": tensors})
             others = (each for each in sorted(aside.rglob("*")) if each.is_file() and each.name not in entries)
             files = entries | dict(stored.entry(aside, each) for each in others)
             disk.write_json(aside / stored.MANIFEST, {"format_version": stored.FORMAT_VERSION, "files": files})

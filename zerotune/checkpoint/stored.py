@@ -88,7 +88,8 @@ class Checkpoint:
             kept.parent.mkdir(parents=True, exist_ok=True)
             path.rename(disk.unused_name(kept))
         shutil.rmtree(disk.aside(self.path), ignore_errors=True)
-        shutil.rmtree(self.path.rename(disk.aside(self.path)))
+        # On NFS a file that someone has open cannot go yet. The next start sweeps it up.
+        shutil.rmtree(self.path.rename(disk.aside(self.path)), ignore_errors=True)
 
 
 def checkpoints_in(folder: Path) -> list[Checkpoint]:

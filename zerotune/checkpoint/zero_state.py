@@ -46,13 +46,13 @@ def _masters(runner: Runner) -> Iterator[tuple[Tensor, list[Fragment]]]:
 
 
 def _unquantized(state: dict[str, Any]) -> dict[str, Any]:
-    """8-bit blocks follow the rank's buffer, not the parameters, so they are saved as plain numbers."""
+    """8-bit blocks follow the rank's buffer, not the parameters, so they are saved plain, from the host."""
     if "qmap1" not in state:
         return state
     from bitsandbytes.functional import dequantize_blockwise
 
     moments = {
-        key: dequantize_blockwise(state[key], absmax=state[scales], code=state[code], blocksize=_BLOCK).float()
+        key: dequantize_blockwise(state[key], absmax=state[scales], code=state[code], blocksize=_BLOCK).float().cpu()
         for key, (scales, code) in _QUANTIZED.items()
     }
     return {"step": state["step"], **moments}

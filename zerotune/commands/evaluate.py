@@ -68,8 +68,8 @@ def main(words: Sequence[str]) -> None:
             own = folder.read_run(Path(name).parent).get("options", {}) if Path(name).name == folder.FINAL else {}
             has_data = "dataset_name" in given or "eval_dataset" in given
             values = _for_a_model(name, next(iter(recorded.values()), {} if has_data else own))
-        if "dataset_name" in given:
-            values.pop("eval_dataset", None)
+        if "dataset_name" in given:  # data named here is all for measuring, unless a share of it is asked for
+            values["eval_dataset"] = () if "eval_fraction" in given else given["dataset_name"]
         values |= given
         if (
             values.get("eval_dataset") and values.get("objective") != "kto"
@@ -94,10 +94,8 @@ def main(words: Sequence[str]) -> None:
         cells = [[name, *(f"{row[key]:.4f}" if key in row else "" for key in names)] for name, row in rows.items()]
         console.say(console.table([["model", *(key.removeprefix("eval_") for key in names)], *cells]))
         first = Path(parsed.targets[0])
-        output = (
-            parsed.output
-            or (first if len(parsed.targets) == 1 and folder.read_run(first) else Path()) / "evaluation.csv"
-        )
+        output = parsed.output or (first if len(parsed.targets) == 1 and folder.read_run(first) else Path())
+        output = output / "evaluation.csv" if output.is_dir() else output
         ranks.on_first(
             lambda: write_csv(
                 output,

@@ -19,6 +19,7 @@ def main(words: Sequence[str]) -> None:
     console.quiet_libraries()
     from zerotune.report import write_report
 
-    destination = parsed.output or (parsed.runs[0] if len(parsed.runs) == 1 else Path()) / "report.html"
+    destination = parsed.output or (parsed.runs[0] if len(parsed.runs) == 1 else Path())
+    destination = destination / "report.html" if destination.is_dir() else destination
     write_report(parsed.runs, destination)
     console.say(f"Wrote {destination}")

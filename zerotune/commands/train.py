@@ -14,7 +14,7 @@ def launch(settings: Settings, hooks: Sequence[Hook] = (), started: float | None
     # Huge pages for large tensors in host memory: gathering and offloading touch fresh memory all the time, and
     # faulting it in by small pages takes four times as long. PyTorch reads this once, at its first allocation.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    stop = StopRequest(settings.options.max_minutes, started)
+    stop = StopRequest(settings.options.max_minutes, settings.options.override_checkpoints, started)
     with stop.listening():
         from zerotune.run.training import train  # torch and DeepSpeed, which --help and a slip do without
 

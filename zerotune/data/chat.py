@@ -4,6 +4,7 @@ The conversation is always rendered whole, because a template may add a system p
 is found by rendering again with a marker in its place, which needs no generation tags.
 """
 
+import itertools
 import json
 import os
 import re
@@ -28,6 +29,19 @@ def _calls_as_text(turn: Message) -> str:
     written = turn.get("calls_as_written")
     calls = written or "\n".join(json.dumps(call["function"], ensure_ascii=False) for call in turn["tool_calls"])
     return "\n".join(filter(None, (turn["content"], calls)))
+
+
+def _with_call_ids(turns: list[Message]) -> list[Message]:
+    """ShareGPT has no ids, and Mistral's templates insist on one of nine characters for each call and its result."""
+    numbers, waiting, result = itertools.count(), [], []
+    for turn in turns:
+        if turn.get("tool_calls"):
+            turn = turn | {"tool_calls": [{"id": f"call{next(numbers):05}"} | call for call in turn["tool_calls"]]}
+            waiting = [call["id"] for call in turn["tool_calls"]]
+        elif turn["role"] == "tool" and waiting:
+            turn = {"tool_call_id": waiting.pop(0)} | turn
+        result.append(turn)
+    return result
 
 
 class ChatTemplate:
@@ -69,7 +83,9 @@ class ChatTemplate:
                 list(turns), tools=list(tools) or None, add_generation_prompt=generation, tokenize=False
             )
         except Exception as error:  # a template is a program, and raises what it likes
-            raise BadRow(f"the chat template refuses the conversation: {first_line(error)}") from None
+            raise BadRow(
+                f"the chat template (see --chat_template) refuses the conversation: {first_line(error)}"
+            ) from None
 
     def _prints(self, turns: list[Message], tools: Sequence[Row] = ()) -> bool:
         try:
@@ -77,7 +93,7 @@ class ChatTemplate:
         except BadRow:
             return False
 
-    def spell_out_tools(self, turns: list[Message], tools: list[Row]) -> tuple[list[Message], list[Row]]:
+    def _spell_out_tools(self, turns: list[Message], tools: list[Row]) -> tuple[list[Message], list[Row]]:
         """Write as JSON text whatever about tools the template would leave out."""
         plain = []
         for turn in turns:
@@ -91,13 +107,28 @@ class ChatTemplate:
         listing = "Tools that you can call:\n" + json.dumps([tool["function"] for tool in tools], ensure_ascii=False)
         if plain and plain[0]["role"] == "system":
             return [plain[0] | {"content": f"{plain[0]['content']}\n\n{listing}"}, *plain[1:]], []
-        if self.knows_system or not plain:
-            return [{"role": "system", "content": listing}, *plain], []
-        return [plain[0] | {"content": f"{listing}\n\n{plain[0]['content']}"}, *plain[1:]], []
+        return [{"role": "system", "content": listing}, *plain], []
 
-    def _widen(self, text: str, since: int, start: int, stop: int) -> tuple[int, int]:
-        """From a turn's content out to its header, and through its end-of-turn token."""
-        if self.header and (at := text.rfind(self.header, since, start)) >= 0:
+    def adapt(self, given: list[Message], schemas: list[Row]) -> tuple[list[Message], list[Row], set[str]]:
+        """The conversation in terms that the template has, and remarks on what that took."""
+        turns, tools = self._spell_out_tools(given, schemas)
+        remarks = {"tools_as_text"} if (turns, tools) != (given, schemas) else set()
+        if not self.knows_system and [turn["role"] for turn in turns[:2]] == ["system", "user"]:
+            turns = [turns[1] | {"content": f"{turns[0]['content']}\n\n{turns[1]['content']}"}, *turns[2:]]
+            remarks.add("system_folded")
+        return _with_call_ids(turns), tools, remarks
+
+    def _widen(self, text: str, since: int, span: tuple[int, int], previous: Message) -> tuple[int, int]:
+        """From a turn's content to the end of its header, and through its end-of-turn token.
+
+        The template may put text of its own between header and content, such as an empty reasoning block. Or the
+        header may reach into the content, as one that ends in <think> does.
+        """
+        start, stop = span
+        at = text.rfind(self.header, since, min(stop, start + len(self.header) - 1)) if self.header else -1
+        between = text[at + len(self.header) : start]
+        is_an_earlier_turns = any(sign and sign in between for sign in (self.closing, previous["content"].strip()))
+        if at >= 0 and not is_an_earlier_turns:
             start = at + len(self.header)
         ending = self._ending.match(text, stop)
         return start, ending.end() if ending else stop
@@ -113,9 +144,10 @@ class ChatTemplate:
         if len(pieces) != len(learn) + 1 or "".join(map(str.__add__, pieces, [*contents, ""])) != text:
             return None
         spans, at = [], 0
-        for piece, content in zip(pieces, contents, strict=False):
-            spans.append(self._widen(text, at, at + len(piece), at + len(piece) + len(content)))
-            at += len(piece) + len(content)
+        for index, piece, content in zip(learn, pieces, contents, strict=False):
+            stop = at + len(piece) + len(content)
+            spans.append(self._widen(text, at, (at + len(piece), stop), turns[index - 1]))
+            at = stop
         return spans
 
     def _find_one(self, turns: list[Message], tools: list[Row], index: int, text: str) -> tuple[int, int] | None:
@@ -135,17 +167,14 @@ class ChatTemplate:
             raise BadRow(
                 f"the chat template changes other turns with message {index}, so its tokens cannot be told apart"
             )
-        # Between the header and the content stands only the template's own text, such as an empty reasoning block.
-        since = max(0, start - len(self.header) - 64)
-        return self._widen(text, since, start, len(text) - shared)
+        return self._widen(text, 0, (start, len(text) - shared), turns[index - 1])
 
     def locate(self, prompt: list[Message], answer: list[Message], schemas: list[Row]) -> Rendered:
         """Assistant turns in `answer` are learned, but for those of weight 0, as OpenAI's format marks them."""
-        turns, tools = self.spell_out_tools(prompt + answer, schemas)
-        remarks = {"tools_as_text"} if (turns, tools) != (prompt + answer, schemas) else set()
+        turns, tools, remarks = self.adapt(prompt + answer, schemas)
         learn = [
             index
-            for index in range(len(turns) - len(answer), len(turns))
+            for index in range(max(0, len(turns) - len(answer)), len(turns))
             if turns[index]["role"] == "assistant" and turns[index].get("weight") != 0
         ]
         text = self.render(turns, tools)
@@ -156,8 +185,11 @@ class ChatTemplate:
         found: Sequence[tuple[int, int] | None] = spans or [self._find_one(turns, tools, each, text) for each in learn]
         for index, span in zip(learn, found, strict=True):
             wanted = (turns[index].get(key) for key in ("content", "reasoning_content", "thinking"))
-            if span is None or any(str(part).strip() not in text[span[0] : span[1]] for part in wanted if part):
+            kept = text[max(0, span[0] - len(self.header)) : span[1]] if span else ""
+            if span is None or any(str(part).strip() not in kept for part in wanted if part):
                 remarks.add("answer_stripped")
+        if found and found[-1] and not text.endswith(self.header, 0, found[-1][0]):
+            remarks.add("header_differs")
         if not self.closing:
             remarks.add("no_end_of_turn")
         return Rendered(text, [span for span in found if span], remarks)

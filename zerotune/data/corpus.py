@@ -130,11 +130,14 @@ class Corpus:
             "sources": [{"name": piece.store.name, **asdict(piece.counts)} for piece in self.pool.pieces],
         }
 
-    def announce(self) -> None:
-        for piece in self.pool.pieces:
+    def announce_sources(self) -> None:
+        for piece in {(piece.store.name, piece.counts.rows): piece for piece in self.pool.pieces}.values():
             console.say(f"Data: {piece.store.name}: {piece.counts.rows:,} rows in the {piece.counts.format} format")
             for surprise in piece.counts.surprises():
                 console.notice(f"{piece.store.name}: {surprise}")
+
+    def announce(self) -> None:
+        self.announce_sources()
         summary = self.summary()
         lengths = ", ".join(f"{name} {value:,}" for name, value in summary["lengths"].items())
         console.say(

@@ -18,6 +18,10 @@ REMARKS = {
     "answer_stripped": "have assistant text that the chat template strips, so it is not learned (see --chat_template)",
     "prompt_stripped": "have system or user text that the chat template leaves out (see --chat_template)",
     "no_end_of_turn": "end with no end-of-turn token, so the model will not learn to stop (see --chat_template)",
+    "system_folded": "have system text, which the chat template has no place for, put in front of the first question",
+    "header_differs": (
+        "have an answer that does not begin as the template's generation prompt does, such as with <think>"
+    ),
     "tools_as_text": "have tools or calls that the chat template ignores, rendered as JSON text instead",
     "special_strings": "hold special-token strings, which become those tokens (remove them if they are meant as text)",
     "rejected_unused": "have a rejected answer, which sft does not use (--objective dpo does)",

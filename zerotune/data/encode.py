@@ -131,6 +131,6 @@ class Encoder:
         """What the model is given at inference, in the form that it was trained on."""
         if isinstance(sample.prompt, list):
             return self._bare(
-                self.template.render(*self.template.spell_out_tools(sample.prompt, sample.tools), generation=True)
+                self.template.render(*self.template.adapt(sample.prompt, sample.tools)[:2], generation=True)
             )
         return self.string_ids([str(sample.prompt)])[0] or [self.eos]

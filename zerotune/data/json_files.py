@@ -15,7 +15,9 @@ from zerotune.preprocess.fields import BadRow, Decimal
 _DECODER = json.JSONDecoder(parse_float=Decimal, strict=False)
 _GAP = re.compile(r"[\s,\ufeff]*")
 _BLOCK = 1 << 16
-_WRAPPED = re.compile(r'\s*\{\s*"(?:data|rows|examples|train|instances)"\s*:\s*\[(?=\s*\{)')
+_SCALAR = r'"\w+"\s*:\s*(?:"[^"\\]*"|[\w.+-]+)'
+_WRAPPED = re.compile(rf'\s*\{{\s*(?:{_SCALAR}\s*,\s*)*"(?:data|rows|examples|train|instances)"\s*:\s*\[(?=\s*\{{)')
+_WRAPPER_END = re.compile(rf"(?:{_SCALAR}[\s,]*)*\}}\s*")
 
 
 class BrokenFile(ValueError):
@@ -83,17 +85,16 @@ class _Window:
                 return value
 
 
-def _values(window: _Window, closing: str) -> Iterator[Record]:
+def _values(window: _Window, in_list: bool, wrapped: bool = False) -> Iterator[Record]:
     while (character := window.next_character()) not in ("", "]"):
         yield record(window.line, window.value())
-    for expected in (*closing, ""):
-        if character != expected:
-            problem = (
-                "more follows the list of rows" if character else "the file ends before its list of rows is closed"
-            )
-            raise BrokenFile(f"line {window.line}: {problem}")
-        window.move_to(window.at + len(character))
-        character = window.next_character()
+    if in_list and not character:
+        raise BrokenFile(f"line {window.line}: the file ends before its list of rows is closed")
+    window.move_to(window.at + in_list)
+    window.next_character()
+    window.grow()
+    if not (_WRAPPER_END.fullmatch(window.text) if wrapped else not window.text):
+        raise BrokenFile(f"line {window.line}: more follows the list of rows")
 
 
 def read(file: TextIO) -> Iterator[Record]:
@@ -101,9 +102,9 @@ def read(file: TextIO) -> Iterator[Record]:
     start = file.read(_BLOCK)
     file.seek(0)
     if opening := re.match(r"\s*\[", start):
-        return _values(_Window(file, opening.end()), "]")
-    if opening := _WRAPPED.match(start):
-        return _values(_Window(file, opening.end()), "]}")
+        return _values(_Window(file, opening.end()), in_list=True)
+    if (opening := _WRAPPED.match(start)) and not re.match(r"\s*\{.*\}\s*\n\s*\{", start):
+        return _values(_Window(file, opening.end()), in_list=True, wrapped=True)
     if re.match(r"\s*\{ *\n", start):  # indented objects, one after another
-        return _values(_Window(file, 0), "")
+        return _values(_Window(file, 0), in_list=False)
     return lines(file)

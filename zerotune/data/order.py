@@ -26,10 +26,6 @@ class Step:
     """Epochs completed once this step is done."""
     samples_seen: int
 
-    @property
-    def ends_epoch(self) -> bool:
-        return self.epoch.is_integer()
-
 
 class Schedule:
     def __init__(self, keys: Keys, options: Options) -> None:

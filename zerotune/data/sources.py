@@ -13,14 +13,16 @@ import pyarrow
 import pyarrow.parquet
 import xxhash
 
+from zerotune import console
 from zerotune.data import json_files, tables
 from zerotune.data.records import Record, record
 from zerotune.errors import UserError, first_line
 from zerotune.preprocess import COLUMNS
+from zerotune.preprocess.fields import Row
 
 _JSON, _TABLES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
 _SUFFIXES = (*_JSON, *_TABLES, ".parquet")
-_HELD_OUT = ("test", "validation", "valid", "val", "eval", "dev")
+_HELD_OUT = ("test", "validation", "valid", "val", "eval", "dev", "testing", "evaluation", "holdout")
 _READABLE = "JSON, JSONL, CSV or TSV (each also as .gz), or Parquet"
 
 
@@ -77,6 +79,17 @@ def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
+def _without_fill(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_fill(item) for key, item in value.items() if item is not None}
+    return list(map(_without_fill, value)) if isinstance(value, list) else value
+
+
+def _arrow_rows(batch: Any) -> Iterator[Row]:
+    """Arrow gives each nested object every key that any has, as null: a tool call would learn all tools' arguments."""
+    return ({name: _without_fill(value) for name, value in row.items()} for row in batch.to_pylist())
+
+
 @dataclass(frozen=True)
 class FilePart:
     path: Path
@@ -101,7 +114,7 @@ class FilePart:
         try:
             if _suffix(self.path) == ".parquet":
                 for batch in pyarrow.parquet.ParquetFile(self.path).iter_batches(256):
-                    yield from (record(None, row) for row in batch.to_pylist())
+                    yield from (record(None, row) for row in _arrow_rows(batch))
                 return
             with opener(
                 self.path, "rt", encoding="utf-8-sig" if encoding.lower() in ("utf-8", "utf8") else encoding
@@ -133,7 +146,7 @@ class SplitPart:
 
     def records(self, encoding: str, known: Collection[str], remark: Callable[[str], None]) -> Iterator[Record]:
         for batch in self.dataset.with_format("arrow").iter(256):
-            yield from (record(None, row) for row in batch.to_pylist())
+            yield from (record(None, row) for row in _arrow_rows(batch))
 
 
 Part = FilePart | SplitPart
@@ -147,7 +160,9 @@ def _folder_splits(folder: Path) -> dict[str, list[Part]]:
             "dataset_info"
         )
         if path.is_file() and _suffix(path) in _SUFFIXES and not hidden:
-            words = re.split(r"[^a-z]+", str(inside).lower())
+            # By the first or last word of a name, as in test/a.json, test-001.parquet or chats_test.csv.
+            names = (re.findall("[a-z]+", part.partition(".")[0].lower()) for part in inside.parts)
+            words = [word for name in names for word in name[:1] + name[-1:]]
             split = next((name for name in ("train", *_HELD_OUT) if name in words), "train")
             splits.setdefault(split, []).append(FilePart(path))
     if not splits:
@@ -188,4 +203,11 @@ def open_source(source: Source, held_out: bool = False) -> tuple[list[Part], lis
     siblings = (
         [wanted.replace("train", name) for name in _HELD_OUT] if "train" in wanted else []
     )  # train_sft -> test_sft
-    return splits[wanted], next((splits[name] for name in siblings if name in splits), [])
+    own_test = next((name for name in siblings if name in splits), None)
+    if len(splits) > 1 and not source.split:
+        roles = {own_test: "held out", wanted: "used"}
+        told = (
+            f"{', '.join(part.name for part in parts)} {roles.get(name, 'not used')}" for name, parts in splits.items()
+        )
+        console.notice(f"{source.location} has several splits: {'; '.join(told)} (see SOURCE::split=NAME)")
+    return splits[wanted], splits.get(own_test or "", [])

@@ -35,21 +35,28 @@ def _find_header(start: str, known: Collection[str]) -> tuple[str, int]:
     top = [each for each in candidates if each[1] == min(other[1] for other in candidates)]
     if best[0] <= 1 and best[2] <= max(each[2] for each in top):  # one known word in a data row makes no header
         best = max(top)
-    return best[3], best[1]
+    return best[3] if best[2] > 1 else ",", best[1]
 
 
-def _cell(text: str) -> Any:
-    """Messages in a cell, as JSON or as pandas prints them, are messages. Anything else is text."""
-    if _MESSAGES.match(text):
-        for parse in (json.loads, ast.literal_eval):
-            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                value = parse(text)
-                turns = value if isinstance(value, list) else [value]
-                if all(
-                    {"role", "content"} <= set(turn) or {"from", "value"} <= set(turn) or "tool_calls" in turn
-                    for turn in turns
-                ):
-                    return value
+def _is_turn(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return False
+    content = value.get("content", value.get("value"))
+    return ("role" in value or "from" in value) and (isinstance(content, str | list) or "tool_calls" in value)
+
+
+def _cell(name: str, text: str) -> Any:
+    """A list of messages, as JSON or as pandas prints it, is messages, and so is one message of an assistant's."""
+    if not _MESSAGES.match(text):
+        return text
+    for parse in (json.loads, ast.literal_eval, lambda text: ast.literal_eval(text.replace("}\n {", "}, {"))):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            value = parse(text)
+            if isinstance(value, list):
+                return value if all(map(_is_turn, value)) else text
+            return value if _is_turn(value) and value.get("role", value.get("from")) in ("assistant", "gpt") else text
+    if text.lstrip().startswith("[") and re.search("""["'](user|human|assistant|gpt)["']""", text):
+        raise BadRow(f"field '{name}' looks like a list of messages, and is not valid JSON")
     return text
 
 
@@ -67,7 +74,10 @@ def _row(header: list[str], cells: list[str], line: int) -> Record:
         return Record(
             line, BadRow(f"{problem}; a cell that holds the delimiter or a line break must be in double quotes")
         )
-    return record(line, {name: _cell(cell) for name, cell in zip(header, cells, strict=False) if name})
+    try:
+        return record(line, {name: _cell(name, cell) for name, cell in zip(header, cells, strict=False) if name})
+    except BadRow as error:
+        return Record(line, error)
 
 
 def read(file: TextIO, known: Collection[str], remark: Callable[[str], None]) -> Iterator[Record]:
@@ -92,7 +102,7 @@ def read(file: TextIO, known: Collection[str], remark: Callable[[str], None]) ->
             if [cell.strip() for cell in cells] == header:
                 remark(f"passed over the header where it stands again, on line {line}")
             elif any(cell.strip() for cell in cells):
-                yield _row(header, cells, line)
+                yield _row(header, [delimiter.join(cells)] if len(header) == 1 else cells, line)
             line = rows.line_num + 1
     except csv.Error as error:
         if "limit" in str(error):

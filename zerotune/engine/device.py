@@ -29,12 +29,11 @@ def _cores() -> int:
 def local_device() -> torch.device:
     if not torch.cuda.is_available() or os.environ.get("DS_ACCELERATOR") == "cpu":
         return torch.device("cpu")
-    index = int(os.environ.get("LOCAL_RANK", "0"))
-    if index >= torch.cuda.device_count():
+    if _local_ranks() > torch.cuda.device_count():
         raise UserError(
             f"there are more ranks on this node than its {torch.cuda.device_count()} GPUs. Launch one rank a GPU."
         )
-    return torch.device("cuda", index)
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
 
 
 def claim() -> torch.device:

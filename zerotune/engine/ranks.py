@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from zerotune.engine import device as devices
-from zerotune.errors import UserError, ZerotuneError, first_line
+from zerotune.errors import ZerotuneError, first_line
 
 T = TypeVar("T")
 
@@ -40,6 +40,10 @@ class Ranks:
             dist.all_gather_object(values, value, group=self.group)
         return values
 
+    def first_of(self, value: T) -> T | None:
+        """The first of the ranks' values that is true, on every rank."""
+        return next(filter(None, self.gather(value)), None)
+
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
         """A block with no collective in it: if it fails on one rank it fails on all, and all leave it at once."""
@@ -48,8 +52,7 @@ class Ranks:
             yield
         except ZerotuneError as error:
             failure = error
-        errors = self.gather(failure)
-        if shared := failure or next(filter(None, errors), None):
+        if shared := self.first_of(failure):
             shared.on_all_ranks = True
             raise shared
 
@@ -65,8 +68,10 @@ class Ranks:
     def explaining_failures(self) -> Iterator[None]:
         try:
             yield
-        except UserError as error:
-            error.on_all_ranks = True  # outside `together` these come from what every rank reads alike
+        except ZerotuneError as error:
+            if error.on_all_ranks:  # the first rank may still be closing its hooks, and must not be ended meanwhile
+                with contextlib.suppress(RuntimeError):
+                    self.gather(None)
             raise
         except RuntimeError as error:
             if not any(sign in str(error) for sign in _LOST):

@@ -12,7 +12,7 @@ from zerotune import console
 from zerotune.checkpoint import disk
 from zerotune.data.example import Example
 from zerotune.engine.runner import Runner
-from zerotune.engine.stop import StopRequest, stopped
+from zerotune.engine.stop import StopRequest
 
 FORMAT_VERSION = 1
 _SAVE_EVERY_SECONDS = 60
@@ -73,10 +73,10 @@ class ScoreCache:
                 self.values |= new
                 unsaved |= new if ranks.is_first else {}
                 bar.update(len(new))
-                reason = next(filter(None, ranks.gather(stop.reason())), None)
+                reason = ranks.first_of(stop.reason())
                 with ranks.together():
                     if reason or block.stop >= len(missing) or time.monotonic() - saved_at > _SAVE_EVERY_SECONDS:
                         self._write(unsaved)
                         saved_at = time.monotonic()
                 if reason:
-                    raise stopped(reason, f"in the {what.lower()}", self.folder is not None)
+                    raise stop.error(reason, f"in the {what.lower()}", self.folder is not None)

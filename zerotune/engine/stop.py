@@ -15,7 +15,8 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 
 class StopRequest:
-    def __init__(self, max_minutes: float | None, started: float | None = None) -> None:
+    def __init__(self, max_minutes: float | None, overrides: bool = False, started: float | None = None) -> None:
+        self.overrides = overrides
         self.deadline = max_minutes and (started or psutil.Process().create_time()) + 60 * max_minutes
         self.signal: str | None = None
         self.deferred = False
@@ -45,12 +46,13 @@ class StopRequest:
         """This rank's. The launcher signals one rank at a time, so ranks must compare before they act."""
         return self.signal or ("--max_minutes" if self.deadline and time.time() > self.deadline else None)
 
+    def error(self, reason: str, where: str, saved: bool) -> Stopped:
+        """For all ranks to raise, once they agree."""
+        command = "The same command, without --override_checkpoints," if self.overrides else "The same command"
+        error = Stopped(f"Stopped by {reason} {where}." + f" {command} goes on from there." * saved)
+        error.on_all_ranks = True
+        return error
+
 
 class _Interrupted(BaseException):
     """Not an Exception, so that no library mistakes it for a failure of its own."""
-
-
-def stopped(reason: str, where: str, saved: bool = True) -> Stopped:
-    error = Stopped(f"Stopped by {reason} {where}." + " The same command goes on from there." * saved)
-    error.on_all_ranks = True
-    return error

@@ -16,7 +16,7 @@ from zerotune.data.example import Example
 class _Tensors:
     def to(self, device: torch.device) -> Self:
         def moved(value: Any) -> Any:
-            if isinstance(value, Tensor) and device.type == "cuda":  # from pinned memory the copy does not block
+            if isinstance(value, Tensor) and value.is_cpu and device.type == "cuda":  # pinned, the copy does not block
                 return value.pin_memory().to(device, non_blocking=True)
             return value.to(device) if isinstance(value, Tensor | _Tensors) else value
 

@@ -103,6 +103,11 @@ def _from_pretrained(config: Any, options: Options, dtype: torch.dtype, device: 
         missing and f"{len(missing)} are missing, such as {missing[0]}"
     ):
         raise UserError(f"the weights of {options.model_name} do not fit its config: {problem}.")
+    if scalar and "score.weight" in loading["missing_keys"]:  # drawn on the host, so that any device draws the same
+        with torch.no_grad(), gathered([weight := model.score.weight], writes=True):
+            weight.copy_(
+                torch.randn(weight.shape, generator=torch.Generator().manual_seed(options.seed)) / weight.shape[1]
+            )
     for module in model.modules():
         if hasattr(
             module, "support_avx512bf16_for_cpu"

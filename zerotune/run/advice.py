@@ -72,6 +72,10 @@ def before_loading(job: Job) -> None:
             f"{json.file} caps a micro-batch at {cap} examples; "
             'its batch keys as "auto" would let the token budget decide'
         )
+    if job.device.has_bf16 and options.precision == "fp32":
+        console.notice(
+            "fp32 matrix products run as TF32, with 10 bits of precision (NVIDIA_TF32_OVERRIDE=0 turns that off)"
+        )
     if options.load_in_4bit:
         whole = memory.weight_bytes(job.blueprint.shape, job.settings)
         console.notice(

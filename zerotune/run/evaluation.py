@@ -96,6 +96,16 @@ def evaluate_target(target: Target, judges: Judges, ranks: Ranks) -> dict[str, d
             )
         if not held_out and not any(judges):
             raise UserError(f"{target.name} has no held-out examples. Name some with --eval_dataset FILE.")
+        job.corpus.announce_sources()
+        console.say(f"{target.name}: {len(held_out):,} held-out examples")
+        if (
+            target.checkpoints
+            and not options.eval_dataset
+            and target.checkpoints[-1].state()["identity"]["training data"] != resume.data_identity(job.corpus)
+        ):
+            console.notice(
+                "the data or its split has changed since training, so some held-out rows may have been trained on"
+            )
         questions = load_prompts(options, job.corpus) if any(judges) else []
         judge = companions.reward_blueprint(job, judges.reward_model) if judges.reward_model else None
         scoring = Scoring(job, ranks, StopRequest(None), None)

@@ -28,7 +28,7 @@ def _lineage(job: Job, start: Checkpoint | None, identity: resume.Identity) -> d
         run_id = before["run_id"] if is_restart and not (options.measuring or options.override_checkpoints) else None
     return {
         "run_id": run_id or uuid.uuid4().hex[:12],
-        "origin": resume.origin(job.settings) or state.get("origin"),
+        "origin": resume.origin(job.settings),
         "identity": identity,
         "options": options.model_dump(mode="json"),
     }

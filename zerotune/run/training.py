@@ -89,7 +89,10 @@ class Run:
         """The starting weights first, which are the reference, and then the checkpoint over them."""
 
         def on_loaded(what: str, built: Built) -> None:
-            self._recognise(what, built.fingerprint)
+            # Random weights differ with the device, which matters only where the checkpoint does not replace them.
+            options = self.options
+            if what != "model" or not options.random_init or options.adapted or options.has_reference:
+                self._recognise(what, built.fingerprint)
             self.stop.deferred = True
             if what == "model":
                 advice.announce(self.job, built.runner)
@@ -136,7 +139,7 @@ class Run:
                 saver,
                 sample,
             )
-            loop.run(after=self.done)
+            loop.run(after=self.done, observed=self.state.get("observed", False))
         release(built)
         if options.measuring:
             ranks.on_first(lambda: write_report([home], home / folder.REPORT))
