@@ -3,10 +3,12 @@ import json
 
 import pytest
 import torch
+import wandb
 from transformers import AutoTokenizer
 
 from tests.support import plain, tiny
 from tests.support.ranks import ROOT, Launch, column, metrics, train, zerotune
+from zerotune.hooks.wandb import has_login
 
 
 @pytest.mark.parametrize(
@@ -171,3 +173,27 @@ def test_an_example_runs_on_a_tiny_model(example, files, llama, tmp_path):
         config=example, model_name=model, dataset_name=data, output_dir=tmp_path / "run", max_steps=2, ranks=2, **small
     )
     assert len(column(tmp_path / "run", "loss")) == 2 and plain.weights(tmp_path / "run" / "final")
+
+
+def test_wandb_knows_without_prompting_whether_there_is_a_login(tmp_path, monkeypatch):
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    settings = wandb.Settings(mode="offline", base_url="http://localhost")
+    assert not has_login(settings)
+    (tmp_path / "netrc").write_text("machine localhost login user password key")
+    assert has_login(settings)
+
+
+def out_of_memory(flags):
+    import zerotune
+
+    class Greedy(zerotune.Hook):
+        def before_step(self, step):
+            torch.empty(1 << 50)
+
+    with pytest.raises(zerotune.ZerotuneError, match="out of memory.*Try --micro_batch_tokens 1024; or"):
+        zerotune.train(**flags, hooks=[Greedy()])
+
+
+def test_running_out_of_memory_says_what_to_change(flags):
+    result = Launch(out_of_memory, flags, ranks=1).finish()
+    assert result.statuses == [0], result.output

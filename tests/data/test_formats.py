@@ -176,3 +176,10 @@ def test_what_is_dropped_is_counted(load):
         "too_long": [5],
     }
     assert (corpus.summary()["train_examples"], corpus.summary()["duplicates"]) == (3, 1)
+
+
+def test_an_empty_prompt_is_reported(load):
+    rows = [
+        {"instruction": instruction, "input": given, "output": "a"} for instruction, given in (("", "i"), (" ", ""))
+    ]
+    assert load(rows).pool.pieces[0].counts.remarks["empty_prompt"].rows == [1]

@@ -15,6 +15,7 @@ DROPS = {
 REMARKS = {
     "answer_cut": "have the answer cut on the right, with no EOS (raise --max_length)",
     "prompt_cut": "have the prompt cut on the left (raise --max_prompt_length)",
+    "empty_prompt": "have an empty prompt, and are kept",
     "answer_stripped": "have assistant text that the chat template strips, so it is not learned (see --chat_template)",
     "prompt_stripped": "have system or user text that the chat template leaves out (see --chat_template)",
     "no_end_of_turn": "end with no end-of-turn token, so the model will not learn to stop (see --chat_template)",

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from zerotune.data.chat import ChatTemplate, Rendered
 from zerotune.preprocess.fields import BadRow
-from zerotune.preprocess.shapes import Sample
+from zerotune.preprocess.shapes import Sample, as_turns
 
 
 class Encoded(NamedTuple):
@@ -55,6 +55,9 @@ class Encoder:
         except UnicodeEncodeError as error:
             raise BadRow(f"the text holds half of a surrogate pair, {error.object[error.start]!r}") from None
         remarks = set().union(*(chat.remarks for chat in chats))
+        asked = [] if sample.prompt is None else as_turns(sample.prompt, "user")
+        if asked and not asked[-1]["content"].strip():
+            remarks.add("empty_prompt")
         if any(map(self._special.search, written)):
             remarks.add("special_strings")
         return Draft(sample, texts, chats, remarks)

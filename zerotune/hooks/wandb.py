@@ -47,7 +47,7 @@ class WandB(Hook):
         if settings.mode in ("offline", "dryrun", "disabled"):
             return wandb.init(**arguments)
         problem = "nobody is logged in"
-        if _has_login(settings):
+        if has_login(settings):
             try:
                 return wandb.init(**arguments)
             except Exception as error:
@@ -90,7 +90,7 @@ class WandB(Hook):
                 self.run.finish()
 
 
-def _has_login(settings: Any) -> bool:
+def has_login(settings: Any) -> bool:
     """Asked beforehand, because `wandb.init` would prompt for a key."""
     from requests.utils import get_netrc_auth
 
