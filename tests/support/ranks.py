@@ -1,8 +1,10 @@
 """Run the real command line on real ranks, forked from a process that has done the imports."""
 
+import faulthandler
 import json
 import multiprocessing
 import os
+import signal
 import socket
 import sys
 import tempfile
@@ -40,6 +42,7 @@ def _rank(environment, log, function, args):
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
+    faulthandler.register(signal.SIGUSR2)
     function(*args)
     sys.stdout.flush()
 
@@ -91,7 +94,10 @@ class Launch:
         deadline = time.monotonic() + timeout
         for process in self.processes:
             process.join(max(0, deadline - time.monotonic()))
-        hung = self.alive
+        if hung := [process for process in self.processes if process.is_alive()]:
+            for process in hung:  # each writes where it is stuck
+                os.kill(process.pid, signal.SIGUSR2)
+                time.sleep(0.5)
         for process in self.processes:
             process.kill()
             process.join()
