@@ -31,7 +31,9 @@ def examples():
 
 
 def path_of(model, longest=32, **options):
-    return choose_path(model, Options(**options), "sdpa", torch.device("cpu"), longest, scalar=False)
+    return choose_path(
+        model, Options(**options), "sdpa", torch.device("cpu"), longest, any_rank=lambda verdict: verdict
+    )
 
 
 def assert_equals_own_forward(model, reference, path):

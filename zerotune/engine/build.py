@@ -51,9 +51,7 @@ def build(blueprint: Blueprint, ranks: Ranks, output: Output, trains: bool) -> B
     backend = selfcheck.choose_backend(options.attention, device, DTYPES[options.precision])
     model, adapter = load_model(blueprint.config, options, blueprint.tokenizer, device, config)
 
-    path = selfcheck.choose_path(model, options, backend, device, blueprint.longest, output == "rewards")
-    if len(set(ranks.gather(path))) > 1:  # on the edge of the tolerance: ranks on different paths would hang
-        path = selfcheck.Path(path.own_attention, alone=path.alone)
+    path = selfcheck.choose_path(model, options, backend, device, blueprint.longest, ranks.first_of)
     balancing = (
         routing.default_weight(model.config) if options.router_loss_weight is None else options.router_loss_weight
     )

@@ -1,8 +1,10 @@
 """The config that DeepSpeed is given: the user's JSON, with every "auto" resolved and what exactness needs."""
 
 import copy
+import importlib.metadata
 from typing import Any
 
+from packaging.version import Version
 from pydantic import ValidationError
 
 from zerotune.errors import UserError, first_line
@@ -40,6 +42,9 @@ def deepspeed_config(settings: Settings, shape: Shape, on_gpu: bool) -> Json:
     for offload in filter(None, map(zero.get, ("offload_optimizer", "offload_param"))):
         if offload.get("pin_memory") == "auto" or not on_gpu:
             offload["pin_memory"] = on_gpu
+    if not on_gpu and Version(importlib.metadata.version("deepspeed")) < Version("0.20.3"):
+        # It waits only for the last of several gathers, and Gloo finishes them in any order.
+        zero["stage3_allgather_sequential"] = True
     for name in ("bf16", "fp16"):
         config[name]["enabled"] = options.precision == name
     config.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")  # bf16 loses 1% of the norm in 128 sums

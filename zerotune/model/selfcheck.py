@@ -1,7 +1,7 @@
 """At start-up, prove on a small probe that the fast path computes what the model's own forward does."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -170,45 +170,49 @@ def _rope_depends_on_length(text: Any, longest: int) -> bool:
     return rope.get("rope_type") in ("dynamic", "longrope") and longest > trained
 
 
-def choose_path(model: Any, options: Options, backend: str, device: torch.device, longest: int, scalar: bool) -> Path:
-    """The fastest path that the model passes, with a notice if that is not the fastest there is."""
-    check = _Check(model, device, scalar)
-    # transformers' SDPA path leaves soft-capping out.
-    own_attention = (
-        "eager" if getattr(check.text, "attn_logit_softcapping", None) else model.config._attn_implementation
+def _why_not_packed(check: _Check, own: Tensor, backend: str, longest: int) -> str | None:
+    try:
+        variants = check.packs(own, backend, longest)
+    except Unsupported as refusal:
+        return str(refusal)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        return f"a packed row makes it raise {type(error).__name__}: {first_line(error)}"
+    if any(
+        backend != "sdpa" and each.sinks is not None or backend == "torch-flash" and each.softcap for each in variants
+    ):
+        console.notice(f"{backend} has no attention sinks or soft-capping, so attention runs span by span, more slowly")
+    return None
+
+
+def choose_path(
+    model: Any, options: Options, backend: str, device: torch.device, longest: int, any_rank: Callable[[Any], Any]
+) -> Path:
+    """The fastest path that the model passes, with a notice if that is not the fastest there is.
+
+    `any_rank` shares each verdict: on the edge of a tolerance ranks could differ, and would then hang.
+    """
+    check, name = _Check(model, device, options.objective == "reward"), type(model).__name__
+    capped = getattr(check.text, "attn_logit_softcapping", None)  # which transformers' SDPA path leaves out
+    path = Path(
+        "eager" if capped else model.config._attn_implementation, alone=_rope_depends_on_length(check.text, longest)
     )
-    model.set_attn_implementation(own_attention)
+    if path.alone:
+        console.notice(
+            "past its trained length this model's rotary scale follows the batch, so each example runs alone"
+        )
     with _undisturbed(model, device):
+        model.set_attn_implementation(path.own_attention)
         own, leaves = check.own_forward()
-        path = Path(own_attention, leaf_layers=leaves, alone=_rope_depends_on_length(check.text, longest))
-        if path.alone:
-            console.notice(
-                "past its trained length this model's rotary scale depends on the batch, so each example runs alone"
-            )
+        own, path = None if any_rank(own is None) else own, replace(path, leaf_layers=leaves)
         reason = "its logits do not come from its last hidden state through a plain head"
         if own is not None and options.layout != "padded":
-            try:
-                variants = check.packs(own, backend, longest)
-                if backend != "sdpa" and any(
-                    each.sinks is not None or (each.softcap and backend == "torch-flash") for each in variants
-                ):
-                    console.notice(
-                        f"{backend} has no attention sinks or soft-capping, so attention runs span by span, more slowly"
-                    )
+            if not (reason := any_rank(_why_not_packed(check, own, backend, longest))):
                 return replace(path, backend=backend, split_head=True)
-            except Unsupported as refusal:
-                reason = str(refusal)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:
-                reason = f"a packed row makes it raise {type(error).__name__}: {first_line(error)}"
-            model.set_attn_implementation(own_attention)
+            model.set_attn_implementation(path.own_attention)
         if options.layout == "packed":
-            raise UserError(
-                f"--layout packed: {type(model).__name__} fails the self-check: {reason}. Use --layout auto."
-            )
+            raise UserError(f"--layout packed: {name} fails the self-check: {reason}. Use --layout auto.")
         if options.layout == "auto":
-            console.notice(
-                f"{type(model).__name__} falls back to the slower padded path (--layout padded), because {reason}"
-            )
-        return replace(path, split_head=own is not None and check.head_splits(own))
+            console.notice(f"{name} falls back to the slower padded path (--layout padded), because {reason}")
+        return replace(path, split_head=own is not None and not any_rank(not check.head_splits(own)))
