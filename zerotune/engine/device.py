@@ -1,6 +1,7 @@
 """This rank's device: claiming it, its memory, its clock and its speed."""
 
 import contextlib
+import ctypes
 import os
 import platform
 import resource
@@ -16,6 +17,8 @@ import torch
 
 from zerotune.errors import UserError
 from zerotune.hardware import Device, known_gpu
+
+_M_MMAP_THRESHOLD = -3
 
 
 def _local_ranks() -> int:
@@ -45,6 +48,9 @@ def claim() -> torch.device:
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.set_float32_matmul_precision("high")  # TF32
+    elif platform.libc_ver()[0] == "glibc":
+        # Left to itself glibc moves blocks of up to 32 MiB into a heap that gathering fragments: a fifth more memory.
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 8 << 20)
     return device
 
 
