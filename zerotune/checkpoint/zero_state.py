@@ -25,7 +25,8 @@ def _masters(runner: Runner) -> Iterator[tuple[Tensor, list[Fragment]]]:
     zero, names = runner.engine.optimizer, {id(each): name for name, each in runner.scorer.named_parameters()}
     if runner.engine.zero_optimization_stage() == 3:
         for flat, parameters in zip(zero.fp32_partitioned_groups_flat, zero.fp16_groups, strict=True):
-            fragments, offset = [], 0
+            fragments: list[Fragment] = []
+            offset = 0
             for parameter in parameters:
                 values, start = local_part(parameter, runner.ranks)
                 whole = Fragment(names[id(parameter)], start, len(values), offset)

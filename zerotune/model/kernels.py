@@ -33,8 +33,9 @@ def _fused(token_dims: Sequence[int | None]) -> Callable[[Callable[..., Any]], C
                 return function(*args)
             for arg, dim in sized:
                 torch._dynamo.maybe_mark_dynamic(arg, dim)
-            # A graph for each width of norm, with and without gradients, is more than the default allows.
-            with torch._dynamo.config.patch(recompile_limit=32):
+            # A graph for each width, with and without gradients. One graph for all widths could replace, in a layer's
+            # recomputation, the graph that its forward pass ran, and save other tensors.
+            with torch._dynamo.config.patch(recompile_limit=32, automatic_dynamic_shapes=False):
                 return compiled()(*args)
 
         return call
