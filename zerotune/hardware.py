@@ -4,6 +4,8 @@ import re
 from typing import NamedTuple
 
 GIB = 2**30
+HEAP_LIMIT = 8 << 20
+"""On a CPU, a block of this many bytes or more is mapped on its own, and given back when it is freed."""
 
 
 class Device(NamedTuple):

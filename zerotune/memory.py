@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from zerotune.engine.config import deepspeed_config
-from zerotune.hardware import GIB, Device
+from zerotune.hardware import GIB, HEAP_LIMIT, Device
 from zerotune.model.head import CHUNK_ELEMENTS
 from zerotune.model.shape import Shape
 from zerotune.options import Settings
@@ -16,6 +16,8 @@ _CPU_BUDGET = 2048
 _NF4_BYTES = 0.516  # half a byte a weight, and the scales
 _STATE_BYTES = {"adamw": 8.0, "rmsprop": 4.0, "adamw_8bit": 2.03}
 _RUNTIME = {True: 1.0 * GIB, False: 0.55 * GIB}  # CUDA's context and NCCL; on a CPU, the libraries themselves
+_ADAPTER_LIBRARIES = 0.08 * GIB
+_PADDING = 1.5  # an allowance: it depends on how lengths fall together
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,8 @@ class Footprint:
 
 
 def weight_bytes(shape: Shape, settings: Settings) -> float:
-    width = 4 if settings.options.precision == "fp32" else 2
     quantized = shape.linear_parameters if settings.options.load_in_4bit else 0
-    return (shape.parameters - quantized + shape.adapter) * width + quantized * _NF4_BYTES
+    return (shape.parameters - quantized + shape.adapter) * _width(settings) + quantized * _NF4_BYTES
 
 
 def kept_gathered(shape: Shape, zero: Json) -> float:
@@ -51,59 +52,58 @@ def kept_gathered(shape: Shape, zero: Json) -> float:
     return float(min(shape.parameters, zero.get("stage3_max_reuse_distance", 10**9) / 2))
 
 
+def _width(settings: Settings) -> int:
+    return 4 if settings.options.precision == "fp32" else 2
+
+
 def _activations(shape: Shape, settings: Settings, load: Load, on_gpu: bool) -> float:
-    options = settings.options
+    options, width = settings.options, _width(settings)
     assert options.micro_batch_tokens is not None
-    width = 4 if options.precision == "fp32" else 2
     tokens = max(load.longest, min(options.micro_batch_tokens, load.step_tokens / settings.ranks))
     recomputed = min(int(options.gradient_checkpointing), shape.layers)
     # Kept for the backward pass: each norm's input, normalised value and output; query, key, value and attention's
-    # output (twice); and the MLP's gate, activation, value and product. A frozen weight needs no input.
-    layer = 6 * shape.hidden + 3 * shape.attention_width + 2 * shape.key_width + 4 * shape.mlp_width
-    kept = recomputed * shape.hidden + (shape.layers - recomputed + 2) * layer
-    logits = tokens * load.learned_share * shape.vocabulary
-    if options.layout == "padded":
-        return tokens * kept * width * 1.5 + min(logits, CHUNK_ELEMENTS["cuda" if on_gpu else "cpu"]) * 8
-    return tokens * kept * width + min(logits, CHUNK_ELEMENTS["cuda" if on_gpu else "cpu"]) * 8
+    # output (twice); and the MLP's activation, before and after, with a gated one's value and product.
+    layer = (
+        6 * shape.hidden + 3 * shape.attention_width + 2 * shape.key_width + (4 if shape.gated else 2) * shape.mlp_width
+    )
+    kept = recomputed * shape.hidden + (shape.layers - recomputed + 2) * layer  # and a layer's gradients
+    logits = min(tokens * load.learned_share * shape.vocabulary, CHUNK_ELEMENTS["cuda" if on_gpu else "cpu"])
+    return tokens * kept * width * (_PADDING if options.layout == "padded" else 1) + logits * (4 if width == 4 else 8)
+
+
+def _buffers(shape: Shape, settings: Settings, zero: Json, on_gpu: bool) -> float:
+    width, whole, gathered = _width(settings), shape.parameters + shape.adapter, 0.0
+    if zero["stage"] == 3 and settings.ranks > 1:
+        in_use = zero.get("stage3_prefetch_bucket_size", 0) + shape.layer_parameters + shape.largest_parameter
+        gathered = min(whole, kept_gathered(shape, zero) + in_use) * weight_bytes(shape, settings) / whole
+    # The backward pass begins with the head's whole gradient beside the gathered weights. It ends with the
+    # embedding's, its copy for reducing and, where they are tied, the head's still.
+    head = 0 if settings.options.adapted else shape.hidden * shape.vocabulary * width
+    peak = max(gathered + head, head * (shape.tied + min(2, settings.ranks)))
+    if not on_gpu and shape.hidden * shape.mlp_width * width < HEAP_LIMIT:
+        peak += gathered  # small tensors come from the heap, which does not give back what gathering leaves free
+    return float(peak + (2 * zero["reduce_bucket_size"] + shape.trainable / whole * shape.layer_parameters) * width)
 
 
 def footprint(shape: Shape, settings: Settings, load: Load, on_gpu: bool) -> Footprint:
     options, ranks, json = settings.options, settings.ranks, settings.deepspeed
     zero = deepspeed_config(settings, shape, on_gpu)["zero_optimization"]
-    width, stage = 4 if options.precision == "fp32" else 2, zero["stage"]
     weights, trained = weight_bytes(shape, settings), shape.trainable / ranks
-    sharded = {
-        "weights": weights / (ranks if stage == 3 else 1),
-        "gradients": 4 * trained * (ranks if stage == 1 else 1),
-        "optimizer": (4 + _STATE_BYTES[options.optimizer]) * trained,
-    }
-    whole = shape.parameters + shape.adapter
-    gathered = 0.0
-    if stage == 3 and ranks > 1:
-        live = min(
-            whole,
-            kept_gathered(shape, zero)
-            + zero.get("stage3_prefetch_bucket_size", 0)
-            + shape.layer_parameters
-            + shape.largest_parameter,
-        )
-        gathered = live * weights / whole
-    share = shape.trainable / whole
-    # The bucket and its copy for reducing; whole gradients of a layer; and of the head, twice where it is tied.
-    unreduced = 2 * zero["reduce_bucket_size"] + share * shape.layer_parameters
-    unreduced += 0 if options.adapted else shape.hidden * shape.vocabulary * (2 if shape.tied else 1)
     parts = {
-        **sharded,
+        "weights": weights / (ranks if zero["stage"] == 3 else 1),
+        "gradients": 4 * trained * (ranks if zero["stage"] == 1 else 1),
+        "optimizer": (4 + _STATE_BYTES[options.optimizer]) * trained,
         "activations": _activations(shape, settings, load, on_gpu),
-        "buffers": gathered + unreduced * width,
+        "buffers": _buffers(shape, settings, zero, on_gpu),
     }
     offloaded = ("gradients", "optimizer") * json.offloads("optimizer") + ("weights",) * json.offloads("param")
-    host = sum(sharded[name] for name in offloaded) + 4 * trained * json.offloads("optimizer")
+    host = sum(parts[name] for name in offloaded) + 4 * trained * json.offloads("optimizer")
     if on_gpu:
         parts |= dict.fromkeys(offloaded, 0.0)
-    if options.load_in_4bit:  # each rank loads the whole quantized model before it is sharded
-        parts["buffers"] += max(0.0, weights + shape.largest_parameter * width - sum(parts.values()))
-    parts["runtime"] = _RUNTIME[on_gpu]
+    if options.load_in_4bit:  # each rank loads the whole quantized model; on a CPU the stored one is resident too
+        loading = weights + shape.largest_parameter * _width(settings) + (0 if on_gpu else 2 * shape.parameters)
+        parts["buffers"] += max(0.0, loading - sum(parts.values()))
+    parts["runtime"] = _RUNTIME[on_gpu] + _ADAPTER_LIBRARIES * (options.adapted and not on_gpu)
     return Footprint({name: int(value) for name, value in parts.items()}, int(host))
 
 

@@ -16,7 +16,7 @@ import psutil
 import torch
 
 from zerotune.errors import UserError
-from zerotune.hardware import Device, known_gpu
+from zerotune.hardware import HEAP_LIMIT, Device, known_gpu
 
 _M_MMAP_THRESHOLD = -3
 
@@ -50,7 +50,7 @@ def claim() -> torch.device:
         torch.set_float32_matmul_precision("high")  # TF32
     elif platform.libc_ver()[0] == "glibc":
         # Left to itself glibc moves blocks of up to 32 MiB into a heap that gathering fragments: a fifth more memory.
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 8 << 20)
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, HEAP_LIMIT)
     return device
 
 

@@ -67,6 +67,7 @@ class Shape:
     attention_width: int
     key_width: int
     mlp_width: int
+    gated: bool
     vocabulary: int
     """The width of the output head: 1 for a reward model."""
     tied: bool
@@ -104,6 +105,7 @@ class Shape:
             "active_parameters": sum(each.numel() for _, each in matrices)
             - routed
             + routed * chosen // max(1, experts),
+            "gated": any("gate" in name for name, _ in matrices),
             "tied": head is not None and head.weight is model.get_input_embeddings().weight,
         }
         if options.adapted:
