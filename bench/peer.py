@@ -122,7 +122,8 @@ def run_trl(work: Workload, config: dict[str, Any], variant: argparse.Namespace,
         )
         rows = [{"input_ids": ids, "labels": labels} for ((ids, labels),) in work.rows]
     else:
-        args, kind = trl.DPOConfig(**arguments, precompute_ref_log_probs=True), dpo_trainer(clock, timed)
+        # With LoRA under ZeRO-3, TRL's precomputing fails on sharded weights; it switches the adapter off instead.
+        args, kind = trl.DPOConfig(**arguments, precompute_ref_log_probs=not work.lora_r), dpo_trainer(clock, timed)
         rows = []
         for sides in work.rows:
             learned = [[at for at, label in enumerate(labels) if label != -100] for _, labels in sides]

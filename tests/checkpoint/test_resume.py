@@ -86,7 +86,9 @@ def finished(finished_once, flags):
 
 
 def snapshot(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+    """But for the lock, and W&B's own log, which its service goes on writing as it shuts down."""
+    files = (path for path in folder.rglob("*") if path.is_file() and path.suffix != ".log")
+    return {path: path.read_bytes() for path in files if path.name != ".lock"}
 
 
 def test_a_finished_run_says_so_and_a_benchmark_leaves_it_alone(finished, flags):

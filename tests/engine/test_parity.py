@@ -64,7 +64,7 @@ def test_dpo_starts_at_ln_2_though_the_model_has_dropout(flags, files, tmp_path)
     train(**flags | {"model_name": tiny.save(tmp_path / "gpt2", "gpt2"), "dataset_name": files["pair"]})
     first, last = metrics(flags["output_dir"])[0], metrics(flags["output_dir"])[-1]
     assert first["loss"] == pytest.approx(math.log(2), abs=1e-6)
-    assert last["accuracy"] == 1
+    assert last["accuracy"] == pytest.approx(1, abs=1e-12)
     assert last["reward_margin"] == pytest.approx(last["reward_chosen"] - last["reward_rejected"], abs=1e-5)
 
 

@@ -43,7 +43,7 @@ def dealt_ahead(steps: Iterator[Step], corpus: Corpus, runner: Runner) -> Iterat
 
 def _shares(terms: Terms) -> dict[str, torch.Tensor]:
     """Each term's part of its mean over the step, and with `loss` their weighted sum."""
-    shares = {name: term.total / term.over for name, term in terms.items() if term.over}
+    shares = {name: term.total.double() / term.over for name, term in terms.items() if term.over}
     loss = sum(terms[name].weight * share for name, share in shares.items() if terms[name].weight)
     return shares | {"loss": torch.as_tensor(loss)}
 
@@ -54,7 +54,7 @@ def _summed(parts: Sequence[dict[str, float]]) -> dict[str, float]:
 
 
 def _on_host(shares: dict[str, torch.Tensor]) -> dict[str, float]:
-    return dict(zip(shares, torch.stack([each.double() for each in shares.values()]).tolist(), strict=True))
+    return dict(zip(shares, torch.stack(list(shares.values())).tolist(), strict=True))
 
 
 class _Outcome(NamedTuple):
@@ -99,7 +99,7 @@ def train_step(runner: Runner, objective: Objective, dealt: Dealt, rate: float, 
                 if "router_loss" in scores.outputs:
                     terms["router_loss"] = Term(scores["router_loss"], len(examples), runner.scorer.router_weight)
                 parts = _shares(terms)
-                loss = loss + parts["loss"]
+                loss = loss + parts["loss"].float()
                 shares.append((micro.indices, {name: part.detach() for name, part in parts.items()}))
         with phase("backward"):
             engine.backward(loss * ranks.count, scale_wrt_gas=False)  # DeepSpeed averages over the ranks
