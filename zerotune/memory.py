@@ -1,5 +1,6 @@
 """How much memory a rank needs, by part. `plan` prints it, and the "auto" settings follow from it."""
 
+import math
 from dataclasses import dataclass
 
 from zerotune.engine.config import deepspeed_config
@@ -26,9 +27,14 @@ class Load:
 
     longest: int
     """Tokens in the largest example, which runs whole whatever the budget."""
-    step_tokens: int
-    """Tokens in the largest step, over all ranks."""
+    step_tokens: frozenset[int]
+    """The sizes of the steps, over all ranks."""
     learned_share: float
+
+    def micro_batch(self, budget: int, ranks: int) -> float:
+        """The largest: a rank's share of a step is cut into the fewest even parts that fit the budget."""
+        shares = (tokens / ranks for tokens in self.step_tokens)
+        return max(self.longest, *(share / math.ceil(share / budget) for share in shares))
 
 
 @dataclass(frozen=True)
@@ -59,7 +65,7 @@ def _width(settings: Settings) -> int:
 def _activations(shape: Shape, settings: Settings, load: Load, on_gpu: bool) -> float:
     options, width = settings.options, _width(settings)
     assert options.micro_batch_tokens is not None
-    tokens = max(load.longest, min(options.micro_batch_tokens, load.step_tokens / settings.ranks))
+    tokens = load.micro_batch(options.micro_batch_tokens, settings.ranks)
     recomputed = min(int(options.gradient_checkpointing), shape.layers)
     # Kept for the backward pass: each norm's input, normalised value and output; query, key, value and attention's
     # output (twice); and the MLP's activation, before and after, with a gated one's value and product.

@@ -56,7 +56,9 @@ def _load(corpus: Corpus, schedule: Schedule) -> memory.Load:
     steps = [lengths[step.keys] for step in itertools.islice(schedule.steps(), _STEPS_TO_SIZE_BY)]
     longest = max(each.max() for each in steps) if len(steps) == schedule.total else lengths[corpus.train].max()
     return memory.Load(
-        int(longest), int(max(each.sum() for each in steps)), learned[corpus.train].sum() / lengths[corpus.train].sum()
+        int(longest),
+        frozenset(int(each.sum()) for each in steps),
+        learned[corpus.train].sum() / lengths[corpus.train].sum(),
     )
 
 

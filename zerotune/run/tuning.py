@@ -146,7 +146,7 @@ class Tuner:
                 if not self.attempt(replace(best, recomputed=count)).problem:
                     return
         elif axis == "budget":  # a budget above a rank's share of the largest step changes nothing
-            share = max(load.longest, math.ceil(load.step_tokens / self.job.settings.ranks))
+            share = max(load.longest, math.ceil(max(load.step_tokens) / self.job.settings.ranks))
             yield from (replace(best, budget=each) for each in (2 * best.budget, 4 * best.budget) if each // 2 < share)
             yield replace(best, budget=max(1, min(best.budget, share) // 2))
         elif axis == "stage" and not json.offloads("param") and not self.job.settings.options.load_in_4bit:
