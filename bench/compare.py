@@ -4,15 +4,17 @@ The first round tries each of TRL's settings, and the later rounds repeat its fa
 """
 
 import argparse
+import importlib.metadata
 import importlib.util
 import json
-import os
-import subprocess
-import sys
-from dataclasses import dataclass
+import statistics
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from packaging.version import Version
+
+from bench.launch import launch
 from bench.results import Measurement, write_results
 from bench.workload import Workload, choose_rows
 from zerotune import console
@@ -55,47 +57,22 @@ class Bench:
     flags: dict[str, Any]
     folder: Path
     on_gpu: bool
-    matrix_rate: float = 0.0
-
-    def _launch(self, name: str, *words: object) -> bool:
-        launcher = [
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-            "--standalone",
-            f"--nproc_per_node={self.work.ranks}",
-        ]
-        threads = str(max(1, (os.cpu_count() or 1) // self.work.ranks))
-        environment = {"OMP_NUM_THREADS": threads, "THP_MEM_ALLOC_ENABLE": "1", "WANDB_MODE": "offline", **os.environ}
-        with (log := self.folder / f"{name}.log").open("w") as file:
-            failed = subprocess.run(
-                [*launcher, "-m", *map(str, words)], stdout=file, stderr=file, env=environment
-            ).returncode
-        if failed:
-            print(f"{name} failed: see {log}", flush=True)
-        return not failed
+    matrix_rates: list[float] = field(default_factory=list)
 
     def zerotune(self) -> Measurement:
         home = self.folder / "zerotune"
         (options := self.folder / "zerotune.yaml").write_text(json.dumps(self.flags | {"output_dir": str(home)}))
-        if not self._launch("zerotune", "zerotune", "--config", options):
+        if not launch(self.folder / "zerotune.log", self.work.ranks, "zerotune", "--config", options):
             raise SystemExit(1)
         bench, lines = json.loads((home / "bench.json").read_text()), read_metrics(home)
-        self.matrix_rate = max(self.matrix_rate, bench["peak_tflops_per_device"] * 1e12)
+        self.matrix_rates.append(bench["peak_tflops_per_device"] * 1e12)
         seconds = sum(line["seconds"] for line in lines[self.work.warmup_steps :]) + bench["reference_seconds"]
         return Measurement("zerotune", seconds, bench["peak_memory_bytes"], [line["loss"] for line in lines])
 
-    def peer(self, name: str, timed_share: float, *words: object) -> Measurement | None:
-        output = self.folder / "peer.json"
-        if not self._launch(
-            name.replace(" ", "_"),
-            "bench.peer",
-            words[0],
-            self.folder / "workload.json",
-            self.folder / f"{words[0]}.json",
-            output,
-            *words[1:],
-        ):
+    def peer(self, name: str, timed_share: float, kind: str, *words: object) -> Measurement | None:
+        log, output = self.folder / f"{name.replace(' ', '_')}.log", self.folder / "peer.json"
+        files = (self.folder / "workload.json", self.folder / f"{kind}.json", output)
+        if not launch(log, self.work.ranks, "bench.peer", kind, *files, *words):
             return None
         result = json.loads(output.read_text())
         seconds = sum(result["seconds"][self.work.warmup_steps :]) + result["reference_seconds"] * timed_share
@@ -104,15 +81,27 @@ class Bench:
     def trl_settings(self, micro_batches: list[int] | None) -> dict[str, list[object]]:
         share = self.work.batch_size // self.work.ranks
         sizes = micro_batches or [size for size in range(share, 0, -1) if share % size == 0]
-        common: list[object] = (
-            ["--attention", "flash_attention_2"] if self.on_gpu and importlib.util.find_spec("flash_attn") else []
-        )
-        liger = self.on_gpu and importlib.util.find_spec("liger_kernel") is not None
-        common += ["--liger"] * liger
+        common: list[object] = []
+        if self.on_gpu and importlib.util.find_spec("flash_attn"):
+            common += ["--attention", "flash_attention_2"]
+        if liger := self.on_gpu and importlib.util.find_spec("liger_kernel"):
+            common += ["--liger"]
         settings = {f"TRL padded, micro-batch {size}": ["--micro_batch", size] for size in sizes}
         if self.work.objective == "sft":
             settings[f"TRL padding-free, micro-batch {sizes[0]}"] = ["--micro_batch", sizes[0], "--padding_free"]
-        return {name + ", Liger" * liger: [*words, *common] for name, words in settings.items()}
+        return {f"{name}, Liger" if liger else name: [*words, *common] for name, words in settings.items()}
+
+
+def write_peer_configs(config: dict[str, Any], folder: Path) -> None:
+    """zerotune's DeepSpeed settings, less those that pay only with its own collectives on a CPU."""
+    del config["managed_gradient_accumulation"]
+    zero = config["zero_optimization"]
+    zero["stage3_max_reuse_distance"] = 10**9
+    if Version(importlib.metadata.version("deepspeed")) >= Version("0.20.3"):  # earlier ones hang on Gloo without it
+        zero.pop("stage3_allgather_sequential", None)
+    (folder / "padded.json").write_text(json.dumps(config))
+    auto = dict.fromkeys(("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")
+    (folder / "trl.json").write_text(json.dumps(config | auto))
 
 
 def prepare(parsed: argparse.Namespace) -> tuple[Bench, list[int], list[float]]:
@@ -132,8 +121,6 @@ def prepare(parsed: argparse.Namespace) -> tuple[Bench, list[int], list[float]]:
         "dataset_name": str(folder / "rows.jsonl"),
         "bench_start": parsed.warmup_steps,
         "bench_steps": parsed.steps,
-    }
-    flags |= {
         "lr_scheduler": "constant",
         "warmup": 0,
         "weight_decay": 0,
@@ -144,30 +131,22 @@ def prepare(parsed: argparse.Namespace) -> tuple[Bench, list[int], list[float]]:
     if options.objective not in ("sft", "dpo"):
         raise SystemExit("The comparison takes single answers or pairs.")
     work = Workload(
-        *(
-            parsed.model_name,
-            str(options.objective),
-            options.precision,
-            parsed.ranks,
-            parsed.batch_size,
-            parsed.warmup_steps,
-            parsed.steps,
-        ),
-        *(
-            not parsed.no_checkpointing,
-            parsed.lora_r,
-            parsed.random_init,
-            parsed.max_length,
-            float(options.learning_rate or 0),
-        ),
+        model=parsed.model_name,
+        objective=str(options.objective),
+        precision=options.precision,
+        ranks=parsed.ranks,
+        batch_size=parsed.batch_size,
+        warmup_steps=parsed.warmup_steps,
+        steps=parsed.steps,
+        checkpointing=not parsed.no_checkpointing,
+        lora_r=parsed.lora_r,
+        random_init=parsed.random_init,
+        max_length=parsed.max_length,
+        learning_rate=float(options.learning_rate or 0),
         rows=[example.sequences() for example in examples],
     )
     work.save(folder / "workload.json")
-    config = deepspeed_config(job.settings, job.blueprint.shape, job.device.is_gpu)
-    del config["managed_gradient_accumulation"]
-    (folder / "padded.json").write_text(json.dumps(config))
-    auto = dict.fromkeys(("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")
-    (folder / "trl.json").write_text(json.dumps(config | auto))
+    write_peer_configs(deepspeed_config(job.settings, job.blueprint.shape, job.device.is_gpu), folder)
     return (
         Bench(work, flags, folder, job.device.is_gpu),
         [each.tokens for each in examples],
@@ -201,7 +180,7 @@ def main() -> None:
         settings = {fastest: settings[fastest]}
         if round == 0 and work.objective == "sft" and not parsed.no_baseline:
             keep(bench.peer(f"padded to {work.max_length}", 0, "padded"))
-        peak = bench.matrix_rate * work.ranks
+        peak = statistics.median(bench.matrix_rates) * work.ranks
         table, agree = write_results(bench.folder, work, measured, sum(tokens[first:]), sum(flops[first:]) / peak)
     print(f"\n{table}")
     if not agree:

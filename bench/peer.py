@@ -20,6 +20,7 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
 from bench.workload import Workload
 from zerotune.engine import device as devices
+from zerotune.engine.ranks import start_deepspeed
 from zerotune.model.load import DTYPES
 
 
@@ -114,12 +115,8 @@ def run_trl(work: Workload, config: dict[str, Any], variant: argparse.Namespace,
     }
     timed = {"reference_seconds": 0.0}
     if work.objective == "sft":
-        args, kind = (
-            trl.SFTConfig(
-                **arguments, padding_free=variant.padding_free, dataset_kwargs={"skip_prepare_dataset": True}
-            ),
-            trl.SFTTrainer,
-        )
+        arguments |= {"padding_free": variant.padding_free, "dataset_kwargs": {"skip_prepare_dataset": True}}
+        args, kind = trl.SFTConfig(**arguments), trl.SFTTrainer
         rows = [{"input_ids": ids, "labels": labels} for ((ids, labels),) in work.rows]
     else:
         # With LoRA under ZeRO-3, TRL's precomputing fails on sharded weights; it switches the adapter off instead.
@@ -192,9 +189,8 @@ def main() -> None:
     variant = parser.parse_args()
     work, config = Workload.load(variant.workload), json.loads(variant.config.read_text())
 
-    vars(deepspeed.ops).setdefault("__compatible_ops__", {})["deepspeed_shm_comm"] = False
     clock = Clock(devices.claim())
-    deepspeed.init_distributed(verbose=False)
+    start_deepspeed(clock.device)
     result = run_trl(work, config, variant, clock) if variant.peer == "trl" else run_padded(work, config, clock)
     peaks = [0] * work.ranks
     dist.all_gather_object(peaks, devices.peak_memory(clock.device))

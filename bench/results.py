@@ -8,8 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from bench.workload import Workload
-
-_LOSS_TOLERANCE = {"fp32": 2e-3, "bf16": 5e-2, "fp16": 5e-2}
+from zerotune.options import LOSS_TOLERANCE
 
 
 @dataclass(frozen=True)
@@ -19,6 +18,11 @@ class Measurement:
     """Of the timed steps, with their share of the reference pass."""
     peak_memory_bytes: int
     losses: list[float]
+
+
+def _with_range(values: np.ndarray) -> str:
+    middle = f"{np.median(values):,.2f}"
+    return f"{middle} ({values.min():,.2f} to {values.max():,.2f})" if len(values) > 1 else middle
 
 
 def _chart(figures: dict[str, dict[str, np.ndarray]], path: Path) -> None:
@@ -56,10 +60,7 @@ def write_results(
         if runs[0].losses
     }
     for name, columns in figures.items():
-        cells = [
-            f"{np.median(each):,.2f}" + f" ({each.min():,.2f} to {each.max():,.2f})" * (len(each) > 1)
-            for each in columns.values()
-        ]
+        cells = list(map(_with_range, columns.values()))
         lead = np.median(figures["zerotune"]["Useful tokens/s"]) / np.median(columns["Useful tokens/s"])
         gap = f"{gaps[name]:.0e}" if name in gaps else "not compared"
         lines.append(f"| {name} | {len(groups[name])} | {' | '.join(cells)} | {lead:.2f}x | {gap} |")
@@ -70,4 +71,4 @@ def write_results(
         json.dumps(setup | {"tokens": tokens, "runs": list(map(asdict, measured))}, indent=2)
     )
     _chart(figures, folder / "results.svg")
-    return table, max(gaps.values()) <= _LOSS_TOLERANCE[work.precision]
+    return table, max(gaps.values()) <= LOSS_TOLERANCE[work.precision]

@@ -52,7 +52,8 @@ def choose_rows(source: str, options: Any, count: int, longest: int, destination
     rows = corpus.pool.column("row")
     wanted = []
     for key in np.random.RandomState(0).permutation(corpus.train):
-        wanted += [int(rows[key])] * is_short(corpus.pool[key])
+        if is_short(corpus.pool[key]):
+            wanted.append(int(rows[key]))
         if len(wanted) == count:
             break
     else:

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 GIB = 2**30
-HEAP_LIMIT = 8 << 20
+HEAP_LIMIT = 32 << 20
 """On a CPU, a block of this many bytes or more is mapped on its own, and given back when it is freed."""
 
 

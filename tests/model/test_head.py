@@ -30,5 +30,7 @@ def test_chunked_equals_whole(tokens, chunk, bias, scale, softcap, total_only):
     with patch.dict(head.CHUNK_ELEMENTS, cpu=chunk):
         ours = ChunkedHead(linear, Transform(scale, softcap))(hidden, targets, total_only)
         gradients = torch.autograd.grad(ours, inputs, upstream)
+        with torch.no_grad():
+            assert ChunkedHead(linear, Transform(scale, softcap))(hidden, targets, total_only).equal(ours)
     torch.testing.assert_close(ours, expected)
     torch.testing.assert_close(gradients, torch.autograd.grad(expected, inputs, upstream))

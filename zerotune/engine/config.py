@@ -1,10 +1,8 @@
 """The config that DeepSpeed is given: the user's JSON, with every "auto" resolved and what exactness needs."""
 
 import copy
-import importlib.metadata
 from typing import Any
 
-from packaging.version import Version
 from pydantic import ValidationError
 
 from zerotune.errors import UserError, first_line
@@ -26,7 +24,8 @@ def derived_sizes(shape: Shape, on_gpu: bool) -> dict[str, int]:
         # Norms, biases and adapters stay whole: gathering them costs more than holding them.
         "stage3_param_persistence_threshold": 10 * shape.hidden,
         "stage3_max_live_parameters": max(1_000_000_000, 3 * layer),
-        "stage3_max_reuse_distance": 1_000_000_000,
+        # Weights kept from the forward pass to the backward fragment a CPU's heap, to three times their size.
+        "stage3_max_reuse_distance": 1_000_000_000 if on_gpu else layer,
     }
 
 
@@ -42,9 +41,11 @@ def deepspeed_config(settings: Settings, shape: Shape, on_gpu: bool) -> Json:
     for offload in filter(None, map(zero.get, ("offload_optimizer", "offload_param"))):
         if offload.get("pin_memory") == "auto" or not on_gpu:
             offload["pin_memory"] = on_gpu
-    if not on_gpu and Version(importlib.metadata.version("deepspeed")) < Version("0.20.3"):
-        # It waits only for the last of several gathers, and Gloo finishes them in any order.
+    if not on_gpu and zero["stage"] == 3:
+        # Each weight goes straight from its shards to its place. Gathering several at once would add two copies, and
+        # DeepSpeed before 0.20.3 then waits only for the last, while Gloo finishes them in any order.
         zero["stage3_allgather_sequential"] = True
+        zero.setdefault("contiguous_gradients", False)  # one more copy, before the one that reducing makes
     for name in ("bf16", "fp16"):
         config[name]["enabled"] = options.precision == name
     config.setdefault("data_types", {}).setdefault("grad_accum_dtype", "fp32")  # bf16 loses 1% of the norm in 128 sums

@@ -5,6 +5,7 @@ import ctypes
 import os
 import platform
 import resource
+import statistics
 import sys
 import time
 from collections import defaultdict
@@ -18,7 +19,8 @@ import torch
 from zerotune.errors import UserError
 from zerotune.hardware import HEAP_LIMIT, Device, known_gpu
 
-_M_MMAP_THRESHOLD = -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_RATE_SECONDS = 2.0
 
 
 def _local_ranks() -> int:
@@ -39,18 +41,25 @@ def local_device() -> torch.device:
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
 
 
+def _keep_freed_memory() -> None:
+    """For the next micro-batch, which would otherwise fault it all in again."""
+    if platform.libc_ver()[0] == "glibc":
+        for setting, value in ((_M_MMAP_THRESHOLD, HEAP_LIMIT), (_M_TRIM_THRESHOLD, 2**31 - 1)):
+            ctypes.CDLL(None).mallopt(setting, value)
+
+
 def claim() -> torch.device:
     """Call before DeepSpeed is imported, which is when it chooses its accelerator."""
     if "OMP_NUM_THREADS" not in os.environ:  # each rank would start a thread for every core
         torch.set_num_threads(max(1, min(torch.get_num_threads(), _cores() // _local_ranks())))
     device = local_device()
     os.environ["DS_ACCELERATOR"] = device.type
+    os.environ.setdefault("LOCAL_SIZE", str(_local_ranks()))  # without it DeepSpeed runs numactl for each CPU bucket
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.set_float32_matmul_precision("high")  # TF32
-    elif platform.libc_ver()[0] == "glibc":
-        # Left to itself glibc moves blocks of up to 32 MiB into a heap that gathering fragments: a fifth more memory.
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, HEAP_LIMIT)
+    else:
+        _keep_freed_memory()
     return device
 
 
@@ -107,16 +116,16 @@ def synchronize(device: torch.device) -> None:
 
 
 def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """FLOPs a second of a large product: the best of several, with every rank measuring at once as they will train."""
+    """FLOPs a second of a large product, as sustained: a burst says little where clocks and neighbours come and go."""
     size = 8192 if device.type == "cuda" else 1536 if dtype == torch.float32 else 512
     a = torch.full((size, size), 0.01, device=device, dtype=dtype)
-    product, seconds = torch.empty_like(a), []
-    for _ in range(8):
+    product, seconds = torch.empty_like(a), list[float]()
+    while sum(seconds[1:]) < _RATE_SECONDS:
         start = time.perf_counter()
         torch.mm(a, a, out=product)
         synchronize(device)
         seconds.append(time.perf_counter() - start)
-    return 2 * size**3 / min(seconds)
+    return 2 * size**3 / statistics.median(seconds[1:])
 
 
 class Phases:

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from zerotune.engine import device as devices
+from zerotune.engine import gloo
 from zerotune.errors import ZerotuneError, first_line
 
 T = TypeVar("T")
@@ -82,6 +83,18 @@ class Ranks:
             ) from None
 
 
+def start_deepspeed(device: torch.device) -> None:
+    import deepspeed
+
+    # Otherwise DeepSpeed compiles a shared-memory op at first use: minutes, a C++ compiler, and a lock that a killed
+    # build leaves behind. Reading the attribute would make it probe every op first.
+    vars(deepspeed.ops).setdefault("__compatible_ops__", {})["deepspeed_shm_comm"] = False
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    if not dist.is_initialized() and os.environ["WORLD_SIZE"] == "1":
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
+
+
 _joined: Ranks | None = None
 
 
@@ -93,16 +106,10 @@ def join() -> Ranks:
     for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}.items():
         os.environ.setdefault(name, value)
     device = devices.claim()
-    import deepspeed
-
-    # Otherwise DeepSpeed compiles a shared-memory op at first use: minutes, a C++ compiler, and a lock that a killed
-    # build leaves behind. Reading the attribute would make it probe every op first.
-    vars(deepspeed.ops).setdefault("__compatible_ops__", {})["deepspeed_shm_comm"] = False
-    backend = "nccl" if device.type == "cuda" else "gloo"
     with devices.native_output_hidden():
-        if not dist.is_initialized() and os.environ["WORLD_SIZE"] == "1":
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-        deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
+        start_deepspeed(device)
         group = dist.new_group(backend="gloo", timeout=_PATIENCE) if dist.get_world_size() > 1 else None
+    if device.type == "cpu":
+        gloo.install()
     _joined = Ranks(dist.get_rank(), dist.get_world_size(), device, group)
     return _joined

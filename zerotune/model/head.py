@@ -1,14 +1,13 @@
 """The output head: hidden states at supervised positions -> log-probs, never a tokens x vocabulary tensor."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-CHUNK_ELEMENTS = {"cpu": 1 << 24, "cuda": 1 << 28}
+CHUNK_ELEMENTS = {"cpu": 1 << 25, "cuda": 1 << 28}
 
 
 class Transform(NamedTuple):
@@ -29,63 +28,70 @@ class Transform(NamedTuple):
         return logits.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else logits
 
 
-def _chunks(hidden: Tensor, weight: Tensor) -> Iterator[slice]:
-    count = math.ceil(len(hidden) * len(weight) / CHUNK_ELEMENTS.get(hidden.device.type, 1 << 26))
-    rows = math.ceil(len(hidden) / count)
-    return (slice(start, start + rows) for start in range(0, len(hidden), rows))
+class _Sweep:
+    """The head over some rows at a time, and the gradients for (hidden, weight, bias) as they add up."""
 
+    def __init__(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: Transform
+    ) -> None:
+        self.hidden, self.weight, self.bias, self.targets, self.transform = hidden, weight, bias, targets, transform
+        self.logps = hidden.new_empty(len(hidden), dtype=torch.float32)
+        self.gradients: list[Tensor | None] = [None, None, None]
+        size = max(1, CHUNK_ELEMENTS[hidden.device.type] // len(weight))
+        # The odd one comes first, so that the last, which may be kept, is full.
+        self.chunks = [slice(max(0, end - size), end) for end in range(len(hidden), 0, -size)][::-1]
 
-def _sweep(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    targets: Tensor,
-    transform: Transform,
-    wanted: tuple[bool, ...],
-    upstream: Tensor | None,
-) -> tuple[Tensor, list[Tensor | None]]:
-    """Log-probs, and the `wanted` gradients of their sum, each weighted by `upstream`, for (hidden, weight, bias)."""
-    logps = hidden.new_empty(len(hidden), dtype=torch.float32)
-    to_hidden = torch.empty_like(hidden) if wanted[0] else None
-    to_weight = to_bias = None
-    for rows in _chunks(hidden, weight):
-        logits = hidden[rows] @ weight.T if bias is None else torch.addmm(bias, hidden[rows], weight.T)
-        logits = transform.apply_(logits.float())
-        slope = 1 - (logits / transform.softcap) ** 2 if transform.softcap and any(wanted) else None
-        chosen = targets[rows, None]
+    def score(self, rows: slice, with_slopes: bool) -> Tensor | None:
+        """Fills in `logps`. The slopes, [rows, vocabulary], are -d logp / d logit = softmax - onehot."""
+        hidden, cap, chosen = self.hidden[rows], self.transform.softcap, self.targets[rows, None]
+        logits = hidden @ self.weight.T if self.bias is None else torch.addmm(self.bias, hidden, self.weight.T)
+        logits = self.transform.apply_(logits.float())
+        through_cap = 1 - (logits / cap) ** 2 if cap and with_slopes else None
         logits = torch.log_softmax(logits, -1, out=logits)
-        logps[rows] = logits.gather(1, chosen).squeeze(1)
-        if not any(wanted):
-            continue
-        # d logp / d logit = onehot - softmax. The sign and each row's weight go on the narrow side of the products.
-        wide = logits.exp_().scatter_(1, chosen, logps[rows, None].expm1())
-        wide = (wide if slope is None else wide.mul_(slope)).to(weight.dtype)
-        factor = -transform.scale * (logps.new_ones(len(wide), 1) if upstream is None else upstream[rows, None])
-        if to_hidden is not None:
-            to_hidden[rows] = (wide @ weight) * factor
+        self.logps[rows] = logits.gather(1, chosen).squeeze(1)
+        if not with_slopes:
+            return None
+        slopes = logits.exp_().scatter_(1, chosen, self.logps[rows, None].expm1())
+        return (slopes if through_cap is None else slopes.mul_(through_cap)).to(self.weight.dtype)
+
+    def add_gradients(self, rows: slice, slopes: Tensor | None, upstream: Tensor, wanted: Sequence[bool]) -> None:
+        """The sign and each row's weight go on the narrow side of the products."""
+        assert slopes is not None
+        to_hidden, to_weight, to_bias = self.gradients
+        factor = -self.transform.scale * upstream[rows, None]
+        if wanted[0]:
+            to_hidden = torch.empty_like(self.hidden) if to_hidden is None else to_hidden
+            to_hidden[rows] = (slopes @ self.weight) * factor
         if wanted[1]:
-            narrow = (hidden[rows] * factor).to(weight.dtype)
-            to_weight = wide.T @ narrow if to_weight is None else to_weight.addmm_(wide.T, narrow)
+            narrow = (self.hidden[rows] * factor).to(slopes.dtype)
+            to_weight = slopes.T @ narrow if to_weight is None else to_weight.addmm_(slopes.T, narrow)
         if wanted[2]:
-            to_bias = (wide.T @ factor.to(wide.dtype)).squeeze(1) + (0 if to_bias is None else to_bias)
-    return logps, [to_hidden, to_weight, to_bias]
+            to_bias = (slopes.T @ factor.to(slopes.dtype)).squeeze(1) + (0 if to_bias is None else to_bias)
+        self.gradients = [to_hidden, to_weight, to_bias]
 
 
 class _TokenLogProbs(torch.autograd.Function):
-    """Each log-prob may get its own gradient, so the logits are computed again in the backward pass."""
+    """Each log-prob may get its own gradient, so the backward pass computes the logits again.
+
+    It follows at once and needs a chunk's room anyway, so the last chunk is kept for it at no cost in memory.
+    """
 
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: Transform
     ) -> Tensor:
         ctx.save_for_backward(hidden, weight, bias, targets)
-        ctx.transform = transform
-        return _sweep(hidden, weight, bias, targets, transform, (False,) * 3, None)[0]
+        sweep = _Sweep(hidden, weight, bias, targets, transform)
+        ctx.transform, ctx.kept = transform, [sweep.score(rows, rows == sweep.chunks[-1]) for rows in sweep.chunks][-1:]
+        return sweep.logps
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets = ctx.saved_tensors
-        return *_sweep(hidden, weight, bias, targets, ctx.transform, ctx.needs_input_grad[:3], upstream)[1], None, None
+        sweep, wanted = _Sweep(hidden, weight, bias, targets, ctx.transform), ctx.needs_input_grad
+        for rows in reversed(sweep.chunks):
+            sweep.add_gradients(rows, ctx.kept.pop() if ctx.kept else sweep.score(rows, True), upstream, wanted)
+        return *sweep.gradients, None, None
 
 
 class _TotalLogProb(torch.autograd.Function):
@@ -95,13 +101,23 @@ class _TotalLogProb(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: Transform
     ) -> Tensor:
-        logps, ctx.gradients = _sweep(hidden, weight, bias, targets, transform, ctx.needs_input_grad[:3], None)
-        return logps.sum()
+        sweep = _Sweep(hidden, weight, bias, targets, transform)
+        ones = torch.ones_like(sweep.logps)
+        for rows in sweep.chunks:
+            sweep.add_gradients(rows, sweep.score(rows, True), ones, ctx.needs_input_grad)
+        ctx.gradients = sweep.gradients
+        return sweep.logps.sum()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
         return *(None if each is None else each.mul_(upstream) for each in gradients), None, None
+
+
+def _without_gradients(sweep: _Sweep) -> Tensor:
+    for rows in sweep.chunks:
+        sweep.score(rows, False)
+    return sweep.logps
 
 
 class ChunkedHead(nn.Module):
@@ -139,7 +155,10 @@ class ChunkedHead(nn.Module):
             hidden = torch.cat([hidden, F.linear(self.lora_dropout(hidden), self.lora_a) * self.lora_scale], dim=1)
             weight = torch.cat([weight, self.lora_b], dim=1)
         arguments = (hidden.to(weight.dtype), weight, self.bias, targets, self.transform)
-        if total_only and torch.is_grad_enabled() and weight.dtype != torch.float16:  # fp16 needs the loss scale first
+        if not torch.is_grad_enabled():
+            logps = _without_gradients(_Sweep(*arguments))
+        elif total_only and weight.dtype != torch.float16:  # fp16 needs the loss scale first
             return _TotalLogProb.apply(*arguments)
-        logps = _TokenLogProbs.apply(*arguments)
+        else:
+            logps = _TokenLogProbs.apply(*arguments)
         return logps.sum() if total_only else logps

@@ -28,6 +28,8 @@ _PATHS = (
     "ref_model",
     "reward_model",
 )
+LOSS_TOLERANCE = {"fp32": 1e-3, "bf16": 3e-2, "fp16": 3e-2}
+"""By precision: how far apart rounding leaves the losses of two short runs of the same maths, relatively."""
 
 
 @dataclass(frozen=True)

@@ -30,12 +30,17 @@ def logging_hooks(job: Job, home: Path, done: int, run_id: str) -> list[Hook]:
     return [*hooks, wandb.WandB(options, home, run_id)] if wandb.is_wanted(options) else hooks
 
 
+def _matrix_rate(job: Job, ranks: Ranks) -> float:
+    ranks.gather(None)  # all measure at once, as they will train
+    return float(np.mean(ranks.gather(devices.matrix_rate(ranks.device, DTYPES[job.settings.options.precision]))))
+
+
 def measuring_hooks(job: Job, ranks: Ranks, reference_seconds: float) -> list[Hook]:
     options, output = job.settings.options, job.settings.output
     hooks: list[Hook] = []
     if (skipped := options.bench_start) >= 0:
         rated = job.device.flops if options.precision != "fp32" else None
-        peak = rated or float(np.mean(ranks.gather(devices.matrix_rate(ranks.device, DTYPES[options.precision]))))
+        peak = rated or _matrix_rate(job, ranks)
         window = range(skipped + 1, skipped + 1 + options.bench_steps)
         if ranks.is_first:
             hooks.append(StepTimer(output / "bench.json", window, ranks.count, peak, bool(rated), reference_seconds))

@@ -14,13 +14,12 @@ import yaml
 from zerotune import console, memory
 from zerotune.checkpoint import disk, folder
 from zerotune.engine.config import deepspeed_config
-from zerotune.options import deepspeed_json
+from zerotune.options import LOSS_TOLERANCE, deepspeed_json
 from zerotune.run.job import Job
 
 MARGIN = 1.03
 """A change must be this much faster to be taken, or noise would choose."""
 _BUCKETS = ("reduce_bucket_size", "stage3_prefetch_bucket_size", "allgather_bucket_size")
-_LOSS_TOLERANCE = {"fp32": 1e-3, "bf16": 3e-2, "fp16": 3e-2}
 
 
 @dataclass(frozen=True)
@@ -120,7 +119,7 @@ class Tuner:
         ]
         first = next((each.losses for each in self.trials if each.losses), trial.losses)
         same = (
-            math.isclose(a, b, rel_tol=_LOSS_TOLERANCE[options.precision], abs_tol=1e-3)
+            math.isclose(a, b, rel_tol=LOSS_TOLERANCE[options.precision], abs_tol=1e-3)
             for a, b in zip(first, trial.losses, strict=False)
         )
         return trial if any(rates) or options.lora_dropout or all(same) else replace(trial, problem="its losses differ")
