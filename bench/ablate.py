@@ -58,7 +58,7 @@ def _stock_zero() -> None:
 
 def _stock_host() -> None:
     _replace("engine.gloo.install", lambda: None)
-    _replace("engine.device._keep_freed_memory", lambda: None)
+    _replace("engine.device.keep_freed_memory", lambda: None)
 
 
 WITHOUT: dict[str, Callable[[], None]] = {

@@ -72,7 +72,9 @@ class Bench:
     def peer(self, name: str, timed_share: float, kind: str, *words: object) -> Measurement | None:
         log, output = self.folder / f"{name.replace(' ', '_')}.log", self.folder / "peer.json"
         files = (self.folder / "workload.json", self.folder / f"{kind}.json", output)
-        if not launch(log, self.work.ranks, "bench.peer", kind, *files, *words):
+        if not launch(
+            log, self.work.ranks, "bench.peer", kind, *files, *words, huge_pages="--own_allocator" not in words
+        ):
             return None
         result = json.loads(output.read_text())
         seconds = sum(result["seconds"][self.work.warmup_steps :]) + result["reference_seconds"] * timed_share
@@ -178,6 +180,8 @@ def main() -> None:
             raise SystemExit("TRL ran with none of its settings.")
         fastest = min(ran, key=lambda each: each.seconds).name
         settings = {fastest: settings[fastest]}
+        if round == 0 and not bench.on_gpu:  # as its users run it: slower, and in less memory
+            keep(bench.peer(f"{fastest}, default allocator", timed_share, "trl", *settings[fastest], "--own_allocator"))
         if round == 0 and work.objective == "sft" and not parsed.no_baseline:
             keep(bench.peer(f"padded to {work.max_length}", 0, "padded"))
         peak = statistics.median(bench.matrix_rates) * work.ranks

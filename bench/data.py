@@ -13,38 +13,15 @@ from pathlib import Path
 
 from zerotune import console
 
-_WORDS = [
-    "how",
-    "what",
-    "why",
-    "does",
-    "a",
-    "the",
-    "cat",
-    "river",
-    "engine",
-    "city",
-    "poem",
-    "number",
-    "of",
-    "in",
-    "to",
-    "make",
-    "find",
-    "small",
-    "quickly",
-    "green",
-    "water",
-    "light",
-]
+_WORDS = "how what why does a the cat river engine city poem number of in to make find small quickly green water light"
 
 
 def write_rows(path: Path, count: int) -> None:
     """Short rows, of about 35 tokens, all different."""
-    rng = random.Random(0)
+    rng, words = random.Random(0), _WORDS.split()
     with path.open("w") as file:
         for index in range(count):
-            prompt, completion = (" ".join(rng.choices(_WORDS, k=rng.randint(8, 20))) for _ in range(2))
+            prompt, completion = (" ".join(rng.choices(words, k=rng.randint(8, 20))) for _ in range(2))
             file.write(json.dumps({"prompt": f"{index}: {prompt}?\n", "completion": f"{completion}."}) + "\n")
 
 

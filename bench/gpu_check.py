@@ -88,7 +88,8 @@ def run_part(part: str, parsed: argparse.Namespace) -> int:
         *(f"--{name}={value}" for name, value in flags.items()),
     ]
     sizes = [batch] if parsed.tiny else [batch, batch // 4]
-    return subprocess.run([*line, "--micro_batches", *map(str, sizes), *["--no_baseline"] * (shape == "8b")]).returncode
+    baseline = ["--no_baseline"] if shape == "8b" else []
+    return subprocess.run([*line, *baseline, "--micro_batches", *map(str, sizes)]).returncode
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Start a contender on its ranks. All get the same share of the threads, and huge pages."""
+"""Start a contender on its ranks. All get the same share of the threads."""
 
 import os
 import subprocess
@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 
 
-def launch(log: Path, ranks: int, module: str, *words: object) -> bool:
+def launch(log: Path, ranks: int, module: str, *words: object, huge_pages: bool = True) -> bool:
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"]
     threads = str(max(1, (os.cpu_count() or 1) // ranks))
-    environment = {"OMP_NUM_THREADS": threads, "THP_MEM_ALLOC_ENABLE": "1", "WANDB_MODE": "offline", **os.environ}
+    environment = {"OMP_NUM_THREADS": threads, "THP_MEM_ALLOC_ENABLE": str(int(huge_pages)), **os.environ}
     with log.open("w") as file:
         ended = subprocess.run([*launcher, "-m", module, *map(str, words)], stdout=file, stderr=file, env=environment)
     if ended.returncode:

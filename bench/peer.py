@@ -1,6 +1,6 @@
 """One run of a peer, under a launcher: TRL, or the baseline that pads every row to the maximum length.
 
-Both get zerotune's tokens, in zerotune's order, and its DeepSpeed settings and fused optimizer.
+Both get zerotune's tokens, in zerotune's order, and its DeepSpeed sizes, fused optimizer and allocator settings.
 """
 
 import argparse
@@ -20,6 +20,7 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
 from bench.workload import Workload
 from zerotune.engine import device as devices
+from zerotune.engine import meters
 from zerotune.engine.ranks import start_deepspeed
 from zerotune.model.load import DTYPES
 
@@ -30,7 +31,7 @@ class Clock(TrainerCallback):
         self.seconds: list[float] = []
 
     def now(self) -> float:
-        devices.synchronize(self.device)
+        meters.synchronize(self.device)
         dist.barrier()
         return time.perf_counter()
 
@@ -186,14 +187,17 @@ def main() -> None:
     parser.add_argument("--attention", default="sdpa")
     parser.add_argument("--padding_free", action="store_true")
     parser.add_argument("--liger", action="store_true")
+    parser.add_argument("--own_allocator", action="store_true")
     variant = parser.parse_args()
     work, config = Workload.load(variant.workload), json.loads(variant.config.read_text())
 
     clock = Clock(devices.claim())
+    if clock.device.type == "cpu" and not variant.own_allocator:
+        devices.keep_freed_memory()
     start_deepspeed(clock.device)
     result = run_trl(work, config, variant, clock) if variant.peer == "trl" else run_padded(work, config, clock)
     peaks = [0] * work.ranks
-    dist.all_gather_object(peaks, devices.peak_memory(clock.device))
+    dist.all_gather_object(peaks, meters.peak_memory(clock.device))
     if os.environ["RANK"] == "0":
         variant.output.write_text(json.dumps(result | {"seconds": clock.seconds, "peak_memory_bytes": max(peaks)}))
 

@@ -51,7 +51,6 @@ def to_sample(example: object, chat: bool) -> Sample:
     answers = [text_or_messages(example[name], name) for name in names]
     if chat or tools or not all(isinstance(part, str) for part in (prompt, *answers)):
         prompt, answers = as_turns(prompt, "user"), [as_turns(answer, "assistant") for answer in answers]
-        answers = [
-            answer[len(prompt) :] if answer[: len(prompt)] == prompt else answer for answer in answers
-        ]  # repeated
+        # An answer may repeat its prompt.
+        answers = [answer[len(prompt) :] if answer[: len(prompt)] == prompt else answer for answer in answers]
     return Sample(shape, prompt, answers, tools, as_label(example["label"]) if shape == "labelled" else None)

@@ -38,13 +38,17 @@ def files(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def config(tmp_path_factory):
-    """A shipped DeepSpeed config with changes. No tensor stays whole under ZeRO-3, so no bug hides there."""
+    """A shipped DeepSpeed config with changes.
+
+    No tensor stays whole under ZeRO-3, so no bug hides there, and gathered weights are kept for reuse, as on a GPU.
+    """
     folder = tmp_path_factory.mktemp("configs")
 
     def write(name="zero3", zero=None, **changes):
         content = json.loads((ranks.ROOT / "ds_configs" / f"{name}.json").read_text()) | changes
         content["zero_optimization"] |= {
             "stage3_param_persistence_threshold": 0,
+            "stage3_max_reuse_distance": 10**9,
             "sub_group_size": 6000,
             **(zero or {}),
         }

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import warnings
+from collections.abc import Sequence
 
 from tqdm import tqdm
 
@@ -39,6 +40,11 @@ def progress(description: str, total: int | None, unit: str) -> tqdm:
 
 def size(count: float) -> str:
     return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
+
+
+def some(first: Sequence[object], count: int) -> str:
+    """The first few of `count` things."""
+    return ", ".join([*map(str, first), "..."] if count > len(first) else map(str, first))
 
 
 def table(rows: list[list[str]]) -> str:

@@ -1,5 +1,7 @@
 import csv
 import json
+import select
+import socket
 
 import pytest
 import torch
@@ -147,7 +149,8 @@ def through_the_api(flags):
         def after_step(self, report):
             print("hook saw", report.step, report.samples)
 
-    print("returned", zerotune.train(**flags, hooks=[Steps()], adam_betas=(0.9, 0.95)))
+    folder = zerotune.train(**flags, hooks=[Steps()], adam_betas=(0.9, 0.95))
+    print(f"returned {folder}")  # one write, or the ranks' words could interleave
     with pytest.raises(zerotune.UserError, match="unknown option batchsize"):
         zerotune.train(batchsize=1)
     zerotune.train(**flags | {"output_dir": flags["output_dir"] / "again"})
@@ -181,6 +184,17 @@ def test_wandb_knows_without_prompting_whether_there_is_a_login(tmp_path, monkey
     assert not has_login(settings)
     (tmp_path / "netrc").write_text("machine localhost login user password key")
     assert has_login(settings)
+
+
+def test_wandb_with_no_login_goes_offline_with_one_notice(flags, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as server:  # stands where W&B's would, to show that nothing calls it
+        nobody = {"NETRC": str(tmp_path / "netrc"), "WANDB_API_KEY": "", "WANDB_ERROR_REPORTING": "false"}
+        nobody |= {"WANDB_MODE": "", "WANDB_BASE_URL": f"http://127.0.0.1:{server.getsockname()[1]}"}
+        output = zerotune("train", environment=nobody, **flags, wandb_name="run")
+        assert select.select([server], [], [], 0)[0] == []
+    assert output.count("W&B") == 1 and "nobody is logged in" in output
+    assert len(list(flags["output_dir"].glob("wandb/offline-run-*"))) == 1
+    assert len(column(flags["output_dir"], "loss")) == 4
 
 
 def out_of_memory(flags):

@@ -45,8 +45,12 @@ def test_equals_plain_pytorch(flags, files, config, expected, objective, ranks, 
 
 @pytest.mark.parametrize(
     "zero",
-    [{"stage": 0}, {"stage3_max_reuse_distance": 0, "reduce_bucket_size": 500}],
-    ids=["stage 0", "nothing kept gathered"],
+    [
+        {"stage": 0},
+        {"stage3_max_reuse_distance": 0, "reduce_bucket_size": 500},
+        {"stage3_allgather_sequential": False, "contiguous_gradients": True},
+    ],
+    ids=["stage 0", "nothing kept gathered", "buckets as on a GPU"],
 )
 def test_other_zero_settings(flags, config, expected, zero):
     train(**flags | {"deepspeed_config": config(zero=zero), "micro_batch_tokens": 30})

@@ -14,7 +14,8 @@ from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 from transformers.core_model_loading import revert_weight_conversion
 
-from zerotune.checkpoint import disk, shards, stored
+from zerotune import disk
+from zerotune.checkpoint import shards, stored
 from zerotune.checkpoint.stored import Checkpoint
 from zerotune.errors import UserError, first_line
 from zerotune.model.load import DTYPES, grow_vocabulary

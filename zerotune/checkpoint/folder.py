@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from zerotune import console
-from zerotune.checkpoint import disk, stored
+from zerotune import console, disk
+from zerotune.checkpoint import stored
 from zerotune.errors import UserError
 
 FORMAT_VERSION = 1

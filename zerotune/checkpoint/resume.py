@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from zerotune import console
-from zerotune.checkpoint import disk, folder, stored
+from zerotune import console, disk
+from zerotune.checkpoint import folder, stored
 from zerotune.checkpoint.stored import Checkpoint
 from zerotune.data.corpus import Corpus
 from zerotune.engine.ranks import Ranks
@@ -66,15 +66,14 @@ def check_same_run(state: dict[str, Any], now: Identity, settings: Settings, whe
         changed = [name for name in _CAUSES.get(key, ()) if options[name] != state["options"].get(name, options[name])]
         differences += [f"    --{name}: was {state['options'][name]}, is now {options[name]}" for name in changed]
     if differences:
-        only_rates = all(line.split(":")[0].strip(" -") in _TUNABLE for line in differences)
-        raise UserError(
-            "\n".join([f"{where} belongs to a different run:", *differences])
-            + f"\nTo go on with the change, pass --resume_from {where}." * only_rates
-            + (
-                "\nTo start afresh, choose another --output_dir, or pass --override_checkpoints, "
-                "which moves the old run aside."
-            )
+        lines = [f"{where} belongs to a different run:", *differences]
+        if all(line.split(":")[0].strip(" -") in _TUNABLE for line in differences):
+            lines.append(f"To go on with the change, pass --resume_from {where}.")
+        lines.append(
+            "To start afresh, choose another --output_dir, or pass --override_checkpoints, "
+            "which moves the old run aside."
         )
+        raise UserError("\n".join(lines))
 
 
 def _fault(checkpoint: Checkpoint, ranks: Ranks) -> str | None:

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from zerotune import console
-from zerotune.checkpoint import disk, shards, stored, zero_state
+from zerotune import console, disk
+from zerotune.checkpoint import shards, stored, zero_state
 from zerotune.checkpoint.folder import METRICS
 from zerotune.data.order import Step
 from zerotune.engine.runner import Runner
@@ -38,11 +38,8 @@ class Saver:
         )
 
     def is_due(self, step: Step, eval_loss: float | None) -> bool:
-        steps, epochs, minutes = (
-            self.options.checkpoint_steps,
-            self.options.checkpoint_epochs,
-            self.options.checkpoint_minutes,
-        )
+        options = self.options
+        steps, epochs, minutes = options.checkpoint_steps, options.checkpoint_epochs, options.checkpoint_minutes
         return (
             (steps > 0 and step.number % steps == 0)
             or (epochs > 0 and step.epoch % epochs == 0)
@@ -68,7 +65,8 @@ class Saver:
                 shutil.rmtree(aside, ignore_errors=True)
             raise
         self.saved_at = time.monotonic()
-        console.say(f"Saved {path}" + ", the best so far" * bool(self.best and self.best["step"] == step.number))
+        is_best = self.best and self.best["step"] == step.number
+        console.say(f"Saved {path}, the best so far" if is_best else f"Saved {path}")
 
     def _publish(self, path: Path, step: Step, more: dict[str, Any], entries: dict[str, Any]) -> None:
         aside = disk.aside(path)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from zerotune.checkpoint import disk
+from zerotune import disk
 from zerotune.errors import UserError
 
 FORMAT_VERSION = 1
@@ -35,11 +35,8 @@ class Checkpoint:
     @property
     def is_ours(self) -> bool:
         """Whether zerotune wrote it, whole or not. Another program's folder of this name is left alone."""
-        return (
-            (self.path / "rank_0.safetensors").exists()
-            or (self.path / DESCRIPTION).is_dir()
-            and (self.path / MANIFEST).exists()
-        )
+        described = (self.path / DESCRIPTION).is_dir() and (self.path / MANIFEST).exists()
+        return described or (self.path / "rank_0.safetensors").exists()
 
     def is_in(self, folder: Path) -> bool:
         return self.path.resolve().parent == folder.resolve()

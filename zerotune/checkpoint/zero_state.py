@@ -14,6 +14,7 @@ from zerotune.checkpoint import experts
 from zerotune.checkpoint.shards import Buffer, Fragment, Reader
 from zerotune.engine.runner import Runner
 from zerotune.engine.weights import local_part
+from zerotune.model.shape import shape_of
 
 _LOSS_SCALER = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 _QUANTIZED = {"state1": ("absmax1", "qmap1"), "state2": ("absmax2", "qmap2")}
@@ -97,7 +98,7 @@ def capture(runner: Runner, with_frozen: bool) -> tuple[list[Buffer], dict[str, 
 def describe_tensors(runner: Runner, with_frozen: bool) -> dict[str, dict[str, Any]]:
     described = {}
     for name, tensor in _stored_tensors(runner, with_frozen).items():
-        own_name, shape = experts.own_form(runner.scorer, name, list(getattr(tensor, "ds_shape", tensor.shape)))
+        own_name, shape = experts.own_form(runner.scorer, name, list(shape_of(tensor)))
         described[own_name] = {"shape": shape, "dtype": str(tensor.dtype).removeprefix("torch.")}
     return described
 

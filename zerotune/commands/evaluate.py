@@ -1,16 +1,15 @@
 """`zerotune evaluate`: held-out metrics for a run's checkpoints or for any model, as a table and a CSV."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from zerotune import console, plugins
+from zerotune import console, disk, plugins
 from zerotune.checkpoint import folder
 from zerotune.checkpoint.stored import Checkpoint, checkpoints_in
 from zerotune.data.corpus import check_sources
 from zerotune.errors import UserError
-from zerotune.hooks.files import write_csv
-from zerotune.options import Options, resolve, schema
+from zerotune.options import Options, Settings, resolve, schema
 from zerotune.options.flags import Parser, given_values
 
 # What a run's options say of its data and its loss also holds for a model that is measured beside it.
@@ -42,6 +41,38 @@ def _for_a_model(name: str, recorded: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
+def _targets(names: Sequence[str], given: dict[str, Any]) -> Iterator[tuple[str, Settings, list[Checkpoint]]]:
+    checkpoints = {name: _checkpoints(Path(name)) for name in names}
+    recorded = {name: found[-1].state()["options"] for name, found in checkpoints.items() if found}
+    for name, found in checkpoints.items():
+        if found:
+            values = {key: recorded[name][key] for key in _OF_THE_RUN if key in recorded[name]}
+        else:  # a model takes after a run named beside it, or else the run whose final/ it is
+            own = folder.read_run(Path(name).parent).get("options", {}) if Path(name).name == folder.FINAL else {}
+            has_data = "dataset_name" in given or "eval_dataset" in given
+            values = _for_a_model(name, next(iter(recorded.values()), {} if has_data else own))
+        if "dataset_name" in given:  # data named here is all for measuring, unless a share of it is asked for
+            values["eval_dataset"] = () if "eval_fraction" in given else given["dataset_name"]
+        values |= given
+        if values.get("eval_dataset") and values.get("objective") != "kto":  # kto borrows training rows' answers
+            values["dataset_name"] = values["eval_dataset"]
+        if "dataset_name" not in values:
+            raise UserError(f"{name} is not a run's folder, so name the data to measure it on: --eval_dataset FILE.")
+        settings = resolve(values)
+        check_sources(settings.options)
+        yield name, settings, found
+
+
+def _publish(rows: dict[str, dict[str, float]], output: Path) -> None:
+    names = list(dict.fromkeys(key for row in rows.values() for key in row))
+    cells = [[name, *(f"{row[key]:.4f}" if key in row else "" for key in names)] for name, row in rows.items()]
+    console.say(console.table([["model", *(key.removeprefix("eval_") for key in names)], *cells]))
+    output = output / "evaluation.csv" if output.is_dir() else output
+    lines = ([name, *(row.get(key, "") for key in names)] for name, row in rows.items())
+    disk.write_csv(output, [["model", *names], *lines])
+    console.say(f"Wrote {output}")
+
+
 def main(words: Sequence[str]) -> None:
     about = "Held-out metrics. A run brings its own options; training flags change them, or give a model its data."
     parser = Parser("evaluate", about, "RUN_OR_MODEL... [flags]")
@@ -58,28 +89,7 @@ def main(words: Sequence[str]) -> None:
     if not given.get("verbose"):
         console.quiet_libraries()
 
-    checkpoints = {name: _checkpoints(Path(name)) for name in parsed.targets}
-    recorded = {name: found[-1].state()["options"] for name, found in checkpoints.items() if found}
-    plans = []
-    for name, found in checkpoints.items():
-        if found:
-            values = {key: recorded[name][key] for key in _OF_THE_RUN if key in recorded[name]}
-        else:  # a model takes after a run named beside it, or else the run whose final/ it is
-            own = folder.read_run(Path(name).parent).get("options", {}) if Path(name).name == folder.FINAL else {}
-            has_data = "dataset_name" in given or "eval_dataset" in given
-            values = _for_a_model(name, next(iter(recorded.values()), {} if has_data else own))
-        if "dataset_name" in given:  # data named here is all for measuring, unless a share of it is asked for
-            values["eval_dataset"] = () if "eval_fraction" in given else given["dataset_name"]
-        values |= given
-        if (
-            values.get("eval_dataset") and values.get("objective") != "kto"
-        ):  # kto borrows answers from the training rows
-            values["dataset_name"] = values["eval_dataset"]
-        if "dataset_name" not in values:
-            raise UserError(f"{name} is not a run's folder, so name the data to measure it on: --eval_dataset FILE.")
-        settings = resolve(values)
-        check_sources(settings.options)
-        plans.append((name, settings, found))
+    targets = list(_targets(parsed.targets, given))
     scorer = plugins.from_file(parsed.scorer, "--scorer").function if parsed.scorer else None
 
     from zerotune.engine.ranks import join
@@ -88,18 +98,8 @@ def main(words: Sequence[str]) -> None:
     ranks = join()
     rows: dict[str, dict[str, float]] = {}
     with ranks.explaining_failures():
-        for name, settings, found in plans:
-            rows |= evaluate_target(Target(name, settings, found), Judges(scorer, reward_model), ranks)
-        names = list(dict.fromkeys(key for row in rows.values() for key in row))
-        cells = [[name, *(f"{row[key]:.4f}" if key in row else "" for key in names)] for name, row in rows.items()]
-        console.say(console.table([["model", *(key.removeprefix("eval_") for key in names)], *cells]))
+        for target in targets:
+            rows |= evaluate_target(Target(*target), Judges(scorer, reward_model), ranks)
         first = Path(parsed.targets[0])
         output = parsed.output or (first if len(parsed.targets) == 1 and folder.read_run(first) else Path())
-        output = output / "evaluation.csv" if output.is_dir() else output
-        ranks.on_first(
-            lambda: write_csv(
-                output,
-                [["model", *names], *([name, *(row.get(key, "") for key in names)] for name, row in rows.items())],
-            )
-        )
-        console.say(f"Wrote {output}")
+        ranks.on_first(lambda: _publish(rows, output))

@@ -26,10 +26,8 @@ def main(words: Sequence[str]) -> None:
     if not 0 < parsed.shard_gib < 1 << 20:
         parser.error("--shard_gib must be above 0")
 
-    checkpoint, destination = (
-        [Checkpoint(parsed.checkpoint), *checkpoints_in(parsed.checkpoint)][-1],
-        parsed.destination.absolute(),
-    )
+    checkpoint = [Checkpoint(parsed.checkpoint), *checkpoints_in(parsed.checkpoint)][-1]
+    destination = parsed.destination.absolute()
     if not checkpoint.is_ours:
         raise UserError(f"{checkpoint.path} is not a checkpoint. Name a run's step_N folder.")
     if destination.exists() and not (destination.is_dir() and not any(destination.iterdir())):

@@ -13,13 +13,9 @@ from zerotune.options.flags import Parser
 
 
 def _duration(seconds: float) -> str:
-    return (
-        f"{seconds / 3600:,.1f} h"
-        if seconds >= 5400
-        else f"{seconds / 60:.0f} min"
-        if seconds >= 120
-        else f"{seconds:.0f} s"
-    )
+    if seconds >= 5400:
+        return f"{seconds / 3600:,.1f} h"
+    return f"{seconds / 60:.0f} min" if seconds >= 120 else f"{seconds:.0f} s"
 
 
 def _as_text(plan: dict[str, Any]) -> str:
@@ -67,6 +63,7 @@ def main(words: Sequence[str]) -> None:
 
     with contextlib.redirect_stdout(sys.stderr if parsed.json else sys.stdout):
         from zerotune.engine import device as devices
+        from zerotune.engine import meters
         from zerotune.model.load import DTYPES
         from zerotune.run.estimate import estimate
         from zerotune.run.job import prepare
@@ -74,8 +71,7 @@ def main(words: Sequence[str]) -> None:
         here = devices.local_device()
         job = prepare(settings, device or devices.describe(here, per_node))
         job.corpus.announce()
-        rate = job.device.flops or devices.matrix_rate(here, DTYPES[job.settings.options.precision]) / (
-            1 if job.device.is_gpu else per_node
-        )
+        sharing = 1 if job.device.is_gpu else per_node  # CPU ranks divide the cores among them
+        rate = job.device.flops or meters.matrix_rate(here, DTYPES[job.settings.options.precision]) / sharing
         plan = estimate(job, rate, per_node)
     console.say(json.dumps(plan) if parsed.json else _as_text(plan))

@@ -17,7 +17,7 @@ def main(words: Sequence[str]) -> None:
     )
     parsed = parser.read(words)
     console.quiet_libraries()
-    from zerotune.report import write_report
+    from zerotune.report.page import write_report
 
     destination = parsed.output or (parsed.runs[0] if len(parsed.runs) == 1 else Path())
     destination = destination / "report.html" if destination.is_dir() else destination

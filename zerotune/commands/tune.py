@@ -39,7 +39,7 @@ def main(words: Sequence[str]) -> None:
             if trial.problem
             else [f"{trial.tokens_per_second:,.0f}", ratio, console.size(trial.peak_memory)]
         )
-        rows.append([str(trial.choice), *figures, trial.problem or "chosen" * (trial is best)])
+        rows.append([str(trial.choice), *figures, "chosen" if trial is best else trial.problem])
     file = tuner.write(best.choice, settings.output / "tuned")
     console.say(
         f"\n{console.table(rows)}\n\nA change is taken if it is over {MARGIN - 1:.0%} faster. "

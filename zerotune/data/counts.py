@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from zerotune import console
+
 DROPS = {
     "empty_answer": "with an empty answer",
     "identical_pair": "whose chosen and rejected are identical",
@@ -37,7 +39,7 @@ class Tally:
     """The first few."""
 
     def __str__(self) -> str:
-        return f"row{'s' * (self.count > 1)} {', '.join(map(str, self.rows))}{', ...' * (self.count > len(self.rows))}"
+        return f"{'rows' if self.count > 1 else 'row'} {console.some(self.rows, self.count)}"
 
 
 @dataclass
@@ -59,7 +61,8 @@ class Counts:
     def add(self, what: str, row: int) -> None:
         tally = (self.dropped if what in DROPS else self.remarks).setdefault(what, Tally())
         tally.count += 1
-        tally.rows += [row] * (len(tally.rows) < 5)
+        if len(tally.rows) < 5:
+            tally.rows.append(row)
 
     def surprises(self) -> Iterator[str]:
         yield from self.file_remarks[:5]
@@ -68,5 +71,7 @@ class Counts:
         yield from (f"dropped {tally.count:,} {DROPS[what]}: {tally}" for what, tally in self.dropped.items())
         yield from (f"{tally.count:,} {REMARKS[what]}: {tally}" for what, tally in self.remarks.items())
         if self.bad:
-            more = f"\n  ... and {self.bad - 20:,} more; run.json lists the first {LISTED_BAD_ROWS:,}" * (self.bad > 20)
-            yield f"skipped {self.bad:,} bad rows:" + "".join(f"\n  {text}" for text in self.bad_rows[:20]) + more
+            lines = [f"skipped {self.bad:,} bad rows:", *self.bad_rows[:20]]
+            if self.bad > 20:
+                lines.append(f"... and {self.bad - 20:,} more; run.json lists the first {LISTED_BAD_ROWS:,}")
+            yield "\n  ".join(lines)

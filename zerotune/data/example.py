@@ -33,6 +33,11 @@ class Example:
         return len(self.context) + sum(len(each.ids) for each in self.continuations)
 
     @property
+    def longest(self) -> int:
+        """The context with its longer continuation."""
+        return len(self.context) + max(len(each.ids) for each in self.continuations)
+
+    @property
     def learned(self) -> int:
         return sum(int(each.learned.sum()) for each in self.continuations)
 

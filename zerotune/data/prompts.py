@@ -4,14 +4,14 @@ from typing import Any, NamedTuple
 
 from zerotune import console
 from zerotune.data.corpus import Corpus
-from zerotune.data.rows import RowRules, Rows
+from zerotune.data.rows import RowRules, Rows, place
 from zerotune.data.sources import Source, open_source
 from zerotune.data.tokenizer import CONTROL_TOKENS
 from zerotune.errors import UserError
 from zerotune.options import Options
 from zerotune.preprocess import alpaca
 from zerotune.preprocess.detect import UnclearColumns, detect, tidy
-from zerotune.preprocess.fields import BadRow, Prompt, Row
+from zerotune.preprocess.fields import BadRow, Row
 from zerotune.preprocess.shapes import Sample, as_turns, to_sample
 
 _ANSWERS = ("output", "solution", "completion")
@@ -64,6 +64,13 @@ def _in_training_form(prompt: Any, own_format: str, corpus: Corpus) -> Any:
     return prompt
 
 
+def _shown(prompt: Any) -> str:
+    turns = as_turns(prompt, "user")
+    if len(turns) == 1:
+        return str(turns[0]["content"])
+    return "\n\n".join(f"{turn['role']}: {turn['content']}" for turn in turns)
+
+
 def load_prompts(options: Options, corpus: Corpus) -> list[Question]:
     source, encoder = Source.parse(str(options.sample_prompts)), corpus.pool.encoder
     rules = RowRules.of(options.model_copy(update={"preprocessor": "auto", "skip_bad_rows": False}), source)
@@ -82,17 +89,9 @@ def load_prompts(options: Options, corpus: Corpus) -> list[Question]:
                 sample = sample._replace(prompt=_in_training_form(asked, format, corpus))
                 ids = encoder.prompt_ids(sample)
             except BadRow as error:
-                raise UserError(
-                    f"--sample_prompts: {part.name}, row {index}{f' (line {line})' * bool(line)}: {error}."
-                ) from None
-            turns = asked.turns if isinstance(asked, Prompt) else as_turns(asked, "user")
-            shown = (
-                turns[0]["content"]
-                if len(turns) == 1
-                else "\n\n".join(f"{turn['role']}: {turn['content']}" for turn in turns)
-            )
+                raise UserError(f"--sample_prompts: {part.name}, {place(index, line)}: {error}.") from None
             cut += len(ids) > limit
-            questions.append(Question(shown, ids[-limit:] + control, sample))
+            questions.append(Question(_shown(asked), ids[-limit:] + control, sample))
     if cut:
         console.notice(f"{cut} sample prompts are cut on the left to {limit} tokens")
     return questions[: source.limit]

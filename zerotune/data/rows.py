@@ -48,6 +48,10 @@ class RowRules:
         return cls(name, columns, options.apply_chat_template, options.encoding, options.skip_bad_rows, plugin)
 
 
+def place(row: int, line: int | None) -> str:
+    return f"row {row} (line {line})" if line else f"row {row}"
+
+
 class Rows:
     """Iterates over (row index, line, sample), and keeps the counts."""
 
@@ -70,11 +74,12 @@ class Rows:
         self.counts.columns = list(dict.fromkeys(name for row in self.first_rows for name in row))
 
     def reject(self, row: int, line: int | None, error: BadRow) -> None:
-        where = f"row {row}" + (f" (line {line})" if line else "")
+        where = place(row, line)
         if not self.rules.skip_bad_rows:
             raise UserError(f"{self.part.name}, {where}: {error}. Mend the row, or pass --skip_bad_rows.") from None
         self.counts.bad += 1
-        self.counts.bad_rows += [f"{where}: {error}"] * (self.counts.bad <= LISTED_BAD_ROWS)
+        if self.counts.bad <= LISTED_BAD_ROWS:
+            self.counts.bad_rows.append(f"{where}: {error}")
 
     def _users_function(self, function: Callable[[Row], Any]) -> Callable[[Row], Any]:
         def convert(row: Row) -> Any:

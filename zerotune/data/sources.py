@@ -13,7 +13,7 @@ import pyarrow
 import pyarrow.parquet
 import xxhash
 
-from zerotune import console
+from zerotune import console, disk
 from zerotune.data import json_files, tables
 from zerotune.data.records import Record, record
 from zerotune.errors import UserError, first_line
@@ -99,32 +99,27 @@ class FilePart:
         return str(self.path)
 
     def digest(self) -> str:
-        digest = xxhash.xxh3_128(_suffix(self.path).encode())
         try:
-            with self.path.open("rb") as file:
-                while block := file.read(1 << 20):
-                    digest.update(block)
+            return disk.checksum(self.path) + _suffix(self.path)
         except OSError as error:
             raise UserError(f"cannot read {self.path}: {error.strerror}.") from None
-        return digest.hexdigest()
 
     def records(self, encoding: str, known: Collection[str], remark: Callable[[str], None]) -> Iterator[Record]:
         """`known` are the column names by which a table's header is told from a title above it."""
         opener: Any = gzip.open if self.path.suffix.lower() == ".gz" else open
+        codec = "utf-8-sig" if encoding.lower() in ("utf-8", "utf8") else encoding
         try:
             if _suffix(self.path) == ".parquet":
                 for batch in pyarrow.parquet.ParquetFile(self.path).iter_batches(256):
                     yield from (record(None, row) for row in _arrow_rows(batch))
                 return
-            with opener(
-                self.path, "rt", encoding="utf-8-sig" if encoding.lower() in ("utf-8", "utf8") else encoding
-            ) as file:
+            with opener(self.path, "rt", encoding=codec) as file:
                 yield from json_files.read(file) if _suffix(self.path) in _JSON else tables.read(file, known, remark)
         except UnicodeError as error:
             raise UserError(
                 f"{self.path} is not {encoding} text ({getattr(error, 'reason', error)}). "
-                "Save it as UTF-8, or name its "
-                "encoding: --encoding cp1252 for Excel's CSV, --encoding utf-16 for its Unicode text."
+                "Save it as UTF-8, or name its encoding: "
+                "--encoding cp1252 for Excel's CSV, --encoding utf-16 for its Unicode text."
             ) from None
         except json_files.BrokenFile as error:
             raise UserError(f"{self.path}, {error}.") from None
@@ -156,9 +151,8 @@ def _folder_splits(folder: Path) -> dict[str, list[Part]]:
     splits: dict[str, list[Part]] = {}
     for path in sorted(folder.rglob("*")):
         inside = path.relative_to(folder)
-        hidden = any(part.startswith((".", "~$", "__")) for part in inside.parts) or path.name.startswith(
-            "dataset_info"
-        )
+        hidden = any(part.startswith((".", "~$", "__")) for part in inside.parts)
+        hidden |= path.name.startswith("dataset_info")
         if path.is_file() and _suffix(path) in _SUFFIXES and not hidden:
             # By the first or last word of a name, as in test/a.json, test-001.parquet or chats_test.csv.
             names = (re.findall("[a-z]+", part.partition(".")[0].lower()) for part in inside.parts)
@@ -200,9 +194,8 @@ def open_source(source: Source, held_out: bool = False) -> tuple[list[Part], lis
             f"{source.location} has no split {wanted}, only {', '.join(splits)}. "
             f"Choose with {source.location}::split=NAME."
         )
-    siblings = (
-        [wanted.replace("train", name) for name in _HELD_OUT] if "train" in wanted else []
-    )  # train_sft -> test_sft
+    # train_sft goes with test_sft
+    siblings = [wanted.replace("train", name) for name in _HELD_OUT] if "train" in wanted else []
     own_test = next((name for name in siblings if name in splits), None)
     if len(splits) > 1 and not source.split:
         roles = {own_test: "held out", wanted: "used"}

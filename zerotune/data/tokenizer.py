@@ -37,6 +37,10 @@ def not_loadable(flag: str, name: str, error: Exception) -> UserError:
     )
 
 
+def added_tokens(options: Options) -> list[str]:
+    return [*options.special_tokens, *(CONTROL_TOKENS.values() if options.objective == "csft" else ())]
+
+
 def _home(options: Options) -> tuple[str, str]:
     if options.tokenizer_name:
         return "--tokenizer_name", options.tokenizer_name
@@ -59,7 +63,7 @@ def load_tokenizer(options: Options) -> Any:
         raise no_files
     if tokenizer.eos_token_id is None:
         raise UserError(f"the tokenizer of {name} has no EOS token, so an answer could not end. Use --tokenizer_name.")
-    if added := [*options.special_tokens, *(CONTROL_TOKENS.values() if options.objective == "csft" else ())]:
+    if added := added_tokens(options):
         tokenizer.add_tokens(added, special_tokens=True)
     if options.chat_template:
         try:

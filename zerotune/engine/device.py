@@ -1,17 +1,10 @@
-"""This rank's device: claiming it, its memory, its clock and its speed."""
+"""This rank's device: claiming it, and what it is."""
 
 import contextlib
 import ctypes
 import os
 import platform
-import resource
-import statistics
-import sys
-import time
-from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
@@ -20,7 +13,6 @@ from zerotune.errors import UserError
 from zerotune.hardware import HEAP_LIMIT, Device, known_gpu
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_RATE_SECONDS = 2.0
 
 
 def _local_ranks() -> int:
@@ -41,7 +33,7 @@ def local_device() -> torch.device:
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """For the next micro-batch, which would otherwise fault it all in again."""
     if platform.libc_ver()[0] == "glibc":
         for setting, value in ((_M_MMAP_THRESHOLD, HEAP_LIMIT), (_M_TRIM_THRESHOLD, 2**31 - 1)):
@@ -58,8 +50,6 @@ def claim() -> torch.device:
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.set_float32_matmul_precision("high")  # TF32
-    else:
-        _keep_freed_memory()
     return device
 
 
@@ -71,87 +61,14 @@ def describe(device: torch.device, local_ranks: int | None = None) -> Device:
     name = platform.machine()
     with contextlib.suppress(OSError, StopIteration):
         name = next(line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name"))
-    return Device(
-        name.partition(": ")[2] or name,
-        psutil.virtual_memory().total // (local_ranks or _local_ranks()),
-        None,
-        False,
-        False,
-    )
+    memory = psutil.virtual_memory().total // (local_ranks or _local_ranks())
+    return Device(name.partition(": ")[2] or name, memory, flops=None, has_bf16=False, is_gpu=False)
 
 
 def check_precision(precision: str, device: torch.device) -> None:
     from deepspeed.accelerator import get_accelerator
 
     accelerator = get_accelerator()
-    if not {"bf16": accelerator.is_bf16_supported, "fp16": accelerator.is_fp16_supported}.get(
-        precision, lambda: True
-    )():
+    supported = {"bf16": accelerator.is_bf16_supported, "fp16": accelerator.is_fp16_supported}
+    if precision in supported and not supported[precision]():
         raise UserError(f"this {device.type} device has no {precision}. Pass --precision auto.")
-
-
-@contextlib.contextmanager
-def native_output_hidden() -> Iterator[None]:
-    """Gloo greets on standard output, from C++."""
-    sys.stdout.flush()
-    kept = os.dup(1)
-    with open(os.devnull, "w") as nowhere:
-        os.dup2(nowhere.fileno(), 1)
-    try:
-        yield
-    finally:
-        os.dup2(kept, 1)
-        os.close(kept)
-
-
-def peak_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
-def synchronize(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-
-
-def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """FLOPs a second of a large product, as sustained: a burst says little where clocks and neighbours come and go."""
-    size = 8192 if device.type == "cuda" else 1536 if dtype == torch.float32 else 512
-    a = torch.full((size, size), 0.01, device=device, dtype=dtype)
-    product, seconds = torch.empty_like(a), list[float]()
-    while sum(seconds[1:]) < _RATE_SECONDS:
-        start = time.perf_counter()
-        torch.mm(a, a, out=product)
-        synchronize(device)
-        seconds.append(time.perf_counter() - start)
-    return 2 * size**3 / statistics.median(seconds[1:])
-
-
-class Phases:
-    """Names the parts of a step for the profiler, and times them without making the host wait for the device."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.on_gpu = device.type == "cuda"
-        self.marks: list[tuple[str, Any, Any]] = []
-
-    def _now(self) -> Any:
-        if not self.on_gpu:
-            return time.perf_counter()
-        event = torch.cuda.Event(enable_timing=True)
-        event.record()
-        return event
-
-    @contextlib.contextmanager
-    def __call__(self, name: str) -> Iterator[None]:
-        start = self._now()
-        with torch.profiler.record_function(name):
-            yield
-        self.marks.append((name, start, self._now()))
-
-    def seconds(self) -> dict[str, float]:
-        """Call once the device has caught up."""
-        totals: dict[str, float] = defaultdict(float)
-        for name, start, end in self.marks:
-            totals[name] += start.elapsed_time(end) / 1000 if self.on_gpu else end - start
-        return dict(totals)

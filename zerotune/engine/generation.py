@@ -48,9 +48,8 @@ def generate(
     with runner.scorer.own_attention() as model, runner.each_call_a_pass(model):
         for start in range(0, len(order), _PROMPTS_AT_ONCE * ranks.count):
             mine = order[start : start + _PROMPTS_AT_ONCE * ranks.count][ranks.index :: ranks.count]
-            rows = _generate(
-                runner, model, [prompts[index] for index in mine] or [prompts[order[0]]], config
-            )  # idle: a dummy
+            batch = [prompts[index] for index in mine] or [prompts[order[0]]]  # an idle rank runs a dummy
+            rows = _generate(runner, model, batch, config)
             for index, row in zip(mine, rows, strict=False):
                 end = next((at for at, token in enumerate(row) if token in stops), len(row))
                 whole, asked = (

@@ -28,7 +28,8 @@ def _exchange(outgoing: dict[int, Tensor], incoming: dict[int, Tensor], group: A
 
 def _parts(whole: Tensor, group: Any) -> tuple[Tensor, dict[int, Tensor]]:
     """This rank's part, and the others'."""
-    others = dict(enumerate(whole.detach().view(dist.get_world_size(group), -1)))
+    count = dist.get_world_size(group)
+    others = dict(enumerate(whole.detach().view(count, whole.numel() // count)))
     return others.pop(dist.get_rank(group)), others
 
 

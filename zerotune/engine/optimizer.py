@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from zerotune.errors import UserError, first_line
+from zerotune.model.shape import shape_of
 from zerotune.options import Settings
 
 
@@ -17,7 +18,7 @@ def make_optimizer(parameters: Iterable[torch.Tensor], settings: Settings) -> to
     groups = [
         {"params": members, "weight_decay": options.weight_decay if is_matrix else 0.0}
         for is_matrix in (True, False)
-        if (members := [each for each in trained if (len(getattr(each, "ds_shape", each.shape)) > 1) == is_matrix])
+        if (members := [each for each in trained if (len(shape_of(each)) > 1) == is_matrix])
     ]
     name, extras = settings.deepspeed.optimizer or (
         {"adamw": "AdamW", "rmsprop": "RMSprop"}.get(options.optimizer, "AdamW8bit"),

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import os
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -83,6 +84,20 @@ class Ranks:
             ) from None
 
 
+@contextlib.contextmanager
+def _native_output_hidden() -> Iterator[None]:
+    """Gloo greets on standard output, from C++."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+    try:
+        yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
 def start_deepspeed(device: torch.device) -> None:
     import deepspeed
 
@@ -106,10 +121,11 @@ def join() -> Ranks:
     for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}.items():
         os.environ.setdefault(name, value)
     device = devices.claim()
-    with devices.native_output_hidden():
+    with _native_output_hidden():
         start_deepspeed(device)
         group = dist.new_group(backend="gloo", timeout=_PATIENCE) if dist.get_world_size() > 1 else None
     if device.type == "cpu":
+        devices.keep_freed_memory()
         gloo.install()
     _joined = Ranks(dist.get_rank(), dist.get_world_size(), device, group)
     return _joined

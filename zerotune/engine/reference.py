@@ -8,8 +8,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from zerotune import console
-from zerotune.checkpoint import disk
+from zerotune import console, disk
 from zerotune.data.example import Example
 from zerotune.engine.runner import Runner
 from zerotune.engine.stop import StopRequest
@@ -57,7 +56,7 @@ class ScoreCache:
         view: Callable[[Example], Example] | None = None,
     ) -> None:
         """Score the examples that are missing. `view` gives an example as this model's own tokenizer has it."""
-        ranks, name = runner.ranks, runner.scorer.output.partition("+")[0]
+        ranks, name = runner.ranks, runner.scorer.main_output
         missing = list(
             {digest: example for example in examples if (digest := example.digest) not in self.values}.values()
         )

@@ -16,7 +16,7 @@ from zerotune.model.scorer import Scorer
 from zerotune.model.shape import Shape
 from zerotune.objectives.base import Scores
 
-# Without gradients no activations are kept, so far more tokens fit.
+# Without gradients no activations are kept, so this many times the tokens fit.
 _NO_GRADIENT_BUDGET = 2
 BLOCK_PER_RANK = 64
 """A long pass is packed, and its results are shared, this many examples a rank at a time."""
@@ -47,20 +47,14 @@ class Runner:
         if path.backend:
             tokens = [example.tokens for example in examples]
         else:  # a padded sequence may be as long as the longest
-            longest = max(
-                len(example.context) + len(each.ids) for example in examples for each in example.continuations
-            )
+            longest = max(example.longest for example in examples)
             tokens = [longest * len(example.continuations) for example in examples]
         costs = [self.shape.flops(example) for example in examples]
-        pad_id = (
-            getattr(self.scorer.model.config.get_text_config(), "pad_token_id", None)
-            if self.scorer.output == "rewards"
-            else None
-        )
         dealt = []
         for bins in pack(tokens, costs, self.ranks.count, budget, 1 if path.alone else cap):
             mine = [examples[index] for index in bins[self.ranks.index]] or [examples[0].filler()]
-            dealt.append(MicroBatch(bins[self.ranks.index], mine, collate(mine, bool(path.backend), pad_id)))
+            batch = collate(mine, bool(path.backend), self.scorer.pad_id)
+            dealt.append(MicroBatch(bins[self.ranks.index], mine, batch))
         return dealt
 
     def forward(self, micro: MicroBatch) -> Scores:

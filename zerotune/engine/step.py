@@ -9,10 +9,11 @@ from typing import NamedTuple
 import torch
 import xxhash
 
+from zerotune import console
 from zerotune.data.corpus import Corpus
 from zerotune.data.example import Example
 from zerotune.data.order import Step
-from zerotune.engine import device as devices
+from zerotune.engine import meters
 from zerotune.engine.runner import MicroBatch, Runner
 from zerotune.errors import ZerotuneError
 from zerotune.hooks.base import StepReport
@@ -68,7 +69,7 @@ class _Outcome(NamedTuple):
 
 
 def _non_finite(dealt: Dealt, what: str, indices: Sequence[int]) -> ZerotuneError:
-    rows = ", ".join(dealt.examples[index].origin for index in indices[:16]) + ", ..." * (len(indices) > 16)
+    rows = console.some([dealt.examples[index].origin for index in indices[:16]], len(indices))
     error = ZerotuneError(
         f"the {what} is not finite at step {dealt.step.number}, on {rows}. This step was not saved. "
         "Look at those rows with `zerotune preview`, or lower --learning_rate."
@@ -79,7 +80,7 @@ def _non_finite(dealt: Dealt, what: str, indices: Sequence[int]) -> ZerotuneErro
 
 def train_step(runner: Runner, objective: Objective, dealt: Dealt, rate: float, seed: int) -> StepReport:
     engine, ranks, examples = runner.engine, runner.ranks, dealt.examples
-    started, phase = time.perf_counter(), devices.Phases(ranks.device)
+    started, phase = time.perf_counter(), meters.Phases(ranks.device)
     # Dropout is a function of the step, so a resumed run has no random state to restore.
     torch.manual_seed(xxhash.xxh3_64_intdigest(f"{dealt.step.number} {ranks.index}".encode(), seed))
     with phase("data"):
@@ -108,11 +109,11 @@ def train_step(runner: Runner, objective: Objective, dealt: Dealt, rate: float, 
             group["lr"] = rate
         engine.step()
 
-    devices.synchronize(ranks.device)  # the step's one wait for the device
+    meters.synchronize(ranks.device)  # the step's one wait for the device
     on_host = [(indices, _on_host(parts)) for indices, parts in shares]
     computed = sum(micro.batch.input_ids.numel() for micro in micro_batches)
     outcomes = ranks.gather(
-        _Outcome(on_host, time.perf_counter() - started, phase.seconds(), devices.peak_memory(ranks.device), computed)
+        _Outcome(on_host, time.perf_counter() - started, phase.seconds(), meters.peak_memory(ranks.device), computed)
     )
     everyone = [share for outcome in outcomes for share in outcome.shares]
     if faulty := [index for indices, parts in everyone if not math.isfinite(parts["loss"]) for index in indices]:

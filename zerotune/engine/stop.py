@@ -49,7 +49,8 @@ class StopRequest:
     def error(self, reason: str, where: str, saved: bool) -> Stopped:
         """For all ranks to raise, once they agree."""
         command = "The same command, without --override_checkpoints," if self.overrides else "The same command"
-        error = Stopped(f"Stopped by {reason} {where}." + f" {command} goes on from there." * saved)
+        message = f"Stopped by {reason} {where}."
+        error = Stopped(f"{message} {command} goes on from there." if saved else message)
         error.on_all_ranks = True
         return error
 

@@ -13,7 +13,7 @@ _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 def local_part(parameter: Tensor, ranks: Ranks) -> tuple[Tensor, int]:
     """This rank's elements of the flattened parameter, and where they start. An unsharded one is the first rank's."""
     if (shard := getattr(parameter, "ds_tensor", None)) is None:
-        return parameter.data.flatten()[: parameter.numel() * ranks.is_first], 0
+        return parameter.data.flatten()[: None if ranks.is_first else 0], 0
     # An expert is sharded only among the ranks that hold it.
     start = torch.distributed.get_rank(getattr(parameter, "ds_process_group", None)) * shard.numel()
     return shard.data[: max(0, parameter.ds_numel - start)], start  # type: ignore[attr-defined]

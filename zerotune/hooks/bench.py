@@ -5,8 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from zerotune import console
-from zerotune.checkpoint import disk
+from zerotune import console, disk
 from zerotune.hooks.base import Hook, StepReport
 
 FORMAT_VERSION = 1

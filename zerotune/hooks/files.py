@@ -1,15 +1,12 @@
 """metrics.jsonl, and the files of generated samples."""
 
-import csv
-import io
 import json
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from zerotune import console
-from zerotune.checkpoint import disk
+from zerotune import console, disk
 from zerotune.hooks.base import Hook, StepReport
 
 
@@ -31,23 +28,6 @@ class MetricsFile(Hook):
         self._append({"step": step, **metrics})
 
 
-def write_csv(path: Path, rows: Sequence[Sequence[object]]) -> None:
-    """Text that a spreadsheet would run as a formula gets an apostrophe in front, which keeps it text."""
-
-    def inert(cell: object) -> object:
-        risky = isinstance(cell, str) and (
-            cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
-        )
-        return f"'{cell}" if risky else cell
-
-    text = io.StringIO()
-    # Quoted, so that a spreadsheet that splits on semicolons finds no formula after one either.
-    csv.writer(text).writerow(rows[0])
-    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows([inert(cell) for cell in row] for row in rows[1:])
-    with disk.replacing(path) as file:
-        file.write(text.getvalue().encode(errors="replace"))
-
-
 class SampleFiles(Hook):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -58,5 +38,5 @@ class SampleFiles(Hook):
             file.writelines(
                 json.dumps({"prompt": prompt, "response": response}).encode() + b"\n" for prompt, response in samples
             )
-        write_csv(path, [("prompt", "response"), *samples])
+        disk.write_csv(path, [("prompt", "response"), *samples])
         console.say(f"Wrote {len(samples)} samples to {path}")

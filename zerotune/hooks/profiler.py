@@ -5,8 +5,7 @@ from pathlib import Path
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from zerotune import console
-from zerotune.checkpoint import disk
+from zerotune import console, disk
 from zerotune.hooks.base import Hook, StepReport
 
 _SPANS = ("data", "forward", "backward", "optimizer")
@@ -21,7 +20,8 @@ class Profiler(Hook):
 
     def before_step(self, step: int) -> None:
         if step == self.window.start:
-            self.profile = profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * self.on_gpu])
+            on_device = [ProfilerActivity.CUDA] if self.on_gpu else []
+            self.profile = profile(activities=[ProfilerActivity.CPU, *on_device])
             self.profile.start()
             self.started = True
 

@@ -115,4 +115,4 @@ def flash_backends(device: torch.device, dtype: torch.dtype) -> list[str]:
     """Those that can run here, best first."""
     if device.type != "cuda" or dtype == torch.float32 or torch.cuda.get_device_capability(device) < (8, 0):
         return []
-    return ["flash-attn"] * bool(importlib.util.find_spec("flash_attn")) + ["torch-flash"]
+    return ["flash-attn", "torch-flash"] if importlib.util.find_spec("flash_attn") else ["torch-flash"]

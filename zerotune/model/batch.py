@@ -66,7 +66,7 @@ def _joined(parts: list[Any]) -> Tensor:
 
 def collate(examples: Sequence[Example], packed: bool, pad_id: int | None = None) -> Batch:
     """`pad_id` is the model's: as in transformers, a reward is read at the last token that is not that one."""
-    width = max(len(example.context) + len(each.ids) for example in examples for each in example.continuations)
+    width = max(example.longest for example in examples)
     size = sum(example.tokens if packed else width * len(example.continuations) for example in examples)
     ids, positions, owners = np.full(size, pad_id or 0), np.zeros(size, np.int64), np.full(size, len(examples))
     keys, query_lengths, predictors, targets, last = [], [], [], [], []
@@ -90,13 +90,12 @@ def collate(examples: Sequence[Example], packed: bool, pad_id: int | None = None
 
     key_lengths, counts = [len(each) for each in keys], torch.tensor([len(each) for each in targets])
     key_index = None if key_lengths == query_lengths else _joined(keys)
+    spans = Spans(query_lengths, key_lengths, _bounds(query_lengths), _bounds(key_lengths), key_index)
     return Batch(
         input_ids=torch.from_numpy(ids).view(-1, size if packed else width),
         position_ids=torch.from_numpy(positions)[None] if packed else None,
         attention_mask=None if packed else (torch.arange(width) < torch.tensor(key_lengths)[:, None]).long(),
-        spans=Spans(query_lengths, key_lengths, _bounds(query_lengths), _bounds(key_lengths), key_index)
-        if packed
-        else None,
+        spans=spans if packed else None,
         predictors=_joined(predictors),
         targets=_joined(targets),
         sequence_of_target=torch.repeat_interleave(counts),

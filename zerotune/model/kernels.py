@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from zerotune import console
 from zerotune.errors import first_line
-from zerotune.model.shape import decoder_layers
+from zerotune.model.shape import decoder_layers, shape_of
 
 
 def _fused(token_dims: Sequence[int | None]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -98,7 +98,7 @@ class _Fuser:
         return all(a.shape == b.shape and (a - b).float().norm() <= tolerance * b.float().norm() for a, b in pairs)
 
     def norm_agrees(self, norm: Any) -> bool:
-        width = getattr(norm.weight, "ds_shape", norm.weight.shape)[-1]
+        width = shape_of(norm.weight)[-1]
         stand_in = copy.copy(norm)  # with a weight of its own: the real one may be sharded
         stand_in._parameters = {"weight": nn.Parameter(self.random(width))}
         own = functools.partial(type(norm).forward, stand_in)

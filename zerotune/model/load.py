@@ -12,11 +12,11 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deep
 from transformers.utils import logging as transformers_logging
 
 from zerotune import console
-from zerotune.data.tokenizer import CONTROL_TOKENS, not_loadable
+from zerotune.data.tokenizer import added_tokens, not_loadable
 from zerotune.errors import UserError, first_line
 from zerotune.model.adapters import add_adapter
 from zerotune.model.layers import gathered
-from zerotune.model.shape import freeze_unmatched, model_class
+from zerotune.model.shape import freeze_unmatched, model_class, shape_of
 from zerotune.options import Options
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -70,6 +70,12 @@ def _sharding(deepspeed_config: dict[str, Any] | None) -> Iterator[None]:
         unset_hf_deepspeed_config()
 
 
+def _draw_scalar_head(weight: torch.Tensor, seed: int) -> None:
+    """On the host, so that any device draws the same."""
+    with torch.no_grad(), gathered([weight], writes=True):
+        weight.copy_(torch.randn(weight.shape, generator=torch.Generator().manual_seed(seed)) / weight.shape[1])
+
+
 def _from_pretrained(config: Any, options: Options, dtype: torch.dtype, device: torch.device) -> Any:
     extras: dict[str, Any] = {}
     if options.load_in_4bit:
@@ -99,19 +105,13 @@ def _from_pretrained(config: Any, options: Options, dtype: torch.dtype, device: 
         raise UserError(f"the weights of {options.model_name} cannot be loaded: {first_line(error)}") from None
     # transformers fills in what it does not find with random numbers, and only logs it.
     missing = sorted(name for name in loading["missing_keys"] if not (scalar and name.startswith("score.")))
-    if problem := next(iter(loading["error_msgs"]), None) or (
-        missing and f"{len(missing)} are missing, such as {missing[0]}"
-    ):
+    problem = f"{len(missing)} are missing, such as {missing[0]}" if missing else None
+    if problem := next(iter(loading["error_msgs"]), problem):
         raise UserError(f"the weights of {options.model_name} do not fit its config: {problem}.")
-    if scalar and "score.weight" in loading["missing_keys"]:  # drawn on the host, so that any device draws the same
-        with torch.no_grad(), gathered([weight := model.score.weight], writes=True):
-            weight.copy_(
-                torch.randn(weight.shape, generator=torch.Generator().manual_seed(options.seed)) / weight.shape[1]
-            )
-    for module in model.modules():
-        if hasattr(
-            module, "support_avx512bf16_for_cpu"
-        ):  # bitsandbytes would repack the weight for inference, for good
+    if scalar and "score.weight" in loading["missing_keys"]:
+        _draw_scalar_head(model.score.weight, options.seed)
+    for module in model.modules():  # bitsandbytes would repack the weight for inference, for good
+        if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
     return model
 
@@ -119,7 +119,7 @@ def _from_pretrained(config: Any, options: Options, dtype: torch.dtype, device: 
 def grow_vocabulary(model: Any, size: int) -> list[int]:
     """New rows start at the mean of the old, so they barely disturb the output, and are the same on every start."""
     weight = model.get_input_embeddings().weight
-    old = getattr(weight, "ds_shape", weight.shape)[0]
+    old = shape_of(weight)[0]
     if size <= old:
         return []
     model.resize_token_embeddings(size, mean_resizing=False)
@@ -152,9 +152,9 @@ def load_model(
 
     adapter = None
     if options.adapted:
-        added = [*options.special_tokens, *(CONTROL_TOKENS.values() if options.objective == "csft" else ())]
+        added = tokenizer.convert_tokens_to_ids(added_tokens(options))
         torch.manual_seed(options.seed)
-        adapter = add_adapter(model, options, sorted({*new_tokens, *tokenizer.convert_tokens_to_ids(added)}))
+        adapter = add_adapter(model, options, sorted({*new_tokens, *added}))
     elif options.trainable:
         freeze_unmatched(model, options.trainable)
     for parameter in model.parameters():

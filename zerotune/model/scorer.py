@@ -12,6 +12,7 @@ from zerotune.model import attention, routing
 from zerotune.model.backends import BACKENDS
 from zerotune.model.batch import Batch
 from zerotune.model.head import ChunkedHead, Transform
+from zerotune.model.shape import shape_of, size_of
 
 Output = Literal["total", "logps", "logps+values", "rewards"]
 """The sum of the targets' log-probs; each one's; each one's with a value; or a scalar for each sequence."""
@@ -31,6 +32,11 @@ class Path:
     """Whether ZeRO-3 can treat each layer as one unit."""
     alone: bool = False
     """Whether an example's length affects the others in its micro-batch, so that each needs its own."""
+
+    @property
+    def attention(self) -> str:
+        """As transformers knows it."""
+        return attention.NAME if self.backend else self.own_attention
 
     def __str__(self) -> str:
         layout = f"packed, {self.backend} attention" if self.backend else f"padded, {self.own_attention} attention"
@@ -58,16 +64,22 @@ class Scorer(nn.Module):
             self.head = ChunkedHead(model.get_output_embeddings(), Transform.of(model.config))
         if output == "logps+values":
             like = model.get_input_embeddings().weight
-            width = (
-                getattr(like, "ds_shape", like.shape)[1]
-                if path.split_head
-                else model.config.get_text_config().hidden_size
-            )
-            zeros = (
-                nn.Parameter(torch.zeros(shape, dtype=like.dtype, device=like.device)) for shape in ((1, width), (1,))
-            )
-            self.value_head = ScalarHead(*zeros)
-        model.set_attn_implementation(attention.NAME if path.backend else path.own_attention)
+            width = shape_of(like)[1] if path.split_head else model.config.get_text_config().hidden_size
+            self.value_head = ScalarHead(nn.Parameter(like.new_zeros(1, width)), nn.Parameter(like.new_zeros(1)))
+        model.set_attn_implementation(path.attention)
+
+    @property
+    def main_output(self) -> str:
+        return self.output.partition("+")[0]
+
+    @property
+    def pad_id(self) -> int | None:
+        """It matters only to where a reward is read."""
+        return getattr(self.model.config.get_text_config(), "pad_token_id", None) if self.output == "rewards" else None
+
+    @property
+    def trainable(self) -> int:
+        return sum(size_of(each) for each in self.parameters() if each.requires_grad)
 
     @contextlib.contextmanager
     def own_attention(self) -> Iterator[Any]:
@@ -76,7 +88,7 @@ class Scorer(nn.Module):
         try:
             yield self.model
         finally:
-            self.model.set_attn_implementation(attention.NAME if self.path.backend else self.path.own_attention)
+            self.model.set_attn_implementation(self.path.attention)
 
     def set_mode(self, training: bool, dropout: bool) -> None:
         """`dropout` is the model's own. LoRA's is on whenever the model trains."""
@@ -100,10 +112,8 @@ class Scorer(nn.Module):
 
         if self.head is None:
             outputs = self.model(**inputs, output_hidden_states=self.output == "logps+values")
-            scores, hidden = (
-                self._from_logits(outputs.logits, batch),
-                outputs.hidden_states and outputs.hidden_states[-1],
-            )
+            scores = self._from_logits(outputs.logits, batch)
+            hidden = outputs.hidden_states and outputs.hidden_states[-1]
         else:
             outputs = self.model.base_model(**inputs)
             hidden = outputs.last_hidden_state
@@ -113,7 +123,7 @@ class Scorer(nn.Module):
                 scores = self.head(
                     hidden.flatten(0, 1).index_select(0, batch.predictors), batch.targets, self.output == "total"
                 )
-        result = {self.output.partition("+")[0]: scores}
+        result = {self.main_output: scores}
         if self.output == "logps+values":
             result["values"] = self.value_head(hidden.flatten(0, 1).index_select(0, batch.predictors))
         if balances and outputs.router_logits:

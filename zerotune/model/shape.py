@@ -31,8 +31,12 @@ def decoder_layers(model: nn.Module) -> list[nn.Module]:
     return list(max(stacks, key=lambda stack: sum(map(size_of, stack.parameters())), default=[]))
 
 
+def shape_of(parameter: torch.Tensor) -> torch.Size:
+    return getattr(parameter, "ds_shape", parameter.shape)  # under ZeRO-3 the tensor itself is empty
+
+
 def size_of(parameter: torch.Tensor) -> int:
-    return int(getattr(parameter, "ds_numel", parameter.numel()))  # under ZeRO-3 the tensor itself is empty
+    return shape_of(parameter).numel()
 
 
 def freeze_unmatched(model: nn.Module, pattern: str) -> None:
@@ -88,12 +92,11 @@ class Shape:
         text, layers = config.get_text_config(), decoder_layers(model)
         hidden, heads = _first(text, "hidden_size"), _first(text, "num_attention_heads", default=1)
         head_size = _first(text, "head_dim", default=hidden // heads)
-        experts, chosen = (
-            _first(text, "num_local_experts", "num_experts", "n_routed_experts"),
-            _first(text, "num_experts_per_tok"),
-        )
+        experts = _first(text, "num_local_experts", "num_experts", "n_routed_experts")
+        chosen = _first(text, "num_experts_per_tok")
         matrices = [(name, each) for layer in layers for name, each in layer.named_parameters() if each.dim() > 1]
         routed = sum(each.numel() for name, each in matrices if experts and re.search(r"(^|\.)experts\.", name))
+        unrouted = sum(each.numel() for _, each in matrices) - routed
         mlp = _first(text, "intermediate_size", "ffn_dim", "n_inner", default=4 * hidden)
         sliding = set(getattr(text, "layer_types", None) or ["sliding_attention"]) == {"sliding_attention"}
         parameters = sum(each.numel() for each in model.parameters())
@@ -102,9 +105,7 @@ class Shape:
             "layer_parameters": max((sum(each.numel() for each in layer.parameters()) for layer in layers), default=0),
             "largest_parameter": max(each.numel() for each in model.parameters()),
             "linear_parameters": sum(each.numel() for _, each in matrices if each.dim() == 2),
-            "active_parameters": sum(each.numel() for _, each in matrices)
-            - routed
-            + routed * chosen // max(1, experts),
+            "active_parameters": unrouted + routed * chosen // max(1, experts),
             "gated": any("gate" in name for name, _ in matrices),
             "tied": head is not None and head.weight is model.get_input_embeddings().weight,
         }
@@ -142,6 +143,5 @@ class Shape:
         # A weight costs 2 forward, 2 for its input's gradient, and 2 more for its own if it trains.
         per_weight = 4.0 if self.adapter else 4 + 2 * self.trainable / self.parameters
         weights = self.active_parameters * example.tokens + self.hidden * self.vocabulary * example.learned
-        return (
-            per_weight * weights + 6 * self.adapter * example.tokens + 12 * self.layers * self.attention_width * pairs
-        )
+        attention = 12 * self.layers * self.attention_width * pairs
+        return per_weight * weights + 6 * self.adapter * example.tokens + attention

@@ -42,9 +42,8 @@ class KTO(Objective):
         """The example's prompt with the answer to another. The partner is fixed, so its reference can be cached."""
         start = xxhash.xxh3_64_intdigest(example.digest.to_bytes(8, "little"), self.options.seed)
         drawn = (self.partners[(start + offset) % len(self.partners)] for offset in range(len(self.partners)))
-        ids, learned = self.pool[
-            next(key for key in drawn if self.prompts[key] != self.prompts[example.key])
-        ].continuations[0]
+        partner = next(key for key in drawn if self.prompts[key] != self.prompts[example.key])
+        ids, learned = self.pool[partner].continuations[0]
         room = self.options.max_length - len(example.context)
         return Example(example.context, (Continuation(ids[:room], learned[:room]),))
 

@@ -82,13 +82,11 @@ def find(options: Options) -> Iterator[str]:
     yield from (
         f"--columns {pair} must be OURS=THEIRS, such as prompt=question." for pair in options.columns if "=" not in pair
     )
-    for name in ("chat_template", "resume_from"):
-        if (
-            (path := getattr(options, name))
-            and not Path(path).exists()
-            and not (name == "resume_from" and options.output_dir)
-        ):
-            yield f"--{name}: {path} does not exist."
+    if options.chat_template and not Path(options.chat_template).exists():
+        yield f"--chat_template: {options.chat_template} does not exist."
+    # A restarted run may have pruned the checkpoint that it began from.
+    if options.resume_from and not options.output_dir and not Path(options.resume_from).exists():
+        yield f"--resume_from: {options.resume_from} does not exist."
     try:
         re.compile(options.trainable or "")
     except re.error as error:

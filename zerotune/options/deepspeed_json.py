@@ -36,11 +36,12 @@ _MAY_BE_AUTO = (
     "zero_optimization.offload_param.pin_memory",
     "data_types.keep_in_fp32_modules",
 )
+_KERNEL_CHOICES = ("torch_adam", "fp32_optimizer_states", "set_grad_none", "fused", "foreach")  # the same maths
 _OWN_STEP = "it takes over gradient accumulation, and a step here is exactly --batch_size examples"
 _SPLITS_MODEL = "only data and expert parallelism are supported"
 _NVME = "checkpoints are read from memory, so offload to cpu"
 _REFUSED: dict[str, tuple[Any, str]] = {  # key -> (whether a value is refused, why)
-    "pipeline": (lambda value: bool(value), _SPLITS_MODEL),
+    "pipeline": (bool, _SPLITS_MODEL),
     "tensor_parallel.autotp_size": (lambda value: value not in (0, 1), _SPLITS_MODEL),
     "tensor_parallel.tp_size": (lambda value: value != 1, _SPLITS_MODEL),
     "tensor_parallel.tp.tp_size": (lambda value: value != 1, _SPLITS_MODEL),
@@ -149,13 +150,7 @@ def _take_optimizer(config: Json, options: Json, problems: list[str]) -> tuple[s
         name = "AdamW"
     if not params.pop("bias_correction", True):
         problems.append("optimizer.params.bias_correction cannot be turned off. Remove it.")
-    for key in (
-        "torch_adam",
-        "fp32_optimizer_states",
-        "set_grad_none",
-        "fused",
-        "foreach",
-    ):  # which kernel, not which maths
+    for key in _KERNEL_CHOICES:
         params.pop(key, None)
     names = {"lr": "learning_rate", "betas": "adam_betas", "eps": "adam_eps", "weight_decay": "weight_decay"}
     options |= {ours: params.pop(theirs) for theirs, ours in names.items() if theirs in params}

@@ -12,15 +12,8 @@ from matplotlib.ticker import MaxNLocator
 
 Lines = list[dict[str, Any]]
 
-_COLOURS = (
-    "#0072b2",
-    "#d55e00",
-    "#009e73",
-    "#cc79a7",
-    "#e69f00",
-    "#56b4e9",
-    "#555555",
-)  # Okabe and Ito's, for all eyes
+# Okabe and Ito's, for all eyes.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
 _FIRST = {"loss": "Loss", "eval_loss": "Held-out loss", "lr": "Learning rate", "grad_norm": "Gradient norm"}
 _PHASES = {"data": "#999999", "forward": "#56b4e9", "backward": "#0072b2", "optimizer": "#e69f00"}
 _BOOKKEEPING = ("step", "epoch", "tokens", "samples_seen", "seconds", "peak_memory_bytes")

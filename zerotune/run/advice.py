@@ -6,11 +6,12 @@ from dataclasses import replace
 
 import torch
 
-from zerotune import console, memory
+from zerotune import console
 from zerotune.engine.runner import Runner
 from zerotune.errors import ZerotuneError
-from zerotune.model.shape import Shape, size_of
+from zerotune.model.shape import Shape
 from zerotune.options import Settings, deepspeed_json
+from zerotune.run import memory
 from zerotune.run.job import Job
 
 _MOST_RANKS = 1024
@@ -19,7 +20,7 @@ _MOST_RANKS = 1024
 def _fits(job: Job, settings: Settings, shape: Shape | None = None) -> bool:
     shape = shape or job.blueprint.shape
     settled = memory.settle(settings, shape, job.load, job.device)
-    return memory.footprint(shape, settled, job.load, job.device.is_gpu).peak <= memory.USABLE * job.device.memory
+    return memory.footprint(shape, settled, job.load, job.device.is_gpu).fits(job.device)
 
 
 def what_would_fit(job: Job) -> Iterator[str]:
@@ -36,9 +37,8 @@ def what_would_fit(job: Job) -> Iterator[str]:
         if _fits(job, replace(frugal, ranks=count)):
             yield f"{lead}on {count} ranks"
             break
-    for name in (
-        ("zero3", "zero3_offload", "zero3_offload_params") if job.device.is_gpu and not options.load_in_4bit else ()
-    ):
+    may_offload = job.device.is_gpu and not options.load_in_4bit
+    for name in ("zero3", "zero3_offload", "zero3_offload_params") if may_offload else ():
         if _fits(job, replace(frugal, deepspeed=deepspeed_json.read(name, frugal.ranks))):
             yield f"{lead}--deepspeed_config {name}"
             break
@@ -46,7 +46,7 @@ def what_would_fit(job: Job) -> Iterator[str]:
         yield f"{lead}--optimizer adamw_8bit"
     lora = frugal if options.adapted else frugal.with_options(lora_r=16, trainable=None)
     shape = Shape.of(job.blueprint.config, lora.options)
-    flags = lead + "--lora_r 16 " * (not options.adapted)
+    flags = lead if options.adapted else f"{lead}--lora_r 16 "
     if _fits(job, lora, shape):
         yield flags.strip()
     elif _fits(job, lora.with_options(load_in_4bit=True), shape):
@@ -57,6 +57,19 @@ def _ways_out(job: Job) -> str:
     return "; or ".join(what_would_fit(job)) or "a lower --max_length, or a device with more memory"
 
 
+def _ways_down(job: Job) -> Iterator[str]:
+    """For a run that the plan wrongly expected to fit."""
+    options = job.settings.options
+    yield f"--micro_batch_tokens {max(1, int(options.micro_batch_tokens or 0) // 2)}"
+    if options.gradient_checkpointing != job.blueprint.shape.layers:
+        yield "--gradient_checkpointing all"
+    if job.device.is_gpu:
+        yield "--deepspeed_config zero3_offload"
+    yield "more ranks"
+    if not options.adapted:
+        yield "--lora_r 16"
+
+
 def before_loading(job: Job) -> None:
     options, json = job.settings.options, job.settings.deepspeed
     if json.stage == 0:
@@ -65,9 +78,8 @@ def before_loading(job: Job) -> None:
         used = getattr(options, name)
         if (list(used) if isinstance(used, tuple) else used) != value:
             console.notice(f"--{name} {used} overrides {value} from {json.file}")
-    if (
-        cap := json.example_cap(options.batch_size, job.settings.ranks)
-    ) and cap * job.settings.ranks < options.batch_size:
+    cap = json.example_cap(options.batch_size, job.settings.ranks)
+    if cap and cap * job.settings.ranks < options.batch_size:
         console.notice(
             f"{json.file} caps a micro-batch at {cap} examples; "
             'its batch keys as "auto" would let the token budget decide'
@@ -88,14 +100,10 @@ def before_loading(job: Job) -> None:
         )
 
 
-def trainable(runner: Runner) -> int:
-    return sum(size_of(each) for each in runner.scorer.parameters() if each.requires_grad)
-
-
 def announce(job: Job, runner: Runner) -> None:
     options, shape, ranks = job.settings.options, job.blueprint.shape, runner.ranks.count
     console.say(
-        f"Model: {options.model_name}: {shape.parameters:,} parameters, {trainable(runner):,} trainable; "
+        f"Model: {options.model_name}: {shape.parameters:,} parameters, {runner.scorer.trainable:,} trainable; "
         f"{runner.scorer.path}"
     )
     console.say(
@@ -113,15 +121,8 @@ def on_out_of_memory(job: Job) -> Iterator[None]:
     except (MemoryError, RuntimeError) as error:
         if not (isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)):
             raise
-        options, footprint = job.settings.options, job.footprint()
-        ways = [f"--micro_batch_tokens {max(1, int(options.micro_batch_tokens or 0) // 2)}"]
-        ways += ["--gradient_checkpointing all"] * (options.gradient_checkpointing != job.blueprint.shape.layers)
-        ways += (
-            ["--deepspeed_config zero3_offload"] * job.device.is_gpu
-            + ["more ranks"]
-            + ["--lora_r 16"] * (not options.adapted)
-        )
-        advice = _ways_out(job) if footprint.peak > memory.USABLE * job.device.memory else "; or ".join(ways)
+        footprint = job.footprint()
+        advice = "; or ".join(_ways_down(job)) if footprint.fits(job.device) else _ways_out(job)
         parts = ", ".join(f"{name} {console.size(size)}" for name, size in footprint.parts.items())
         raise ZerotuneError(
             f"out of memory (planned: {parts}). Try {advice}. `zerotune plan` shows what a change saves."

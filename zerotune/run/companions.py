@@ -35,9 +35,8 @@ def reference_blueprint(job: Job) -> Blueprint:
     options = options_for(name, job.settings.options)
     config = load_config(options, "--ref_model")
     theirs, ours = load_tokenizer(options).get_vocab(), job.blueprint.tokenizer.get_vocab()
-    if any(ours.get(token, index) != index for token, index in theirs.items()) or len(
-        theirs.keys() & ours.keys()
-    ) < 0.9 * len(ours):
+    renumbered = any(ours.get(token, index) != index for token, index in theirs.items())
+    if renumbered or len(theirs.keys() & ours.keys()) < 0.9 * len(ours):
         raise UserError(
             f"--ref_model {name} has another vocabulary than the model, so their log-probs cannot be compared."
         )

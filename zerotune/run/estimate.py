@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from zerotune import memory
 from zerotune.data.packing import pack
 from zerotune.engine.config import deepspeed_config
-from zerotune.run import advice
+from zerotune.run import advice, memory
 from zerotune.run.job import Job
 
 FORMAT_VERSION = 1
@@ -35,13 +34,36 @@ def _traffic(job: Job, micro_batches: float) -> float:
     """Bytes that one rank receives in a step."""
     settings, shape = job.settings, job.blueprint.shape
     zero = deepspeed_config(settings, shape, job.device.is_gpu)["zero_optimization"]
-    gradients = shape.trainable * (4 if settings.options.precision == "fp32" else 2)
+    gradients = shape.trainable * memory.element_bytes(settings)
     if zero["stage"] == 3:  # gathered for the forward pass, and again for the backward unless they were kept
         weights = memory.weight_bytes(shape, settings)
         moved = micro_batches * (weights * (2 - memory.kept_gathered(shape, zero) / shape.parameters) + gradients)
     else:
         moved = gradients * (1 + (micro_batches if zero["stage"] == 2 else 1))
     return moved * (settings.ranks - 1) / settings.ranks
+
+
+def _step_seconds(
+    job: Job, flops: float, traffic: float, matrix_rate: float, ranks_per_node: int
+) -> tuple[tuple[float, float], list[str]]:
+    """At best and at worst, and what that assumes."""
+    options, schedule, ranks, on_gpu = job.settings.options, job.schedule, job.settings.ranks, job.device.is_gpu
+    forward = 1 / 2 if options.adapted else 1 / 3  # of a step's work
+    passes = int(options.gradient_checkpointing) / max(1, job.blueprint.shape.layers)
+    if options.objective == "ppo" or (options.objective == "kto" and not options.kto_zero_baseline):
+        passes += 1
+    if options.has_reference:
+        passes += min(1, schedule.steps_per_epoch / schedule.total)
+    link = "between CPU ranks" if not on_gpu else "between nodes" if ranks > ranks_per_node else "within a node"
+    (slow, fast), (narrow, wide) = _EFFICIENCY[on_gpu], _BYTES_A_SECOND[link]
+    compute = flops * (1 + forward * passes) / matrix_rate
+
+    source = "the rated peak" if job.device.flops else "as just measured"
+    assumptions = [f"{slow:.0%} to {fast:.0%} of {matrix_rate / 1e12:,.3g} TFLOP/s a rank, {source}"]
+    if ranks > 1:
+        bandwidth = f"{narrow / 1e9:g} to {wide / 1e9:g} GB/s a rank {link}"
+        assumptions.append(f"{bandwidth}, overlapping fully at best and not at all at worst")
+    return (max(compute / fast, traffic / wide), compute / slow + traffic / narrow), assumptions
 
 
 def estimate(job: Job, matrix_rate: float, ranks_per_node: int) -> dict[str, Any]:
@@ -53,20 +75,13 @@ def estimate(job: Job, matrix_rate: float, ranks_per_node: int) -> dict[str, Any
     last_epoch = schedule.steps(epochs * schedule.steps_per_epoch) if rest else ()
     tokens = epochs * int(lengths[job.corpus.train].sum()) + sum(int(lengths[step.keys].sum()) for step in last_epoch)
 
-    forward = 1 / 2 if options.adapted else 1 / 3  # of a step's work
-    passes = int(options.gradient_checkpointing) / max(1, shape.layers) + (options.objective == "ppo")
-    passes += options.objective == "kto" and not options.kto_zero_baseline
-    passes += options.has_reference * min(1, schedule.steps_per_epoch / schedule.total)
-    link = "between CPU ranks" if not on_gpu else "between nodes" if ranks > ranks_per_node else "within a node"
-    (slow, fast), (narrow, wide) = _EFFICIENCY[on_gpu], _BYTES_A_SECOND[link]
-    compute = flops * (1 + forward * passes) / matrix_rate
-    step_seconds = (max(compute / fast, traffic / wide), compute / slow + traffic / narrow)
-
-    frozen = 0 if options.adapted else (shape.parameters - shape.trainable) * (4 if options.precision == "fp32" else 2)
+    step_seconds, assumptions = _step_seconds(job, flops, traffic, matrix_rate, ranks_per_node)
+    frozen = 0 if options.adapted else (shape.parameters - shape.trainable) * memory.element_bytes(job.settings)
     loading = memory.weight_bytes(shape, job.settings) * (
         1 if job.settings.deepspeed.stage == 3 or options.load_in_4bit else ranks_per_node
     )
-    fits = footprint.peak <= memory.USABLE * job.device.memory
+    fits = footprint.fits(job.device)
+    checked = "not been checked on a GPU" if on_gpu else "been checked against runs on a CPU"
     return {
         "format_version": FORMAT_VERSION,
         "device": job.device.name,
@@ -91,15 +106,8 @@ def estimate(job: Job, matrix_rate: float, ranks_per_node: int) -> dict[str, Any
         "communication_bytes_per_step": int(traffic),
         "seconds": [each * schedule.total for each in step_seconds],
         "assumptions": [
-            f"{slow:.0%} to {fast:.0%} of {matrix_rate / 1e12:,.3g} TFLOP/s a rank, "
-            f"{'the rated peak' if job.device.flops else 'as just measured'}",
-            *[
-                f"{narrow / 1e9:g} to {wide / 1e9:g} GB/s a rank {link}, "
-                "overlapping fully at best and not at all at worst"
-            ]
-            * (ranks > 1),
+            *assumptions,
             "loading, offloading, evaluating, sampling and saving are not counted in the time",
-            "memory is an estimate that has "
-            + ("not been checked on a GPU" if on_gpu else "been checked against runs on a CPU"),
+            f"memory is an estimate that has {checked}",
         ],
     }

@@ -1,6 +1,6 @@
 """Held-out metrics, and scores of generated answers, for checkpoints and for models."""
 
-import math
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -39,9 +39,7 @@ class Judges(NamedTuple):
 
 def _scored_by_function(scorer: Callable[[str, str], float], questions: list[Question], answers: list[str]) -> float:
     try:
-        return math.fsum(
-            float(scorer(each.shown, answer)) for each, answer in zip(questions, answers, strict=True)
-        ) / len(answers)
+        return statistics.fmean(float(scorer(each.shown, said)) for each, said in zip(questions, answers, strict=True))
     except Exception as error:
         raise UserError(
             f"--scorer takes (prompt, response) and returns a number. It gave {type(error).__name__}: "
@@ -56,10 +54,8 @@ def _rewards(
 
     def example(question: Question, answer: str) -> Example:
         said = [{"role": "assistant", "content": answer}] if isinstance(question.sample.prompt, list) else answer
-        ids = np.array(
-            encoder.encode([encoder.draft(question.sample._replace(answers=[said]))])[0][0].ids[-blueprint.longest :],
-            np.int32,
-        )
+        ((encoded,),) = encoder.encode([encoder.draft(question.sample._replace(answers=[said]))])
+        ids = np.array(encoded.ids[-blueprint.longest :], np.int32)
         return Example(ids[:1], (Continuation(ids[1:], np.ones(len(ids) - 1, bool)),))
 
     examples = {name: list(map(example, questions, each)) for name, each in answers.items()}
@@ -119,8 +115,9 @@ def evaluate_target(target: Target, judges: Judges, ranks: Ranks) -> dict[str, d
     built = scoring.load([job.corpus.held_out], trains=False, on_loaded=on_loaded)
     rows, answers = {}, {}
     for checkpoint in (None, *target.checkpoints):
-        name = str(checkpoint.path) if checkpoint else target.name + " (start)" * bool(target.checkpoints)
+        name = f"{target.name} (start)" if target.checkpoints else target.name
         if checkpoint:
+            name = str(checkpoint.path)
             with shards.Reader(checkpoint.path) as reader:
                 zero_state.load_weights(built.runner, reader, checkpoint.state()["tensors"])
         rows[name] = evaluate(built.runner, scoring.objective, held_out, options.eval_batch_size) if held_out else {}

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from zerotune import memory
 from zerotune.data.corpus import Corpus, load_corpus
 from zerotune.data.order import Schedule
 from zerotune.data.tokenizer import load_tokenizer
@@ -21,6 +20,7 @@ from zerotune.model import adapters
 from zerotune.model.load import check_positions, load_config
 from zerotune.model.shape import Shape
 from zerotune.options import Settings
+from zerotune.run import memory
 
 _STEPS_TO_SIZE_BY = 2000
 

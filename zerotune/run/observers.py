@@ -8,7 +8,7 @@ import numpy as np
 from zerotune import console
 from zerotune.checkpoint import folder
 from zerotune.data.prompts import Question
-from zerotune.engine import device as devices
+from zerotune.engine import meters
 from zerotune.engine.generation import generate
 from zerotune.engine.ranks import Ranks
 from zerotune.engine.runner import Runner
@@ -32,7 +32,7 @@ def logging_hooks(job: Job, home: Path, done: int, run_id: str) -> list[Hook]:
 
 def _matrix_rate(job: Job, ranks: Ranks) -> float:
     ranks.gather(None)  # all measure at once, as they will train
-    return float(np.mean(ranks.gather(devices.matrix_rate(ranks.device, DTYPES[job.settings.options.precision]))))
+    return float(np.mean(ranks.gather(meters.matrix_rate(ranks.device, DTYPES[job.settings.options.precision]))))
 
 
 def measuring_hooks(job: Job, ranks: Ranks, reference_seconds: float) -> list[Hook]:

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import zerotune
-from zerotune.checkpoint import disk, folder, resume
+from zerotune import disk
+from zerotune.checkpoint import folder, resume
 from zerotune.checkpoint.stored import Checkpoint
 from zerotune.engine.config import deepspeed_config
 from zerotune.engine.runner import Runner
-from zerotune.run import advice
 from zerotune.run.job import Job
 
 _LIBRARIES = ("torch", "deepspeed", "transformers", "tokenizers", "datasets", "peft")
@@ -42,8 +42,8 @@ def open_records(
     home = settings.output
     if settings.options.measuring:
         home = home / "bench" if folder.holds_training(home) else home
-        with disk.replacing(home / folder.METRICS):
-            pass
+        with disk.replacing(home / folder.METRICS) as file:
+            file.truncate()
     else:
         resume.clear_the_way(settings, start)
     versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
@@ -55,7 +55,7 @@ def open_records(
         "deepspeed": deepspeed_config(settings, shape, job.device.is_gpu),
         "model": {
             "parameters": shape.parameters,
-            "trainable": advice.trainable(runner),
+            "trainable": runner.scorer.trainable,
             "path": str(runner.scorer.path),
         },
         "versions": {"zerotune": zerotune.__version__, "python": platform.python_version(), **versions},

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from zerotune import console, plugins
-from zerotune.checkpoint import disk, folder, resume, shards, zero_state
+from zerotune import console, disk, plugins
+from zerotune.checkpoint import folder, resume, shards, zero_state
 from zerotune.checkpoint.export import export, exported_from
 from zerotune.checkpoint.saver import Saver, prune
 from zerotune.checkpoint.stored import Checkpoint, checkpoints_in
@@ -23,7 +23,7 @@ from zerotune.hooks.base import Hook, Hooks
 from zerotune.model.description import save_description
 from zerotune.model.load import config_digest
 from zerotune.options import Settings
-from zerotune.report import write_report
+from zerotune.report.page import write_report
 from zerotune.run import advice, observers
 from zerotune.run.job import prepare_on_ranks
 from zerotune.run.record import open_records
@@ -81,9 +81,8 @@ class Run:
         if options.bench_start >= 0:
             timed = schedule.visited(options.bench_start)
             return [np.setdiff1d(schedule.visited(), timed), timed]
-        return [
-            np.concatenate([schedule.visited(self.done), self.job.corpus.held_out[: 0 if options.measuring else None]])
-        ]
+        visited = schedule.visited(self.done)
+        return [visited if options.measuring else np.concatenate([visited, self.job.corpus.held_out])]
 
     def load(self) -> Built:
         """The starting weights first, which are the reference, and then the checkpoint over them."""
@@ -102,10 +101,8 @@ class Run:
             with shards.Reader(self.start.path) as reader:
                 zero_state.restore(built.runner, reader, self.state["optimizer"])
             before = self.state["ranks"]
-            console.say(
-                f"Resuming from {self.start.path}"
-                + f", saved on a rank count of {before}" * (before != self.ranks.count)
-            )
+            moved = "" if before == self.ranks.count else f", saved on a rank count of {before}"
+            console.say(f"Resuming from {self.start.path}{moved}")
         return built
 
     def train(self, built: Built, own_hooks: Sequence[Hook]) -> None:

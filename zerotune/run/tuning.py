@@ -11,10 +11,11 @@ from typing import Any
 
 import yaml
 
-from zerotune import console, memory
-from zerotune.checkpoint import disk, folder
+from zerotune import console, disk
+from zerotune.checkpoint import folder
 from zerotune.engine.config import deepspeed_config
 from zerotune.options import LOSS_TOLERANCE, deepspeed_json
+from zerotune.run import memory
 from zerotune.run.job import Job
 
 MARGIN = 1.03
@@ -75,10 +76,8 @@ class Tuner:
         name = self.write(choice, self.home / "planned").with_name("planned_deepspeed.json")
         settings = replace(self.job.settings, deepspeed=deepspeed_json.read(str(name), self.job.settings.ranks))
         settings = settings.with_options(micro_batch_tokens=choice.budget, gradient_checkpointing=choice.recomputed)
-        return (
-            memory.footprint(self.job.blueprint.shape, settings, self.job.load, self.job.device.is_gpu).peak
-            <= memory.USABLE * self.job.device.memory
-        )
+        job = self.job
+        return memory.footprint(job.blueprint.shape, settings, job.load, job.device.is_gpu).fits(job.device)
 
     def _run(self, choice: Choice) -> Trial:
         """In processes of its own, so that running out of memory ends the trial and not the search."""
@@ -87,9 +86,8 @@ class Tuner:
             ("wandb_name", "wandb_project", "wandb_entity", "resume_from", "max_minutes", "max_steps", "profile_start")
         )
         options = self.write(choice, home / "options", output_dir=str(home), **self.window, **unused)
-        launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={self.job.settings.ranks}"] * (
-            self.job.settings.ranks > 1
-        )
+        ranks = self.job.settings.ranks
+        launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"] if ranks > 1 else []
         with (log := home / "log.txt").open("w") as file:
             status = subprocess.run(
                 [sys.executable, *launcher, "-m", "zerotune", "--config", options], stdout=file, stderr=file
@@ -127,11 +125,8 @@ class Tuner:
     def attempt(self, choice: Choice) -> Trial:
         if earlier := [trial for trial in self.trials if trial.choice == choice]:
             return earlier[0]
-        trial = (
-            self._checked(self._run(choice))
-            if not self.trials or self._fits(choice)
-            else Trial(choice, problem="would not fit")
-        )
+        worth_a_run = not self.trials or self._fits(choice)
+        trial = self._checked(self._run(choice)) if worth_a_run else Trial(choice, problem="would not fit")
         self.trials.append(trial)
         console.say(f"{choice}: {trial.problem or f'{trial.tokens_per_second:,.0f} tokens/s'}")
         return trial

@@ -10,7 +10,7 @@ from zerotune.model.shape import Shape
 from zerotune.options import Settings
 from zerotune.options.deepspeed_json import Json
 
-USABLE = 0.9
+_USABLE = 0.9
 """Of a device's memory. The rest is left to the allocator's fragmentation."""
 _BUDGETS = (16384, 8192, 4096, 2048, 1024, 512)
 _CPU_BUDGET = 2048
@@ -18,6 +18,7 @@ _NF4_BYTES = 0.516  # half a byte a weight, and the scales
 _STATE_BYTES = {"adamw": 8.0, "rmsprop": 4.0, "adamw_8bit": 2.03}
 _RUNTIME = {True: 1.0 * GIB, False: 0.55 * GIB}  # CUDA's context and NCCL; on a CPU, the libraries themselves
 _ADAPTER_LIBRARIES = 0.08 * GIB
+_OFFLOADED_WITH = {"gradients": "optimizer", "optimizer": "optimizer", "weights": "param"}
 _PADDING = 1.5  # an allowance: it depends on how lengths fall together
 
 
@@ -47,10 +48,13 @@ class Footprint:
     def peak(self) -> int:
         return sum(self.parts.values())
 
+    def fits(self, device: Device) -> bool:
+        return self.peak <= _USABLE * device.memory
+
 
 def weight_bytes(shape: Shape, settings: Settings) -> float:
     quantized = shape.linear_parameters if settings.options.load_in_4bit else 0
-    return (shape.parameters - quantized + shape.adapter) * _width(settings) + quantized * _NF4_BYTES
+    return (shape.parameters - quantized + shape.adapter) * element_bytes(settings) + quantized * _NF4_BYTES
 
 
 def kept_gathered(shape: Shape, zero: Json) -> float:
@@ -58,12 +62,12 @@ def kept_gathered(shape: Shape, zero: Json) -> float:
     return float(min(shape.parameters, zero.get("stage3_max_reuse_distance", 10**9) / 2))
 
 
-def _width(settings: Settings) -> int:
+def element_bytes(settings: Settings) -> int:
     return 4 if settings.options.precision == "fp32" else 2
 
 
 def _activations(shape: Shape, settings: Settings, load: Load, on_gpu: bool) -> float:
-    options, width = settings.options, _width(settings)
+    options, width = settings.options, element_bytes(settings)
     assert options.micro_batch_tokens is not None
     tokens = load.micro_batch(options.micro_batch_tokens, settings.ranks)
     recomputed = min(int(options.gradient_checkpointing), shape.layers)
@@ -78,7 +82,7 @@ def _activations(shape: Shape, settings: Settings, load: Load, on_gpu: bool) -> 
 
 
 def _buffers(shape: Shape, settings: Settings, zero: Json, on_gpu: bool) -> float:
-    width, whole, gathered = _width(settings), shape.parameters + shape.adapter, 0.0
+    width, whole, gathered = element_bytes(settings), shape.parameters + shape.adapter, 0.0
     if zero["stage"] == 3 and settings.ranks > 1:
         in_use = zero.get("stage3_prefetch_bucket_size", 0) + shape.layer_parameters + shape.largest_parameter
         gathered = min(whole, kept_gathered(shape, zero) + in_use) * weight_bytes(shape, settings) / whole
@@ -102,12 +106,12 @@ def footprint(shape: Shape, settings: Settings, load: Load, on_gpu: bool) -> Foo
         "activations": _activations(shape, settings, load, on_gpu),
         "buffers": _buffers(shape, settings, zero, on_gpu),
     }
-    offloaded = ("gradients", "optimizer") * json.offloads("optimizer") + ("weights",) * json.offloads("param")
+    offloaded = [name for name, what in _OFFLOADED_WITH.items() if json.offloads(what)]
     host = sum(parts[name] for name in offloaded) + 4 * trained * json.offloads("optimizer")
     if on_gpu:
         parts |= dict.fromkeys(offloaded, 0.0)
     if options.load_in_4bit:  # each rank loads the whole quantized model; on a CPU the stored one is resident too
-        loading = weights + shape.largest_parameter * _width(settings) + (0 if on_gpu else 2 * shape.parameters)
+        loading = weights + shape.largest_parameter * element_bytes(settings) + (0 if on_gpu else 2 * shape.parameters)
         parts["buffers"] += max(0.0, loading - sum(parts.values()))
     parts["runtime"] = _RUNTIME[on_gpu] + _ADAPTER_LIBRARIES * (options.adapted and not on_gpu)
     return Footprint({name: int(value) for name, value in parts.items()}, int(host))
@@ -119,20 +123,16 @@ def settle(settings: Settings, shape: Shape, load: Load, device: Device) -> Sett
     if options.precision == "auto":
         settings = settings.with_options(precision=device.precision)
     wanted = options.gradient_checkpointing
-    counts = (
-        range(shape.layers + 1)
-        if wanted == "auto"
-        else [min(shape.layers, int({"all": shape.layers, "none": 0}.get(str(wanted), wanted)))]
-    )
+    fixed = {"all": shape.layers, "none": 0}.get(str(wanted), wanted)
+    counts = range(shape.layers + 1) if wanted == "auto" else [min(shape.layers, int(fixed))]
     budgets = [budget for budget in _BUDGETS if device.is_gpu or budget <= _CPU_BUDGET]
     budgets = [options.micro_batch_tokens] if options.micro_batch_tokens else budgets
     # Up to 4,096 tokens a larger micro-batch is worth recomputing for; past that, recomputing less comes first.
     large, small = [each for each in budgets if each >= 4096], [each for each in budgets if each < 4096]
-    choices = [(budget, count) for count in counts for budget in large] + [
-        (budget, count) for budget in small for count in counts
-    ]
+    choices = [(budget, count) for count in counts for budget in large]
+    choices += [(budget, count) for budget in small for count in counts]
     for budget, count in choices:
         settings = settings.with_options(micro_batch_tokens=budget, gradient_checkpointing=count)
-        if footprint(shape, settings, load, device.is_gpu).peak <= USABLE * device.memory:
+        if footprint(shape, settings, load, device.is_gpu).fits(device):
             break
     return settings

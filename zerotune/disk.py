@@ -1,11 +1,14 @@
 """Writes that survive a kill or a power cut: aside, flushed, then renamed."""
 
 import contextlib
+import csv
 import ctypes
+import hashlib
+import io
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -42,11 +45,8 @@ def flush(path: Path) -> None:
 
 
 def checksum(path: Path) -> str:
-    digest = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def aside(path: Path) -> Path:
@@ -67,6 +67,23 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 def write_json(path: Path, value: Any) -> None:
     with replacing(path) as file:
         file.write(json.dumps(value, indent=2).encode() + b"\n")
+
+
+def write_csv(path: Path, rows: Sequence[Sequence[object]]) -> None:
+    """Text that a spreadsheet would run as a formula gets an apostrophe in front, which keeps it text."""
+
+    def inert(cell: object) -> object:
+        risky = isinstance(cell, str) and (
+            cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
+        )
+        return f"'{cell}" if risky else cell
+
+    text = io.StringIO()
+    # Quoted, so that a spreadsheet that splits on semicolons finds no formula after one either.
+    csv.writer(text).writerow(rows[0])
+    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows([inert(cell) for cell in row] for row in rows[1:])
+    with replacing(path) as file:
+        file.write(text.getvalue().encode(errors="replace"))
 
 
 def _exchange(first: Path, second: Path) -> bool:

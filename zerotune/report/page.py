@@ -1,0 +1,39 @@
+"""Put the runs' tables and charts on one page."""
+
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from zerotune import disk
+from zerotune.report import charts
+from zerotune.report.runs import RunFiles
+
+
+def _side_by_side(columns: list[dict[str, Any]]) -> dict[str, list[Any]]:
+    return {
+        key: [column.get(key, "") for column in columns]
+        for key in dict.fromkeys(key for column in columns for key in column)
+    }
+
+
+def write_report(paths: Sequence[Path], destination: Path) -> None:
+    names = [path.resolve().name for path in paths]
+    runs = [
+        RunFiles.read(path, name if names.count(name) == 1 else str(path))
+        for path, name in zip(paths, names, strict=True)
+    ]
+    template = jinja2.Environment(autoescape=True).from_string(
+        (resources.files("zerotune.report") / "report.jinja").read_text("utf-8")
+    )
+    page = template.render(
+        runs=runs,
+        colours=[charts.colour(index) for index in range(len(runs))],
+        summary=_side_by_side([run.summary() for run in runs]),
+        options=_side_by_side([run.changed_options() for run in runs]),
+        charts=list(charts.draw([run.lines for run in runs])),
+    )
+    with disk.replacing(destination) as file:
+        file.write(page.encode(errors="replace"))

@@ -1,0 +1,89 @@
+"""A run's files, as the tables of the report."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from zerotune import console
+from zerotune.checkpoint import folder
+from zerotune.data.counts import Counts
+from zerotune.errors import UserError
+from zerotune.options.schema import Options
+from zerotune.report import charts
+
+_SAMPLES_SHOWN = 50
+
+
+@dataclass(frozen=True)
+class RunFiles:
+    name: str
+    record: dict[str, Any]
+    lines: list[dict[str, Any]]
+    bench: dict[str, Any] | None
+    samples: dict[int, list[dict[str, str]]]
+
+    @classmethod
+    def read(cls, path: Path, name: str) -> "RunFiles":
+        if not (record := folder.read_run(path)):
+            raise UserError(f"{path} is not a run's folder: it has no {folder.RUN}.")
+        bench = next((each for each in (path / "bench.json", path.parent / "bench.json") if each.exists()), None)
+        measured = bench is not None and record["options"]["bench_start"] >= 0
+        samples = {
+            int(epoch.group(1)): [json.loads(line) for line in file.read_bytes().splitlines()]
+            for file in path.glob(f"{folder.SAMPLES}/*.jsonl")
+            if (epoch := re.fullmatch(r"samples_epoch_(\d+)", file.stem))
+        }
+        return cls(
+            name,
+            record,
+            folder.read_metrics(path),
+            json.loads(bench.read_bytes()) if bench and measured else None,
+            dict(sorted(samples.items())),
+        )
+
+    def summary(self) -> dict[str, str]:
+        options, hardware = self.record["options"], self.record["hardware"]
+        steps = [line for line in self.lines if "loss" in line]
+        rows = {
+            "Model": options["model_name"],
+            "Objective": f"dpo ({options['loss']})" if options["objective"] == "dpo" else options["objective"],
+            "Hardware": f"{hardware['ranks']} × {hardware['device']}, {options['precision']}",
+            "Path": self.record["model"]["path"],
+            "Trainable parameters": f"{self.record['model']['trainable']:,}",
+            "Steps": f"{len(steps):,} of {self.record['steps']:,}",
+        }
+        for key, title in (("loss", "Loss"), ("eval_loss", "Held-out loss"), ("eval_accuracy", "Held-out accuracy")):
+            if values := charts.series(self.lines, key)[1]:
+                rows[title] = f"{values[0]:.4f} → {values[-1]:.4f}"
+        if steps:
+            seconds = sum(line["seconds"] for line in steps)
+            rows["Time in steps"] = f"{seconds / 60:,.1f} min" if seconds > 120 else f"{seconds:.1f} s"
+            rows["Tokens a second"] = f"{sum(line['tokens'] for line in steps) / seconds:,.0f}"
+            rows["Peak memory a rank"] = console.size(max(line["peak_memory_bytes"] for line in steps))
+        if bench := self.bench:
+            rows["Benchmark: a step"] = ", ".join(
+                f"{name} {value:.3f} s" for name, value in bench["seconds_per_step"].items()
+            )
+            rows["Benchmark: tokens a second"] = f"{bench['tokens_per_second']:,.0f}"
+            rows["Benchmark: MFU"] = f"{bench['mfu']:.1%} of the {bench['peak_tflops_source']} rate"
+            rows["Benchmark: padding"] = f"{bench['padding_fraction']:.2%}"
+        return rows
+
+    def sources(self) -> list[tuple[str, Counts]]:
+        return [
+            (source["name"], TypeAdapter(Counts).validate_python(source)) for source in self.record["data"]["sources"]
+        ]
+
+    def changed_options(self) -> dict[str, Any]:
+        defaults = Options().model_dump(mode="json")
+        return {f"--{name}": value for name, value in self.record["options"].items() if value != defaults.get(name)}
+
+    def sample_rows(self) -> dict[str, list[str]]:
+        """Prompt -> its response in each epoch. The starting model's file may be of other prompts."""
+        epochs = [{row["prompt"]: row["response"] for row in rows} for rows in self.samples.values()]
+        prompts = list(dict.fromkeys(prompt for epoch in reversed(epochs) for prompt in epoch))
+        return {prompt: [epoch.get(prompt, "") for epoch in epochs] for prompt in prompts[:_SAMPLES_SHOWN]}
