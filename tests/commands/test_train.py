@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 import select
 import socket
 
@@ -9,7 +10,7 @@ import wandb
 from transformers import AutoTokenizer
 
 from tests.support import plain, tiny
-from tests.support.ranks import ROOT, Launch, column, metrics, train, zerotune
+from tests.support.ranks import ROOT, Launch, column, command, metrics, train, words, zerotune
 from zerotune.hooks.wandb import has_login
 
 
@@ -186,11 +187,19 @@ def test_wandb_knows_without_prompting_whether_there_is_a_login(tmp_path, monkey
     assert has_login(settings)
 
 
+def without_wandb_settings(line):
+    for name in ("WANDB_MODE", "WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE"):
+        os.environ.pop(name, None)
+    command(line)
+
+
 def test_wandb_with_no_login_goes_offline_with_one_notice(flags, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as server:  # stands where W&B's would, to show that nothing calls it
-        nobody = {"NETRC": str(tmp_path / "netrc"), "WANDB_API_KEY": "", "WANDB_ERROR_REPORTING": "false"}
-        nobody |= {"WANDB_MODE": "", "WANDB_BASE_URL": f"http://127.0.0.1:{server.getsockname()[1]}"}
-        output = zerotune("train", environment=nobody, **flags, wandb_name="run")
+        nobody = {"NETRC": str(tmp_path / "netrc"), "WANDB_CONFIG_DIR": str(tmp_path), "WANDB_ERROR_REPORTING": "false"}
+        nobody["WANDB_BASE_URL"] = f"http://127.0.0.1:{server.getsockname()[1]}"
+        output = (
+            Launch(without_wandb_settings, words(**flags, wandb_name="a"), ranks=1, environment=nobody).finish().output
+        )
         assert select.select([server], [], [], 0)[0] == []
     assert output.count("W&B") == 1 and "nobody is logged in" in output
     assert len(list(flags["output_dir"].glob("wandb/offline-run-*"))) == 1
