@@ -28,14 +28,14 @@ def synchronize(device: torch.device) -> None:
 def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
     """FLOPs a second of a large product, as sustained: a burst says little where clocks and neighbours come and go."""
     size = 8192 if device.type == "cuda" else 1536 if dtype == torch.float32 else 512
-    a = torch.full((size, size), 0.01, device=device, dtype=dtype)
+    a = torch.randn(size, size, device=device, dtype=dtype, generator=torch.Generator(device))
     product, seconds = torch.empty_like(a), list[float]()
     while sum(seconds[1:]) < _RATE_SECONDS:
         start = time.perf_counter()
         torch.mm(a, a, out=product)
         synchronize(device)
         seconds.append(time.perf_counter() - start)
-    return 2 * size**3 / statistics.median(seconds[1:])
+    return 2 * size**3 / statistics.fmean(seconds[1:])
 
 
 class Phases:
