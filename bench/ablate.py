@@ -1,12 +1,12 @@
 """What each technique contributes: the same benchmark with one of them switched off, interleaved and repeated.
 
 Flags that this program does not know go to zerotune, which must be given --bench_start and --bench_steps.
+Give it --micro_batch_tokens too where memory is short, or the variants may choose different budgets.
 """
 
 import argparse
 import json
 import math
-import os
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from bench.launch import launch
+from bench.launch import for_stock_collectives, launch
 from zerotune import cli, console
 from zerotune.checkpoint.folder import read_metrics
 from zerotune.options import LOSS_TOLERANCE
@@ -70,12 +70,9 @@ WITHOUT: dict[str, Callable[[], None]] = {
     "leaf layers and derived sizes": _stock_zero,
     "direct sends and the allocator settings": _stock_host,
 }
-_STOCK_JSON = {"bf16": {"enabled": "auto"}, "zero_optimization": {"stage": 3}}
 
 
 def _rank(name: str, words: list[str]) -> None:
-    if WITHOUT[name] is _stock_host:
-        os.environ["THP_MEM_ALLOC_ENABLE"] = "0"
     console.quiet_libraries()
     WITHOUT[name]()
     cli.main(words)
@@ -83,12 +80,15 @@ def _rank(name: str, words: list[str]) -> None:
 
 def _measure(folder: Path, ranks: int, repeats: int, words: list[str]) -> Runs:
     folder.mkdir(parents=True, exist_ok=True)
-    (config := folder / "deepspeed.json").write_text(json.dumps(_STOCK_JSON))
+    config = folder / "deepspeed.json"
     runs: Runs = {name: [] for name in WITHOUT}
     expected: list[float] = []
     for name in [*WITHOUT] * repeats:
+        stock = WITHOUT[name] is _stock_host
+        zero = {"stage": 3, **(for_stock_collectives() if stock else {})}
+        config.write_text(json.dumps({"bf16": {"enabled": "auto"}, "zero_optimization": zero}))
         own = ["--without", name, "--output_dir", folder, "--deepspeed_config", config]
-        if not launch(folder / "run.log", ranks, "bench.ablate", *own, *words):
+        if not launch(folder / "run.log", ranks, "bench.ablate", *own, *words, huge_pages=not stock):
             raise SystemExit(1)
         bench, losses = json.loads((folder / "bench.json").read_text()), [line["loss"] for line in read_metrics(folder)]
         expected = expected or losses

@@ -12,9 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from packaging.version import Version
-
-from bench.launch import launch
+from bench.launch import for_stock_collectives, launch
 from bench.results import Measurement, write_results
 from bench.workload import Workload, choose_rows
 from zerotune import console
@@ -69,7 +67,7 @@ class Bench:
         seconds = sum(line["seconds"] for line in lines[self.work.warmup_steps :]) + bench["reference_seconds"]
         return Measurement("zerotune", seconds, bench["peak_memory_bytes"], [line["loss"] for line in lines])
 
-    def peer(self, name: str, timed_share: float, kind: str, *words: object) -> Measurement | None:
+    def peer(self, name: str, kind: str, *words: object) -> Measurement | None:
         log, output = self.folder / f"{name.replace(' ', '_')}.log", self.folder / "peer.json"
         files = (self.folder / "workload.json", self.folder / f"{kind}.json", output)
         if not launch(
@@ -77,7 +75,7 @@ class Bench:
         ):
             return None
         result = json.loads(output.read_text())
-        seconds = sum(result["seconds"][self.work.warmup_steps :]) + result["reference_seconds"] * timed_share
+        seconds = sum(result["seconds"][self.work.warmup_steps :]) + result["reference_seconds"]
         return Measurement(name, seconds, result["peak_memory_bytes"], result["losses"])
 
     def trl_settings(self, micro_batches: list[int] | None) -> dict[str, list[object]]:
@@ -94,13 +92,10 @@ class Bench:
         return {f"{name}, Liger" if liger else name: [*words, *common] for name, words in settings.items()}
 
 
-def write_peer_configs(config: dict[str, Any], folder: Path) -> None:
-    """zerotune's DeepSpeed settings, less those that pay only with its own collectives on a CPU."""
+def write_peer_configs(config: dict[str, Any], on_gpu: bool, folder: Path) -> None:
     del config["managed_gradient_accumulation"]
-    zero = config["zero_optimization"]
-    zero["stage3_max_reuse_distance"] = 10**9
-    if Version(importlib.metadata.version("deepspeed")) >= Version("0.20.3"):  # earlier ones hang on Gloo without it
-        zero.pop("stage3_allgather_sequential", None)
+    if not on_gpu:
+        config["zero_optimization"] |= for_stock_collectives()
     (folder / "padded.json").write_text(json.dumps(config))
     auto = dict.fromkeys(("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")
     (folder / "trl.json").write_text(json.dumps(config | auto))
@@ -148,7 +143,9 @@ def prepare(parsed: argparse.Namespace) -> tuple[Bench, list[int], list[float]]:
         rows=[example.sequences() for example in examples],
     )
     work.save(folder / "workload.json")
-    write_peer_configs(deepspeed_config(job.settings, job.blueprint.shape, job.device.is_gpu), folder)
+    write_peer_configs(
+        deepspeed_config(job.settings, job.blueprint.shape, job.device.is_gpu), job.device.is_gpu, folder
+    )
     return (
         Bench(work, flags, folder, job.device.is_gpu),
         [each.tokens for each in examples],
@@ -164,7 +161,7 @@ def main() -> None:
     except ZerotuneError as error:
         raise SystemExit(f"error: {error}") from None
     work, first = bench.work, bench.work.warmup_steps * bench.work.batch_size
-    timed_share, settings = sum(tokens[first:]) / sum(tokens), bench.trl_settings(parsed.micro_batches)
+    settings = bench.trl_settings(parsed.micro_batches)
     measured: list[Measurement] = []
 
     def keep(measurement: Measurement | None) -> None:
@@ -175,15 +172,15 @@ def main() -> None:
     for round in range(parsed.repeats):
         keep(bench.zerotune())
         for name, words in settings.items():
-            keep(bench.peer(name, timed_share, "trl", *words))
+            keep(bench.peer(name, "trl", *words))
         if not (ran := [each for each in measured if each.name in settings]):
             raise SystemExit("TRL ran with none of its settings.")
         fastest = min(ran, key=lambda each: each.seconds).name
         settings = {fastest: settings[fastest]}
         if round == 0 and not bench.on_gpu:  # as its users run it: slower, and in less memory
-            keep(bench.peer(f"{fastest}, default allocator", timed_share, "trl", *settings[fastest], "--own_allocator"))
+            keep(bench.peer(f"{fastest}, default allocator", "trl", *settings[fastest], "--own_allocator"))
         if round == 0 and work.objective == "sft" and not parsed.no_baseline:
-            keep(bench.peer(f"padded to {work.max_length}", 0, "padded"))
+            keep(bench.peer(f"padded to {work.max_length}", "padded"))
         peak = statistics.median(bench.matrix_rates) * work.ranks
         table, agree = write_results(bench.folder, work, measured, sum(tokens[first:]), sum(flops[first:]) / peak)
     print(f"\n{table}")

@@ -69,7 +69,7 @@ def on_disk(rows: list[dict[str, Any]], folder: Path) -> Any:
     return datasets.load_from_disk(folder)
 
 
-def dpo_trainer(clock: Clock, timed: dict[str, float]) -> Any:
+def dpo_trainer(clock: Clock, reference_calls: list[float]) -> Any:
     import trl
 
     class Trainer(trl.DPOTrainer):
@@ -79,7 +79,7 @@ def dpo_trainer(clock: Clock, timed: dict[str, float]) -> Any:
         def compute_ref_log_probs(self, *args: Any, **kwargs: Any) -> Any:
             started = clock.now()  # the forward passes only: not its second engine, nor its cache
             result = super().compute_ref_log_probs(*args, **kwargs)
-            timed["reference_seconds"] += clock.now() - started
+            reference_calls.append(clock.now() - started)
             return result
 
     return Trainer
@@ -114,14 +114,17 @@ def run_trl(work: Workload, config: dict[str, Any], variant: argparse.Namespace,
         "report_to": [],
         "disable_tqdm": True,
     }
-    timed = {"reference_seconds": 0.0}
+    reference_calls: list[float] = []
     if work.objective == "sft":
         arguments |= {"padding_free": variant.padding_free, "dataset_kwargs": {"skip_prepare_dataset": True}}
         args, kind = trl.SFTConfig(**arguments), trl.SFTTrainer
         rows = [{"input_ids": ids, "labels": labels} for ((ids, labels),) in work.rows]
     else:
         # With LoRA under ZeRO-3, TRL's precomputing fails on sharded weights; it switches the adapter off instead.
-        args, kind = trl.DPOConfig(**arguments, precompute_ref_log_probs=not work.lora_r), dpo_trainer(clock, timed)
+        arguments["precompute_ref_log_probs"] = not work.lora_r
+        # Larger batches save gathers, which pays on a GPU. On a CPU their padding costs more.
+        arguments["precompute_ref_batch_size"] = work.batch_size // work.ranks if on_gpu else None
+        args, kind = trl.DPOConfig(**arguments), dpo_trainer(clock, reference_calls)
         rows = []
         for sides in work.rows:
             learned = [[at for at, label in enumerate(labels) if label != -100] for _, labels in sides]
@@ -140,7 +143,9 @@ def run_trl(work: Workload, config: dict[str, Any], variant: argparse.Namespace,
         trainer.is_deepspeed_enabled
         and trainer.model_wrapped.zero_optimization_stage() == config["zero_optimization"]["stage"]
     )
-    return timed | {"losses": [line["loss"] for line in trainer.state.log_history if "loss" in line]}
+    warming_up = len(reference_calls) * work.warmup_steps // (work.warmup_steps + work.steps)  # the rows are in order
+    losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
+    return {"reference_seconds": sum(reference_calls[warming_up:]), "losses": losses}
 
 
 def run_padded(work: Workload, config: dict[str, Any], clock: Clock) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from zerotune.options import LOSS_TOLERANCE
 class Measurement:
     name: str
     seconds: float
-    """Of the timed steps, with their share of the reference pass."""
+    """Of the timed steps, with the reference pass over their rows."""
     peak_memory_bytes: int
     losses: list[float]
 

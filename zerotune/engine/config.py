@@ -44,6 +44,7 @@ def deepspeed_config(settings: Settings, shape: Shape, on_gpu: bool) -> Json:
     if not on_gpu and zero["stage"] == 3:
         # Each weight goes straight from its shards to its place. Gathering several at once would add two copies, and
         # DeepSpeed before 0.20.3 then waits only for the last, while Gloo finishes them in any order.
+        # DeepSpeed turns prefetching off with it.
         zero.setdefault("stage3_allgather_sequential", True)
         zero.setdefault("contiguous_gradients", False)  # one more copy, before the one that reducing makes
     for name in ("bf16", "fp16"):

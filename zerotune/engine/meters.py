@@ -35,7 +35,7 @@ def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
         torch.mm(a, a, out=product)
         synchronize(device)
         seconds.append(time.perf_counter() - start)
-    return 2 * size**3 / statistics.fmean(seconds[1:])
+    return 2 * size**3 / statistics.median(seconds[1:])
 
 
 class Phases:

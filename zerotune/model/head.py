@@ -46,7 +46,7 @@ class _Sweep:
         hidden, cap, chosen = self.hidden[rows], self.transform.softcap, self.targets[rows, None]
         logits = hidden @ self.weight.T if self.bias is None else torch.addmm(self.bias, hidden, self.weight.T)
         logits = self.transform.apply_(logits.float())
-        through_cap = 1 - (logits / cap) ** 2 if cap and with_slopes else None
+        through_cap = (logits / cap).square_().neg_().add_(1) if cap and with_slopes else None
         logits = torch.log_softmax(logits, -1, out=logits)
         self.logps[rows] = logits.gather(1, chosen).squeeze(1)
         if not with_slopes:
