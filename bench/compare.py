@@ -143,11 +143,10 @@ def prepare(parsed: argparse.Namespace) -> tuple[Bench, list[int], list[float]]:
         rows=[example.sequences() for example in examples],
     )
     work.save(folder / "workload.json")
-    write_peer_configs(
-        deepspeed_config(job.settings, job.blueprint.shape, job.device.is_gpu), job.device.is_gpu, folder
-    )
+    on_gpu = job.device.is_gpu
+    write_peer_configs(deepspeed_config(job.settings, job.blueprint.shape, on_gpu), on_gpu, folder)
     return (
-        Bench(work, flags, folder, job.device.is_gpu),
+        Bench(work, flags, folder, on_gpu),
         [each.tokens for each in examples],
         list(map(job.blueprint.shape.flops, examples)),
     )

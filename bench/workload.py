@@ -7,8 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from zerotune.data.example import Example
-
 
 @dataclass(frozen=True)
 class Workload:
@@ -46,13 +44,10 @@ def choose_rows(source: str, options: Any, count: int, longest: int, destination
     if len(corpus.pool.pieces) > 1:
         raise SystemExit(f"{source} is several files. Name one of them.")
 
-    def is_short(example: Example) -> bool:
-        return all(len(ids) < longest for ids, _ in example.sequences())
-
     rows = corpus.pool.column("row")
     wanted = []
     for key in np.random.RandomState(0).permutation(corpus.train):
-        if is_short(corpus.pool[key]):
+        if corpus.pool[key].longest < longest:
             wanted.append(int(rows[key]))
         if len(wanted) == count:
             break

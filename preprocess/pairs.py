@@ -5,6 +5,7 @@ import re
 
 from . import completion
 from .fields import BadRow, Format, Message, Row, required
+from .shapes import as_turns
 from .turns import messages, text_or_messages, with_system
 
 SIDES = {"chosen": ("chosen_response", "response_chosen"), "rejected": ("rejected_response", "response_rejected")}
@@ -38,7 +39,7 @@ def _conversation(row: Row) -> list[Message]:
     turns = with_system(messages(row["conversations"], "conversations"), row)
     if row.get("prompt") and turns and turns[-1]["role"] == "assistant":  # a history, then the question
         asked = text_or_messages(row["prompt"], "prompt")
-        turns += asked if isinstance(asked, list) else [{"role": "user", "content": asked}]
+        turns += as_turns(asked, "user")
     return turns
 
 

@@ -7,7 +7,7 @@ import sys
 import zipfile
 from pathlib import Path
 
-from tests.support import plain, tiny
+from tests.support import plain
 from tests.support.ranks import ROOT, column, free_port, words
 
 ON_CPU = {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
@@ -43,7 +43,15 @@ def test_a_wheel_trains_under_deepspeed_beside_a_decoy(flags, tmp_path):
     assert len(column(flags["output_dir"], "loss")) == 4
 
 
-def test_two_torchrun_nodes_train_save_and_resume(flags, llama):
+def test_a_mistake_leaves_deepspeed_with_status_2_and_one_message(flags):
+    launcher = [Path(sys.executable).with_name("deepspeed"), "--num_accelerators", "2", f"--master_port={free_port()}"]
+    line = [*launcher, ROOT / "finetune.py", *words(**flags, batchsize=4)]
+    done = subprocess.run(line, env=os.environ | ON_CPU, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 2 and done.stderr.count("Did you mean --batch_size") == 1, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_two_torchrun_nodes_train_save_and_resume(flags):
     for steps in (2, 4):
         meeting = ["--nnodes=2", "--nproc_per_node=1", "--master_addr=127.0.0.1", f"--master_port={free_port()}"]
         script = [ROOT / "finetune.py", *words(**flags | {"max_steps": steps})]
@@ -58,6 +66,4 @@ def test_two_torchrun_nodes_train_save_and_resume(flags, llama):
         outputs = [node.communicate(timeout=300)[0] for node in nodes]
         assert [node.returncode for node in nodes] == [0, 0], outputs
     assert "Resuming" in outputs[0]
-    plain.assert_same_steps(
-        flags["output_dir"], plain.train(plain.load(llama), plain.sft(llama), tiny.rows("single", 11), flags)
-    )
+    plain.assert_follows_sft(flags)

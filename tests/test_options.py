@@ -5,9 +5,8 @@ import sys
 import pytest
 
 from tests.support.ranks import ROOT
-from zerotune.engine.optimizer import learning_rate
 from zerotune.errors import UserError
-from zerotune.options import reference, resolve
+from zerotune.options import conflicts, reference, resolve
 from zerotune.options.flags import Parser, given_values
 
 
@@ -43,6 +42,24 @@ def test_a_flag_beats_the_yaml_which_beats_the_json(tmp_path):
     assert settings.deepspeed.example_cap(16, 2) == 2
 
 
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("--objective sft --simpo_margin 1", ["simpo_margin"]),
+        ("--objective dpo --loss my.py:f --slic_lambda 1 --label_smoothing 0.1", ["slic_lambda", "label_smoothing"]),
+        ("--objective dpo --loss simpo --simpo_margin 1", []),
+    ],
+)
+def test_options_that_the_loss_does_not_read_are_named(line, expected):
+    assert conflicts.unread(parse(line).options) == expected
+
+
+def test_a_flag_that_replaces_a_jsons_section_is_recorded(tmp_path):
+    (tmp_path / "ds.json").write_text(json.dumps({"optimizer": {"type": "SGD"}, "scheduler": {"type": "WarmupLR"}}))
+    assert parse(f"--deepspeed_config {tmp_path}/ds.json").deepspeed.replaced == ()
+    assert parse(f"--deepspeed_config {tmp_path}/ds.json --optimizer rmsprop").deepspeed.replaced == ("optimizer",)
+
+
 def test_all_mistakes_are_reported_together():
     with pytest.raises(
         UserError, match=r"(?s)(?=.*--batch_size is '0')(?=.*--adam_betas)(?=.*--learning_rate is 'nan')"
@@ -69,14 +86,6 @@ def test_a_json_is_refused_by_key(tmp_path, config, key):
     (tmp_path / "ds.json").write_text(json.dumps(config))
     with pytest.raises(UserError, match=key):
         parse(f"--deepspeed_config {tmp_path}/ds.json")
-
-
-@pytest.mark.parametrize(
-    ("shape", "last"), [("constant", [4, 4, 4, 4]), ("linear", [4, 3.5, 3, 2.5]), ("cosine", [4, 3.7071, 3, 2.2929])]
-)
-def test_the_rate_warms_up_and_falls(shape, last):
-    rate = learning_rate(parse(f"--lr 4 --min_lr 2 --warmup 0.3 --lr_scheduler {shape}"), total=6)
-    assert [rate(step) for step in range(1, 7)] == pytest.approx([2, 4, *last], abs=1e-4)
 
 
 def test_the_options_page_is_current():

@@ -90,7 +90,4 @@ def test_tune_writes_settings_that_train_alike(flags, tmp_path):
     tuned = flags["output_dir"] / "tuned.yaml"
     assert {"micro_batch_tokens", "gradient_checkpointing"} <= yaml.safe_load(tuned.read_text()).keys()
     train(1, config=tuned)
-    expected = plain.train(
-        plain.load(flags["model_name"]), plain.sft(flags["model_name"]), tiny.rows("single", 11), flags
-    )
-    plain.assert_same_steps(flags["output_dir"], expected)
+    plain.assert_follows_sft(flags)

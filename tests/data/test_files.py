@@ -198,6 +198,7 @@ def test_the_cache_is_keyed_on_content_and_survives_damage(load, shown, tmp_path
     [file] = (tmp_path / "cache").glob("*.arrow")
     written = file.stat().st_mtime_ns
     assert tokens(load(ROWS, "renamed.jsonl")) == first and file.stat().st_mtime_ns == written
+    assert list((tmp_path / "cache").glob("*.arrow")) == [file]
     file.write_bytes(file.read_bytes()[:100])
     assert tokens(load(ROWS)) == first
     assert tokens(load(ROWS[::-1])) == first[::-1]

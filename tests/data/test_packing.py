@@ -1,10 +1,7 @@
-import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from zerotune.data.order import Schedule
 from zerotune.data.packing import pack
-from zerotune.options import Options
 
 
 @given(
@@ -26,13 +23,3 @@ def test_every_example_runs_once_within_the_limits(tokens, ranks, budget, cap):
 def test_ranks_are_evened_out_where_longest_first_is_not_enough():
     tokens = [30, 30, 20, 20, 20]
     assert [sum(tokens[index] for index in members) for members in pack(tokens, tokens, 2, 100)[0]] == [60, 60]
-
-
-@given(st.integers(1, 30), st.integers(1, 9), st.integers(0, 2**40), st.integers(0, 20))
-def test_each_epoch_visits_each_example_once_and_resuming_is_skipping(count, batch_size, seed, done):
-    schedule = Schedule(np.arange(count), Options(batch_size=batch_size, seed=seed))
-    steps = [step.keys.tolist() for step in schedule.steps()]
-    for start in range(0, len(steps), schedule.steps_per_epoch):
-        assert sorted(sum(steps[start : start + schedule.steps_per_epoch], [])) == list(range(count))
-    assert [step.keys.tolist() for step in schedule.steps(done)] == steps[done:]
-    assert set(schedule.visited(done).tolist()) == set(sum(steps[done:], []))

@@ -9,29 +9,29 @@ from zerotune.data.encode import Encoder
 from zerotune.data.tokenizer import DEFAULT_TEMPLATE
 from zerotune.preprocess.shapes import to_sample
 
-PROMPTED = "{% if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}{% endif %}"
 TEMPLATES = {
     "chatml": tiny.CHATML,
     "adds a system prompt": "{{ bos_token or '' }}{% if messages[0].role != 'system' "
     "%}<|im_start|>system\nyes one<|im_end|>{% endif %}" + tiny.CHATML,
     "has generation tags": "{% for m in messages %}<|im_start|>{{ m.role }}{{ '\\n' }}{% if m.role == "
     "'assistant' %}{% generation %}"
-    "{{ m.content }}<|im_end|>{% endgeneration %}{% else %}{{ m.content }}<|im_end|>{% endif %}{% endfor %}" + PROMPTED,
+    "{{ m.content }}<|im_end|>{% endgeneration %}{% else %}{{ m.content }}<|im_end|>{% endif %}{% endfor %}"
+    + tiny.PROMPTED,
     "moves text to the last question": "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.role == "
     "'user' and loop.revindex <= 2 %}"
-    "yes two {% endif %}{{ m.content | trim }}<|im_end|>{% endfor %}" + PROMPTED,
+    "yes two {% endif %}{{ m.content | trim }}<|im_end|>{% endfor %}" + tiny.PROMPTED,
     "has no generation prompt": "{% for m in messages %}{% if m.role == 'user' %}[I] {{ m.content }} "
     "[/I]\n{% else %}{{ m.content }}"
     "<|im_end|>{% endif %}{% endfor %}",
 }
 STRIPS_REASONING = (
     "{% for m in messages %}<|im_start|>{{ m.role }}{{ '\\n' }}{% if m.role == 'assistant' and not loop.last %}"
-    "{{ m.content.split('</think>')[-1] }}{% else %}{{ m.content }}{% endif %}<|im_end|>{% endfor %}" + PROMPTED
+    "{{ m.content.split('</think>')[-1] }}{% else %}{{ m.content }}{% endif %}<|im_end|>{% endfor %}" + tiny.PROMPTED
 )
 KNOWS_TOOLS = (
     "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
     "{% for call in m.tool_calls %}<call>{{ call.function | tojson }}</call>{% endfor %}<|im_end|>{% endfor %}"
-    + PROMPTED
+    + tiny.PROMPTED
 )
 KINDS = [(style, bos) for style in ("bytes", "pieces") for bos in (False, True)]
 TOKENIZERS = {kind: tiny.tokenizer(*kind, pad="</s>") for kind in KINDS}

@@ -102,6 +102,8 @@ def test_a_kernel_that_aligns_top_left_fails_the_start_up_check(monkeypatch):
 def test_flash_equals_sdpa(name, variant):
     if name == "flash-attn":
         pytest.importorskip("flash_attn")
+    elif variant.softcap:
+        pytest.skip("PyTorch's kernel has no soft-capping, so this is SDPA itself")
     spans = spans_of([(130, [200, 1]), (1, [300]), (257, [64, 129])]).to(torch.device("cuda"))
     torch.manual_seed(0)
     shapes = ((sum(spans.query_lengths), 8, 64), *[(sum(spans.key_lengths), 2, 64)] * 2)

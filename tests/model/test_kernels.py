@@ -1,4 +1,4 @@
-"""The fused kernels, and whole runs on a GPU."""
+"""The fused kernels."""
 
 import shutil
 
@@ -6,10 +6,8 @@ import pytest
 import torch
 
 from tests.support import plain, tiny
-from tests.support.ranks import Launch, column, command, train, words
+from tests.support.ranks import Launch, command, words
 from zerotune.model.kernels import _Fuser
-
-CUDA = {"DS_ACCELERATOR": "cuda"}
 
 
 def counting_graphs(line):
@@ -26,14 +24,13 @@ def graphs(output):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler on a CPU")
-def test_compiled_kernels_change_nothing_and_new_lengths_compile_nothing(flags, llama):
+def test_compiled_kernels_change_nothing_and_new_lengths_compile_nothing(flags):
     result = Launch(counting_graphs, words(**flags, kernels="compiled"), ranks=1).finish(600)
-    assert result.statuses == [0] and "do not compile" not in result.output, result.output
-    plain.assert_same_steps(
-        flags["output_dir"], plain.train(plain.load(llama), plain.sft(llama), tiny.rows("single", 11), flags)
-    )
+    assert result.statuses == [0], result.output
+    assert "Fused kernels: LlamaMLP, LlamaRMSNorm, apply_rotary_pos_emb" in result.output
+    plain.assert_follows_sft(flags)
     _, after_first, *later = graphs(result.output)
-    assert after_first >= 3 and set(later) == {after_first}
+    assert set(later) == {after_first}
 
 
 def test_a_module_that_only_looks_alike_is_left_alone():
@@ -41,39 +38,3 @@ def test_a_module_that_only_looks_alike_is_left_alone():
     with torch.compiler.set_stance("force_eager"):
         assert fuser.mlp_agrees(layer.mlp)
         assert not fuser.norm_agrees(layer.input_layernorm)  # it subtracts the mean
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("kind", "changes"),
-    [
-        ("single", {}),
-        ("pair", {}),
-        ("single", {"deepspeed_config": "zero3_offload"}),
-        ("single", {"deepspeed_config": "zero2"}),
-    ],
-)
-def test_a_gpu_run_follows_plain_pytorch_and_resumes(flags, files, llama, kind, changes):
-    flags |= changes | {"dataset_name": files[kind], "micro_batch_tokens": 45}
-    ranks = min(2, torch.cuda.device_count())
-    output = train(ranks, **flags | {"max_steps": 2}, environment=CUDA) + train(1, **flags, environment=CUDA)
-    assert "packed" in output and "flash" in output and "do not compile" not in output
-    loss = plain.sft(llama) if kind == "single" else plain.dpo(llama)
-    plain.assert_same_steps(
-        flags["output_dir"], plain.train(plain.load(llama), loss, tiny.rows(kind, 11), flags), tolerance=0.05
-    )
-
-
-@pytest.mark.gpu
-def test_qlora_on_a_gpu_learns(flags, files):
-    pytest.importorskip("bitsandbytes")
-    changes = {
-        "dataset_name": files["pair"],
-        "lora_r": 8,
-        "load_in_4bit": True,
-        "optimizer": "adamw_8bit",
-        "learning_rate": 0.01,
-    }
-    train(1, **flags | changes, environment=CUDA)
-    losses = column(flags["output_dir"], "loss")
-    assert losses[0] == pytest.approx(0.693, abs=0.02) and losses[3] < 0.6

@@ -6,11 +6,12 @@ from safetensors.torch import load_file
 from torch.nn.functional import logsigmoid
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.support import tiny
 from tests.support.ranks import column
 
 
-def load(folder, kind=AutoModelForCausalLM, **extras):
-    return kind.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32, **extras).eval()
+def load(folder, kind=AutoModelForCausalLM):
+    return kind.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32).eval()
 
 
 def encoder(folder):
@@ -58,14 +59,14 @@ def dpo(folder, reference=None):
     )
 
 
-def train(model, loss_of, rows, flags, optimizer=torch.optim.AdamW):
+def train(model, loss_of, rows, flags):
     """In file order at a constant rate, as `flags` describe. Returns the losses and the gradient norms."""
     trained = [each for each in model.parameters() if each.requires_grad]
     groups = [
         {"params": [each for each in trained if each.dim() > 1], "weight_decay": flags["weight_decay"]},
         {"params": [each for each in trained if each.dim() <= 1], "weight_decay": 0.0},
     ]
-    optimizer, size = optimizer(groups, lr=flags["learning_rate"], eps=flags["adam_eps"]), flags["batch_size"]
+    optimizer, size = torch.optim.AdamW(groups, lr=flags["learning_rate"], eps=flags["adam_eps"]), flags["batch_size"]
     batches = [rows[start : start + size] for start in range(0, len(rows), size)]
     losses, norms = [], []
     for step in range(flags["max_steps"]):
@@ -82,6 +83,12 @@ def assert_same_steps(folder, expected, tolerance=1e-4):
     losses, norms = expected
     assert column(folder, "loss") == pytest.approx(losses, rel=tolerance, abs=1e-6)
     assert column(folder, "grad_norm") == pytest.approx(norms, rel=tolerance)
+
+
+def assert_follows_sft(flags):
+    """A run on the `files` fixture's single answers."""
+    folder = flags["model_name"]
+    assert_same_steps(flags["output_dir"], train(load(folder), sft(folder), tiny.rows("single", 11), flags))
 
 
 def assert_same_weights(ours, theirs, tolerance=1e-4):

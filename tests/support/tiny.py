@@ -29,10 +29,8 @@ WORDS = [
     "one",
     "two",
 ]
-CHATML = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{{ '\\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}{% endif %}"
-)
+PROMPTED = "{% if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}{% endif %}"
+CHATML = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{{ '\\n' }}{% endfor %}" + PROMPTED
 
 
 def sentence(rng, low, high):

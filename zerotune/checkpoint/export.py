@@ -21,7 +21,6 @@ from zerotune.errors import UserError, first_line
 from zerotune.model.load import DTYPES, grow_vocabulary
 from zerotune.model.shape import model_class, skeleton
 
-SHARD_BYTES = 4 << 30
 ORIGIN = "zerotune.json"
 _MODEL = "model."  # the scorer's name for the model; what is outside it, such as a value head, is not exported
 
@@ -118,7 +117,7 @@ def export(
     destination: Path,
     merge: bool = False,
     dtype: torch.dtype | None = None,
-    limit: int = SHARD_BYTES,
+    limit: int = stored.EXPORT_SHARD_GIB << 30,
 ) -> None:
     state, description = checkpoint.state(), checkpoint.path / stored.DESCRIPTION
     is_adapter = (description / "adapter_config.json").exists()

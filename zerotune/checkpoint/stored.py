@@ -11,6 +11,7 @@ from zerotune import disk
 from zerotune.errors import UserError
 
 FORMAT_VERSION = 1
+EXPORT_SHARD_GIB = 4
 MANIFEST, STATE, DESCRIPTION = "manifest.json", "state.json", "model"
 
 

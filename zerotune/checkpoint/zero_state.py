@@ -1,4 +1,4 @@
-"""Take the training state out of a DeepSpeed engine, and put it back. All that knows ZeRO's layout is here.
+"""Take the training state out of a DeepSpeed engine, and put it back.
 
 DeepSpeed's own checkpoints are not used: they are pickles tied to a rank count, and its universal format knows only
 Adam's state and mixes up two parameter groups.

@@ -86,10 +86,9 @@ def main(words: Sequence[str]) -> None:
     parsed = parser.add_options().read(words)
     given = given_values(parsed)
     reward_model = given.pop("reward_model", None)
-    if not given.get("verbose"):
-        console.quiet_libraries()
-
     targets = list(_targets(parsed.targets, given))
+    if not targets[0][1].options.verbose:
+        console.quiet_libraries()
     scorer = plugins.from_file(parsed.scorer, "--scorer").function if parsed.scorer else None
 
     from zerotune.engine.ranks import join

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from zerotune import console
-from zerotune.checkpoint.stored import Checkpoint, checkpoints_in
+from zerotune.checkpoint.stored import EXPORT_SHARD_GIB, Checkpoint, checkpoints_in
 from zerotune.errors import UserError
 from zerotune.options.flags import Parser
 
@@ -20,7 +20,11 @@ def main(words: Sequence[str]) -> None:
     parser.add_argument("--merge", action="store_true", help="Merge an adapter into its base model.")
     parser.add_argument("--dtype", choices=("bf16", "fp16", "fp32"), help="Default: the run's precision.")
     parser.add_argument(
-        "--shard_gib", type=float, default=4, metavar="N", help="The size of a weights file. (default: 4)"
+        "--shard_gib",
+        type=float,
+        default=EXPORT_SHARD_GIB,
+        metavar="N",
+        help="The size of a weights file. (default: %(default)s)",
     )
     parsed = parser.read(words)
     if not 0 < parsed.shard_gib < 1 << 20:

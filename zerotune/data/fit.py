@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from zerotune.data.encode import Encoded
-from zerotune.preprocess.shapes import Sample
+from zerotune.preprocess.shapes import Sample, as_turns
 
 
 class Dropped(Exception):
@@ -24,7 +24,7 @@ class Tokens(NamedTuple):
 
 def check_answers(sample: Sample) -> None:
     for answer in sample.answers:
-        turns = [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer
+        turns = as_turns(answer, "assistant")
         said = [turn["content"].strip() or turn.get("tool_calls") for turn in turns if turn["role"] == "assistant"]
         if not any(said):
             raise Dropped("empty_answer")

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from zerotune.data.records import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Record, record
+from zerotune.data.records import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BrokenFile, Record, record
 from zerotune.preprocess.fields import BadRow, Decimal
 
 _DECODER = json.JSONDecoder(parse_float=Decimal, strict=False)
@@ -18,10 +18,6 @@ _BLOCK = 1 << 16
 _SCALAR = r'"\w+"\s*:\s*(?:"[^"\\]*"|[\w.+-]+)'
 _WRAPPED = re.compile(rf'\s*\{{\s*(?:{_SCALAR}\s*,\s*)*"(?:data|rows|examples|train|instances)"\s*:\s*\[(?=\s*\{{)')
 _WRAPPER_END = re.compile(rf"(?:{_SCALAR}[\s,]*)*\}}\s*")
-
-
-class BrokenFile(ValueError):
-    """A fault after which the next row cannot be found, so that it cannot be skipped."""
 
 
 def lines(file: TextIO) -> Iterator[Record]:

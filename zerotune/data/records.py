@@ -10,6 +10,10 @@ TOO_LARGE = f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters"
 TOO_DEEP = f"the row nests deeper than the limit of {MAX_DEPTH} levels"
 
 
+class BrokenFile(ValueError):
+    """A fault after which the next row cannot be found, so that it cannot be skipped."""
+
+
 class Record(NamedTuple):
     line: int | None
     """Where the row starts in a text file, from 1."""

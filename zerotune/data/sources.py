@@ -15,7 +15,7 @@ import xxhash
 
 from zerotune import console, disk
 from zerotune.data import json_files, tables
-from zerotune.data.records import Record, record
+from zerotune.data.records import BrokenFile, Record, record
 from zerotune.errors import UserError, first_line
 from zerotune.preprocess import COLUMNS
 from zerotune.preprocess.fields import Row
@@ -121,7 +121,7 @@ class FilePart:
                 "Save it as UTF-8, or name its encoding: "
                 "--encoding cp1252 for Excel's CSV, --encoding utf-16 for its Unicode text."
             ) from None
-        except json_files.BrokenFile as error:
+        except BrokenFile as error:
             raise UserError(f"{self.path}, {error}.") from None
         except (OSError, EOFError, zlib.error, pyarrow.ArrowException) as error:
             raise UserError(f"cannot read {self.path}: {first_line(error)}") from None

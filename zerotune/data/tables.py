@@ -10,10 +10,10 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, TextIO
 
-from zerotune.data.json_files import BrokenFile
-from zerotune.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, Record, record
+from zerotune.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenFile, Record, record
 from zerotune.preprocess.detect import tidy
 from zerotune.preprocess.fields import BadRow
+from zerotune.preprocess.turns import is_message
 
 _HEADER_WITHIN = 20
 _MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
@@ -39,10 +39,10 @@ def _find_header(start: str, known: Collection[str]) -> tuple[str, int]:
 
 
 def _is_turn(value: Any) -> bool:
-    if not isinstance(value, dict):
+    if not is_message(value):
         return False
     content = value.get("content", value.get("value"))
-    return ("role" in value or "from" in value) and (isinstance(content, str | list) or "tool_calls" in value)
+    return isinstance(content, str | list) or "tool_calls" in value
 
 
 def _cell(name: str, text: str) -> Any:

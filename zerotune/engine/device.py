@@ -19,10 +19,6 @@ def _local_ranks() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def local_device() -> torch.device:
     if not torch.cuda.is_available() or os.environ.get("DS_ACCELERATOR") == "cpu":
         return torch.device("cpu")
@@ -43,7 +39,7 @@ def keep_freed_memory() -> None:
 def claim() -> torch.device:
     """Call before DeepSpeed is imported, which is when it chooses its accelerator."""
     if "OMP_NUM_THREADS" not in os.environ:  # each rank would start a thread for every core
-        torch.set_num_threads(max(1, min(torch.get_num_threads(), _cores() // _local_ranks())))
+        torch.set_num_threads(max(1, min(torch.get_num_threads(), len(os.sched_getaffinity(0)) // _local_ranks())))
     device = local_device()
     os.environ["DS_ACCELERATOR"] = device.type
     os.environ.setdefault("LOCAL_SIZE", str(_local_ranks()))  # without it DeepSpeed runs numactl for each CPU bucket

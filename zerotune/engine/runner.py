@@ -37,7 +37,7 @@ class Runner:
     shape: Shape
     ranks: Ranks
     budget: int
-    cap: int | None = None
+    cap: int | None
     reference: dict[int, np.ndarray] = field(default_factory=dict)
     """Log-probs by `Example.digest`, for an objective that has a reference."""
 

@@ -109,7 +109,7 @@ def train_step(runner: Runner, objective: Objective, dealt: Dealt, rate: float, 
             group["lr"] = rate
         engine.step()
 
-    meters.synchronize(ranks.device)  # the step's one wait for the device
+    meters.synchronize(ranks.device)  # no micro-batch waits for the device
     on_host = [(indices, _on_host(parts)) for indices, parts in shares]
     computed = sum(micro.batch.input_ids.numel() for micro in micro_batches)
     outcomes = ranks.gather(

@@ -1,4 +1,4 @@
-"""A fingerprint of a model's true weights, the same on any number of ranks."""
+"""A model's true weights: each rank's part of them, and a fingerprint that is the same on any number of ranks."""
 
 import torch
 import xxhash

@@ -1,1 +1,1 @@
-"""The model: loading, attention, the output head, adapters and generation."""
+"""The model: loading, attention, the output head and adapters."""

@@ -133,8 +133,8 @@ def _is_gated_mlp(module: nn.Module) -> bool:
     )
 
 
-def fuse(model: nn.Module, device: torch.device, dtype: torch.dtype) -> list[str]:
-    """Returns the names of what was replaced. Nothing is, unless all that applies compiles."""
+def fuse(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    """Says what it replaced. Nothing is, unless all that applies compiles."""
     fuser, layers = _Fuser(device, dtype), decoder_layers(model)
     verdicts: dict[type, bool] = {}
     changes: list[tuple[Any, str, Any]] = []
@@ -157,7 +157,8 @@ def fuse(model: nn.Module, device: torch.device, dtype: torch.dtype) -> list[str
             "fused kernels do not compile here, so the model's own, slower ones run (--kernels off): "
             f"{first_line(error)}"
         )
-        return []
+        return
     for owner, name, replacement in changes:
         setattr(owner, name, replacement)
-    return sorted({name if name != "forward" else type(owner).__name__ for owner, name, _ in changes})
+    names = sorted({name if name != "forward" else type(owner).__name__ for owner, name, _ in changes})
+    console.say(f"Fused kernels: {', '.join(names) or 'none, as this model has layers of another kind'}")

@@ -19,7 +19,7 @@ def model_class(scalar: bool) -> Any:
     return AutoModelForSequenceClassification if scalar else AutoModelForCausalLM
 
 
-def skeleton(config: Any, scalar: bool, trust_remote_code: bool = False) -> Any:
+def skeleton(config: Any, scalar: bool, trust_remote_code: bool) -> Any:
     """The model on the meta device: every name and shape, and no memory."""
     with torch.device("meta"):
         return model_class(scalar).from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)

@@ -1,4 +1,4 @@
-"""What is minimised. To add an objective, subclass `base.Objective` and name it in `make_objective`."""
+"""What is minimised. docs/architecture.md says how to add an objective."""
 
 from collections.abc import Callable
 

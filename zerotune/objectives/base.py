@@ -56,7 +56,6 @@ Measure = Callable[[Sequence[Example]], list[dict[str, np.ndarray]]]
 
 class Objective(ABC):
     output: Output = "logps"
-    has_reference = False
     dropout = False
     """Whether the model's own dropout is on. With it on, a model would not equal its own reference."""
 

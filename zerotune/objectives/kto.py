@@ -26,8 +26,6 @@ def _warn_of_imbalance(labels: np.ndarray, options: Options) -> None:
 
 
 class KTO(Objective):
-    has_reference = True
-
     def __init__(self, options: Options, corpus: Corpus) -> None:
         assert options.beta is not None
         self.beta, self.options, self.pool = options.beta, options, corpus.pool

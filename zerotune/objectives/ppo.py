@@ -25,7 +25,6 @@ def reward_from_label(example: Example) -> float:
 
 class PPO(Objective):
     output = "logps+values"
-    has_reference = True
 
     def __init__(self, options: Options, reward: Callable[[Example], float]) -> None:
         self.options, self.reward = options, reward

@@ -117,10 +117,10 @@ def resolve(values: Mapping[str, Any], ranks: int | None = None) -> Settings:
     ranks = ranks or int(os.environ.get("WORLD_SIZE", "1"))
     values = {name: _plain(value, name in _PATHS) for name, value in values.items() if value is not None}
     json = deepspeed_json.read(str(values.get("deepspeed_config", "zero3")), ranks)
-    if "optimizer" in values:
-        json = replace(json, optimizer=None)
-    if "lr_scheduler" in values:
-        json = replace(json, scheduler=None)
+    if "optimizer" in values and json.optimizer:
+        json = replace(json, optimizer=None, replaced=("optimizer",))
+    if "lr_scheduler" in values and json.scheduler:
+        json = replace(json, scheduler=None, replaced=(*json.replaced, "lr_scheduler"))
     is_demo = not any(name in values for name in ("model_name", "dataset_name"))
     origin = {name: f" (from {json.file})" for name in json.options if name not in values}
     options = _validated((_demo(values) if is_demo else {}) | json.options | values, origin)

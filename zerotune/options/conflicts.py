@@ -40,6 +40,13 @@ def with_objective(options: Options) -> Iterator[str]:
             yield f"--{name} is for --loss {' or '.join(losses)}, not {options.loss}."
 
 
+def unread(options: Options) -> list[str]:
+    """Options of a built-in loss that were set, in a run with none."""
+    if options.objective == "dpo" and options.loss in LOSSES:
+        return []
+    return [name for name in _ONLY_FOR_LOSS if name != "ref_model" and _changed(options, name)]
+
+
 def _adapters(options: Options) -> Iterator[str]:
     shape = ("lora_alpha", "lora_dropout", "lora_targets")
     if options.load_lora_from:

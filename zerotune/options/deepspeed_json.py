@@ -78,6 +78,8 @@ class DeepSpeedJson:
     optimizer: tuple[str, Json] | None
     """A class in torch.optim, and those of its arguments that are not options."""
     scheduler: tuple[str, Json] | None
+    replaced: tuple[str, ...] = ()
+    """The flags that took the place of the file's optimizer or scheduler."""
 
     @property
     def stage(self) -> int:

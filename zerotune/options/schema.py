@@ -68,9 +68,7 @@ class Objective(_Section):
     objective: Literal["sft", "csft", "dpo", "kto", "reward", "ppo"] | None = option(
         None, "Default: dpo for pairs, kto for labels, else sft."
     )
-    loss: str = option(
-        "sigmoid", "For dpo: sigmoid, ipo, hinge, robust, apo_zero, apo_down, simpo, slic, orpo or FILE.py:FUNCTION."
-    )
+    loss: str = option("sigmoid", f"For dpo: {', '.join(LOSSES)} or FILE.py:FUNCTION.")
     beta: float | None = option(None, "The loss's scale. Default: 0.1, but 2.0 for simpo and 1.0 for slic.", gt=0)
     label_smoothing: float = option(
         0.0, "For sigmoid (cDPO), robust and simpo: the share of flipped pairs.", ge=0, lt=0.5

@@ -10,7 +10,7 @@ from zerotune import console
 from zerotune.engine.runner import Runner
 from zerotune.errors import ZerotuneError
 from zerotune.model.shape import Shape
-from zerotune.options import Settings, deepspeed_json
+from zerotune.options import Settings, conflicts, deepspeed_json
 from zerotune.run import memory
 from zerotune.run.job import Job
 
@@ -18,9 +18,7 @@ _MOST_RANKS = 1024
 
 
 def _fits(job: Job, settings: Settings, shape: Shape | None = None) -> bool:
-    shape = shape or job.blueprint.shape
-    settled = memory.settle(settings, shape, job.load, job.device)
-    return memory.footprint(shape, settled, job.load, job.device.is_gpu).fits(job.device)
+    return job.fits(memory.settle(settings, shape or job.blueprint.shape, job.load, job.device), shape)
 
 
 def what_would_fit(job: Job) -> Iterator[str]:
@@ -78,6 +76,10 @@ def before_loading(job: Job) -> None:
         used = getattr(options, name)
         if (list(used) if isinstance(used, tuple) else used) != value:
             console.notice(f"--{name} {used} overrides {value} from {json.file}")
+    for name in json.replaced:
+        console.notice(f"--{name} {getattr(options, name)} replaces the {name.removeprefix('lr_')} in {json.file}")
+    for name in conflicts.unread(options):
+        console.notice(f"--{name} has no effect: this run's loss does not read it")
     cap = json.example_cap(options.batch_size, job.settings.ranks)
     if cap and cap * job.settings.ranks < options.batch_size:
         console.notice(

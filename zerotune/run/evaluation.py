@@ -108,7 +108,7 @@ def evaluate_target(target: Target, judges: Judges, ranks: Ranks) -> dict[str, d
 
     def on_loaded(what: str, built: Built) -> None:
         # An adapter, and a reference, mean nothing on other starting weights.
-        matters = what == "model" and target.checkpoints and (options.adapted or scoring.objective.has_reference)
+        matters = what == "model" and target.checkpoints and (options.adapted or options.has_reference)
         if matters and (state := target.checkpoints[0].state())["options"]["precision"] == options.precision:
             resume.check_same_run(state, {what: built.fingerprint}, job.settings, target.checkpoints[0].path)
 

@@ -2,7 +2,6 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -45,9 +44,13 @@ class Job:
         pool = self.corpus.pool
         return pool.encoder.template.stop_token if any(piece.counts.chat for piece in pool.pieces) else None
 
-    def footprint(self, **changes: Any) -> memory.Footprint:
-        return memory.footprint(
-            self.blueprint.shape, self.settings.with_options(**changes), self.load, self.device.is_gpu
+    def footprint(self) -> memory.Footprint:
+        return memory.footprint(self.blueprint.shape, self.settings, self.load, self.device.is_gpu)
+
+    def fits(self, settings: Settings, shape: Shape | None = None) -> bool:
+        """Whether it would, with other settings that have no "auto" left."""
+        return memory.footprint(shape or self.blueprint.shape, settings, self.load, self.device.is_gpu).fits(
+            self.device
         )
 
 

@@ -52,9 +52,7 @@ class Scoring:
             self.reference_seconds = max(self.ranks.gather(time.perf_counter() - started))
         return cache.values
 
-    def load(
-        self, groups: Sequence[Keys], trains: bool, on_loaded: Callable[[str, Built], None] = lambda *_: None
-    ) -> Built:
+    def load(self, groups: Sequence[Keys], trains: bool, on_loaded: Callable[[str, Built], None]) -> Built:
         """The starting model, with these examples scored. Other models come first, and are gone before it loads."""
         reference = {}
         if blueprint := self.reward_blueprint:
@@ -70,6 +68,6 @@ class Scoring:
                 reference = self._reference_pass(other, groups)
         built = build(self.job.blueprint, self.ranks, self.objective.output, trains)
         on_loaded("model", built)
-        if self.objective.has_reference:
+        if self.job.settings.options.has_reference:
             built.runner.reference = reference or self._reference_pass(built, groups)
         return built

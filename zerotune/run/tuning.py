@@ -15,7 +15,6 @@ from zerotune import console, disk
 from zerotune.checkpoint import folder
 from zerotune.engine.config import deepspeed_config
 from zerotune.options import LOSS_TOLERANCE, deepspeed_json
-from zerotune.run import memory
 from zerotune.run.job import Job
 
 MARGIN = 1.03
@@ -76,8 +75,7 @@ class Tuner:
         name = self.write(choice, self.home / "planned").with_name("planned_deepspeed.json")
         settings = replace(self.job.settings, deepspeed=deepspeed_json.read(str(name), self.job.settings.ranks))
         settings = settings.with_options(micro_batch_tokens=choice.budget, gradient_checkpointing=choice.recomputed)
-        job = self.job
-        return memory.footprint(job.blueprint.shape, settings, job.load, job.device.is_gpu).fits(job.device)
+        return self.job.fits(settings)
 
     def _run(self, choice: Choice) -> Trial:
         """In processes of its own, so that running out of memory ends the trial and not the search."""
