@@ -14,7 +14,10 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
+
 from bench.launch import for_stock_collectives, launch
+from bench.results import with_range
 from zerotune import cli, console
 from zerotune.checkpoint.folder import read_metrics
 from zerotune.options import LOSS_TOLERANCE
@@ -107,7 +110,7 @@ def _table(runs: Runs) -> str:
     for name, measured in runs.items():
         times, memory = zip(*measured, strict=True)
         middle = statistics.median(times)
-        spread = f"{middle:.1f} ({min(times):.1f} to {max(times):.1f})"
+        spread = with_range(np.array(times))
         lines.append(f"| {name} | {spread} | {middle / base:.2f} | {statistics.median(memory):.2f} |")
     return "\n".join(lines)
 

@@ -20,7 +20,7 @@ class Measurement:
     losses: list[float]
 
 
-def _with_range(values: np.ndarray) -> str:
+def with_range(values: np.ndarray) -> str:
     middle = f"{np.median(values):,.2f}"
     return f"{middle} ({values.min():,.2f} to {values.max():,.2f})" if len(values) > 1 else middle
 
@@ -60,7 +60,7 @@ def write_results(
         if runs[0].losses
     }
     for name, columns in figures.items():
-        cells = list(map(_with_range, columns.values()))
+        cells = list(map(with_range, columns.values()))
         lead = np.median(figures["zerotune"]["Useful tokens/s"]) / np.median(columns["Useful tokens/s"])
         gap = f"{gaps[name]:.0e}" if name in gaps else "not compared"
         lines.append(f"| {name} | {len(groups[name])} | {' | '.join(cells)} | {lead:.2f}x | {gap} |")
