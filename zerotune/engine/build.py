@@ -14,6 +14,7 @@ from zerotune.engine.optimizer import make_optimizer
 from zerotune.engine.ranks import Ranks
 from zerotune.engine.runner import Runner
 from zerotune.model import kernels, layers, routing, selfcheck
+from zerotune.model.download import download_weights
 from zerotune.model.load import DTYPES, config_digest, load_model
 from zerotune.model.scorer import Output, Scorer
 from zerotune.model.shape import Shape
@@ -48,6 +49,9 @@ def build(blueprint: Blueprint, ranks: Ranks, output: Output, trains: bool) -> B
     if not trains and ranks.count == 1:
         config["zero_optimization"]["stage"] = 1  # there is nothing to shard, and no engine is made
     stage = config["zero_optimization"]["stage"]
+    with ranks.together():
+        if ranks.is_first_on_node:
+            download_weights(options)
     backend = selfcheck.choose_backend(options.attention, device, DTYPES[options.precision])
     model, adapter = load_model(blueprint.config, options, blueprint.tokenizer, device, config)
 
@@ -59,7 +63,9 @@ def build(blueprint: Blueprint, ranks: Ranks, output: Output, trains: bool) -> B
     if trains:
         if options.kernels == "compiled" or (options.kernels == "auto" and device.type == "cuda"):
             kernels.fuse(model, device, DTYPES[options.precision])
-        layers.recompute_first(model, int(options.gradient_checkpointing))
+        layers.recompute_first(model, options.checkpointed_layers)
+        if stage == 3 and ranks.count > 1:
+            layers.release_saved_views(model, options.checkpointed_layers)
     else:
         scorer.requires_grad_(False)
         config["zero_optimization"].pop("offload_optimizer", None)

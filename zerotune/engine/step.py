@@ -64,7 +64,7 @@ class _Outcome(NamedTuple):
     shares: list[tuple[list[int], dict[str, float]]]
     seconds: float
     phases: dict[str, float]
-    memory: int
+    memory: meters.Memory
     computed_tokens: int
 
 
@@ -89,10 +89,10 @@ def train_step(runner: Runner, objective: Objective, dealt: Dealt, rate: float, 
         loss_of = objective.begin(examples, runner.measure)
     runner.scorer.set_mode(training=True, dropout=objective.dropout)
 
-    shares = []
-    for micro in micro_batches:
+    def accumulate(micro: MicroBatch) -> dict[str, torch.Tensor]:
+        """This is a function so that the micro-batch's graph is freed before the next one is built."""
         with phase("forward"):
-            scores = runner.forward(micro)
+            scores, parts = runner.forward(micro), {}
             # Every output takes part, a filler's too, or the ranks' backward passes would differ and hang.
             loss = sum(output.sum() * 0.0 for output in scores.outputs.values())
             if micro.indices:
@@ -101,19 +101,22 @@ def train_step(runner: Runner, objective: Objective, dealt: Dealt, rate: float, 
                     terms["router_loss"] = Term(scores["router_loss"], len(examples), runner.scorer.router_weight)
                 parts = _shares(terms)
                 loss = loss + parts["loss"].float()
-                shares.append((micro.indices, {name: part.detach() for name, part in parts.items()}))
         with phase("backward"):
             engine.backward(loss * ranks.count, scale_wrt_gas=False)  # DeepSpeed averages over the ranks
+        return {name: part.detach() for name, part in parts.items()}
+
+    shares = [(micro.indices, accumulate(micro)) for micro in micro_batches]
     with phase("optimizer"):
         for group in engine.optimizer.optimizer.param_groups:
             group["lr"] = rate
         engine.step()
 
-    meters.synchronize(ranks.device)  # no micro-batch waits for the device
-    on_host = [(indices, _on_host(parts)) for indices, parts in shares]
+    # The losses are read only now, so that the host can queue one micro-batch while the device runs another.
+    meters.synchronize(ranks.device)
+    on_host = [(indices, _on_host(parts)) for indices, parts in shares if indices]
     computed = sum(micro.batch.input_ids.numel() for micro in micro_batches)
     outcomes = ranks.gather(
-        _Outcome(on_host, time.perf_counter() - started, phase.seconds(), meters.peak_memory(ranks.device), computed)
+        _Outcome(on_host, time.perf_counter() - started, phase.seconds(), meters.memory(ranks.device), computed)
     )
     everyone = [share for outcome in outcomes for share in outcome.shares]
     if faulty := [index for indices, parts in everyone if not math.isfinite(parts["loss"]) for index in indices]:
@@ -135,7 +138,9 @@ def train_step(runner: Runner, objective: Objective, dealt: Dealt, rate: float, 
         flops=sum(map(runner.shape.flops, examples)),
         seconds=slowest.seconds,
         phase_seconds=slowest.phases,
-        peak_memory=max(outcome.memory for outcome in outcomes),
+        peak_memory=max(outcome.memory.peak for outcome in outcomes),
+        reserved_memory=max(outcome.memory.reserved for outcome in outcomes),
+        allocator_retries=max(outcome.memory.allocator_retries for outcome in outcomes),
     )
 
 

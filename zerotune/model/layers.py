@@ -1,9 +1,9 @@
-"""What is done to the decoder layers: gathering them by hand, recomputing them, and making each a ZeRO-3 leaf."""
+"""What is done to the decoder layers: gathering and releasing their weights, gradient checkpointing, ZeRO-3 leaves."""
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -61,6 +61,43 @@ def recompute_first(model: nn.Module, count: int) -> None:
         for module in layer.modules():
             if type(module) is nn.Linear:
                 module.forward = functools.partial(_plain_linear, module)  # type: ignore[method-assign]
+
+
+class _ViewOfWeight(NamedTuple):
+    weight: torch.Tensor
+    size: torch.Size
+    stride: tuple[int, ...]
+    offset: int
+
+
+def _pack(tensor: torch.Tensor) -> torch.Tensor | _ViewOfWeight:
+    weight = tensor if tensor._base is None else tensor._base
+    if hasattr(weight, "ds_id") and weight.dtype == tensor.dtype:
+        offset = int(tensor.storage_offset() - weight.storage_offset())
+        return _ViewOfWeight(weight, tensor.shape, tensor.stride(), offset)
+    return tensor.detach()  # An operation that saves its own output would otherwise keep itself alive.
+
+
+def _unpack(saved: torch.Tensor | _ViewOfWeight) -> torch.Tensor:
+    if isinstance(saved, torch.Tensor):
+        return saved
+    return saved.weight.data.as_strided(saved.size, saved.stride, saved.weight.storage_offset() + saved.offset)
+
+
+def _without_saved_views(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with torch.autograd.graph.saved_tensors_hooks(_pack, _unpack):
+        return forward(*args, **kwargs)
+
+
+def release_saved_views(model: nn.Module, first: int) -> None:
+    """Keep autograd from holding gathered weights, in the layers from `first` on, which have no checkpointing.
+
+    ZeRO-3 releases a weight by emptying the parameter, which frees nothing while autograd has saved a view of it, such
+    as an MoE's transposed experts. So only the view's layout is saved, and the view is taken again once ZeRO-3 has
+    gathered the weight for the backward pass.
+    """
+    for layer in decoder_layers(model)[first:]:
+        layer.forward = functools.partial(_without_saved_views, layer.forward)
 
 
 def _track_input(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 import xxhash
-from transformers import AutoConfig, BitsAndBytesConfig
+from transformers import AutoConfig
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
-from transformers.utils import logging as transformers_logging
 
 from zerotune import console
 from zerotune.data.tokenizer import added_tokens, not_loadable
 from zerotune.errors import UserError, first_line
+from zerotune.model import quantized
 from zerotune.model.adapters import add_adapter
 from zerotune.model.layers import gathered
 from zerotune.model.shape import freeze_unmatched, model_class, shape_of
@@ -60,14 +60,20 @@ def config_digest(config: Any, adapter_scale: object = None) -> str:
 
 
 @contextlib.contextmanager
-def _sharding(deepspeed_config: dict[str, Any] | None) -> Iterator[None]:
+def _zero_init(deepspeed_config: dict[str, Any]) -> Iterator[None]:
     # transformers holds this object by a weak reference: were it dropped, the model would load unsharded.
-    alive = deepspeed_config and HfDeepSpeedConfig(deepspeed_config)
+    alive = HfDeepSpeedConfig(deepspeed_config)
     try:
         yield
     finally:
         del alive
         unset_hf_deepspeed_config()
+
+
+def _sharding(deepspeed_config: dict[str, Any], options: Options) -> contextlib.AbstractContextManager[None]:
+    if deepspeed_config["zero_optimization"]["stage"] != 3:
+        return contextlib.nullcontext()
+    return quantized.sharded_on_arrival(deepspeed_config) if options.load_in_4bit else _zero_init(deepspeed_config)
 
 
 def _draw_scalar_head(weight: torch.Tensor, seed: int) -> None:
@@ -79,16 +85,8 @@ def _draw_scalar_head(weight: torch.Tensor, seed: int) -> None:
 def _from_pretrained(config: Any, options: Options, dtype: torch.dtype, device: torch.device) -> Any:
     extras: dict[str, Any] = {}
     if options.load_in_4bit:
-        extras["device_map"] = {"": device}
-        extras["quantization_config"] = BitsAndBytesConfig(
-            load_in_4bit=True,
-            bnb_4bit_quant_type="nf4",
-            bnb_4bit_use_double_quant=True,
-            bnb_4bit_compute_dtype=dtype,
-            bnb_4bit_quant_storage=dtype,  # ZeRO-3 gathers a layer as one buffer of one type
-        )
+        extras = {"device_map": {"": device}, "quantization_config": quantized.nf4_config(dtype)}
     scalar = options.objective == "reward"
-    transformers_logging.disable_progress_bar()
     try:
         model, loading = model_class(scalar).from_pretrained(
             options.model_name,
@@ -110,9 +108,7 @@ def _from_pretrained(config: Any, options: Options, dtype: torch.dtype, device: 
         raise UserError(f"the weights of {options.model_name} do not fit its config: {problem}.")
     if scalar and "score.weight" in loading["missing_keys"]:
         _draw_scalar_head(model.score.weight, options.seed)
-    for module in model.modules():  # bitsandbytes would repack the weight for inference, for good
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            module.support_avx512bf16_for_cpu = False
+    quantized.use_releasing_matmul(model)
     return model
 
 
@@ -136,9 +132,8 @@ def load_model(
 ) -> tuple[Any, Any]:
     """The model, ready but for its engine, and its adapter's config if it has one."""
     dtype = DTYPES[options.precision]
-    sharded = deepspeed_config["zero_optimization"]["stage"] == 3 and not options.load_in_4bit
     torch.manual_seed(options.seed)
-    with _sharding(deepspeed_config if sharded else None):
+    with _sharding(deepspeed_config, options):
         if options.random_init:
             model = model_class(options.objective == "reward").from_config(
                 config, dtype=dtype, trust_remote_code=options.trust_remote_code
@@ -158,7 +153,7 @@ def load_model(
     elif options.trainable:
         freeze_unmatched(model, options.trainable)
     for parameter in model.parameters():
-        if not hasattr(parameter, "ds_id") and not hasattr(parameter, "quant_state"):
+        if not hasattr(parameter, "ds_id") and not quantized.is_quantized(parameter):
             parameter.data = parameter.data.to(device, dtype)
     for buffer in model.buffers():
         buffer.data = buffer.data.to(device)
