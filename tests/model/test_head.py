@@ -3,6 +3,7 @@ from unittest.mock import patch
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from peft.utils.other import TrainableTokensWrapper
 
 from zerotune.model import head
 from zerotune.model.head import ChunkedHead, Transform
@@ -15,22 +16,38 @@ from zerotune.model.head import ChunkedHead, Transform
     st.sampled_from([1.0, 0.25]),
     st.sampled_from([None, 1.5]),
     st.booleans(),
+    st.sampled_from([1, 8, 64]),
+    st.sampled_from([None, [15, 16], [3, 16, 9]]),
 )
-def test_chunked_equals_whole(tokens, chunk, bias, scale, softcap, total_only):
+def test_chunked_equals_whole(tokens, chunk, bias, scale, softcap, total_only, alignment, new_ids):
     torch.manual_seed(tokens)
     linear, hidden, targets = (
         torch.nn.Linear(6, 17, bias=bias),
         torch.randn(tokens, 6, requires_grad=True),
         torch.randint(17, (tokens,)),
     )
-    logits = linear(hidden) * scale
+    weight, inputs = linear.weight, [hidden, *linear.parameters()]
+    if new_ids:
+        linear = TrainableTokensWrapper(linear, "default", new_ids).requires_grad_()
+        inputs.append(torch.nn.init.normal_(linear.token_adapter.trainable_tokens_delta["default"]))
+        weight = weight.index_copy(0, torch.tensor(new_ids), inputs[-1])
+    logits = torch.nn.functional.linear(hidden, weight, inputs[2] if bias else None) * scale
     logits = (logits / softcap).tanh() * softcap if softcap else logits
     expected = -torch.nn.functional.cross_entropy(logits, targets, reduction="sum" if total_only else "none")
-    upstream, inputs = torch.randn_like(expected), [hidden, *linear.parameters()]
-    with patch.dict(head.CHUNK_ELEMENTS, cpu=chunk):
+    upstream = torch.randn_like(expected)
+    with patch.dict(head.CHUNK_ELEMENTS, cpu=chunk), patch.dict(head.ALIGNMENT, cpu=alignment):
         ours = ChunkedHead(linear, Transform(scale, softcap))(hidden, targets, total_only)
         gradients = torch.autograd.grad(ours, inputs, upstream)
         with torch.no_grad():
             assert ChunkedHead(linear, Transform(scale, softcap))(hidden, targets, total_only).equal(ours)
     torch.testing.assert_close(ours, expected)
     torch.testing.assert_close(gradients, torch.autograd.grad(expected, inputs, upstream))
+
+
+def test_new_rows_on_a_frozen_head_allocate_nothing_of_its_size():
+    linear = TrainableTokensWrapper(torch.nn.Linear(64, 4099, bias=False).requires_grad_(False), "default", [4098])
+    hidden, targets = torch.randn(3, 64, requires_grad=True), torch.tensor([1, 4098, 7])
+    with torch.profiler.profile(profile_memory=True) as trace:
+        ChunkedHead(linear, Transform())(hidden, targets, total_only=True).backward()
+    assert linear.token_adapter.trainable_tokens_delta["default"].grad.any()
+    assert 3 * 4099 * 4 <= max(event.cpu_memory_usage for event in trace.events()) < 64 * 4099

@@ -1,5 +1,7 @@
 """The output head: hidden states at supervised positions -> log-probs, never a tokens x vocabulary tensor."""
 
+import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 CHUNK_ELEMENTS = {"cpu": 1 << 25, "cuda": 1 << 28}
+ALIGNMENT = {"cpu": 1, "cuda": 64}
+"""cuBLAS's fast kernels need aligned sizes, so a vocabulary's odd end, such as added tokens, has its own matmul."""
 
 
 class Transform(NamedTuple):
@@ -28,46 +32,89 @@ class Transform(NamedTuple):
         return logits.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else logits
 
 
-class _Sweep:
-    """The head over some rows at a time, and the gradients for (hidden, weight, bias) as they add up."""
+class _Operands(NamedTuple):
+    """The first four get gradients."""
 
-    def __init__(
-        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: Transform
-    ) -> None:
-        self.hidden, self.weight, self.bias, self.targets, self.transform = hidden, weight, bias, targets, transform
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    new_rows: Tensor | None
+    """Under LoRA, the trainable rows that stand in for the frozen weight's rows `new_ids`."""
+    new_ids: Tensor | None
+    targets: Tensor
+
+
+class _Sweep:
+    """The head over some rows at a time, and the operands' gradients as they add up.
+
+    The vocabulary is taken in blocks: the weight's aligned part, its odd end if it has one, and the new rows if any.
+    """
+
+    def __init__(self, operands: _Operands, transform: Transform) -> None:
+        self.operands, self.transform = operands, transform
+        hidden, vocabulary = operands.hidden, len(operands.weight)
         self.logps = hidden.new_empty(len(hidden), dtype=torch.float32)
-        self.gradients: list[Tensor | None] = [None, None, None]
-        size = max(1, CHUNK_ELEMENTS[hidden.device.type] // len(weight))
+        self.gradients: list[Tensor | None] = [None] * 4
+        size = max(1, CHUNK_ELEMENTS[hidden.device.type] // vocabulary)
         # The odd one comes first, so that the last, which may be kept, is full.
         self.chunks = [slice(max(0, end - size), end) for end in range(len(hidden), 0, -size)][::-1]
+        edges = sorted({0, vocabulary - vocabulary % ALIGNMENT[hidden.device.type], vocabulary})
+        self.blocks: list[tuple[slice | Tensor, Tensor]] = [
+            (slice(start, end), operands.weight[start:end]) for start, end in itertools.pairwise(edges)
+        ]
+        if operands.new_ids is not None and operands.new_rows is not None:
+            self.blocks.append((operands.new_ids, operands.new_rows))
 
-    def score(self, rows: slice, with_slopes: bool) -> Tensor | None:
-        """Fills in `logps`. The slopes, [rows, vocabulary], are -d logp / d logit = softmax - onehot."""
-        hidden, cap, chosen = self.hidden[rows], self.transform.softcap, self.targets[rows, None]
-        logits = hidden @ self.weight.T if self.bias is None else torch.addmm(self.bias, hidden, self.weight.T)
-        logits = self.transform.apply_(logits.float())
+    def _logits(self, hidden: Tensor) -> Tensor:
+        weight, bias = self.operands.weight, self.operands.bias
+        if len(self.blocks) == 1:
+            return (hidden @ weight.T if bias is None else torch.addmm(bias, hidden, weight.T)).float()
+        logits = hidden.new_empty(len(hidden), len(weight), dtype=torch.float32)
+        for columns, block in self.blocks:
+            part = hidden @ block.T if bias is None else torch.addmm(bias[columns], hidden, block.T)
+            logits[:, columns] = part if isinstance(columns, slice) else part.float()
+        return logits
+
+    def score(self, rows: slice, with_slopes: bool) -> list[Tensor]:
+        """Fills in `logps`. The slopes, [rows, columns] for each block, are -d logp / d logit = softmax - onehot."""
+        cap, chosen = self.transform.softcap, self.operands.targets[rows, None]
+        logits = self.transform.apply_(self._logits(self.operands.hidden[rows]))
         through_cap = (logits / cap).square_().neg_().add_(1) if cap and with_slopes else None
         logits = torch.log_softmax(logits, -1, out=logits)
         self.logps[rows] = logits.gather(1, chosen).squeeze(1)
         if not with_slopes:
-            return None
+            return []
         slopes = logits.exp_().scatter_(1, chosen, self.logps[rows, None].expm1())
-        return (slopes if through_cap is None else slopes.mul_(through_cap)).to(self.weight.dtype)
+        slopes = slopes if through_cap is None else slopes.mul_(through_cap)
+        by_block = []
+        for columns, block in reversed(self.blocks):
+            by_block.append(slopes[:, columns].to(block.dtype))
+            if isinstance(columns, Tensor):  # The frozen rows that the new ones stand in for take no part.
+                slopes.index_fill_(1, columns, 0)
+        return by_block[::-1]
 
-    def add_gradients(self, rows: slice, slopes: Tensor | None, upstream: Tensor, wanted: Sequence[bool]) -> None:
-        """The sign and each row's weight go on the narrow side of the products."""
-        assert slopes is not None
-        to_hidden, to_weight, to_bias = self.gradients
+    def add_gradients(self, rows: slice, slopes: list[Tensor], upstream: Tensor, wanted: Sequence[bool]) -> None:
+        """The [tokens, hidden] side of each matmul is scaled, since it is far smaller than the [tokens, vocab] side."""
+        is_first = not any(gradient is not None for gradient in self.gradients)
+        if is_first:
+            self.gradients = [
+                torch.empty_like(operand) if operand is not None and is_wanted else None
+                for operand, is_wanted in zip(self.operands[:4], wanted, strict=False)
+            ]
+        to_hidden, to_weight, to_bias, to_new_rows = self.gradients
         factor = -self.transform.scale * upstream[rows, None]
-        if wanted[0]:
-            to_hidden = torch.empty_like(self.hidden) if to_hidden is None else to_hidden
-            to_hidden[rows] = (slopes @ self.weight) * factor
-        if wanted[1]:
-            narrow = (self.hidden[rows] * factor).to(slopes.dtype)
-            to_weight = slopes.T @ narrow if to_weight is None else to_weight.addmm_(slopes.T, narrow)
-        if wanted[2]:
-            to_bias = (slopes.T @ factor.to(slopes.dtype)).squeeze(1) + (0 if to_bias is None else to_bias)
-        self.gradients = [to_hidden, to_weight, to_bias]
+        if to_hidden is not None:
+            products = (part @ block for part, (_, block) in zip(slopes, self.blocks, strict=True))
+            to_hidden[rows] = functools.reduce(Tensor.add_, products) * factor
+        if to_bias is not None and is_first:
+            to_bias.zero_()
+        for part, (columns, _) in zip(slopes, self.blocks, strict=True):
+            to_block = to_new_rows if isinstance(columns, Tensor) else None if to_weight is None else to_weight[columns]
+            if to_block is not None:
+                scaled = (self.operands.hidden[rows] * factor).to(part.dtype)
+                to_block.addmm_(part.T, scaled, beta=0 if is_first else 1)
+            if to_bias is not None:
+                to_bias[columns] += (part.T @ factor.to(part.dtype)).squeeze(1)
 
 
 class _TokenLogProbs(torch.autograd.Function):
@@ -77,41 +124,36 @@ class _TokenLogProbs(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: Transform
-    ) -> Tensor:
-        ctx.save_for_backward(hidden, weight, bias, targets)
-        sweep = _Sweep(hidden, weight, bias, targets, transform)
+    def forward(ctx: Any, transform: Transform, *operands: Any) -> Tensor:
+        ctx.save_for_backward(*operands)
+        sweep = _Sweep(_Operands(*operands), transform)
         ctx.transform, ctx.kept = transform, [sweep.score(rows, rows == sweep.chunks[-1]) for rows in sweep.chunks][-1:]
         return sweep.logps
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets = ctx.saved_tensors
-        sweep, wanted = _Sweep(hidden, weight, bias, targets, ctx.transform), ctx.needs_input_grad
+        sweep, wanted = _Sweep(_Operands(*ctx.saved_tensors), ctx.transform), ctx.needs_input_grad[1:]
         for rows in reversed(sweep.chunks):
             sweep.add_gradients(rows, ctx.kept.pop() if ctx.kept else sweep.score(rows, True), upstream, wanted)
-        return *sweep.gradients, None, None
+        return None, *sweep.gradients, None, None
 
 
 class _TotalLogProb(torch.autograd.Function):
-    """A plain sum's gradient is known up to a factor, so it is made while the logits are at hand: 3 products, not 4."""
+    """A plain sum's gradient is known up to a factor, so it is made while the logits are at hand: 3 matmuls, not 4."""
 
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: Transform
-    ) -> Tensor:
-        sweep = _Sweep(hidden, weight, bias, targets, transform)
+    def forward(ctx: Any, transform: Transform, *operands: Any) -> Tensor:
+        sweep = _Sweep(_Operands(*operands), transform)
         ones = torch.ones_like(sweep.logps)
         for rows in sweep.chunks:
-            sweep.add_gradients(rows, sweep.score(rows, True), ones, ctx.needs_input_grad)
+            sweep.add_gradients(rows, sweep.score(rows, True), ones, ctx.needs_input_grad[1:])
         ctx.gradients = sweep.gradients
         return sweep.logps.sum()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return *(None if each is None else each.mul_(upstream) for each in gradients), None, None
+        return None, *(None if gradient is None else gradient.mul_(upstream) for gradient in gradients), None, None
 
 
 def _without_gradients(sweep: _Sweep) -> Tensor:
@@ -130,9 +172,11 @@ class ChunkedHead(nn.Module):
     def __init__(self, head: Any, transform: Transform) -> None:
         super().__init__()
         self.transform = transform
+        self.row_ids: Tensor | None = None
         self.rows = self.lora_a = self.lora_b = None
         if tokens := getattr(head, "token_adapter", None):  # peft's trainable rows for added tokens
-            self.rows, self.row_ids = tokens.trainable_tokens_delta["default"], tokens.token_indices["default"]
+            self.rows = tokens.trainable_tokens_delta["default"]
+            self.row_ids = torch.tensor(tokens.token_indices["default"])
             head = tokens.base_layer
         if hasattr(head, "lora_A"):
             self.lora_a, self.lora_b = head.lora_A["default"].weight, head.lora_B["default"].weight
@@ -148,17 +192,18 @@ class ChunkedHead(nn.Module):
 
     def forward(self, hidden: Tensor, targets: Tensor, total_only: bool = False) -> Tensor:
         """The log-prob of each target, or only their sum."""
-        weight = self.weight
-        if self.rows is not None:
-            weight = weight.index_copy(0, torch.tensor(self.row_ids, device=weight.device), self.rows)
-        if self.lora_a is not None and self.lora_b is not None:  # h W' + (s h A') B' is one product, a little wider
+        weight, rows = self.weight, self.rows
+        if self.row_ids is not None:
+            self.row_ids = self.row_ids.to(hidden.device)  # Only the first call copies, and waits for the device.
+        if self.lora_a is not None and self.lora_b is not None:  # h W' + (s h A') B' is one matmul, a little wider
             hidden = torch.cat([hidden, F.linear(self.lora_dropout(hidden), self.lora_a) * self.lora_scale], dim=1)
             weight = torch.cat([weight, self.lora_b], dim=1)
-        arguments = (hidden.to(weight.dtype), weight, self.bias, targets, self.transform)
+            rows = None if rows is None else torch.cat([rows, self.lora_b[self.row_ids]], dim=1)
+        operands = _Operands(hidden.to(weight.dtype), weight, self.bias, rows, self.row_ids, targets)
         if not torch.is_grad_enabled():
-            logps = _without_gradients(_Sweep(*arguments))
+            logps = _without_gradients(_Sweep(operands, self.transform))
         elif total_only and weight.dtype != torch.float16:  # fp16 needs the loss scale first
-            return _TotalLogProb.apply(*arguments)
+            return _TotalLogProb.apply(self.transform, *operands)
         else:
-            logps = _TokenLogProbs.apply(*arguments)
+            logps = _TokenLogProbs.apply(self.transform, *operands)
         return logps.sum() if total_only else logps
