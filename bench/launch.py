@@ -1,24 +1,21 @@
 """Start a contender on its ranks."""
 
-import importlib.metadata
 import os
 import subprocess
 import sys
 from pathlib import Path
 
-from packaging.version import Version
-
 
 def for_stock_collectives() -> dict[str, object]:
     """The ZeRO-3 settings that are faster without zerotune's direct sends: few, large gathers, and each only once."""
-    hangs_otherwise = Version(importlib.metadata.version("deepspeed")) < Version("0.20.3")  # on Gloo
-    return {"stage3_max_reuse_distance": 10**9, "stage3_allgather_sequential": hangs_otherwise}
+    return {"stage3_max_reuse_distance": 10**9, "stage3_allgather_sequential": False}
 
 
 def launch(log: Path, ranks: int, module: str, *words: object, huge_pages: bool = True) -> bool:
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"]
     threads = str(max(1, (os.cpu_count() or 1) // ranks))
-    environment = {"OMP_NUM_THREADS": threads, **os.environ, "THP_MEM_ALLOC_ENABLE": str(int(huge_pages))}
+    defaults = {"OMP_NUM_THREADS": threads, "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+    environment = {**defaults, **os.environ, "THP_MEM_ALLOC_ENABLE": str(int(huge_pages))}
     with log.open("w") as file:
         ended = subprocess.run([*launcher, "-m", module, *map(str, words)], stdout=file, stderr=file, env=environment)
     if ended.returncode:

@@ -202,7 +202,7 @@ def main() -> None:
     start_deepspeed(clock.device)
     result = run_trl(work, config, variant, clock) if variant.peer == "trl" else run_padded(work, config, clock)
     peaks = [0] * work.ranks
-    dist.all_gather_object(peaks, meters.peak_memory(clock.device))
+    dist.all_gather_object(peaks, meters.memory(clock.device).peak)
     if os.environ["RANK"] == "0":
         variant.output.write_text(json.dumps(result | {"seconds": clock.seconds, "peak_memory_bytes": max(peaks)}))
 

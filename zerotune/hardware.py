@@ -16,6 +16,10 @@ class Device(NamedTuple):
     """The maker's dense bf16 rate (fp16 where there is no bf16)."""
     has_bf16: bool = True
     is_gpu: bool = True
+    memory_bandwidth: float = 1e12
+    """Bytes per second."""
+    has_nvlink: bool = False
+    """Whether all the GPUs of a node are joined by NVLink, and not by PCIe."""
 
     @property
     def precision(self) -> str:
@@ -24,27 +28,35 @@ class Device(NamedTuple):
 
 # The more specific name of a family comes first.
 GPUS = (
-    Device("b200", 178 * GIB, 2250e12),
-    Device("h200-nvl", 139 * GIB, 835e12),
-    Device("h200", 139 * GIB, 989e12),
-    Device("h100-nvl", 93 * GIB, 835e12),
-    Device("h100-pcie", 79 * GIB, 756e12),
-    Device("h100", 79 * GIB, 989e12),
-    Device("a100-40gb", 39 * GIB, 312e12),
-    Device("a100", 79 * GIB, 312e12),
-    Device("l40s", 44 * GIB, 362e12),
-    Device("a40", 44 * GIB, 150e12),
-    Device("a6000", 47 * GIB, 155e12),
-    Device("l4", 22 * GIB, 121e12),
-    Device("a10", 22 * GIB, 125e12),
-    Device("4090", 23 * GIB, 165e12),
-    Device("3090", 23 * GIB, 71e12),
-    Device("v100", 15 * GIB, 125e12, has_bf16=False),
-    Device("t4", 14 * GIB, 65e12, has_bf16=False),
+    Device("b200", 178 * GIB, 2250e12, memory_bandwidth=8000e9, has_nvlink=True),
+    Device("h200-nvl", 139 * GIB, 835e12, memory_bandwidth=4800e9),
+    Device("h200", 139 * GIB, 989e12, memory_bandwidth=4800e9, has_nvlink=True),
+    Device("h100-nvl", 93 * GIB, 835e12, memory_bandwidth=3900e9),
+    Device("h100-pcie", 79 * GIB, 756e12, memory_bandwidth=2000e9),
+    Device("h100", 79 * GIB, 989e12, memory_bandwidth=3350e9, has_nvlink=True),
+    Device("a100-pcie-40gb", 39 * GIB, 312e12, memory_bandwidth=1555e9),
+    Device("a100-pcie", 79 * GIB, 312e12, memory_bandwidth=1935e9),
+    Device("a100-40gb", 39 * GIB, 312e12, memory_bandwidth=1555e9, has_nvlink=True),
+    Device("a100", 79 * GIB, 312e12, memory_bandwidth=2039e9, has_nvlink=True),
+    Device("l40s", 44 * GIB, 362e12, memory_bandwidth=864e9),
+    Device("a40", 44 * GIB, 150e12, memory_bandwidth=696e9),
+    Device("a6000", 47 * GIB, 155e12, memory_bandwidth=768e9),
+    Device("l4", 22 * GIB, 121e12, memory_bandwidth=300e9),
+    Device("a10", 22 * GIB, 125e12, memory_bandwidth=600e9),
+    Device("5090", 31 * GIB, 209e12, memory_bandwidth=1792e9),
+    Device("4090", 23 * GIB, 165e12, memory_bandwidth=1008e9),
+    Device("3090", 23 * GIB, 71e12, memory_bandwidth=936e9),
+    Device("v100", 15 * GIB, 125e12, has_bf16=False, memory_bandwidth=900e9),
+    Device("t4", 14 * GIB, 65e12, has_bf16=False, memory_bandwidth=320e9),
 )
+_NOT_THE_WHOLE_CARD = {"mig", "grid", "laptop", "mobile"}
 
 
 def known_gpu(name: str) -> Device | None:
-    """By one of the names above, or by the driver's, such as "NVIDIA H100 80GB HBM3"."""
+    """By one of the names above, or by the driver's, such as "NVIDIA H100 80GB HBM3".
+
+    A slice of a card, or its namesake in a laptop, is unknown: it has neither that card's speed nor its memory.
+    """
     words = set(re.split(r"[\s-]+", name.lower()))
-    return next((gpu for gpu in GPUS if words.issuperset(gpu.name.split("-"))), None)
+    matches = (gpu for gpu in GPUS if words.issuperset(gpu.name.split("-")))
+    return None if words & _NOT_THE_WHOLE_CARD else next(matches, None)

@@ -14,6 +14,9 @@ def launch(settings: Settings, hooks: Sequence[Hook] = (), started: float | None
     # Huge pages for large tensors in host memory: gathering and offloading touch fresh memory all the time, and
     # faulting it in by small pages takes four times as long. PyTorch reads this once, at its first allocation.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    # Every micro-batch has a new length, which fragments the CUDA allocator's segments unless they can grow.
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     stop = StopRequest(settings.options.max_minutes, settings.options.override_checkpoints, started)
     with stop.listening():
         from zerotune.run.training import train  # torch and DeepSpeed, which --help and a slip do without

@@ -1,14 +1,40 @@
-"""ZeRO's two large collectives between CPU ranks, as direct sends.
+"""Gloo's network interface, and ZeRO's two large collectives between CPU ranks as direct sends.
 
 Gloo gathers through a temporary copy of the whole result, and reduce-scatters by all-reducing a clone. Its threads
 take that time from the cores that compute.
 """
 
+import os
+import socket
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+
+def choose_interface(nccl_setting: str, interfaces: list[str]) -> str | None:
+    """The first interface that NCCL_SOCKET_IFNAME allows. It lists prefixes; `^` negates, and `=` means whole names."""
+    excludes, patterns = nccl_setting.startswith("^"), nccl_setting.removeprefix("^")
+    matches = str.__eq__ if patterns.startswith("=") else str.startswith
+    names = list(filter(None, patterns.removeprefix("=").split(",")))
+    allowed = [each for each in interfaces if any(matches(each, name) for name in names) != excludes]
+    return min(allowed, key=lambda each: each.startswith(("lo", "docker")), default=None)
+
+
+def follow_nccl_interface() -> None:
+    """Gloo would use the address of the host's name, which other nodes often cannot reach where NCCL needs telling."""
+    if setting := os.environ.get("NCCL_SOCKET_IFNAME"):
+        is_up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
+        interfaces = [
+            name
+            for family in (socket.AF_INET, socket.AF_INET6)
+            for name, addresses in psutil.net_if_addrs().items()
+            if name in is_up and any(address.family == family for address in addresses)
+        ]
+        if interface := choose_interface(setting, interfaces):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
 
 
 class _Transfers:

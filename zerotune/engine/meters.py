@@ -6,17 +6,30 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 _RATE_SECONDS = 2.0
 
 
-def peak_memory(device: torch.device) -> int:
+class Memory(NamedTuple):
+    """A rank's memory since the process began."""
+
+    peak: int
+    """Bytes allocated on a GPU, or resident on a CPU."""
+    reserved: int
+    """On a GPU, this includes what the allocator has cached."""
+    allocator_retries: int
+    """How often the CUDA allocator ran out, waited for the GPU, emptied its cache and tried again."""
+
+
+def memory(device: torch.device) -> Memory:
     if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        stats = torch.cuda.memory_stats(device)
+        return Memory(stats["allocated_bytes.all.peak"], stats["reserved_bytes.all.peak"], stats["num_alloc_retries"])
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return Memory(resident, resident, 0)
 
 
 def synchronize(device: torch.device) -> None:

@@ -18,7 +18,7 @@ from zerotune.errors import ZerotuneError, first_line
 T = TypeVar("T")
 
 # One rank may tokenize or export for hours while the others wait. A rank that dies closes its sockets, which ends
-# the wait at once.
+# a wait on Gloo at once. A wait inside an NCCL kernel may last until NCCL's watchdog aborts the process.
 _PATIENCE = datetime.timedelta(days=7)
 _LOST = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "remote process exited", "Read error")
 
@@ -34,6 +34,10 @@ class Ranks:
     @property
     def is_first(self) -> bool:
         return self.index == 0
+
+    @property
+    def is_first_on_node(self) -> bool:
+        return os.environ["LOCAL_RANK"] == "0"
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -121,8 +125,10 @@ def join() -> Ranks:
     for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}.items():
         os.environ.setdefault(name, value)
     device = devices.claim()
-    with _native_output_hidden():
+    gloo.follow_nccl_interface()
+    with _native_output_hidden() if device.type == "cpu" else contextlib.nullcontext():  # NCCL_DEBUG writes there too.
         start_deepspeed(device)
+    with _native_output_hidden():
         group = dist.new_group(backend="gloo", timeout=_PATIENCE) if dist.get_world_size() > 1 else None
     if device.type == "cpu":
         devices.keep_freed_memory()

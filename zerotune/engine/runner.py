@@ -17,7 +17,7 @@ from zerotune.model.shape import Shape
 from zerotune.objectives.base import Scores
 
 # Without gradients no activations are kept, so this many times the tokens fit.
-_NO_GRADIENT_BUDGET = 2
+NO_GRADIENT_BUDGET = 2
 BLOCK_PER_RANK = 64
 """A long pass is packed, and its results are shared, this many examples a rank at a time."""
 
@@ -27,6 +27,12 @@ class MicroBatch(NamedTuple):
     """Into the examples that were dealt. Empty for a filler, which a rank runs only to keep step with the others."""
     examples: list[Example]
     batch: Batch
+
+
+def budgeted_tokens(examples: Sequence[Example], padded: bool) -> list[int]:
+    """What each example takes of the token budget. A padded sequence may be as long as the longest."""
+    longest = max(example.longest for example in examples)
+    return [longest * len(example.continuations) if padded else example.tokens for example in examples]
 
 
 @dataclass
@@ -44,11 +50,7 @@ class Runner:
     def deal(self, examples: Sequence[Example], budget: int, cap: int | None) -> list[MicroBatch]:
         """This rank's micro-batches, on the host. Every rank works out the same plan, and gets as many."""
         path = self.scorer.path
-        if path.backend:
-            tokens = [example.tokens for example in examples]
-        else:  # a padded sequence may be as long as the longest
-            longest = max(example.longest for example in examples)
-            tokens = [longest * len(example.continuations) for example in examples]
+        tokens = budgeted_tokens(examples, padded=not path.backend)
         costs = [self.shape.flops(example) for example in examples]
         dealt = []
         for bins in pack(tokens, costs, self.ranks.count, budget, 1 if path.alone else cap):
@@ -82,7 +84,7 @@ class Runner:
         """This rank's part of a pass without gradients or dropout. All ranks must run it to its end."""
         self.scorer.set_mode(training=False, dropout=False)
         caps = [each for each in (cap, self.cap) if each]
-        for micro in self.deal(examples, _NO_GRADIENT_BUDGET * self.budget, min(caps, default=None)):
+        for micro in self.deal(examples, NO_GRADIENT_BUDGET * self.budget, min(caps, default=None)):
             scores = self.forward(micro)
             if micro.indices:
                 yield micro.indices, scores

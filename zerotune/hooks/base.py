@@ -28,6 +28,10 @@ class StepReport:
     phase_seconds: Mapping[str, float]
     peak_memory: int
     """The largest rank's, in bytes, since the run began."""
+    reserved_memory: int = 0
+    """The same, with what the CUDA allocator has cached."""
+    allocator_retries: int = 0
+    """How often, since the run began, a rank's CUDA allocator had to empty its cache to find room."""
 
     def as_line(self) -> dict[str, Any]:
         """As metrics.jsonl has it."""

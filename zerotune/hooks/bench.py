@@ -55,6 +55,8 @@ class StepTimer(Hook):
             "peak_tflops_per_device": self.peak_flops / 1e12,
             "peak_tflops_source": "rated" if self.peak_is_rated else "measured",
             "peak_memory_bytes": reports[-1].peak_memory,
+            "reserved_memory_bytes": reports[-1].reserved_memory,
+            "allocator_retries": reports[-1].allocator_retries,
             "phase_seconds": {
                 name: np.mean([each.phase_seconds[name] for each in reports]) for name in reports[0].phase_seconds
             },

@@ -16,7 +16,7 @@ _LINES_FOR_EVERY_STEP_UP_TO, _SECONDS_BETWEEN_LINES = 100, 10
 class Progress(Hook):
     def __init__(self, done: int, total: int) -> None:
         self.total, self.recent = total, deque[StepReport](maxlen=20)
-        self.printed_at, self.told_of_skips = 0.0, False
+        self.printed_at, self.told_of_skips, self.told_of_retries = 0.0, False, False
         layout = "{n_fmt}/{total_fmt} |{bar}| {desc}"
         self.bar = (
             tqdm(initial=done, total=total, bar_format=layout, dynamic_ncols=True, leave=False)
@@ -39,6 +39,12 @@ class Progress(Hook):
                 "such steps have a null grad_norm in metrics.jsonl"
             )
             self.told_of_skips = True
+        if report.allocator_retries > self.recent[0].allocator_retries + 1 and not self.told_of_retries:
+            console.notice(
+                f"GPU memory is nearly full ({console.size(report.reserved_memory)} reserved), so the allocator keeps "
+                "emptying its cache, which slows training; lower --micro_batch_tokens or raise --gradient_checkpointing"
+            )
+            self.told_of_retries = True
         if self.bar is not None:
             self.bar.set_description_str("  ".join(parts), refresh=False)
             self.bar.update()

@@ -12,6 +12,8 @@ from zerotune.hooks.base import Hook, StepReport
 from zerotune.options import Options
 
 _CONNECT_SECONDS = 20
+_FINISH_SECONDS = 60
+"""The longest that the end of a run waits for the upload, while the GPUs are still being paid for."""
 
 
 def is_wanted(options: Options) -> bool:
@@ -21,7 +23,7 @@ def is_wanted(options: Options) -> bool:
 class WandB(Hook):
     def __init__(self, options: Options, folder: Path, run_id: str) -> None:
         self.run: Any = None
-        self.samples_seen = 0
+        self.folder, self.samples_seen = folder, 0
         with self._guarded():
             self.run = self._start(options, folder, run_id)
             # W&B drops what is logged against a step of its own that has passed, as steps redone after a resume are.
@@ -40,7 +42,12 @@ class WandB(Hook):
             "config": options.model_dump(mode="json"),
             "allow_val_change": True,
             "settings": wandb.Settings(
-                init_timeout=_CONNECT_SECONDS, login_timeout=_CONNECT_SECONDS, console="off", silent=True
+                init_timeout=_CONNECT_SECONDS,
+                login_timeout=_CONNECT_SECONDS,
+                finish_timeout=_FINISH_SECONDS,
+                finish_timeout_raises=True,
+                console="off",
+                silent=True,
             ),
         }
         settings = wandb.setup().settings
@@ -87,7 +94,13 @@ class WandB(Hook):
     def close(self) -> None:
         if self.run is not None:
             with self._guarded():
-                self.run.finish()
+                try:
+                    self.run.finish()
+                except TimeoutError:
+                    console.notice(
+                        f"W&B did not finish uploading in {_FINISH_SECONDS} seconds. "
+                        f"Upload the rest later: wandb sync {self.folder}/wandb/latest-run"
+                    )
 
 
 def has_login(settings: Any) -> bool:

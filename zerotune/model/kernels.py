@@ -23,7 +23,8 @@ def _fused(token_dims: Sequence[int | None]) -> Callable[[Callable[..., Any]], C
     """`token_dims` gives, for each tensor argument, the dimension that changes from one micro-batch to the next."""
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        compiled = functools.cache(lambda: torch.compile(function))
+        # On a GPU, the mixed-order reduction would compile a norm's backward pass again at certain token counts.
+        compiled = functools.cache(lambda: torch.compile(function, options={"triton.mix_order_reduction": False}))
 
         @functools.wraps(function)
         def call(*args: Any) -> Any:
@@ -125,7 +126,11 @@ def _rotary(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return rotate(*args) if plain and args[0].shape[-1] == args[2].shape[-1] else own(*args, **kwargs)
 
 
-def _is_gated_mlp(module: nn.Module) -> bool:
+def is_norm(module: nn.Module) -> bool:
+    return hasattr(module, "variance_epsilon") and list(module._parameters) == ["weight"]
+
+
+def is_gated_mlp(module: nn.Module) -> bool:
     children = dict(module.named_children())
     return (
         children.keys() == {"gate_proj", "up_proj", "down_proj", "act_fn"}
@@ -140,14 +145,14 @@ def fuse(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
     changes: list[tuple[Any, str, Any]] = []
     try:
         for module in (each for layer in layers for each in layer.modules()):
-            is_norm = hasattr(module, "variance_epsilon") and list(module._parameters) == ["weight"]
-            if is_norm or _is_gated_mlp(module):
+            if is_norm(module) or is_gated_mlp(module):
+                agrees, forward = (
+                    (fuser.norm_agrees, _norm_forward) if is_norm(module) else (fuser.mlp_agrees, _mlp_forward)
+                )
                 if type(module) not in verdicts:
-                    verdicts[type(module)] = fuser.norm_agrees(module) if is_norm else fuser.mlp_agrees(module)
+                    verdicts[type(module)] = agrees(module)
                 if verdicts[type(module)]:
-                    changes.append(
-                        (module, "forward", functools.partial(_norm_forward if is_norm else _mlp_forward, module))
-                    )
+                    changes.append((module, "forward", functools.partial(forward, module)))
         home = sys.modules[type(layers[0]).__module__]
         own = getattr(home, "apply_rotary_pos_emb", None)
         if own is not None and not isinstance(own, functools.partial) and fuser.rotary_agrees(own):
