@@ -123,7 +123,8 @@ def prepare(parsed: argparse.Namespace) -> tuple[Bench, list[int], list[float]]:
         "weight_decay": 0,
         "gradient_checkpointing": "none" if parsed.no_checkpointing else "all",
     }
-    job = prepare_job(resolve(flags, parsed.ranks), devices.describe(devices.local_device(), parsed.ranks))
+    device = devices.describe(devices.local_device(), parsed.ranks)
+    job = prepare_job(resolve(flags, parsed.ranks), device, node_size=parsed.ranks)
     options, examples = job.settings.options, job.corpus.examples(job.corpus.train)
     if options.objective not in ("sft", "dpo"):
         raise SystemExit("The comparison takes single answers or pairs.")

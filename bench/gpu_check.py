@@ -4,60 +4,18 @@ It makes its own configs, tokenizer and data. `--tiny` rehearses every step on a
 """
 
 import argparse
-import json
-import random
 import subprocess
 import sys
 from pathlib import Path
 
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, PreTrainedTokenizerFast
+from bench.synthetic import write_data, write_model
 
-_NAMES = (
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "vocab_size",
-    "tie_word_embeddings",
-)
-SHAPES = {
-    "1b": (2048, 8192, 16, 32, 8, 128256, True),  # Llama 3.2 1B
-    "8b": (4096, 14336, 32, 32, 8, 128256, False),  # Llama 3.1 8B
-    "70b": (8192, 28672, 80, 64, 8, 128256, False),  # Llama 3.1 70B, for `zerotune plan`
-    "tiny": (64, 128, 2, 4, 2, 2048, True),
-}
 PARTS = {  # shape, data, LoRA's rank, batch a rank
     "sft-1b": ("1b", "answers", 0, 32),
     "dpo-1b": ("1b", "pairs", 0, 16),
     "sft-8b": ("8b", "answers", 16, 16),
     "dpo-8b": ("8b", "pairs", 16, 8),
 }
-_WORDS = [f"w{index}" for index in range(2000)]
-
-
-def write_model(folder: Path, shape: str) -> None:
-    sizes = dict(zip(_NAMES, SHAPES[shape], strict=True))
-    AutoConfig.for_model(
-        "llama", max_position_embeddings=8192, bos_token_id=0, eos_token_id=1, **sizes
-    ).save_pretrained(folder)
-    core = Tokenizer(
-        models.WordLevel({word: index for index, word in enumerate(["<pad>", "</s>", "<unk>", *_WORDS])}, "<unk>")
-    )
-    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="</s>").save_pretrained(folder)
-
-
-def write_data(path: Path, pairs: bool, median: int) -> None:
-    """Log-normal lengths, as real prompts and answers have."""
-    rng = random.Random(0)
-
-    def text() -> str:
-        return " ".join(rng.choices(_WORDS, k=min(900, 1 + int(median * rng.lognormvariate(0, 0.7))))) + " "
-
-    answers = ("chosen", "rejected") if pairs else ("completion",)
-    path.write_text("".join(json.dumps({name: text() for name in ("prompt", *answers)}) + "\n" for _ in range(2000)))
 
 
 def run_part(part: str, parsed: argparse.Namespace) -> int:

@@ -1,14 +1,17 @@
 """What reaches the terminal: our lines, from the first rank only, and none of the libraries' noise."""
 
+import contextlib
 import logging
 import os
 import re
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 
 from tqdm import tqdm
 
+_collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -28,9 +31,22 @@ def say(text: str) -> None:
 
 
 def notice(text: str) -> None:
-    """Something was dropped, cut, overridden or slowed down."""
-    if is_first_rank():
+    """Something was dropped, truncated, overridden or slowed down."""
+    if (collected := _collected.get()) is not None:
+        collected.append(text)
+    elif is_first_rank():
         tqdm.write(printable(f"note: {text}"), file=sys.stderr)
+
+
+@contextlib.contextmanager
+def collecting_notices() -> Iterator[list[str]]:
+    """The notices of this block go into a list, and are not printed."""
+    collected: list[str] = []
+    token = _collected.set(collected)
+    try:
+        yield collected
+    finally:
+        _collected.reset(token)
 
 
 def progress(description: str, total: int | None, unit: str) -> tqdm:

@@ -6,7 +6,7 @@ import json
 import pytest
 import yaml
 
-from bench.gpu_check import write_data, write_model
+from bench.synthetic import write_data, write_model
 from tests.support import plain, tiny
 from tests.support.ranks import column, metrics, train, zerotune
 

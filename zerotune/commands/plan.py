@@ -8,6 +8,7 @@ from typing import Any
 
 from zerotune import console
 from zerotune.commands import add_ranks, read_options
+from zerotune.errors import UserError
 from zerotune.hardware import GIB, GPUS, known_gpu
 from zerotune.options.flags import Parser
 
@@ -22,24 +23,30 @@ def _as_text(plan: dict[str, Any]) -> str:
     size = console.size
     rows = [[f"  {name}", size(count)] for name, count in plan["memory_bytes"].items()]
     rows += [
-        ["Peak memory a rank", size(plan["peak_memory_bytes"])],
-        ["Device memory a rank", size(plan["device_memory_bytes"])],
-        ["Host memory a node", size(plan["host_memory_bytes"])],
+        ["Peak memory per rank", size(plan["peak_memory_bytes"])],
+        ["Device memory per rank", size(plan["device_memory_bytes"])],
+        ["Host memory per node", size(plan["host_memory_bytes"])],
         ["One checkpoint", size(plan["checkpoint_bytes"])],
+        ["Disk needed", size(plan["disk_bytes"])],
+        ["Disk free here", size(plan["free_disk_bytes"])],
         ["Steps", f"{plan['steps']:,}"],
         ["Tokens", f"{plan['tokens']:,}"],
-        ["Micro-batches a step", f"{plan['micro_batches_per_step']:.1f}"],
-        ["Received by a rank in a step", size(plan["communication_bytes_per_step"])],
+        ["Micro-batches per step", f"{plan['micro_batches_per_step']:.1f}"],
+        ["Received per rank and step", size(plan["communication_bytes_per_step"])],
+        ["Tokens per second", "{:,.0f} to {:,.0f}".format(*plan["tokens_per_second"])],
         ["Time", " to ".join(map(_duration, plan["seconds"]))],
     ]
+    if any(plan["gpu_hours"]):
+        rows.append(["GPU-hours", "{:,.2f} to {:,.2f}".format(*plan["gpu_hours"])])
+    notes = "".join(f"note: {note}\n" for note in plan["notes"])
     ways = "".join(f"\n  {way}" for way in plan["would_fit"]) or " a lower --max_length, or a device with more memory."
     verdict = "It fits." if plan["fits"] else f"It does not fit. What would fit, each on its own:{ways}"
     return (
         f"\nEstimate for {plan['parameters']:,} parameters ({plan['trainable_parameters']:,} trainable) "
         f"on {plan['ranks']} x {plan['device']}: "
-        f"{plan['precision']}, {plan['micro_batch_tokens']:,} tokens a micro-batch, "
-        f"{plan['gradient_checkpointing']} layers recomputed\n"
-        f"{console.table(rows)}\n\n{verdict}\n"
+        f"{plan['precision']}, {plan['layout']}, {plan['micro_batch_tokens']:,} tokens per micro-batch, "
+        f"gradient checkpointing on {plan['gradient_checkpointing']} of {plan['layers']} layers\n"
+        f"{console.table(rows)}\n\n{verdict}\n{notes}"
         "Assumptions:" + "".join(f"\n  {each}" for each in plan["assumptions"])
     )
 
@@ -65,13 +72,20 @@ def main(words: Sequence[str]) -> None:
         from zerotune.engine import device as devices
         from zerotune.engine import meters
         from zerotune.model.load import DTYPES
+        from zerotune.model.selfcheck import padding_notice
+        from zerotune.run import advice
         from zerotune.run.estimate import estimate
         from zerotune.run.job import prepare
 
-        here = devices.local_device()
-        job = prepare(settings, device or devices.describe(here, per_node))
-        job.corpus.announce()
-        sharing = 1 if job.device.is_gpu else per_node  # CPU ranks divide the cores among them
-        rate = job.device.flops or meters.matrix_rate(here, DTYPES[job.settings.options.precision]) / sharing
-        plan = estimate(job, rate, per_node)
+        with console.collecting_notices() as notes:
+            job = prepare(settings, device or devices.describe(devices.local_device(), per_node), parsed.ranks_per_node)
+            job.corpus.announce()
+            advice.before_loading(job, is_here=device is None)
+        if (reason := job.scenario.dry_run.why_padded) and settings.options.layout != "padded":
+            if settings.options.layout == "packed":
+                raise UserError(f"--layout packed: {job.blueprint.shape.class_name} cannot be packed: {reason}.")
+            notes.append(padding_notice(job.blueprint.shape.class_name, reason))
+        sharing = 1 if job.device.is_gpu else per_node  # CPU ranks divide the cores among them.
+        dtype = DTYPES[job.settings.options.precision]
+        plan = estimate(job, job.device.flops or meters.matrix_rate(devices.local_device(), dtype) / sharing, notes)
     console.say(json.dumps(plan) if parsed.json else _as_text(plan))

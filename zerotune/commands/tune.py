@@ -23,7 +23,8 @@ def main(words: Sequence[str]) -> None:
     from zerotune.run.job import prepare
     from zerotune.run.tuning import MARGIN, Tuner
 
-    job = prepare(settings.with_options(bench_start=-1), devices.describe(devices.local_device(), parsed.ranks))
+    device = devices.describe(devices.local_device(), parsed.ranks)
+    job = prepare(settings.with_options(bench_start=-1), device, parsed.ranks)
     job.corpus.announce()
     tuner = Tuner(job, values, settings.output / "tune", window)
     best = tuner.search()

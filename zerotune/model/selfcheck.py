@@ -22,6 +22,8 @@ from zerotune.model.scorer import Path
 from zerotune.model.shape import decoder_layers
 from zerotune.options import Options
 
+STATE_OUTSIDE_ATTENTION = "state passes from one example to the next outside attention"
+
 
 def _probe(vocabulary: int) -> list[Example]:
     """A single answer, then a pair."""
@@ -70,6 +72,37 @@ def choose_backend(wanted: str, device: torch.device, dtype: torch.dtype) -> str
     if wanted == "flash":
         raise UserError("--attention flash needs bf16 or fp16 on an NVIDIA GPU from Ampere on. Use --attention auto.")
     return "sdpa"
+
+
+def run_packed(model: Any, batch: Batch, backend: str) -> tuple[Tensor, list[Variant]]:
+    """The last hidden state, and what each layer asked of attention."""
+    assert batch.spans is not None
+    packing = Packing(batch.spans, BACKENDS[backend])
+    inputs = {"input_ids": batch.input_ids, "position_ids": batch.position_ids, "use_cache": False}
+    return model.base_model(**inputs, packing=packing).last_hidden_state, packing.seen
+
+
+def try_packed(model: Any, batch: Batch, backend: str, longest: int) -> tuple[Tensor, list[Variant]]:
+    """Switch to packed attention and run. Raises Unsupported for each obstacle that shows without reading a value."""
+    text = model.config.get_text_config()
+    if longest > (getattr(text, "attention_chunk_size", None) or longest):
+        raise Unsupported("it attends in chunks")
+    model.set_attn_implementation(attention.NAME)
+    if model.config._attn_implementation != attention.NAME or not (result := run_packed(model, batch, backend))[1]:
+        raise Unsupported("it does not use transformers' attention interface")
+    slides = "sliding_attention" in (getattr(text, "layer_types", None) or ["sliding_attention"])
+    window = getattr(text, "sliding_window", None)
+    if slides and window and window < longest and not any(variant.window for variant in result[1]):
+        raise Unsupported("its sliding window is only in the mask")
+    return result
+
+
+def raised_when_packed(error: Exception) -> str:
+    return f"a packed row makes it raise {type(error).__name__}: {first_line(error)}"
+
+
+def padding_notice(class_name: str, reason: str) -> str:
+    return f"{class_name} falls back to the slower padded path (--layout padded), because {reason}"
 
 
 class _Check:
@@ -125,32 +158,17 @@ class _Check:
         )
         return hasattr(outputs, "last_hidden_state") and self._agrees(outputs.last_hidden_state, self.padded, own)
 
-    def _run_packed(self, backend: str) -> tuple[Tensor, list[Variant]]:
-        assert self.packed.spans is not None
-        packing = Packing(self.packed.spans, BACKENDS[backend])
-        inputs = {"input_ids": self.packed.input_ids, "position_ids": self.packed.position_ids, "use_cache": False}
-        return self.model.base_model(**inputs, packing=packing).last_hidden_state, packing.seen
-
     def packs(self, own: Tensor, backend: str, longest: int) -> list[Variant]:
         """Raises Unsupported, with the reason, if the model cannot be packed."""
-        if longest > (getattr(self.text, "attention_chunk_size", None) or longest):
-            raise Unsupported("it attends in chunks")
-        self.model.set_attn_implementation(attention.NAME)
-        hidden, variants = self._run_packed(backend)
-        if not variants:
-            raise Unsupported("it does not use transformers' attention interface")
-        slides = "sliding_attention" in (getattr(self.text, "layer_types", None) or ["sliding_attention"])
-        window = getattr(self.text, "sliding_window", None)
-        if slides and window and window < longest and not any(variant.window for variant in variants):
-            raise Unsupported("its sliding window is only in the mask")
+        hidden, variants = try_packed(self.model, self.packed, backend, longest)
 
         # NaN in the first example reaches whatever depends on it, however faintly and in any precision.
         def poison(_: nn.Module, inputs: Any, embeddings: Tensor) -> Tensor:
             return embeddings.index_fill(1, torch.arange(self.first_length, device=embeddings.device), torch.nan)
 
         with self.model.get_input_embeddings().register_forward_hook(poison):
-            if self._run_packed("sdpa")[0][0, self.first_length :].isnan().any():
-                raise Unsupported("state passes from one example to the next outside attention")
+            if run_packed(self.model, self.packed, "sdpa")[0][0, self.first_length :].isnan().any():
+                raise Unsupported(STATE_OUTSIDE_ATTENTION)
         if not self._agrees(hidden, self.packed, own):
             raise Unsupported("its packed output differs from its own")
         return variants
@@ -178,7 +196,7 @@ def _why_not_packed(check: _Check, own: Tensor, backend: str, longest: int) -> s
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        return f"a packed row makes it raise {type(error).__name__}: {first_line(error)}"
+        return raised_when_packed(error)
     if any(
         backend != "sdpa" and each.sinks is not None or backend == "torch-flash" and each.softcap for each in variants
     ):
@@ -214,5 +232,5 @@ def choose_path(
         if options.layout == "packed":
             raise UserError(f"--layout packed: {name} fails the self-check: {reason}. Use --layout auto.")
         if options.layout == "auto":
-            console.notice(f"{name} falls back to the slower padded path (--layout padded), because {reason}")
+            console.notice(padding_notice(name, reason))
         return replace(path, split_head=own is not None and not any_rank(not check.head_splits(own)))

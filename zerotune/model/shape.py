@@ -55,6 +55,7 @@ def _first(config: Any, *names: str, default: int = 0) -> int:
 
 @dataclass(frozen=True)
 class Shape:
+    class_name: str
     parameters: int
     """Of the model itself, without adapters."""
     trainable: int
@@ -63,6 +64,10 @@ class Shape:
     layer_parameters: int
     """Of the largest layer."""
     largest_parameter: int
+    smallest_matrix: int
+    """In the layers."""
+    trained_tensors: tuple[int, ...]
+    """The size of each tensor that trains, in the model's order."""
     linear_parameters: int
     """In the layers' linear modules: what 4-bit loading quantizes."""
     active_parameters: int
@@ -72,9 +77,12 @@ class Shape:
     key_width: int
     mlp_width: int
     gated: bool
+    chosen_experts: int
+    """For each token; 0 in a dense model."""
     vocabulary: int
     """The width of the output head: 1 for a reward model."""
     tied: bool
+    caps_logits: bool
     window: int | None
     """Where every layer has a sliding window."""
 
@@ -104,6 +112,7 @@ class Shape:
         sizes: dict[str, Any] = {
             "layer_parameters": max((sum(each.numel() for each in layer.parameters()) for layer in layers), default=0),
             "largest_parameter": max(each.numel() for each in model.parameters()),
+            "smallest_matrix": min((each.numel() for _, each in matrices), default=0),
             "linear_parameters": sum(each.numel() for _, each in matrices if each.dim() == 2),
             "active_parameters": unrouted + routed * chosen // max(1, experts),
             "gated": any("gate" in name for name, _ in matrices),
@@ -113,16 +122,20 @@ class Shape:
             add_to_skeleton(model, options)
         elif options.trainable:
             freeze_unmatched(model, options.trainable)
-        trainable = sum(each.numel() for each in model.parameters() if each.requires_grad)
+        trained = tuple(each.numel() for each in model.parameters() if each.requires_grad)
         return cls(
+            class_name=type(model).__name__,
             parameters=parameters,
-            trainable=trainable,
-            adapter=trainable if options.adapted else 0,
+            trainable=sum(trained),
+            adapter=sum(trained) if options.adapted else 0,
+            trained_tensors=trained,
             layers=len(layers),
             hidden=hidden,
             attention_width=heads * head_size,
             key_width=_first(text, "num_key_value_heads", default=heads) * head_size,
             mlp_width=chosen * _first(text, "moe_intermediate_size", default=mlp) if routed else mlp,
+            chosen_experts=chosen if routed else 0,
+            caps_logits=bool(getattr(text, "final_logit_softcapping", None)),
             vocabulary=1 if scalar else _first(text, "vocab_size"),
             window=(_first(text, "sliding_window") or None) if sliding else None,
             **sizes,
@@ -140,8 +153,15 @@ class Shape:
         pairs += sum(
             self._attended(context + len(each.ids)) - self._attended(context) for each in example.continuations
         )
+        return self._flops(example.tokens, example.learned, pairs)
+
+    def flops_per_token(self, length: float, learned_share: float) -> float:
+        """The same for a mean token, in sequences of this length."""
+        return self._flops(1, learned_share, self._attended(round(length)) / round(length))
+
+    def _flops(self, tokens: float, learned: float, pairs: float) -> float:
         # A weight costs 2 forward, 2 for its input's gradient, and 2 more for its own if it trains.
         per_weight = 4.0 if self.adapter else 4 + 2 * self.trainable / self.parameters
-        weights = self.active_parameters * example.tokens + self.hidden * self.vocabulary * example.learned
+        weights = self.active_parameters * tokens + self.hidden * self.vocabulary * learned
         attention = 12 * self.layers * self.attention_width * pairs
-        return per_weight * weights + 6 * self.adapter * example.tokens + attention
+        return per_weight * weights + 6 * self.adapter * tokens + attention

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, field_validator
 
 LOSSES_WITHOUT_REFERENCE = ("simpo", "slic", "orpo")
 LOSSES = ("sigmoid", "ipo", "hinge", "robust", "apo_zero", "apo_down", *LOSSES_WITHOUT_REFERENCE)
@@ -115,14 +115,21 @@ class Speed(_Section):
     micro_batch_tokens: int | None = option(
         None, "Tokens that a rank runs at once; a longer example runs alone. Default: from the device's memory.", ge=1
     )
-    gradient_checkpointing: Literal["all", "none", "auto"] | NonNegativeInt = option(
-        "all", "Layers to recompute in the backward pass: all, none, a number, or auto for as few as fit."
+    gradient_checkpointing: Literal["all", "none", "auto"] | NonNegativeInt | None = option(
+        None,
+        "Layers to recompute in the backward pass: all (or true), none (or false), a number, or auto for the fastest "
+        "that fits. Default: auto on a GPU, all on a CPU.",
     )
     attention: Literal["auto", "flash", "sdpa"] = option("auto", "auto: a flash kernel where one can run, else sdpa.")
     layout: Literal["auto", "packed", "padded"] = option("auto", "auto: packed, if the model passes the self-check.")
     kernels: Literal["auto", "compiled", "off"] = option(
         "auto", "Fuse the norm, rotary and MLP arithmetic with torch.compile. auto: on a GPU."
     )
+
+    @field_validator("gradient_checkpointing", mode="before")
+    @classmethod
+    def _from_true_or_false(cls, value: object) -> object:
+        return {"true": "all", "false": "none"}.get(str(value).lower(), value)
 
 
 class Adapters(_Section):
@@ -186,3 +193,9 @@ class Options(Measuring, Samples, Saving, Adapters, Speed, Optimizer, Objective,
     @property
     def adapted(self) -> bool:
         return self.lora_r > 0 or self.load_lora_from is not None
+
+    @property
+    def checkpointed_layers(self) -> int:
+        """The number of layers with gradient checkpointing, once the plan has resolved the option."""
+        assert isinstance(self.gradient_checkpointing, int)
+        return self.gradient_checkpointing

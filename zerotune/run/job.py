@@ -1,6 +1,5 @@
 """Everything about a run that can be known, and found wrong, before any weight loads."""
 
-import itertools
 from dataclasses import dataclass
 
 import torch
@@ -19,9 +18,10 @@ from zerotune.model import adapters
 from zerotune.model.load import check_positions, load_config
 from zerotune.model.shape import Shape
 from zerotune.options import Settings
-from zerotune.run import memory
-
-_STEPS_TO_SIZE_BY = 2000
+from zerotune.plan.choices import settle
+from zerotune.plan.dry_run import dry_run
+from zerotune.plan.load import Load
+from zerotune.plan.scenario import Scenario
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,13 @@ class Job:
     blueprint: Blueprint
     corpus: Corpus
     schedule: Schedule
-    load: memory.Load
-    device: Device
+    scenario: Scenario
     asked: Settings
     """The settings before the device resolved their "auto" values."""
+
+    @property
+    def device(self) -> Device:
+        return self.scenario.device
 
     @property
     def settings(self) -> Settings:
@@ -44,28 +47,11 @@ class Job:
         pool = self.corpus.pool
         return pool.encoder.template.stop_token if any(piece.counts.chat for piece in pool.pieces) else None
 
-    def footprint(self) -> memory.Footprint:
-        return memory.footprint(self.blueprint.shape, self.settings, self.load, self.device.is_gpu)
 
-    def fits(self, settings: Settings, shape: Shape | None = None) -> bool:
-        """Whether it would, with other settings that have no "auto" left."""
-        return memory.footprint(shape or self.blueprint.shape, settings, self.load, self.device.is_gpu).fits(
-            self.device
-        )
-
-
-def _load(corpus: Corpus, schedule: Schedule) -> memory.Load:
-    lengths, learned = corpus.pool.column("length"), corpus.pool.column("targets")
-    steps = [lengths[step.keys] for step in itertools.islice(schedule.steps(), _STEPS_TO_SIZE_BY)]
-    longest = max(each.max() for each in steps) if len(steps) == schedule.total else lengths[corpus.train].max()
-    return memory.Load(
-        int(longest),
-        frozenset(int(each.sum()) for each in steps),
-        learned[corpus.train].sum() / lengths[corpus.train].sum(),
-    )
-
-
-def prepare(settings: Settings, device: Device) -> Job:
+def prepare(settings: Settings, device: Device, node_size: int) -> Job:
+    """`node_size` is the number of ranks that a node can hold."""
+    if settings.options.precision == "bf16" and device.is_gpu and not device.has_bf16:
+        raise UserError(f"the {device.name} has no bf16. Pass --precision auto, which uses fp16 with loss scaling.")
     options = adapters.unfold(settings.options)
     settings = settings.with_options(
         **{name: value for name, value in options if value != getattr(settings.options, name)}
@@ -77,18 +63,20 @@ def prepare(settings: Settings, device: Device) -> Job:
     configs.check_expert_parallel(asked, config)
     check_positions(config, corpus.longest, str(options.model_name))
     shape, schedule = Shape.of(config, asked.options), Schedule(corpus.train, options)
-    load = _load(corpus, schedule)
-    blueprint = Blueprint(memory.settle(asked, shape, load, device), config, shape, tokenizer, corpus.longest)
-    return Job(blueprint, corpus, schedule, load, device, asked)
+    tried = dry_run(config, asked.options, corpus.longest, measures=device.is_gpu)
+    scenario = settle(Scenario(asked, shape, tried, Load.of(corpus, schedule), device, node_size))
+    blueprint = Blueprint(scenario.settings, config, shape, tokenizer, corpus.longest)
+    return Job(blueprint, corpus, schedule, scenario, asked)
 
 
 def prepare_on_ranks(settings: Settings, ranks: Ranks) -> Job:
     """Also lets DeepSpeed and the optimizer find fault with their settings, while that costs nothing."""
     # Devices may differ in memory, and all ranks must pack a step alike: plan for the smallest.
     device = min(ranks.gather(devices.describe(ranks.device)), key=lambda each: (each.has_bf16, each.memory))
+    node_size = max(ranks.gather(devices.local_ranks()))
     with ranks.together():
-        job = prepare(settings, device)
-        devices.check_precision(job.settings.options.precision, ranks.device)
+        job = prepare(settings, device, node_size)
+        devices.use_precision(job.settings.options.precision, ranks.device)
         configs.check(
             configs.deepspeed_config(job.settings, job.blueprint.shape, device.is_gpu), settings.deepspeed.file
         )

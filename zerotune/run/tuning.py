@@ -15,6 +15,7 @@ from zerotune import console, disk
 from zerotune.checkpoint import folder
 from zerotune.engine.config import deepspeed_config
 from zerotune.options import LOSS_TOLERANCE, deepspeed_json
+from zerotune.plan import memory
 from zerotune.run.job import Job
 
 MARGIN = 1.03
@@ -75,7 +76,7 @@ class Tuner:
         name = self.write(choice, self.home / "planned").with_name("planned_deepspeed.json")
         settings = replace(self.job.settings, deepspeed=deepspeed_json.read(str(name), self.job.settings.ranks))
         settings = settings.with_options(micro_batch_tokens=choice.budget, gradient_checkpointing=choice.recomputed)
-        return self.job.fits(settings)
+        return memory.fits(replace(self.job.scenario, settings=settings))
 
     def _run(self, choice: Choice) -> Trial:
         """In processes of its own, so that running out of memory ends the trial and not the search."""
@@ -130,7 +131,7 @@ class Tuner:
         return trial
 
     def _neighbours(self, best: Choice, axis: str) -> Iterator[Choice]:
-        layers, json, load = self.job.blueprint.shape.layers, self.job.settings.deepspeed, self.job.load
+        layers, json, load = self.job.blueprint.shape.layers, self.job.settings.deepspeed, self.job.scenario.load
         if axis == "recomputed":  # fewer is faster, so only the fewest that fit and a safer count are worth a run
             fewest = next((count for count in range(layers) if self._fits(replace(best, recomputed=count))), layers)
             for count in (fewest, (fewest + layers + 1) // 2, layers):
@@ -138,7 +139,7 @@ class Tuner:
                 if not self.attempt(replace(best, recomputed=count)).problem:
                     return
         elif axis == "budget":  # a budget above a rank's share of the largest step changes nothing
-            share = max(load.longest, math.ceil(max(load.step_tokens) / self.job.settings.ranks))
+            share = max(load.longest, math.ceil(load.step_tokens.max() / self.job.settings.ranks))
             yield from (replace(best, budget=each) for each in (2 * best.budget, 4 * best.budget) if each // 2 < share)
             yield replace(best, budget=max(1, min(best.budget, share) // 2))
         elif axis == "stage" and not json.offloads("param") and not self.job.settings.options.load_in_4bit:
@@ -150,11 +151,7 @@ class Tuner:
         """One axis after another, from the settings that the run would use untuned."""
         options = self.job.settings.options
         best = self.attempt(
-            Choice(
-                int(options.micro_batch_tokens or 0),
-                int(options.gradient_checkpointing),
-                self.job.settings.deepspeed.stage,
-            )
+            Choice(self.job.scenario.budget, options.checkpointed_layers, self.job.settings.deepspeed.stage)
         )
         for axis in ("recomputed", "stage", "budget", "buckets") if not best.problem.startswith("failed") else ():
             for choice in self._neighbours(best.choice, axis):

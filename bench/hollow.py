@@ -1,0 +1,130 @@
+"""Run PyTorch code at any size without computing: large tensors are allocated and counted, but never touched.
+
+Untouched pages take no memory, so one process can hold a rank of a 70B model. Small tensors are computed as usual,
+which lets DeepSpeed and transformers read the values that steer them. What a kernel allocates inside is not seen.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+_LARGE = 1 << 20
+_BLOCK = 512  # The CUDA allocator rounds each tensor up to this.
+
+
+def _is_large(tensor: Tensor) -> bool:
+    return tensor.untyped_storage().nbytes() >= _LARGE
+
+
+def _tensors(*trees: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(trees) if isinstance(leaf, Tensor)]
+
+
+def _like(tensor: Tensor, device: str) -> Tensor:
+    made = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+    return made if _is_large(made) and made.is_floating_point() else made.zero_()  # Any zero is a valid index.
+
+
+def _without_computing(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    originals: dict[int, Tensor] = {}
+
+    def on_meta(tensor: Tensor) -> Tensor:
+        stand_in = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+        originals[id(stand_in)] = tensor
+        return stand_in
+
+    args, kwargs = tree_map_only(Tensor, on_meta, (args, kwargs))
+    if any(argument.name == "device" for argument in operator._schema.arguments):
+        kwargs["device"] = torch.device("meta")
+    results = operator(*args, **kwargs)
+    return tree_map_only(
+        Tensor, lambda made: originals[id(made)] if id(made) in originals else _like(made, "cpu"), results
+    )
+
+
+def _run(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    inputs = _tensors(args, kwargs)
+    is_on_meta = any(tensor.is_meta for tensor in inputs) or kwargs.get("device") == torch.device("meta")
+    if is_on_meta or operator.is_view or torch.Tag.inplace_view in operator.tags or operator.namespace == "profiler":
+        return operator(*args, **kwargs)
+    if operator is torch.ops.aten._unsafe_view.default:
+        return operator(*args, **kwargs)
+    if operator.namespace == "c10d":  # The fake group copies inputs to outputs, so it gets nothing to copy.
+        args = tree_map_only(
+            Tensor, lambda tensor: tensor.new_empty(0) if any(map(_is_large, inputs)) else tensor, args
+        )
+        return operator(*args, **kwargs)
+    if operator is torch.ops.aten._local_scalar_dense.default:
+        return 0 if _is_large(args[0]) else operator(*args)
+    if any(map(_is_large, inputs)) or not inputs or operator.__name__.startswith(("new_", "_flash")):
+        results = _without_computing(operator, args, kwargs)
+        if any(map(_is_large, _tensors(inputs, results))) or operator.__name__.startswith("_flash"):
+            return results
+    return operator(*args, **kwargs)
+
+
+class Hollow(TorchDispatchMode):
+    """Tracks the bytes of all tensors that are alive, and their peak."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.alive = self.peak = 0
+        self.is_counting = self.is_hollow = True
+        self.known: set[int] = set()
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        results = _run(operator, args, kwargs or {}) if self.is_hollow else operator(*args, **kwargs or {})
+        if self.is_counting:
+            self.count(results)
+        return results
+
+    def count(self, results: object) -> None:
+        for storage in (tensor.untyped_storage() for tensor in _tensors(results) if not tensor.is_meta):
+            if id(storage) not in self.known:
+                size = -(-storage.nbytes() // _BLOCK) * _BLOCK
+                self.known.add(id(storage))
+                self.alive += size
+                weakref.finalize(storage, self._freed, id(storage), size)
+        self.peak = max(self.peak, self.alive)
+
+    def _freed(self, key: int, size: int) -> None:
+        self.known.discard(key)
+        self.alive -= size
+
+    def take_peak(self) -> int:
+        """The peak since the last call."""
+        peak, self.peak = self.peak, self.alive
+        return peak
+
+    @contextlib.contextmanager
+    def computing(self) -> Iterator[None]:
+        """For a check that compares values."""
+        self.is_hollow = False
+        try:
+            yield
+        finally:
+            self.is_hollow = True
+
+    def as_one_kernel(self, graph: Callable[..., Any], _: object) -> Callable[..., Any]:
+        """A compiler for AOTAutograd. As in a fused kernel, only the graph's outputs take memory."""
+
+        def kernel(inputs: list[Any]) -> Any:
+            self.is_counting = False
+            results = graph(*inputs)
+            self.is_counting = True
+            self.count(results)
+            inputs.clear()
+            return results
+
+        kernel._boxed_call = True  # type: ignore[attr-defined]
+        return kernel

@@ -1,0 +1,60 @@
+"""The settings that are left to the plan: the token budget and gradient checkpointing, and a batch size to suggest."""
+
+import bisect
+from dataclasses import replace
+
+from zerotune.plan import speed
+from zerotune.plan.memory import fits
+from zerotune.plan.scenario import Scenario
+
+_GPU_BUDGETS = (16384, 12288, 8192, 6144, 4096, 3072, 2048, 1024, 512)
+_CPU_BUDGETS = (2048, 1024, 512)
+_IDLE_BELOW, _BUSY_FROM = 0.5, 0.8
+"""Shares of the throughput that a large batch reaches."""
+_LARGE_SHARE = 4 * _GPU_BUDGETS[0]
+"""Tokens per rank and step, past which a larger batch gains next to nothing."""
+
+
+def _layer_counts(scenario: Scenario) -> range:
+    wanted, layers = scenario.options.gradient_checkpointing, scenario.shape.layers
+    if wanted is None:  # By default, memory is only spent on a model whose activations could be measured.
+        wanted = "auto" if scenario.device.is_gpu and scenario.dry_run.layers else "all"
+    if wanted == "auto":
+        return range(layers + 1)
+    count = min(layers, wanted) if isinstance(wanted, int) else layers if wanted == "all" else 0
+    return range(count, count + 1)
+
+
+def settle(scenario: Scenario) -> Scenario:
+    """Resolve every "auto" that depends on the device, to the fastest settings that fit, or else to the smallest.
+
+    The device's total memory decides, and not its free memory, so that a restart chooses alike.
+    """
+    options, device, counts = scenario.options, scenario.device, _layer_counts(scenario)
+    if options.precision == "auto":
+        scenario = scenario.with_options(precision=device.precision)
+    budgets = _GPU_BUDGETS if device.is_gpu else _CPU_BUDGETS
+    fitting = []
+    for budget in (options.micro_batch_tokens,) if options.micro_batch_tokens else budgets:
+        choices = [scenario.with_options(micro_batch_tokens=budget, gradient_checkpointing=count) for count in counts]
+        fitting += choices[bisect.bisect_left(choices, True, key=fits) :][:1]
+    if not fitting:
+        return choices[-1]
+    return max(fitting, key=speed.tokens_per_second) if device.is_gpu else fitting[0]
+
+
+def busier_batch(asked: Scenario) -> tuple[int, float] | None:
+    """If the batch size leaves the GPUs mostly idle: the smallest that would not, and how many times as fast it is."""
+    sizes = [asked.options.batch_size]
+    while sizes[-1] < asked.data.examples and sizes[-1] * asked.data.mean_length < _LARGE_SHARE * asked.ranks:
+        sizes.append(min(asked.data.examples, 1 << sizes[-1].bit_length()))
+
+    def throughput(size: int) -> float:
+        return speed.tokens_per_second(
+            settle(replace(asked.with_options(batch_size=size), data=asked.data.rebatched(size)))
+        )
+
+    now, most = throughput(sizes[0]), throughput(sizes[-1])
+    if now >= _IDLE_BELOW * most:
+        return None
+    return next((size, rate / now) for size in sizes[1:] if (rate := throughput(size)) >= _BUSY_FROM * most)

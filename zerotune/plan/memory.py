@@ -1,0 +1,129 @@
+"""How much memory a rank needs, by part. `make rehearse` holds this against real steps of large models."""
+
+from dataclasses import dataclass
+
+from zerotune.engine.config import optimizer_groups, pinned_size
+from zerotune.hardware import GIB, HEAP_LIMIT
+from zerotune.model.head import CHUNK_ELEMENTS
+from zerotune.plan.scenario import Scenario
+
+USABLE = 0.9
+"""Of a device's memory. The rest is left to the allocator's fragmentation."""
+_STATE_BYTES = {"adamw": 8.0, "rmsprop": 4.0, "adamw_8bit": 2.03}
+_CUDA_CONTEXT, _NCCL_BUFFERS = 1.0 * GIB, 1.5 * GIB  # These two are allowances.
+_CPU_LIBRARIES, _ADAPTER_LIBRARIES = 0.55 * GIB, 0.08 * GIB
+_OFFLOADED_WITH = {"gradients": "optimizer", "optimizer": "optimizer", "weights": "param"}
+
+
+@dataclass(frozen=True)
+class Footprint:
+    parts: dict[str, int]
+    host: int
+    """Bytes per rank that offloading keeps in host memory."""
+
+    @property
+    def peak(self) -> int:
+        return sum(self.parts.values())
+
+
+def _saved_by_layer(scenario: Scenario, tokens: float) -> list[float]:
+    """What each layer keeps for the backward pass of a micro-batch, if it has no gradient checkpointing."""
+    shape, load, width = scenario.shape, scenario.load, scenario.element_bytes
+    if not scenario.dry_run.layers:
+        # Each norm's input, normalized value and output; query, key, value and attention's output (twice); the MLP's
+        # activation before and after, with a gated one's value and product; and each chosen expert's input and output.
+        attention, mlp = 3 * shape.attention_width + 2 * shape.key_width, (4 if shape.gated else 2) * shape.mlp_width
+        return [tokens * width * ((6 + 2 * shape.chosen_experts) * shape.hidden + attention + mlp)] * shape.layers
+    # Without a flash kernel, SDPA copies the keys and values for each query head, and its outputs are concatenated.
+    has_flash = scenario.device.has_bf16 and width == 2 and scenario.options.attention != "sdpa"
+    copies = 0 if has_flash and not scenario.is_padded else 2 * (3 * shape.attention_width - 2 * shape.key_width)
+    pairs = max(min(tokens, float(load.widths.max())) ** 2, tokens * load.sequence_length)
+    return [
+        (layer.constant + (layer.per_token + copies) * tokens + layer.per_pair * pairs) * width / 2
+        for layer in scenario.dry_run.layers
+    ]
+
+
+def _logits(scenario: Scenario, tokens: float) -> float:
+    """One chunk in fp32, and in half precision the copy that the matmuls write and read."""
+    limit = CHUNK_ELEMENTS["cuda" if scenario.device.is_gpu else "cpu"]
+    elements = min(tokens * scenario.load.learned_share * scenario.shape.vocabulary, limit)
+    return elements * ((4 if scenario.element_bytes == 4 else 6) + 4 * scenario.shape.caps_logits)
+
+
+def _kept(scenario: Scenario, saved: list[float]) -> float:
+    """The activations at the end of the forward pass. A layer with gradient checkpointing keeps only its input."""
+    count = scenario.options.checkpointed_layers
+    return count * scenario.micro_batch * scenario.shape.hidden * scenario.element_bytes + sum(saved[count:])
+
+
+def _cpu_working_memory(scenario: Scenario) -> tuple[float, float]:
+    """Activations and buffers. A CPU's heap gives little back, so their peaks add up, though they do not coincide."""
+    shape, zero, width, tokens = scenario.shape, scenario.zero, scenario.element_bytes, scenario.micro_batch
+    saved = _saved_by_layer(scenario, tokens)
+    activations = _kept(scenario, saved) + 2 * max(saved, default=0) + _logits(scenario, tokens)
+    gathered = 0.0
+    if scenario.gathers:
+        in_use = zero.get("stage3_prefetch_bucket_size", 0) + shape.layer_parameters + shape.largest_parameter
+        gathered = min(scenario.weight_bytes, scenario.kept_gathered + in_use * width)
+    # The backward pass begins with the head's whole gradient beside the gathered weights. It ends with the
+    # embedding's, its copy for reducing and, where they are tied, the head's still.
+    head = 0 if scenario.options.adapted else shape.hidden * shape.vocabulary * width
+    peak = max(gathered + head, head * (shape.tied + min(2, scenario.ranks)))
+    if shape.hidden * shape.mlp_width * width < HEAP_LIMIT:
+        peak += gathered  # Small tensors come from the heap, which does not give back what gathering leaves free.
+    trained = shape.trainable / (shape.parameters + shape.adapter)
+    return activations, peak + (2 * zero["reduce_bucket_size"] + trained * shape.layer_parameters) * width
+
+
+def _gpu_working_memory(scenario: Scenario) -> tuple[float, float]:
+    """Activations, and the buffers that bring them up to the fullest moment of a step."""
+    shape, zero, width, tokens = scenario.shape, scenario.zero, scenario.element_bytes, scenario.micro_batch
+    saved = _saved_by_layer(scenario, tokens)
+    gathered = scenario.gathers * (scenario.kept_gathered + shape.largest_parameter * width)
+    head = 0 if scenario.options.adapted else shape.hidden * shape.vocabulary * width
+    activations = _kept(scenario, saved) + max(_logits(scenario, tokens), 2 * max(saved, default=0))
+    return activations, gathered + head + zero["reduce_bucket_size"] * width
+
+
+def _offloaded(scenario: Scenario, parts: dict[str, float]) -> float:
+    """Bytes per rank in host memory. The fp32 weights and gradients of each optimizer group are pinned."""
+    json, zero = scenario.settings.deepspeed, scenario.zero
+
+    def block(size: float, section: str) -> float:
+        return pinned_size(size) if zero[section].get("pin_memory") else size
+
+    host = block(parts["weights"], "offload_param") if json.offloads("param") else 0.0
+    if json.offloads("optimizer"):
+        groups = optimizer_groups(scenario.shape, scenario.ranks, zero["sub_group_size"])
+        host += sum(2 * block(4 * size, "offload_optimizer") for size in groups) - 4 * sum(groups)
+        host += parts["optimizer"] + block(parts["gradients"], "offload_optimizer")
+    return host
+
+
+def footprint(scenario: Scenario) -> Footprint:
+    """For a scenario whose settings have no "auto" left."""
+    options, shape, ranks, stage = scenario.options, scenario.shape, scenario.ranks, scenario.zero["stage"]
+    on_gpu, trained = scenario.device.is_gpu, shape.trainable / ranks
+    parts = {
+        "weights": scenario.weight_bytes / (ranks if stage == 3 else 1) + scenario.scale_bytes,
+        "gradients": 4 * trained * (ranks if stage == 1 else 1),
+        "optimizer": (4 + _STATE_BYTES[options.optimizer]) * trained,
+    }
+    host = _offloaded(scenario, parts)
+    if on_gpu:
+        parts |= {name: 0.0 for name, what in _OFFLOADED_WITH.items() if scenario.settings.deepspeed.offloads(what)}
+    parts["activations"], parts["buffers"] = (_gpu_working_memory if on_gpu else _cpu_working_memory)(scenario)
+    if options.load_in_4bit:  # What is not quantized is whole until the engine starts, and on a CPU so is the file.
+        loading = parts["weights"] + (shape.parameters - scenario.quantized) * scenario.element_bytes
+        loading += 0 if on_gpu else 2 * shape.parameters
+        parts["buffers"] += max(0.0, loading - sum(parts.values()))
+    if on_gpu:
+        parts["runtime"] = _CUDA_CONTEXT + _NCCL_BUFFERS * (ranks > 1)
+    else:
+        parts["runtime"] = _CPU_LIBRARIES + _ADAPTER_LIBRARIES * options.adapted
+    return Footprint({name: int(value) for name, value in parts.items()}, int(host))
+
+
+def fits(scenario: Scenario) -> bool:
+    return footprint(scenario).peak <= USABLE * scenario.device.memory
