@@ -2,13 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint format options gpu-check
+.PHONY: demo test test-floors rehearse lint format options gpu-check
 
 demo: .venv/.runtime
 	$(BIN)/python finetune.py
 
 test: lint
 	$(BIN)/python -m pytest
+
+# The tests on the lowest version that setup.cfg allows of each package, in an environment of their own.
+test-floors: .venv-floors/.dev
+	.venv-floors/bin/python -m pytest
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -18,6 +22,10 @@ lint: .venv/.dev
 format: .venv/.dev
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
+
+# Large runs as one rank of a fake process group, held against the memory plan. CASES picks some.
+rehearse: .venv/.dev
+	$(BIN)/python -m bench.rehearse $(CASES)
 
 options: .venv/.runtime
 	$(BIN)/python -m zerotune.options.reference > docs/options.md
@@ -36,3 +44,9 @@ $(BIN)/python:
 .venv/.dev: setup.cfg constraints.txt | $(BIN)/python
 	$(INSTALL) '.[dev,bench,quant]'
 	touch $@ .venv/.runtime
+
+.venv-floors/.dev: setup.cfg
+	$(PYTHON) -m venv .venv-floors
+	grep -oE '[a-z]+>=[0-9.]+' setup.cfg | sed 's/>=/==/' > .venv-floors/floors.txt
+	.venv-floors/bin/python -m pip install --quiet --constraint .venv-floors/floors.txt --editable '.[dev,bench,quant]'
+	touch $@
