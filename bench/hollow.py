@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 _LARGE = 1 << 20
 _BLOCK = 512  # The CUDA allocator rounds each tensor up to this.
+_MAY_OUTGROW_INPUTS = ("new_", "mm", "addmm", "bmm", "_flash")
 
 
 def _is_large(tensor: Tensor) -> bool:
@@ -28,7 +29,9 @@ def _tensors(*trees: object) -> list[Tensor]:
 
 def _like(tensor: Tensor, device: str) -> Tensor:
     made = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
-    return made if _is_large(made) and made.is_floating_point() else made.zero_()  # Any zero is a valid index.
+    if made.dtype in (torch.int32, torch.int64):
+        return made.zero_()  # Zero is a valid index.
+    return made if _is_large(made) else made.fill_(made.is_floating_point())  # One can be divided by.
 
 
 def _without_computing(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -62,7 +65,7 @@ def _run(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return operator(*args, **kwargs)
     if operator is torch.ops.aten._local_scalar_dense.default:
         return 0 if _is_large(args[0]) else operator(*args)
-    if any(map(_is_large, inputs)) or not inputs or operator.__name__.startswith(("new_", "_flash")):
+    if any(map(_is_large, inputs)) or not inputs or operator.__name__.startswith(_MAY_OUTGROW_INPUTS):
         results = _without_computing(operator, args, kwargs)
         if any(map(_is_large, _tensors(inputs, results))) or operator.__name__.startswith("_flash"):
             return results

@@ -69,6 +69,10 @@ CASES = {
     "8b-lora-one-gpu": Case("8b", {"batch_size": 32, "lora_r": 16}, ranks=1),
     "70b-qlora-24gb": Case("70b", {"batch_size": 32, **_QLORA}, gpu="4090"),
     "30b-moe-16-ranks": Case("qwen3-30b-a3b", {"batch_size": 256}, ranks=16),
+    "8b-qlora-24gb": Case("8b", {"batch_size": 16, **_QLORA}, ranks=1, gpu="4090"),
+    "1b-dpo": Case("1b", {"batch_size": 64}, pairs=True),
+    "1.5b-zero2": Case("qwen2.5-1.5b", {"batch_size": 128, "deepspeed_config": "zero2"}),
+    "gemma3-4b": Case("gemma3-4b", {"batch_size": 64}, gpu="l40s"),
 }
 
 
@@ -145,7 +149,6 @@ def _as_on_a_gpu(memory: Hollow) -> Iterator[None]:
 
 
 def _rehearse(case: Case, folder: Path) -> Result:
-    console.quiet_libraries()
     os.environ |= {"DS_ACCELERATOR": "cpu", "RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(case.ranks)}
     os.environ |= {"LOCAL_SIZE": "1", "ZEROTUNE_CACHE": str(folder / "cache")}
     torch.distributed.init_process_group("fake", rank=0, world_size=case.ranks, store=FakeStore())
@@ -171,7 +174,7 @@ def rehearse(case: Case) -> Result:
     """In a process of its own, since a process has one process group."""
     with (
         tempfile.TemporaryDirectory() as folder,
-        ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool,
+        ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn"), initializer=console.quiet_libraries) as pool,
     ):
         return pool.submit(_rehearse, case, Path(folder)).result()
 
@@ -182,6 +185,7 @@ def main() -> None:
     names = parser.parse_args().cases or list(CASES)
     if unknown := set(names) - set(CASES):
         parser.error(f"no such case: {', '.join(unknown)}")
+    console.quiet_libraries()  # Each case's process inherits the variables that this sets.
     print("| Case | GPUs | Token budget | Checkpointed layers | Loading GiB | Training GiB | Planned GiB | Error |")
     print("| --- " * 8 + "|")
     missed = []

@@ -213,7 +213,7 @@ def out_of_memory(flags):
         def before_step(self, step):
             torch.empty(1 << 50)
 
-    with pytest.raises(zerotune.ZerotuneError, match="out of memory.*Try --micro_batch_tokens 1024; or"):
+    with pytest.raises(zerotune.ZerotuneError, match=r"out of memory.*Try --micro_batch_tokens \d\d\. "):
         zerotune.train(**flags, hooks=[Greedy()])
 
 

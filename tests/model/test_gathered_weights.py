@@ -23,7 +23,7 @@ def train_and_count_live_layers(line):
         counts.append(sum(size for storage, size in seen.items() if not storage.expired()) / layer_bytes[0])
 
     def after_forward(module, _, output):
-        if type(module).__name__.endswith("DecoderLayer") and torch.is_grad_enabled():
+        if type(module).__name__.endswith("DecoderLayer") and torch.is_grad_enabled() and not output.is_meta:
             matrices = [each for name, each in module.named_parameters() if each.dim() > 1 and "lora_" not in name]
             layer_bytes.append(sum(each.nbytes for each in matrices))
             seen.update({StorageWeakRef(each.untyped_storage()): each.nbytes for each in matrices})

@@ -14,13 +14,22 @@ def counting_graphs(line):
     from torch._dynamo.utils import counters
 
     from zerotune.hooks.base import Hooks
+    from zerotune.model import kernels
 
-    Hooks.before_step = lambda _, step: print("graphs before step", step, counters["stats"]["unique_graphs"])
+    def counted_norm(*args, fused=kernels.rms_norm):
+        counters["norm"]["calls"] += 1
+        return fused(*args)
+
+    def before_step(_, step):
+        print("graphs before step", step, counters["stats"]["unique_graphs"])
+        print("norms before step", step, counters["norm"]["calls"])
+
+    Hooks.before_step, kernels.rms_norm = before_step, counted_norm
     command(line)
 
 
-def graphs(output):
-    return [int(line.split()[-1]) for line in output.splitlines() if line.startswith("graphs before")]
+def counts(output, what):
+    return [int(line.split()[-1]) for line in output.splitlines() if line.startswith(f"{what} before")]
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler on a CPU")
@@ -29,8 +38,10 @@ def test_compiled_kernels_change_nothing_and_new_lengths_compile_nothing(flags):
     assert result.statuses == [0], result.output
     assert "Fused kernels: LlamaMLP, LlamaRMSNorm, apply_rotary_pos_emb" in result.output
     plain.assert_follows_sft(flags)
-    _, after_first, *later = graphs(result.output)
+    _, after_first, *later = counts(result.output, "graphs")
     assert set(later) == {after_first}
+    norms = counts(result.output, "norms")
+    assert norms == sorted(set(norms)), "the fused norm must run in every step"
 
 
 def test_a_module_that_only_looks_alike_is_left_alone():

@@ -16,7 +16,7 @@ from zerotune.errors import UserError, first_line
 from zerotune.model import quantized
 from zerotune.model.adapters import add_adapter
 from zerotune.model.layers import gathered
-from zerotune.model.shape import freeze_unmatched, model_class, shape_of
+from zerotune.model.shape import freeze_unmatched, has_recurrent_state, model_class, shape_of, skeleton
 from zerotune.options import Options
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -82,7 +82,13 @@ def _draw_scalar_head(weight: torch.Tensor, seed: int) -> None:
         weight.copy_(torch.randn(weight.shape, generator=torch.Generator().manual_seed(seed)) / weight.shape[1])
 
 
-def _from_pretrained(config: Any, options: Options, dtype: torch.dtype, device: torch.device) -> Any:
+def _needs_hub_kernels(config: Any, options: Options) -> bool:
+    """By default transformers fetches kernels from the hub, and at each change between training and evaluation puts
+    them in place of zerotune's. Only recurrent layers need them, since their PyTorch code is many times slower."""
+    return has_recurrent_state(skeleton(config, options.objective == "reward", options.trust_remote_code))
+
+
+def _from_pretrained(config: Any, options: Options, dtype: torch.dtype, device: torch.device, use_kernels: bool) -> Any:
     extras: dict[str, Any] = {}
     if options.load_in_4bit:
         extras = {"device_map": {"": device}, "quantization_config": quantized.nf4_config(dtype)}
@@ -95,6 +101,7 @@ def _from_pretrained(config: Any, options: Options, dtype: torch.dtype, device: 
             revision=options.model_revision,
             trust_remote_code=options.trust_remote_code,
             output_loading_info=True,
+            use_kernels=use_kernels,
             **extras,
         )
     except torch.OutOfMemoryError:
@@ -131,7 +138,7 @@ def load_model(
     config: Any, options: Options, tokenizer: Any, device: torch.device, deepspeed_config: dict[str, Any]
 ) -> tuple[Any, Any]:
     """The model, ready but for its engine, and its adapter's config if it has one."""
-    dtype = DTYPES[options.precision]
+    dtype, use_kernels = DTYPES[options.precision], _needs_hub_kernels(config, options)
     torch.manual_seed(options.seed)
     with _sharding(deepspeed_config, options):
         if options.random_init:
@@ -139,7 +146,7 @@ def load_model(
                 config, dtype=dtype, trust_remote_code=options.trust_remote_code
             )
         else:
-            model = _from_pretrained(config, options, dtype, device)
+            model = _from_pretrained(config, options, dtype, device, use_kernels)
         new_tokens = grow_vocabulary(model, len(tokenizer))
     if options.objective == "reward":
         text = model.config.get_text_config()

@@ -31,6 +31,12 @@ def decoder_layers(model: nn.Module) -> list[nn.Module]:
     return list(max(stacks, key=lambda stack: sum(map(size_of, stack.parameters())), default=[]))
 
 
+def has_recurrent_state(model: nn.Module) -> bool:
+    """A judgement from the modules alone, for when there are no weights. The layers known to have state convolve."""
+    convolves = any(isinstance(module, nn.Conv1d) for layer in decoder_layers(model) for module in layer.modules())
+    return convolves or getattr(model, "_is_stateful", False)
+
+
 def shape_of(parameter: torch.Tensor) -> torch.Size:
     return getattr(parameter, "ds_shape", parameter.shape)  # under ZeRO-3 the tensor itself is empty
 
@@ -82,6 +88,8 @@ class Shape:
     vocabulary: int
     """The width of the output head: 1 for a reward model."""
     tied: bool
+    head_trains: bool
+    """Whether the LM head's own weight does, and so presumably the embedding's."""
     caps_logits: bool
     window: int | None
     """Where every layer has a sliding window."""
@@ -129,6 +137,7 @@ class Shape:
             trainable=sum(trained),
             adapter=sum(trained) if options.adapted else 0,
             trained_tensors=trained,
+            head_trains=head is not None and head.weight.requires_grad,
             layers=len(layers),
             hidden=hidden,
             attention_width=heads * head_size,

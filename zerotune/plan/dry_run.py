@@ -18,7 +18,7 @@ from zerotune.data.example import Continuation, Example
 from zerotune.model import attention, kernels, selfcheck
 from zerotune.model.adapters import add_to_skeleton
 from zerotune.model.batch import Batch, collate
-from zerotune.model.shape import decoder_layers, freeze_unmatched, skeleton
+from zerotune.model.shape import decoder_layers, freeze_unmatched, has_recurrent_state, skeleton
 from zerotune.options import Options
 
 _LENGTHS = (256, 512, 768)  # Recurrent layers work in chunks of up to 256 tokens.
@@ -111,17 +111,11 @@ def _trainable_skeleton(config: Any, options: Options) -> Iterator[Any]:
         yield model.to(torch.bfloat16).train()
 
 
-def _has_state(model: Any) -> bool:
-    """The self-check sees state by following a NaN, which needs values. The layers known to have it all convolve."""
-    convolves = any(isinstance(module, nn.Conv1d) for layer in decoder_layers(model) for module in layer.modules())
-    return convolves or getattr(model, "_is_stateful", False)
-
-
 def dry_run(config: Any, options: Options, longest: int, measures: bool) -> DryRun:
     """With `measures`, this also counts what each layer saves on a GPU. A model that raises is left unknown."""
     why_padded = None
     with contextlib.suppress(Exception), _trainable_skeleton(config, options) as model:
-        why_padded = selfcheck.STATE_OUTSIDE_ATTENTION if _has_state(model) else None
+        why_padded = selfcheck.STATE_OUTSIDE_ATTENTION if has_recurrent_state(model) else None
         if why_padded and not measures:
             return DryRun(why_padded)
         tally, own_attention = _Tally(model, options), model.config._attn_implementation

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
+from zerotune.data.tokenizer import added_tokens
 from zerotune.engine.config import optimizer_groups, pinned_size
+from zerotune.engine.runner import BLOCK_PER_RANK, NO_GRADIENT_BUDGET
 from zerotune.hardware import GIB, HEAP_LIMIT
 from zerotune.model.head import CHUNK_ELEMENTS
 from zerotune.plan.scenario import Scenario
@@ -76,14 +78,56 @@ def _cpu_working_memory(scenario: Scenario) -> tuple[float, float]:
     return activations, peak + (2 * zero["reduce_bucket_size"] + trained * shape.layer_parameters) * width
 
 
+def _gathered_on_gpu(scenario: Scenario) -> float:
+    """ZeRO-3 prefetches until its limit of live parameters is passed. A prefetch is gathered into one flat buffer,
+    which lasts until the last of its weights has been copied out and used."""
+    if not scenario.gathers:
+        return 0.0
+    zero, width = scenario.zero, scenario.element_bytes
+    last_fetch = max(zero.get("stage3_prefetch_bucket_size", 0), scenario.shape.largest_parameter)
+    return min(1.5 * scenario.weight_bytes, (zero.get("stage3_max_live_parameters", 10**9) + last_fetch) * width)
+
+
+def _head_buffers(scenario: Scenario) -> float:
+    """The head's gradient, if it trains. With an adapter on it, the head is also copied, with the adapter beside it."""
+    shape, options = scenario.shape, scenario.options
+    copies = 2 * ("lm_head" in options.lora_targets) if options.adapted else shape.head_trains
+    return copies * shape.hidden * shape.vocabulary * scenario.element_bytes
+
+
+def _optimizer_buffers(scenario: Scenario) -> float:
+    """The flat fp32 gradient of what is being stepped: one group under ZeRO-3, and otherwise the rank's whole shard."""
+    if scenario.settings.deepspeed.offloads("optimizer"):
+        return 0.0
+    if scenario.zero["stage"] < 3:
+        return 4 * scenario.shape.trainable / scenario.ranks
+    return 4 * max(optimizer_groups(scenario.shape, scenario.ranks, scenario.zero["sub_group_size"]))
+
+
 def _gpu_working_memory(scenario: Scenario) -> tuple[float, float]:
-    """Activations, and the buffers that bring them up to the fullest moment of a step."""
-    shape, zero, width, tokens = scenario.shape, scenario.zero, scenario.element_bytes, scenario.micro_batch
-    saved = _saved_by_layer(scenario, tokens)
-    gathered = scenario.gathers * (scenario.kept_gathered + shape.largest_parameter * width)
-    head = 0 if scenario.options.adapted else shape.hidden * shape.vocabulary * width
-    activations = _kept(scenario, saved) + max(_logits(scenario, tokens), 2 * max(saved, default=0))
-    return activations, gathered + head + zero["reduce_bucket_size"] * width
+    """Activations and buffers at the fullest of a step's moments."""
+    shape, options, width, tokens = scenario.shape, scenario.options, scenario.element_bytes, scenario.micro_batch
+    saved, gathered, head = _saved_by_layer(scenario, tokens), _gathered_on_gpu(scenario), _head_buffers(scenario)
+    kept, bucket = _kept(scenario, saved), scenario.zero["reduce_bucket_size"] * width
+    hidden, mlp = shape.hidden * width, (shape.mlp_width + shape.chosen_experts * shape.hidden) * width  # Per token.
+
+    # A layer with gradient checkpointing is recomputed after the layers without it have freed their activations.
+    inputs = options.checkpointed_layers * tokens * hidden
+    in_layer = max(kept, inputs + max(saved, default=0)) + tokens * (2 * hidden + 2 * mlp)
+    layer_gradients = shape.layer_parameters * width * shape.trainable / (shape.parameters + shape.adapter)
+    dequantized = options.load_in_4bit * shape.hidden * shape.mlp_width * width
+    embedding = shape.largest_parameter * width * (shape.head_trains or bool(added_tokens(options)))
+    unsaved = min(NO_GRADIENT_BUDGET * scenario.budget, BLOCK_PER_RANK * scenario.load.mean_length)
+
+    moments = {
+        "head": (kept + 5 * tokens * hidden + _logits(scenario, tokens), gathered + head),
+        "layer's backward pass": (in_layer, gathered + head * shape.tied + layer_gradients + dequantized),
+        "embedding's backward pass": (tokens * hidden, gathered / 2 + embedding * (2 + shape.tied)),
+        "optimizer step": (0.0, _optimizer_buffers(scenario)),
+        "evaluation": (unsaved * 3 * hidden + max(unsaved * 3 * mlp, _logits(scenario, unsaved)), gathered + dequantized),
+    }
+    activations, buffers = max(moments.values(), key=sum)
+    return activations, buffers + bucket
 
 
 def _offloaded(scenario: Scenario, parts: dict[str, float]) -> float:
