@@ -20,8 +20,8 @@ lint: .venv/.dev
 	$(BIN)/mypy --package zerotune --package bench
 
 format: .venv/.dev
-	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
 
 # Large runs as one rank of a fake process group, held against the memory plan. CASES picks some.
 rehearse: .venv/.dev

@@ -1,67 +1,214 @@
-"""For a GPU host with no network: the `gpu` tests, then the comparison on random models of real shapes.
+"""Check a GPU host that has no network: first every CUDA path once, then speed and memory at real model shapes.
 
-It makes its own configs, tokenizer and data. `--tiny` rehearses every step on a CPU.
+It makes its own configs, tokenizer and data. Every part runs even if another fails, and each adds its results to one
+JSON file. `--tiny` rehearses all of it on a CPU.
 """
 
 import argparse
+import contextlib
+import importlib.metadata
+import json
+import os
+import signal
 import subprocess
 import sys
+import time
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
+from xml.etree import ElementTree
+
+import torch
 
 from bench.synthetic import write_data, write_model
+from zerotune import disk
 
-PARTS = {  # shape, data, LoRA's rank, batch a rank
-    "sft-1b": ("1b", "answers", 0, 32),
-    "dpo-1b": ("1b", "pairs", 0, 16),
-    "sft-8b": ("8b", "answers", 16, 16),
-    "dpo-8b": ("8b", "pairs", 16, 8),
+Results = dict[str, Any]
+_PACKAGES = ("torch", "deepspeed", "transformers", "peft", "bitsandbytes", "trl", "liger_kernel", "flash_attn")
+_TEST_SECONDS, _PART_SECONDS, _SECONDS_TO_STOP = 280, 460, 10
+_PLAN_TOLERANCE = 0.1
+
+
+class Workload(NamedTuple):
+    shape: str
+    pairs: bool
+    lora_r: int
+    examples_per_rank: int
+
+
+COMPARISONS = {
+    "sft-1b": Workload("1b", False, 0, 32),
+    "dpo-1b": Workload("1b", True, 0, 16),
+    "sft-8b": Workload("8b", False, 16, 16),
+    "dpo-8b": Workload("8b", True, 16, 8),
 }
+PARTS = ("tests", "defaults-8b", *COMPARISONS)
 
 
-def run_part(part: str, parsed: argparse.Namespace) -> int:
-    if part == "tests":
-        return subprocess.run([sys.executable, "-m", "pytest", "-q", "-m", "gpu"]).returncode
-    shape, data, lora_r, batch = PARTS[part]
-    folder, batch = parsed.output_dir / part, 2 if parsed.tiny else batch
-    write_model(folder / "model", "tiny" if parsed.tiny else shape)
-    write_data(folder / "data.jsonl", data == "pairs", 8 if parsed.tiny else 200)
+def run_until(deadline: float, commands: dict[Path, Sequence[object]]) -> list[bool]:
+    """Run Python commands side by side, each into its log. At the deadline they are interrupted, then killed."""
+    processes = []
+    for log, words in commands.items():
+        with log.open("w") as file:
+            line = [sys.executable, *map(str, words)]
+            processes.append(subprocess.Popen(line, stdout=file, stderr=file, start_new_session=True))
+    try:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            for process in processes:
+                process.wait(max(0, deadline - time.monotonic()))
+        return [process.poll() == 0 for process in processes]
+    finally:
+        for process in processes:
+            process.send_signal(signal.SIGINT)
+        deadline = time.monotonic() + _SECONDS_TO_STOP
+        for process in processes:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(max(0, deadline - time.monotonic()))
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def _failure(log: Path, deadline: float) -> str:
+    cause = "ran out of time" if time.monotonic() > deadline else "failed"
+    return f"{log.stem} {cause}. The end of {log}:\n{log.read_text(errors='replace')[-1500:]}"
+
+
+def run_tests(folder: Path, parsed: argparse.Namespace, deadline: float) -> Results:
+    """The tests' models are tiny, so several processes share the GPU."""
+    pytest = ["-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprovider", *["--gpu-tests-on-cpu"] * parsed.tiny]
+    if not run_until(deadline, {(listing := folder / "collecting.log"): [*pytest, "--collect-only"]})[0]:
+        return {"failures": [_failure(listing, deadline)]}
+    names = [line for line in listing.read_text().splitlines() if line.startswith("tests/") and "::" in line]
+    count = max(1, min(8, len(os.sched_getaffinity(0)) // 2))
+    reports = [folder / f"group_{index}.xml" for index in range(count)]
+    for report in reports:
+        report.unlink(missing_ok=True)
+    commands: dict[Path, Sequence[object]] = {
+        report.with_suffix(".log"): [*pytest, "--tb=short", f"--junitxml={report}", *names[index::count]]
+        for index, report in enumerate(reports)
+    }
+    run_until(deadline, commands)
+
+    outcomes = dict.fromkeys((name.partition("::")[2] for name in names), "did not finish")
+    details = {}
+    for case in (case for report in reports if report.exists() for case in ElementTree.parse(report).iter("testcase")):
+        if (name := case.get("name", "")) in outcomes:
+            problem = next((child for child in case if child.tag in ("failure", "error", "skipped")), None)
+            outcomes[name] = "passed" if problem is None else problem.tag
+            details[name] = "" if problem is None else (problem.text or "")[-1500:]
+    failures = [
+        f"{name}: {outcome}\n{details.get(name, '')}"
+        for name, outcome in outcomes.items()
+        if outcome not in ("passed", "skipped")
+    ]
+    return {"tests": outcomes, "failures": failures}
+
+
+def _write_workload(work: Workload, folder: Path, parsed: argparse.Namespace) -> list[str]:
+    """Returns the flags that name it."""
+    write_model(folder / "model", "tiny" if parsed.tiny else work.shape)
+    write_data(folder / "data.jsonl", work.pairs, 8 if parsed.tiny else 200)
     flags = {
         "model_name": folder / "model",
         "dataset_name": folder / "data.jsonl",
         "output_dir": folder,
-        "lora_r": lora_r,
+        "lora_r": work.lora_r,
+        "batch_size": parsed.ranks * (2 if parsed.tiny else work.examples_per_rank),
     }
-    flags |= {
+    return ["--random_init", *(f"--{name}={value}" for name, value in flags.items())]
+
+
+def run_defaults(folder: Path, parsed: argparse.Namespace, deadline: float) -> Results:
+    """Llama-8B LoRA as a user would start it: its speed, its memory against the plan, and a profile."""
+    flags = _write_workload(Workload("8b", False, 16, 64), folder, parsed)
+    train = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={parsed.ranks}", "-m", "zerotune"]
+    commands = {
+        "plan": ["-m", "zerotune", "plan", "--json", f"--ranks={parsed.ranks}", "--max_steps=12"],
+        "benchmark": [*train, "--bench_start=2", "--bench_steps=10"],
+        "profile": [*train, "--profile_start=2", "--profile_steps=1"],
+    }
+    for name, words in commands.items():
+        if not run_until(deadline, {(log := folder / f"{name}.log"): [*words, *flags]})[0]:
+            return {"failures": [_failure(log, deadline)]}
+    plan = json.loads(next(line for line in (folder / "plan.log").read_text().splitlines() if line.startswith("{")))
+    bench = json.loads((folder / "bench.json").read_bytes())
+    # A GPU's measured peak counts tensors alone.
+    planned = plan["peak_memory_bytes"] - plan["memory_bytes"]["runtime"] * torch.cuda.is_available()
+    error = planned / bench["peak_memory_bytes"] - 1
+    is_off = abs(error) > _PLAN_TOLERANCE and not parsed.tiny
+    return {
+        "plan": plan,
+        "benchmark": bench,
+        "memory_plan_error": error,
+        "profile": (folder / "profile.log").read_text().partition("The ten costliest")[2].splitlines()[1:],
+        "failures": [f"the memory plan is {error:+.0%} off the measured peak"] * is_off,
+    }
+
+
+def run_comparison(work: Workload, folder: Path, parsed: argparse.Namespace, deadline: float) -> Results:
+    sizes = [2] if parsed.tiny else [work.examples_per_rank, work.examples_per_rank // 4]
+    words = ["-m", "bench.compare", *_write_workload(work, folder, parsed), "--micro_batches", *sizes]
+    words += ["--ranks", parsed.ranks, "--repeats", parsed.repeats, "--warmup_steps=2", "--steps=6"]
+    words += ["--no_baseline"] * (work.shape == "8b")
+    (file := folder / "results.json").unlink(missing_ok=True)
+    has_passed = run_until(deadline, {(log := folder / "comparison.log"): words})[0]
+    results: Results = {"failures": [] if has_passed else [_failure(log, deadline)]}
+    if file.exists():
+        results |= json.loads(file.read_bytes()) | {"table": (folder / "results.md").read_text().splitlines()}
+    return results
+
+
+def run_part(part: str, parsed: argparse.Namespace) -> Results:
+    (folder := parsed.output_dir / part).mkdir(parents=True, exist_ok=True)
+    start, patience = time.monotonic(), 10 if parsed.tiny else 1
+    if part == "tests":
+        results = run_tests(folder, parsed, start + _TEST_SECONDS * patience)
+    elif part in COMPARISONS:
+        results = run_comparison(COMPARISONS[part], folder, parsed, start + _PART_SECONDS * parsed.repeats * patience)
+    else:
+        results = run_defaults(folder, parsed, start + _PART_SECONDS * patience)
+    return {
+        "passed": not results["failures"],
+        "seconds": round(time.monotonic() - start),
         "ranks": parsed.ranks,
-        "batch_size": batch * parsed.ranks,
-        "repeats": parsed.repeats,
-        "warmup_steps": 2,
-        "steps": 2 if parsed.tiny else 6,
+        **results,
     }
-    line = [
-        sys.executable,
-        "-m",
-        "bench.compare",
-        "--random_init",
-        *(f"--{name}={value}" for name, value in flags.items()),
-    ]
-    sizes = [batch] if parsed.tiny else [batch, batch // 4]
-    baseline = ["--no_baseline"] if shape == "8b" else []
-    return subprocess.run([*line, *baseline, "--micro_batches", *map(str, sizes)]).returncode
+
+
+def _host() -> Results:
+    installed = {each.name.lower().replace("-", "_"): each.version for each in importlib.metadata.distributions()}
+    return {
+        "gpus": [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())],
+        "cuda": torch.version.cuda,
+        "packages": {name: installed.get(name) for name in _PACKAGES},
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"any of tests, {', '.join(PARTS)}; all by default")
-    parser.add_argument("--ranks", type=int, default=1)
-    parser.add_argument("--repeats", type=int, default=1)
-    parser.add_argument("--tiny", action="store_true")
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; all by default")
+    parser.add_argument("--ranks", type=int, default=1, help="for the parts after the tests")
+    parser.add_argument("--repeats", type=int, default=1, help="rounds of each comparison")
+    parser.add_argument("--tiny", action="store_true", help="rehearse on a CPU, with tiny models")
     parser.add_argument("--output_dir", type=Path, default=Path("runs/gpu-check"))
     parsed = parser.parse_args()
-    if unknown := set(parsed.parts) - {"tests", *PARTS}:
+    if unknown := set(parsed.parts) - set(PARTS):
         parser.error(f"no such part: {', '.join(unknown)}")
-    if failed := [part for part in parsed.parts or ["tests", *PARTS] if run_part(part, parsed)]:
-        raise SystemExit(f"Failed: {', '.join(failed)}")
+    if not (parsed.tiny or torch.cuda.is_available()):
+        parser.error("PyTorch finds no GPU here. `python -m bench.gpu_check --tiny` rehearses the check on a CPU")
+
+    file, host, failures = parsed.output_dir / "results.json", _host(), []
+    earlier = json.loads(file.read_bytes()) if file.exists() else {}
+    parts = earlier["parts"] if earlier.get("host") == host else {}
+    for part in parsed.parts or PARTS:
+        parts[part] = results = run_part(part, parsed)
+        disk.write_json(file, {"format_version": 1, "host": host, "parts": parts})
+        print(f"{part}: {'passed' if results['passed'] else 'FAILED'} in {results['seconds']} s", flush=True)
+        print(*results.get("table", []), *results.get("profile", []), sep="\n", flush=True)
+        failures += [f"{part}: {failure}" for failure in results["failures"]]
+    print(f"Wrote {file}")
+    if failures:
+        raise SystemExit("\n\n".join([*failures, f"{len(failures)} failed."]))
 
 
 if __name__ == "__main__":

@@ -174,7 +174,9 @@ def rehearse(case: Case) -> Result:
     """In a process of its own, since a process has one process group."""
     with (
         tempfile.TemporaryDirectory() as folder,
-        ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn"), initializer=console.quiet_libraries) as pool,
+        ProcessPoolExecutor(
+            1, mp_context=multiprocessing.get_context("spawn"), initializer=console.quiet_libraries
+        ) as pool,
     ):
         return pool.submit(_rehearse, case, Path(folder)).result()
 

@@ -11,9 +11,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--gpu-tests-on-cpu", action="store_true", help="run the GPU tests' own logic without a GPU")
+
+
+def pytest_collection_modifyitems(config, items):
     for item in items:
-        if "gpu" in item.keywords and not torch.cuda.is_available():
+        if "gpu" in item.keywords and not (torch.cuda.is_available() or config.getoption("--gpu-tests-on-cpu")):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 

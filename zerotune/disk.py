@@ -20,6 +20,11 @@ from zerotune.errors import ZerotuneError, first_line
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "zerotune"
+    return Path(os.environ.get("ZEROTUNE_CACHE") or default).expanduser()
+
+
 @contextlib.contextmanager
 def writing(what: Path) -> Iterator[None]:
     """Turn a failed write into a message."""

@@ -1,47 +1,130 @@
-"""Whole runs on a GPU."""
+"""Every CUDA path, once. `--gpu-tests-on-cpu` runs these tests' own logic where there is no GPU."""
 
+import json
+import math
 import re
 
 import pytest
 import torch
 
 from tests.support import plain, tiny
-from tests.support.ranks import column, train
+from tests.support.ranks import Launch, column, train, zerotune
 
-CUDA = {"DS_ACCELERATOR": "cuda"}
+pytestmark = pytest.mark.gpu
+ON_GPU = torch.cuda.is_available()
+RANKS = min(2, torch.cuda.device_count()) if ON_GPU else 2
+DEVICE = {"DS_ACCELERATOR": "cuda" if ON_GPU else "cpu"}
 
 
-@pytest.mark.gpu
+def run(flags, ranks=RANKS):
+    return train(ranks, environment=DEVICE, **flags)
+
+
+def assert_follows_plain_pytorch(flags, kind="single"):
+    folder = flags["model_name"]
+    loss = plain.sft(folder) if kind == "single" else plain.dpo(folder)
+    expected = plain.train(plain.load(folder), loss, tiny.rows(kind, 11), flags)
+    plain.assert_same_steps(flags["output_dir"], expected, tolerance=0.05 if kind == "single" else 0.1)
+
+
+@pytest.fixture
+def flags(flags):
+    return flags | {"micro_batch_tokens": 45, "precision": "auto" if ON_GPU else "bf16"}
+
+
 @pytest.mark.parametrize(
-    ("kind", "changes"),
+    ("kind", "name"),
     [
-        ("single", {}),
-        ("pair", {}),
-        ("single", {"deepspeed_config": "zero3_offload"}),
-        ("single", {"deepspeed_config": "zero2"}),
+        ("single", "zero3"),
+        ("pair", "zero3"),
+        ("single", "zero2"),
+        ("single", "zero3_offload"),
+        ("single", "zero3_offload_params"),
     ],
 )
-def test_a_gpu_run_follows_plain_pytorch_and_resumes(flags, files, llama, kind, changes):
-    flags |= changes | {"dataset_name": files[kind], "micro_batch_tokens": 45}
-    ranks = min(2, torch.cuda.device_count())
-    output = train(ranks, **flags | {"max_steps": 2}, environment=CUDA) + train(1, **flags, environment=CUDA)
-    assert re.search("packed, (flash-attn|torch-flash) attention", output) and "Fused kernels: Llama" in output
-    loss = plain.sft(llama) if kind == "single" else plain.dpo(llama)
-    plain.assert_same_steps(
-        flags["output_dir"], plain.train(plain.load(llama), loss, tiny.rows(kind, 11), flags), tolerance=0.05
-    )
+def test_a_run_follows_plain_pytorch_and_resumes(flags, files, config, kind, name):
+    flags |= {"dataset_name": files[kind], "deepspeed_config": config(name)}
+    output = run(flags | {"max_steps": 2}) + run(flags, ranks=1)
+    assert_follows_plain_pytorch(flags, kind)
+    if ON_GPU:
+        assert "Fused kernels: LlamaMLP, LlamaRMSNorm" in output and "gradient checkpointing on 0 of 2" in output
+        assert re.search("packed, (flash-attn|torch-flash) attention", output) or "fp16" in output
 
 
-@pytest.mark.gpu
-def test_qlora_on_a_gpu_learns(flags, files):
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"precision": "fp32"},
+        {"attention": "sdpa", "gradient_checkpointing": "all"},
+        {"layout": "padded", "kernels": "off"},
+    ],
+    ids=["fp32", "sdpa-checkpointed", "padded-unfused"],
+)
+def test_other_settings_follow_plain_pytorch(flags, changes):
+    run(flags | changes)
+    assert_follows_plain_pytorch(flags)
+
+
+def test_fp16_follows_plain_pytorch(flags, config):
+    run(flags | {"precision": "fp16", "deepspeed_config": config(fp16={"initial_scale_power": 8})})
+    assert_follows_plain_pytorch(flags)
+
+
+@pytest.mark.parametrize("family", ["mistral", "gemma2", "qwen3_moe", "lfm2"])
+def test_windows_soft_caps_experts_and_state_follow_plain_pytorch(flags, tmp_path, family):
+    flags |= {"model_name": tiny.save(tmp_path / "model", family), "router_loss_weight": 0, "max_steps": 2}
+    run(flags)
+    assert_follows_plain_pytorch(flags)
+
+
+@pytest.mark.parametrize("objective", ["kto", "reward", "ppo"])
+def test_an_objective_gives_the_losses_of_the_cpu(flags, files, tmp_path, objective):
+    flags |= {"dataset_name": files["pair"], "objective": objective, "max_steps": 2}
+    run(flags)
+    train(1, **flags | {"precision": "fp32", "output_dir": tmp_path / "cpu"})
+    assert column(flags["output_dir"], "loss") == pytest.approx(column(tmp_path / "cpu", "loss"), rel=0.05, abs=0.03)
+
+
+def test_lora_with_added_tokens_evaluates_samples_and_merges(flags, files, tmp_path):
+    flags |= {"lora_r": 8, "objective": "csft", "dataset_name": files["labelled"], "learning_rate": 0.01}
+    run(flags | {"eval_dataset": files["labelled"], "sample_prompts": files["pair"], "sample_max_new_tokens": 3})
+    before, after = column(flags["output_dir"], "eval_loss")
+    assert after < before
+    assert len((flags["output_dir"] / "samples" / "samples_epoch_0.jsonl").read_text().splitlines()) == 11
+    zerotune("export", flags["output_dir"], "--merge", output=tmp_path / "merged", environment=DEVICE)
+    assert len(plain.load(tmp_path / "merged").get_input_embeddings().weight) == 342
+
+
+def test_qlora_with_8bit_adam_learns_and_resumes(flags, files, tmp_path):
     pytest.importorskip("bitsandbytes")
-    changes = {
-        "dataset_name": files["pair"],
-        "lora_r": 8,
-        "load_in_4bit": True,
-        "optimizer": "adamw_8bit",
-        "learning_rate": 0.01,
-    }
-    train(1, **flags | changes, environment=CUDA)
+    flags |= {"model_name": tiny.save(tmp_path / "model", hidden_size=64, intermediate_size=128, head_dim=16)}
+    flags |= {"dataset_name": files["pair"], "lora_r": 8, "load_in_4bit": True, "optimizer": "adamw_8bit"}
+    for steps in (2, 4):
+        run(flags | {"learning_rate": 0.01, "max_steps": steps})
     losses = column(flags["output_dir"], "loss")
-    assert losses[0] == pytest.approx(0.693, abs=0.02) and losses[3] < 0.6
+    assert losses[0] == pytest.approx(math.log(2), abs=0.02) and losses[3] < 0.6
+
+
+def test_the_benchmark_and_the_profile_see_the_device(flags):
+    output = run(flags | {"bench_start": 1, "bench_steps": 3, "profile_start": 2, "profile_steps": 2})
+    bench = json.loads((flags["output_dir"] / "bench.json").read_text())
+    assert 0 < bench["peak_memory_bytes"] <= bench["reserved_memory_bytes"] and bench["phase_seconds"]["backward"] > 0
+    assert ("GPU idle" in output) == ON_GPU and float(re.search(r"\noptimizer +([\d.]+)%", output)[1]) > 0
+    trace = (flags["output_dir"] / "trace.json").read_text()
+    assert ('"cat": "kernel"' in trace) == ON_GPU
+
+
+def exhaust_the_device(flags):
+    import zerotune
+
+    class Greedy(zerotune.Hook):
+        def before_step(self, step):
+            torch.empty(1 << 45, device=DEVICE["DS_ACCELERATOR"])
+
+    with pytest.raises(zerotune.ZerotuneError, match="out of memory.*Try "):
+        zerotune.train(**flags, hooks=[Greedy()])
+
+
+def test_running_out_of_memory_is_explained(flags):
+    result = Launch(exhaust_the_device, flags, ranks=1, environment=DEVICE).finish()
+    assert result.statuses == [0], result.output

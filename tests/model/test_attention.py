@@ -97,6 +97,7 @@ def test_a_kernel_that_aligns_top_left_fails_the_start_up_check(monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="the flash kernels have no CPU version")
 @pytest.mark.parametrize("name", ["flash-attn", "torch-flash"])
 @pytest.mark.parametrize("variant", [Variant(0.1), Variant(0.1, window=70), Variant(0.1, softcap=2.0)])
 def test_flash_equals_sdpa(name, variant):

@@ -2,9 +2,11 @@
 
 import gc
 import importlib
+import os
 
 from zerotune import console
 
+os.environ |= {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
 console.quiet_libraries()
 for name in (
     "deepspeed",

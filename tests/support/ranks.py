@@ -67,8 +67,10 @@ class Launch:
         os.close(descriptor)
         shared = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
         shared = {**os.environ, "DS_ACCELERATOR": "cpu", **shared, **(environment or {})}
+        # The fork server's libraries have chosen the CPU, and CUDA does not survive a fork.
+        context = _FORKS if shared["DS_ACCELERATOR"] == "cpu" else multiprocessing.get_context("spawn")
         self.processes = [
-            _FORKS.Process(
+            context.Process(
                 target=_rank, args=(shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}, self.log, function, args)
             )
             for rank in range(ranks)

@@ -21,7 +21,7 @@ def main(words: Sequence[str]) -> None:
 
     from zerotune.engine import device as devices
     from zerotune.run.job import prepare
-    from zerotune.run.tuning import MARGIN, Tuner
+    from zerotune.run.tuning import CLEAR_GAIN, MARGIN, Tuner
 
     device = devices.describe(devices.local_device(), parsed.ranks)
     job = prepare(settings.with_options(bench_start=-1), device, parsed.ranks)
@@ -31,19 +31,17 @@ def main(words: Sequence[str]) -> None:
     if best.problem:
         raise ZerotuneError(f"no trial ran to its end. The first: {best.problem}")
 
-    rows = [["Settings", "tokens/s", "x untuned", "peak memory", ""]]
-    untuned = tuner.trials[0].tokens_per_second
-    for trial in sorted(tuner.trials, key=lambda trial: (bool(trial.problem), -trial.tokens_per_second)):
+    rows = [["Settings", "runs", "tokens per second", "x untuned", "peak memory", ""]]
+    untuned = next(iter(tuner.trials.values())).tokens_per_second
+    for trial in sorted(tuner.trials.values(), key=lambda trial: (bool(trial.problem), -trial.tokens_per_second)):
         ratio = f"{trial.tokens_per_second / untuned:.2f}" if untuned else ""
-        figures = (
-            ["", "", ""]
-            if trial.problem
-            else [f"{trial.tokens_per_second:,.0f}", ratio, console.size(trial.peak_memory)]
-        )
-        rows.append([str(trial.choice), *figures, "chosen" if trial is best else trial.problem])
+        figures = [str(len(trial.speeds)), f"{trial.tokens_per_second:,.0f}", ratio, console.size(trial.peak_memory)]
+        verdict = "chosen" if trial is best else trial.problem
+        rows.append([str(trial.choice), *([""] * 4 if trial.problem else figures), verdict])
     file = tuner.write(best.choice, settings.output / "tuned")
     console.say(
         f"\n{console.table(rows)}\n\nA change is taken if it is over {MARGIN - 1:.0%} faster. "
+        f"A gain under {CLEAR_GAIN - 1:.0%} must also show in a second pair of runs.\n"
         "To train with the chosen settings:"
     )
     console.say(

@@ -14,7 +14,7 @@ import xxhash
 from filelock import FileLock
 from pydantic import TypeAdapter
 
-from zerotune import console
+from zerotune import console, disk
 from zerotune.data import store
 from zerotune.data.counts import Counts
 from zerotune.data.encode import Draft, Encoded, Encoder
@@ -39,11 +39,6 @@ class Recipe:
     use: str
     """`whole`; `best` (the chosen or desirable answers); `split` (a pair as two labelled rows); or `control` (split,
     with conditional SFT's token)."""
-
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "zerotune"
-    return Path(os.environ.get("ZEROTUNE_CACHE") or default).expanduser()
 
 
 @functools.cache
@@ -140,7 +135,7 @@ def tokenized(
 ) -> tuple[store.Store, Counts]:
     reading: dict[str, Any] = vars(rules) | {"plugin": rules.plugin and rules.plugin.digest}
     key = json.dumps([_own_source(), part.digest(), reading, limit, asdict(recipe)], sort_keys=True)
-    path = cache_folder() / f"{xxhash.xxh3_128_hexdigest(key.encode())}.arrow"
+    path = disk.cache_folder() / f"{xxhash.xxh3_128_hexdigest(key.encode())}.arrow"
 
     def read() -> tuple[store.Store, Counts]:
         return store.Store(path, part.name), _COUNTS.validate_json(path.with_suffix(".json").read_bytes())

@@ -14,7 +14,7 @@ import pyarrow.parquet
 import xxhash
 
 from zerotune import console, disk
-from zerotune.data import json_files, tables
+from zerotune.data import hub, json_files, tables
 from zerotune.data.records import BrokenFile, Record, record
 from zerotune.errors import UserError, first_line
 from zerotune.preprocess import COLUMNS
@@ -35,12 +35,14 @@ class Source:
     limit: int | None = None
     format: str | None = None
     columns: dict[str, str] = field(default_factory=dict)
+    revision: str | None = None
 
     @classmethod
     def parse(cls, spec: str) -> "Source":
         """LOCATION, or LOCATION::key=value,key=value."""
         location, _, text = spec.partition("::")
-        kinds: dict[str, Any] = {"config": str, "split": str, "format": str, "weight": float, "limit": int}
+        kinds: dict[str, Any] = dict.fromkeys(("config", "split", "revision", "format"), str)
+        kinds |= {"weight": float, "limit": int}
         settings: dict[str, Any] = {"columns": {}}
         for item in filter(None, text.split(",")):
             key, equals, value = map(str.strip, item.partition("="))
@@ -67,6 +69,8 @@ class Source:
         if path.is_file() and _suffix(path) not in _SUFFIXES:
             raise UserError(f"{path}: the name does not end as a data file's does. Readable are {_READABLE}.")
         if self.location and (path.is_file() or path.is_dir()):
+            if self.revision:
+                raise UserError(f"{path} is on this machine, and revision= is only for a data set on the hub.")
             return path
         if _suffix(path) in _SUFFIXES or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self.location):
             raise UserError(
@@ -144,7 +148,24 @@ class SplitPart:
             yield from (record(None, row) for row in _arrow_rows(batch))
 
 
-Part = FilePart | SplitPart
+@dataclass(frozen=True)
+class HubPart:
+    """Its commit identifies it, so nothing is downloaded or hashed where the token cache has it."""
+
+    name: str
+    snapshot: hub.Snapshot
+    split: str
+    is_limited: bool
+
+    def digest(self) -> str:
+        return f"{self.snapshot} {self.split}"
+
+    def records(self, encoding: str, known: Collection[str], remark: Callable[[str], None]) -> Iterator[Record]:
+        for table in self.snapshot.tables(self.split, gradually=self.is_limited):
+            yield from SplitPart(self.name, table).records(encoding, known, remark)
+
+
+Part = FilePart | SplitPart | HubPart
 
 
 def _folder_splits(folder: Path) -> dict[str, list[Part]]:
@@ -179,6 +200,11 @@ def _library_splits(source: Source, saved: Path | None) -> dict[str, list[Part]]
 
 def _splits(source: Source) -> dict[str, list[Part]]:
     path = source.local_path()
+    if path is None and (snapshot := hub.look_up(source.location, source.config, source.revision)):
+        return {
+            split: [HubPart(f"{source.location} ({split})", snapshot, split, source.limit is not None)]
+            for split in snapshot.file_counts
+        }
     if path is None or any((path / name).exists() for name in ("state.json", "dataset_dict.json")):
         return _library_splits(source, path)
     return _folder_splits(path) if path.is_dir() else {source.split or "train": [FilePart(path)]}

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+WAITING_FOR_DATA = "waiting for data"
+"""The name of the trace's span between two steps."""
 _RATE_SECONDS = 2.0
 
 

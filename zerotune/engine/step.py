@@ -37,7 +37,10 @@ def dealt_ahead(steps: Iterator[Step], corpus: Corpus, runner: Runner) -> Iterat
 
     with ThreadPoolExecutor(1) as pool:
         coming = pool.submit(deal)
-        while dealt := coming.result():
+        while True:
+            with torch.profiler.record_function(meters.WAITING_FOR_DATA):
+                if (dealt := coming.result()) is None:
+                    return
             coming = pool.submit(deal)
             yield dealt
 

@@ -1,5 +1,7 @@
-"""Profile mode: a chrome trace of a window of steps, on every rank."""
+"""Profile mode: a chrome trace of a window of steps, on every rank, and a summary of where the time went."""
 
+import json
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
@@ -7,12 +9,15 @@ from torch.profiler import ProfilerActivity, profile
 
 from zerotune import console, disk
 from zerotune.hooks.base import Hook, StepReport
-
-_SPANS = ("data", "forward", "backward", "optimizer")
+from zerotune.hooks.time_shares import STEP_SPANS, time_shares
 
 
 class Profiler(Hook):
-    def __init__(self, folder: Path, window: range, rank: int, device: torch.device) -> None:
+    def __init__(
+        self, folder: Path, window: range, rank: int, device: torch.device, advise: Callable[[Mapping[str, float]], str]
+    ) -> None:
+        """`advise` is given the share of the time that each kind of work took."""
+        self.advise = advise
         self.path = folder / (f"trace_rank{rank}.json" if rank else "trace.json")
         self.window, self.on_gpu = window, device.type == "cuda"
         self.profile: profile | None = None
@@ -43,10 +48,18 @@ class Profiler(Hook):
             trace.export_chrome_trace(str(disk.aside(self.path)))
             disk.aside(self.path).replace(self.path)
         if console.is_first_rank():
-            cost = "self_device_time_total" if self.on_gpu else "self_cpu_time_total"
-            operators = sorted(
-                (each for each in trace.key_averages() if each.key not in _SPANS), key=lambda each: -getattr(each, cost)
-            )
-            rows = [[each.key[:60], f"{each.count:,}", f"{getattr(each, cost) / 1e3:,.1f}"] for each in operators[:10]]
-            console.say(console.table([["The ten costliest operators", "calls", "own ms"], *rows]))
-            console.say(f"Wrote {self.path}. Open it in Perfetto or chrome://tracing.")
+            self._summarize(trace)
+
+    def _summarize(self, trace: profile) -> None:
+        cost = "self_device_time_total" if self.on_gpu else "self_cpu_time_total"
+        operators = [operator for operator in trace.key_averages() if operator.key not in STEP_SPANS]
+        rows = [
+            [operator.key[:60], f"{operator.count:,}", f"{getattr(operator, cost) / 1e3:,.1f}"]
+            for operator in sorted(operators, key=lambda operator: -getattr(operator, cost))[:10]
+        ]
+        console.say(console.table([["The ten costliest operators", "calls", "own ms"], *rows]))
+        console.say(f"Wrote {self.path}. Open it in Perfetto or chrome://tracing.")
+        if shares := time_shares(json.loads(self.path.read_bytes())["traceEvents"], self.on_gpu):
+            rows = [[kind, f"{share:.1%}"] for kind, share in shares.items()]
+            console.say(console.table([["Where the first rank's time went", "share"], *rows]))
+            console.say(self.advise(shares))

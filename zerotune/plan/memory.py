@@ -124,7 +124,10 @@ def _gpu_working_memory(scenario: Scenario) -> tuple[float, float]:
         "layer's backward pass": (in_layer, gathered + head * shape.tied + layer_gradients + dequantized),
         "embedding's backward pass": (tokens * hidden, gathered / 2 + embedding * (2 + shape.tied)),
         "optimizer step": (0.0, _optimizer_buffers(scenario)),
-        "evaluation": (unsaved * 3 * hidden + max(unsaved * 3 * mlp, _logits(scenario, unsaved)), gathered + dequantized),
+        "evaluation": (
+            unsaved * 3 * hidden + max(unsaved * 3 * mlp, _logits(scenario, unsaved)),
+            gathered + dequantized,
+        ),
     }
     activations, buffers = max(moments.values(), key=sum)
     return activations, buffers + bucket

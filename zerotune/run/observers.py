@@ -1,5 +1,6 @@
 """The hooks and the sampler that a run's options call for."""
 
+import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from zerotune.hooks.progress import Progress
 from zerotune.model.description import stop_ids
 from zerotune.model.load import DTYPES
 from zerotune.run.job import Job
+from zerotune.run.speedups import likeliest_speedup
 
 
 def logging_hooks(job: Job, home: Path, done: int, run_id: str) -> list[Hook]:
@@ -45,9 +47,9 @@ def measuring_hooks(job: Job, ranks: Ranks, reference_seconds: float) -> list[Ho
         if ranks.is_first:
             hooks.append(StepTimer(output / "bench.json", window, ranks.count, peak, bool(rated), reference_seconds))
     if (skipped := options.profile_start) >= 0:
-        hooks.append(
-            Profiler(output, range(skipped + 1, skipped + 1 + options.profile_steps), ranks.index, ranks.device)
-        )
+        window = range(skipped + 1, skipped + 1 + options.profile_steps)
+        advise = functools.partial(likeliest_speedup, job.scenario)
+        hooks.append(Profiler(output, window, ranks.index, ranks.device, advise))
     return hooks
 
 

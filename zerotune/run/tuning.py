@@ -2,6 +2,7 @@
 
 import json
 import math
+import statistics
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -20,6 +21,8 @@ from zerotune.run.job import Job
 
 MARGIN = 1.03
 """A change must be this much faster to be taken, or noise would choose."""
+CLEAR_GAIN = 1.15
+"""One run can be this much faster than another by chance, so a smaller gain must show in a second pair of runs."""
 _BUCKETS = ("reduce_bucket_size", "stage3_prefetch_bucket_size", "allgather_bucket_size")
 
 
@@ -32,18 +35,22 @@ class Choice:
     """Times the size that the run would use untuned."""
 
     def __str__(self) -> str:
-        return (
-            f"budget {self.budget}, {self.recomputed} layers recomputed, stage {self.stage}, buckets x{self.buckets:g}"
-        )
+        buckets = f", {self.buckets:g}x buckets" if self.buckets != 1 else ""
+        return f"ZeRO-{self.stage}, {self.budget:,} tokens, checkpointing on {self.recomputed} layers{buckets}"
 
 
 @dataclass(frozen=True)
 class Trial:
     choice: Choice
-    tokens_per_second: float = 0.0
+    speeds: tuple[float, ...] = ()
+    """Tokens per second, in each run."""
     peak_memory: int = 0
     losses: tuple[float, ...] = ()
     problem: str = ""
+
+    @property
+    def tokens_per_second(self) -> float:
+        return statistics.fmean(self.speeds or [0])
 
 
 @dataclass
@@ -53,7 +60,8 @@ class Tuner:
     """What the user gave: every trial, and the result, keeps it but for the choice."""
     home: Path
     window: dict[str, int]
-    trials: list[Trial] = field(default_factory=list)
+    trials: dict[Choice, Trial] = field(default_factory=dict)
+    runs: int = 0
 
     def write(self, choice: Choice, stem: Path, **extras: Any) -> Path:
         """The choice as a YAML file and the DeepSpeed JSON that it names."""
@@ -80,7 +88,7 @@ class Tuner:
 
     def _run(self, choice: Choice) -> Trial:
         """In processes of its own, so that running out of memory ends the trial and not the search."""
-        home = self.home / f"trial_{len(self.trials)}"
+        home, self.runs = self.home / f"trial_{self.runs}", self.runs + 1
         unused = dict.fromkeys(
             ("wandb_name", "wandb_project", "wandb_entity", "resume_from", "max_minutes", "max_steps", "profile_start")
         )
@@ -101,7 +109,7 @@ class Tuner:
         bench = json.loads((home / "bench.json").read_bytes())
         return Trial(
             choice,
-            bench["tokens_per_second"],
+            (bench["tokens_per_second"],),
             bench["peak_memory_bytes"],
             tuple(line["loss"] for line in folder.read_metrics(home)),
         )
@@ -114,21 +122,36 @@ class Tuner:
             for key, value in config.items()
             if "drop" in key and isinstance(value, float) and options.objective in ("sft", "csft")
         ]
-        first = next((each.losses for each in self.trials if each.losses), trial.losses)
+        first = next((earlier.losses for earlier in self.trials.values() if earlier.losses), trial.losses)
         same = (
             math.isclose(a, b, rel_tol=LOSS_TOLERANCE[options.precision], abs_tol=1e-3)
             for a, b in zip(first, trial.losses, strict=False)
         )
         return trial if any(rates) or options.lora_dropout or all(same) else replace(trial, problem="its losses differ")
 
+    def _measure(self, choice: Choice) -> Trial:
+        """One more run of the choice, whose speed joins those of its earlier runs."""
+        worth_a_run = not self.trials or choice in self.trials or self._fits(choice)
+        run = self._checked(self._run(choice)) if worth_a_run else Trial(choice, problem="would not fit")
+        earlier = self.trials.get(choice, Trial(choice)).speeds
+        outcome = run.problem or f"{run.tokens_per_second:,.0f} tokens per second"
+        console.say(f"{choice}{', again' if earlier else ''}: {outcome}")
+        self.trials[choice] = replace(run, speeds=earlier + run.speeds)
+        return self.trials[choice]
+
     def attempt(self, choice: Choice) -> Trial:
-        if earlier := [trial for trial in self.trials if trial.choice == choice]:
-            return earlier[0]
-        worth_a_run = not self.trials or self._fits(choice)
-        trial = self._checked(self._run(choice)) if worth_a_run else Trial(choice, problem="would not fit")
-        self.trials.append(trial)
-        console.say(f"{choice}: {trial.problem or f'{trial.tokens_per_second:,.0f} tokens/s'}")
-        return trial
+        return self.trials.get(choice) or self._measure(choice)
+
+    def is_faster(self, choice: Choice, than: Choice) -> bool:
+        """A small gain counts only if it shows again when both are run once more."""
+        trial, best = self.attempt(choice), self.attempt(than)
+        if choice == than or trial.problem or best.problem:
+            return bool(best.problem) and not trial.problem
+        gain = trial.tokens_per_second / best.tokens_per_second
+        if MARGIN < gain < CLEAR_GAIN:
+            best, trial = self._measure(than), self._measure(choice)
+            return not trial.problem and trial.speeds[-1] > MARGIN * best.speeds[-1]
+        return gain > MARGIN
 
     def _neighbours(self, best: Choice, axis: str) -> Iterator[Choice]:
         layers, json, load = self.job.blueprint.shape.layers, self.job.settings.deepspeed, self.job.scenario.load
@@ -150,12 +173,9 @@ class Tuner:
     def search(self) -> Trial:
         """One axis after another, from the settings that the run would use untuned."""
         options = self.job.settings.options
-        best = self.attempt(
-            Choice(self.job.scenario.budget, options.checkpointed_layers, self.job.settings.deepspeed.stage)
-        )
-        for axis in ("recomputed", "stage", "budget", "buckets") if not best.problem.startswith("failed") else ():
-            for choice in self._neighbours(best.choice, axis):
-                trial = self.attempt(choice)
-                if not trial.problem and trial.tokens_per_second > MARGIN * best.tokens_per_second:
-                    best = trial
-        return best
+        best = Choice(self.job.scenario.budget, options.checkpointed_layers, self.job.settings.deepspeed.stage)
+        if not self.attempt(best).problem.startswith("failed"):
+            for axis in ("recomputed", "stage", "budget", "buckets"):
+                for choice in self._neighbours(best, axis):
+                    best = choice if self.is_faster(choice, than=best) else best
+        return self.trials[best]

@@ -1,0 +1,134 @@
+"""Data sets and weights from a stand-in hub. The libraries read the hub's address once, so each case is a process."""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support import hub as stand_in
+from tests.support import tiny
+from tests.support.ranks import column, free_port, words
+
+# The data viewer is a server of its own, which the stand-in lacks.
+PRELUDE = "import datasets; datasets.config.USE_PARQUET_EXPORT = False\n"
+READ = """
+import json, sys
+from tests.support import tiny
+from zerotune import UserError
+from zerotune.data.corpus import load_corpus
+from zerotune.options import Options
+
+tokenizer = tiny.tokenizer()
+for line in sys.stdin:
+    try:
+        corpus = load_corpus(Options(**{"eval_fraction": 0} | json.loads(line)), tokenizer)
+        texts = [tokenizer.decode(example.context).strip() for example in corpus.examples(corpus.train)]
+    except UserError as error:
+        texts = str(error)
+    print(json.dumps(texts), flush=True)
+"""
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with stand_in.serving(tmp_path) as server:
+        yield server
+
+
+def start(code, environment, *arguments):
+    line, pipes = (
+        [sys.executable, "-c", PRELUDE + code, *arguments],
+        dict.fromkeys(("stdin", "stdout"), subprocess.PIPE),
+    )
+    return subprocess.Popen(line, env=os.environ | environment, text=True, **pipes)
+
+
+def prompts(reader, source, **options):
+    print(json.dumps({"dataset_name": [source], **options}), file=reader.stdin, flush=True)
+    return json.loads(reader.stdout.readline())
+
+
+def shards(**splits):
+    """A file for each prompt."""
+    return {"README.md": b"A data set."} | {
+        f"data/{split}-{index:05}-of-{len(texts):05}.jsonl": json.dumps(
+            {"prompt": f"{text}\n", "completion": "a"}
+        ).encode()
+        for split, texts in splits.items()
+        for index, text in enumerate(texts)
+    }
+
+
+def test_only_what_is_read_is_downloaded_and_a_revision_is_pinned(hub):
+    hub.commit("us/chats", shards(train=["cat", "dog", "bird", "red"], test=["one"], extra=["two"]), tag="v1")
+    with start(READ, hub.environment) as reader:
+        assert prompts(reader, "us/chats::limit=1") == ["cat"]
+        assert hub.downloads(".jsonl") == ["data/train-00000-of-00004.jsonl"]
+        assert prompts(reader, "us/chats::limit=4") == prompts(reader, "us/chats") == ["cat", "dog", "bird", "red"]
+        assert all("train" in name for name in hub.downloads(".jsonl"))
+
+        hub.commit("us/chats", shards(train=["big"]))
+        assert prompts(reader, "us/chats") == ["big"]
+        assert prompts(reader, "us/chats::revision=v1,split=extra") == ["two"]
+        assert "v2" in prompts(reader, "us/chats::revision=v2")
+        assert "has no split dev, only train" in prompts(reader, "us/chats::split=dev")
+        assert "cannot be loaded from the hub" in prompts(reader, "us/nothing")
+
+    with start(READ, hub.environment | {"HF_HUB_OFFLINE": "1"}) as reader:
+        # Another --max_length misses the token cache, so the downloaded rows are read again.
+        assert prompts(reader, "us/chats") == prompts(reader, "us/chats", max_length=99) == ["big"]
+        assert prompts(reader, "us/chats::revision=v1,split=extra", max_length=99) == ["two"]
+        assert "cannot be" in prompts(reader, "us/chats::revision=v1,split=test")
+
+
+def test_one_rank_asks_the_hub_for_all(hub):
+    hub.commit("us/chats", shards(train=["cat"]))
+    hub.delays["README.md"] = 2
+    with start(READ, hub.environment) as first, start(READ, hub.environment) as second:
+        for reader in (first, second):  # Both have done their imports once they answer.
+            assert "cannot be loaded" in prompts(reader, "us/nothing")
+        with ThreadPoolExecutor() as pool:
+            assert list(pool.map(prompts, (first, second), ["us/chats"] * 2)) == [["cat"]] * 2
+    assert hub.requests.count(("HEAD", "resolve", "main", "README.md")) == len(hub.downloads(".jsonl")) == 1
+
+
+def test_a_data_set_that_the_library_has_cached_is_read_offline(hub):
+    hub.commit("us/chats", shards(train=["cat", "dog"]))
+    assert start("datasets.load_dataset('us/chats')", hub.environment).wait() == 0
+    with start(READ, hub.environment | {"HF_HUB_OFFLINE": "1"}) as reader:
+        assert prompts(reader, "us/chats") == ["cat", "dog"]
+        assert "revision v1 of us/chats has not been read here" in prompts(reader, "us/chats::revision=v1")
+
+
+TRAIN = """
+import datetime, sys, torch
+torch.distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=600))
+torch.distributed.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=6))
+from zerotune.cli import main
+main(sys.argv[1:])
+"""
+
+
+def test_a_slow_download_on_one_node_does_not_time_the_other_out(hub, flags, tmp_path):
+    """Two nodes of one rank, whose collectives wait 6 seconds. Only one node has to download the weights."""
+    model = tmp_path / "model"
+    tiny.model().save_pretrained(model, max_shard_size="50KB")
+    tiny.tokenizer().save_pretrained(model)
+    hub.commit("us/model", {file.name: file.read_bytes() for file in model.iterdir()})
+    cached = f"from huggingface_hub import snapshot_download; snapshot_download('us/model', cache_dir='{tmp_path}/0')"
+    assert start(cached, hub.environment).wait() == 0
+    hub.delays[max(file.name for file in model.glob("*.safetensors"))] = 9
+
+    shared = {"WORLD_SIZE": "2", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    shared |= hub.environment | {"DS_ACCELERATOR": "cpu", "HF_HUB_DOWNLOAD_TIMEOUT": "60"}
+    line = words(**flags | {"model_name": "us/model", "max_steps": 1})
+    # The first rank is the one that speaks, so it is the one with an empty cache.
+    nodes = [
+        start(TRAIN, shared | {"RANK": str(rank), "HF_HUB_CACHE": f"{tmp_path}/{1 - rank}"}, *line) for rank in range(2)
+    ]
+    outputs = [node.communicate(timeout=180)[0] for node in nodes]
+    assert [node.returncode for node in nodes] == [0, 0], outputs
+    assert "Downloading the weights of us/model" in outputs[0] and len(column(flags["output_dir"], "loss")) == 1
