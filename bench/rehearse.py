@@ -16,6 +16,7 @@ import struct
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 from unittest.mock import patch
@@ -31,10 +32,12 @@ from transformers import AutoConfig
 from bench import synthetic
 from bench.hollow import Hollow
 from zerotune import console
+from zerotune.data.example import Example
 from zerotune.engine import config as configs
 from zerotune.engine import ranks as joining
 from zerotune.engine.build import build
-from zerotune.engine.step import dealt_ahead, train_step
+from zerotune.engine.runner import MicroBatch, Runner
+from zerotune.engine.step import Dealt, train_step
 from zerotune.hardware import GIB, known_gpu
 from zerotune.model import head, kernels, scorer, selfcheck
 from zerotune.model.shape import skeleton
@@ -148,6 +151,13 @@ def _as_on_a_gpu(memory: Hollow) -> Iterator[None]:
         yield
 
 
+def _fullest_share(runner: Runner, examples: list[Example]) -> list[MicroBatch]:
+    """The micro-batches of whichever rank has the step's largest, since the plan is for that rank."""
+    everyone = (replace(runner, ranks=replace(runner.ranks, index=index)) for index in range(runner.ranks.count))
+    shares = (other.deal(examples, runner.budget, runner.cap) for other in everyone)
+    return max(shares, key=lambda share: max(micro.batch.input_ids.numel() for micro in share))
+
+
 def _rehearse(case: Case, folder: Path) -> Result:
     os.environ |= {"DS_ACCELERATOR": "cpu", "RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(case.ranks)}
     os.environ |= {"LOCAL_SIZE": "1", "ZEROTUNE_CACHE": str(folder / "cache")}
@@ -163,8 +173,9 @@ def _rehearse(case: Case, folder: Path) -> Result:
             examples = job.corpus.examples(job.schedule.visited())
             list(runner.scored(examples[next(runner.blocks(len(examples)))]))
             runner.reference = {example.digest: np.zeros(example.learned, np.float32) for example in examples}
-        for dealt in dealt_ahead(job.schedule.steps(), job.corpus, runner):
-            train_step(runner, objective, dealt, 1e-5, options.seed)
+        for step in job.schedule.steps():
+            examples = job.corpus.examples(step.keys)
+            train_step(runner, objective, Dealt(step, examples, _fullest_share(runner, examples)), 1e-5, options.seed)
     planned = footprint(job.scenario)
     checkpointed = f"{options.checkpointed_layers} of {job.blueprint.shape.layers}"
     return Result(runner.budget, checkpointed, planned.peak - planned.parts["runtime"], loading, memory.take_peak())

@@ -1,4 +1,5 @@
-# Full DPO of a 1B model.
+# Full DPO of a 1B model, on one 40 GB card or more.
+#   zerotune plan --config examples/dpo_1b.yaml --ranks 1 --gpu a100-40gb
 #   deepspeed finetune.py --config examples/dpo_1b.yaml
 model_name: meta-llama/Llama-3.2-1B-Instruct
 dataset_name: HuggingFaceH4/ultrafeedback_binarized::split=train_prefs

@@ -1,4 +1,4 @@
-# Magicoder on a mixture of experts, with its router's balancing loss. Check the size first:
+# Magicoder on a mixture of experts, with its router's balancing loss, on two nodes of eight 80 GB cards.
 #   zerotune plan --config examples/magicoder_moe.yaml --ranks 16 --gpu h100
 model_name: Qwen/Qwen3-30B-A3B-Base
 dataset_name: ise-uiuc/Magicoder-OSS-Instruct-75K

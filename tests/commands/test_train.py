@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+import re
 import select
 import socket
 
@@ -86,6 +87,10 @@ def test_benchmark_and_profile(flags, files):
             event["name"] for event in json.loads((run / name).read_text())["traceEvents"] if event.get("ph") == "X"
         ]
         assert {"data", "forward", "backward"} <= set(spans) and spans.count("optimizer") == 2
+    shares = dict(re.findall(r"^([a-z ]+?) +([\d.]+)%$", output, re.MULTILINE))
+    assert sum(map(float, shares.values())) == pytest.approx(100, abs=0.5) and "waiting for data" in shares
+    assert all(float(shares[kind]) > 0 for kind in ("matmul", "attention", "communication", "optimizer"))
+    assert "\nMost likely to help: --" in output
     assert not list(run.glob("step_*")) and not (run / "final").exists()
 
 

@@ -91,7 +91,7 @@ def test_lora_with_added_tokens_evaluates_samples_and_merges(flags, files, tmp_p
     before, after = column(flags["output_dir"], "eval_loss")
     assert after < before
     assert len((flags["output_dir"] / "samples" / "samples_epoch_0.jsonl").read_text().splitlines()) == 11
-    zerotune("export", flags["output_dir"], "--merge", output=tmp_path / "merged", environment=DEVICE)
+    zerotune("export", flags["output_dir"], tmp_path / "merged", merge=True, environment=DEVICE)
     assert len(plain.load(tmp_path / "merged").get_input_embeddings().weight) == 342
 
 

@@ -61,6 +61,8 @@ def test_added_tokens_train_and_are_saved(flags, tmp_path, lora_r, tied):
         "eval_dataset": data,
         "special_tokens": ["<x>", "<y>"],
         "lora_r": lora_r,
+        "sample_prompts": data,
+        "sample_max_new_tokens": 2,
     }
     train(**flags | changes | {"learning_rate": 0.01})
     final = flags["output_dir"] / "final"

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -68,12 +69,21 @@ class Runner:
             )
         return scores
 
-    def each_call_a_pass(self, model: torch.nn.Module) -> contextlib.AbstractContextManager[Any]:
-        """For calls that go around the engine. ZeRO-3 prefetches by a pass's trace, and must know when one begins."""
-        if self.engine is self.scorer or self.engine.zero_optimization_stage() < 3:
-            return contextlib.nullcontext()
-        coordinator = getattr(self.engine.optimizer, "parameter_offload", self.engine.optimizer).get_param_coordinator()
-        return model.register_forward_pre_hook(lambda *_: coordinator.reset_step(), prepend=True)
+    @contextlib.contextmanager
+    def each_call_a_pass(self, model: torch.nn.Module) -> Iterator[None]:
+        """For calls that go around the engine, do what its forward does for ZeRO-3.
+
+        Prefetching must know when a pass begins. And a weight that is read outside its own module's forward, as peft
+        reads the rows of added tokens, is gathered on access only while its module is marked as in a forward pass.
+        """
+        with contextlib.ExitStack() as stack:
+            if self.engine is not self.scorer and self.engine.zero_optimization_stage() == 3:
+                zero = self.engine.optimizer
+                coordinator = getattr(zero, "parameter_offload", zero).get_param_coordinator()
+                stack.enter_context(model.register_forward_pre_hook(lambda *_: coordinator.reset_step(), prepend=True))
+                for module in model.modules():
+                    stack.enter_context(patch.object(module._parameters, "_in_forward", True))
+            yield
 
     def blocks(self, count: int) -> Iterator[slice]:
         size = BLOCK_PER_RANK * self.ranks.count

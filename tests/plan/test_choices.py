@@ -1,0 +1,138 @@
+"""What is chosen for the user, and what is advised."""
+
+import json
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support import tiny
+from tests.support.ranks import zerotune
+from zerotune import console
+from zerotune.data.packing import pack
+from zerotune.errors import UserError
+from zerotune.hardware import known_gpu
+from zerotune.hooks.time_shares import IDLE, KINDS
+from zerotune.plan import memory, speed
+from zerotune.plan.load import Load
+from zerotune.run import advice
+from zerotune.run.speedups import likeliest_speedup
+from zerotune.run.tuning import Choice, Trial, Tuner
+
+
+def notices(job):
+    with console.collecting_notices() as notes:
+        advice.before_loading(job, is_here=False)
+    return "\n".join(notes)
+
+
+def test_the_default_command_says_that_it_idles_and_names_a_batch_size_that_does_not(job):
+    default = job("8b", median=50)
+    assert (default.settings.options.batch_size, default.settings.options.checkpointed_layers) == (8, 0)
+    size = re.search(r"mostly idle. --batch_size (\d+) would", notices(default))[1]
+    assert "idle" not in notices(job("8b", median=50, batch_size=int(size)))
+
+
+@pytest.mark.parametrize(
+    ("shape", "ranks", "gpu"), [("8b", 8, "h100"), ("8b", 8, "l40s"), ("qwen3-30b-a3b", 16, "h100")]
+)
+def test_auto_is_the_fastest_that_fits(job, shape, ranks, gpu):
+    chosen = job(shape, ranks, gpu, batch_size=64 * ranks).scenario
+    others = [
+        chosen.with_options(micro_batch_tokens=budget, gradient_checkpointing=count)
+        for budget in (2048, 4096, 8192, 16384)
+        for count in range(0, chosen.shape.layers + 1, 4)
+    ]
+    assert memory.fits(chosen) and not all(map(memory.fits, others))
+    assert speed.tokens_per_second(chosen) >= max(map(speed.tokens_per_second, filter(memory.fits, others)))
+
+
+def test_everything_advised_fits_and_nothing_advised_is_already_so(job):
+    too_large = job("70b", ranks=4, lora_r=16, gpu="l40s", batch_size=32)
+    ways = list(advice.what_would_fit(too_large))
+    assert "--load_in_4bit" in ways and "on 8 ranks" in ways and not any("--lora_r" in way for way in ways)
+    assert memory.fits(job("70b", ranks=4, lora_r=16, gpu="l40s", batch_size=32, load_in_4bit=True).scenario)
+
+
+def test_the_plan_has_rates_hours_and_the_runs_notices(inputs, tmp_path):
+    output = zerotune("plan", "--ranks", 8, gpu="b200", json=True, output_dir=tmp_path, **inputs("8b", 50))
+    plan = json.loads(output.splitlines()[-1])
+    (fastest, slowest), (low, high) = plan["seconds"], plan["tokens_per_second"]
+    assert (low * slowest, high * fastest) == pytest.approx([plan["tokens"]] * 2)
+    assert plan["gpu_hours"] == pytest.approx([8 * fastest / 3600, 8 * slowest / 3600])
+    assert any("mostly idle" in note for note in plan["notes"]) and plan["layout"] == "packed"
+
+
+def test_the_plan_says_when_a_model_will_be_padded(flags, tmp_path):
+    output = zerotune("plan", gpu="h100", **flags | {"model_name": tiny.save(tmp_path / "model", "lfm2")})
+    assert "bf16, padded" in output and "note: Lfm2ForCausalLM" in output
+
+
+def test_bf16_is_refused_on_a_card_that_would_emulate_it(job):
+    assert job("1b", gpu="t4").settings.options.precision == "fp16"
+    with pytest.raises(UserError, match="t4 has no bf16"):
+        job("1b", gpu="t4", precision="bf16")
+
+
+@pytest.mark.parametrize(
+    ("name", "known"),
+    [
+        ("NVIDIA H100 80GB HBM3", "h100"),
+        ("NVIDIA H100 PCIe", "h100-pcie"),
+        ("NVIDIA GeForce RTX 5090", "5090"),
+        ("NVIDIA B200", "b200"),
+        ("NVIDIA L40S", "l40s"),
+        ("NVIDIA A100-SXM4-40GB", "a100-40gb"),
+        ("NVIDIA A100-SXM4-40GB MIG 3g.20gb", None),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", None),
+    ],
+)
+def test_a_card_is_known_by_its_drivers_name(name, known):
+    assert getattr(known_gpu(name), "name", None) == known
+
+
+@given(st.lists(st.integers(2, 500), min_size=1, max_size=40), st.integers(50, 2000), st.integers(1, 8))
+def test_the_estimated_micro_batch_is_near_the_packed_one(lengths, budget, ranks):
+    sizes = np.array(lengths)
+    load = Load(sizes, sizes, np.ones_like(sizes), np.array([0]), max(lengths), 1.0, len(lengths))
+    rounds = pack(lengths, lengths, ranks, budget, None)
+    largest = max(sum(lengths[index] for index in members) for bins in rounds for members in bins)
+    assert abs(load.micro_batch(budget, ranks, None) - largest) <= max(lengths)
+    assert load.share(budget, ranks, None).micro_batches <= len(rounds)
+
+
+@pytest.mark.parametrize(
+    ("options", "largest", "expected"),
+    [
+        ({"gradient_checkpointing": "all"}, "matmul", "--gradient_checkpointing auto"),
+        ({}, "matmul", "No flag"),
+        ({}, "communication", "--deepspeed_config zero2"),
+        ({"micro_batch_tokens": 2048}, IDLE, "--micro_batch_tokens 4096"),
+        ({"deepspeed_config": "zero3_offload"}, "optimizer", "--deepspeed_config zero3,"),
+        ({}, "optimizer", "--batch_size 256, "),
+        ({"attention": "sdpa"}, "attention", "--attention auto"),
+        ({}, "waiting for data", "ZEROTUNE_CACHE"),
+    ],
+)
+def test_the_profile_names_the_flag_for_what_took_the_time(job, options, largest, expected):
+    shares = dict.fromkeys((*KINDS, IDLE), 0.02) | {largest: 0.88}
+    assert expected in likeliest_speedup(job("1b", batch_size=128, **options).scenario, shares)
+
+
+@pytest.mark.parametrize(
+    ("speeds", "is_faster"),
+    [([102, 100], False), ([120, 100], True), ([106, 100, 100, 101], False), ([106, 100, 99, 104], True)],
+)
+def test_tune_repeats_both_trials_before_it_trusts_a_small_gain(job, tmp_path, speeds, is_faster):
+    """The speeds are of the new settings, the best so far, the best again and the new again."""
+
+    class Scripted(Tuner):
+        def _run(self, choice):
+            return Trial(choice, (speeds.pop(0),))
+
+    best = Choice(2048, 0, 3)
+    assert Scripted(job("1b"), {}, tmp_path, {}).is_faster(replace(best, stage=2), than=best) == is_faster
+    assert not speeds
