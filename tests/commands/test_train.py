@@ -211,6 +211,20 @@ def test_wandb_with_no_login_goes_offline_with_one_notice(flags, tmp_path):
     assert len(column(flags["output_dir"], "loss")) == 4
 
 
+def with_a_look_at_wandb(flags):
+    import zerotune
+
+    class Look(zerotune.Hook):
+        def before_step(self, step):
+            print("waits for", wandb.run.settings.finish_timeout)
+
+    zerotune.train(**flags, wandb_name="a", hooks=[Look()])
+
+
+def test_wandb_cannot_hold_up_the_end_of_a_run(flags):
+    assert "waits for 60" in Launch(with_a_look_at_wandb, flags, ranks=1).finish().output
+
+
 def out_of_memory(flags):
     import zerotune
 

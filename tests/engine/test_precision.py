@@ -26,7 +26,7 @@ def test_a_step_that_overflows_is_skipped_and_a_resume_keeps_the_lowered_scale(f
     output = train(**flags)
     norms, losses = column(flags["output_dir"], "grad_norm"), column(flags["output_dir"], "loss")
     applied = [step for step, norm in enumerate(norms) if norm is not None]
-    assert applied[0] >= 3 and len(applied) >= 3 and "skipped" in output
+    assert applied[0] >= 3 and len(applied) >= 3 and "overflow" in output
     assert all(losses[step + 1] == losses[step] for step in range(9) if step not in applied)
 
     folder = flags["model_name"]
