@@ -5,14 +5,15 @@ which lets DeepSpeed and transformers read the values that steer them. What a ke
 """
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 _LARGE = 1 << 20
 _BLOCK = 512  # The CUDA allocator rounds each tensor up to this.
@@ -34,18 +35,32 @@ def _like(tensor: Tensor, device: str) -> Tensor:
     return made if _is_large(made) else made.fill_(made.is_floating_point())  # One can be divided by.
 
 
-def _without_computing(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    originals: dict[int, Tensor] = {}
+class _Layout(NamedTuple):
+    shape: torch.Size
+    stride: tuple[int, ...]
+    dtype: torch.dtype
 
-    def on_meta(tensor: Tensor) -> Tensor:
-        stand_in = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-        originals[id(stand_in)] = tensor
-        return stand_in
 
-    args, kwargs = tree_map_only(Tensor, on_meta, (args, kwargs))
+@functools.lru_cache(maxsize=None, typed=True)
+def _on_meta(operator: Any, structure: TreeSpec, *layouts: object) -> tuple[list[object], Any]:
+    """An operator's flat inputs and its results. Meta kernels are slow, and every layer repeats the same calls."""
+    leaves = [
+        torch.empty_strided(leaf.shape, leaf.stride, dtype=leaf.dtype, device="meta")
+        if isinstance(leaf, _Layout)
+        else leaf
+        for leaf in layouts
+    ]
+    args, kwargs = tree_unflatten(leaves, structure)
     if any(argument.name == "device" for argument in operator._schema.arguments):
         kwargs["device"] = torch.device("meta")
-    results = operator(*args, **kwargs)
+    return leaves, operator(*args, **kwargs)
+
+
+def _without_computing(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    leaves, structure = tree_flatten((args, kwargs))
+    layouts = (_Layout(leaf.shape, leaf.stride(), leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in leaves)
+    stand_ins, results = _on_meta(operator, structure, *layouts)
+    originals = dict(zip(map(id, stand_ins), leaves, strict=True))
     return tree_map_only(
         Tensor, lambda made: originals[id(made)] if id(made) in originals else _like(made, "cpu"), results
     )

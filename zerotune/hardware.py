@@ -57,6 +57,6 @@ def known_gpu(name: str) -> Device | None:
 
     A slice of a card, or its namesake in a laptop, is unknown: it has neither that card's speed nor its memory.
     """
-    words = set(re.split(r"[\s-]+", name.lower()))
+    words = set(re.split(r"[\s-]+", name.lower().replace("rtx", "rtx ")))
     matches = (gpu for gpu in GPUS if words.issuperset(gpu.name.split("-")))
     return None if words & _NOT_THE_WHOLE_CARD else next(matches, None)

@@ -20,6 +20,7 @@ from zerotune.hooks.wandb import has_login
     [
         ({"dataset_name": "missing.jsonl"}, "missing.jsonl does not exist"),
         ({"batch_sise": 4}, "unknown flag --batch_sise. Did you mean --batch_size?"),
+        ({"num_gpus": 4}, "It is a launcher's flag"),
         ({"config": "typo.yaml"}, "unknown key max_step. Did you mean max_steps?"),
         ({"model_name": "./no/such/model"}, "--model_name ./no/such/model is not a folder"),
         ({"deepspeed_config": "broken.json"}, "broken.json is not valid JSON"),

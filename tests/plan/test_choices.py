@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tests.support import tiny
@@ -16,9 +16,12 @@ from zerotune.data.packing import pack
 from zerotune.errors import UserError
 from zerotune.hardware import known_gpu
 from zerotune.hooks.time_shares import IDLE, KINDS
-from zerotune.plan import memory, speed
+from zerotune.options import resolve
+from zerotune.plan import host, memory, speed
 from zerotune.plan.load import Load
 from zerotune.run import advice
+from zerotune.run.fitting import what_would_fit
+from zerotune.run.job import prepare
 from zerotune.run.speedups import likeliest_speedup
 from zerotune.run.tuning import Choice, Trial, Tuner
 
@@ -50,11 +53,42 @@ def test_auto_is_the_fastest_that_fits(job, shape, ranks, gpu):
     assert speed.tokens_per_second(chosen) >= max(map(speed.tokens_per_second, filter(memory.fits, others)))
 
 
+def advised(job):
+    return [change.words for change in what_would_fit(job)]
+
+
 def test_everything_advised_fits_and_nothing_advised_is_already_so(job):
-    too_large = job("70b", ranks=4, lora_r=16, gpu="l40s", batch_size=32)
-    ways = list(advice.what_would_fit(too_large))
-    assert "--load_in_4bit" in ways and "on 8 ranks" in ways and not any("--lora_r" in way for way in ways)
+    ways = advised(job("70b", ranks=4, lora_r=16, gpu="l40s", batch_size=32))
+    assert "--load_in_4bit" in ways and "on 8 ranks" in ways
+    assert not any("--lora_r" in way or "--max_length" in way for way in ways)
     assert memory.fits(job("70b", ranks=4, lora_r=16, gpu="l40s", batch_size=32, load_in_4bit=True).scenario)
+
+
+def test_a_lower_max_length_is_advised_where_it_fits(inputs, tmp_path):
+    def long(**options):
+        values = inputs("8b") | {"dataset_name": str(tmp_path / "long.json"), "lora_r": 16} | options
+        return prepare(resolve(values, 1), known_gpu("4090"), node_size=8)
+
+    (tmp_path / "long.json").write_text(json.dumps([{"prompt": "a ", "completion": "b " * 30_000}]))
+    (limit,) = (int(way.split()[1]) for way in advised(long(max_length=32768)) if way.startswith("--max_length"))
+    assert memory.fits(long(max_length=limit).scenario) and not memory.fits(long(max_length=2 * limit).scenario)
+
+
+def test_4_bits_are_said_to_miss_fused_experts_and_the_advice_drops_them(job):
+    experts = job("qwen3-30b-a3b", ranks=1, gpu="4090", lora_r=16, load_in_4bit=True)
+    assert "quantizes only 3% of this model's weights" in notices(experts)
+    assert "quantizes only" not in notices(job("1b", lora_r=16, load_in_4bit=True))
+    (ranks,) = (int(re.fullmatch(r"--load_in_4bit false on (\d+) ranks", way)[1]) for way in advised(experts))
+    assert memory.fits(job("qwen3-30b-a3b", ranks=ranks, gpu="4090", lora_r=16).scenario)
+
+
+def test_advice_to_offload_comes_with_the_host_memory_that_it_needs(job, inputs, tmp_path):
+    needed = console.size(host.memory_bytes(job("8b", ranks=1, gpu="4090", deepspeed_config="zero3_offload").scenario))
+    output = zerotune("plan", gpu="rtx4090", output_dir=tmp_path, **inputs("8b"))
+    assert re.search(f"--deepspeed_config zero3_offload +{needed}", output) and output.count("What would fit") == 1
+    with console.collecting_notices() as notes:
+        advice.about_device_memory(job("8b", ranks=1, gpu="4090"))
+    assert f"zero3_offload, with {needed} of host memory" in notes[0]
 
 
 def test_the_plan_has_rates_hours_and_the_runs_notices(inputs, tmp_path):
@@ -95,6 +129,7 @@ def test_a_card_is_known_by_its_drivers_name(name, known):
 
 
 @given(st.lists(st.integers(2, 500), min_size=1, max_size=40), st.integers(50, 2000), st.integers(1, 8))
+@example([2, 2, 97], 50, 1)
 def test_the_estimated_micro_batch_is_near_the_packed_one(lengths, budget, ranks):
     sizes = np.array(lengths)
     load = Load(sizes, sizes, np.ones_like(sizes), np.array([0]), max(lengths), 1.0, len(lengths))

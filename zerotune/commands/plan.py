@@ -19,35 +19,49 @@ def _duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds >= 120 else f"{seconds:.0f} s"
 
 
-def _as_text(plan: dict[str, Any]) -> str:
-    size = console.size
-    rows = [[f"  {name}", size(count)] for name, count in plan["memory_bytes"].items()]
+def _rates(entry: dict[str, Any]) -> str:
+    return "{:,.0f} to {:,.0f}".format(*entry["tokens_per_second"])
+
+
+def _verdict(plan: dict[str, Any]) -> str:
+    if plan["fits"]:
+        return "It fits."
+    if not plan["would_fit"]:
+        return "It does not fit, and no setting changes that. It needs a device with more memory."
+    rows = [["What would fit, each on its own", "Host memory per node", "Tokens per second"]]
+    for words, costs in plan["would_fit_costs"].items():
+        rows.append([f"  {words}", console.size(costs["host_memory_bytes"]), _rates(costs)])
+    return f"It does not fit.\n{console.table(rows)}\n"
+
+
+def _as_text(plan: dict[str, Any], notes: list[str]) -> str:
+    size, moment = console.size, plan["peak_moment"]
+    rows = [["Peak memory per rank" + (f", in {moment}" if moment else ""), size(plan["peak_memory_bytes"])]]
+    rows += [[f"  {name}", size(count)] for name, count in plan["memory_bytes"].items()]
     rows += [
-        ["Peak memory per rank", size(plan["peak_memory_bytes"])],
         ["Device memory per rank", size(plan["device_memory_bytes"])],
         ["Host memory per node", size(plan["host_memory_bytes"])],
         ["One checkpoint", size(plan["checkpoint_bytes"])],
-        ["Disk needed", size(plan["disk_bytes"])],
+        ["Disk for the checkpoints and the export", size(plan["disk_bytes"])],
         ["Disk free here", size(plan["free_disk_bytes"])],
         ["Steps", f"{plan['steps']:,}"],
         ["Tokens", f"{plan['tokens']:,}"],
         ["Micro-batches per step", f"{plan['micro_batches_per_step']:.1f}"],
-        ["Received per rank and step", size(plan["communication_bytes_per_step"])],
-        ["Tokens per second", "{:,.0f} to {:,.0f}".format(*plan["tokens_per_second"])],
+        ["Communication per rank and step", size(plan["communication_bytes_per_step"])],
+        ["Tokens per second", _rates(plan)],
         ["Time", " to ".join(map(_duration, plan["seconds"]))],
     ]
     if any(plan["gpu_hours"]):
         rows.append(["GPU-hours", "{:,.2f} to {:,.2f}".format(*plan["gpu_hours"])])
-    notes = "".join(f"note: {note}\n" for note in plan["notes"])
-    ways = "".join(f"\n  {way}" for way in plan["would_fit"]) or " a lower --max_length, or a device with more memory."
-    verdict = "It fits." if plan["fits"] else f"It does not fit. What would fit, each on its own:{ways}"
+    has_longer = plan["longest_example_tokens"] > plan["micro_batch_tokens"]
     return (
         f"\nEstimate for {plan['parameters']:,} parameters ({plan['trainable_parameters']:,} trainable) "
-        f"on {plan['ranks']} x {plan['device']}: "
-        f"{plan['precision']}, {plan['layout']}, {plan['micro_batch_tokens']:,} tokens per micro-batch, "
+        f"on {plan['ranks']} x {plan['device']}: {plan['precision']}, {plan['layout']}, "
+        f"{plan['micro_batch_tokens']:,} tokens per micro-batch{' (a longer example runs alone)' * has_longer}, "
         f"gradient checkpointing on {plan['gradient_checkpointing']} of {plan['layers']} layers\n"
-        f"{console.table(rows)}\n\n{verdict}\n{notes}"
-        "Assumptions:" + "".join(f"\n  {each}" for each in plan["assumptions"])
+        f"{console.table(rows)}\n\n{_verdict(plan)}\n"
+        + "".join(f"note: {note}\n" for note in notes)
+        + "\n  ".join(["Assumptions:", *plan["assumptions"]])
     )
 
 
@@ -85,7 +99,10 @@ def main(words: Sequence[str]) -> None:
             if settings.options.layout == "packed":
                 raise UserError(f"--layout packed: {job.blueprint.shape.class_name} cannot be packed: {reason}.")
             notes.append(padding_notice(job.blueprint.shape.class_name, reason))
+        with console.collecting_notices() as too_large:  # The text's verdict says the same.
+            advice.about_device_memory(job)
         sharing = 1 if job.device.is_gpu else per_node  # CPU ranks divide the cores among them.
         dtype = DTYPES[job.settings.options.precision]
-        plan = estimate(job, job.device.flops or meters.matrix_rate(devices.local_device(), dtype) / sharing, notes)
-    console.say(json.dumps(plan) if parsed.json else _as_text(plan))
+        matmul_rate = job.device.flops or meters.matrix_rate(devices.local_device(), dtype) / sharing
+        plan = estimate(job, matmul_rate, notes + too_large)
+    console.say(json.dumps(plan) if parsed.json else _as_text(plan, notes))

@@ -74,6 +74,8 @@ class Shape:
     """In the layers."""
     trained_tensors: tuple[int, ...]
     """The size of each tensor that trains, in the model's order."""
+    layer_matrix_parameters: int
+    """In all the layers' matrices, stacks of experts included."""
     linear_parameters: int
     """In the layers' linear modules: what 4-bit loading quantizes."""
     active_parameters: int
@@ -121,6 +123,7 @@ class Shape:
             "layer_parameters": max((sum(each.numel() for each in layer.parameters()) for layer in layers), default=0),
             "largest_parameter": max(each.numel() for each in model.parameters()),
             "smallest_matrix": min((each.numel() for _, each in matrices), default=0),
+            "layer_matrix_parameters": routed + unrouted,
             "linear_parameters": sum(each.numel() for _, each in matrices if each.dim() == 2),
             "active_parameters": unrouted + routed * chosen // max(1, experts),
             "gated": any("gate" in name for name, _ in matrices),

@@ -14,6 +14,7 @@ from zerotune.errors import UserError
 from zerotune.options.schema import SECTIONS, Options
 
 _ALIASES = {"learning_rate": ["--lr"]}
+_LAUNCHER_FLAGS = {"--num_gpus", "--num_accelerators", "--nproc_per_node", "--nproc-per-node", "--num_processes"}
 
 
 def suggestion(word: str, known: Collection[str]) -> str:
@@ -58,11 +59,18 @@ class Parser(argparse.ArgumentParser):
                 group.add_argument(f"--{name}", *_ALIASES.get(name, []), default=argparse.SUPPRESS, help=help, **shape)
         return self
 
+    def _hint(self, flag: str) -> str:
+        if flag not in _LAUNCHER_FLAGS:
+            return suggestion(flag, self._option_string_actions)
+        if "--ranks" in self._option_string_actions:
+            return " Did you mean --ranks?"
+        return " It is a launcher's flag, which goes before the script's name."
+
     def read(self, words: Sequence[str]) -> argparse.Namespace:
         parsed, unknown = self.parse_known_args(words)
         if unknown:
             flags = [word.partition("=")[0] for word in unknown if word.startswith("--")] or unknown
-            problems = (f"unknown flag {flag}.{suggestion(flag, self._option_string_actions)}" for flag in flags)
+            problems = (f"unknown flag {flag}.{self._hint(flag)}" for flag in flags)
             raise UserError("\n".join(problems) + f" See {self.prog} --help.")
         return parsed
 

@@ -129,7 +129,7 @@ class Speed(_Section):
     @field_validator("gradient_checkpointing", mode="before")
     @classmethod
     def _from_true_or_false(cls, value: object) -> object:
-        return {"true": "all", "false": "none"}.get(str(value).lower(), value)
+        return {"true": "all", "on": "all", "false": "none", "off": "none"}.get(str(value).lower(), value)
 
 
 class Adapters(_Section):

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -61,6 +62,12 @@ class Load:
         starts = np.arange(0, count, batch_size)
         return replace(self, lengths=lengths, widths=widths, sequences=sequences, starts=starts)
 
+    def truncated(self, limit: int) -> "Load":
+        """With no sequence longer than the limit."""
+        lengths = np.minimum(self.lengths, limit * self.sequences)
+        longest = min(self.longest, limit * int(self.sequences.max()))
+        return replace(self, lengths=lengths, widths=np.minimum(self.widths, limit), longest=longest)
+
     @functools.cached_property
     def padded(self) -> "Load":
         """As the padded path counts tokens: every sequence may be as long as its step's longest."""
@@ -96,9 +103,14 @@ class Load:
         """Of the sequence that a token is in, on average over the tokens."""
         return float(np.average(self.widths, weights=self.lengths))
 
+    @functools.cached_property
+    def _budgeted_tokens(self) -> Callable[[int], Keys]:
+        """Of each step, at a budget. An example that is longer runs alone, and so fills just one micro-batch."""
+        return functools.cache(lambda budget: np.add.reduceat(np.minimum(self.lengths, budget), self.starts))
+
     def _rounds(self, budget: int, ranks: int, cap: int | None) -> Keys:
         """A step is split into the fewest rounds of one micro-batch per rank that fit the budget and the cap."""
-        needed = np.maximum(self.step_tokens / budget, self._sizes / (cap or self._sizes))
+        needed = np.maximum(self._budgeted_tokens(budget) / budget, self._sizes / (cap or self._sizes))
         return np.ceil(np.minimum(needed, self._sizes) / ranks).astype(np.int64)
 
     def micro_batch(self, budget: int, ranks: int, cap: int | None) -> float:

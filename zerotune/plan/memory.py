@@ -20,6 +20,8 @@ _OFFLOADED_WITH = {"gradients": "optimizer", "optimizer": "optimizer", "weights"
 @dataclass(frozen=True)
 class Footprint:
     parts: dict[str, int]
+    moment: str | None
+    """When the peak comes, as in "the optimizer step". On a CPU the parts' own peaks add up, so there is none."""
     host: int
     """Bytes per rank that offloading keeps in host memory."""
 
@@ -104,8 +106,8 @@ def _optimizer_buffers(scenario: Scenario) -> float:
     return 4 * max(optimizer_groups(scenario.shape, scenario.ranks, scenario.zero["sub_group_size"]))
 
 
-def _gpu_working_memory(scenario: Scenario) -> tuple[float, float]:
-    """Activations and buffers at the fullest of a step's moments."""
+def _gpu_working_memory(scenario: Scenario) -> tuple[str, float, float]:
+    """The fullest of a step's moments, and its activations and buffers."""
     shape, options, width, tokens = scenario.shape, scenario.options, scenario.element_bytes, scenario.micro_batch
     saved, gathered, head = _saved_by_layer(scenario, tokens), _gathered_on_gpu(scenario), _head_buffers(scenario)
     kept, bucket = _kept(scenario, saved), scenario.zero["reduce_bucket_size"] * width
@@ -120,17 +122,25 @@ def _gpu_working_memory(scenario: Scenario) -> tuple[float, float]:
     unsaved = min(NO_GRADIENT_BUDGET * scenario.budget, BLOCK_PER_RANK * scenario.load.mean_length)
 
     moments = {
-        "head": (kept + 5 * tokens * hidden + _logits(scenario, tokens), gathered + head),
-        "layer's backward pass": (in_layer, gathered + head * shape.tied + layer_gradients + dequantized),
-        "embedding's backward pass": (tokens * hidden, gathered / 2 + embedding * (2 + shape.tied)),
-        "optimizer step": (0.0, _optimizer_buffers(scenario)),
-        "evaluation": (
+        "the LM head": (kept + 5 * tokens * hidden + _logits(scenario, tokens), gathered + head),
+        "a layer's backward pass": (in_layer, gathered + head * shape.tied + layer_gradients + dequantized),
+        "the embedding's backward pass": (tokens * hidden, gathered / 2 + embedding * (2 + shape.tied)),
+        "the optimizer step": (0.0, _optimizer_buffers(scenario)),
+        "a pass without gradients": (
             unsaved * 3 * hidden + max(unsaved * 3 * mlp, _logits(scenario, unsaved)),
             gathered + dequantized,
         ),
     }
-    activations, buffers = max(moments.values(), key=sum)
-    return activations, buffers + bucket
+    moment, (activations, buffers) = max(moments.items(), key=lambda item: sum(item[1]))
+    return moment, activations, buffers + bucket
+
+
+def _loading_buffers(scenario: Scenario) -> float:
+    """Of a 4-bit model. What is not quantized is whole until the engine shards it, one tensor after another. On a CPU
+    the mapped file counts too."""
+    shape, shards = scenario.shape, scenario.ranks if scenario.zero["stage"] == 3 else 1
+    unsharded = (shape.parameters - scenario.quantized) * (1 - 1 / shards) + shape.largest_parameter / shards
+    return unsharded * scenario.element_bytes + (0 if scenario.device.is_gpu else 2 * shape.parameters)
 
 
 def _offloaded(scenario: Scenario, parts: dict[str, float]) -> float:
@@ -160,16 +170,16 @@ def footprint(scenario: Scenario) -> Footprint:
     host = _offloaded(scenario, parts)
     if on_gpu:
         parts |= {name: 0.0 for name, what in _OFFLOADED_WITH.items() if scenario.settings.deepspeed.offloads(what)}
-    parts["activations"], parts["buffers"] = (_gpu_working_memory if on_gpu else _cpu_working_memory)(scenario)
-    if options.load_in_4bit:  # What is not quantized is whole until the engine starts, and on a CPU so is the file.
-        loading = parts["weights"] + (shape.parameters - scenario.quantized) * scenario.element_bytes
-        loading += 0 if on_gpu else 2 * shape.parameters
-        parts["buffers"] += max(0.0, loading - sum(parts.values()))
+        moment, parts["activations"], parts["buffers"] = _gpu_working_memory(scenario)
+    else:
+        moment, parts["activations"], parts["buffers"] = None, *_cpu_working_memory(scenario)
+    if options.load_in_4bit and (excess := parts["weights"] + _loading_buffers(scenario) - sum(parts.values())) > 0:
+        moment, parts["buffers"] = "loading", parts["buffers"] + excess
     if on_gpu:
         parts["runtime"] = _CUDA_CONTEXT + _NCCL_BUFFERS * (ranks > 1)
     else:
         parts["runtime"] = _CPU_LIBRARIES + _ADAPTER_LIBRARIES * options.adapted
-    return Footprint({name: int(value) for name, value in parts.items()}, int(host))
+    return Footprint({name: int(value) for name, value in parts.items()}, moment, int(host))
 
 
 def fits(scenario: Scenario) -> bool:

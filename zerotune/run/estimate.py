@@ -12,6 +12,7 @@ from zerotune.engine.runner import budgeted_tokens
 from zerotune.plan import host, memory, speed
 from zerotune.plan.scenario import Scenario
 from zerotune.run import advice
+from zerotune.run.fitting import what_would_fit
 from zerotune.run.job import Job
 
 FORMAT_VERSION = 1
@@ -51,15 +52,18 @@ def _total_tokens(job: Job) -> int:
     return epochs * int(lengths[job.corpus.train].sum()) + sum(int(lengths[step.keys].sum()) for step in last_epoch)
 
 
+def _costs(changed: Scenario, matmul_rate: float) -> dict[str, Any]:
+    """Of a change that would make the run fit."""
+    seconds = speed.step_seconds(changed, speed.approximate_work(changed), matmul_rate)
+    rates = changed.data.step_tokens.mean() / seconds[::-1]
+    return {"host_memory_bytes": host.memory_bytes(changed), "tokens_per_second": rates.tolist()}
+
+
 def estimate(job: Job, matmul_rate: float, notes: list[str]) -> dict[str, Any]:
     """What `zerotune plan --json` prints. Each range is [low, high]."""
     scenario, options, shape, steps = job.scenario, job.settings.options, job.blueprint.shape, job.schedule.total
-    footprint, fits, work, tokens = (
-        memory.footprint(scenario),
-        memory.fits(scenario),
-        _sampled_work(job),
-        _total_tokens(job),
-    )
+    footprint, work, tokens = memory.footprint(scenario), _sampled_work(job), _total_tokens(job)
+    changes = [] if (fits := memory.fits(scenario)) else what_would_fit(job)
     seconds = steps * speed.step_seconds(scenario, work, matmul_rate, _extra_passes(job))
     checked = "rehearsed without a GPU, and not measured on one" if job.device.is_gpu else "checked against CPU runs"
     return {
@@ -69,18 +73,21 @@ def estimate(job: Job, matmul_rate: float, notes: list[str]) -> dict[str, Any]:
         "precision": options.precision,
         "layout": "padded" if scenario.is_padded else "packed",
         "micro_batch_tokens": options.micro_batch_tokens,
+        "longest_example_tokens": scenario.data.longest,
         "gradient_checkpointing": options.gradient_checkpointing,
         "layers": shape.layers,
         "parameters": shape.parameters,
         "trainable_parameters": shape.trainable,
         "peak_memory_bytes": footprint.peak,
         "memory_bytes": footprint.parts,
+        "peak_moment": footprint.moment,
         "device_memory_bytes": job.device.memory,
         "fits": fits,
-        "would_fit": [] if fits else list(advice.what_would_fit(job)),
+        "would_fit": [change.words for change in changes],
+        "would_fit_costs": {words: _costs(changed, matmul_rate) for words, changed in changes},
         "host_memory_bytes": host.memory_bytes(scenario),
         "checkpoint_bytes": host.checkpoint_bytes(scenario),
-        "disk_bytes": advice.disk_needed(job),
+        "disk_bytes": advice.disk_needed(job, scenario),
         "free_disk_bytes": host.room_on_disk(job.settings.output),
         "steps": steps,
         "tokens": tokens,

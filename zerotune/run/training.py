@@ -39,6 +39,7 @@ class Run:
         with ranks.together():
             job.corpus.announce()
             advice.before_loading(job)
+            advice.about_device_memory(job)
             self.questions = load_prompts(options, job.corpus) if options.sample_prompts else []
             self.rate = learning_rate(job.settings, job.schedule.total)
             self.scoring = Scoring(job, ranks, stop, None if options.measuring else output / folder.REFERENCE)

@@ -1,0 +1,120 @@
+"""What to change when a run does not fit. Each change is checked against the plan before it is advised."""
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from zerotune.errors import UserError
+from zerotune.model.shape import Shape
+from zerotune.options import deepspeed_json
+from zerotune.plan import memory
+from zerotune.plan.choices import settle
+from zerotune.plan.dry_run import dry_run
+from zerotune.plan.scenario import Scenario
+from zerotune.run.job import Job
+
+_MOST_RANKS = 1024
+_SHORTEST_LIMIT = 512
+_WORTH_ADVISING = 0.97
+"""After running out of memory, a change is advised only if the plan's peak falls below this share."""
+
+
+class Change(NamedTuple):
+    words: str
+    scenario: Scenario
+    """With the change made."""
+
+
+def _with_other_weights(job: Job, scenario: Scenario, **values: object) -> Scenario:
+    """For options that change which weights train, and so what the layers save."""
+    scenario, config = scenario.with_options(**values), job.blueprint.config
+    tried = dry_run(config, scenario.options, job.corpus.longest, measures=job.device.is_gpu)
+    return replace(scenario, shape=Shape.of(config, scenario.options), dry_run=tried)
+
+
+def _more_ranks(job: Job, scenario: Scenario) -> Iterator[Change]:
+    for power in range(scenario.ranks.bit_length(), _MOST_RANKS.bit_length()) if job.device.is_gpu else ():
+        yield Change(f"on {1 << power} ranks", replace(scenario, settings=replace(scenario.settings, ranks=1 << power)))
+
+
+def _other_configs(job: Job, scenario: Scenario) -> Iterator[Change]:
+    may_offload = job.device.is_gpu and scenario.options.optimizer != "adamw_8bit"
+    allowed = {
+        "zero3": scenario.settings.deepspeed.stage < 3,
+        "zero3_offload": may_offload,
+        "zero3_offload_params": may_offload and not scenario.options.load_in_4bit,
+    }
+    for name in filter(allowed.get, allowed):
+        settings = replace(scenario.settings, deepspeed=deepspeed_json.read(name, scenario.ranks))
+        yield Change(f"--deepspeed_config {name}", replace(scenario, settings=settings))
+
+
+def _smaller_optimizer(_: Job, scenario: Scenario) -> Iterator[Change]:
+    if scenario.options.optimizer == "adamw" and not scenario.settings.deepspeed.offloads("optimizer"):
+        yield Change("--optimizer adamw_8bit", scenario.with_options(optimizer="adamw_8bit"))
+
+
+def _smaller_weights(job: Job, scenario: Scenario) -> Iterator[Change]:
+    options = scenario.options
+    lora = {} if options.adapted else {"lora_r": 16, "trainable": None}
+    changes = {"--lora_r 16": lora} if lora else {}
+    if options.load_in_4bit:  # Weights that it cannot quantize load whole, which may cost more than it saves.
+        changes["--load_in_4bit false"] = {"load_in_4bit": False}
+    elif not scenario.settings.deepspeed.offloads("param"):
+        changes[" ".join([*changes, "--load_in_4bit"])] = lora | {"load_in_4bit": True}
+    for words, values in changes.items():
+        with contextlib.suppress(UserError):  # peft cannot adapt every model.
+            yield Change(words, _with_other_weights(job, scenario, **values))
+
+
+def _shorter_examples(_: Job, scenario: Scenario) -> Iterator[Change]:
+    limit = 1 << (int(scenario.data.widths.max()) - 1).bit_length()
+    while (limit := limit // 2) >= _SHORTEST_LIMIT:
+        yield Change(f"--max_length {limit}", replace(scenario, data=scenario.data.truncated(limit)))
+
+
+_KINDS = (_more_ranks, _other_configs, _smaller_optimizer, _smaller_weights, _shorter_examples)
+"""Each gives its changes from mild to drastic. The first two keep the result."""
+
+
+def what_would_fit(job: Job) -> list[Change]:
+    """The mildest change of each kind that is enough on its own. If none is, those that are enough on more ranks."""
+    asked = replace(job.scenario, settings=job.asked)
+    frugal = asked.with_options(micro_batch_tokens=None, gradient_checkpointing="all")
+    own = {name: getattr(asked.options, name) for name in ("micro_batch_tokens", "gradient_checkpointing")}
+
+    def first_that_fits(changes: Iterable[Change]) -> list[Change]:
+        """The user's own budget and checkpointing are overridden only where the change does not fit with them."""
+        for words, changed in changes:
+            if words and memory.fits(settled := settle(changed.with_options(**own))):
+                return [Change(words, settled)]
+            if memory.fits(settled := settle(changed)):
+                lead = f"--gradient_checkpointing all --micro_batch_tokens {settled.budget}"
+                return [Change(f"{lead} {words}".strip(), settled)]
+        return []
+
+    def on_more_ranks(changes: Iterable[Change]) -> Iterator[Change]:
+        for change in changes:
+            for more in _more_ranks(job, change.scenario):
+                yield Change(f"{change.words} {more.words}", more.scenario)
+
+    return (
+        first_that_fits([Change("", frugal)])
+        or [change for kind in _KINDS for change in first_that_fits(kind(job, frugal))]
+        or [change for kind in _KINDS[1:] for change in first_that_fits(on_more_ranks(kind(job, frugal)))]
+    )
+
+
+def what_would_lower(job: Job) -> Iterator[str]:
+    """For a run that the plan wrongly expected to fit: only the changes that lower what it holds."""
+    scenario = job.scenario
+    if scenario.options.checkpointed_layers < scenario.shape.layers:
+        yield "--gradient_checkpointing all"
+    if scenario.micro_batch > scenario.load.longest:  # An example runs whole, whatever the budget.
+        yield f"--micro_batch_tokens {max(1, round(min(scenario.budget, scenario.micro_batch) / 2))}"
+    limit = _WORTH_ADVISING * memory.footprint(scenario).peak
+    for kind in _KINDS:
+        lower = (words for words, changed in kind(job, scenario) if memory.footprint(changed).peak < limit)
+        yield from itertools.islice(lower, 1)
