@@ -66,7 +66,8 @@ _QLORA = {"lora_r": 16, "load_in_4bit": True}
 CASES = {
     "8b-full": Case("8b", {"batch_size": 128}),
     "70b-qlora": Case("70b", {"batch_size": 32, "optimizer": "adamw_8bit", **_QLORA}, pairs=True),
-    "30b-moe": Case("qwen3-30b-a3b", {"batch_size": 128}),
+    # By the plan this does not fit, so the default would be the smallest budget, with next to no activations.
+    "30b-moe": Case("qwen3-30b-a3b", {"batch_size": 64, "micro_batch_tokens": 8192}),
     "8b-full-defaults": Case("8b", {}, median=50),
     "8b-full-checkpointed": Case("8b", {"batch_size": 512, "gradient_checkpointing": "all"}),
     "8b-lora-one-gpu": Case("8b", {"batch_size": 32, "lora_r": 16}, ranks=1),

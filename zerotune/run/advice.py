@@ -53,9 +53,10 @@ def _about_idling(job: Job) -> None:
 
 
 def about_device_memory(job: Job) -> None:
-    if (peak := memory.footprint(job.scenario).peak) > job.device.memory:
+    if not memory.fits(job.scenario):
         console.notice(
-            f"this run needs about {console.size(peak)} per rank, of {console.size(job.device.memory)}. "
+            f"this run needs about {console.size(memory.footprint(job.scenario).peak)} per rank, and "
+            f"{console.size(memory.USABLE * job.device.memory)} of {console.size(job.device.memory)} can be relied on. "
             f"What would fit: {_ways_out(job)}"
         )
 
