@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-floors rehearse lint format options gpu-check
+.PHONY: demo test test-slow test-floors rehearse lint format options gpu-check
 
 demo: .venv/.runtime
 	$(BIN)/python finetune.py
@@ -10,9 +10,12 @@ demo: .venv/.runtime
 test: lint
 	$(BIN)/python -m pytest
 
-# The tests on the lowest version that setup.cfg allows of each package, in an environment of their own.
+test-slow: .venv/.dev
+	$(BIN)/python -m pytest -m slow
+
+# All tests on the lowest version that setup.cfg allows of each package, in an environment of their own.
 test-floors: .venv-floors/.dev
-	.venv-floors/bin/python -m pytest
+	.venv-floors/bin/python -m pytest -m ''
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

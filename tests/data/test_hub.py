@@ -112,6 +112,7 @@ main(sys.argv[1:])
 """
 
 
+@pytest.mark.slow
 def test_a_slow_download_on_one_node_does_not_time_the_other_out(hub, flags, tmp_path):
     """Two nodes of one rank, whose collectives wait 6 seconds. Only one node has to download the weights."""
     model = tmp_path / "model"
