@@ -86,8 +86,9 @@ def test_advice_to_offload_comes_with_the_host_memory_that_it_needs(job, inputs,
     needed = console.size(host.memory_bytes(job("8b", ranks=1, gpu="4090", deepspeed_config="zero3_offload").scenario))
     output = zerotune("plan", gpu="rtx4090", output_dir=tmp_path, **inputs("8b"))
     assert re.search(f"--deepspeed_config zero3_offload +{needed}", output) and output.count("What would fit") == 1
+    too_large = job("8b", ranks=1, gpu="4090")
     with console.collecting_notices() as notes:
-        advice.about_device_memory(job("8b", ranks=1, gpu="4090"))
+        advice.about_device_memory(too_large, what_would_fit(too_large))
     assert f"zero3_offload, with {needed} of host memory" in notes[0]
 
 

@@ -89,6 +89,7 @@ def main(words: Sequence[str]) -> None:
         from zerotune.model.selfcheck import padding_notice
         from zerotune.run import advice
         from zerotune.run.estimate import estimate
+        from zerotune.run.fitting import what_would_fit
         from zerotune.run.job import prepare
 
         with console.collecting_notices() as notes:
@@ -99,10 +100,11 @@ def main(words: Sequence[str]) -> None:
             if settings.options.layout == "packed":
                 raise UserError(f"--layout packed: {job.blueprint.shape.class_name} cannot be packed: {reason}.")
             notes.append(padding_notice(job.blueprint.shape.class_name, reason))
+        changes = what_would_fit(job)
         with console.collecting_notices() as too_large:  # The text's verdict says the same.
-            advice.about_device_memory(job)
+            advice.about_device_memory(job, changes)
         sharing = 1 if job.device.is_gpu else per_node  # CPU ranks divide the cores among them.
         dtype = DTYPES[job.settings.options.precision]
         matmul_rate = job.device.flops or meters.matrix_rate(devices.local_device(), dtype) / sharing
-        plan = estimate(job, matmul_rate, notes + too_large)
+        plan = estimate(job, matmul_rate, notes + too_large, changes)
     console.say(json.dumps(plan) if parsed.json else _as_text(plan, notes))

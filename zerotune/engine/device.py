@@ -75,8 +75,8 @@ def keep_freed_memory() -> None:
 def _share_cores() -> None:
     """Without this each rank would start a thread for every core, or under torchrun a single one."""
     # torchrun sets 1 where the user has set nothing, which would leave offloaded Adam and the export one thread.
-    is_torchruns = "TORCHELASTIC_RUN_ID" in os.environ and local_ranks() > 1
-    if "OMP_NUM_THREADS" not in os.environ or (is_torchruns and os.environ["OMP_NUM_THREADS"] == "1"):
+    is_under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ and local_ranks() > 1
+    if "OMP_NUM_THREADS" not in os.environ or (is_under_torchrun and os.environ["OMP_NUM_THREADS"] == "1"):
         cores = min(psutil.cpu_count(logical=False) or math.inf, len(os.sched_getaffinity(0)))
         torch.set_num_threads(max(1, int(cores) // local_ranks()))
 

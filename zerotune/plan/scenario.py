@@ -7,7 +7,7 @@ from typing import Any
 from zerotune.engine.config import deepspeed_config
 from zerotune.hardware import Device
 from zerotune.model.shape import Shape
-from zerotune.options import Options, Settings
+from zerotune.options import Options, Settings, deepspeed_json
 from zerotune.options.deepspeed_json import Json
 from zerotune.plan.dry_run import DryRun
 from zerotune.plan.load import Load
@@ -28,6 +28,10 @@ class Scenario:
 
     def with_options(self, **values: Any) -> "Scenario":
         return replace(self, settings=self.settings.with_options(**values))
+
+    def with_config(self, name: str) -> "Scenario":
+        """Under another DeepSpeed config: a shipped one's name, or a file."""
+        return replace(self, settings=replace(self.settings, deepspeed=deepspeed_json.read(name, self.ranks)))
 
     @property
     def options(self) -> Options:

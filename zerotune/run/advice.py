@@ -14,7 +14,7 @@ from zerotune.options import conflicts
 from zerotune.plan import host, memory, speed
 from zerotune.plan.choices import busier_batch
 from zerotune.plan.scenario import Scenario
-from zerotune.run.fitting import what_would_fit, what_would_lower
+from zerotune.run.fitting import Change, what_would_fit, what_would_lower
 from zerotune.run.job import Job
 
 _SLOW_CPU = 30e9
@@ -22,9 +22,9 @@ _SLOW_CPU = 30e9
 _LAST_RESORT = "a device with more memory, or a smaller model"
 
 
-def _ways_out(job: Job) -> str:
+def _ways_out(changes: list[Change]) -> str:
     ways = []
-    for words, changed in what_would_fit(job):
+    for words, changed in changes:
         offloads = changed.device.is_gpu and memory.footprint(changed).host
         ways.append(f"{words}, with {console.size(host.memory_bytes(changed))} of host memory" if offloads else words)
     return "; or ".join(ways) or _LAST_RESORT
@@ -52,12 +52,13 @@ def _about_idling(job: Job) -> None:
         )
 
 
-def about_device_memory(job: Job) -> None:
+def about_device_memory(job: Job, changes: list[Change]) -> None:
+    """`changes` are those that would make the run fit."""
     if not memory.fits(job.scenario):
         console.notice(
             f"this run needs about {console.size(memory.footprint(job.scenario).peak)} per rank, and "
             f"{console.size(memory.USABLE * job.device.memory)} of {console.size(job.device.memory)} can be relied on. "
-            f"What would fit: {_ways_out(job)}"
+            f"What would fit: {_ways_out(changes)}"
         )
 
 
@@ -134,7 +135,7 @@ def on_out_of_memory(job: Job) -> Iterator[None]:
         if not (isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)):
             raise
         footprint = memory.footprint(job.scenario)
-        advice = "; or ".join(what_would_lower(job)) if memory.fits(job.scenario) else _ways_out(job)
+        advice = "; or ".join(what_would_lower(job)) if memory.fits(job.scenario) else _ways_out(what_would_fit(job))
         parts = ", ".join(f"{name} {console.size(size)}" for name, size in footprint.parts.items())
         raise ZerotuneError(
             f"out of memory (planned: {parts}). Try {advice or _LAST_RESORT}. "

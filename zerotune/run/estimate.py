@@ -12,7 +12,7 @@ from zerotune.engine.runner import budgeted_tokens
 from zerotune.plan import host, memory, speed
 from zerotune.plan.scenario import Scenario
 from zerotune.run import advice
-from zerotune.run.fitting import what_would_fit
+from zerotune.run.fitting import Change
 from zerotune.run.job import Job
 
 FORMAT_VERSION = 1
@@ -59,11 +59,10 @@ def _costs(changed: Scenario, matmul_rate: float) -> dict[str, Any]:
     return {"host_memory_bytes": host.memory_bytes(changed), "tokens_per_second": rates.tolist()}
 
 
-def estimate(job: Job, matmul_rate: float, notes: list[str]) -> dict[str, Any]:
+def estimate(job: Job, matmul_rate: float, notes: list[str], changes: list[Change]) -> dict[str, Any]:
     """What `zerotune plan --json` prints. Each range is [low, high]."""
     scenario, options, shape, steps = job.scenario, job.settings.options, job.blueprint.shape, job.schedule.total
     footprint, work, tokens = memory.footprint(scenario), _sampled_work(job), _total_tokens(job)
-    changes = [] if (fits := memory.fits(scenario)) else what_would_fit(job)
     seconds = steps * speed.step_seconds(scenario, work, matmul_rate, _extra_passes(job))
     checked = "rehearsed without a GPU, and not measured on one" if job.device.is_gpu else "checked against CPU runs"
     return {
@@ -82,7 +81,7 @@ def estimate(job: Job, matmul_rate: float, notes: list[str]) -> dict[str, Any]:
         "memory_bytes": footprint.parts,
         "peak_moment": footprint.moment,
         "device_memory_bytes": job.device.memory,
-        "fits": fits,
+        "fits": memory.fits(scenario),
         "would_fit": [change.words for change in changes],
         "would_fit_costs": {words: _costs(changed, matmul_rate) for words, changed in changes},
         "host_memory_bytes": host.memory_bytes(scenario),

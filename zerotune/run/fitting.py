@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from zerotune.errors import UserError
 from zerotune.model.shape import Shape
-from zerotune.options import deepspeed_json
 from zerotune.plan import memory
 from zerotune.plan.choices import settle
 from zerotune.plan.dry_run import dry_run
@@ -47,8 +46,7 @@ def _other_configs(job: Job, scenario: Scenario) -> Iterator[Change]:
         "zero3_offload_params": may_offload and not scenario.options.load_in_4bit,
     }
     for name in filter(allowed.get, allowed):
-        settings = replace(scenario.settings, deepspeed=deepspeed_json.read(name, scenario.ranks))
-        yield Change(f"--deepspeed_config {name}", replace(scenario, settings=settings))
+        yield Change(f"--deepspeed_config {name}", scenario.with_config(name))
 
 
 def _smaller_optimizer(_: Job, scenario: Scenario) -> Iterator[Change]:
@@ -80,7 +78,12 @@ _KINDS = (_more_ranks, _other_configs, _smaller_optimizer, _smaller_weights, _sh
 
 
 def what_would_fit(job: Job) -> list[Change]:
-    """The mildest change of each kind that is enough on its own. If none is, those that are enough on more ranks."""
+    """The mildest change of each kind that is enough on its own. If none is, those that are enough on more ranks.
+
+    A run that fits needs none.
+    """
+    if memory.fits(job.scenario):
+        return []
     asked = replace(job.scenario, settings=job.asked)
     frugal = asked.with_options(micro_batch_tokens=None, gradient_checkpointing="all")
     own = {name: getattr(asked.options, name) for name in ("micro_batch_tokens", "gradient_checkpointing")}

@@ -1,11 +1,9 @@
 """From where a profiled step's time went, the one change that is most likely to make it faster."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 
 from zerotune.engine.meters import WAITING_FOR_DATA
 from zerotune.hooks.time_shares import ATTENTION, COMMUNICATION, IDLE, MATMUL, OPTIMIZER, OTHER
-from zerotune.options import deepspeed_json
 from zerotune.plan import memory, speed
 from zerotune.plan.choices import settle
 from zerotune.plan.scenario import Scenario
@@ -14,10 +12,6 @@ _WORTH_TRYING = 0.03
 """Of a step's time."""
 _CHANGES_THE_RESULT = 0.5
 """What the gain of a change that alters the result counts for, against one that does not."""
-
-
-def _with_config(scenario: Scenario, name: str) -> Scenario:
-    return replace(scenario, settings=replace(scenario.settings, deepspeed=deepspeed_json.read(name, scenario.ranks)))
 
 
 def _traffic(scenario: Scenario) -> float:
@@ -40,9 +34,9 @@ def _candidates(scenario: Scenario, shares: Mapping[str, float]) -> Iterator[tup
         gain = (shares[COMMUNICATION] + idle) * fewer
         yield gain, f"--micro_batch_tokens {wider.budget}, which runs fewer and larger micro-batches"
 
-    if json.offloads("optimizer") and memory.fits(_with_config(scenario, "zero3")):
+    if json.offloads("optimizer") and memory.fits(scenario.with_config("zero3")):
         yield on_gpu * 0.9 * shares[OPTIMIZER], "--deepspeed_config zero3, which steps the optimizer on the GPU"
-    elif scenario.gathers and not json.offloads("optimizer") and memory.fits(whole := _with_config(scenario, "zero2")):
+    elif scenario.gathers and not json.offloads("optimizer") and memory.fits(whole := scenario.with_config("zero2")):
         gain = shares[COMMUNICATION] * (1 - _traffic(whole) / _traffic(scenario))
         yield gain, "--deepspeed_config zero2, which keeps the weights whole and so does not gather them"
 

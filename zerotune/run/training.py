@@ -25,6 +25,7 @@ from zerotune.model.load import config_digest
 from zerotune.options import Settings
 from zerotune.report.page import write_report
 from zerotune.run import advice, observers
+from zerotune.run.fitting import what_would_fit
 from zerotune.run.job import prepare_on_ranks
 from zerotune.run.record import open_records
 from zerotune.run.scoring import Scoring
@@ -39,7 +40,7 @@ class Run:
         with ranks.together():
             job.corpus.announce()
             advice.before_loading(job)
-            advice.about_device_memory(job)
+            advice.about_device_memory(job, what_would_fit(job))
             self.questions = load_prompts(options, job.corpus) if options.sample_prompts else []
             self.rate = learning_rate(job.settings, job.schedule.total)
             self.scoring = Scoring(job, ranks, stop, None if options.measuring else output / folder.REFERENCE)

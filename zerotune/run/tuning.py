@@ -82,9 +82,10 @@ class Tuner:
 
     def _fits(self, choice: Choice) -> bool:
         name = self.write(choice, self.home / "planned").with_name("planned_deepspeed.json")
-        settings = replace(self.job.settings, deepspeed=deepspeed_json.read(str(name), self.job.settings.ranks))
-        settings = settings.with_options(micro_batch_tokens=choice.budget, gradient_checkpointing=choice.recomputed)
-        return memory.fits(replace(self.job.scenario, settings=settings))
+        scenario = self.job.scenario.with_config(str(name))
+        return memory.fits(
+            scenario.with_options(micro_batch_tokens=choice.budget, gradient_checkpointing=choice.recomputed)
+        )
 
     def _run(self, choice: Choice) -> Trial:
         """In processes of its own, so that running out of memory ends the trial and not the search."""
