@@ -2,13 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-slow test-floors rehearse lint format options gpu-check
+.PHONY: demo test test-slow test-floors test-faults rehearse lint format options gpu-check
 
 demo: .venv/.runtime
 	$(BIN)/python finetune.py
 
+# Two tests at a time, because the ranks of one spend much of their time waiting for each other.
 test: lint
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 test-slow: .venv/.dev
 	$(BIN)/python -m pytest -m slow
@@ -16,6 +17,10 @@ test-slow: .venv/.dev
 # All tests on the lowest version that setup.cfg allows of each package, in an environment of their own.
 test-floors: .venv-floors/.dev
 	.venv-floors/bin/python -m pytest -m ''
+
+# 200 SIGKILLs at random moments, each followed by a restart.
+test-faults: .venv/.dev
+	$(BIN)/python -m tests.checkpoint.faults
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -166,7 +166,7 @@ def _rehearse(case: Case, folder: Path) -> Result:
     joining.start_deepspeed(cpu := torch.device("cpu"))
     job, memory = _prepare(case, folder), Hollow()
     options = job.settings.options
-    objective = make_objective(options, job.corpus, None)
+    objective = make_objective(options, job.corpus, job.blueprint.longest)
     with _as_on_a_gpu(memory), contextlib.redirect_stdout(io.StringIO()):
         runner = build(job.blueprint, _LikeRanks(0, case.ranks, cpu, None), objective.output, trains=True).runner
         loading = memory.take_peak()

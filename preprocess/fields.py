@@ -7,6 +7,9 @@ from typing import Any
 Row = dict[str, Any]
 Message = dict[str, Any]
 
+MAX_DEPTH = 64
+TOO_DEEP = f"the row nests deeper than the limit of {MAX_DEPTH} levels"
+
 
 class BadRow(ValueError):
     """A row that cannot be read. The message names the field; whoever catches it adds the file and row."""
@@ -45,6 +48,17 @@ class Prompt(str):
         prompt = cls(f"{system}\n\n{text}" if system else text)
         prompt.turns = [{"role": "system", "content": system}, *turns] if system else turns
         return prompt
+
+
+def characters(value: Any, depth: int = 0) -> int:
+    """The size of a nested value. One that nests too deeply is refused."""
+    if isinstance(value, str):
+        return len(value)
+    if not isinstance(value, dict | list):
+        return 1
+    if depth >= MAX_DEPTH:
+        raise BadRow(TOO_DEEP)
+    return sum(characters(item, depth + 1) for item in (value.values() if isinstance(value, dict) else value))
 
 
 def kind(value: object) -> str:

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from .fields import BadRow, Message, Row, as_text, kind, optional_text
+from .fields import TOO_DEEP, BadRow, Message, Row, as_text, characters, kind, optional_text
 
 _ROLES = {
     "system": ("system", "developer"),
@@ -20,9 +20,12 @@ def from_json(value: Any, name: str) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        return json.loads(value) if value.strip() else None
-    except (ValueError, RecursionError) as error:
+        characters(parsed := json.loads(value) if value.strip() else None)
+    except (BadRow, RecursionError):
+        raise BadRow(f"in field '{name}', {TOO_DEEP}") from None
+    except ValueError as error:
         raise BadRow(f"field '{name}' is not valid JSON ({error})") from None
+    return parsed
 
 
 def is_message(value: object) -> bool:

@@ -1,16 +1,27 @@
 """Through the real launchers, which are slow to start: only what forked ranks cannot show."""
 
+import contextlib
 import os
 import shutil
+import signal
 import subprocess
 import sys
+import time
 import zipfile
 from pathlib import Path
 
+import psutil
+import pytest
+
 from tests.support import plain
 from tests.support.ranks import ROOT, column, free_port, words
+from zerotune.checkpoint.stored import checkpoints_in
 
 ON_CPU = {"DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+
+
+def deepspeed():
+    return [Path(sys.executable).with_name("deepspeed"), "--num_accelerators", "2", f"--master_port={free_port()}"]
 
 
 def test_a_wheel_trains_under_deepspeed_beside_a_decoy(flags, tmp_path):
@@ -24,15 +35,7 @@ def test_a_wheel_trains_under_deepspeed_beside_a_decoy(flags, tmp_path):
         assert {name.split("/")[0].partition("-")[0] for name in wheel.namelist()} == {"zerotune"}
         wheel.extractall(tmp_path / "site")
     (tmp_path / "preprocess.py").write_text("raise SystemExit('the decoy was imported')")
-    line = [
-        Path(sys.executable).with_name("deepspeed"),
-        "--num_accelerators",
-        "2",
-        "--master_port",
-        str(free_port()),
-        "--module",
-        "zerotune",
-    ]
+    line = [*deepspeed(), "--module", "zerotune"]
     environment = os.environ | ON_CPU | {"PYTHONPATH": str(tmp_path / "site"), "CXX": "false"}
     demo_data = {"dataset_name": tmp_path / "site" / "zerotune" / "demo" / "pairs.jsonl", "deepspeed_config": None}
     done = subprocess.run(
@@ -44,8 +47,7 @@ def test_a_wheel_trains_under_deepspeed_beside_a_decoy(flags, tmp_path):
 
 
 def test_a_mistake_leaves_deepspeed_with_status_2_and_one_message(flags):
-    launcher = [Path(sys.executable).with_name("deepspeed"), "--num_accelerators", "2", f"--master_port={free_port()}"]
-    line = [*launcher, ROOT / "finetune.py", *words(**flags, batchsize=4)]
+    line = [*deepspeed(), ROOT / "finetune.py", *words(**flags, batchsize=4)]
     done = subprocess.run(line, env=os.environ | ON_CPU, capture_output=True, text=True, timeout=300)
     assert done.returncode == 2 and done.stderr.count("Did you mean --batch_size") == 1, done.stdout + done.stderr
     assert "Traceback" not in done.stderr
@@ -67,3 +69,36 @@ def test_two_torchrun_nodes_train_save_and_resume(flags):
         assert [node.returncode for node in nodes] == [0, 0], outputs
     assert "Resuming" in outputs[0]
     plain.assert_follows_sft(flags)
+
+
+@pytest.mark.parametrize(
+    "phase", ["sampling", *(pytest.param(phase, marks=pytest.mark.slow) for phase in ("step", "evaluation"))]
+)
+def test_ctrl_c_behind_a_pipe_leaves_a_checkpoint_before_deepspeed_kills_the_ranks(flags, files, tmp_path, phase):
+    """As in `deepspeed ... 2>&1 | tee log`: the terminal signals the whole group, and tee is the first to go."""
+    script, marker = tmp_path / "endless.py", tmp_path / "stuck"
+    script.write_text(
+        f"import sys\nfrom tests.support.stuck import stuck_in\nstuck_in({phase!r}, {str(marker)!r}, sys.argv[1:])"
+    )
+    flags |= {"eval_dataset": files["single"], "eval_steps": 3, "sample_prompts": files["single"]}
+    line = [*deepspeed(), script, *words(**flags, sample_max_new_tokens=2)]
+    launcher = subprocess.Popen(
+        line, env=os.environ | ON_CPU, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
+    )
+    tee = subprocess.Popen(["tee", tmp_path / "log"], stdin=launcher.stdout, stdout=subprocess.DEVNULL)
+    launcher.stdout.close()
+    try:
+        while not marker.exists():
+            assert launcher.poll() is None, (tmp_path / "log").read_text()
+            time.sleep(0.1)
+        started = psutil.Process(launcher.pid).children(recursive=True)
+        tee.kill()
+        tee.wait()
+        os.killpg(launcher.pid, signal.SIGINT)
+        psutil.wait_procs(started, timeout=90)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(launcher.pid, signal.SIGKILL)
+        launcher.wait()
+    (checkpoint,) = checkpoints_in(flags["output_dir"])
+    assert checkpoint.step == 3 and checkpoint.fault() is None

@@ -5,9 +5,10 @@ import sys
 import pytest
 
 from tests.support.ranks import ROOT
+from zerotune.commands import read_options
 from zerotune.errors import UserError
 from zerotune.options import conflicts, reference, resolve
-from zerotune.options.flags import Parser, given_values
+from zerotune.options.flags import Parser, given_values, read_yaml
 
 
 def parse(line, ranks=2):
@@ -100,3 +101,47 @@ def test_help_errors_and_preview_do_not_import_deepspeed(line, llama, files):
     )
     assert done.returncode == (2 if line == "--nonsense" else 0)
     assert "deepspeed" not in {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (
+            "special_tokens: [&a0 [x], " + ", ".join(f"&a{n + 1} [{f'*a{n},' * 9}]" for n in range(12)) + "]",
+            "flat list",
+        ),
+        ("special_tokens: [&a " + "x" * 10**5 + ", *a" * 9999 + "]", "flat list"),
+        ("seed: 1\n" * 10**5, "over the limit"),
+        ("num_train_epochs: 1e308", "--num_train_epochs is '1e308', but it should be less"),
+    ],
+    ids=["nested aliases", "flat aliases", "large", "epochs"],
+)
+def test_a_yaml_file_that_stands_for_too_much_is_refused(tmp_path, content, message):
+    (tmp_path / "job.yaml").write_text(content)
+    with pytest.raises(UserError, match=message):
+        resolve(read_yaml(str(tmp_path / "job.yaml")))
+
+
+@pytest.mark.parametrize(
+    ("line", "tokens"),
+    [("<a>,<b>", ("<a>", "<b>")), ("<a>, [B] <c>", ("<a>", "[B]", "<c>")), ("<a,b>", ("<a,b>",))],
+)
+def test_lists_may_be_written_with_commas(tmp_path, line, tokens):
+    (tmp_path / "job.yaml").write_text(f"special_tokens: {line}\nlora_r: 2")
+    parsed = Parser("train", "").add_options().read(["--config", str(tmp_path / "job.yaml"), "--lora_targets", "q,v"])
+    options = resolve(given_values(parsed)).options
+    assert (options.special_tokens, options.lora_targets) == (tokens, ("q", "v"))
+
+
+def test_batch_keys_that_contradict_each_other_are_refused(config):
+    keys = {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 4}
+    assert resolve({"deepspeed_config": config(train_batch_size=64, **keys)}, ranks=2).options.batch_size == 64
+    with pytest.raises(UserError, match="train_batch_size 7 is not"):
+        resolve({"deepspeed_config": config(train_batch_size=7, **keys)})
+
+
+@pytest.mark.parametrize("flag", ["dataset_name", "config", "deepspeed_config", "preprocessor"])
+def test_a_path_that_starts_with_a_tilde_and_names_no_user_is_a_path(flag):
+    name = "~$data.py:f" if flag == "preprocessor" else "~$data.csv"
+    with pytest.raises(UserError, match=r"~\$data"):
+        read_options(Parser("train", ""), ["--model_name", "m", f"--{flag}", name])

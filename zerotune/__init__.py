@@ -28,10 +28,10 @@ def train(*, config: str | os.PathLike[str] | None = None, hooks: Sequence[Hook]
     """
     from zerotune.commands.train import launch
     from zerotune.options import resolve
-    from zerotune.options.flags import read_yaml
+    from zerotune.options.flags import read_yaml, with_words_split
 
-    settings = resolve((read_yaml(os.fspath(config)) if config else {}) | options)
-    launch(settings, hooks, started=time.time())
+    settings = resolve(with_words_split((read_yaml(os.fspath(config)) if config else {}) | options))
+    launch(settings, hooks, called_at=time.time())
     return settings.output
 
 

@@ -1,5 +1,6 @@
 """The command line: choose the command, and turn an error into one message and an exit status."""
 
+import contextlib
 import importlib
 import os
 import sys
@@ -10,7 +11,7 @@ from typing import NoReturn
 
 import zerotune
 from zerotune import console
-from zerotune.errors import Stopped, UserError, ZerotuneError
+from zerotune.errors import Stopped, UserError, ZerotuneError, first_line, is_out_of_memory
 
 COMMANDS = {
     "train": "Fine-tune a model. The default; with no flags, the demo.",
@@ -50,7 +51,8 @@ def _has_joined_others() -> bool:
 
 def _exit(status: int) -> NoReturn:
     if _has_joined_others():
-        sys.stdout.flush()
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
         os._exit(status)  # tearing down a process group waits for ranks that may be gone
     sys.exit(status)
 
@@ -60,10 +62,10 @@ def _leave(error: ZerotuneError) -> NoReturn:
     if error.on_all_ranks:
         speaks = console.is_first_rank()
     else:  # the ranks of a node read the same options and files, and find the same mistake; a failure is one's own
-        speaks = os.environ.get("LOCAL_RANK", "0") == "0" or type(error) is ZerotuneError
+        speaks = os.environ.get("LOCAL_RANK", "0") == "0" or error.status == ZerotuneError.status
     if speaks:
         text = str(error) if isinstance(error, Stopped) else f"error: {error}"
-        print(console.printable(text), file=sys.stderr, flush=True)
+        console.complain(text)
     else:
         time.sleep(0.5 if error.on_all_ranks else _WAIT_FOR_FIRST_RANK)
     _exit(error.status)
@@ -79,6 +81,8 @@ def main(words: Sequence[str] | None = None) -> None:
         sys.exit(141)
     except KeyboardInterrupt:
         _exit(130)
-    except Exception:
+    except Exception as error:
+        if is_out_of_memory(error):
+            _leave(ZerotuneError(f"out of memory ({first_line(error)}). Free some, or use a machine with more."))
         traceback.print_exc()
         _exit(1)

@@ -6,8 +6,9 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
@@ -47,6 +48,50 @@ def collecting_notices() -> Iterator[list[str]]:
         yield collected
     finally:
         _collected.reset(token)
+
+
+class _TolerantStream:
+    def __init__(self, stream: TextIO, on_closed_pipe: Callable[[], None]) -> None:
+        self._stream, self._on_closed_pipe = stream, on_closed_pipe
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def _attempt(self, method: Callable[..., object], *arguments: str) -> None:
+        try:
+            method(*arguments)
+        except OSError as error:
+            if isinstance(error, BrokenPipeError):
+                self._on_closed_pipe()
+
+    def write(self, text: str) -> int:
+        self._attempt(self._stream.write, text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._attempt(self._stream.flush)
+
+
+@contextlib.contextmanager
+def tolerating_failed_output(on_closed_pipe: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """In this block, printing to a closed pipe, a lost terminal or a full disk loses the text and raises nothing."""
+    streams = sys.stdout, sys.stderr
+    sys.stdout, sys.stderr = (_TolerantStream(stream, on_closed_pipe) for stream in streams)
+    try:
+        yield
+    finally:
+        sys.stdout, sys.stderr = streams
+        for stream in streams:
+            try:
+                stream.flush()
+            except OSError:  # Python flushes again as it exits, and a failure there would change the exit status.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def complain(text: str) -> None:
+    """Print why the process is about to end, from whichever rank this is."""
+    with tolerating_failed_output():
+        print(printable(text), file=sys.stderr, flush=True)
 
 
 def progress(description: str, total: int | None, unit: str) -> tqdm:

@@ -1,4 +1,4 @@
-"""Writes that survive a kill or a power cut: aside, flushed, then renamed."""
+"""Writes that survive a kill or a power cut: written under a temporary name, flushed, then renamed."""
 
 import contextlib
 import csv
@@ -12,17 +12,23 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import psutil
 import xxhash
 from safetensors import SafetensorError
 
-from zerotune.errors import ZerotuneError, first_line
+from zerotune.errors import WriteFailed, first_line
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
+def user_path(text: str | os.PathLike[str]) -> Path:
+    """Expand a leading ~ as a shell does. `Path.expanduser` fails on a name such as ~$data.csv."""
+    return Path(os.path.expanduser(text))
+
+
 def cache_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "zerotune"
-    return Path(os.environ.get("ZEROTUNE_CACHE") or default).expanduser()
+    return user_path(os.environ.get("ZEROTUNE_CACHE") or default)
 
 
 @contextlib.contextmanager
@@ -34,10 +40,10 @@ def writing(what: Path) -> Iterator[None]:
         # safetensors and tokenizers report the system's error in their own types, the latter a bare Exception.
         if not (isinstance(error, OSError | SafetensorError) or "(os error" in str(error)):
             raise
-        raise ZerotuneError(
+        raise WriteFailed(
             f"cannot write {what}: {getattr(error, 'strerror', None) or first_line(error)}. Earlier checkpoints are "
             "intact: make room or mend the folder's permissions, and run the same command again."
-        ) from None
+        ) from error
 
 
 def flush(path: Path) -> None:
@@ -60,21 +66,32 @@ def aside(path: Path) -> Path:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
+    """The atomic write of a file: `path` has its old content or all of the new, whenever the process ends."""
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with aside(path).open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        aside(path).replace(path)
+        try:
+            with aside(path).open("wb") as file:
+                yield file
+            flush(aside(path))
+            aside(path).replace(path)
+        finally:
+            aside(path).unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with replacing(path) as file:
+        file.write(content)
+
+
+def as_json(value: Any) -> bytes:
+    return json.dumps(value, indent=2).encode() + b"\n"
 
 
 def write_json(path: Path, value: Any) -> None:
-    with replacing(path) as file:
-        file.write(json.dumps(value, indent=2).encode() + b"\n")
+    write_bytes(path, as_json(value))
 
 
-def write_csv(path: Path, rows: Sequence[Sequence[object]]) -> None:
+def as_csv(rows: Sequence[Sequence[object]]) -> bytes:
     """Text that a spreadsheet would run as a formula gets an apostrophe in front, which keeps it text."""
 
     def inert(cell: object) -> object:
@@ -87,8 +104,7 @@ def write_csv(path: Path, rows: Sequence[Sequence[object]]) -> None:
     # Quoted, so that a spreadsheet that splits on semicolons finds no formula after one either.
     csv.writer(text).writerow(rows[0])
     csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows([inert(cell) for cell in row] for row in rows[1:])
-    with replacing(path) as file:
-        file.write(text.getvalue().encode(errors="replace"))
+    return text.getvalue().encode(errors="replace")
 
 
 def _exchange(first: Path, second: Path) -> bool:
@@ -96,29 +112,57 @@ def _exchange(first: Path, second: Path) -> bool:
     return rename is not None and rename(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0
 
 
+def contents(folder: Path) -> list[Path]:
+    """What a folder holds, apart from what a file system or an interrupted write leaves in an empty one."""
+    ignored = ("lost+found", aside(folder.resolve()).name)
+    return [path for path in folder.iterdir() if path.name not in ignored] if folder.is_dir() else []
+
+
+def is_occupied(path: Path) -> bool:
+    """Whether there is anything at the path other than an empty folder."""
+    return bool(contents(path)) if path.is_dir() else path.exists()
+
+
+def _must_stay(folder: Path) -> bool:
+    """A mount point cannot be renamed, and an empty folder may have permissions that someone chose for it."""
+    is_mounted = str(folder) in {partition.mountpoint for partition in psutil.disk_partitions(all=True)}
+    return folder.is_dir() and (is_mounted or not contents(folder) or not os.access(folder.parent, os.W_OK))
+
+
 @contextlib.contextmanager
-def replacing_folder(path: Path) -> Iterator[Path]:
-    """`path` is always the old folder or the new, whole. Where two cannot be swapped, it is briefly absent."""
-    new, old = aside(path), path.with_name(f".{path.name}.old")
+def replacing_folder(path: Path, marker: str) -> Iterator[Path]:
+    """The atomic write of a folder. What is in `path` when the block ends is deleted. A symbolic link is followed.
+
+    Where two folders cannot be swapped, `path` is briefly absent. Where it must stay, the files are moved in one by
+    one, and it is complete once it has the file `marker`.
+    """
+    path = path.resolve()
+    in_place = _must_stay(path)
+    new, old = path / aside(path).name if in_place else aside(path), path.with_name(f".{path.name}.old")
     try:
         with writing(path):
             for leftover in (new, old):
                 shutil.rmtree(leftover, ignore_errors=True)
             new.mkdir(parents=True)
             yield new
-            for each in (*new.rglob("*"), new):
-                flush(each)
-            if not (path.exists() and _exchange(new, path)):
+            for written in (*new.rglob("*"), new):
+                flush(written)
+            if in_place:
+                for stale in contents(path):
+                    shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
+                for written in sorted(new.iterdir(), key=lambda file: file.name == marker):
+                    written.rename(path / written.name)
+            elif not (path.exists() and _exchange(new, path)):
                 if path.exists():
                     path.rename(old)
                 new.rename(path)
-            flush(path.parent)
+            flush(path if in_place else path.parent)
     finally:
         for leftover in (new, old) if path.exists() else (new,):
             shutil.rmtree(leftover, ignore_errors=True)
 
 
 def unused_name(path: Path) -> Path:
-    """`path`, or the first of path_2, path_3 and so on that is free."""
-    names = (path if count == 1 else path.with_name(f"{path.name}_{count}") for count in range(1, 1 << 30))
-    return next(name for name in names if not name.exists())
+    """`path`, or the first of path_2, path_3 and so on that is free. A file keeps its suffix."""
+    names = (path if count == 1 else path.with_stem(f"{path.stem}_{count}") for count in range(1, 1 << 30))
+    return next(name for name in names if not os.path.lexists(name))

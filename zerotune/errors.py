@@ -15,6 +15,10 @@ class UserError(ZerotuneError):
     status = 2
 
 
+class WriteFailed(ZerotuneError):
+    """The system refused a write."""
+
+
 class Stopped(ZerotuneError):
     """The run was asked to stop, and the same command goes on from where it was."""
 
@@ -24,3 +28,10 @@ class Stopped(ZerotuneError):
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, to quote inside one of ours."""
     return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch, safetensors and the system each report a failed allocation in their own words."""
+    signs = ("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc")
+    found = isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs)
+    return found or (error.__cause__ is not None and is_out_of_memory(error.__cause__))

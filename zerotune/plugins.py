@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from zerotune import disk
 from zerotune.errors import UserError, first_line
 
 
@@ -38,7 +39,7 @@ def from_file(spec: str, flag: str) -> Plugin:
     file, _, name = spec.rpartition(":")
     if not file.endswith(".py"):
         raise UserError(f"{flag} {spec}: name the function too, as in {spec}:my_function.")
-    path = Path(file).expanduser().resolve()
+    path = disk.user_path(file).resolve()
     try:
         digest = xxhash.xxh3_64_hexdigest(path.read_bytes())
         module = _run_file(path, digest)

@@ -1,6 +1,6 @@
 """Kill ranks with SIGKILL at random moments, and check that every restart ends at the unbroken run's weights.
 
-python -m tests.checkpoint.faults --kills 50
+python -m tests.checkpoint.faults --kills 200
 """
 
 import argparse
@@ -16,31 +16,36 @@ from tests.support.ranks import Launch, column, command, train, words
 from zerotune.checkpoint.stored import checkpoints_in
 
 STEPS = 12
+BACKGROUND = "saving in the background"
+JOBS = {
+    "single": {"keep_best": True},
+    "pair": {"lora_r": 2, "lora_dropout": 0.1},
+    "labelled": {},
+}
+"""SFT, DPO with LoRA, and KTO, by their kind of data. Each saves every step from a snapshot."""
 
 
 def doing(run):
     """What the folder shows the run to be in the middle of."""
     newest = max((each.step for each in checkpoints_in(run)), default=0)
     partial = [int(path.name.split("_")[1].split(".")[0]) for path in run.glob(".step_*.partial")]
-    if any(step < newest for step in partial) or len(checkpoints_in(run)) > 2:
+    if any(step < newest for step in partial):
         return "rotating"
-    return "saving" if partial else "exporting" if (run / ".final.partial").exists() else "training"
+    return BACKGROUND if partial else "exporting" if (run / ".final.partial").exists() else "training"
 
 
 def kill_once(flags, rng):
     """Returns what was interrupted, or None if the run finished first."""
     run, started = flags["output_dir"], time.time_ns()
-    launch, aim = (
-        Launch(command, words(**flags)),
-        rng.choice(["training", "saving", "saving", "rotating", "rotating", "starting"]),
-    )
+    launch = Launch(command, words(**flags))
+    aim = rng.choices([BACKGROUND, "rotating", "training", "starting"], [7, 1, 1, 1])[0]
     if aim == "starting":
         time.sleep(rng.uniform(0, 1))
     else:
         launch.wait_for(lambda: (run / "run.json").exists() and (run / "run.json").stat().st_mtime_ns > started)
         time.sleep(rng.uniform(0, 0.5))
         launch.wait_for(lambda: doing(run) in (aim, "exporting"))
-        time.sleep(rng.uniform(0, {"training": 0.1, "saving": 0.02, "rotating": 0}[aim]))
+        time.sleep(rng.uniform(0, {"training": 0.1, BACKGROUND: 0.02, "rotating": 0}[aim]))
     # Before the ranks have met, only a launcher would tell one that the other is gone.
     victims = (
         launch.processes
@@ -66,10 +71,11 @@ def survive(folder, kills, seed):
             "output_dir": folder / kind,
         }
         | {"batch_size": 4, "max_steps": STEPS, "checkpoint_steps": 1, "learning_rate": 1e-3, "eval_steps": 5}
-        for kind in ("single", "pair")
+        | changes
+        for kind, changes in JOBS.items()
     ]
     while moments.total() < kills:
-        unbroken = jobs[runs % 2]
+        unbroken = jobs[runs % len(jobs)]
         train(**unbroken)
         flags, runs = unbroken | {"output_dir": folder / f"run{runs}"}, runs + 1
         while (
@@ -84,16 +90,14 @@ def survive(folder, kills, seed):
         )
         for key in ("loss", "eval_loss"):
             assert column(flags["output_dir"], key) == column(unbroken["output_dir"], key)
-        assert sorted(path.name for path in flags["output_dir"].glob("*step_*")) == [
-            f"step_{STEPS - 1}",
-            f"step_{STEPS}",
-        ]
+        ours, theirs = (sorted(path.name for path in job["output_dir"].glob("*step_*")) for job in (flags, unbroken))
+        assert ours == theirs and {f"step_{STEPS - 1}", f"step_{STEPS}"} <= set(ours)
     return moments, runs
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
@@ -103,3 +107,4 @@ if __name__ == "__main__":
         f"{moments.total()} kills in {runs} runs, each of which ended bit for bit at the unbroken run's "
         f"weights: {dict(moments)}"
     )
+    assert 2 * moments[BACKGROUND] >= moments.total(), "fewer than half of the kills fell in a background save"

@@ -1,39 +1,12 @@
 import json
-import os
 import shutil
 import signal
-from pathlib import Path
 
 import pytest
 
+from tests.checkpoint.runs import assert_same_run, snapshot, stop
 from tests.support import plain, tiny
-from tests.support.ranks import Launch, column, command, metrics, train, words, zerotune
-
-
-def stopping_at(step, rank, number, line):
-    """Run, and have one rank send itself a signal as that step begins."""
-    from zerotune.hooks.base import Hooks
-
-    Hooks.before_step = lambda _, now: now == step and os.environ["RANK"] == str(rank) and os.kill(os.getpid(), number)
-    command(line)
-
-
-def stop(step, flags, ranks=2, number=signal.SIGTERM):
-    result = Launch(stopping_at, step, ranks - 1, number, words(**flags), ranks=ranks).finish()
-    assert result.statuses == [75] * ranks, result.output
-    assert result.output.count(f"Stopped by {number.name} after step {step} ") == 1
-
-
-@pytest.fixture
-def epochs(flags):
-    """Three shuffled epochs of three steps, on a falling rate."""
-    return flags | {"no_shuffle": None, "max_steps": None, "num_train_epochs": 3, "lr_scheduler": "cosine", "warmup": 2}
-
-
-def assert_same_run(ours, theirs, tolerance):
-    plain.assert_same_weights(plain.weights(ours / "final"), plain.weights(theirs / "final"), tolerance)
-    for key in ("step", "epoch", "loss", "grad_norm", "lr"):
-        assert column(ours, key) == pytest.approx(column(theirs, key), rel=10 * tolerance, abs=tolerance)
+from tests.support.ranks import column, metrics, train, zerotune
 
 
 @pytest.mark.parametrize(
@@ -70,25 +43,6 @@ def test_through_other_zero_stages(epochs, config, tmp_path):
     stop(6, epochs | {"deepspeed_config": config("zero2", zero={"stage": 1})}, ranks=1)
     train(**epochs | {"deepspeed_config": config("zero3_offload_params")})
     assert_same_run(epochs["output_dir"], tmp_path / "unbroken", 1e-5)
-
-
-@pytest.fixture(scope="module")
-def finished_once(base, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("finished")
-    train(1, **base, output_dir=folder, checkpoint_steps=1, wandb_name="offline")
-    return folder
-
-
-@pytest.fixture
-def finished(finished_once, flags):
-    """A run with step_3 and step_4."""
-    return Path(shutil.copytree(finished_once, flags["output_dir"], symlinks=True))
-
-
-def snapshot(folder):
-    """But for the lock, and W&B's own log, which its service goes on writing as it shuts down."""
-    files = (path for path in folder.rglob("*") if path.is_file() and path.suffix != ".log")
-    return {path: path.read_bytes() for path in files if path.name != ".lock"}
 
 
 def test_a_finished_run_says_so_and_a_benchmark_leaves_it_alone(finished, flags):

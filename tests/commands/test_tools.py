@@ -91,3 +91,19 @@ def test_tune_writes_settings_that_train_alike(flags, tmp_path):
     assert {"micro_batch_tokens", "gradient_checkpointing"} <= yaml.safe_load(tuned.read_text()).keys()
     train(1, config=tuned)
     plain.assert_follows_sft(flags)
+
+
+def test_a_run_is_evaluated_by_another_objective_and_a_tilde_is_the_home_folder(flags, files, tmp_path):
+    run = tmp_path / "run"
+    train(1, **flags | {"dataset_name": files["pair"], "eval_fraction": 0.3, "max_steps": 1, "label_smoothing": 0.1})
+    home = {"environment": {"HOME": str(tmp_path)}}
+    zerotune("evaluate", "~/run", "--output=~/sft.csv", objective="sft", **home)
+    assert (tmp_path / "sft.csv").read_text().splitlines()[0] == "model,eval_loss"
+    (run / "evaluation.csv").write_text("mine")
+    for _ in range(2):
+        zerotune("evaluate", run, loss="ipo")
+    assert [path.read_text() for path in run.glob("other_*")] == ["mine"]
+    assert "--beta is for" in zerotune("evaluate", run, objective="sft", beta=0.2, status=2)
+    zerotune("report", "~/run", "--output=~/r.html", **home)
+    zerotune("export", "~/run", "~/model", **home)
+    assert (tmp_path / "r.html").exists() and (tmp_path / "model" / "config.json").exists()

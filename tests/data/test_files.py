@@ -140,7 +140,7 @@ def test_a_bad_row_is_named_or_skipped(load, name, content, message):
         ("d.json", b"[" + GOOD + b', {"prompt" "a"}' + b" " * 99 + b"]", "line 2: not valid JSON"),
         ("d.json", b"", "holds no rows"),
         ("d.parquet", GOOD, "cannot read"),
-        ("d.jsonl.gz", gzip.compress(GOOD * 99)[:-9], "cannot read"),
+        ("d.jsonl.gz", gzip.compress(GOOD * 99, mtime=0)[:-9], "cannot read"),
         ("d.xlsx", GOOD, "Readable are"),
     ],
 )

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from tests.support import plain, tiny
-from tests.support.ranks import Launch, column, train, zerotune
+from tests.support.ranks import Launch, column, train, words, zerotune
+from tests.support.stuck import stuck_in
 
 pytestmark = pytest.mark.gpu
 ON_GPU = torch.cuda.is_available()
@@ -103,6 +104,27 @@ def test_qlora_with_8bit_adam_learns_and_resumes(flags, files, tmp_path):
         run(flags | {"learning_rate": 0.01, "max_steps": steps})
     losses = column(flags["output_dir"], "loss")
     assert losses[0] == pytest.approx(math.log(2), abs=0.02) and losses[3] < 0.6
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "adamw_8bit"])
+def test_a_pinned_snapshot_holds_the_weights_of_its_own_step(flags, tmp_path, optimizer):
+    """Step 1 is written while step 2 trains, and must equal a run that ends there and streams its state."""
+    if optimizer == "adamw_8bit":
+        pytest.importorskip("bitsandbytes")
+    flags |= {"optimizer": optimizer, "attention": "sdpa", "precision": "fp32"}
+    run(flags | {"max_steps": 2, "checkpoint_steps": 1})
+    run(flags | {"max_steps": 1, "output_dir": tmp_path / "streamed"})
+    zerotune("export", flags["output_dir"] / "step_1", tmp_path / "first")
+    plain.assert_same_weights(plain.weights(tmp_path / "first"), plain.weights(tmp_path / "streamed" / "final"))
+
+
+def test_a_signal_is_acted_on_while_a_rank_waits_in_a_collective(flags, tmp_path):
+    launch = Launch(stuck_in, "step", tmp_path / "stuck", words(**flags), 0.1, ranks=RANKS, environment=DEVICE)
+    assert launch.wait_for((tmp_path / "stuck").exists)
+    launch.processes[0].terminate()
+    assert launch.finish(60).statuses == [75] * RANKS
+    assert f"Resuming from {flags['output_dir']}/step_3" in run(flags)
+    assert_follows_plain_pytorch(flags)
 
 
 def test_the_benchmark_and_the_profile_see_the_device(flags):

@@ -93,7 +93,7 @@ def test_kto_equals_its_formula(flags, files, llama, zero_baseline):
     corpus = load_corpus(options, load_tokenizer(options))
     answers = [each.continuations[0].ids.tolist() for each in corpus.examples(corpus.train)]
     partners = [
-        answers.index(KTO(options, corpus).mismatched(each).continuations[0].ids.tolist())
+        answers.index(KTO(options, corpus, options.max_length).mismatched(each).continuations[0].ids.tolist())
         for each in corpus.examples(corpus.train)
     ]
     assert all(LABELLED[mine]["prompt"] != LABELLED[theirs]["prompt"] for mine, theirs in enumerate(partners))
@@ -184,3 +184,13 @@ def test_ppo_equals_its_formula(flags, files, llama, tmp_path, scored):
     assert max(column(flags["output_dir"], "clip_fraction")) > 0
     assert "value_head.weight" in json.loads((flags["output_dir"] / "step_4" / "state.json").read_text())["tensors"]
     assert plain.weights(flags["output_dir"] / "final").keys() == plain.weights(llama).keys()
+
+
+def test_ktos_mismatched_pairs_stay_within_the_models_positions(flags, tmp_path):
+    long, short = "x" * 50, "y"
+    rows = [{"prompt": long, "completion": short, "label": True}, {"prompt": short, "completion": long, "label": False}]
+    model = tiny.save(tmp_path / "model", "gpt2", max_position_embeddings=64)
+    train(
+        1, **flags | {"model_name": model, "dataset_name": tiny.write_jsonl(tmp_path / "d.jsonl", rows), "max_steps": 1}
+    )
+    assert column(flags["output_dir"], "loss") == pytest.approx([0.5])

@@ -64,9 +64,9 @@ def test_pinned_optimizer_groups_waste_little_host_memory(job, shape, ranks):
     assert host.memory_bytes(scenario) >= 20 * scenario.shape.parameters
 
 
-def test_host_memory_and_disk_count_a_save(job):
+def test_the_disk_counts_a_save_and_host_memory_need_not_hold_one(job):
     scenario = job("8b").scenario
-    assert host.memory_bytes(scenario) > host.checkpoint_bytes(scenario) == pytest.approx(89.7 * GIB, rel=0.01)
+    assert host.memory_bytes(scenario) < host.checkpoint_bytes(scenario) == pytest.approx(89.7 * GIB, rel=0.01)
     kept = scenario.options.keep_checkpoints
     assert host.disk_bytes(scenario, 1000, 100, seconds=1e5) == (kept + 1) * host.checkpoint_bytes(scenario)
     assert host.disk_bytes(scenario, 10, 100, seconds=60) == 14 * scenario.shape.parameters

@@ -10,19 +10,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 from transformers.core_model_loading import revert_weight_conversion
 
-from zerotune import disk
+from zerotune import disk, ownership
 from zerotune.checkpoint import shards, stored
+from zerotune.checkpoint.base_model import ADAPTER_CONFIG, Base, verified_base
 from zerotune.checkpoint.stored import Checkpoint
-from zerotune.errors import UserError, first_line
+from zerotune.errors import UserError, first_line, is_out_of_memory
 from zerotune.model.load import DTYPES, grow_vocabulary
 from zerotune.model.shape import model_class, skeleton
 
-ORIGIN = "zerotune.json"
 _MODEL = "model."  # the scorer's name for the model; what is outside it, such as a value head, is not exported
+
+
+def _save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    save_file(tensors, path, {"format": "pt"})
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes files that only their owner can read.
 
 
 def _tensors(state: dict[str, Any], dtype: torch.dtype | None) -> dict[str, tuple[list[int], torch.dtype]]:
@@ -67,7 +73,7 @@ def _write_model(
             for name, each in revert_weight_conversion(model, weights).items()
         }
         file = "model.safetensors" if len(groups) == 1 else f"model-{number:05}-of-{len(groups):05}.safetensors"
-        shards.save_tensors(weights, target / file, {"format": "pt"})
+        _save_tensors(weights, target / file)
         files |= dict.fromkeys(weights, file)
         total += sum(each.nbytes for each in weights.values())
     if len(groups) > 1:
@@ -76,32 +82,44 @@ def _write_model(
         )
 
 
-def _write_adapter(reader: shards.Reader, state: dict[str, Any], target: Path, dtype: torch.dtype | None) -> None:
+def _write_adapter(
+    reader: shards.Reader, state: dict[str, Any], target: Path, dtype: torch.dtype | None, base: Base | None
+) -> str:
+    """Returns the name of the base model, as the adapter's config has it."""
+    (target / "config.json").unlink()  # With it, transformers would take the folder for a whole model.
+    config = json.loads((target / ADAPTER_CONFIG).read_bytes())
+    if base:
+        config |= {"base_model_name_or_path": base.name, "revision": base.revision}
+        disk.write_json(target / ADAPTER_CONFIG, config)
     weights: dict[str, Tensor] = {
         "base_model." + re.sub(r"(\.modules_to_save)?\.default\b", "", name): reader.whole(name, *kind)
         for name, kind in _tensors(state, dtype).items()
     }
-    shards.save_tensors(weights, target / "adapter_model.safetensors", {"format": "pt"})
+    _save_tensors(weights, target / "adapter_model.safetensors")
+    return str(config["base_model_name_or_path"])
 
 
-def _merge(state: dict[str, Any], adapter: Path, target: Path, dtype: torch.dtype | None, limit: int) -> None:
+def _merge(
+    state: dict[str, Any], base: Base, adapter: Path, target: Path, dtype: torch.dtype | None, limit: int
+) -> None:
     from peft import PeftModel
 
     options = state["options"]
-    base = json.loads((adapter / "adapter_config.json").read_bytes())["base_model_name_or_path"]
-    if options["random_init"]:
-        raise UserError("--merge needs the base model's weights, and this run began from --random_init.")
     extras = {"num_labels": 1} if options["objective"] == "reward" else {}
     try:
         model = model_class(bool(extras)).from_pretrained(
-            base,
-            revision=options["model_revision"],
+            base.name,
+            revision=base.revision,
             dtype=dtype or DTYPES[options["precision"]],
             trust_remote_code=options["trust_remote_code"],
             **extras,
         )
     except Exception as error:
-        raise UserError(f"--merge needs the base model {base}, which cannot be loaded: {first_line(error)}") from None
+        if is_out_of_memory(error):
+            raise
+        raise UserError(
+            f"--merge needs the base model {base.name}, which cannot be loaded: {first_line(error)}"
+        ) from None
     grow_vocabulary(model, len(AutoTokenizer.from_pretrained(adapter, trust_remote_code=options["trust_remote_code"])))
     model = PeftModel.from_pretrained(model, adapter).merge_and_unload()
     if extras:
@@ -118,31 +136,43 @@ def export(
     merge: bool = False,
     dtype: torch.dtype | None = None,
     limit: int = stored.EXPORT_SHARD_GIB << 30,
+    base: str | None = None,
 ) -> None:
+    """Replace `destination`. `base` is where an adapter's base model is now, if it has moved."""
     state, description = checkpoint.state(), checkpoint.path / stored.DESCRIPTION
-    is_adapter = (description / "adapter_config.json").exists()
-    with shards.Reader(checkpoint.path) as reader, disk.replacing_folder(destination) as target:
+    is_adapter = (description / ADAPTER_CONFIG).exists()
+    if base and not is_adapter:
+        raise UserError(f"--base is for an adapter, and {checkpoint.path} holds a whole model. Leave it out.")
+    verified = verified_base(checkpoint, base) if is_adapter and (merge or base) else None
+    origin = {"format_version": stored.FORMAT_VERSION, "checkpoint": state["id"], "step": state["step"]}
+    with shards.Reader(checkpoint.path) as reader, disk.replacing_folder(destination, ownership.ORIGIN) as target:
         shutil.copytree(description, target, dirs_exist_ok=True, copy_function=shutil.copyfile)
         target.chmod(target.stat().st_mode | 0o700)
         if not is_adapter:
             _write_model(reader, state, target, dtype, limit)
+        elif merge and verified:
+            shutil.copytree(description, adapter := target / "adapter", copy_function=shutil.copyfile)
+            (target / ADAPTER_CONFIG).unlink()
+            _write_adapter(reader, state, adapter, dtype, verified)
+            _merge(state, verified, adapter, target, dtype, limit)
+            shutil.rmtree(adapter)
         else:
-            adapter = target / "adapter" if merge else target
-            if merge:
-                shutil.copytree(description, adapter, copy_function=shutil.copyfile)
-                (target / "adapter_config.json").unlink()
-            (adapter / "config.json").unlink()  # with it, transformers would take the folder for a whole model
-            _write_adapter(reader, state, adapter, dtype)
-            if merge:
-                _merge(state, adapter, target, dtype, limit)
-                shutil.rmtree(adapter)
-        origin = {"format_version": stored.FORMAT_VERSION, "checkpoint": state["id"], "step": state["step"]}
-        disk.write_json(target / ORIGIN, origin)
+            name = _write_adapter(reader, state, target, dtype, verified)
+            origin |= {"base": {"name": name, "digest": digest}} if (digest := state.get("base_digest")) else {}
+        disk.write_json(target / ownership.ORIGIN, origin | {"files": ownership.list_files(target)})
+        ownership.move_out_foreign(destination, ownership.read_origin(destination).get("files", {}), [ownership.ORIGIN])
 
 
-def exported_from(folder: Path) -> str | None:
-    """The id of the checkpoint that a folder was exported from."""
-    try:
-        return str(json.loads((folder / ORIGIN).read_bytes())["checkpoint"])
-    except (OSError, ValueError, KeyError):
-        return None
+def is_export_of(folder: Path, checkpoint: Checkpoint) -> bool:
+    """Whether the folder was exported from the checkpoint and has all its files. The user may have edited some."""
+    origin = ownership.read_origin(folder)
+    if origin.get("checkpoint") != checkpoint.state()["id"]:
+        return False
+    if "files" not in origin:  # The first release did not list them, but the shards' names say how many there are.
+        weights = [path.stem for path in folder.glob("*model*.safetensors")]
+        return bool(weights) and all(int(name.partition("-of-")[2] or 0) <= len(weights) for name in weights)
+    return all(
+        (folder / name).is_file()
+        and (not name.endswith(".safetensors") or (folder / name).stat().st_size == entry["bytes"])
+        for name, entry in origin["files"].items()
+    )

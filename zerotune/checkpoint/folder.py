@@ -1,65 +1,87 @@
 """The output folder: its lock, and moving an earlier run out of the way."""
 
 import contextlib
-import errno
-import fcntl
 import json
 import os
 import shutil
 import socket
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from zerotune import console, disk
+from filelock import FileLock, Timeout
+
+from zerotune import console, disk, ownership
 from zerotune.checkpoint import stored
 from zerotune.errors import UserError
+from zerotune.ownership import FINAL, METRICS, REPORT, RUN, SAMPLES
 
 FORMAT_VERSION = 1
-RUN, METRICS, FINAL, SAMPLES, REFERENCE, REPORT = (
-    "run.json",
-    "metrics.jsonl",
-    "final",
-    "samples",
-    "reference",
-    "report.html",
-)
 _LOCK = ".lock"
 
 
-def ensure_writable(folder: Path) -> None:
+@contextlib.contextmanager
+def _explained(folder: Path) -> Iterator[None]:
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        (probe := folder / f".probe{os.getpid()}").write_bytes(b"1")
-        probe.unlink()
+        yield
     except OSError as error:
-        raise UserError(f"--output_dir: cannot write in {folder}: {error.strerror}. Choose another folder.") from None
+        raise UserError(
+            f"--output_dir: cannot write in {folder}: {error.strerror}. Mend that, or choose another folder."
+        ) from None
+
+
+def ensure_writable(folder: Path) -> None:
+    with _explained(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
+            probe.write(b"1")
+
+
+def _sign(lock_file: int) -> None:
+    with contextlib.suppress(OSError):  # The disk may be full until the leftovers are swept up.
+        os.ftruncate(lock_file, 0)
+        os.write(lock_file, f"process {os.getpid()} on {socket.gethostname()}".encode())
 
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The system drops the lock when its process ends, however it ends, so a dead run's lock is no obstacle."""
-    ensure_writable(folder)
-    with open(folder / _LOCK, "a+") as file:
+    """Hold the folder's lock, and sweep up what a killed save or export left behind.
+
+    The system drops the lock when its process ends, however it ends, so a dead run's lock is no obstacle.
+    """
+    with _explained(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / _LOCK).touch()
+    with contextlib.ExitStack() as stack:
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            stack.enter_context(FileLock(folder / _LOCK, blocking=False, preserve_lock_file=True, on_acquired=_sign))
+        except Timeout:
+            owner = (folder / _LOCK).read_text(errors="replace")
+            raise UserError(
+                f"another run is live in {folder} ({owner}). Stop it, or choose another --output_dir."
+            ) from None
         except OSError as error:
-            if error.errno in (errno.EAGAIN, errno.EACCES):
-                file.seek(0)
-                raise UserError(
-                    f"another run is live in {folder} ({file.read()}). Stop it, or choose another --output_dir."
-                ) from None
             console.notice(f"{folder} cannot be locked ({error.strerror}), so nothing keeps a second run out of it")
-        file.truncate(0)
-        file.write(f"process {os.getpid()} on {socket.gethostname()}")
-        file.flush()
-        for leftover in folder.glob(".step_*.partial"):
+        for leftover in (*folder.glob(disk.aside(Path("step_*")).name), disk.aside(folder / FINAL)):
             shutil.rmtree(leftover, ignore_errors=True)
+        ensure_writable(folder)
         yield
+
+
+def refuse_to_overwrite(inputs: Iterable[str | None], folder: Path, measuring: bool) -> None:
+    for name in filter(None, inputs):
+        if (path := disk.user_path(name)).is_file() and ownership.is_written_by_a_run(path, folder, measuring):
+            raise UserError(
+                f"{name} is an input of this run, and a run in {folder} writes its own output there. "
+                "Move or rename the file, or choose another --output_dir."
+            )
 
 
 def read_run(folder: Path) -> dict[str, Any]:
     """Empty if there is no run.json that zerotune can have written."""
+    if not ownership.is_ours(folder / RUN):
+        return {}
     try:
         run = json.loads((folder / RUN).read_bytes())
         version = int(run["format_version"])
@@ -79,7 +101,11 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
 
 
 def holds_training(folder: Path) -> bool:
-    return read_run(folder).get("mode") == "train" or (folder / FINAL).exists() or bool(stored.checkpoints_in(folder))
+    return (
+        read_run(folder).get("mode") == "train"
+        or disk.is_occupied(folder / FINAL)
+        or bool(stored.checkpoints_in(folder))
+    )
 
 
 def move_aside(folder: Path, checkpoints: Iterable[stored.Checkpoint], in_use: Iterable[str | None]) -> None:
@@ -91,7 +117,7 @@ def move_aside(folder: Path, checkpoints: Iterable[stored.Checkpoint], in_use: I
         *samples,
         *(folder / name for name in (REPORT, METRICS, RUN)),
     ]
-    paths = [path for path in paths if path.exists()]
+    paths = [path for path in paths if disk.is_occupied(path)]
     for name in filter(None, in_use):
         if any(Path(name).resolve().is_relative_to(path.resolve()) for path in paths):
             raise UserError(

@@ -1,15 +1,16 @@
 """Find the checkpoint to go on from, and refuse one that belongs to another run."""
 
+import os
 from pathlib import Path
 from typing import Any
 
-from zerotune import console, disk
+from zerotune import console, disk, ownership
 from zerotune.checkpoint import folder, stored
 from zerotune.checkpoint.stored import Checkpoint
 from zerotune.data.corpus import Corpus
 from zerotune.engine.ranks import Ranks
 from zerotune.errors import UserError
-from zerotune.options import Settings, schema
+from zerotune.options import Settings, default_learning_rate, schema
 
 Identity = dict[str, Any]
 
@@ -31,9 +32,12 @@ _TUNABLE = (
     "adam_eps",
     "max_grad_norm",
 )
+_JSON_OPTIMIZER, _JSON_SCHEDULER = "the DeepSpeed JSON's optimizer.params", "the DeepSpeed JSON's scheduler"
+_TUNABLE_KEYS = (*(f"--{name}" for name in _TUNABLE), _JSON_OPTIMIZER, _JSON_SCHEDULER)
+TRAINING_DATA = "training data"
 # Shown beside a difference in content, as its likely cause.
 _CAUSES = {
-    "training data": (*schema.Data.model_fields, "tokenizer_name", "special_tokens", "model_name"),
+    TRAINING_DATA: (*schema.Data.model_fields, "tokenizer_name", "special_tokens", "model_name"),
     "model": NAMES_THE_MODEL,
     "model config": NAMES_THE_MODEL,
     "reference model": ("ref_model",),
@@ -45,6 +49,19 @@ def data_identity(corpus: Corpus) -> str:
     return f"{len(corpus.train):,} examples with digest {corpus.digest(corpus.train)}"
 
 
+def _from_json(settings: Settings) -> Identity:
+    """What the DeepSpeed JSON sets beyond the options. The length of the schedule may change, as --max_steps may."""
+    optimizer, scheduler = settings.deepspeed.optimizer, settings.deepspeed.scheduler
+    params = optimizer[1] if optimizer else {}
+    schedule = scheduler and {"type": scheduler[0]} | {k: v for k, v in scheduler[1].items() if k != "total_num_steps"}
+    return {
+        _JSON_OPTIMIZER: params,
+        _JSON_SCHEDULER: schedule,
+        # Turning on one such as momentum or amsgrad changes which state the optimizer has, so it is never tunable.
+        "the optimizer.params that are turned on": sorted(name for name, value in params.items() if value),
+    }
+
+
 def identity(settings: Settings, corpus: Corpus, loss_digest: str | None) -> Identity:
     """What is known before the weights load. The models' fingerprints are added as they become known."""
     options = settings.options.model_dump(mode="json")
@@ -52,23 +69,25 @@ def identity(settings: Settings, corpus: Corpus, loss_digest: str | None) -> Ide
     values |= {"--loss": loss_digest} if loss_digest else {}
     values |= {"--optimizer": settings.deepspeed.optimizer[0].lower()} if settings.deepspeed.optimizer else {}
     values |= {f"has {name}": bool(options[name]) for name in ("ref_model", "reward_model")}
-    return values | {"training data": data_identity(corpus)}
+    return values | _from_json(settings) | {TRAINING_DATA: data_identity(corpus)}
 
 
 def check_same_run(state: dict[str, Any], now: Identity, settings: Settings, where: Path) -> None:
     """Keys that only one side has are not compared, so that a later release can add some."""
     options, before = settings.options.model_dump(mode="json"), state["identity"]
+    waived = [*_TUNABLE_KEYS] * bool(options["resume_from"]) + [TRAINING_DATA] * options["allow_changed_data"]
+    keys = [key for key in now if key in before and now[key] != before[key] and key not in waived]
     differences = []
-    for key in [key for key in now if key in before and now[key] != before[key]]:
-        if key[2:] in _TUNABLE and settings.options.resume_from:
-            continue
+    for key in keys:
         differences.append(f"  {key}: was {before[key]}, is now {now[key]}")
         changed = [name for name in _CAUSES.get(key, ()) if options[name] != state["options"].get(name, options[name])]
         differences += [f"    --{name}: was {state['options'][name]}, is now {options[name]}" for name in changed]
     if differences:
         lines = [f"{where} belongs to a different run:", *differences]
-        if all(line.split(":")[0].strip(" -") in _TUNABLE for line in differences):
+        if set(keys) <= set(_TUNABLE_KEYS):
             lines.append(f"To go on with the change, pass --resume_from {where}.")
+        if keys == [TRAINING_DATA]:
+            lines.append("To go on with the changed data, pass --allow_changed_data.")
         lines.append(
             "To start afresh, choose another --output_dir, or pass --override_checkpoints, "
             "which moves the old run aside."
@@ -97,10 +116,33 @@ def origin(settings: Settings) -> str | None:
     return settings.options.resume_from and str(Path(settings.options.resume_from).resolve())
 
 
+def origin_id(settings: Settings) -> str | None:
+    """The id of the checkpoint that --resume_from names, while that exists."""
+    try:
+        return settings.options.resume_from and str(Checkpoint(Path(settings.options.resume_from)).state()["id"])
+    except (OSError, ValueError, KeyError, stored.Damaged):
+        return None
+
+
+def _has_same_origin(state: dict[str, Any], settings: Settings) -> bool:
+    """The origin may have been rotated out and the project moved, so its place beside the output folder counts too."""
+
+    def place(options: dict[str, Any]) -> str | None:
+        return options["resume_from"] and os.path.relpath(options["resume_from"], options["output_dir"])
+
+    if (named := origin_id(settings)) and named == state.get("origin_id"):
+        return True
+    return state["origin"] == origin(settings) or place(state["options"]) == place(settings.options.model_dump())
+
+
 def _is_restart(state: dict[str, Any], settings: Settings) -> bool:
     """A pre-empted `--resume_from` run is started again with the same flags, and must not go back to its beginning."""
-    options = settings.options.model_dump(mode="json")
-    return state["origin"] == origin(settings) and all(state["options"][name] == options[name] for name in _TUNABLE)
+    recorded, options = state["options"], settings.options.model_dump(mode="json")
+    if options["learning_rate"] is None:
+        adapted = bool(recorded["lora_r"] or recorded["load_lora_from"])
+        options["learning_rate"] = default_learning_rate(recorded["objective"], adapted)
+    now = {f"--{name}": options[name] for name in _TUNABLE} | _from_json(settings)
+    return _has_same_origin(state, settings) and all(state["identity"].get(key, now[key]) == now[key] for key in now)
 
 
 def find(settings: Settings, ranks: Ranks) -> Checkpoint | None:
@@ -121,8 +163,8 @@ def find(settings: Settings, ranks: Ranks) -> Checkpoint | None:
 
 def is_finished_without_checkpoints(settings: Settings, now: Identity, steps: int) -> bool:
     """A `final/` whose checkpoints were deleted is never trained over without being asked."""
-    options, final = settings.options, settings.output / folder.FINAL
-    if options.measuring or options.override_checkpoints or not final.exists():
+    options, final = settings.options, settings.output / ownership.FINAL
+    if options.measuring or options.override_checkpoints or not disk.is_occupied(final):
         return False
     record = folder.read_run(settings.output)
     if record.get("steps") != steps or any(
@@ -141,7 +183,6 @@ def clear_the_way(settings: Settings, start: Checkpoint | None) -> None:
     """Once the run is sure to go ahead: put aside whatever could later be taken for its own. First rank only."""
     options, output = settings.options, settings.output
     present = stored.checkpoints_in(output)
-    history = (start.path / folder.METRICS).read_bytes() if start else b""
     is_own = start is not None and start.is_in(output) and not options.override_checkpoints
     later = [each for each in present if not (is_own and start and each.step <= start.state()["step"])]
     in_use = (
@@ -158,5 +199,3 @@ def clear_the_way(settings: Settings, start: Checkpoint | None) -> None:
                 damaged.path.rename(disk.unused_name(output / f"damaged_{damaged.path.name}"))
     elif later or options.override_checkpoints or (start and not is_own):
         folder.move_aside(output, later, in_use)
-    with disk.replacing(output / folder.METRICS) as file:
-        file.write(history)

@@ -1,105 +1,184 @@
-"""When to save, how a save becomes visible, and which checkpoints are kept."""
+"""When to save, what goes into a checkpoint, and the thread that writes it while training goes on."""
 
-import shutil
+import contextlib
+import functools
+import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from zerotune import console, disk
-from zerotune.checkpoint import shards, stored, zero_state
-from zerotune.checkpoint.folder import METRICS
-from zerotune.data.order import Step
-from zerotune.engine.runner import Runner
+from torch import Tensor
+
+from zerotune import console, disk, ownership
+from zerotune.checkpoint import shards, stored
+from zerotune.checkpoint.commit import commit
+from zerotune.checkpoint.retention import Retention
+from zerotune.checkpoint.snapshot import Snapshot
+from zerotune.checkpoint.zero_state import LiveState
+from zerotune.engine.ranks import Ranks
 from zerotune.errors import ZerotuneError
+from zerotune.hooks.base import StepReport
+from zerotune.hooks.files import metrics_line
+from zerotune.model.load import DTYPES
 from zerotune.options import Options
+
+
+class Position(NamedTuple):
+    """The step whose weights the engine holds."""
+
+    step: int
+    epoch: float
+    observed: bool
+    """Whether the evaluation and the sampling that are due at this step have been done."""
 
 
 @dataclass
 class Saver:
+    """All ranks make the same calls in the same order."""
+
     folder: Path
     options: Options
-    runner: Runner
-    describe: Callable[[Path], None]
-    """Writes the model's config, tokenizer and the like into a folder."""
+    live: LiveState
+    ranks: Ranks
+    """A process group of its own. One thread at a time uses it: a save first waits for the writer to be idle."""
     run: dict[str, Any]
-    """What every checkpoint records of the run."""
-    best: dict[str, Any] | None = None
-    """The `step` and `eval_loss` of the best checkpoint so far."""
-    saved_at: float = field(default_factory=time.monotonic)
+    """What every checkpoint's state records of the run."""
+    files: Mapping[str, bytes]
+    """The files that are the same in every checkpoint, such as the tokenizer's. Only the first rank needs them."""
+    eval_set: str
+    position: Position | None
+    """None while the optimizer is changing the weights."""
+    saved_step: int
+    """The newest step that has a checkpoint in the folder, or whose checkpoint is being written."""
+    history: bytearray
+    """The lines of metrics.jsonl. They are kept here so that no fault of the log can stand in the way of a save."""
+    retention: Retention
+    lock: threading.RLock = field(default_factory=threading.RLock)
+    """While a thread holds it, the weights and the position stay as they are."""
 
-    def _is_best(self, eval_loss: float | None) -> bool:
-        return (
-            self.options.keep_best
-            and eval_loss is not None
-            and (self.best is None or eval_loss < self.best["eval_loss"])
-        )
+    def __post_init__(self) -> None:
+        self._saved_at = time.monotonic()
+        self._snapshot = Snapshot(self.ranks.device)
+        self._writer = ThreadPoolExecutor(1, "checkpoint-writer")
+        self._pending: list[Future[None]] = []
+        self.failure: Exception | None = None
+        """Why a save failed. Every later one raises it again, so the main thread also learns of another thread's."""
 
-    def is_due(self, step: Step, eval_loss: float | None) -> bool:
+    def before_update(self) -> None:
+        with self.lock:
+            self.position = None
+
+    def after_update(self, report: StepReport, observed: bool) -> None:
+        with self.lock:
+            self.position = Position(report.step, report.epoch, observed)
+            if self.ranks.is_first:
+                self.history += metrics_line(report.as_line())
+
+    def after_observing(self, metrics: Mapping[str, float]) -> None:
+        """Record the step's evaluation in its checkpoint. A step that has none gets one if it is the best."""
+        with self.lock:
+            assert self.position is not None
+            self.position = position = self.position._replace(observed=True)
+            self.history += (line := metrics_line({"step": position.step, **metrics}) if metrics else b"")
+            before = self.retention
+            if metrics and self.options.keep_best and position.step:
+                self.retention = before.after_evaluation(position.step, metrics["eval_loss"], self.eval_set)
+            if position.step and position.step == self.saved_step:
+                self._in_background(functools.partial(self._amend, position.step, line, self.retention))
+            elif self.retention != before:
+                self.save(background=True)
+
+    def is_due(self) -> bool:
+        """By this rank's clock. A failed background write also makes a save due, which then raises its error."""
+        assert self.position is not None
         options = self.options
         steps, epochs, minutes = options.checkpoint_steps, options.checkpoint_epochs, options.checkpoint_minutes
         return (
-            (steps > 0 and step.number % steps == 0)
-            or (epochs > 0 and step.epoch % epochs == 0)
-            or (minutes > 0 and time.monotonic() - self.saved_at >= 60 * minutes)
-            or self._is_best(eval_loss)
+            (steps > 0 and self.position.step % steps == 0)
+            or (epochs > 0 and self.position.epoch % epochs == 0)
+            or (minutes > 0 and time.monotonic() - self._saved_at >= 60 * minutes)
+            or any(job.done() and job.exception() for job in list(self._pending))
+            or self.failure is not None
         )
 
-    def save(self, step: Step, eval_loss: float | None, observed: bool) -> None:
-        ranks, path = self.runner.ranks, self.folder / f"step_{step.number}"
-        aside = disk.aside(path)
-        if self._is_best(eval_loss):
-            self.best = {"step": step.number, "eval_loss": eval_loss}
-        buffers, optimizer = zero_state.capture(self.runner, with_frozen=not self.options.adapted)
-        try:
-            with ranks.together(), disk.writing(path):
-                aside.mkdir(exist_ok=True)
-                shards.write(mine := aside / f"rank_{ranks.index}.safetensors", buffers)
-                entry = stored.entry(aside, mine)
-            entries = dict(ranks.gather(entry))
-            ranks.on_first(lambda: self._publish(path, step, {"optimizer": optimizer, "observed": observed}, entries))
-        except ZerotuneError:
-            if ranks.is_first:  # on a full disk, leave the room as it was
-                shutil.rmtree(aside, ignore_errors=True)
-            raise
-        self.saved_at = time.monotonic()
-        is_best = self.best and self.best["step"] == step.number
+    @contextlib.contextmanager
+    def _with_idle_writer(self) -> Iterator[None]:
+        with self.lock:
+            if self.failure:
+                raise self.failure
+            try:
+                while self._pending:
+                    self._pending.pop(0).result()
+                yield
+            except Exception as error:
+                self.failure = error
+                raise
+
+    def wait(self) -> None:
+        """Wait for the writer, and raise its error if it has failed."""
+        with self._with_idle_writer():
+            pass
+
+    def save(self, background: bool = False) -> None:
+        """Save the present position, unless it is saved already. Without `background` it is on disk on return."""
+        with self._with_idle_writer():
+            position = self.position
+            assert position is not None
+            if position.step <= self.saved_step:
+                return
+            self._check_weights(position.step)
+            buffers, optimizer = self.live.capture()
+            shared = self._shared_files(position, optimizer)
+            write = functools.partial(self._write, position.step, shared, self.retention)
+            wanted = background and self.options.background_save
+            if wanted and self._snapshot.reserve(shards.file_size(buffers), self.ranks):
+                self._in_background(functools.partial(write, self._snapshot.take(shards.serialize(buffers))))
+            else:
+                write(shards.serialize(buffers))
+            self.saved_step, self._saved_at = position.step, time.monotonic()
+
+    def close(self) -> None:
+        """Let a write that is under way finish, before the folder's lock is given up."""
+        self._writer.shutdown()
+
+    def _in_background(self, job: Callable[[], None]) -> None:
+        self._pending.append(self._writer.submit(job))
+
+    def _check_weights(self, step: int) -> None:
+        """A step's loss comes before its update, so it says nothing of the weights that are about to be saved."""
+        with self.ranks.together():
+            if name := self.live.first_not_finite(DTYPES[self.options.precision]):
+                raise ZerotuneError(
+                    f"the weights are not finite after step {step}, such as {name.removeprefix('model.')}. "
+                    "This step was not saved. Lower --learning_rate."
+                )
+
+    def _shared_files(self, position: Position, optimizer: dict[str, Any]) -> dict[str, bytes]:
+        if not self.ranks.is_first:
+            return {}
+        state = {"id": uuid.uuid4().hex, **position._asdict(), "ranks": self.ranks.count, **self.retention.as_state()}
+        state |= self.run | {"optimizer": optimizer, "tensors": self.live.tensors}
+        return {**self.files, ownership.METRICS: bytes(self.history), stored.STATE: disk.as_json(state)}
+
+    def _prune(self, retention: Retention) -> None:
+        with disk.writing(self.folder):
+            retention.prune(self.folder, self.options.keep_checkpoints)
+
+    def _write(self, step: int, shared: dict[str, bytes], retention: Retention, pieces: Iterable[Tensor]) -> None:
+        commit(path := self.folder / f"step_{step}", self.ranks, pieces, shared)
+        self.ranks.on_first(lambda: self._prune(retention))
+        is_best = retention.best and retention.best["step"] == step
         console.say(f"Saved {path}, the best so far" if is_best else f"Saved {path}")
 
-    def _publish(self, path: Path, step: Step, more: dict[str, Any], entries: dict[str, Any]) -> None:
-        aside = disk.aside(path)
-        if missing := [name for name in entries if not (aside / name).exists()]:
-            raise ZerotuneError(
-                f"the first rank cannot see {missing[0]}: --output_dir must be on storage that all nodes share."
-            )
-        tensors = zero_state.describe_tensors(self.runner, with_frozen=not self.options.adapted)
-        state = {
-            "id": uuid.uuid4().hex,
-            "step": step.number,
-            "epoch": step.epoch,
-            "ranks": self.runner.ranks.count,
-            "best": self.best,
-        }
-        with disk.writing(path):
-            self.describe(aside / stored.DESCRIPTION)
-            shutil.copyfile(self.folder / METRICS, aside / METRICS)
-            disk.write_json(aside / stored.STATE, state | self.run | more | {"tensors": tensors})
-            others = (each for each in sorted(aside.rglob("*")) if each.is_file() and each.name not in entries)
-            files = entries | dict(stored.entry(aside, each) for each in others)
-            disk.write_json(aside / stored.MANIFEST, {"format_version": stored.FORMAT_VERSION, "files": files})
-            for folder in (aside / stored.DESCRIPTION, aside):
-                disk.flush(folder)
-            if path.exists():
-                moved = path.rename(disk.unused_name(path.with_name(f"other_{path.name}")))
-                console.notice(f"{path} was not written by this run, and is now {moved}")
-            aside.rename(path)
-            disk.flush(self.folder)
-            prune(self.folder, self.options.keep_checkpoints, self.best)
-
-
-def prune(folder: Path, keep: int, best: dict[str, Any] | None) -> None:
-    for old in stored.checkpoints_in(folder)[:-keep]:
-        if not (best and old.step == best["step"]):
-            old.delete()
+    def _amend(self, step: int, line: bytes, retention: Retention) -> None:
+        checkpoint = stored.Checkpoint(self.folder / f"step_{step}")
+        with self.ranks.together(), contextlib.suppress(stored.Damaged):  # Its write failed, or the user has moved it.
+            if self.ranks.is_first:
+                checkpoint.amend({"observed": True, **retention.as_state()}, line)
+                self._prune(retention)
+                if retention.best and retention.best["step"] == step:
+                    console.say(f"{checkpoint.path} is the best so far")

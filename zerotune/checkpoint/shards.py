@@ -6,18 +6,31 @@ metadata says which range of which parameter lies where in each buffer.
 
 import contextlib
 import json
-import os
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from zerotune.errors import UserError
+
+PIECE_BYTES = 32 << 20
+_DTYPE_NAMES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+    torch.complex64: "C64",
+}
 
 
 class Fragment(NamedTuple):
@@ -29,24 +42,51 @@ class Fragment(NamedTuple):
     """In the buffer."""
 
 
+class Flat(Protocol):
+    """A one-dimensional tensor, or something that computes one a slice at a time."""
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+    def __len__(self) -> int: ...
+    def __getitem__(self, span: slice, /) -> Tensor: ...
+
+
 class Buffer(NamedTuple):
     fragments: list[Fragment]
-    tensors: Mapping[str, Tensor]
+    tensors: Mapping[str, Flat]
     """By kind, all with the same layout."""
 
 
-def save_tensors(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
-    save_file(tensors, path, metadata)
-    path.chmod(os.stat(path.parent).st_mode & 0o666)  # safetensors makes files that only their owner can read
+def _layout(buffers: Sequence[Buffer]) -> tuple[bytes, list[Flat]]:
+    """The safetensors header, and the tensors in file order: widest elements first, which keeps all of them aligned."""
+    named = [(f"{index}.{kind}", flat) for index, buffer in enumerate(buffers) for kind, flat in buffer.tensors.items()]
+    named.sort(key=lambda item: -item[1].dtype.itemsize)
+    header: dict[str, Any] = {"__metadata__": {"fragments": json.dumps([buffer.fragments for buffer in buffers])}}
+    end = 0
+    for name, flat in named:
+        start, end = end, end + len(flat) * flat.dtype.itemsize
+        header[name] = {"dtype": _DTYPE_NAMES[flat.dtype], "shape": [len(flat)], "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text, [flat for _, flat in named]
 
 
-def write(path: Path, buffers: Sequence[Buffer]) -> None:
-    tensors = {
-        f"{index}.{kind}": each.detach()
-        for index, buffer in enumerate(buffers)
-        for kind, each in buffer.tensors.items()
-    }
-    save_tensors(tensors, path, {"fragments": json.dumps([buffer.fragments for buffer in buffers])})
+def file_size(buffers: Sequence[Buffer]) -> int:
+    header, tensors = _layout(buffers)
+    return len(header) + sum(len(flat) * flat.dtype.itemsize for flat in tensors)
+
+
+def serialize(buffers: Sequence[Buffer], piece_bytes: int = PIECE_BYTES) -> Iterator[Tensor]:
+    """A rank's file as a series of byte tensors, which are views of the state on its own device.
+
+    The safetensors library would copy all tensors to the host before it wrote the first.
+    """
+    header, tensors = _layout(buffers)
+    yield torch.frombuffer(bytearray(header), dtype=torch.uint8)
+    for flat in tensors:
+        count = piece_bytes // flat.dtype.itemsize
+        for start in range(0, len(flat), count):
+            yield flat[start : start + count].detach().view(torch.uint8)
 
 
 class Reader(contextlib.ExitStack):

@@ -7,22 +7,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from zerotune import disk
+import xxhash
+
+from zerotune import disk, ownership
 from zerotune.errors import UserError
 
 FORMAT_VERSION = 1
 EXPORT_SHARD_GIB = 4
-MANIFEST, STATE, DESCRIPTION = "manifest.json", "state.json", "model"
+MANIFEST, STATE, DESCRIPTION, EXAMPLES = "manifest.json", "state.json", "model", "examples.safetensors"
 
 
 class Damaged(Exception):
     pass
 
 
-def entry(folder: Path, path: Path) -> tuple[str, dict[str, Any]]:
-    """Flush a finished file, and describe it for the manifest."""
-    disk.flush(path)
-    return path.relative_to(folder).as_posix(), {"bytes": path.stat().st_size, "xxh3_128": disk.checksum(path)}
+def _digest(value: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
 @dataclass(frozen=True)
@@ -42,18 +42,38 @@ class Checkpoint:
     def is_in(self, folder: Path) -> bool:
         return self.path.resolve().parent == folder.resolve()
 
-    def files(self) -> dict[str, dict[str, Any]]:
+    def _manifest(self) -> dict[str, Any]:
         try:
             manifest = json.loads((self.path / MANIFEST).read_bytes())
             version, files = int(manifest["format_version"]), dict(manifest["files"])
             whole = STATE in files and all({"bytes", "xxh3_128"} <= set(each) for each in files.values())
+            amendment = manifest.get("amendment")
+            is_intact = amendment is None or _digest(amendment["content"]) == amendment["xxh3_128"]
         except (OSError, ValueError, KeyError, TypeError):
             raise Damaged(f"{MANIFEST} is missing or unreadable") from None
         if version > FORMAT_VERSION:
             raise UserError(f"{self.path} has format version {version}, from a later zerotune. Upgrade to open it.")
         if not whole or any(Path(name).is_absolute() or ".." in Path(name).parts for name in files):
             raise Damaged(f"{MANIFEST} is not a list of this checkpoint's files")
-        return files
+        if not is_intact:
+            raise Damaged(f"{MANIFEST} does not match its checksum")
+        return dict(manifest)
+
+    def files(self) -> ownership.Listing:
+        return dict(self._manifest()["files"])
+
+    def _amendment(self) -> dict[str, Any]:
+        amendment = self._manifest().get("amendment")
+        return dict(amendment["content"]) if amendment else {"state": {}, "metrics": ""}
+
+    def amend(self, state: dict[str, Any], metrics: bytes) -> None:
+        """Add what the evaluation of this step found after it was saved: keys of the state, and lines of metrics.
+
+        They go into the manifest, because one file can be replaced atomically and several cannot.
+        """
+        content = {"state": state, "metrics": metrics.decode()}
+        amendment = {"content": content, "xxh3_128": _digest(content)}
+        disk.write_json(self.path / MANIFEST, self._manifest() | {"amendment": amendment})
 
     def fault(self, share: int = 0, shares: int = 1) -> str | None:
         """What is wrong with it, if anything. Ranks each check a share of the files."""
@@ -73,18 +93,23 @@ class Checkpoint:
         return None
 
     def state(self) -> dict[str, Any]:
-        return dict(json.loads((self.path / STATE).read_bytes()))
+        return dict(json.loads((self.path / STATE).read_bytes()) | self._amendment()["state"])
+
+    def metrics(self) -> bytes:
+        """The lines of metrics.jsonl up to this step."""
+        return (self.path / ownership.METRICS).read_bytes() + str(self._amendment()["metrics"]).encode()
 
     def delete(self) -> None:
         """It loses its name first, so that a kill never leaves half of it looking like a checkpoint."""
         try:
-            ours = {self.path / name for name in (*self.files(), MANIFEST)}
+            files = self.files()
         except Damaged:
             return
-        for path in [path for path in self.path.rglob("*") if path.is_file() and path not in ours]:
-            kept = self.path.with_name(f"kept_from_{self.path.name}") / path.relative_to(self.path)  # the user's own
-            kept.parent.mkdir(parents=True, exist_ok=True)
-            path.rename(disk.unused_name(kept))
+        if self.path.is_symlink():  # The user has moved it somewhere else to keep it.
+            return
+        # Nobody edits a rank's file, and reading it again would take as long as a save.
+        unchecked = [MANIFEST, disk.aside(Path(MANIFEST)).name, *(name for name in files if name.startswith("rank_"))]
+        ownership.move_out_foreign(self.path, files, unchecked)
         shutil.rmtree(disk.aside(self.path), ignore_errors=True)
         # On NFS a file that someone has open cannot go yet. The next start sweeps it up.
         shutil.rmtree(self.path.rename(disk.aside(self.path)), ignore_errors=True)

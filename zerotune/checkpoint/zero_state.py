@@ -4,14 +4,16 @@ DeepSpeed's own checkpoints are not used: they are pickles tied to a rank count,
 Adam's state and mixes up two parameter groups.
 """
 
+import math
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from zerotune.checkpoint import experts
-from zerotune.checkpoint.shards import Buffer, Fragment, Reader
+from zerotune.checkpoint.shards import Buffer, Flat, Fragment, Reader
 from zerotune.engine.runner import Runner
 from zerotune.engine.weights import local_part
 from zerotune.model.shape import shape_of
@@ -47,17 +49,33 @@ def _masters(runner: Runner) -> Iterator[tuple[Tensor, list[Fragment]]]:
         )
 
 
-def _unquantized(state: dict[str, Any]) -> dict[str, Any]:
-    """8-bit blocks follow the rank's buffer, not the parameters, so they are saved plain, from the host."""
-    if "qmap1" not in state:
-        return state
-    from bitsandbytes.functional import dequantize_blockwise
+@dataclass(frozen=True)
+class _Dequantized:
+    """An 8-bit moment as fp32, computed one slice at a time. A slice must start at the start of a block."""
 
-    moments = {
-        key: dequantize_blockwise(state[key], absmax=state[scales], code=state[code], blocksize=_BLOCK).float().cpu()
-        for key, (scales, code) in _QUANTIZED.items()
-    }
-    return {"step": state["step"], **moments}
+    values: Tensor
+    scales: Tensor
+    code: Tensor
+    dtype: torch.dtype = torch.float32
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, span: slice) -> Tensor:
+        from bitsandbytes.functional import dequantize_blockwise
+
+        scales = self.scales[span.start // _BLOCK : math.ceil(span.stop / _BLOCK)]
+        return dequantize_blockwise(self.values[span], absmax=scales, code=self.code, blocksize=_BLOCK).float()
+
+
+def _split_state(state: dict[str, Any]) -> tuple[dict[str, Flat], dict[str, float]]:
+    """The optimizer's tensors for one buffer, and its scalars, such as the step count."""
+    if "qmap1" in state:  # 8-bit blocks follow the rank's buffer, not the parameters, so they are saved as fp32.
+        return {
+            key: _Dequantized(state[key], state[scales], state[code]) for key, (scales, code) in _QUANTIZED.items()
+        }, {"step": float(state["step"])}
+    tensors: dict[str, Flat] = {key: value for key, value in state.items() if isinstance(value, Tensor) and value.dim()}
+    return tensors, {key: float(value) for key, value in state.items() if key not in tensors}
 
 
 def _set_quantized(optimizer: Any, flat: Tensor, plain: dict[str, Any]) -> None:
@@ -74,33 +92,51 @@ def _set_quantized(optimizer: Any, flat: Tensor, plain: dict[str, Any]) -> None:
     state.update(plain)
 
 
-def capture(runner: Runner, with_frozen: bool) -> tuple[list[Buffer], dict[str, Any]]:
-    """This rank's tensors, and a description of the rest, which is the same on every rank."""
-    zero, buffers = runner.engine.optimizer, []
-    description: dict[str, Any] = {}
-    for flat, fragments in _masters(runner):
-        state = _unquantized(zero.optimizer.state.get(flat, {}))
-        tensors = {key: value for key, value in state.items() if isinstance(value, Tensor) and value.dim()}
-        buffers.append(Buffer(fragments, {"weight": flat, **tensors}))
-        scalars = {key: value for key, value in state.items() if key not in tensors}  # such as the step count
-        description = {"kinds": list(tensors), "scalars": {key: float(value) for key, value in scalars.items()}}
-    if runner.engine.fp16_enabled():
-        description["loss_scaler"] = {
-            key: getattr(zero.loss_scaler, key) for key in _LOSS_SCALER if hasattr(zero.loss_scaler, key)
-        }
-    for name, tensor in _stored_tensors(runner, with_frozen).items():
-        if not tensor.requires_grad:
-            values, start = local_part(tensor, runner.ranks)
-            buffers.append(Buffer([Fragment(name, start, len(values), 0)], {"weight": values.to("cpu", copy=True)}))
-    return buffers, description
+class LiveState:
+    """What a checkpoint takes from an engine. The layout is worked out once, so a save does not walk the model."""
 
+    def __init__(self, runner: Runner, with_frozen: bool, with_optimizer: bool) -> None:
+        self.runner, self.with_optimizer = runner, with_optimizer
+        self.masters = list(_masters(runner))
+        stored = _stored_tensors(runner, with_frozen)
+        self.frozen = {name: tensor for name, tensor in stored.items() if not tensor.requires_grad}
+        self.tensors: dict[str, dict[str, Any]] = {}
+        """The shape and dtype of each of the model's tensors that is stored."""
+        for name, tensor in stored.items():
+            own_name, shape = experts.own_form(runner.scorer, name, list(shape_of(tensor)))
+            self.tensors[own_name] = {"shape": shape, "dtype": str(tensor.dtype).removeprefix("torch.")}
 
-def describe_tensors(runner: Runner, with_frozen: bool) -> dict[str, dict[str, Any]]:
-    described = {}
-    for name, tensor in _stored_tensors(runner, with_frozen).items():
-        own_name, shape = experts.own_form(runner.scorer, name, list(shape_of(tensor)))
-        described[own_name] = {"shape": shape, "dtype": str(tensor.dtype).removeprefix("torch.")}
-    return described
+    def capture(self) -> tuple[list[Buffer], dict[str, Any]]:
+        """Views of this rank's tensors, and a description of the optimizer, which is the same on every rank."""
+        engine, buffers = self.runner.engine, []
+        description: dict[str, Any] = {}
+        for flat, fragments in self.masters:
+            state = engine.optimizer.optimizer.state.get(flat, {}) if self.with_optimizer else {}
+            tensors, scalars = _split_state(state)
+            buffers.append(Buffer(fragments, {"weight": flat, **tensors}))
+            description = {"kinds": list(tensors), "scalars": scalars}
+        if engine.fp16_enabled():
+            scaler = engine.optimizer.loss_scaler
+            description["loss_scaler"] = {key: getattr(scaler, key) for key in _LOSS_SCALER if hasattr(scaler, key)}
+        for name, tensor in self.frozen.items():
+            values, start = local_part(tensor, self.runner.ranks)
+            buffers.append(Buffer([Fragment(name, start, len(values), 0)], {"weight": values}))
+        return buffers, description
+
+    @torch.no_grad()
+    def first_not_finite(self, dtype: torch.dtype) -> str | None:
+        """The name of a trained tensor that would hold NaN or infinity in this dtype. Padding is not looked at."""
+        parts = [
+            (name, flat[offset : offset + length])
+            for flat, fragments in self.masters
+            for name, _, length, offset in fragments
+            if length
+        ]
+        if not parts:
+            return None
+        extremes = torch.stack([extreme for _, values in parts for extreme in values.aminmax()])
+        are_finite = extremes.to(dtype).isfinite().view(-1, 2).all(1).tolist()
+        return next((name for (name, _), is_finite in zip(parts, are_finite, strict=True) if not is_finite), None)
 
 
 def _stored_tensors(runner: Runner, with_frozen: bool) -> dict[str, Tensor]:

@@ -1,15 +1,16 @@
 """`zerotune evaluate`: held-out metrics for a run's checkpoints or for any model, as a table and a CSV."""
 
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from zerotune import console, disk, plugins
+from zerotune import console, disk, ownership, plugins
 from zerotune.checkpoint import folder
 from zerotune.checkpoint.stored import Checkpoint, checkpoints_in
 from zerotune.data.corpus import check_sources
 from zerotune.errors import UserError
-from zerotune.options import Options, Settings, resolve, schema
+from zerotune.options import Options, Settings, conflicts, recorded_options, resolve, schema
 from zerotune.options.flags import Parser, given_values
 
 # What a run's options say of its data and its loss also holds for a model that is measured beside it.
@@ -43,17 +44,19 @@ def _for_a_model(name: str, recorded: dict[str, Any]) -> dict[str, Any]:
 
 def _targets(names: Sequence[str], given: dict[str, Any]) -> Iterator[tuple[str, Settings, list[Checkpoint]]]:
     checkpoints = {name: _checkpoints(Path(name)) for name in names}
-    recorded = {name: found[-1].state()["options"] for name, found in checkpoints.items() if found}
+    recorded = {name: recorded_options(found[-1].state()) for name, found in checkpoints.items() if found}
     for name, found in checkpoints.items():
         if found:
             values = {key: recorded[name][key] for key in _OF_THE_RUN if key in recorded[name]}
         else:  # a model takes after a run named beside it, or else the run whose final/ it is
-            own = folder.read_run(Path(name).parent).get("options", {}) if Path(name).name == folder.FINAL else {}
+            run = folder.read_run(Path(name).parent) if Path(name).name == ownership.FINAL else {}
+            own = recorded_options(run) if run else {}
             has_data = "dataset_name" in given or "eval_dataset" in given
             values = _for_a_model(name, next(iter(recorded.values()), {} if has_data else own))
         if "dataset_name" in given:  # data named here is all for measuring, unless a share of it is asked for
             values["eval_dataset"] = () if "eval_fraction" in given else given["dataset_name"]
-        values |= given
+        wanted = Options.model_construct(**values | given)
+        values = {key: value for key, value in values.items() if key not in conflicts.inapplicable(wanted)} | given
         if values.get("eval_dataset") and values.get("objective") != "kto":  # kto borrows training rows' answers
             values["dataset_name"] = values["eval_dataset"]
         if "dataset_name" not in values:
@@ -67,21 +70,31 @@ def _publish(rows: dict[str, dict[str, float]], output: Path) -> None:
     names = list(dict.fromkeys(key for row in rows.values() for key in row))
     cells = [[name, *(f"{row[key]:.4f}" if key in row else "" for key in names)] for name, row in rows.items()]
     console.say(console.table([["model", *(key.removeprefix("eval_") for key in names)], *cells]))
-    output = output / "evaluation.csv" if output.is_dir() else output
+    if output.is_dir():
+        ownership.make_way(output := output / ownership.EVALUATION)
     lines = ([name, *(row.get(key, "") for key in names)] for name, row in rows.items())
-    disk.write_csv(output, [["model", *names], *lines])
+    disk.write_bytes(output, disk.as_csv([["model", *names], *lines]))
     console.say(f"Wrote {output}")
 
 
 def main(words: Sequence[str]) -> None:
     about = "Held-out metrics. A run brings its own options; training flags change them, or give a model its data."
     parser = Parser("evaluate", about, "RUN_OR_MODEL... [flags]")
-    parser.add_argument("targets", nargs="+", metavar="RUN_OR_MODEL", help="A run's folder, a checkpoint, or a model.")
+    parser.add_argument(
+        "targets",
+        nargs="+",
+        type=os.path.expanduser,
+        metavar="RUN_OR_MODEL",
+        help="A run's folder, a checkpoint, or a model.",
+    )
     parser.add_argument(
         "--scorer", metavar="FILE.py:FUNCTION", help="(prompt, response) -> a number, for generated answers."
     )
     parser.add_argument(
-        "--output", type=Path, metavar="FILE", help="Default: evaluation.csv, in the run's folder if there is one run."
+        "--output",
+        type=disk.user_path,
+        metavar="FILE",
+        help="Default: evaluation.csv, in the run's folder if there is one run.",
     )
     parsed = parser.add_options().read(words)
     given = given_values(parsed)

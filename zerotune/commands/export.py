@@ -1,9 +1,9 @@
 """`zerotune export`: a checkpoint -> a Hugging Face folder."""
 
+import os
 from collections.abc import Sequence
-from pathlib import Path
 
-from zerotune import console
+from zerotune import console, disk
 from zerotune.checkpoint.stored import EXPORT_SHARD_GIB, Checkpoint, checkpoints_in
 from zerotune.errors import UserError
 from zerotune.options.flags import Parser
@@ -14,10 +14,16 @@ def main(words: Sequence[str]) -> None:
         "export", "Turn a checkpoint into a Hugging Face folder, on one CPU process.", "CHECKPOINT DEST [flags]"
     )
     parser.add_argument(
-        "checkpoint", type=Path, metavar="CHECKPOINT", help="A step_N folder, or a run's folder for its newest."
+        "checkpoint",
+        type=disk.user_path,
+        metavar="CHECKPOINT",
+        help="A step_N folder, or a run's folder for its newest.",
     )
-    parser.add_argument("destination", type=Path, metavar="DEST", help="A new or empty folder.")
+    parser.add_argument("destination", type=disk.user_path, metavar="DEST", help="A new or empty folder.")
     parser.add_argument("--merge", action="store_true", help="Merge an adapter into its base model.")
+    parser.add_argument(
+        "--base", type=os.path.expanduser, metavar="MODEL", help="Where an adapter's base model is, if it has moved."
+    )
     parser.add_argument("--dtype", choices=("bf16", "fp16", "fp32"), help="Default: the run's precision.")
     parser.add_argument(
         "--shard_gib",
@@ -31,10 +37,9 @@ def main(words: Sequence[str]) -> None:
         parser.error("--shard_gib must be above 0")
 
     checkpoint = [Checkpoint(parsed.checkpoint), *checkpoints_in(parsed.checkpoint)][-1]
-    destination = parsed.destination.absolute()
     if not checkpoint.is_ours:
         raise UserError(f"{checkpoint.path} is not a checkpoint. Name a run's step_N folder.")
-    if destination.exists() and not (destination.is_dir() and not any(destination.iterdir())):
+    if disk.is_occupied(parsed.destination):
         raise UserError(f"{parsed.destination} exists and is not an empty folder. Name a new one.")
     if fault := checkpoint.fault():
         raise UserError(f"{checkpoint.path} is damaged: {fault}. Choose another.")
@@ -43,5 +48,6 @@ def main(words: Sequence[str]) -> None:
     from zerotune.checkpoint.export import export
     from zerotune.model.load import DTYPES
 
-    export(checkpoint, destination.resolve(), parsed.merge, DTYPES.get(parsed.dtype), int(parsed.shard_gib * 2**30))
+    limit = int(parsed.shard_gib * 2**30)
+    export(checkpoint, parsed.destination.resolve(), parsed.merge, DTYPES.get(parsed.dtype), limit, parsed.base)
     console.say(f"Exported {checkpoint.path} to {parsed.destination}")

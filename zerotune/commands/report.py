@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from zerotune import console
+from zerotune import console, disk, ownership
 from zerotune.options.flags import Parser
 
 
@@ -11,15 +11,18 @@ def main(words: Sequence[str]) -> None:
     parser = Parser(
         "report", "Draw one run, or several overlaid, as one self-contained web page.", "RUN... [--output FILE]"
     )
-    parser.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="A run's output folder.")
+    parser.add_argument("runs", type=disk.user_path, nargs="+", metavar="RUN", help="A run's output folder.")
     parser.add_argument(
-        "--output", type=Path, metavar="FILE", help="Default: report.html, in the run's folder if there is one run."
+        "--output",
+        type=disk.user_path,
+        metavar="FILE",
+        help="Default: report.html, in the run's folder if there is one run.",
     )
     parsed = parser.read(words)
     console.quiet_libraries()
     from zerotune.report.page import write_report
 
     destination = parsed.output or (parsed.runs[0] if len(parsed.runs) == 1 else Path())
-    destination = destination / "report.html" if destination.is_dir() else destination
+    destination = destination / ownership.REPORT if destination.is_dir() else destination
     write_report(parsed.runs, destination)
     console.say(f"Wrote {destination}")

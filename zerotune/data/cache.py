@@ -1,8 +1,8 @@
 """Tokenize a part once: the result is kept under a key of everything that went into it."""
 
+import contextlib
 import functools
 import json
-import os
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from importlib import resources
@@ -22,7 +22,7 @@ from zerotune.data.fit import Dropped, Limits, Tokens, check_answers
 from zerotune.data.rows import RowRules, Rows
 from zerotune.data.sources import Part
 from zerotune.data.tokenizer import CONTROL_TOKENS
-from zerotune.errors import UserError
+from zerotune.errors import UserError, WriteFailed
 from zerotune.preprocess.fields import BadRow
 from zerotune.preprocess.shapes import Sample
 
@@ -39,6 +39,8 @@ class Recipe:
     use: str
     """`whole`; `best` (the chosen or desirable answers); `split` (a pair as two labelled rows); or `control` (split,
     with conditional SFT's token)."""
+    date: str | None = None
+    """For a chat template that prints one."""
 
 
 @functools.cache
@@ -111,45 +113,48 @@ class _Builder:
             yield store.to_batch(rows, examples)
 
 
+def _checksums(path: Path) -> bytes:
+    return f"{disk.checksum(path)} {disk.checksum(path.with_suffix('.json'))}".encode()
+
+
 def _build(path: Path, rows: Rows, encoder: Encoder, recipe: Recipe) -> None:
-    aside = path.with_suffix(".partial")
-    try:
-        with (
-            aside.open("wb") as file,
-            console.progress(f"Tokenizing {console.printable(rows.part.name)}", None, " rows") as bar,
-        ):
-            with pa.ipc.new_file(file, store.SCHEMA) as writer:
-                for batch in _Builder(rows, encoder, recipe).batches():
-                    writer.write_batch(batch)
-                    bar.update(rows.counts.rows - bar.n)
-            file.flush()
-            os.fsync(file.fileno())
-        path.with_suffix(".json").write_bytes(_COUNTS.dump_json(rows.counts))
-        aside.replace(path)
-    finally:
-        aside.unlink(missing_ok=True)
+    with (
+        disk.replacing(path) as file,
+        console.progress(f"Tokenizing {console.printable(rows.part.name)}", None, " rows") as bar,
+        pa.ipc.new_file(file, store.SCHEMA) as writer,
+    ):
+        for batch in _Builder(rows, encoder, recipe).batches():
+            writer.write_batch(batch)
+            bar.update(rows.counts.rows - bar.n)
+    disk.write_bytes(path.with_suffix(".json"), _COUNTS.dump_json(rows.counts))
+    disk.write_bytes(path.with_suffix(".xxh3"), _checksums(path))
+
+
+def _is_intact(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return path.with_suffix(".xxh3").read_bytes() == _checksums(path)
+    return False
 
 
 def tokenized(
-    part: Part, rules: RowRules, limit: int | None, encoder: Encoder, recipe: Recipe
+    part: Part, rules: RowRules, limit: int | None, encoder: Encoder, recipe: Recipe, folder: Path
 ) -> tuple[store.Store, Counts]:
+    """From the cache in `folder`, which needs to be writable only if the part is missing from it or damaged."""
     reading: dict[str, Any] = vars(rules) | {"plugin": rules.plugin and rules.plugin.digest}
     key = json.dumps([_own_source(), part.digest(), reading, limit, asdict(recipe)], sort_keys=True)
-    path = disk.cache_folder() / f"{xxhash.xxh3_128_hexdigest(key.encode())}.arrow"
-
-    def read() -> tuple[store.Store, Counts]:
-        return store.Store(path, part.name), _COUNTS.validate_json(path.with_suffix(".json").read_bytes())
-
+    path = folder / f"{xxhash.xxh3_128_hexdigest(key.encode())}.arrow"
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # The first rank on a node to get here does the work. The others wait on a lock, which has no time-out.
-        with FileLock(path.with_suffix(".lock")):
-            try:
-                return read()
-            except (OSError, ValueError):  # absent or damaged
-                _build(path, Rows(part, rules, limit), encoder, recipe)
-                return read()
-    except OSError as error:
+        if not _is_intact(path):
+            folder.mkdir(parents=True, exist_ok=True)
+            # The first rank on a node to get here does the work. The others wait on a lock, which has no time-out.
+            with FileLock(path.with_suffix(".lock")):
+                if not _is_intact(path):
+                    if path.with_suffix(".xxh3").exists():
+                        console.notice(f"the token cache of {part.name} is damaged, and is built again")
+                    _build(path, Rows(part, rules, limit), encoder, recipe)
+    except (OSError, WriteFailed) as error:
         raise UserError(
-            f"cannot write the token cache in {path.parent}: {error}. Set ZEROTUNE_CACHE to another folder."
+            f"cannot write the token cache in {folder}: {error.__cause__ or error}. "
+            "Set ZEROTUNE_CACHE to another folder."
         ) from None
+    return store.Store(path, part.name), _COUNTS.validate_json(path.with_suffix(".json").read_bytes())

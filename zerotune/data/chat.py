@@ -4,6 +4,7 @@ The conversation is always rendered whole, because a template may add a system p
 is found by rendering again with a marker in its place, which needs no generation tags.
 """
 
+import datetime
 import itertools
 import json
 import os
@@ -11,6 +12,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from zerotune.data.template_date import on_date
 from zerotune.errors import UserError, first_line
 from zerotune.preprocess.fields import BadRow, Message, Row
 
@@ -45,8 +47,9 @@ def _with_call_ids(turns: list[Message]) -> list[Message]:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, date: datetime.date | None = None) -> None:
+        """`date` takes the place of the clock in a template that prints today's date."""
+        self.tokenizer, self.date = tokenizer, date
         try:
             asked, prompted = self.render([_USER]), self.render([_USER], generation=True)
             _, found, after = self.render([_USER, _ANSWER]).partition(_MARK)
@@ -79,8 +82,10 @@ class ChatTemplate:
 
     def render(self, turns: Sequence[Message], tools: Sequence[Row] = (), generation: bool = False) -> str:
         try:
+            schemas = list(tools) or None
+            template = on_date(self.tokenizer.get_chat_template(tools=schemas), self.date) if self.date else None
             return self.tokenizer.apply_chat_template(
-                list(turns), tools=list(tools) or None, add_generation_prompt=generation, tokenize=False
+                list(turns), tools=schemas, chat_template=template, add_generation_prompt=generation, tokenize=False
             )
         except Exception as error:  # a template is a program, and raises what it likes
             raise BadRow(

@@ -1,14 +1,16 @@
 """All sources -> the training and the held-out examples of a run."""
 
+import datetime
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from zerotune import console
+from zerotune import console, disk
 from zerotune.data.cache import Recipe, tokenized
 from zerotune.data.counts import Counts
 from zerotune.data.encode import Encoder
@@ -18,6 +20,7 @@ from zerotune.data.order import Keys, shuffled
 from zerotune.data.rows import RowRules
 from zerotune.data.sources import Part, Source, open_source
 from zerotune.data.store import Store
+from zerotune.data.template_date import prints_date
 from zerotune.data.tokenizer import fingerprint
 from zerotune.errors import UserError
 from zerotune.options import Options
@@ -53,10 +56,11 @@ class Piece:
 class Pool:
     """Every example that was read, by key."""
 
-    def __init__(self, options: Options, tokenizer: Any) -> None:
-        self.options, self.encoder = options, Encoder(tokenizer)
+    def __init__(self, options: Options, tokenizer: Any, cache: Path) -> None:
+        date = (options.chat_template_date or datetime.date.today()) if prints_date(tokenizer.chat_template) else None
+        self.options, self.encoder, self.cache = options, Encoder(tokenizer, date), cache
         limits = Limits(options.max_length, options.max_prompt_length, tokenizer.bos_token_id)
-        self.recipe = Recipe(fingerprint(tokenizer), limits, _USE[options.objective])
+        self.recipe = Recipe(fingerprint(tokenizer), limits, _USE[options.objective], str(date) if date else None)
         self.pieces: list[Piece] = []
 
     def add(self, source: Source, parts: Iterable[Part], limit: int | None) -> Keys:
@@ -64,7 +68,7 @@ class Pool:
         for part in parts:
             if limit == 0:
                 break
-            store, counts = tokenized(part, rules, limit, self.encoder, self.recipe)
+            store, counts = tokenized(part, rules, limit, self.encoder, self.recipe, self.cache)
             _check_named(source.columns, counts.columns, part.name)
             self.pieces.append(Piece(store, counts, sum(len(piece.store) for piece in self.pieces)))
             keys.append(self.pieces[-1].keys)
@@ -93,9 +97,13 @@ class Corpus:
     def examples(self, keys: Iterable[int]) -> list[Example]:
         return [self.pool[key] for key in keys]
 
+    def digests(self, keys: Keys) -> Keys:
+        """One number for each example's tokens, loss mask and label."""
+        return self.pool.column("digest")[keys]
+
     def digest(self, keys: Keys) -> str:
         """Of the examples' content and order, whatever file they came from."""
-        return xxhash.xxh3_64_hexdigest(self.pool.column("digest")[keys].tobytes())
+        return xxhash.xxh3_64_hexdigest(self.digests(keys).tobytes())
 
     @property
     def longest(self) -> int:
@@ -190,8 +198,10 @@ def _sample(keys: Keys, share: float, *seed: int) -> Keys:
     return keys[np.sort(shuffled(len(keys), *seed)[: round(share * len(keys))])]
 
 
-def _hold_out(pool: Pool, keys: Keys, options: Options) -> tuple[Keys, Keys]:
+def _hold_out(pool: Pool, keys: Keys, options: Options, pinned: Keys | None) -> tuple[Keys, Keys]:
     rows = pool.row_ids()[keys]
+    if pinned is not None and (held := np.isin(rows, rows[np.isin(pool.column("digest")[keys], pinned)])).any():
+        return keys[~held], keys[held]
     distinct = np.unique(rows)
     count = min(math.ceil(round(options.eval_fraction * len(distinct), 6)), len(distinct) - 1)
     count = count if options.max_eval_examples is None else min(count, options.max_eval_examples)
@@ -220,18 +230,21 @@ def check_sources(options: Options) -> None:
         RowRules.of(options, source)
 
 
-def load_corpus(options: Options, tokenizer: Any) -> Corpus:
-    pool = Pool(options, tokenizer)
+def load_corpus(options: Options, tokenizer: Any, pinned: Keys | None = None, cache: Path | None = None) -> Corpus:
+    """`pinned` are the digests of the examples to hold out in place of a random --eval_fraction of the rows."""
+    pool = Pool(options, tokenizer, cache or disk.cache_folder())
     train, held_out = [], []
     for source in map(Source.parse, options.dataset_name):
-        parts, own_test = open_source(source)
+        parts, own_split = open_source(source, options.eval_split)
         keys = pool.add(source, parts, source.limit)
         if options.eval_fraction and not options.eval_dataset:
-            keys, held = (keys, pool.add(source, own_test, None)) if own_test else _hold_out(pool, keys, options)
+            keys, held = (
+                (keys, pool.add(source, own_split, None)) if own_split else _hold_out(pool, keys, options, pinned)
+            )
             held_out.append(held)
         train.append(_training_share(pool, keys, source.weight, options))
     for source in map(Source.parse, options.eval_dataset):
-        held_out.append(pool.add(source, open_source(source, held_out=True)[0], source.limit))
+        held_out.append(pool.add(source, open_source(source, options.eval_split, held_out=True)[0], source.limit))
 
     columns = list(dict.fromkeys(name for piece in pool.pieces for name in piece.counts.columns))
     _check_named(dict(pair.split("=", 1) for pair in options.columns), columns, "the data")

@@ -1,6 +1,7 @@
 """Samples -> token ids, and which of them are learned. Texts go to the tokenizer a batch at a time."""
 
 import bisect
+import datetime
 import functools
 import re
 from collections.abc import Sequence
@@ -28,9 +29,17 @@ class Draft(NamedTuple):
     remarks: set[str]
 
 
+def _check_encodable(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise BadRow(f"the text holds half of a surrogate pair, {error.object[error.start]!r}") from None
+    return text
+
+
 class Encoder:
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, date: datetime.date | None = None) -> None:
+        self.tokenizer, self.date = tokenizer, date
         self.eos, self.bos = tokenizer.eos_token_id, tokenizer.bos_token_id
         special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
@@ -38,7 +47,7 @@ class Encoder:
 
     @functools.cached_property
     def template(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer)
+        return ChatTemplate(self.tokenizer, self.date)
 
     def draft(self, sample: Sample) -> Draft:
         """All the work that can fail on one row, done before the batch is put together."""
@@ -50,10 +59,7 @@ class Encoder:
         else:
             prompt = [] if sample.prompt is None else [str(sample.prompt)]
             texts = written = prompt + ["".join([*prompt, answer]) for answer in sample.answers]
-        try:
-            "".join(texts).encode()
-        except UnicodeEncodeError as error:
-            raise BadRow(f"the text holds half of a surrogate pair, {error.object[error.start]!r}") from None
+        _check_encodable("".join(texts))
         remarks = set().union(*(chat.remarks for chat in chats))
         asked = [] if sample.prompt is None else as_turns(sample.prompt, "user")
         if asked and not asked[-1]["content"].strip():
@@ -133,7 +139,6 @@ class Encoder:
     def prompt_ids(self, sample: Sample) -> list[int]:
         """What the model is given at inference, in the form that it was trained on."""
         if isinstance(sample.prompt, list):
-            return self._bare(
-                self.template.render(*self.template.adapt(sample.prompt, sample.tools)[:2], generation=True)
-            )
-        return self.string_ids([str(sample.prompt)])[0] or [self.eos]
+            turns, tools, _ = self.template.adapt(sample.prompt, sample.tools)
+            return self._bare(_check_encodable(self.template.render(turns, tools, generation=True)))
+        return self.string_ids([_check_encodable(str(sample.prompt))])[0] or [self.eos]

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -77,10 +78,11 @@ def _ask(name: str, config: str | None, revision: str | None) -> Snapshot | None
 def look_up(name: str, config: str | None, revision: str | None) -> Snapshot | None:
     """The revision's current commit or, offline, the last one seen. None leaves it to the cache of `datasets`."""
     record, asked_at = _cache_path(name, config, revision).with_suffix(".json"), time.time()
-    with _explained(name), FileLock(record.with_suffix(".lock")):
+    is_read_only = record.exists() and not os.access(record.parent, os.W_OK)  # The recorded commit is what it holds.
+    with _explained(name), contextlib.nullcontext() if is_read_only else FileLock(record.with_suffix(".lock")):
         seen = json.loads(record.read_bytes()) if record.exists() else {}
         # The ranks that waited for the lock take the answer that the first has just got.
-        if not asked_at <= seen.get("time", 0) <= time.time():
+        if not is_read_only and not asked_at <= seen.get("time", 0) <= time.time():
             with contextlib.suppress(ConnectionError) if seen else contextlib.nullcontext():
                 if snapshot := _ask(name, config, revision):
                     disk.write_json(record, seen := {"time": time.time(), "snapshot": asdict(snapshot)})

@@ -9,8 +9,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from zerotune.data.records import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BrokenFile, Record, record
-from zerotune.preprocess.fields import BadRow, Decimal
+from zerotune.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenFile, Padding, Record, record
+from zerotune.preprocess.fields import TOO_DEEP, BadRow, Decimal
 
 _DECODER = json.JSONDecoder(parse_float=Decimal, strict=False)
 _GAP = re.compile(r"[\s,\ufeff]*")
@@ -21,14 +21,17 @@ _WRAPPER_END = re.compile(rf"(?:{_SCALAR}[\s,]*)*\}}\s*")
 
 
 def lines(file: TextIO) -> Iterator[Record]:
-    number = 0
+    number, padding = 0, Padding()
     while line := file.readline(MAX_ROW_CHARACTERS + 2):
         number += 1
         if len(line) > MAX_ROW_CHARACTERS + 1:
             yield Record(number, BadRow(TOO_LARGE))
             while line and not line.endswith("\n"):
                 line = file.readline(_BLOCK)
-        elif line.strip():
+        elif line.isspace():
+            padding.skip(1, len(line), number)
+        else:
+            padding.found_row()
             try:  # files joined with `cat` keep each one's byte order mark
                 yield record(number, _DECODER.decode(line.lstrip("\ufeff")))
             except RecursionError:
@@ -41,7 +44,7 @@ class _Window:
     """The unread part of a file, of which only a row's worth is in memory."""
 
     def __init__(self, file: TextIO, skip: int) -> None:
-        self.file, self.at = file, 0
+        self.file, self.at, self.padding = file, 0, Padding()
         self.line = 1 + file.read(skip).count("\n")
         self.text = ""
 
@@ -57,7 +60,9 @@ class _Window:
     def next_character(self) -> str:
         while True:
             gap = _GAP.match(self.text, self.at)
-            self.move_to(gap.end() if gap else self.at)
+            end = gap.end() if gap else self.at
+            self.padding.skip(self.text.count("\n", self.at, end), end - self.at, self.line)
+            self.move_to(end)
             if self.at < len(self.text) or not self.grow():
                 return self.text[self.at : self.at + 1]
 
@@ -78,6 +83,7 @@ class _Window:
                 raise BrokenFile(f"line {self.line}: {error}") from None
             else:
                 self.move_to(end)
+                self.padding.found_row()
                 return value
 
 

@@ -77,7 +77,7 @@ def load_prompts(options: Options, corpus: Corpus) -> list[Question]:
     control = [encoder.tokenizer.convert_tokens_to_ids(CONTROL_TOKENS[True])] if corpus.objective == "csft" else []
     limit = options.max_prompt_length or options.max_length - 1
     questions, cut = [], 0
-    for part in open_source(source, held_out=True)[0]:
+    for part in open_source(source, "test", held_out=True)[0]:
         rows = Rows(part, rules, source.limit)
         convert, format = _converter(rows)
         for index, (line, row) in enumerate(rows.records):

@@ -2,12 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from zerotune.preprocess.fields import BadRow, Row, kind
+from zerotune.preprocess.fields import BadRow, Row, characters, kind
 
 MAX_ROW_CHARACTERS = 8_000_000
-MAX_DEPTH = 64
+_MAX_BLANK_LINES, _MAX_BLANK_CHARACTERS = 2_000_000, 100_000_000  # A spreadsheet has up to 1,048,576 rows.
 TOO_LARGE = f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters"
-TOO_DEEP = f"the row nests deeper than the limit of {MAX_DEPTH} levels"
 
 
 class BrokenFile(ValueError):
@@ -20,14 +19,23 @@ class Record(NamedTuple):
     value: Row | BadRow
 
 
-def characters(value: Any, depth: int = 0) -> int:
-    if isinstance(value, str):
-        return len(value)
-    if not isinstance(value, dict | list):
-        return 1
-    if depth >= MAX_DEPTH:
-        raise BadRow(TOO_DEEP)
-    return sum(characters(item, depth + 1) for item in (value.values() if isinstance(value, dict) else value))
+class Padding:
+    """Counts the lines that hold no row. A small gzip file can hold so many that reading them looks like a hang."""
+
+    def __init__(self) -> None:
+        self.lines = self.characters = 0
+
+    def skip(self, lines: int, characters: int, at_line: int) -> None:
+        self.lines, self.characters = self.lines + lines, self.characters + characters
+        if self.lines > _MAX_BLANK_LINES or self.characters > _MAX_BLANK_CHARACTERS:
+            raise BrokenFile(
+                f"line {at_line:,}: the file is over the limit of {_MAX_BLANK_LINES:,} blank lines or "
+                f"{_MAX_BLANK_CHARACTERS:,} blank characters. Remove them"
+            )
+
+    def found_row(self) -> None:
+        """Each row earns a little padding, so that a large double-spaced file is not refused."""
+        self.lines, self.characters = max(0, self.lines - 16), max(0, self.characters - 4096)
 
 
 def record(line: int | None, value: Any) -> Record:

@@ -7,13 +7,13 @@ from typing import Any
 
 from zerotune import plugins
 from zerotune.data.counts import LISTED_BAD_ROWS, Counts
-from zerotune.data.records import Record, characters
+from zerotune.data.records import MAX_ROW_CHARACTERS, Record
 from zerotune.data.sources import Part, Source
 from zerotune.errors import UserError, first_line
 from zerotune.options import Options
 from zerotune.preprocess import COLUMNS, FORMATS
 from zerotune.preprocess.detect import Reading, UnclearColumns, detect, tidy
-from zerotune.preprocess.fields import BadRow, Row
+from zerotune.preprocess.fields import BadRow, Row, characters
 from zerotune.preprocess.shapes import Sample, to_sample
 
 ENTRY_POINTS = "zerotune.preprocessors"
@@ -60,11 +60,13 @@ class Rows:
         known = COLUMNS | {tidy(theirs) for theirs in rules.columns.values()}
         records = itertools.islice(part.records(rules.encoding, known, self.counts.file_remarks.append), limit)
         start: list[Record] = []
+        held = 0
         for each in records:
             start.append(each)
             if isinstance(each.value, BadRow) and not rules.skip_bad_rows:
                 self.reject(len(start) - 1, each.line, each.value)
-            if len(start) == _ROWS_FOR_DETECTION:
+            held += characters(each.value)
+            if len(start) == _ROWS_FOR_DETECTION or held > 2 * MAX_ROW_CHARACTERS:
                 break
         self.records = itertools.chain(start, records)
         self.first_rows = [each.value for each in start if isinstance(each.value, dict)]

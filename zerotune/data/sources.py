@@ -13,7 +13,7 @@ import pyarrow
 import pyarrow.parquet
 import xxhash
 
-from zerotune import console, disk
+from zerotune import console, disk, ownership
 from zerotune.data import hub, json_files, tables
 from zerotune.data.records import BrokenFile, Record, record
 from zerotune.errors import UserError, first_line
@@ -22,7 +22,13 @@ from zerotune.preprocess.fields import Row
 
 _JSON, _TABLES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
 _SUFFIXES = (*_JSON, *_TABLES, ".parquet")
-_HELD_OUT = ("test", "validation", "valid", "val", "eval", "dev", "testing", "evaluation", "holdout")
+_VALIDATION = ("validation", "valid", "val", "eval", "dev")
+_HELD_OUT = {
+    "validation": (*_VALIDATION, "evaluation", "test", "testing", "holdout"),
+    "test": ("test", *_VALIDATION, "testing", "evaluation", "holdout"),
+}
+"""The names of held-out splits, in order of preference for each value of --eval_split."""
+_ARROW_ROWS = 32  # Few, because each may be as large as the limit on a row.
 _READABLE = "JSON, JSONL, CSV or TSV (each also as .gz), or Parquet"
 
 
@@ -65,7 +71,7 @@ class Source:
 
     def local_path(self) -> Path | None:
         """None for what can only be a hub id."""
-        path = Path(self.location).expanduser()
+        path = disk.user_path(self.location)
         if path.is_file() and _suffix(path) not in _SUFFIXES:
             raise UserError(f"{path}: the name does not end as a data file's does. Readable are {_READABLE}.")
         if self.location and (path.is_file() or path.is_dir()):
@@ -114,7 +120,7 @@ class FilePart:
         codec = "utf-8-sig" if encoding.lower() in ("utf-8", "utf8") else encoding
         try:
             if _suffix(self.path) == ".parquet":
-                for batch in pyarrow.parquet.ParquetFile(self.path).iter_batches(256):
+                for batch in pyarrow.parquet.ParquetFile(self.path).iter_batches(_ARROW_ROWS):
                     yield from (record(None, row) for row in _arrow_rows(batch))
                 return
             with opener(self.path, "rt", encoding=codec) as file:
@@ -144,7 +150,7 @@ class SplitPart:
         return digest.hexdigest()
 
     def records(self, encoding: str, known: Collection[str], remark: Callable[[str], None]) -> Iterator[Record]:
-        for batch in self.dataset.with_format("arrow").iter(256):
+        for batch in self.dataset.with_format("arrow").iter(_ARROW_ROWS):
             yield from (record(None, row) for row in _arrow_rows(batch))
 
 
@@ -174,11 +180,11 @@ def _folder_splits(folder: Path) -> dict[str, list[Part]]:
         inside = path.relative_to(folder)
         hidden = any(part.startswith((".", "~$", "__")) for part in inside.parts)
         hidden |= path.name.startswith("dataset_info")
-        if path.is_file() and _suffix(path) in _SUFFIXES and not hidden:
+        if path.is_file() and _suffix(path) in _SUFFIXES and not hidden and not ownership.is_output(path, folder):
             # By the first or last word of a name, as in test/a.json, test-001.parquet or chats_test.csv.
             names = (re.findall("[a-z]+", part.partition(".")[0].lower()) for part in inside.parts)
             words = [word for name in names for word in name[:1] + name[-1:]]
-            split = next((name for name in ("train", *_HELD_OUT) if name in words), "train")
+            split = next((name for name in ("train", *_HELD_OUT["test"]) if name in words), "train")
             splits.setdefault(split, []).append(FilePart(path))
     if not splits:
         raise UserError(f"the folder {folder} holds no data file. Readable are {_READABLE}.")
@@ -210,10 +216,10 @@ def _splits(source: Source) -> dict[str, list[Part]]:
     return _folder_splits(path) if path.is_dir() else {source.split or "train": [FilePart(path)]}
 
 
-def open_source(source: Source, held_out: bool = False) -> tuple[list[Part], list[Part]]:
+def open_source(source: Source, prefer: str = "validation", held_out: bool = False) -> tuple[list[Part], list[Part]]:
     """The parts to use, and the source's own held-out parts, if it has any."""
     splits = _splits(source)
-    tests = [name for name in _HELD_OUT if name in splits]
+    tests = [name for name in _HELD_OUT[prefer] if name in splits]
     wanted = source.split or (tests[0] if held_out and tests else next(iter(splits)) if len(splits) == 1 else "train")
     if wanted not in splits:
         raise UserError(
@@ -221,12 +227,14 @@ def open_source(source: Source, held_out: bool = False) -> tuple[list[Part], lis
             f"Choose with {source.location}::split=NAME."
         )
     # train_sft goes with test_sft
-    siblings = [wanted.replace("train", name) for name in _HELD_OUT] if "train" in wanted else []
-    own_test = next((name for name in siblings if name in splits), None)
+    siblings = [wanted.replace("train", name) for name in _HELD_OUT[prefer]] if "train" in wanted else []
+    own_split = next((name for name in siblings if name in splits), None)
     if len(splits) > 1 and not source.split:
-        roles = {own_test: "held out", wanted: "used"}
+        roles = {own_split: "held out", wanted: "used"}
         told = (
             f"{', '.join(part.name for part in parts)} {roles.get(name, 'not used')}" for name, parts in splits.items()
         )
-        console.notice(f"{source.location} has several splits: {'; '.join(told)} (see SOURCE::split=NAME)")
-    return splits[wanted], splits.get(own_test or "", [])
+        console.notice(
+            f"{source.location} has several splits: {'; '.join(told)} (see SOURCE::split=NAME and --eval_split)"
+        )
+    return splits[wanted], splits.get(own_split or "", [])

@@ -7,10 +7,11 @@ import io
 import itertools
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, TextIO
 
-from zerotune.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenFile, Record, record
+from zerotune.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenFile, Padding, Record, record
 from zerotune.preprocess.detect import tidy
 from zerotune.preprocess.fields import BadRow
 from zerotune.preprocess.turns import is_message
@@ -60,11 +61,20 @@ def _cell(name: str, text: str) -> Any:
     return text
 
 
-def _bounded_lines(file: TextIO) -> Iterator[str]:
-    while line := file.readline(MAX_ROW_CHARACTERS + 2):
-        if len(line) > MAX_ROW_CHARACTERS + 1:
-            raise csv.Error(TOO_LARGE)
-        yield line
+class _BoundedLines:
+    """A file's lines for `csv.reader`, whose own limit is on a cell, while a row may have any number of cells."""
+
+    def __init__(self, file: TextIO) -> None:
+        self.file = file
+        self.characters = 0
+        """Those that the present row has taken so far."""
+
+    def __iter__(self) -> Iterator[str]:
+        while line := self.file.readline(MAX_ROW_CHARACTERS + 2):
+            self.characters += len(line)
+            if self.characters > MAX_ROW_CHARACTERS + 1:
+                raise csv.Error(TOO_LARGE)
+            yield line
 
 
 def _row(header: list[str], cells: list[str], line: int) -> Record:
@@ -88,22 +98,27 @@ def read(file: TextIO, known: Collection[str], remark: Callable[[str], None]) ->
     first = next(itertools.islice(csv.reader(io.StringIO(file.read(1 << 16)), delimiter=delimiter), above, None), [])
     spaced = len(first) > 1 and all(cell.startswith(" ") and not cell.endswith(" ") for cell in first[1:])
     file.seek(0)
-    rows = csv.reader(_bounded_lines(file), delimiter=delimiter, strict=True, skipinitialspace=spaced)
+    lines, padding = _BoundedLines(file), Padding()
+    rows = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced)
     line = 1
     try:
         if titles := [cells for cells in itertools.islice(rows, above) if any(cells)]:
             remark(f"passed over {len(titles)} rows above the header, from {delimiter.join(titles[0])[:60]!r}")
         header = [name.strip() for name in next(rows, [])]
         names = [tidy(name) for name in header if name]
-        if repeated := [name for name in names if names.count(name) > 1]:
+        if repeated := [name for name, count in Counter(names).items() if count > 1]:
             raise BrokenFile(f"the header has two columns named {repeated[0]}. Rename one")
-        line = rows.line_num + 1
+        line, lines.characters, repeats = rows.line_num + 1, 0, 0
         for cells in rows:
-            if [cell.strip() for cell in cells] == header:
+            stripped = list(map(str.strip, cells))
+            if stripped == header and (repeats := repeats + 1) <= 5:
                 remark(f"passed over the header where it stands again, on line {line}")
-            elif any(cell.strip() for cell in cells):
+            if stripped == header or not any(stripped):
+                padding.skip(1, lines.characters, line)
+            else:
+                padding.found_row()
                 yield _row(header, [delimiter.join(cells)] if len(header) == 1 else cells, line)
-            line = rows.line_num + 1
+            line, lines.characters = rows.line_num + 1, 0
     except csv.Error as error:
         if "limit" in str(error):
             raise BrokenFile(f"line {line}: {TOO_LARGE}, or a quote is never closed") from None

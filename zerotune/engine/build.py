@@ -13,12 +13,12 @@ from zerotune.engine import weights
 from zerotune.engine.optimizer import make_optimizer
 from zerotune.engine.ranks import Ranks
 from zerotune.engine.runner import Runner
-from zerotune.model import kernels, layers, routing, selfcheck
-from zerotune.model.download import download_weights
+from zerotune.model import base_weights, kernels, layers, routing, selfcheck
+from zerotune.model.download import download_weights, weight_files
 from zerotune.model.load import DTYPES, config_digest, load_model
 from zerotune.model.scorer import Output, Scorer
 from zerotune.model.shape import Shape
-from zerotune.options import Settings
+from zerotune.options import Options, Settings
 from zerotune.options.deepspeed_json import lookup
 
 
@@ -39,6 +39,25 @@ class Built:
     adapter: Any
     fingerprint: str
     """Of the starting weights and the config."""
+    base_digest: str | None
+    """Of the stored weights of an adapter's base model."""
+
+
+def starting_fingerprint(model: Any, config: Any, adapter: Any, ranks: Ranks) -> str:
+    scale = adapter and (adapter.lora_alpha, adapter.use_rslora)
+    return weights.fingerprint(model, ranks) + config_digest(config, scale)
+
+
+def _verified_base(options: Options, ranks: Ranks) -> str | None:
+    if not options.adapted or options.random_init or options.measuring:
+        return None
+    with ranks.together():
+        files = weight_files(str(options.model_name), options.model_revision)
+        mine = base_weights.hash_share(files, ranks.index, ranks.count)
+    digest = base_weights.digest(ranks.gather(mine))
+    if adapter := options.load_lora_from:
+        ranks.on_first(lambda: base_weights.check_adapter(adapter, str(options.model_name), digest))
+    return digest
 
 
 def build(blueprint: Blueprint, ranks: Ranks, output: Output, trains: bool) -> Built:
@@ -52,6 +71,7 @@ def build(blueprint: Blueprint, ranks: Ranks, output: Output, trains: bool) -> B
     with ranks.together():
         if ranks.is_first_on_node:
             download_weights(options)
+    base_digest = _verified_base(options, ranks)
     backend = selfcheck.choose_backend(options.attention, device, DTYPES[options.precision])
     model, adapter = load_model(blueprint.config, options, blueprint.tokenizer, device, config)
 
@@ -70,8 +90,7 @@ def build(blueprint: Blueprint, ranks: Ranks, output: Output, trains: bool) -> B
         scorer.requires_grad_(False)
         config["zero_optimization"].pop("offload_optimizer", None)
         config.pop("expert_parallel", None)
-    scale = adapter and (adapter.lora_alpha, adapter.use_rslora)
-    fingerprint = weights.fingerprint(model, ranks) + config_digest(blueprint.config, scale)
+    fingerprint = starting_fingerprint(model, blueprint.config, adapter, ranks)
     if stage == 3 and path.leaf_layers and not lookup(config, "expert_parallel.enabled"):  # a leaf has one sharding
         layers.make_leaves(model)
 
@@ -82,7 +101,7 @@ def build(blueprint: Blueprint, ranks: Ranks, output: Output, trains: bool) -> B
     assert options.micro_batch_tokens is not None
     cap = settings.deepspeed.example_cap(options.batch_size, ranks.count)
     runner = Runner(engine, scorer, blueprint.shape, ranks, options.micro_batch_tokens, cap)
-    return Built(runner, adapter, fingerprint)
+    return Built(runner, adapter, fingerprint, base_digest)
 
 
 def release(built: Built) -> None:

@@ -1,23 +1,29 @@
 """The loop."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
 from zerotune.data.corpus import Corpus
-from zerotune.data.order import Schedule, Step
+from zerotune.data.order import Schedule
 from zerotune.engine.runner import Runner
 from zerotune.engine.step import dealt_ahead, evaluate, train_step
 from zerotune.engine.stop import StopRequest
-from zerotune.hooks.base import Hooks
+from zerotune.hooks.base import Hooks, StepReport
 from zerotune.objectives.base import Objective
 from zerotune.options import Options
 
 
 class Saver(Protocol):
-    def is_due(self, step: Step, eval_loss: float | None) -> bool: ...
-    def save(self, step: Step, eval_loss: float | None, observed: bool) -> None: ...
+    """What the loop tells `checkpoint.saver.Saver`, and asks of it."""
+
+    def before_update(self) -> None: ...
+    def after_update(self, report: StepReport, observed: bool) -> None: ...
+    def after_observing(self, metrics: Mapping[str, float]) -> None: ...
+    def is_due(self) -> bool: ...
+    def save(self, background: bool = False) -> None: ...
+    def wait(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -31,39 +37,59 @@ class Loop:
     hooks: Hooks
     stop: StopRequest
     saver: Saver | None
+    """None in a benchmark or profile run."""
     sample: Callable[[int, int], None] | None
     """Given the step and the epoch, generates answers to the sample prompts."""
 
     def run(self, after: int, observed: bool) -> None:
         """Go on after that step, which has had its evaluation and samples if it is `observed`."""
+        saver, ranks, seed = self.saver, self.runner.ranks, self.options.seed
+        before_update = saver.before_update if saver else lambda: None
         if not observed:
-            self._observe(after)
+            self._observe(after, may_stop=False)  # Every start gains a step, however short its --max_minutes.
         for dealt in dealt_ahead(self.schedule.steps(after), self.corpus, self.runner):
-            step, is_last = dealt.step, dealt.step.number == self.schedule.total
-            self.hooks.before_step(step.number)
-            report = train_step(self.runner, self.objective, dealt, self.rate(step.number), self.options.seed)
+            step = dealt.step.number
+            is_last, observes = step == self.schedule.total, self._samples(step) or self._evaluates(step)
+            self.hooks.before_step(step)
+            report = train_step(self.runner, self.objective, dealt, self.rate(step), seed, before_update)
+            if saver:
+                saver.after_update(report, observed=not observes)
             self.hooks.after_step(report)
 
             # Signals and clocks differ between ranks, and what follows is collective: all act on what any has seen.
-            reason = None if is_last else self.runner.ranks.first_of(self.stop.reason())
-            eval_loss = None if reason else self._observe(step.number)  # after SIGTERM there are only seconds left
-            if self.saver and self.runner.ranks.first_of(is_last or reason or self.saver.is_due(step, eval_loss)):
-                self.saver.save(step, eval_loss, observed=not reason)
-            if reason:
-                raise self.stop.error(
-                    reason, f"after step {step.number} of {self.schedule.total}", self.saver is not None
-                )
+            self._stop_if_asked(step, ranks.first_of(self.stop.reason()))
+            if saver and ranks.first_of(is_last or saver.is_due()):
+                saver.save(background=observes or not is_last)  # Save first: evaluating and sampling may fail.
+            if observes:
+                self._observe(step)
+        if saver:
+            saver.wait()
 
-    def _observe(self, step: int) -> float | None:
-        """Sample and evaluate, if either is due. Returns the held-out loss."""
-        options, at_an_end = self.options, step in (0, self.schedule.total)
-        if self.sample and (at_an_end or step % self.schedule.steps_per_epoch == 0):
+    def _stop_if_asked(self, step: int, reason: str | None) -> None:
+        if reason and step < self.schedule.total:
+            if self.saver:
+                self.saver.save()
+            raise self.stop.error(reason, f"after step {step} of {self.schedule.total}", self.saver is not None)
+
+    def _samples(self, step: int) -> bool:
+        return self.sample is not None and (step == self.schedule.total or step % self.schedule.steps_per_epoch == 0)
+
+    def _evaluates(self, step: int) -> bool:
+        every = self.options.eval_steps
+        is_due = step in (0, self.schedule.total) or (every > 0 and step % every == 0)
+        return is_due and not self.options.measuring and len(self.corpus.held_out) > 0
+
+    def _observe(self, step: int, may_stop: bool = True) -> None:
+        """Sample and evaluate, if either is due."""
+        metrics: dict[str, float] = {}
+        if self.sample and self._samples(step):
             self.sample(step, math.ceil(step / self.schedule.steps_per_epoch))
-        is_due = at_an_end or (options.eval_steps > 0 and step % options.eval_steps == 0)
-        if not is_due or options.measuring or not len(self.corpus.held_out):
-            return None
-        metrics = evaluate(
-            self.runner, self.objective, self.corpus.examples(self.corpus.held_out), options.eval_batch_size
-        )
-        self.hooks.after_evaluation(step, metrics)
-        return metrics["eval_loss"]
+        if self._evaluates(step):
+            held_out = self.corpus.examples(self.corpus.held_out)
+            metrics = evaluate(self.runner, self.objective, held_out, self.options.eval_batch_size)
+            self.hooks.after_evaluation(step, metrics)
+        # This is also a barrier: if a hook has failed on the first rank, no saver moves on without that rank's.
+        reason = self.runner.ranks.first_of(self.stop.reason() if may_stop else None)
+        if self.saver:
+            self.saver.after_observing(metrics)
+        self._stop_if_asked(step, reason)

@@ -5,7 +5,7 @@ import datetime
 import os
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
@@ -71,6 +71,14 @@ class Ranks:
         return self.gather(result)[0]
 
     @contextlib.contextmanager
+    def for_a_thread(self) -> Iterator["Ranks"]:
+        """The same ranks in a process group of their own, whose collectives cannot mix with the main thread's."""
+        group = _cpu_group()
+        yield replace(self, group=group)
+        if group is not None:  # After an error the group is left alone, since destroying it may wait for a lost rank.
+            dist.destroy_process_group(group)
+
+    @contextlib.contextmanager
     def explaining_failures(self) -> Iterator[None]:
         try:
             yield
@@ -102,6 +110,11 @@ def _native_output_hidden() -> Iterator[None]:
         os.close(kept)
 
 
+def _cpu_group() -> Any:
+    with _native_output_hidden():
+        return dist.new_group(backend="gloo", timeout=_PATIENCE) if dist.get_world_size() > 1 else None
+
+
 def start_deepspeed(device: torch.device) -> None:
     import deepspeed
 
@@ -128,8 +141,7 @@ def join() -> Ranks:
     gloo.follow_nccl_interface()
     with _native_output_hidden() if device.type == "cpu" else contextlib.nullcontext():  # NCCL_DEBUG writes there too.
         start_deepspeed(device)
-    with _native_output_hidden():
-        group = dist.new_group(backend="gloo", timeout=_PATIENCE) if dist.get_world_size() > 1 else None
+    group = _cpu_group()
     if device.type == "cpu":
         devices.keep_freed_memory()
         gloo.install()

@@ -27,12 +27,14 @@ class ScoreCache:
         self.values: Values = {}
         for path in sorted(folder.glob("*.npz")) if folder else []:
             try:
-                with np.load(path) as part:  # a zip file, so every read checks a CRC
+                with np.load(path) as part:
+                    if part.zip.testzip():  # NumPy alone stops reading before the CRC if the shape is what was hit.
+                        raise zipfile.BadZipFile
                     if part["format_version"] == FORMAT_VERSION:
                         self.values |= zip(
                             part["digests"].tolist(), np.split(part["values"], part["ends"]), strict=False
                         )
-            except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+            except Exception:  # One flipped bit can make zipfile or NumPy raise nearly anything.
                 console.notice(f"{path} is damaged; what it held is computed again")
 
     def _write(self, new: Values) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -75,13 +75,22 @@ def _non_finite(dealt: Dealt, what: str, indices: Sequence[int]) -> ZerotuneErro
     rows = console.some([dealt.examples[index].origin for index in indices[:16]], len(indices))
     error = ZerotuneError(
         f"the {what} is not finite at step {dealt.step.number}, on {rows}. This step was not saved. "
-        "Look at those rows with `zerotune preview`, or lower --learning_rate."
+        "Look at those rows with `zerotune preview`, or lower --learning_rate. "
+        "If you mend or remove them, --allow_changed_data resumes from the last checkpoint."
     )
     error.on_all_ranks = True
     return error
 
 
-def train_step(runner: Runner, objective: Objective, dealt: Dealt, rate: float, seed: int) -> StepReport:
+def train_step(
+    runner: Runner,
+    objective: Objective,
+    dealt: Dealt,
+    rate: float,
+    seed: int,
+    before_update: Callable[[], None] = lambda: None,
+) -> StepReport:
+    """`before_update` is called at the last moment at which the weights are still those of the step before."""
     engine, ranks, examples = runner.engine, runner.ranks, dealt.examples
     started, phase = time.perf_counter(), meters.Phases(ranks.device)
     # Dropout is a function of the step, so a resumed run has no random state to restore.
@@ -109,6 +118,7 @@ def train_step(runner: Runner, objective: Objective, dealt: Dealt, rate: float, 
         return {name: part.detach() for name, part in parts.items()}
 
     shares = [(micro.indices, accumulate(micro)) for micro in micro_batches]
+    before_update()
     with phase("optimizer"):
         for group in engine.optimizer.optimizer.param_groups:
             group["lr"] = rate

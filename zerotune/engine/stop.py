@@ -1,6 +1,7 @@
-"""Requests to stop: a signal to any one rank, or the end of `--max_minutes`."""
+"""Requests to stop: a signal to any one rank, a closed output pipe, or the end of `--max_minutes`."""
 
 import contextlib
+import os
 import signal
 import threading
 import time
@@ -9,42 +10,105 @@ from typing import Any
 
 import psutil
 
+from zerotune import console
 from zerotune.errors import Stopped
 
-_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+_ECHO_SECONDS = 0.05
+"""Wrappers such as `timeout` deliver one SIGINT twice: to their child and to its process group."""
+
+
+class _Interrupted(BaseException):
+    """Not an Exception, so that no library mistakes it for a failure of its own."""
 
 
 class StopRequest:
-    def __init__(self, max_minutes: float | None, overrides: bool = False, started: float | None = None) -> None:
-        self.overrides = overrides
+    """This rank's view. A launcher signals one rank at a time, so the ranks must compare before they act."""
+
+    def __init__(
+        self, max_minutes: float | None, overrides: bool = False, started: float | None = None, may_exit: bool = False
+    ) -> None:
+        """`may_exit` says that the process is zerotune's own command, and not a program that called the API."""
+        self.overrides, self.may_exit = overrides, may_exit
         self.deadline = max_minutes and (started or psutil.Process().create_time()) + 60 * max_minutes
         self.signal: str | None = None
+        self.signalled_at = float("inf")
         self.deferred = False
-        """Until there is work to lose, a signal ends the run at once. From then on it waits for a safe point."""
+        """Until there is work to lose, a signal ends the run at once. From then on it waits for a save."""
+        self._has_raised = self._pipe_is_closed = False
+        self._first_sigint = float("inf")
+        self._process = os.getpid()
+
+    def _note(self, number: int) -> None:
+        self.signal = self.signal or signal.Signals(number).name
+        self.signalled_at = min(self.signalled_at, time.monotonic())
+
+    def _is_second_sigint(self, number: int) -> bool:
+        if number == signal.SIGINT:
+            self._first_sigint = min(self._first_sigint, time.monotonic())
+        return number == signal.SIGINT and time.monotonic() - self._first_sigint > _ECHO_SECONDS
 
     def _on_signal(self, number: int, _: Any) -> None:
-        first, self.signal = self.signal is None, self.signal or signal.Signals(number).name
-        if first and not self.deferred:
+        if os.getpid() != self._process:  # A forked worker, such as a hook's, must end when its pool terminates it.
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        self._note(number)
+        if not self.may_exit and self._is_second_sigint(number):
+            raise KeyboardInterrupt
+        if not (self.deferred or self._has_raised):
+            self._has_raised = True
             raise _Interrupted
+
+    def _listen(self, pipe: int) -> None:
+        """Python runs a handler only when the main thread leaves native code, which a collective may never do."""
+        with open(pipe, "rb", buffering=0) as arrivals:
+            while arrived := arrivals.read(1):
+                if arrived[0] in _SIGNALS:
+                    self._note(arrived[0])
+                if self.may_exit and self._is_second_sigint(arrived[0]):
+                    os._exit(128 + signal.SIGINT)
+
+    @contextlib.contextmanager
+    def _handling_signals(self) -> Iterator[None]:
+        is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        numbers = [number for number in _SIGNALS if not (number == signal.SIGHUP and is_under_nohup)]
+        reader, writer = os.pipe()
+        os.set_blocking(writer, False)
+        threading.Thread(target=self._listen, args=(reader,), daemon=True).start()
+        wakeup = signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+        handlers = {number: signal.signal(number, self._on_signal) for number in numbers}
+        try:
+            yield
+        finally:
+            # A command that is on its way out keeps them, or a launcher's follow-up would change its exit status.
+            if not (self.may_exit and self.signal):
+                for number, handler in handlers.items():
+                    signal.signal(number, signal.SIG_DFL if handler is None else handler)
+                signal.set_wakeup_fd(wakeup)
+                os.close(writer)
+
+    def _on_closed_pipe(self) -> None:
+        self._pipe_is_closed = True
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
+        """Take signals and a closed pipe as requests to stop. Only the main thread can have signal handlers."""
         in_main = threading.current_thread() is threading.main_thread()
-        before = {number: signal.signal(number, self._on_signal) for number in _SIGNALS if in_main}
         try:
-            yield
+            with (
+                console.tolerating_failed_output(self._on_closed_pipe),
+                self._handling_signals() if in_main else contextlib.nullcontext(),
+            ):
+                yield
         except _Interrupted:
             raise Stopped(
                 f"Stopped by {self.signal} before training began. The same command starts it again."
             ) from None
-        finally:
-            if self.signal is None:  # otherwise a launcher's follow-up signal would change the exit status
-                for number, handler in before.items():
-                    signal.signal(number, handler)
 
     def reason(self) -> str | None:
-        """This rank's. The launcher signals one rank at a time, so ranks must compare before they act."""
-        return self.signal or ("--max_minutes" if self.deadline and time.time() > self.deadline else None)
+        if self.signal or self._pipe_is_closed:
+            return self.signal or "a closed output pipe"
+        return "--max_minutes" if self.deadline and time.time() > self.deadline else None
 
     def error(self, reason: str, where: str, saved: bool) -> Stopped:
         """For all ranks to raise, once they agree."""
@@ -55,5 +119,5 @@ class StopRequest:
         return error
 
 
-class _Interrupted(BaseException):
-    """Not an Exception, so that no library mistakes it for a failure of its own."""
+# A forked worker inherits the pipe, and the signals that it gets would be taken for this process's own.
+os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from zerotune import console, disk
+from zerotune import console, disk, ownership
 from zerotune.hooks.base import Hook, StepReport
 
 FORMAT_VERSION = 1
@@ -62,6 +62,7 @@ class StepTimer(Hook):
             },
             "reference_seconds": self.reference_seconds,
         }
+        ownership.make_way(self.path)
         disk.write_json(self.path, result)
         console.say(f"Average iteration time = {seconds.mean():.6f}")
         console.say(

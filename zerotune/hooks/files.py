@@ -6,8 +6,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from zerotune import console, disk
+from zerotune import console, disk, ownership
 from zerotune.hooks.base import Hook, StepReport
+
+
+def metrics_line(values: Mapping[str, Any]) -> bytes:
+    """JSON has no NaN, so a value that is not finite is written as null."""
+    finite = {
+        key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in values.items()
+    }
+    return json.dumps(finite).encode() + b"\n"
 
 
 class MetricsFile(Hook):
@@ -15,11 +23,8 @@ class MetricsFile(Hook):
         self.path = path
 
     def _append(self, line: Mapping[str, Any]) -> None:
-        finite = {
-            key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in line.items()
-        }
-        with disk.writing(self.path), self.path.open("a") as file:
-            file.write(json.dumps(finite) + "\n")
+        with disk.writing(self.path), self.path.open("ab") as file:
+            file.write(metrics_line(line))
 
     def after_step(self, report: StepReport) -> None:
         self._append(report.as_line())
@@ -34,9 +39,10 @@ class SampleFiles(Hook):
 
     def after_samples(self, step: int, epoch: int, samples: Sequence[tuple[str, str]]) -> None:
         path = self.folder / f"samples_epoch_{epoch}.csv"
+        ownership.make_way(path, path.with_suffix(".jsonl"))
         with disk.replacing(path.with_suffix(".jsonl")) as file:
             file.writelines(
                 json.dumps({"prompt": prompt, "response": response}).encode() + b"\n" for prompt, response in samples
             )
-        disk.write_csv(path, [("prompt", "response"), *samples])
+        disk.write_bytes(path, ownership.samples_csv(samples))
         console.say(f"Wrote {len(samples)} samples to {path}")

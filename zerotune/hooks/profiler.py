@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from zerotune import console, disk
+from zerotune import console, disk, ownership
 from zerotune.hooks.base import Hook, StepReport
 from zerotune.hooks.time_shares import STEP_SPANS, time_shares
 
@@ -28,6 +28,7 @@ class Profiler(Hook):
             on_device = [ProfilerActivity.CUDA] if self.on_gpu else []
             self.profile = profile(activities=[ProfilerActivity.CPU, *on_device])
             self.profile.start()
+            self.profile.add_metadata(ownership.TRACE_MARK, "1")
             self.started = True
 
     def after_step(self, report: StepReport) -> None:
@@ -44,9 +45,9 @@ class Profiler(Hook):
         if trace is None:
             return
         trace.stop()
-        with disk.writing(self.path):
-            trace.export_chrome_trace(str(disk.aside(self.path)))
-            disk.aside(self.path).replace(self.path)
+        ownership.make_way(self.path)
+        with disk.replacing(self.path) as file:
+            trace.export_chrome_trace(file.name)
         if console.is_first_rank():
             self._summarize(trace)
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from zerotune import console
 from zerotune.errors import UserError, first_line
 from zerotune.model.layers import gathered
 from zerotune.options import Options
@@ -38,7 +37,6 @@ def unfold(options: Options) -> Options:
         raise UserError(
             f"--model_name {name} is an adapter. To start anew from it, merge it first: zerotune export --merge."
         )
-    console.say(f"Model: {name} is an adapter for {config.base_model_name_or_path}")
     update = {"model_name": config.base_model_name_or_path, "model_revision": config.revision, "load_lora_from": name}
     return options.model_copy(
         update=update | {"lora_r": 0, "lora_alpha": None, "lora_dropout": 0.0, "lora_targets": ()}

@@ -1,13 +1,16 @@
 """What a saved model holds besides its weights."""
 
 import copy
+import tempfile
 from pathlib import Path
 from typing import Any
 
 from transformers.dynamic_module_utils import custom_object_save
 
+from zerotune import disk
 
-def save_description(folder: Path, model: Any, adapter: Any, tokenizer: Any, stop_token: str | None) -> None:
+
+def _save(folder: Path, model: Any, adapter: Any, tokenizer: Any, stop_token: str | None) -> None:
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
     if hasattr(config, "quantization_config"):
@@ -26,6 +29,14 @@ def save_description(folder: Path, model: Any, adapter: Any, tokenizer: Any, sto
         stops = stop_ids(model, tokenizer, stop_token)
         generation.eos_token_id = stops if len(stops) > 1 else stops[0]
         generation.to_json_file(folder / "generation_config.json")  # save_pretrained refuses many a hub model's own
+
+
+def description_files(model: Any, adapter: Any, tokenizer: Any, stop_token: str | None) -> dict[str, bytes]:
+    """The config, the tokenizer's files and the like, by name. They do not change during a run."""
+    with tempfile.TemporaryDirectory() as name, disk.writing(folder := Path(name)):
+        _save(folder, model, adapter, tokenizer, stop_token)
+        files = (path for path in sorted(folder.rglob("*")) if path.is_file())
+        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
 def stop_ids(model: Any, tokenizer: Any, stop_token: str | None) -> list[int]:

@@ -16,8 +16,8 @@ _MODEL_FILES = (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHT
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
-def _fetch(name: str, revision: str | None, files: Sequence[str], local_files_only: bool) -> bool:
-    """Fetch the first of the files that exists, with the shards that it lists. Returns whether there was one."""
+def _fetch(name: str, revision: str | None, files: Sequence[str], local_files_only: bool) -> list[Path]:
+    """Fetch the first of the files that exists or, if it is an index, the shards that it lists."""
     for file in files:
         path = cached_file(
             name,
@@ -28,29 +28,30 @@ def _fetch(name: str, revision: str | None, files: Sequence[str], local_files_on
             _raise_exceptions_for_connection_errors=False,
         )
         if path and file.endswith(".index.json"):
-            get_checkpoint_shard_files(name, path, revision=revision, local_files_only=local_files_only)
+            shards, _ = get_checkpoint_shard_files(name, path, revision=revision, local_files_only=local_files_only)
+            return list(map(Path, shards))
         if path:
-            return True
-    return False
+            return [Path(path)]
+    return []
 
 
-def _download(name: str, revision: str | None, files: Sequence[str]) -> None:
-    if Path(name).is_dir():
-        return
-    is_cached = False
-    with contextlib.suppress(OSError):  # Some shards are missing.
-        is_cached = _fetch(name, revision, files, local_files_only=True)
+def weight_files(name: str, revision: str | None, files: Sequence[str] = _MODEL_FILES) -> list[Path]:
+    """The files that hold the weights of a folder or a hub model, downloaded if need be."""
+    is_cached = Path(name).is_dir()
+    with contextlib.suppress(OSError, ValueError):  # Some shards are missing.
+        is_cached = is_cached or bool(_fetch(name, revision, files, local_files_only=True))
     if not is_cached:
         console.say(f"Downloading the weights of {name}")
     try:
-        _fetch(name, revision, files, local_files_only=False)
+        return _fetch(name, revision, files, local_files_only=False)
     except Exception as error:
-        raise UserError(f"the weights of {name} cannot be downloaded: {first_line(error)}") from None
+        action = "loaded" if Path(name).is_dir() else "downloaded"
+        raise UserError(f"the weights of {name} cannot be {action}: {first_line(error)}") from None
 
 
 def download_weights(options: Options) -> None:
     """Put the model's and the adapter's weights into the hub's cache, with the hub's progress bar on a terminal."""
     if not options.random_init:
-        _download(str(options.model_name), options.model_revision, _MODEL_FILES)
+        weight_files(str(options.model_name), options.model_revision, _MODEL_FILES)
     if options.load_lora_from:
-        _download(options.load_lora_from, None, _ADAPTER_FILES)
+        weight_files(options.load_lora_from, None, _ADAPTER_FILES)

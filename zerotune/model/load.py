@@ -12,7 +12,7 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deep
 
 from zerotune import console
 from zerotune.data.tokenizer import added_tokens, not_loadable
-from zerotune.errors import UserError, first_line
+from zerotune.errors import UserError, first_line, is_out_of_memory
 from zerotune.model import quantized
 from zerotune.model.adapters import add_adapter
 from zerotune.model.layers import gathered
@@ -39,10 +39,15 @@ def load_config(options: Options, flag: str = "--model_name") -> Any:
     return config
 
 
+def positions(config: Any) -> int | None:
+    """The longest sequence that the model was made for, if its config says."""
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
 def check_positions(config: Any, longest: int, name: str) -> None:
     """Learned position embeddings simply end; rotary ones go on, less well."""
     text = config.get_text_config()
-    limit = getattr(text, "max_position_embeddings", None) or longest
+    limit = positions(config) or longest
     if longest > limit and not getattr(text, "rope_parameters", None):
         raise UserError(
             f"{name} has {limit} positions and the data has {longest} tokens in a row. Pass --max_length {limit}."
@@ -104,14 +109,16 @@ def _from_pretrained(config: Any, options: Options, dtype: torch.dtype, device: 
             use_kernels=use_kernels,
             **extras,
         )
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         raise UserError(f"the weights of {options.model_name} cannot be loaded: {first_line(error)}") from None
     # transformers fills in what it does not find with random numbers, and only logs it.
     missing = sorted(name for name in loading["missing_keys"] if not (scalar and name.startswith("score.")))
     problem = f"{len(missing)} are missing, such as {missing[0]}" if missing else None
     if problem := next(iter(loading["error_msgs"]), problem):
+        if is_out_of_memory(RuntimeError(problem)):  # transformers reports some failures only as text.
+            raise MemoryError(problem)
         raise UserError(f"the weights of {options.model_name} do not fit its config: {problem}.")
     if scalar and "score.weight" in loading["missing_keys"]:
         _draw_scalar_head(model.score.weight, options.seed)

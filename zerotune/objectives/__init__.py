@@ -13,12 +13,15 @@ from zerotune.objectives.sft import SFT
 from zerotune.options import Options
 
 
-def make_objective(options: Options, corpus: Corpus, reward: Callable[[Example], float] | None = None) -> Objective:
+def make_objective(
+    options: Options, corpus: Corpus, longest: int, reward: Callable[[Example], float] | None = None
+) -> Objective:
+    """`longest` is the most tokens that the models can take in one sequence."""
     match options.objective:
         case "dpo":
             return Preference(options)
         case "kto":
-            return KTO(options, corpus)
+            return KTO(options, corpus, longest)
         case "reward":
             return Reward()
         case "ppo":

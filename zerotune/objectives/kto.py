@@ -26,9 +26,10 @@ def _warn_of_imbalance(labels: np.ndarray, options: Options) -> None:
 
 
 class KTO(Objective):
-    def __init__(self, options: Options, corpus: Corpus) -> None:
+    def __init__(self, options: Options, corpus: Corpus, longest: int) -> None:
+        """`longest` is the most tokens that the model and its reference can take in one sequence."""
         assert options.beta is not None
-        self.beta, self.options, self.pool = options.beta, options, corpus.pool
+        self.beta, self.options, self.pool, self.longest = options.beta, options, corpus.pool, longest
         self.partners, self.prompts = corpus.train, corpus.pool.column("prompt_digest")
         _warn_of_imbalance(corpus.pool.column("label")[corpus.train], options)
         if not options.kto_zero_baseline and len(np.unique(self.prompts[corpus.train])) < 2:
@@ -42,7 +43,7 @@ class KTO(Objective):
         drawn = (self.partners[(start + offset) % len(self.partners)] for offset in range(len(self.partners)))
         partner = next(key for key in drawn if self.prompts[key] != self.prompts[example.key])
         ids, learned = self.pool[partner].continuations[0]
-        room = self.options.max_length - len(example.context)
+        room = self.longest - len(example.context)
         return Example(example.context, (Continuation(ids[:room], learned[:room]),))
 
     def referenced(self, example: Example) -> list[Example]:

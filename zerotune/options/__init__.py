@@ -32,6 +32,10 @@ LOSS_TOLERANCE = {"fp32": 1e-3, "bf16": 3e-2, "fp16": 3e-2}
 """By precision: how far apart rounding leaves the losses of two short runs of the same maths, relatively."""
 
 
+def default_learning_rate(objective: str, adapted: bool) -> float:
+    return _RATES[objective] * (10 if adapted else 1)
+
+
 @dataclass(frozen=True)
 class Settings:
     options: Options
@@ -49,17 +53,20 @@ class Settings:
     def for_objective(self, objective: str) -> "Settings":
         """Fill in the defaults that depend on the objective, which may have come from the data."""
         options = self.options
-        rate = (
-            _RATES[objective] * (10 if options.adapted else 1)
-            if options.learning_rate is None
-            else options.learning_rate
-        )
+        rate = options.learning_rate
+        if rate is None:
+            rate = default_learning_rate(objective, options.adapted)
         beta = options.beta
         if beta is None and objective in ("dpo", "kto"):
             beta = {"simpo": 2.0, "slic": 1.0}.get(options.loss, 0.1)
         settings = self.with_options(objective=objective, learning_rate=rate, beta=beta)
         _refuse(list(conflicts.find(settings.options)))
         return settings
+
+
+def recorded_options(record: dict[str, Any]) -> dict[str, Any]:
+    """The options of a checkpoint's state or of run.json. Those that are newer have the values that it ran with."""
+    return {"eval_split": "test", "chat_template_date": None} | dict(record["options"])
 
 
 def _refuse(problems: list[str]) -> None:
@@ -121,6 +128,8 @@ def resolve(values: Mapping[str, Any], ranks: int | None = None) -> Settings:
         json = replace(json, optimizer=None, replaced=("optimizer",))
     if "lr_scheduler" in values and json.scheduler:
         json = replace(json, scheduler=None, replaced=(*json.replaced, "lr_scheduler"))
+    if "batch_size" in values:
+        json = replace(json, batch_follows_ranks=False)
     is_demo = not any(name in values for name in ("model_name", "dataset_name"))
     origin = {name: f" (from {json.file})" for name in json.options if name not in values}
     options = _validated((_demo(values) if is_demo else {}) | json.options | values, origin)

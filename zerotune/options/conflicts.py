@@ -29,15 +29,24 @@ def _changed(options: Options, name: str) -> bool:
     return bool(getattr(options, name) != Options.model_fields[name].default)
 
 
+def inapplicable(options: Options) -> dict[str, str]:
+    """The options that the run's objective or loss would pass over, each with the reason."""
+    reasons = {
+        name: f"is for --loss {' or '.join(losses)}, not {options.loss}"
+        for name, losses in _ONLY_FOR_LOSS.items()
+        if options.objective == "dpo" and options.loss in set(LOSSES) - set(losses)
+    }
+    return reasons | {
+        name: f"is for --objective {' or '.join(objectives)}, and this run is {options.objective}"
+        for objectives, names in _ONLY_FOR_OBJECTIVE.items()
+        for name in names
+        if options.objective not in (None, *objectives)
+    }
+
+
 def with_objective(options: Options) -> Iterator[str]:
-    """Options that the objective would pass over. Checked again once the data has chosen an objective."""
-    for objectives, names in _ONLY_FOR_OBJECTIVE.items():
-        for name in names:
-            if options.objective not in (None, *objectives) and _changed(options, name):
-                yield f"--{name} is for --objective {' or '.join(objectives)}, and this run is {options.objective}."
-    for name, losses in _ONLY_FOR_LOSS.items():
-        if options.objective == "dpo" and options.loss in set(LOSSES) - set(losses) and _changed(options, name):
-            yield f"--{name} is for --loss {' or '.join(losses)}, not {options.loss}."
+    """Checked again once the data has chosen an objective."""
+    return (f"--{name} {reason}." for name, reason in inapplicable(options).items() if _changed(options, name))
 
 
 def unread(options: Options) -> list[str]:

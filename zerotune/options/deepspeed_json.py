@@ -3,12 +3,13 @@
 import difflib
 import json
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import resources
-from pathlib import Path
 from typing import Any
 
+from zerotune import disk
 from zerotune.errors import UserError
 
 Json = dict[str, Any]
@@ -78,6 +79,8 @@ class DeepSpeedJson:
     optimizer: tuple[str, Json] | None
     """A class in torch.optim, and those of its arguments that are not options."""
     scheduler: tuple[str, Json] | None
+    batch_follows_ranks: bool
+    """Whether the batch size is the file's micro-batch size times the number of ranks, for lack of a stated one."""
     replaced: tuple[str, ...] = ()
     """The flags that took the place of the file's optimizer or scheduler."""
 
@@ -105,8 +108,7 @@ def _leaves(config: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> Json:
-    keys = [key for key, _ in pairs]
-    if repeated := [key for key in keys if keys.count(key) > 1]:
+    if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
         raise ValueError(f"the key {repeated[0]} stands twice")
     return dict(pairs)
 
@@ -116,7 +118,7 @@ def load(name: str) -> Json:
         file.name[:-5]: file for file in resources.files("zerotune.ds_configs").iterdir() if file.name.endswith(".json")
     }
     try:
-        file = shipped.get(name) or Path(name).expanduser()
+        file = shipped.get(name) or disk.user_path(name)
         config = json.loads(file.read_bytes(), object_pairs_hook=_without_repeats)
     except OSError as error:
         known = ", ".join(sorted(shipped))
@@ -201,7 +203,12 @@ def read(name: str, ranks: int) -> DeepSpeedJson:
     if wrong := [key for key, value in batch.items() if type(value) is not int or value < 1]:
         raise UserError(f'{name}: {wrong[0]} must be a positive whole number or "auto".')
     total, micro_batch, accumulation = map(batch.get, _BATCH)
-    if total is None and micro_batch:
+    if total and micro_batch and accumulation and total % (micro_batch * accumulation):
+        problems.append(
+            f"{_BATCH[0]} {total} is not {_BATCH[1]} {micro_batch} x {_BATCH[2]} {accumulation} x any number of "
+            'ranks. Keep the first, and set the other two to "auto".'
+        )
+    if follows_ranks := total is None and micro_batch is not None:
         total = micro_batch * (accumulation or 1) * ranks
     options = _stated({"batch_size": total, "max_grad_norm": config.pop("gradient_clipping", None)})
     optimizer = _take_optimizer(config, options, problems)
@@ -215,4 +222,4 @@ def read(name: str, ranks: int) -> DeepSpeedJson:
     problems += [f'{path} cannot be "auto". Give it a value or remove it.' for path in unresolved]
     if problems:
         raise UserError("\n".join(f"{name}: {problem}" for problem in problems))
-    return DeepSpeedJson(name, config, options, micro_batch, accumulation, optimizer, scheduler)
+    return DeepSpeedJson(name, config, options, micro_batch, accumulation, optimizer, scheduler, follows_ranks)

@@ -2,19 +2,24 @@
 
 import argparse
 import difflib
+import re
 import typing
+from collections import Counter
 from collections.abc import Collection, Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
 import yaml
 from pydantic.fields import FieldInfo
 
+from zerotune import disk
 from zerotune.errors import UserError
 from zerotune.options.schema import SECTIONS, Options
 
 _ALIASES = {"learning_rate": ["--lr"]}
 _LAUNCHER_FLAGS = {"--num_gpus", "--num_accelerators", "--nproc_per_node", "--nproc-per-node", "--num_processes"}
+_MAX_YAML_BYTES = 1 << 18
+# A token may hold a comma, so only one that stands between two bracketed tokens separates them.
+_SEPARATORS = {"special_tokens": r"(?<=[>\]])(?:\s*,\s*| +)(?=[<\[])", "lora_targets": r"\s*,\s*| +"}
 
 
 def suggestion(word: str, known: Collection[str]) -> str:
@@ -79,12 +84,36 @@ def given_values(parsed: argparse.Namespace) -> dict[str, Any]:
     flags = {name: value for name, value in vars(parsed).items() if name in Options.model_fields}
     if parsed.deepspeed:
         flags.setdefault("deepspeed_config", parsed.deepspeed)
-    return (read_yaml(parsed.config) if parsed.config else {}) | flags
+    return with_words_split((read_yaml(parsed.config) if parsed.config else {}) | flags)
+
+
+def split_words(name: str, value: str | Sequence[str]) -> list[str]:
+    words = [value] if isinstance(value, str) else value
+    return [part for word in words for part in re.split(_SEPARATORS[name], str(word))]
+
+
+def with_words_split(values: dict[str, Any]) -> dict[str, Any]:
+    """Lists as other trainers' recipes write them, such as `<a>,<b>` and `q_proj,v_proj`."""
+    lists = (name for name in _SEPARATORS if isinstance(values.get(name), str | list | tuple))
+    return values | {name: split_words(name, values[name]) for name in lists}
+
+
+def _read_bounded(file: str) -> bytes:
+    with disk.user_path(file).open("rb") as stream:
+        if len(content := stream.read(_MAX_YAML_BYTES + 1)) > _MAX_YAML_BYTES:
+            raise UserError(f"--config: {file} is over the limit of {_MAX_YAML_BYTES:,} bytes. Is it a data file?")
+    return content
+
+
+def _is_plain(value: object) -> bool:
+    """Aliases let a few bytes of YAML stand for gigabytes, so a value's size is bounded before anything expands it."""
+    words: list[Any] = value if isinstance(value, list) else [value]
+    return all(isinstance(word, str) for word in words) and sum(map(len, words)) <= _MAX_YAML_BYTES
 
 
 def read_yaml(file: str) -> dict[str, Any]:
     try:
-        content = Path(file).expanduser().read_bytes()
+        content = _read_bounded(file)
         # BaseLoader leaves every scalar as text, like a flag: `model_revision: 007` and `kernels: off` survive.
         values = yaml.load(content, yaml.BaseLoader) or {}
     except OSError as error:
@@ -94,10 +123,12 @@ def read_yaml(file: str) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise UserError(f"--config: {file} must hold lines of 'name: value'.")
     document = yaml.compose(content, yaml.BaseLoader)
-    keys = [key.value for key, _ in document.value] if document and values else []
-    problems = [f"{file}: the key {key} stands twice. Keep one." for key in values if keys.count(key) > 1]
-    unknown = (key for key in values if key not in Options.model_fields)
+    keys = Counter(key.value for key, _ in document.value) if document and values else Counter()
+    problems = [f"{file}: the key {key} stands twice. Keep one." for key in values if keys[key] > 1]
+    unknown = [key for key in values if key not in Options.model_fields][:100]
     problems += [f"{file}: unknown key {key}.{suggestion(key, Options.model_fields)}" for key in unknown]
+    nested = (key for key, value in values.items() if key in Options.model_fields and not _is_plain(value))
+    problems += [f"{file}: {key} must be one value or a short, flat list, with nothing nested in it." for key in nested]
     if problems:
         raise UserError("\n".join(problems))
     return {key: value for key, value in values.items() if value not in ("", "null", "~")}

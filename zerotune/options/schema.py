@@ -1,5 +1,6 @@
 """Every option, declared once. The flags, the YAML keys and docs/options.md all come from here."""
 
+import datetime
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, field_validator
@@ -27,7 +28,7 @@ class General(_Section):
     deepspeed_config: str = option("zero3", "A DeepSpeed JSON, or zero3, zero3_offload, zero3_offload_params or zero2.")
     seed: int = option(42, "Seeds the order of examples, the held-out rows, new weights and dropout.", ge=0, lt=2**63)
     batch_size: int = option(8, "Examples in a step, over all ranks. The DeepSpeed JSON's, where it gives one.", ge=1)
-    num_train_epochs: float = option(3, "Passes over the data.", gt=0)
+    num_train_epochs: float = option(3, "Passes over the data.", gt=0, le=10**15)
     max_steps: int = option(-1, "Optimizer steps to run, in place of --num_train_epochs. -1: go by epochs.", ge=-1)
     eval_steps: int = option(0, "Evaluate every N steps, as well as before the first and after the last.", ge=0)
     eval_batch_size: int = option(4, "The most held-out examples that a rank evaluates at once.", ge=1)
@@ -49,11 +50,15 @@ class Data(_Section):
     dataset_name: Words = option(
         ("tatsu-lab/alpaca",), "Hub ids, files or folders, each with optional settings: SOURCE::weight=2,limit=1000."
     )
-    eval_dataset: Words = option((), "Held-out sources. Default: a source's own test split, else --eval_fraction.")
-    eval_fraction: Share = option(0.05, "The share of rows held out. 0 turns a source's own test split off too.")
+    eval_dataset: Words = option((), "Held-out sources. Default: a source's own split, else --eval_fraction.")
+    eval_split: Literal["validation", "test"] = option("validation", "The split to hold out where a source has both.")
+    eval_fraction: Share = option(0.05, "The share of rows held out. 0 turns a source's own split off too.")
     preprocessor: str = option("auto", "auto, the name of a format or of an entry point, or FILE.py:FUNCTION.")
     columns: Words = option((), "OURS=THEIRS: read our field from their column. OURS= ignores a column.")
     chat_template: str | None = option(None, "A Jinja file to use in place of the tokenizer's template.")
+    chat_template_date: datetime.date | None = option(
+        None, "The date, as YYYY-MM-DD, for a chat template that prints one. Default: the day on which the run began."
+    )
     apply_chat_template: bool = option(False, "Treat string prompts and answers as user and assistant turns.")
     max_length: int = option(2048, "Tokens in a prompt and its answer. A longer answer is cut on the right.", ge=2)
     max_prompt_length: int | None = option(None, "Tokens in a prompt. A longer one is cut on the left.", ge=1)
@@ -149,6 +154,11 @@ class Saving(_Section):
     checkpoint_minutes: float = option(30.0, "Save when this long has passed since the last save. 0: never.", ge=0)
     keep_checkpoints: int = option(2, "How many of the newest checkpoints to keep.", ge=1)
     keep_best: bool = option(False, "Also keep the checkpoint with the lowest held-out loss.")
+    background_save: bool = option(
+        True, "Write checkpoints from a snapshot in host memory, if there is room for one, while training goes on."
+    )
+    save_only_model: bool = option(False, "Leave the optimizer state out of checkpoints. A resume starts it anew.")
+    allow_changed_data: bool = option(False, "Resume although the training data has changed, and say what changed.")
     resume_from: str | None = option(None, "A checkpoint to go on from, in place of the newest.")
     override_checkpoints: bool = option(False, "Start afresh, and move the folder's earlier run aside.")
     max_minutes: float | None = option(None, "Save and leave with status 75 after this long.", gt=0)

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import sys
 from pathlib import Path
 
 from zerotune.hardware import GIB
@@ -16,7 +17,10 @@ def checkpoint_bytes(scenario: Scenario) -> int:
     """fp32 weights and optimizer state for what trains. Frozen weights are stored too, except under an adapter."""
     options, shape = scenario.options, scenario.shape
     frozen = 0 if options.adapted else (shape.parameters - shape.trainable) * scenario.element_bytes
-    return shape.trainable * (8 if options.optimizer == "rmsprop" else 12) + frozen
+    name, params = scenario.settings.deepspeed.optimizer or (options.optimizer, {})
+    moments = {"sgd": 0, "adagrad": 1, "rmsprop": 1}.get(name.lower(), 2)
+    moments += sum(bool(params.get(switch)) for switch in ("momentum", "centered", "amsgrad"))
+    return shape.trainable * 4 * (1 if options.save_only_model else 1 + moments) + frozen
 
 
 def export_bytes(scenario: Scenario) -> int:
@@ -24,7 +28,7 @@ def export_bytes(scenario: Scenario) -> int:
 
 
 def memory_bytes(scenario: Scenario) -> int:
-    """The peak of the fullest node."""
+    """The peak of the fullest node. A save's snapshot is left out, because it is taken only if there is room."""
     ranks, shape, needs = scenario.ranks_per_node, scenario.shape, footprint(scenario)
     if not scenario.device.is_gpu:
         return needs.peak * ranks
@@ -32,10 +36,7 @@ def memory_bytes(scenario: Scenario) -> int:
         loading = ranks * shape.largest_parameter * scenario.element_bytes * 1.0
     else:
         loading = scenario.weight_bytes * (1 if scenario.zero["stage"] == 3 else ranks)
-    # A save first copies what is on the GPUs to the host.
-    saving = 0 if scenario.settings.deepspeed.offloads("optimizer") else checkpoint_bytes(scenario) / scenario.ranks
-    training = ranks * (needs.host + (0 if scenario.options.measuring else saving))
-    return int(ranks * _PROCESS + max(loading, training, min(_EXPORT, 2 * export_bytes(scenario))))
+    return int(ranks * _PROCESS + max(loading, ranks * needs.host, min(_EXPORT, 2 * export_bytes(scenario))))
 
 
 def disk_bytes(scenario: Scenario, steps: int, steps_per_epoch: int, seconds: float) -> int:
@@ -50,11 +51,23 @@ def disk_bytes(scenario: Scenario, steps: int, steps_per_epoch: int, seconds: fl
         (steps, options.keep_best * options.eval_steps),
     )
     saves = min(steps, 1 + sum(math.ceil(length / period) - 1 for length, period in periods if period))
-    kept, size = options.keep_checkpoints + options.keep_best, checkpoint_bytes(scenario)
-    return max(min(saves, kept + 1) * size, min(saves, kept) * size + export_bytes(scenario))
+    return more_disk_bytes(scenario, saves, 0, options.keep_checkpoints + options.keep_best)
+
+
+def more_disk_bytes(scenario: Scenario, saves: int, present: int, kept: int) -> int:
+    """How much the folder grows by at its fullest, from `present` checkpoints, through these saves and the export."""
+    size = checkpoint_bytes(scenario)
+    while_saving = max(1, min(saves, kept + 1 - present)) * size
+    return max(while_saving, min(saves, kept - present) * size + export_bytes(scenario))
+
+
+def free_on_disk(output: Path) -> int:
+    """Where the folder is or will be. Some network file systems report no size, which counts as no limit."""
+    existing = next(folder for folder in (output.absolute(), *output.absolute().parents) if folder.exists())
+    usage = shutil.disk_usage(existing)
+    return usage.free if usage.total else sys.maxsize
 
 
 def room_on_disk(output: Path) -> int:
-    """Free bytes where the folder is or will be, and those of its checkpoints, which a resumed run replaces."""
-    existing = next(folder for folder in (output.absolute(), *output.absolute().parents) if folder.exists())
-    return shutil.disk_usage(existing).free + sum(file.stat().st_size for file in output.glob("step_*/rank_*"))
+    """The free bytes, and those of the folder's checkpoints, which a resumed run replaces."""
+    return free_on_disk(output) + sum(file.stat().st_size for file in output.glob("step_*/rank_*"))

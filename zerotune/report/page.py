@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from zerotune import disk
+from zerotune import disk, ownership
 from zerotune.report import charts
 from zerotune.report.runs import RunFiles
 
@@ -35,5 +35,6 @@ def write_report(paths: Sequence[Path], destination: Path) -> None:
         options=_side_by_side([run.changed_options() for run in runs]),
         charts=list(charts.draw([run.lines for run in runs])),
     )
-    with disk.replacing(destination) as file:
-        file.write(page.encode(errors="replace"))
+    if destination.name == ownership.REPORT:  # Any other name is one that the user chose for this.
+        ownership.make_way(destination)
+    disk.write_bytes(destination, page.encode(errors="replace"))

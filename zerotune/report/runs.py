@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from zerotune import console
+from zerotune import console, ownership
 from zerotune.checkpoint import folder
 from zerotune.data.counts import Counts
 from zerotune.errors import UserError
@@ -29,13 +29,15 @@ class RunFiles:
     @classmethod
     def read(cls, path: Path, name: str) -> "RunFiles":
         if not (record := folder.read_run(path)):
-            raise UserError(f"{path} is not a run's folder: it has no {folder.RUN}.")
-        bench = next((each for each in (path / "bench.json", path.parent / "bench.json") if each.exists()), None)
+            raise UserError(f"{path} is not a run's folder: it has no {ownership.RUN}.")
+        bench = next(
+            (each for each in (path / ownership.BENCH, path.parent / ownership.BENCH) if ownership.is_ours(each)), None
+        )
         measured = bench is not None and record["options"]["bench_start"] >= 0
         samples = {
             int(epoch.group(1)): [json.loads(line) for line in file.read_bytes().splitlines()]
-            for file in path.glob(f"{folder.SAMPLES}/*.jsonl")
-            if (epoch := re.fullmatch(r"samples_epoch_(\d+)", file.stem))
+            for file in path.glob(f"{ownership.SAMPLES}/*.jsonl")
+            if (epoch := re.fullmatch(r"samples_epoch_(\d+)", file.stem)) and ownership.is_ours(file)
         }
         return cls(
             name,

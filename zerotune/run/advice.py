@@ -4,21 +4,23 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 
-import psutil
 import torch
 
 from zerotune import console
 from zerotune.engine.runner import Runner
-from zerotune.errors import ZerotuneError
+from zerotune.errors import ZerotuneError, is_out_of_memory
 from zerotune.options import conflicts
-from zerotune.plan import host, memory, speed
+from zerotune.plan import host, memory
 from zerotune.plan.choices import busier_batch
 from zerotune.plan.scenario import Scenario
+from zerotune.run import room
 from zerotune.run.fitting import Change, what_would_fit, what_would_lower
 from zerotune.run.job import Job
 
-_SLOW_CPU = 30e9
-"""FLOPs per second, for bounding how many timed saves a CPU run makes."""
+WITHOUT_OPTIMIZER_STATE = (
+    "a resume keeps the weights, the step, the learning rate schedule and the order of the data, but the optimizer's "
+    "moments start again from zero, so the result differs from an uninterrupted run's"
+)
 _LAST_RESORT = "a device with more memory, or a smaller model"
 
 
@@ -28,12 +30,6 @@ def _ways_out(changes: list[Change]) -> str:
         offloads = changed.device.is_gpu and memory.footprint(changed).host
         ways.append(f"{words}, with {console.size(host.memory_bytes(changed))} of host memory" if offloads else words)
     return "; or ".join(ways) or _LAST_RESORT
-
-
-def disk_needed(job: Job, scenario: Scenario) -> int:
-    schedule = job.schedule
-    slowest = speed.step_seconds(scenario, speed.approximate_work(scenario), None if job.device.is_gpu else _SLOW_CPU)
-    return host.disk_bytes(scenario, schedule.total, schedule.steps_per_epoch, schedule.total * slowest[1])
 
 
 def _about_idling(job: Job) -> None:
@@ -59,19 +55,6 @@ def about_device_memory(job: Job, changes: list[Change]) -> None:
             f"this run needs about {console.size(memory.footprint(job.scenario).peak)} per rank, and "
             f"{console.size(memory.USABLE * job.device.memory)} of {console.size(job.device.memory)} can be relied on. "
             f"What would fit: {_ways_out(changes)}"
-        )
-
-
-def _about_room(job: Job, is_here: bool) -> None:
-    scenario, size = job.scenario, console.size
-    needed, total = host.memory_bytes(scenario), psutil.virtual_memory().total
-    if is_here and job.device.is_gpu and needed > total:
-        console.notice(f"this run needs about {size(needed)} of host memory per node, and this one has {size(total)}")
-    if (needed := disk_needed(job, scenario)) > (free := host.room_on_disk(job.settings.output)):
-        fewer_would_fit = disk_needed(job, scenario.with_options(keep_checkpoints=1)) <= free
-        console.notice(
-            f"checkpoints and the export need up to {size(needed)}, and the disk of {job.settings.output} has "
-            f"{size(free)} free. Choose another --output_dir" + ", or --keep_checkpoints 1" * fewer_would_fit
         )
 
 
@@ -110,7 +93,9 @@ def before_loading(job: Job, is_here: bool = True) -> None:
         )
     _about_quantizing(job.scenario)
     _about_idling(job)
-    _about_room(job, is_here)
+    if options.save_only_model and not options.measuring:
+        console.notice(f"with --save_only_model, {WITHOUT_OPTIMIZER_STATE}")
+    room.give_notice(job, is_here)
 
 
 def announce(job: Job, runner: Runner) -> None:
@@ -131,9 +116,14 @@ def announce(job: Job, runner: Runner) -> None:
 def on_out_of_memory(job: Job) -> Iterator[None]:
     try:
         yield
-    except (MemoryError, RuntimeError) as error:
-        if not (isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)):
+    except Exception as error:
+        if isinstance(error, ZerotuneError) or not is_out_of_memory(error):
             raise
+        if job.device.is_gpu and not isinstance(error, torch.OutOfMemoryError) and "CUDA" not in str(error):
+            raise ZerotuneError(
+                f"out of host memory (planned: {console.size(host.memory_bytes(job.scenario))} per node). Try a job "
+                "with more of it, fewer ranks per node, or a DeepSpeed config without offloading."
+            ) from None
         footprint = memory.footprint(job.scenario)
         advice = "; or ".join(what_would_lower(job)) if memory.fits(job.scenario) else _ways_out(what_would_fit(job))
         parts = ", ".join(f"{name} {console.size(size)}" for name, size in footprint.parts.items())

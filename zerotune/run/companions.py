@@ -12,7 +12,7 @@ from zerotune.data.tokenizer import load_tokenizer
 from zerotune.engine.build import Blueprint
 from zerotune.errors import UserError
 from zerotune.model import adapters
-from zerotune.model.load import check_positions, load_config
+from zerotune.model.load import check_positions, load_config, positions
 from zerotune.model.shape import Shape
 from zerotune.options import Options, schema
 from zerotune.run.job import Job
@@ -40,9 +40,10 @@ def reference_blueprint(job: Job) -> Blueprint:
         raise UserError(
             f"--ref_model {name} has another vocabulary than the model, so their log-probs cannot be compared."
         )
-    check_positions(config, job.blueprint.longest, name)
-    return replace(
-        job.blueprint, settings=replace(job.settings, options=options), config=config, shape=Shape.of(config, options)
+    check_positions(config, job.corpus.longest, name)
+    longest = max(job.corpus.longest, min(job.blueprint.longest, positions(config) or job.blueprint.longest))
+    return Blueprint(
+        replace(job.settings, options=options), config, Shape.of(config, options), job.blueprint.tokenizer, longest
     )
 
 
@@ -60,8 +61,7 @@ def reward_blueprint(job: Job, name: str) -> Blueprint:
             f"--reward_model {name} is not a model with one score as its output. Train one with --objective reward."
         )
     config.num_labels = 1
-    text = config.get_text_config()
-    limit = max(2, getattr(text, "max_position_embeddings", None) or 1 << 30)
+    limit = max(2, positions(config) or 1 << 30)
     options = options.model_copy(
         update={"objective": "reward", "layout": "auto", "max_length": limit, "max_prompt_length": None}
     )

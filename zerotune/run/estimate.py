@@ -11,7 +11,7 @@ from zerotune.data.packing import pack
 from zerotune.engine.runner import budgeted_tokens
 from zerotune.plan import host, memory, speed
 from zerotune.plan.scenario import Scenario
-from zerotune.run import advice
+from zerotune.run import room
 from zerotune.run.fitting import Change
 from zerotune.run.job import Job
 
@@ -86,7 +86,7 @@ def estimate(job: Job, matmul_rate: float, notes: list[str], changes: list[Chang
         "would_fit_costs": {words: _costs(changed, matmul_rate) for words, changed in changes},
         "host_memory_bytes": host.memory_bytes(scenario),
         "checkpoint_bytes": host.checkpoint_bytes(scenario),
-        "disk_bytes": advice.disk_needed(job, scenario),
+        "disk_bytes": room.disk_needed(job, scenario),
         "free_disk_bytes": host.room_on_disk(job.settings.output),
         "steps": steps,
         "tokens": tokens,

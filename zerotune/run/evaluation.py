@@ -20,6 +20,7 @@ from zerotune.engine.stop import StopRequest
 from zerotune.errors import UserError, first_line
 from zerotune.options import Settings, schema
 from zerotune.run import companions, observers
+from zerotune.run.continuation import pinned_eval_rows
 from zerotune.run.job import Job, prepare_on_ranks
 from zerotune.run.scoring import Scoring
 
@@ -50,7 +51,7 @@ def _scored_by_function(scorer: Callable[[str, str], float], questions: list[Que
 def _rewards(
     blueprint: Blueprint, ranks: Ranks, questions: list[Question], answers: dict[str, list[str]]
 ) -> dict[str, float]:
-    encoder = Encoder(blueprint.tokenizer)
+    encoder = Encoder(blueprint.tokenizer, blueprint.settings.options.chat_template_date)
 
     def example(question: Question, answer: str) -> Example:
         said = [{"role": "assistant", "content": answer}] if isinstance(question.sample.prompt, list) else answer
@@ -82,7 +83,9 @@ def _with_a_reference(job: Job, ranks: Ranks) -> Job:
 
 def evaluate_target(target: Target, judges: Judges, ranks: Ranks) -> dict[str, dict[str, float]]:
     """Metrics by name: of the model, or of the run's start and each checkpoint."""
-    job = prepare_on_ranks(target.settings, ranks)
+    options = target.settings.options
+    pinned = ranks.on_first(lambda: pinned_eval_rows(options, target.checkpoints[-1])) if target.checkpoints else None
+    job = prepare_on_ranks(target.settings, ranks, pinned)
     job = job if target.checkpoints else _with_a_reference(job, ranks)
     options, held_out = job.settings.options, job.corpus.examples(job.corpus.held_out)
     with ranks.together():
@@ -97,7 +100,7 @@ def evaluate_target(target: Target, judges: Judges, ranks: Ranks) -> dict[str, d
         if (
             target.checkpoints
             and not options.eval_dataset
-            and target.checkpoints[-1].state()["identity"]["training data"] != resume.data_identity(job.corpus)
+            and target.checkpoints[-1].state()["identity"][resume.TRAINING_DATA] != resume.data_identity(job.corpus)
         ):
             console.notice(
                 "the data or its split has changed since training, so some held-out rows may have been trained on"

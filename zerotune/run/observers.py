@@ -6,8 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from zerotune import console
-from zerotune.checkpoint import folder
+from zerotune import console, ownership
 from zerotune.data.prompts import Question
 from zerotune.engine import meters
 from zerotune.engine.generation import generate
@@ -28,7 +27,11 @@ from zerotune.run.speedups import likeliest_speedup
 def logging_hooks(job: Job, home: Path, done: int, run_id: str) -> list[Hook]:
     """For the first rank."""
     options = job.settings.options
-    hooks = [Progress(done, job.schedule.total), MetricsFile(home / folder.METRICS), SampleFiles(home / folder.SAMPLES)]
+    hooks = [
+        Progress(done, job.schedule.total),
+        MetricsFile(home / ownership.METRICS),
+        SampleFiles(home / ownership.SAMPLES),
+    ]
     return [*hooks, wandb.WandB(options, home, run_id)] if wandb.is_wanted(options) else hooks
 
 
@@ -45,7 +48,7 @@ def measuring_hooks(job: Job, ranks: Ranks, reference_seconds: float) -> list[Ho
         peak = rated or _matrix_rate(job, ranks)
         window = range(skipped + 1, skipped + 1 + options.bench_steps)
         if ranks.is_first:
-            hooks.append(StepTimer(output / "bench.json", window, ranks.count, peak, bool(rated), reference_seconds))
+            hooks.append(StepTimer(output / ownership.BENCH, window, ranks.count, peak, bool(rated), reference_seconds))
     if (skipped := options.profile_start) >= 0:
         window = range(skipped + 1, skipped + 1 + options.profile_steps)
         advise = functools.partial(likeliest_speedup, job.scenario)
@@ -62,7 +65,7 @@ def answers(job: Job, runner: Runner, questions: Sequence[Question]) -> list[str
 
 
 def sampler(job: Job, runner: Runner, questions: Sequence[Question], hooks: Hooks) -> Callable[[int, int], None]:
-    base = job.settings.output / folder.SAMPLES / "samples_epoch_0.csv"
+    base = job.settings.output / ownership.SAMPLES / "samples_epoch_0.csv"
 
     def sample(step: int, epoch: int) -> None:
         if epoch == 0 and not job.settings.options.override_base and runner.ranks.on_first(base.exists):

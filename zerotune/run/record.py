@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import zerotune
-from zerotune import disk
+from zerotune import disk, ownership
 from zerotune.checkpoint import folder, resume
 from zerotune.checkpoint.stored import Checkpoint
 from zerotune.engine.config import deepspeed_config
@@ -29,6 +29,7 @@ def _lineage(job: Job, start: Checkpoint | None, identity: resume.Identity) -> d
     return {
         "run_id": run_id or uuid.uuid4().hex[:12],
         "origin": resume.origin(job.settings),
+        "origin_id": resume.origin_id(job.settings) or (state.get("origin_id") if options.resume_from else None),
         "identity": identity,
         "options": options.model_dump(mode="json"),
     }
@@ -39,11 +40,9 @@ def open_records(
 ) -> tuple[Path, dict[str, Any]]:
     """Write run.json and start metrics.jsonl. Beside a training run, a benchmark keeps its own in a folder apart."""
     settings, shape, lineage = job.settings, job.blueprint.shape, _lineage(job, start, identity)
-    home = settings.output
+    home, history = settings.output, start.metrics() if start else b""
     if settings.options.measuring:
         home = home / "bench" if folder.holds_training(home) else home
-        with disk.replacing(home / folder.METRICS) as file:
-            file.truncate()
     else:
         resume.clear_the_way(settings, start)
     versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
@@ -62,5 +61,7 @@ def open_records(
         "hardware": {"device": job.device.name, "memory_bytes": job.device.memory, "ranks": settings.ranks},
         "data": job.corpus.summary(),
     }
-    disk.write_json(home / folder.RUN, record)
+    ownership.make_way(home / ownership.RUN, home / ownership.METRICS)
+    disk.write_json(home / ownership.RUN, record)
+    disk.write_bytes(home / ownership.METRICS, history)
     return home, lineage

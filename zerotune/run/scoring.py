@@ -26,9 +26,10 @@ class Scoring:
         self.job, self.ranks, self.stop, self.kept_in = job, ranks, stop, kept_in
         options = job.settings.options
         self.rewards = ScoreCache(None)
-        self.objective = make_objective(options, job.corpus, self._reward if options.reward_model else None)
         self.ref_blueprint = companions.reference_blueprint(job) if options.ref_model else None
         self.reward_blueprint = companions.reward_blueprint(job, options.reward_model) if options.reward_model else None
+        longest = (self.ref_blueprint or job.blueprint).longest
+        self.objective = make_objective(options, job.corpus, longest, self._reward if options.reward_model else None)
         self.reference_seconds = 0.0
         """Of the last group of examples."""
 

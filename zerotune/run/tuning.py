@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from zerotune import console, disk
+from zerotune import console, disk, ownership
 from zerotune.checkpoint import folder
 from zerotune.engine.config import deepspeed_config
 from zerotune.options import LOSS_TOLERANCE, deepspeed_json
@@ -70,15 +70,19 @@ class Tuner:
         if choice.buckets != 1:
             untuned = deepspeed_config(settings, self.job.blueprint.shape, self.job.device.is_gpu)["zero_optimization"]
             zero |= {key: int(untuned[key] * choice.buckets) for key in _BUCKETS if key in untuned}
-        disk.write_json(json_file := stem.with_name(f"{stem.name}_deepspeed.json"), config)
+        json_file, yaml_file = stem.with_name(f"{stem.name}_deepspeed.json"), stem.with_suffix(".yaml")
         chosen = {
             "deepspeed_config": str(json_file.absolute()),
             "micro_batch_tokens": choice.budget,
             "gradient_checkpointing": choice.recomputed,
         }
-        with disk.replacing(stem.with_suffix(".yaml")) as file:
-            file.write(yaml.safe_dump(self.values | chosen | extras, sort_keys=False).encode())
-        return stem.with_suffix(".yaml")
+        text = yaml.safe_dump(self.values | chosen | extras, sort_keys=False)
+        for path, content in ((json_file, disk.as_json(config)), (yaml_file, text.encode())):
+            # An earlier result may have been edited. The trials' own files are in `home`.
+            if not path.is_relative_to(self.home) and path.exists() and path.read_bytes() != content:
+                ownership.move_aside(path)
+            disk.write_bytes(path, content)
+        return yaml_file
 
     def _fits(self, choice: Choice) -> bool:
         name = self.write(choice, self.home / "planned").with_name("planned_deepspeed.json")

@@ -1,0 +1,68 @@
+"""Find the base model of a checkpoint's adapter, and verify that it still has the weights that it was trained on."""
+
+import importlib.metadata
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from transformers import AutoTokenizer
+
+from zerotune import console
+from zerotune.checkpoint.stored import DESCRIPTION, Checkpoint
+from zerotune.data.tokenizer import added_tokens
+from zerotune.engine.build import starting_fingerprint
+from zerotune.engine.ranks import Ranks
+from zerotune.errors import UserError
+from zerotune.model import base_weights
+from zerotune.model.download import weight_files
+from zerotune.model.load import load_config, load_model
+from zerotune.options import Options
+
+ADAPTER_CONFIG = "adapter_config.json"
+
+
+class Base(NamedTuple):
+    name: str
+    revision: str | None
+
+
+def _matches_fingerprint(checkpoint: Checkpoint, base: Base, peft_version: str | None) -> bool | None:
+    """For a checkpoint of the first release, which has only a fingerprint of the starting model with its new adapter.
+
+    None where that model cannot be built again bit for bit.
+    """
+    state = checkpoint.state()
+    options = Options(**state["options"] | {"model_name": base.name, "model_revision": base.revision})
+    is_plain = not (options.load_in_4bit or options.load_lora_from or added_tokens(options))
+    if not is_plain or peft_version != importlib.metadata.version("peft"):
+        return None
+    tokenizer = AutoTokenizer.from_pretrained(
+        checkpoint.path / DESCRIPTION, trust_remote_code=options.trust_remote_code
+    )
+    config, cpu = load_config(options, "the base model"), torch.device("cpu")
+    model, adapter = load_model(config, options, tokenizer, cpu, {"zero_optimization": {"stage": 0}})
+    return bool(starting_fingerprint(model, config, adapter, Ranks(0, 1, cpu, None)) == state["identity"]["model"])
+
+
+def verified_base(checkpoint: Checkpoint, moved_to: str | None) -> Base:
+    state = checkpoint.state()
+    adapter: dict[str, Any] = json.loads((checkpoint.path / DESCRIPTION / ADAPTER_CONFIG).read_bytes())
+    if state["options"]["random_init"]:
+        raise UserError("this run began from --random_init, so its base model's weights are stored nowhere.")
+    base = Base(adapter["base_model_name_or_path"], state["options"]["model_revision"])
+    if moved_to:
+        base = Base(str(Path(moved_to).resolve()) if Path(moved_to).is_dir() else moved_to, None)
+    advice = "Name a copy of the weights that it was trained on with --base MODEL."
+    is_gone = Path(base.name).is_absolute() and not Path(base.name).is_dir()
+    if is_gone or not (files := weight_files(*base)):
+        raise UserError(f"the adapter needs its base model, and there are no weights in {base.name}. {advice}")
+    if recorded := state.get("base_digest"):
+        matches: bool | None = recorded == base_weights.digest([base_weights.hash_share(files)])
+    else:
+        matches = _matches_fingerprint(checkpoint, base, adapter.get("peft_version"))
+    if matches is None:
+        console.notice(f"{checkpoint.path} has no checksum of its base model, so {base.name} cannot be verified")
+    elif not matches:
+        raise UserError(f"the base model has changed: {base.name} is not what the adapter was trained on. {advice}")
+    return base

@@ -1,0 +1,89 @@
+"""Which examples a run trains on and holds out, so that it can go on sensibly after its data has been mended."""
+
+from collections import defaultdict, deque
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import load, save
+
+from zerotune import console
+from zerotune.checkpoint.stored import EXAMPLES, Checkpoint
+from zerotune.data.corpus import Corpus
+from zerotune.data.order import Keys, Schedule
+from zerotune.options import Options
+
+
+@dataclass(frozen=True)
+class Examples:
+    train: Keys
+    """A digest of each training example, in file order."""
+    held_out: Keys
+    is_pinned: bool
+    """Whether the held-out rows are those of `held_out`, and not a random --eval_fraction of the present rows."""
+    rearranged: dict[int, Keys]
+    """See `Schedule.rearranged`."""
+
+    @classmethod
+    def of(cls, corpus: Corpus, schedule: Schedule, pinned: Keys | None) -> "Examples":
+        held_out = corpus.digests(corpus.held_out) if pinned is None else pinned
+        return cls(corpus.digests(corpus.train), held_out, pinned is not None, schedule.rearranged)
+
+    @classmethod
+    def read(cls, checkpoint: Checkpoint) -> "Examples | None":
+        """None for a checkpoint of the first release, which does not list its examples."""
+        if EXAMPLES not in checkpoint.files():
+            return None
+        arrays = load((checkpoint.path / EXAMPLES).read_bytes())
+        orders = {
+            int(name.removeprefix("order_")): order for name, order in arrays.items() if name.startswith("order_")
+        }
+        return cls(arrays["train"], arrays["held_out"], bool(arrays["is_pinned"][0]), orders)
+
+    def as_file(self) -> bytes:
+        orders = {f"order_{epoch}": order for epoch, order in self.rearranged.items()}
+        return save({"train": self.train, "held_out": self.held_out, "is_pinned": np.array([self.is_pinned]), **orders})
+
+
+def _match(old: Keys, new: Keys) -> tuple[Keys, Keys]:
+    """The position in `new` of each digest in `old`, or -1; and the positions left over. Duplicates pair up in turn."""
+    places: dict[int, deque[int]] = defaultdict(deque)
+    for position, digest in enumerate(new.tolist()):
+        places[digest].append(position)
+    matched = np.array([places[digest].popleft() if places[digest] else -1 for digest in old.tolist()], np.int64)
+    return matched, np.setdiff1d(np.arange(len(new)), matched)
+
+
+def continue_on_changed_data(
+    before: Examples | None, state: dict[str, Any], corpus: Corpus, schedule: Schedule, options: Options
+) -> None:
+    """Say what has changed, and rearrange the present epoch so that its remaining steps take what it has not seen."""
+    done, total = state["step"], len(corpus.train)
+    if before is None:
+        console.notice(
+            f"the training data has changed from {state['identity']['training data']} to {total:,} examples. The "
+            "checkpoint does not list its examples, so the rest of this epoch may repeat some and miss others, and "
+            "rows that --eval_fraction holds out may have been trained on"
+        )
+        return
+    earlier = Schedule(np.arange(len(before.train)), options)
+    earlier.rearranged = before.rearranged
+    old_epoch, old_steps = divmod(done, earlier.steps_per_epoch)
+    matched, added = _match(before.train, corpus.digests(corpus.train))
+    seen, unseen = (
+        part[part >= 0] for part in np.split(matched[earlier.order(old_epoch)], [old_steps * options.batch_size])
+    )
+    epoch, steps = divmod(done, schedule.steps_per_epoch)
+    position = steps * options.batch_size
+    schedule.rearranged = {epoch: np.roll(np.concatenate([unseen, added, seen]), position)}
+
+    examples = [corpus.pool[key].origin for key in corpus.train[added[:3]]]
+    new = f"{len(added):,} are new" + (f" ({console.some(examples, len(added))})" if examples else "")
+    surplus = len(unseen) + len(added) - (total - position)
+    exceptions = f", but has no room for {surplus:,} of them" if surplus > 0 else f", and repeats {-surplus:,} others"
+    console.notice(
+        f"the training data has changed: of its {len(before.train):,} examples {int((matched < 0).sum()):,} are gone, "
+        f"and {new}. The rest of this epoch takes those that it has not seen{exceptions if surplus else ''}"
+    )
+    if leaked := int(np.isin(corpus.digests(corpus.held_out), before.train).sum()):
+        console.notice(f"{leaked:,} held-out examples were in the earlier training data, which flatters the eval loss")

@@ -1,0 +1,105 @@
+"""Save the last finished step from another thread, when the main thread cannot get to a step boundary in time.
+
+A launcher kills its ranks 30 seconds after it signals them, and a step, an evaluation or sampling may take far longer.
+When one rank fails, the others are left waiting in a collective. In both cases the last finished step is intact,
+because only the optimizer's update changes the weights and its own state.
+"""
+
+import contextlib
+import os
+import threading
+import time
+from types import TracebackType
+from typing import NamedTuple
+
+import torch
+
+from zerotune import console
+from zerotune.checkpoint.saver import Saver
+from zerotune.engine.ranks import Ranks
+from zerotune.engine.stop import StopRequest
+from zerotune.errors import Stopped, first_line
+from zerotune.hooks.base import Hook
+
+GRACE_SECONDS = 5.0
+"""How long the main thread has to act on a signal by itself."""
+_POLL_SECONDS = 0.5
+_AGREE_SECONDS, _SAVE_SECONDS = 10, 600
+"""How long a rank that has failed waits for the others to agree to a save, and then for the save."""
+
+
+class _Vote(NamedTuple):
+    is_closing: bool
+    has_failed: bool
+    overdue_signal: str | None
+
+
+class Rescue:
+    """A context manager around the training loop. The ranks' threads vote twice per second, in their own group."""
+
+    def __init__(self, saver: Saver, ranks: Ranks, stop: StopRequest, hooks: Hook, steps: int) -> None:
+        self.saver, self.ranks, self.stop, self.hooks, self.steps = saver, ranks, stop, hooks, steps
+        self.first_step = saver.position.step if saver.position else 0
+        self.has_failed = False
+        self.is_closing, self.is_saving = threading.Event(), threading.Event()
+        self.thread = threading.Thread(target=self._watch, name="rescue", daemon=True)
+
+    def __enter__(self) -> None:
+        self.thread.start()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        can_save = self.saver.position is not None and self.saver.failure is None
+        if can_save and isinstance(error, Exception) and not isinstance(error, Stopped):
+            self.has_failed = True
+            self.thread.join(_AGREE_SECONDS)
+        self.is_closing.set()
+        self.thread.join(_AGREE_SECONDS)
+        if self.is_saving.is_set():
+            self.thread.join(_SAVE_SECONDS)
+
+    def _watch(self) -> None:
+        with contextlib.suppress(RuntimeError):  # A rank is lost. The main thread finds that out too, and reports it.
+            while self._vote():
+                self.is_closing.wait(_POLL_SECONDS)
+
+    def _vote(self) -> bool:
+        """One round, with the save if all agree to it. Returns whether to go on watching."""
+        overdue = self.stop.signal if time.monotonic() - self.stop.signalled_at > GRACE_SECONDS else None
+        votes = self.ranks.gather(_Vote(self.is_closing.is_set(), self.has_failed, overdue))
+        if any(vote.is_closing for vote in votes):
+            return False
+        signal = next(filter(None, (vote.overdue_signal for vote in votes)), None)
+        has_failed = any(vote.has_failed for vote in votes)
+        if not (signal or has_failed):
+            return True
+        with contextlib.ExitStack() as stack:
+            if is_held := self.saver.lock.acquire(blocking=False):
+                stack.callback(self.saver.lock.release)
+            positions = set(self.ranks.gather(self.saver.position if is_held else None))
+            if len(positions) > 1 or (position := positions.pop()) is None:
+                return True  # Some rank is in an update or a save, and will soon be past it.
+            self.is_saving.set()
+            if self._save(position.step) and signal and not has_failed and self.stop.may_exit:
+                self._exit(self.stop.error(signal, f"after step {position.step} of {self.steps}", saved=True))
+        return False
+
+    def _save(self, step: int) -> bool:
+        device = self.ranks.device
+        # The main thread's stream may be stuck behind a collective that a failed rank will never join.
+        with torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else contextlib.nullcontext():
+            try:
+                self.saver.save() if step > self.first_step else self.saver.wait()
+            except Exception as error:
+                console.notice(f"step {step} could not be saved: {first_line(error)}")
+                return False
+        return True
+
+    def _exit(self, stopped: Stopped) -> None:
+        """The main thread cannot be unwound from the middle of a collective, so the process ends from here."""
+        try:
+            if self.ranks.is_first:
+                console.complain(str(stopped))
+            self.hooks.close()
+            self.ranks.gather(None)  # A launcher ends all ranks when one exits, so none may leave before the first.
+        finally:
+            os._exit(stopped.status)

@@ -1,0 +1,22 @@
+"""Chat templates that print today's date, such as Llama 3.2's, would give other tokens every day."""
+
+import datetime
+import functools
+import json
+import re
+
+
+def prints_date(template: object) -> bool:
+    return "strftime_now" in str(template)
+
+
+@functools.cache
+def on_date(template: str, date: datetime.date) -> str:
+    """The template with its clock stopped at the start of this day.
+
+    transformers passes only plain data into a template, so its `strftime_now` is shadowed by a macro.
+    """
+    fields = {directive: date.strftime(directive) for directive in re.findall("%[-_^]?[A-Za-z]", template)}
+    replacements = "".join(f".replace({json.dumps(key)}, {json.dumps(value)})" for key, value in fields.items())
+    # The environment trims the newline after a tag, so the template begins on a line of its own, as it did.
+    return "{% macro strftime_now(format) %}{{ format" + replacements + " }}{% endmacro %}\n" + template

@@ -1,0 +1,152 @@
+"""The names of zerotune's outputs, and how it tells its own files from the user's.
+
+It overwrites or deletes a file only if the content, or a checksum that it recorded, shows that it wrote the file.
+Anything else is moved out of the way, with a notice.
+"""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+from zerotune import console, disk
+
+RUN, METRICS, REPORT, BENCH, EVALUATION = "run.json", "metrics.jsonl", "report.html", "bench.json", "evaluation.csv"
+FINAL, SAMPLES, REFERENCE = "final", "samples", "reference"
+ORIGIN = "zerotune.json"
+"""In an export: the checkpoint that it came from, and its files."""
+TRACE_MARK = "zerotune_trace"
+
+Listing = dict[str, dict[str, Any]]
+"""The `bytes` and `xxh3_128` of files, by their path in a folder."""
+
+# These are paths relative to an output folder.
+_OF_TRAINING = r"run\.json|metrics\.jsonl|report\.html|samples/samples_epoch_\d+\.\w+"
+_OF_MEASURING = r"run\.json|metrics\.jsonl|report\.html|bench\.json|trace(_rank\d+)?\.json"
+_FOLDERS = r"(damaged_|other_|kept_from_)?(step_\d+|final)(_\d+)?|previous(_\d+)?|wandb"
+_OF_TUNING = r"(other_)?tuned_deepspeed(_\d+)?\.json|tune/(planned_deepspeed\.json|trial_\d+/.*)"
+
+
+def _head(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(1 << 16)
+
+
+def _is_run(path: Path) -> bool:
+    return all(key in _head(path) for key in (b'"format_version"', b'"run_id"', b'"identity"'))
+
+
+def _is_metrics(path: Path) -> bool:
+    if path.stat().st_size and not is_ours(path.with_name(RUN)):
+        return False
+    with path.open("rb") as file:  # A kill may have cut the last line short.
+        return all(line.startswith(b'{"step": '[: len(line)]) for line in file)
+
+
+def samples_csv(samples: Collection[tuple[str, str]]) -> bytes:
+    return disk.as_csv([("prompt", "response"), *samples])
+
+
+def _is_samples(path: Path) -> bool:
+    """The two files of an epoch prove each other. Notes added to either one make both the user's."""
+    rows = [json.loads(line) for line in path.with_suffix(".jsonl").read_bytes().splitlines()]
+    return samples_csv([tuple(row.values()) for row in rows]) == path.with_suffix(".csv").read_bytes()
+
+
+_PROOFS: dict[str, Callable[[Path], object]] = {
+    RUN: _is_run,
+    METRICS: _is_metrics,
+    REPORT: lambda path: " · zerotune</title>".encode() in _head(path),
+    BENCH: lambda path: {"format_version", "peak_tflops_source"} <= set(json.loads(_head(path))),
+    EVALUATION: lambda path: re.match(rb"model(,(eval_\w+|score|sample_reward))+\r\n", _head(path)),
+    r"trace(_rank\d+)?\.json": lambda path: TRACE_MARK.encode() in _head(path),
+    r"samples_epoch_\d+\.(csv|jsonl)": _is_samples,
+}
+
+
+def is_ours(path: Path) -> bool:
+    """Whether the content of a file with one of zerotune's names shows that zerotune wrote it."""
+    with contextlib.suppress(OSError, ValueError, TypeError, AttributeError, RecursionError):
+        return any(re.fullmatch(name, path.name) and proof(path) for name, proof in _PROOFS.items())
+    return False
+
+
+def move_aside(path: Path) -> None:
+    """Rename whatever is at this path."""
+    if os.path.lexists(path):
+        with disk.writing(path):
+            moved = path.rename(disk.unused_name(path.with_name(f"other_{path.name}")))
+        console.notice(f"{path} was not written by this run, and is now {moved}")
+
+
+def make_way(*paths: Path) -> None:
+    """Call this before writing to these paths."""
+    for path in [path for path in paths if not is_ours(path)]:
+        move_aside(path)
+
+
+def read_origin(folder: Path) -> dict[str, Any]:
+    """Empty unless the folder is an export."""
+    try:
+        origin = json.loads((folder / ORIGIN).read_bytes())
+        return dict(origin) if "checkpoint" in origin else {}
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def list_files(folder: Path) -> Listing:
+    files = (path for path in sorted(folder.rglob("*")) if path.is_file())
+    return {path.relative_to(folder).as_posix(): _entry(path) for path in files}
+
+
+def _entry(path: Path) -> dict[str, Any]:
+    return {"bytes": path.stat().st_size, "xxh3_128": disk.checksum(path)}
+
+
+def move_out_foreign(folder: Path, listing: Listing, unchecked: Collection[str]) -> None:
+    """Before a folder is deleted, move what the user added or changed to kept_from_FOLDER beside it."""
+
+    def foreign(paths: list[Path]) -> list[Path]:
+        found = []
+        for path in paths:
+            name = path.relative_to(folder).as_posix()
+            if path.is_dir() and not path.is_symlink() and any(other.startswith(f"{name}/") for other in listing):
+                found += foreign(list(path.iterdir()))
+            elif name not in unchecked and not (name in listing and path.is_file() and _entry(path) == listing[name]):
+                found.append(path)
+        return found
+
+    if paths := foreign(sorted(disk.contents(folder))):
+        kept = disk.unused_name(folder.with_name(f"kept_from_{folder.name}"))
+        for path in paths:
+            (target := kept / path.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(path, target)
+        names = console.some([path.relative_to(folder) for path in paths[:3]], len(paths))
+        console.notice(f"{folder} held files that zerotune cannot vouch for ({names}). They are now in {kept}")
+
+
+def is_written_by_a_run(path: Path, output: Path, measuring: bool) -> bool:
+    """Whether a run in `output` writes to, or replaces the folder of, this path."""
+    pattern = _OF_MEASURING if measuring else rf"{_OF_TRAINING}|{FINAL}/.*"
+    return any(
+        ours.is_relative_to(output.resolve()) and re.fullmatch(pattern, ours.relative_to(output.resolve()).as_posix())
+        for ours in (path.resolve(), path.parent.resolve() / path.name)
+    )
+
+
+def is_output(path: Path, root: Path) -> bool:
+    """Whether a file that was found in the data folder `root` is one of zerotune's outputs, and so is not data."""
+    if is_ours(path):
+        return True
+    for folder in (root / parent for parent in path.relative_to(root).parents):
+        inside = path.relative_to(folder).as_posix()
+        is_export_or_cache = (folder / ORIGIN).exists() or folder.resolve() == disk.cache_folder().resolve()
+        if re.fullmatch(_OF_TUNING, inside) or (is_export_or_cache and folder != root):
+            return True
+        if re.fullmatch(rf"{_OF_TRAINING}|({_FOLDERS})/.*", inside) and is_ours(folder / RUN):
+            return True
+    return False
