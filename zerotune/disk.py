@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import ctypes
+import fcntl
 import hashlib
 import io
 import json
@@ -53,6 +54,21 @@ def flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def write_past_cache(file: io.FileIO, data: memoryview) -> None:
+    """Direct I/O spares the CPU a copy, and keeps a checkpoint from filling the page cache with dirty pages.
+
+    The kernel refuses it on some file systems, and for data that is not whole, aligned pages, such as a file's end.
+    """
+    while data:
+        try:
+            fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
+            written = os.write(file.fileno(), data)
+        except OSError:
+            fcntl.fcntl(file, fcntl.F_SETFL, 0)
+            written = os.write(file.fileno(), data)
+        data = data[written:]
 
 
 def checksum(path: Path) -> str:

@@ -13,14 +13,14 @@ from zerotune.engine.ranks import Ranks
 from zerotune.errors import ZerotuneError
 
 
-def _write(folder: Path, name: str, pieces: Iterable[bytes | memoryview]) -> ownership.Listing:
+def _write(folder: Path, name: str, pieces: Iterable[memoryview]) -> ownership.Listing:
     """Write and flush a file, and return its entry in the manifest. It is hashed on the way, and never read back."""
     path, digest = folder / name, xxhash.xxh3_128()
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb") as file:
+    with path.open("wb", buffering=0) as file:
         for piece in pieces:
             digest.update(piece)
-            file.write(piece)
+            disk.write_past_cache(file, piece)
     disk.flush(path)
     return {name: {"bytes": path.stat().st_size, "xxh3_128": digest.hexdigest()}}
 
@@ -33,7 +33,7 @@ def _publish(path: Path, listing: ownership.Listing, shared: Mapping[str, bytes]
         )
     with disk.writing(path):
         for name, content in shared.items():
-            listing |= _write(partial, name, [content])
+            listing |= _write(partial, name, [memoryview(content)])
         disk.write_json(partial / stored.MANIFEST, {"format_version": stored.FORMAT_VERSION, "files": listing})
         for folder in {(partial / name).parent for name in listing}:
             disk.flush(folder)
@@ -43,10 +43,10 @@ def _publish(path: Path, listing: ownership.Listing, shared: Mapping[str, bytes]
 
 
 def commit(path: Path, ranks: Ranks, pieces: Iterable[Tensor], shared: Mapping[str, bytes]) -> None:
-    """All ranks call this, each with the `pieces` of its own file. The first rank writes the `shared` files."""
+    """All ranks call this, each with the `pieces` of its own file on the host. The first writes the `shared` files."""
     try:
         with ranks.together(), disk.writing(path):
-            on_host = (piece.cpu().numpy().data for piece in pieces)
+            on_host = (piece.numpy().data for piece in pieces)
             mine = _write(disk.aside(path), f"rank_{ranks.index}.safetensors", on_host)
         listing = {name: entry for theirs in ranks.gather(mine) for name, entry in theirs.items()}
         ranks.on_first(lambda: _publish(path, listing, shared))

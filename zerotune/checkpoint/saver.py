@@ -17,7 +17,7 @@ from zerotune import console, disk, ownership
 from zerotune.checkpoint import shards, stored
 from zerotune.checkpoint.commit import commit
 from zerotune.checkpoint.retention import Retention
-from zerotune.checkpoint.snapshot import Snapshot
+from zerotune.checkpoint.snapshot import Snapshot, stream
 from zerotune.checkpoint.zero_state import LiveState
 from zerotune.engine.ranks import Ranks
 from zerotune.errors import ZerotuneError
@@ -138,7 +138,7 @@ class Saver:
             if wanted and self._snapshot.reserve(shards.file_size(buffers), self.ranks):
                 self._in_background(functools.partial(write, self._snapshot.take(shards.serialize(buffers))))
             else:
-                write(shards.serialize(buffers))
+                write(stream(shards.serialize(buffers), self.ranks.device))
             self.saved_step, self._saved_at = position.step, time.monotonic()
 
     def close(self) -> None:

@@ -1,15 +1,17 @@
-"""A copy of a rank's state in host memory, so that training can go on while the copy is written."""
+"""Bring a rank's state to the host: as a whole snapshot, so that training can go on, or one block at a time."""
 
+import itertools
 import math
+import mmap
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 
 from zerotune import console
 from zerotune.checkpoint.shards import PIECE_BYTES
-from zerotune.engine import host_memory, meters
+from zerotune.engine import host_memory
 from zerotune.engine.ranks import Ranks
 from zerotune.errors import is_out_of_memory
 
@@ -17,8 +19,42 @@ _SHARE_OF_AVAILABLE = 0.7
 """The most that a node's snapshots may take of its available memory. The rest is for growth and the page cache."""
 
 
+def _block(length: int, device: torch.device) -> Tensor:
+    """Host memory that starts on a page, as direct I/O needs. Pinning it makes a copy from a GPU much faster."""
+    if device.type == "cuda":
+        return torch.empty(length, dtype=torch.uint8, pin_memory=True)
+    memory = torch.empty(length + mmap.PAGESIZE, dtype=torch.uint8)
+    return memory[-memory.data_ptr() % mmap.PAGESIZE :][:length]
+
+
+def _fill(blocks: Iterator[Tensor], pieces: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Copy the byte tensors end to end, and yield each block's filled part. A copy from a GPU may be under way."""
+    block, used = next(blocks), 0
+    for piece in pieces:
+        while len(piece):
+            if used == len(block):
+                yield block
+                block, used = next(blocks), 0
+            count = min(len(piece), len(block) - used)
+            block[used : used + count].copy_(piece[:count], non_blocking=True)
+            piece, used = piece[count:], used + count
+    yield block[:used]
+
+
+def _wait_for_copies(device: torch.device) -> None:
+    if device.type == "cuda":  # Only this thread's stream: the main thread's may be stuck in a collective.
+        torch.cuda.current_stream(device).synchronize()
+
+
+def stream(pieces: Iterable[Tensor], device: torch.device, block_bytes: int = PIECE_BYTES) -> Iterator[Tensor]:
+    """The same bytes through a single block of host memory, each part valid until the next is asked for."""
+    for part in _fill(itertools.repeat(_block(block_bytes, device)), pieces):
+        _wait_for_copies(device)
+        yield part
+
+
 class Snapshot:
-    """Keeps its memory between saves. On a GPU the memory is pinned, which makes the copy several times faster."""
+    """Keeps its memory between saves."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -27,12 +63,10 @@ class Snapshot:
 
     def _allocate(self, size: int) -> bool:
         try:
-            while (
-                size > 0
-            ):  # PyTorch rounds a pinned allocation up to a power of two, so large ones would waste memory.
-                length = min(PIECE_BYTES, size)
-                self.blocks.append(torch.empty(length, dtype=torch.uint8, pin_memory=self.device.type == "cuda"))
-                size -= length
+            # PyTorch rounds a pinned allocation up to a power of two, so large ones would waste memory.
+            while size > 0:
+                self.blocks.append(_block(min(PIECE_BYTES, size), self.device))
+                size -= len(self.blocks[-1])
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -54,14 +88,7 @@ class Snapshot:
         return not self.is_refused
 
     def take(self, pieces: Iterable[Tensor]) -> list[Tensor]:
-        """Copy the byte tensors end to end into the reserved blocks, and return the filled part of each block."""
-        blocks, filled, room = iter(self.blocks), [], torch.empty(0)
-        for piece in pieces:
-            while len(piece):
-                if not len(room):
-                    filled.append(room := next(blocks))
-                count = min(len(piece), len(room))
-                room[:count].copy_(piece[:count], non_blocking=True)
-                piece, room = piece[count:], room[count:]
-        meters.synchronize(self.device)
-        return [*filled[:-1], filled[-1][: len(filled[-1]) - len(room)]]
+        """Copy the byte tensors into the reserved blocks."""
+        filled = list(_fill(iter(self.blocks), pieces))
+        _wait_for_copies(self.device)
+        return filled
