@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import threading
 import time
 
 import pytest
@@ -80,6 +81,25 @@ def test_training_goes_on_during_a_save_which_holds_its_own_step(flags, tmp_path
     assert column(flags["output_dir"] / "step_3", "step") == [1, 2, 3]
 
 
+def telling_of_allocations(line):
+    allocate = Snapshot._allocate
+
+    def telling(snapshot, size):
+        if size:
+            print(f"allocated by {threading.current_thread().name}", flush=True)
+        return allocate(snapshot, size)
+
+    Snapshot._allocate = telling
+    command(line)
+
+
+@pytest.mark.parametrize(("every", "allocations"), [(2, 1), (100, 0)])
+def test_a_snapshots_memory_is_allocated_by_the_writer_and_only_if_a_save_is_near(flags, every, allocations):
+    result = Launch(telling_of_allocations, words(**flags, checkpoint_steps=every), ranks=1).finish(60)
+    assert result.statuses == [0], result.output
+    assert result.output.count("allocated by") == result.output.count("allocated by checkpoint-writer") == allocations
+
+
 def short_of_memory(line):
     if os.environ["RANK"] == "1":
         host_memory.available_bytes = lambda: 1000
@@ -87,10 +107,10 @@ def short_of_memory(line):
 
 
 def test_without_room_for_a_snapshot_on_one_rank_all_stream(flags):
-    result = Launch(short_of_memory, words(**flags, checkpoint_steps=1)).finish(60)
+    result = Launch(short_of_memory, words(**flags, checkpoint_steps=2)).finish(60)
     assert result.statuses == [0, 0] and result.output.count("no room for a snapshot") == 1, result.output
     assert result.output.index("step_2\n") < result.output.index("step 3/4")
-    assert Checkpoint(flags["output_dir"] / "step_3").fault() is None
+    assert Checkpoint(flags["output_dir"] / "step_2").fault() is None
 
 
 @pytest.mark.parametrize(

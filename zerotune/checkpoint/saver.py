@@ -63,6 +63,8 @@ class Saver:
     def __post_init__(self) -> None:
         self._saved_at = time.monotonic()
         self._snapshot = Snapshot(self.ranks.device)
+        self._wants_memory = self.options.background_save
+        """Whether the snapshot's memory is yet to be prepared, which is done half-way to the first save."""
         self._writer = ThreadPoolExecutor(1, "checkpoint-writer")
         self._pending: list[Future[None]] = []
         self.failure: Exception | None = None
@@ -77,6 +79,9 @@ class Saver:
             self.position = Position(report.step, report.epoch, observed)
             if self.ranks.is_first:
                 self.history += metrics_line(report.as_line())
+            if self._wants_memory and any(period / 2 <= done < period for done, period in self._periods()):
+                self._wants_memory, size = False, shards.file_size(self.live.capture()[0])
+                self._in_background(functools.partial(self._snapshot.prepare, size))
 
     def after_observing(self, metrics: Mapping[str, float]) -> None:
         """Record the step's evaluation in its checkpoint. A step that has none gets one if it is the best."""
@@ -92,15 +97,18 @@ class Saver:
             elif self.retention != before:
                 self.save(background=True)
 
+    def _periods(self) -> list[tuple[float, float]]:
+        """For each saving interval that is set, how much of it has passed (all of it, at its end) and its length."""
+        assert self.position is not None
+        options, minutes = self.options, (time.monotonic() - self._saved_at) / 60
+        counted = ((self.position.step, options.checkpoint_steps), (self.position.epoch, options.checkpoint_epochs))
+        periods = [(count % period or period, float(period)) for count, period in counted if period]
+        return periods + [(minutes, options.checkpoint_minutes)] * (options.checkpoint_minutes > 0)
+
     def is_due(self) -> bool:
         """By this rank's clock. A failed background write also makes a save due, which then raises its error."""
-        assert self.position is not None
-        options = self.options
-        steps, epochs, minutes = options.checkpoint_steps, options.checkpoint_epochs, options.checkpoint_minutes
         return (
-            (steps > 0 and self.position.step % steps == 0)
-            or (epochs > 0 and self.position.epoch % epochs == 0)
-            or (minutes > 0 and time.monotonic() - self._saved_at >= 60 * minutes)
+            any(done >= period for done, period in self._periods())
             or any(job.done() and job.exception() for job in list(self._pending))
             or self.failure is not None
         )
@@ -135,6 +143,7 @@ class Saver:
             shared = self._shared_files(position, optimizer)
             write = functools.partial(self._write, position.step, shared, self.retention)
             wanted = background and self.options.background_save
+            self._wants_memory &= not wanted
             if wanted and self._snapshot.reserve(shards.file_size(buffers), self.ranks):
                 self._in_background(functools.partial(write, self._snapshot.take(shards.serialize(buffers))))
             else:

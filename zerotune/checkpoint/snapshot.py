@@ -12,6 +12,7 @@ from torch import Tensor
 from zerotune import console
 from zerotune.checkpoint.shards import PIECE_BYTES
 from zerotune.engine import host_memory
+from zerotune.engine.device import local_ranks
 from zerotune.engine.ranks import Ranks
 from zerotune.errors import is_out_of_memory
 
@@ -22,7 +23,8 @@ _SHARE_OF_AVAILABLE = 0.7
 def _block(length: int, device: torch.device) -> Tensor:
     """Host memory that starts on a page, as direct I/O needs. Pinning it makes a copy from a GPU much faster."""
     if device.type == "cuda":
-        return torch.empty(length, dtype=torch.uint8, pin_memory=True)
+        with torch.cuda.device(device):  # A new thread's current device is the first, where it would open a context.
+            return torch.empty(length, dtype=torch.uint8, pin_memory=True)
     memory = torch.empty(length + mmap.PAGESIZE, dtype=torch.uint8)
     return memory[-memory.data_ptr() % mmap.PAGESIZE :][:length]
 
@@ -71,6 +73,15 @@ class Snapshot:
             if not is_out_of_memory(error):
                 raise
         return size <= 0
+
+    def prepare(self, size: int) -> None:
+        """Allocate and touch the memory ahead of the first save, which would otherwise spend most of its stall on that.
+
+        The ranks need not agree here, because `reserve` has the last word.
+        """
+        if size * local_ranks() <= _SHARE_OF_AVAILABLE * host_memory.available_bytes() and self._allocate(size):
+            for block in self.blocks:
+                block[:: mmap.PAGESIZE] = 0
 
     def reserve(self, size: int, ranks: Ranks) -> bool:
         """Whether every rank has memory for its `size` bytes. All ranks call this, and a refusal is for good."""
