@@ -26,6 +26,7 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --package zerotune --package bench
+	$(BIN)/lint-imports
 
 format: .venv/.dev
 	$(BIN)/ruff format .
@@ -36,7 +37,7 @@ rehearse: .venv/.dev
 	$(BIN)/python -m bench.rehearse $(CASES)
 
 options: .venv/.runtime
-	$(BIN)/python -m zerotune.options.reference > docs/options.md
+	$(BIN)/python -m zerotune.settings.docs_page > docs/options.md
 
 # Installs nothing and downloads nothing: it runs in the host's own Python. PARTS picks some, as in PARTS=sft-1b.
 gpu-check:

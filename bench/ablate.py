@@ -20,13 +20,13 @@ from bench.launch import for_stock_collectives, launch
 from bench.results import with_range
 from zerotune import cli, console
 from zerotune.checkpoint.folder import read_metrics
-from zerotune.options import LOSS_TOLERANCE
+from zerotune.options.resolved import LOSS_TOLERANCE
 
 Runs = dict[str, list[tuple[float, float]]]
-"""By what is switched off: each run's seconds a step, and peak GiB."""
+"""By what is switched off: each run's seconds per step, and peak GiB."""
 
 
-def _replace(target: str, new: Callable[..., Any]) -> None:
+def _replace(target: str, new: Callable[..., object]) -> None:
     patch(f"zerotune.{target}", new).start()
 
 
@@ -37,7 +37,7 @@ def _change_path(**changes: Any) -> None:
 
 
 def _no_balance() -> None:
-    from zerotune.data.packing import pack
+    from zerotune.packing.balance import pack
 
     def in_turn(tokens: Sequence[int], *args: Any) -> list[list[list[int]]]:
         plan = pack(tokens, *args)
@@ -56,18 +56,20 @@ def _whole_recomputation() -> None:
 
 def _stock_zero() -> None:
     _change_path(leaf_layers=False)
-    _replace("engine.config.derived_sizes", lambda *_: {"reduce_bucket_size": 500_000_000})  # DeepSpeed's own
+    _replace(
+        "engine.config.ZeroSettings.derived_sizes", lambda *_: {"reduce_bucket_size": 500_000_000}
+    )  # DeepSpeed's own
 
 
 def _stock_host() -> None:
-    _replace("engine.gloo.install", lambda: None)
-    _replace("engine.device.keep_freed_memory", lambda: None)
+    _replace("distributed.patches.use_direct_sends", lambda: None)
+    _replace("distributed.device.keep_freed_memory", lambda: None)
 
 
 WITHOUT: dict[str, Callable[[], None]] = {
     "nothing": lambda: None,
     "packing": lambda: _change_path(backend=None),
-    "packing and the chunked head": lambda: _change_path(backend=None, split_head=False),
+    "packing and the chunked head": lambda: _change_path(backend=None, chunked_head=False),
     "balance between ranks": _no_balance,
     "recomputation that stops early": _whole_recomputation,
     "leaf layers and derived sizes": _stock_zero,
@@ -100,12 +102,12 @@ def _measure(folder: Path, ranks: int, repeats: int, words: list[str]) -> Runs:
             raise SystemExit(f"Without {name} the losses differ.")
         seconds = bench["seconds_per_step"]["mean"] + bench["reference_seconds"] / bench["steps"]
         runs[name].append((seconds, bench["peak_memory_bytes"] / 2**30))
-        print(f"without {name}: {seconds:.2f} s a step", flush=True)
+        print(f"without {name}: {seconds:.2f} s per step", flush=True)
     return runs
 
 
 def _table(runs: Runs) -> str:
-    lines = ["| Without | Seconds a step | Times as long | Peak GiB a rank |", "| --- " * 4 + "|"]
+    lines = ["| Without | Seconds per step | Times as long | Peak GiB per rank |", "| --- " * 4 + "|"]
     base = statistics.median(seconds for seconds, _ in runs["nothing"])
     for name, measured in runs.items():
         times, memory = zip(*measured, strict=True)

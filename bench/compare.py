@@ -10,7 +10,6 @@ import json
 import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from bench.launch import for_stock_collectives, launch
 from bench.results import Measurement, write_results
@@ -18,7 +17,8 @@ from bench.workload import Workload, choose_rows
 from zerotune import console
 from zerotune.checkpoint.folder import read_metrics
 from zerotune.errors import ZerotuneError
-from zerotune.options import resolve
+from zerotune.formats import Json
+from zerotune.settings import resolve
 
 
 def arguments() -> argparse.Namespace:
@@ -29,7 +29,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--ranks", type=int, default=2, help="processes")
     parser.add_argument("--batch_size", type=int, default=8, help="a multiple of --ranks, which TRL needs")
     parser.add_argument("--warmup_steps", type=int, default=1, help="steps before the timed ones")
-    parser.add_argument("--steps", type=int, default=3, help="timed steps a run")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps per run")
     parser.add_argument("--repeats", type=int, default=3, help="rounds")
     parser.add_argument("--max_length", type=int, default=2048, help="what the baseline pads to")
     parser.add_argument(
@@ -41,7 +41,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--lora_r", type=int, default=0, help="0 trains the whole model")
     parser.add_argument("--precision", default="auto", help="as zerotune's")
     parser.add_argument("--random_init", action="store_true", help="build the model from its config")
-    parser.add_argument("--no_checkpointing", action="store_true", help="recompute no layer")
+    parser.add_argument("--no_checkpointing", action="store_true", help="turn gradient checkpointing off")
     parser.add_argument("--no_baseline", action="store_true", help="leave the padded baseline out")
     parsed = parser.parse_args()
     if parsed.batch_size % parsed.ranks:
@@ -52,10 +52,10 @@ def arguments() -> argparse.Namespace:
 @dataclass
 class Bench:
     work: Workload
-    flags: dict[str, Any]
+    flags: Json
     folder: Path
     on_gpu: bool
-    matrix_rates: list[float] = field(default_factory=list)
+    matmul_throughputs: list[float] = field(default_factory=list)
 
     def zerotune(self) -> Measurement:
         home = self.folder / "zerotune"
@@ -63,7 +63,7 @@ class Bench:
         if not launch(self.folder / "zerotune.log", self.work.ranks, "zerotune", "--config", options):
             raise SystemExit(1)
         bench, lines = json.loads((home / "bench.json").read_text()), read_metrics(home)
-        self.matrix_rates.append(bench["peak_tflops_per_device"] * 1e12)
+        self.matmul_throughputs.append(bench["peak_tflops_per_device"] * 1e12)
         seconds = sum(line["seconds"] for line in lines[self.work.warmup_steps :]) + bench["reference_seconds"]
         return Measurement("zerotune", seconds, bench["peak_memory_bytes"], [line["loss"] for line in lines])
 
@@ -87,12 +87,12 @@ class Bench:
         if liger := self.on_gpu and importlib.util.find_spec("liger_kernel"):
             common += ["--liger"]
         settings = {f"TRL padded, micro-batch {size}": ["--micro_batch", size] for size in sizes}
-        if self.work.objective == "sft":
+        if not self.work.has_pairs:
             settings[f"TRL padding-free, micro-batch {sizes[0]}"] = ["--micro_batch", sizes[0], "--padding_free"]
         return {f"{name}, Liger" if liger else name: [*words, *common] for name, words in settings.items()}
 
 
-def write_peer_configs(config: dict[str, Any], on_gpu: bool, folder: Path) -> None:
+def write_peer_configs(config: Json, on_gpu: bool, folder: Path) -> None:
     del config["managed_gradient_accumulation"]
     if not on_gpu:
         config["zero_optimization"] |= for_stock_collectives()
@@ -103,17 +103,16 @@ def write_peer_configs(config: dict[str, Any], on_gpu: bool, folder: Path) -> No
 
 def prepare(parsed: argparse.Namespace) -> tuple[Bench, list[int], list[float]]:
     """Also each step's useful tokens and necessary FLOPs, which are the same whoever runs it."""
-    from zerotune.engine import device as devices
-    from zerotune.engine.config import deepspeed_config
-    from zerotune.run.job import prepare as prepare_job
+    from zerotune.distributed import device as devices
+    from zerotune.plan.job import prepare as prepare_job
 
     folder = parsed.output_dir
     folder.mkdir(parents=True, exist_ok=True)
     shared = ("model_name", "batch_size", "max_length", "lora_r", "precision", "random_init")
     flags = {name: getattr(parsed, name) for name in shared} | {"eval_fraction": 0, "no_shuffle": True}
-    options = resolve(flags | {"dataset_name": parsed.dataset_name}).options
+    settings = resolve(flags | {"dataset_name": parsed.dataset_name})
     count = (parsed.warmup_steps + parsed.steps) * parsed.batch_size
-    choose_rows(parsed.dataset_name, options, count, min(parsed.longest, parsed.max_length), folder / "rows.jsonl")
+    choose_rows(parsed.dataset_name, settings, count, min(parsed.longest, parsed.max_length), folder / "rows.jsonl")
     flags |= {
         "dataset_name": str(folder / "rows.jsonl"),
         "bench_start": parsed.warmup_steps,
@@ -125,13 +124,13 @@ def prepare(parsed: argparse.Namespace) -> tuple[Bench, list[int], list[float]]:
     }
     device = devices.describe(devices.local_device(), parsed.ranks)
     job = prepare_job(resolve(flags, parsed.ranks), device, node_size=parsed.ranks)
-    options, examples = job.settings.options, job.corpus.examples(job.corpus.train)
-    if options.objective not in ("sft", "dpo"):
+    examples = job.corpus.examples(job.corpus.train)
+    if job.corpus.kind not in ("single", "pair"):
         raise SystemExit("The comparison takes single answers or pairs.")
     work = Workload(
         model=parsed.model_name,
-        objective=str(options.objective),
-        precision=options.precision,
+        objective=job.objective.name,
+        precision=job.setup.execution.precision,
         ranks=parsed.ranks,
         batch_size=parsed.batch_size,
         warmup_steps=parsed.warmup_steps,
@@ -140,16 +139,16 @@ def prepare(parsed: argparse.Namespace) -> tuple[Bench, list[int], list[float]]:
         lora_r=parsed.lora_r,
         random_init=parsed.random_init,
         max_length=parsed.max_length,
-        learning_rate=float(options.learning_rate or 0),
-        rows=[example.sequences() for example in examples],
+        learning_rate=job.settings.optimizer_spec.learning_rate,
+        rows=[[sequence.as_lists() for sequence in example.sequences] for example in examples],
     )
     work.save(folder / "workload.json")
     on_gpu = job.device.is_gpu
-    write_peer_configs(deepspeed_config(job.settings, job.blueprint.shape, on_gpu), on_gpu, folder)
+    write_peer_configs(job.setup.deepspeed_config(), on_gpu, folder)
     return (
         Bench(work, flags, folder, on_gpu),
-        [each.tokens for each in examples],
-        list(map(job.blueprint.shape.flops, examples)),
+        [example.tokens for example in examples],
+        list(map(job.setup.sizes.flops, examples)),
     )
 
 
@@ -173,15 +172,15 @@ def main() -> None:
         keep(bench.zerotune())
         for name, words in settings.items():
             keep(bench.peer(name, "trl", *words))
-        if not (ran := [each for each in measured if each.name in settings]):
+        if not (ran := [run for run in measured if run.name in settings]):
             raise SystemExit("TRL ran with none of its settings.")
-        fastest = min(ran, key=lambda each: each.seconds).name
+        fastest = min(ran, key=lambda run: run.seconds).name
         settings = {fastest: settings[fastest]}
         if round == 0 and not bench.on_gpu:  # as its users run it: slower, and in less memory
             keep(bench.peer(f"{fastest}, default allocator", "trl", *settings[fastest], "--own_allocator"))
-        if round == 0 and work.objective == "sft" and not parsed.no_baseline:
+        if round == 0 and not work.has_pairs and not parsed.no_baseline:
             keep(bench.peer(f"padded to {work.max_length}", "padded"))
-        peak = statistics.median(bench.matrix_rates) * work.ranks
+        peak = statistics.median(bench.matmul_throughputs) * work.ranks
         table, agree = write_results(bench.folder, work, measured, sum(tokens[first:]), sum(flops[first:]) / peak)
     print(f"\n{table}")
     if not agree:

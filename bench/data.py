@@ -28,12 +28,12 @@ def write_rows(path: Path, count: int) -> None:
 def zerotune_seconds(model: str, path: Path) -> float:
     from zerotune.data.corpus import load_corpus
     from zerotune.data.tokenizer import load_tokenizer
-    from zerotune.options import Options
+    from zerotune.settings import Settings
 
-    options = Options(model_name=model, dataset_name=(str(path),))
-    tokenizer = load_tokenizer(options)
+    settings = Settings.of({"model_name": model, "dataset_name": str(path)})
+    tokenizer = load_tokenizer(settings.model_spec)
     started = time.perf_counter()
-    load_corpus(options, tokenizer).summary()
+    load_corpus(settings.data_spec, tokenizer).summary()
     return time.perf_counter() - started
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
@@ -42,7 +43,7 @@ class _Layout(NamedTuple):
 
 
 @functools.lru_cache(maxsize=None, typed=True)
-def _on_meta(operator: Any, structure: TreeSpec, *layouts: object) -> tuple[list[object], Any]:
+def _on_meta(operator: OpOverload, structure: TreeSpec, *layouts: object) -> tuple[list[object], Any]:
     """An operator's flat inputs and its results. Meta kernels are slow, and every layer repeats the same calls."""
     leaves = [
         torch.empty_strided(leaf.shape, leaf.stride, dtype=leaf.dtype, device="meta")
@@ -56,7 +57,7 @@ def _on_meta(operator: Any, structure: TreeSpec, *layouts: object) -> tuple[list
     return leaves, operator(*args, **kwargs)
 
 
-def _without_computing(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _without_computing(operator: OpOverload, args: Any, kwargs: dict[str, object]) -> Any:
     leaves, structure = tree_flatten((args, kwargs))
     layouts = (_Layout(leaf.shape, leaf.stride(), leaf.dtype) if isinstance(leaf, Tensor) else leaf for leaf in leaves)
     stand_ins, results = _on_meta(operator, structure, *layouts)
@@ -66,7 +67,7 @@ def _without_computing(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     )
 
 
-def _run(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _run(operator: OpOverload, args: Any, kwargs: dict[str, object]) -> Any:
     inputs = _tensors(args, kwargs)
     is_on_meta = any(tensor.is_meta for tensor in inputs) or kwargs.get("device") == torch.device("meta")
     if is_on_meta or operator.is_view or torch.Tag.inplace_view in operator.tags or operator.namespace == "profiler":
@@ -100,7 +101,7 @@ class Hollow(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True
 
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, operator: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> Any:
         results = _run(operator, args, kwargs or {}) if self.is_hollow else operator(*args, **kwargs or {})
         if self.is_counting:
             self.count(results)

@@ -9,19 +9,20 @@ import os
 import shutil
 import time
 from pathlib import Path
-from typing import Any
 
 import datasets
 import deepspeed
 import torch
 import torch.distributed as dist
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from peft import LoraConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, TrainerCallback
 from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
 from bench.workload import Workload
-from zerotune.engine import device as devices
-from zerotune.engine import meters
-from zerotune.engine.ranks import start_deepspeed
+from zerotune.distributed import device as devices
+from zerotune.distributed import meters
+from zerotune.distributed.startup import start_deepspeed
+from zerotune.formats import Json
 from zerotune.model.load import DTYPES
 
 
@@ -35,14 +36,14 @@ class Clock(TrainerCallback):
         dist.barrier()
         return time.perf_counter()
 
-    def on_step_begin(self, *_: Any, **__: Any) -> None:
+    def on_step_begin(self, *_: object, **__: object) -> None:
         self.started = self.now()
 
-    def on_step_end(self, *_: Any, **__: Any) -> None:
+    def on_step_end(self, *_: object, **__: object) -> None:
         self.seconds.append(self.now() - self.started)
 
 
-def load_model(work: Workload, attention: str) -> Any:
+def load_model(work: Workload, attention: str) -> PreTrainedModel:
     torch.manual_seed(42)
     extras = {"dtype": DTYPES[work.precision], "attn_implementation": attention}
     if work.random_init:
@@ -50,9 +51,7 @@ def load_model(work: Workload, attention: str) -> Any:
     return AutoModelForCausalLM.from_pretrained(work.model, **extras)
 
 
-def lora(work: Workload) -> Any:
-    from peft import LoraConfig
-
+def lora(work: Workload) -> LoraConfig | None:
     return (
         LoraConfig(r=work.lora_r, lora_alpha=2 * work.lora_r, target_modules="all-linear", task_type="CAUSAL_LM")
         if work.lora_r
@@ -60,7 +59,7 @@ def lora(work: Workload) -> Any:
     )
 
 
-def on_disk(rows: list[dict[str, Any]], folder: Path) -> Any:
+def on_disk(rows: list[Json], folder: Path) -> datasets.Dataset:
     """TRL's ranks share the reference log-probs through a file beside the data. No run may find the last one's."""
     if dist.get_rank() == 0:
         shutil.rmtree(folder, ignore_errors=True)
@@ -69,14 +68,14 @@ def on_disk(rows: list[dict[str, Any]], folder: Path) -> Any:
     return datasets.load_from_disk(folder)
 
 
-def dpo_trainer(clock: Clock, reference_calls: list[float]) -> Any:
+def dpo_trainer(clock: Clock, reference_calls: list[float]) -> type:
     import trl
 
     class Trainer(trl.DPOTrainer):
-        def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
+        def _prepare_dataset(self, dataset: datasets.Dataset, *_: object) -> datasets.Dataset:
             return dataset  # it is tokenized already
 
-        def compute_ref_log_probs(self, *args: Any, **kwargs: Any) -> Any:
+        def compute_ref_log_probs(self, *args: object, **kwargs: object) -> object:
             started = clock.now()  # the forward passes only: not its second engine, nor its cache
             result = super().compute_ref_log_probs(*args, **kwargs)
             reference_calls.append(clock.now() - started)
@@ -85,7 +84,7 @@ def dpo_trainer(clock: Clock, reference_calls: list[float]) -> Any:
     return Trainer
 
 
-def run_trl(work: Workload, config: dict[str, Any], variant: argparse.Namespace, clock: Clock) -> dict[str, Any]:
+def run_trl(work: Workload, config: Json, variant: argparse.Namespace, clock: Clock) -> Json:
     import trl
 
     on_gpu = clock.device.type == "cuda"
@@ -115,7 +114,7 @@ def run_trl(work: Workload, config: dict[str, Any], variant: argparse.Namespace,
         "disable_tqdm": True,
     }
     reference_calls: list[float] = []
-    if work.objective == "sft":
+    if not work.has_pairs:
         arguments |= {"padding_free": variant.padding_free, "dataset_kwargs": {"skip_prepare_dataset": True}}
         args, kind = trl.SFTConfig(**arguments), trl.SFTTrainer
         rows = [{"input_ids": ids, "labels": labels} for ((ids, labels),) in work.rows]
@@ -148,8 +147,8 @@ def run_trl(work: Workload, config: dict[str, Any], variant: argparse.Namespace,
     return {"reference_seconds": sum(reference_calls[warming_up:]), "losses": losses}
 
 
-def run_padded(work: Workload, config: dict[str, Any], clock: Clock) -> dict[str, Any]:
-    """A row a rank a step, padded to the maximum length. Any row costs the same, so a few are enough to time."""
+def run_padded(work: Workload, config: Json, clock: Clock) -> Json:
+    """One row per rank and step, padded to the maximum length. Any row costs the same, so a few are enough to time."""
     config = config | {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 1}
     sharding = HfDeepSpeedConfig(config)
     model = load_model(work, "sdpa")
@@ -160,7 +159,7 @@ def run_padded(work: Workload, config: dict[str, Any], clock: Clock) -> dict[str
     if work.checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": bool(work.lora_r)})
     optimizer = torch.optim.AdamW(
-        [each for each in model.parameters() if each.requires_grad], work.learning_rate, fused=True
+        [tensor for tensor in model.parameters() if tensor.requires_grad], work.learning_rate, fused=True
     )
     engine = deepspeed.initialize(model=model.train(), optimizer=optimizer, config=sharding.config)[0]
     for step in range(3 if clock.device.type == "cuda" else 1):
@@ -174,7 +173,7 @@ def run_padded(work: Workload, config: dict[str, Any], clock: Clock) -> dict[str
         clock.on_step_begin()
         engine.backward(
             engine(
-                **{name: torch.tensor([each], device=clock.device) for name, each in columns.items()}, use_cache=False
+                **{name: torch.tensor([row], device=clock.device) for name, row in columns.items()}, use_cache=False
             ).loss
         )
         engine.step()

@@ -14,11 +14,11 @@ import multiprocessing
 import os
 import struct
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 from unittest.mock import patch
 
 import numpy as np
@@ -33,18 +33,21 @@ from bench import synthetic
 from bench.hollow import Hollow
 from zerotune import console
 from zerotune.data.example import Example
-from zerotune.engine import config as configs
-from zerotune.engine import ranks as joining
+from zerotune.distributed.ranks import Ranks
+from zerotune.distributed.startup import start_deepspeed
+from zerotune.distributed.stop import StopRequest
 from zerotune.engine.build import build
 from zerotune.engine.runner import MicroBatch, Runner
-from zerotune.engine.step import Dealt, train_step
+from zerotune.formats import Json
 from zerotune.hardware import GIB, known_gpu
-from zerotune.model import head, kernels, scorer, selfcheck
-from zerotune.model.shape import skeleton
-from zerotune.objectives import make_objective
-from zerotune.options import resolve
+from zerotune.inference.frozen import RunModels
+from zerotune.model import head, kernels, selfcheck
+from zerotune.model.skeleton import skeleton
+from zerotune.model.wrapper import ForwardPath
+from zerotune.plan.job import Job, prepare
 from zerotune.plan.memory import footprint
-from zerotune.run.job import Job, prepare
+from zerotune.settings import resolve
+from zerotune.training.step import LoadedStep, Trainer
 
 T = TypeVar("T")
 TOLERANCE = 0.15
@@ -52,7 +55,7 @@ TOLERANCE = 0.15
 
 class Case(NamedTuple):
     shape: str
-    options: dict[str, Any]
+    options: Json
     pairs: bool = False
     median: int = 250
     """Tokens in a prompt, and in an answer."""
@@ -94,7 +97,7 @@ class Result(NamedTuple):
         return self.planned / max(self.loading, self.training) - 1
 
 
-class _LikeRanks(joining.Ranks):
+class _LikeRanks(Ranks):
     def gather(self, value: T) -> list[T]:
         return [value] * self.count
 
@@ -139,10 +142,9 @@ def _as_on_a_gpu(memory: Hollow) -> Iterator[None]:
         partition_fn=functools.partial(min_cut_rematerialization_partition, compiler="inductor"),
         decompositions=select_decomp_table(),
     )
-    make_config, compile_function = configs.deepspeed_config, torch.compile
+    compile_function = torch.compile
     with (
-        patch.object(configs, "deepspeed_config", lambda settings, shape, _: make_config(settings, shape, True)),
-        patch.object(selfcheck, "choose_path", lambda *_: scorer.Path("sdpa", "torch-flash", True, True)),
+        patch.object(selfcheck, "choose_path", lambda *_: ForwardPath("sdpa", "torch-flash", True, True)),
         patch.object(torch, "compile", lambda function, **_: compile_function(function, backend=compiler)),
         patch.object(kernels, "fuse", memory.computing()(kernels.fuse)),
         patch.dict(head.CHUNK_ELEMENTS, cpu=head.CHUNK_ELEMENTS["cuda"]),
@@ -152,10 +154,10 @@ def _as_on_a_gpu(memory: Hollow) -> Iterator[None]:
         yield
 
 
-def _fullest_share(runner: Runner, examples: list[Example]) -> list[MicroBatch]:
+def _fullest_share(runner: Runner, examples: Sequence[Example]) -> list[MicroBatch]:
     """The micro-batches of whichever rank has the step's largest, since the plan is for that rank."""
     everyone = (replace(runner, ranks=replace(runner.ranks, index=index)) for index in range(runner.ranks.count))
-    shares = (other.deal(examples, runner.budget, runner.cap) for other in everyone)
+    shares = (other.pack(examples) for other in everyone)
     return max(shares, key=lambda share: max(micro.batch.input_ids.numel() for micro in share))
 
 
@@ -163,23 +165,28 @@ def _rehearse(case: Case, folder: Path) -> Result:
     os.environ |= {"DS_ACCELERATOR": "cpu", "RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(case.ranks)}
     os.environ |= {"LOCAL_SIZE": "1", "ZEROTUNE_CACHE": str(folder / "cache")}
     torch.distributed.init_process_group("fake", rank=0, world_size=case.ranks, store=FakeStore())
-    joining.start_deepspeed(cpu := torch.device("cpu"))
+    start_deepspeed(cpu := torch.device("cpu"))
     job, memory = _prepare(case, folder), Hollow()
-    options = job.settings.options
-    objective = make_objective(options, job.corpus, job.blueprint.longest)
+    objective, ranks = job.objective, _LikeRanks(0, case.ranks, cpu, None)
+    models = RunModels(objective, job.setup, job.corpus, ranks, StopRequest(None), cache=None)
     with _as_on_a_gpu(memory), contextlib.redirect_stdout(io.StringIO()):
-        runner = build(job.blueprint, _LikeRanks(0, case.ranks, cpu, None), objective.output, trains=True).runner
+        runner = build(
+            job.setup, ranks, objective.needs.outputs, job.settings.optimizer_spec, verifies_base=False
+        ).runner
         loading = memory.take_peak()
-        if options.has_reference:
-            examples = job.corpus.examples(job.schedule.visited())
-            list(runner.scored(examples[next(runner.blocks(len(examples)))]))
-            runner.reference = {example.digest: np.zeros(example.learned, np.float32) for example in examples}
-        for step in job.schedule.steps():
-            examples = job.corpus.examples(step.keys)
-            train_step(runner, objective, Dealt(step, examples, _fullest_share(runner, examples)), 1e-5, options.seed)
+        if objective.needs.reference:
+            examples = job.corpus.examples(job.order.visited())
+            list(runner.forward_without_gradients(examples[next(runner.blocks(len(examples)))]))
+            models.reference_logps = {example.digest: np.zeros(example.targets, np.float32) for example in examples}
+        for step in job.order.steps():
+            update = objective.prepare(examples := job.corpus.examples(step.keys), models)
+            loaded = LoadedStep(step, examples, (update, _fullest_share(runner, update.examples)))
+            Trainer(runner, objective, models, seed=0).step(loaded, learning_rate=1e-5)
     planned = footprint(job.scenario)
-    checkpointed = f"{options.checkpointed_layers} of {job.blueprint.shape.layers}"
-    return Result(runner.budget, checkpointed, planned.peak - planned.parts["runtime"], loading, memory.take_peak())
+    checkpointed = f"{job.setup.execution.checkpointed_layers} of {job.setup.sizes.layers}"
+    return Result(
+        runner.token_budget, checkpointed, planned.peak - planned.parts["runtime"], loading, memory.take_peak()
+    )
 
 
 def rehearse(case: Case) -> Result:

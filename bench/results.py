@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from bench.workload import Workload
-from zerotune.options import LOSS_TOLERANCE
+from zerotune.options.resolved import LOSS_TOLERANCE
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ def with_range(values: np.ndarray) -> str:
 def _chart(figures: dict[str, dict[str, np.ndarray]], path: Path) -> None:
     figure = Figure(figsize=(11, 1.2 + 0.45 * len(figures)), layout="constrained")
     for axes, title in zip(figure.subplots(1, 3, sharey=True), next(iter(figures.values())), strict=True):
-        low, middle, high = np.array([np.percentile(each[title], (0, 50, 100)) for each in figures.values()]).T
+        low, middle, high = np.array([np.percentile(columns[title], (0, 50, 100)) for columns in figures.values()]).T
         colours = ["#0072b2" if name == "zerotune" else "#aaaaaa" for name in figures]
         axes.barh(list(figures), middle, xerr=[middle - low, high - middle], color=colours, capsize=3)
         axes.set_title(title)
@@ -40,18 +40,18 @@ def write_results(
     folder: Path, work: Workload, measured: list[Measurement], tokens: int, ideal_seconds: float
 ) -> tuple[str, bool]:
     """The table, and whether the losses agree. `ideal_seconds` is what the steps would take at the peak rate."""
-    groups = {each.name: [other for other in measured if other.name == each.name] for each in measured}
+    groups = {run.name: [other for other in measured if other.name == run.name] for run in measured}
     figures = {}
     for name, runs in groups.items():
         seconds, memory = np.array([[run.seconds, run.peak_memory_bytes] for run in runs]).T
         figures[name] = {
-            "Useful tokens/s": tokens / seconds,
-            "Peak GiB a rank": memory / 2**30,
+            "Useful tokens per second": tokens / seconds,
+            "Peak GiB per rank": memory / 2**30,
             "MFU %": 100 * ideal_seconds / seconds,
         }
     ours = groups["zerotune"][0].losses
     lines = [
-        "| | Runs | Useful tokens/s | Peak GiB a rank | MFU % | zerotune's lead | Largest loss gap |",
+        "| | Runs | Useful tokens per second | Peak GiB per rank | MFU % | zerotune's lead | Largest loss gap |",
         "| --- " * 7 + "|",
     ]
     gaps = {
@@ -61,7 +61,9 @@ def write_results(
     }
     for name, columns in figures.items():
         cells = list(map(with_range, columns.values()))
-        lead = np.median(figures["zerotune"]["Useful tokens/s"]) / np.median(columns["Useful tokens/s"])
+        lead = np.median(figures["zerotune"]["Useful tokens per second"]) / np.median(
+            columns["Useful tokens per second"]
+        )
         gap = f"{gaps[name]:.0e}" if name in gaps else "not compared"
         lines.append(f"| {name} | {len(groups[name])} | {' | '.join(cells)} | {lead:.2f}x | {gap} |")
     table = "\n".join(lines)

@@ -89,7 +89,10 @@ def main() -> None:
         for name, (checkout, changes) in contenders.items():
             saves[name] += _run(name, checkout, changes, parsed)
 
-    print("| Save | Stall in seconds | Share of the other's | Seconds lost in all | Memory that the save allocates / state |")
+    print(
+        "| Save | Stall in seconds | Share of the other's | Seconds lost in all | Memory that the save "
+        "allocates / state |"
+    )
     print("| --- | --- | --- | --- | --- |")
     for name, measured in saves.items():
         stalls, lost, memory = ([save[key] for save in measured] for key in ("stall", "lost", "memory"))

@@ -3,15 +3,16 @@
 import json
 import random
 from pathlib import Path
-from typing import Any
 
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
+from zerotune.formats import Json
+
 
 def _shape(
-    hidden: int, mlp: int, layers: int, heads: int, key_heads: int, vocabulary: int, tied: bool, **others: Any
-) -> dict[str, Any]:
+    hidden: int, mlp: int, layers: int, heads: int, key_heads: int, vocabulary: int, tied: bool, **others: object
+) -> Json:
     return {
         "model_type": "llama",
         "hidden_size": hidden,
@@ -43,7 +44,7 @@ SHAPES = {
 _WORDS = [f"w{index}" for index in range(2000)]
 
 
-def write_model(folder: Path, shape: str, **changes: Any) -> None:
+def write_model(folder: Path, shape: str, **changes: object) -> None:
     """A config and a tokenizer, with no weights."""
     ids = {"pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 1}
     AutoConfig.for_model(**SHAPES[shape] | ids | {"max_position_embeddings": 32768} | changes).save_pretrained(folder)

@@ -3,9 +3,10 @@
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+
+from zerotune.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,10 @@ class Workload:
     rows: list[list[tuple[list[int], list[int]]]]
     """For each example, the `input_ids` and `labels` of each of its sequences."""
 
+    @property
+    def has_pairs(self) -> bool:
+        return len(self.rows[0]) == 2
+
     def save(self, path: Path) -> None:
         path.write_text(json.dumps(asdict(self)))
 
@@ -33,15 +38,15 @@ class Workload:
         return cls(**json.loads(path.read_text()))
 
 
-def choose_rows(source: str, options: Any, count: int, longest: int, destination: Path) -> None:
-    """Write a seeded sample of a data set's rows, as they stand, leaving out those that any contender would cut."""
+def choose_rows(source: str, settings: Settings, count: int, longest: int, destination: Path) -> None:
+    """Write a seeded sample of a data set's rows, unchanged, without those that any contender would truncate."""
     from zerotune.data.corpus import load_corpus
     from zerotune.data.sources import Source, open_source
     from zerotune.data.tokenizer import load_tokenizer
     from zerotune.preprocess import COLUMNS
 
-    corpus = load_corpus(options, load_tokenizer(options))
-    if len(corpus.pool.pieces) > 1:
+    corpus = load_corpus(settings.data_spec, load_tokenizer(settings.model_spec))
+    if len(corpus.pool.parts) > 1:
         raise SystemExit(f"{source} is several files. Name one of them.")
 
     rows = corpus.pool.column("row")
@@ -53,6 +58,6 @@ def choose_rows(source: str, options: Any, count: int, longest: int, destination
             break
     else:
         raise SystemExit(f"{source} has {len(wanted)} rows under {longest} tokens, and the steps need {count}.")
-    records = open_source(Source.parse(source))[0][0].records(options.encoding, COLUMNS, print)
+    records = open_source(Source.parse(source))[0][0].records(settings.data.encoding, COLUMNS, print)
     found = {index: record.value for index, record in enumerate(records) if index in set(wanted)}
     destination.write_text("".join(json.dumps(found[index]) + "\n" for index in wanted))

@@ -1,4 +1,7 @@
-"""Row -> plain example, one file a format. To add a format, write its `FORMAT` and list it in `TIERS`."""
+"""Convert rows to a few standard shapes, with one file per format.
+
+To add a format, write its `FORMAT` and list it in `TIERS`.
+"""
 
 from . import alpaca, alpaca_pairs, completion, labelled, magicoder, messages, openai_pairs, pairs, sharegpt, text
 

@@ -7,10 +7,12 @@ OPTIONAL = {"input": ("context",), "system": ("system_prompt",), "history": ()}
 
 
 def layout(instruction: str, given: str = "") -> str:
+    """The Alpaca prompt for an instruction and its optional input."""
     return f"### Instruction:\n{instruction}\n\n" + (f"### Input:\n{given}\n\n" if given else "") + "### Response:\n"
 
 
 def prompt(row: Row) -> Prompt:
+    """The row's prompt, after its system text and its history."""
     history = from_json(row.get("history"), "history") or []
     if not (isinstance(history, list) and all(isinstance(turn, list) and len(turn) == 2 for turn in history)):
         raise BadRow("field 'history' is not a list of [instruction, response] pairs")
@@ -26,6 +28,7 @@ def prompt(row: Row) -> Prompt:
 
 
 def convert(row: Row) -> Row:
+    """Make a prompt and a completion of the row."""
     return {"prompt": prompt(row), "completion": required(row, "output")}
 
 

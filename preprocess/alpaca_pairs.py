@@ -5,6 +5,7 @@ from .fields import Format, Row, required
 
 
 def convert(row: Row) -> Row:
+    """Make a prompt, a chosen answer and a rejected answer of the row."""
     return {"prompt": alpaca.prompt(row), "chosen": required(row, "chosen"), "rejected": required(row, "rejected")}
 
 

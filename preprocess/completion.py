@@ -8,6 +8,7 @@ OPTIONAL = {"system": ("system_prompt",), "tools": ()}
 
 
 def prompt(row: Row) -> str | list[Message]:
+    """The row's prompt, after its system text."""
     value = text_or_messages(required(row, "prompt"), "prompt")
     if isinstance(value, list):
         return with_system(value, row)
@@ -15,6 +16,7 @@ def prompt(row: Row) -> str | list[Message]:
 
 
 def convert(row: Row) -> Row:
+    """Make a prompt and a completion of the row."""
     return {"prompt": prompt(row), "completion": required(row, "completion"), "tools": row.get("tools")}
 
 

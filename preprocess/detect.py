@@ -10,24 +10,25 @@ from .fields import BadRow, Format, Row
 
 
 class UnclearColumns(ValueError):
-    pass
+    """The columns fit no format, or more than one. The message names the flag that settles it."""
 
 
 @functools.lru_cache(maxsize=4096)
 def tidy(column: str) -> str:
-    """A header as people type it -> as formats spell it."""
+    """A column's name in lower case with underscores, as formats spell it."""
     return "_".join(column.lower().replace("-", " ").split())
 
 
 @dataclass(frozen=True)
-class Reading:
+class Converter:
     """A format, and the column that each of its fields comes from."""
 
     format: Format
     fields: Mapping[str, str]
-    """Tidy column name -> the format's name for it."""
+    """The format's name for each column, by the column's `tidy` name."""
 
     def __call__(self, row: Row) -> Row:
+        """The row in one of the standard shapes."""
         renamed = {self.fields[name]: value for key, value in row.items() if (name := tidy(key)) in self.fields}
         try:
             return self.format.convert(renamed)
@@ -44,19 +45,19 @@ class Reading:
 
 
 def _matches(format: Format, columns: Mapping[str, str]) -> dict[str, list[str]]:
-    """Each field of the format -> the columns that could fill it."""
-    return {name: [each for each in spellings if each in columns] for name, spellings in format.spellings.items()}
+    """For each field of the format, the columns that could fill it."""
+    return {name: [column for column in spellings if column in columns] for name, spellings in format.spellings.items()}
 
 
 def _choose(columns: Mapping[str, str], named: set[str], found: str) -> Format:
     fitting = [
-        (tier, format, {column for each in matches.values() for column in each})
+        (tier, format, {column for found in matches.values() for column in found})
         for tier, formats in enumerate(TIERS)
         for format in formats
         if (matches := _matches(format, columns)) and all(matches[name] for name in format.required)
         if format.accepts(columns)
     ]
-    fitting = [each for each in fitting if named <= each[2]] or fitting  # what --columns names is meant to be used
+    fitting = [fit for fit in fitting if named <= fit[2]] or fitting  # What --columns names is meant to be used.
     if not fitting:
         first, second = (shlex.quote(name) for name in [*columns.values(), "YOUR_PROMPT", "YOUR_ANSWER"][:2])
         raise UnclearColumns(
@@ -66,7 +67,7 @@ def _choose(columns: Mapping[str, str], named: set[str], found: str) -> Format:
         )
     rivals = [(format, used) for tier, format, used in fitting if tier == fitting[0][0]]
     # A format that has two columns for one field explains them no better than one that has a field for each.
-    rivals = [each for each in rivals if all(len(found) < 2 for found in _matches(each[0], columns).values())] or rivals
+    rivals = [fit for fit in rivals if all(len(found) < 2 for found in _matches(fit[0], columns).values())] or rivals
     for format, used in rivals:
         if all(used >= others for _, others in rivals):
             return format
@@ -76,8 +77,8 @@ def _choose(columns: Mapping[str, str], named: set[str], found: str) -> Format:
     )
 
 
-def detect(header: Sequence[str], renames: Mapping[str, str], name: str = "auto") -> Reading:
-    """`renames` maps our names to the file's; an empty one hides the column of that name."""
+def detect(header: Sequence[str], renames: Mapping[str, str], name: str = "auto") -> Converter:
+    """The converter for a file with these columns. `renames` maps our names to the file's, or to "" to hide one."""
     found = ", ".join(header) or "(none)"
     present = list(dict.fromkeys(map(tidy, header)))
     named = {ours: tidy(theirs) for ours, theirs in renames.items() if tidy(theirs) in present and theirs}
@@ -87,9 +88,9 @@ def detect(header: Sequence[str], renames: Mapping[str, str], name: str = "auto"
 
     fields = {}
     for ours, candidates in _matches(format, columns).items():
-        candidates = [each for each in candidates if each in named] or candidates
+        candidates = [column for column in candidates if column in named] or candidates
         if len(candidates) > 1:
-            ways = " or ".join(f"--columns {ours}={each}" for each in candidates)
+            ways = " or ".join(f"--columns {ours}={column}" for column in candidates)
             both = " To use two in the prompt, pass --columns instruction=... input=..." if ours == "prompt" else ""
             raise UnclearColumns(
                 f"of the columns {found}, more than one could be the {ours}. Choose with {ways}.{both}"
@@ -102,5 +103,5 @@ def detect(header: Sequence[str], renames: Mapping[str, str], name: str = "auto"
                 f"Name it with --columns {ours}=YOUR_COLUMN"
             )
         elif ours not in hidden and ours not in present:
-            fields[ours] = ours  # an optional field may first appear far down a JSON file
-    return Reading(format, fields)
+            fields[ours] = ours  # An optional field may first appear far down a JSON file.
+    return Converter(format, fields)

@@ -45,12 +45,13 @@ class Prompt(str):
 
     @classmethod
     def of(cls, text: str, turns: list[Message], system: str) -> "Prompt":
+        """The text and the turns, each with the system text in front if there is any."""
         prompt = cls(f"{system}\n\n{text}" if system else text)
         prompt.turns = [{"role": "system", "content": system}, *turns] if system else turns
         return prompt
 
 
-def characters(value: Any, depth: int = 0) -> int:
+def characters(value: object, depth: int = 0) -> int:
     """The size of a nested value. One that nests too deeply is refused."""
     if isinstance(value, str):
         return len(value)
@@ -62,6 +63,7 @@ def characters(value: Any, depth: int = 0) -> int:
 
 
 def kind(value: object) -> str:
+    """The type of a JSON value, in words for a message."""
     names = {type(None): "null", dict: "an object", list: "a list", str: "text", bool: "true or false"}
     return names.get(type(value), "a number" if isinstance(value, int | float) else f"a {type(value).__name__}")
 
@@ -82,15 +84,18 @@ def as_text(value: object, name: str) -> str:
 
 
 def required(row: Row, name: str) -> Any:
+    """The value of a field that the row must have."""
     if name not in row:
         raise BadRow(f"field '{name}' is missing")
     return row[name]
 
 
 def text(row: Row, name: str) -> str:
+    """A field that the row must have, as text."""
     return as_text(required(row, name), name)
 
 
 def optional_text(row: Row, name: str) -> str:
+    """A field as text, or the empty string if the row lacks it."""
     value = row.get(name)
-    return "" if value is None or value != value else as_text(value, name)  # pandas writes a gap as NaN
+    return "" if value is None or value != value else as_text(value, name)  # pandas writes a missing value as NaN.

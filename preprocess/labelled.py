@@ -11,6 +11,7 @@ _LABELS = {
 
 
 def as_label(value: object) -> bool:
+    """Whether a label, in any of its usual spellings, means desirable."""
     label = _LABELS.get(str(value).strip().lower())
     if label is None:
         raise BadRow(f"field 'label' is {value!r:.40}, not true or false (to ignore it, pass --columns label=)")
@@ -18,6 +19,8 @@ def as_label(value: object) -> bool:
 
 
 def of(base: Format) -> Format:
+    """The format that is `base` with a label column added."""
+
     def convert(row: Row) -> Row:
         example = base.convert(row)
         if turns := example.pop("messages", None):

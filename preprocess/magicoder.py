@@ -5,6 +5,7 @@ from .fields import Format, Row, text
 
 
 def convert(row: Row) -> Row:
+    """Make a prompt and a completion of the row."""
     return {"prompt": alpaca.prompt({"instruction": text(row, "problem")}), "completion": text(row, "solution")}
 
 

@@ -5,6 +5,7 @@ from .turns import messages, with_system
 
 
 def convert(row: Row) -> Row:
+    """Make a conversation of the row."""
     return {"messages": with_system(messages(required(row, "messages"), "messages"), row), "tools": row.get("tools")}
 
 

@@ -5,6 +5,7 @@ from .turns import from_json, messages
 
 
 def convert(row: Row) -> Row:
+    """Make a prompt, a chosen answer and a rejected answer of the row."""
     request = from_json(required(row, "input"), "input")
     if not isinstance(request, dict):
         raise BadRow("field 'input' is not an object with 'messages'")

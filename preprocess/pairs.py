@@ -37,13 +37,14 @@ def _split_conversations(chosen: list[Message], rejected: list[Message], row: Ro
 
 def _conversation(row: Row) -> list[Message]:
     turns = with_system(messages(row["conversations"], "conversations"), row)
-    if row.get("prompt") and turns and turns[-1]["role"] == "assistant":  # a history, then the question
+    if row.get("prompt") and turns and turns[-1]["role"] == "assistant":  # The question follows a history.
         asked = text_or_messages(row["prompt"], "prompt")
         turns += as_turns(asked, "user")
     return turns
 
 
 def convert(row: Row) -> Row:
+    """Make a prompt, a chosen answer and a rejected answer of the row, wherever it keeps its prompt."""
     chosen, rejected = (text_or_messages(required(row, side), side) for side in SIDES)
     pair: Row = {"chosen": chosen, "rejected": rejected, "tools": row.get("tools")}
     if isinstance(chosen, list) and isinstance(rejected, list) and chosen[0]["role"] != "assistant":
@@ -55,7 +56,7 @@ def convert(row: Row) -> Row:
         if repeated or "prompt" not in row:
             pair |= _split_transcripts(chosen, rejected)
             return pair | {"prompt": completion.prompt(row | {"prompt": pair["prompt"]})}
-        asked = row["prompt"]  # two answers may begin with its one or two words by chance, but not with more
+        asked = row["prompt"]  # Both answers may begin with a prompt of one or two words by chance.
         if (
             isinstance(asked, str)
             and len(asked.split()) > 2

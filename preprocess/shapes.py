@@ -1,12 +1,16 @@
 """Check what a preprocessor returned, and bring its five shapes into one."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from .fields import BadRow, Message, Prompt, Row, as_text, kind
 from .labelled import as_label
 from .turns import messages, text_or_messages, tool_schemas
 
-SHAPES = {
+Kind = Literal["single", "pair", "labelled"]
+Content = str | list[Message]
+"""A prompt or an answer."""
+
+SHAPES: dict[frozenset[str], Kind] = {
     frozenset({"prompt", "completion"}): "single",
     frozenset({"messages"}): "single",
     frozenset({"text"}): "single",
@@ -15,10 +19,10 @@ SHAPES = {
 }
 
 
-class Sample(NamedTuple):
-    """A prompt, which is never learned, and one or two answers. All are strings, or all are message lists."""
+class ParsedRow(NamedTuple):
+    """A prompt, which never counts in the loss, and one or two answers. All are strings, or all are message lists."""
 
-    kind: str
+    kind: Kind
     prompt: Any
     answers: list[Any]
     tools: list[Row]
@@ -26,13 +30,14 @@ class Sample(NamedTuple):
 
 
 def as_turns(value: str | list[Message], role: str) -> list[Message]:
+    """The value as a list of messages. Plain text becomes one message with this role."""
     if isinstance(value, Prompt):
         return value.turns
     return [{"role": role, "content": value}] if isinstance(value, str) else value
 
 
-def to_sample(example: object, chat: bool) -> Sample:
-    """`chat` turns strings into user and assistant turns, as does a message anywhere in the example."""
+def parse_row(example: object, chat: bool) -> ParsedRow:
+    """Check a preprocessor's result. With `chat`, or if any part is a message, strings become turns."""
     if not isinstance(example, dict):
         raise BadRow(f"the preprocessor returned {kind(example)}, not a dict")
     shape = SHAPES.get(frozenset(example) - {"tools"})
@@ -43,9 +48,9 @@ def to_sample(example: object, chat: bool) -> Sample:
         )
     tools = tool_schemas(example["tools"]) if example.get("tools") else []
     if "text" in example:
-        return Sample(shape, None, [as_text(example["text"], "text")], [])
+        return ParsedRow(shape, None, [as_text(example["text"], "text")], [])
     if "messages" in example:
-        return Sample(shape, [], [messages(example["messages"], "messages")], tools)
+        return ParsedRow(shape, [], [messages(example["messages"], "messages")], tools)
     prompt = [] if example["prompt"] == [] else text_or_messages(example["prompt"], "prompt")
     names = ("chosen", "rejected") if shape == "pair" else ("completion",)
     answers = [text_or_messages(example[name], name) for name in names]
@@ -53,4 +58,4 @@ def to_sample(example: object, chat: bool) -> Sample:
         prompt, answers = as_turns(prompt, "user"), [as_turns(answer, "assistant") for answer in answers]
         # An answer may repeat its prompt.
         answers = [answer[len(prompt) :] if answer[: len(prompt)] == prompt else answer for answer in answers]
-    return Sample(shape, prompt, answers, tools, as_label(example["label"]) if shape == "labelled" else None)
+    return ParsedRow(shape, prompt, answers, tools, as_label(example["label"]) if shape == "labelled" else None)

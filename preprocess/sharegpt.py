@@ -5,6 +5,7 @@ from .turns import messages, with_system
 
 
 def convert(row: Row) -> Row:
+    """Make a conversation of the row."""
     turns = messages(required(row, "conversations"), "conversations")
     return {"messages": with_system(turns, row), "tools": row.get("tools")}
 

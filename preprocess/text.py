@@ -1,9 +1,10 @@
-"""Plain `text`, all of which is learned."""
+"""Plain `text`, all of which counts in the loss."""
 
 from .fields import Format, Row, text
 
 
 def convert(row: Row) -> Row:
+    """Make a document of the row."""
     return {"text": text(row, "text")}
 
 

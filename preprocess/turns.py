@@ -1,4 +1,4 @@
-"""Conversations in any of their spellings -> messages as chat templates expect them."""
+"""Convert conversations, in any of their usual spellings, to the messages that chat templates expect."""
 
 import json
 from typing import Any
@@ -15,7 +15,7 @@ _ROLES = {
 _ROLE_OF = {spelling: role for role, spellings in _ROLES.items() for spelling in spellings}
 
 
-def from_json(value: Any, name: str) -> Any:
+def from_json(value: object, name: str) -> Any:
     """A nested field, which some data sets and every CSV file hold as JSON text."""
     if not isinstance(value, str):
         return value
@@ -29,6 +29,7 @@ def from_json(value: Any, name: str) -> Any:
 
 
 def is_message(value: object) -> bool:
+    """Whether the value is an object that names a speaker."""
     return isinstance(value, dict) and ("role" in value or "from" in value)
 
 
@@ -45,6 +46,7 @@ def _tool_calls(calls: Any, name: str) -> list[Row]:
 
 
 def message(turn: Any, name: str) -> Message:
+    """One turn, with its role, content and tool calls in the spelling of chat templates."""
     if not is_message(turn):
         raise BadRow(f"field '{name}' is {kind(turn)}, not a message with a role and content")
     turn = {key: value for key, value in turn.items() if value is not None}
@@ -65,14 +67,16 @@ def message(turn: Any, name: str) -> Message:
     return {**turn, "role": role, "content": as_text(content, f"{name}.content")}
 
 
-def messages(value: Any, name: str) -> list[Message]:
+def messages(value: object, name: str) -> list[Message]:
+    """A conversation, from a list of turns or from its JSON text."""
     value = from_json(value, name)
     if not isinstance(value, list):
         raise BadRow(f"field '{name}' is {kind(value)}, not a list of messages")
     return [message(turn, f"{name}[{index}]") for index, turn in enumerate(value)]
 
 
-def text_or_messages(value: Any, name: str) -> str | list[Message]:
+def text_or_messages(value: object, name: str) -> str | list[Message]:
+    """A field that may hold text, one message or a list of messages."""
     if is_message(value):
         return [message(value, name)]
     if isinstance(value, list) and any(map(is_message, value)):
@@ -88,7 +92,8 @@ def with_system(turns: list[Message], row: Row) -> list[Message]:
     return [{"role": "system", "content": system}, *turns]
 
 
-def tool_schemas(value: Any) -> list[Row]:
+def tool_schemas(value: object) -> list[Row]:
+    """A `tools` field as a list of schemas in OpenAI's form."""
     tools = from_json(value, "tools") or []
     tools = [from_json(tool, "tools") for tool in (tools if isinstance(tools, list) else [tools])]
     if not all(isinstance(tool, dict) for tool in tools):

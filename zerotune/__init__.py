@@ -8,34 +8,36 @@ import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from zerotune.errors import Stopped, UserError, ZerotuneError
 from zerotune.hooks.base import Hook, StepReport
+from zerotune.version import VERSION
 
 if TYPE_CHECKING:
-    from zerotune.objectives.losses import PairScores
+    from zerotune.objectives.pair_losses import PairScores
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = ["Hook", "PairScores", "StepReport", "Stopped", "UserError", "ZerotuneError", "train"]
 
 
-def train(*, config: str | os.PathLike[str] | None = None, hooks: Sequence[Hook] = (), **options: Any) -> Path:
+def train(*, config: str | os.PathLike[str] | None = None, hooks: Sequence[Hook] = (), **options: object) -> Path:
     """Do what `zerotune train` does, and return the output folder.
 
-    `options` are the flags, by name, and beat those in the YAML file `config`. Under a launcher every rank makes the
-    same call; `hooks` run on the first. Raises `UserError` for a mistake, and `Stopped` after a request to stop.
+    `options` are the flags, by name, and override those in the YAML file `config`. Under a launcher every rank makes
+    the same call, and `hooks` run on the first rank. Raises `UserError` for a mistake, and `Stopped` after a request to
+    stop.
     """
     from zerotune.commands.train import launch
-    from zerotune.options import resolve
-    from zerotune.options.flags import read_yaml, with_words_split
+    from zerotune.settings import resolve
+    from zerotune.settings.flags import read_yaml, with_words_split
 
     settings = resolve(with_words_split((read_yaml(os.fspath(config)) if config else {}) | options))
     launch(settings, hooks, called_at=time.time())
     return settings.output
 
 
-def __getattr__(name: str) -> Any:
-    if name == "PairScores":  # it needs torch, which `import zerotune` does without
-        return importlib.import_module("zerotune.objectives.losses").PairScores
+def __getattr__(name: str) -> type["PairScores"]:
+    if name == "PairScores":  # It is imported on first use, to keep `import zerotune` quick.
+        return importlib.import_module("zerotune.objectives.pair_losses").PairScores
     raise AttributeError(f"module 'zerotune' has no attribute '{name}'")

@@ -9,16 +9,16 @@ import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
-import zerotune
 from zerotune import console
 from zerotune.errors import Stopped, UserError, ZerotuneError, first_line, is_out_of_memory
+from zerotune.version import VERSION
 
 COMMANDS = {
     "train": "Fine-tune a model. The default; with no flags, the demo.",
-    "preview": "Show what will be learned from the data.",
+    "preview": "Show the tokens and the loss mask that the data gives.",
     "plan": "Estimate memory, time and checkpoint size before a run.",
     "tune": "Find the fastest settings by short benchmark runs.",
-    "evaluate": "Held-out metrics for a run's checkpoints, or for models.",
+    "evaluate": "Compute eval metrics for a run's checkpoints, or for models.",
     "export": "Turn a checkpoint into a Hugging Face folder.",
     "report": "Draw one or more runs as a web page.",
 }
@@ -26,10 +26,11 @@ _WAIT_FOR_FIRST_RANK = 5.0
 
 
 def run(words: Sequence[str]) -> None:
+    """Run the command that the words name."""
     # DeepSpeed's launcher puts --local_rank in front of everything else.
     words = [word for word in words if not word.startswith(("--local_rank=", "--local-rank="))]
     if words[:1] == ["--version"]:
-        print(f"zerotune {zerotune.__version__}")
+        print(f"zerotune {VERSION}")
         return
     if words and not words[0].startswith("-") and words[0] not in COMMANDS:
         raise UserError(f"{words[0]} is not a command. The commands are {', '.join(COMMANDS)}.")
@@ -53,7 +54,7 @@ def _exit(status: int) -> NoReturn:
     if _has_joined_others():
         with contextlib.suppress(OSError):
             sys.stdout.flush()
-        os._exit(status)  # tearing down a process group waits for ranks that may be gone
+        os._exit(status)  # Tearing down a process group would wait for ranks that may be gone.
     sys.exit(status)
 
 
@@ -61,7 +62,7 @@ def _leave(error: ZerotuneError) -> NoReturn:
     """A launcher ends every rank as soon as one exits, so the rank that prints must be the first to go."""
     if error.on_all_ranks:
         speaks = console.is_first_rank()
-    else:  # the ranks of a node read the same options and files, and find the same mistake; a failure is one's own
+    else:  # The ranks of a node find the same mistake in the options and files, but a failure may be one rank's.
         speaks = os.environ.get("LOCAL_RANK", "0") == "0" or error.status == ZerotuneError.status
     if speaks:
         text = str(error) if isinstance(error, Stopped) else f"error: {error}"
@@ -72,11 +73,12 @@ def _leave(error: ZerotuneError) -> NoReturn:
 
 
 def main(words: Sequence[str] | None = None) -> None:
+    """The entry point of the `zerotune` command. It exits the process if the command fails."""
     try:
         run(sys.argv[1:] if words is None else words)
     except ZerotuneError as error:
         _leave(error)
-    except BrokenPipeError:  # as in `zerotune preview | head`
+    except BrokenPipeError:  # This happens in `zerotune preview | head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except KeyboardInterrupt:

@@ -1,4 +1,4 @@
-"""What reaches the terminal: our lines, from the first rank only, and none of the libraries' noise."""
+"""Messages to the user. They go through the logger named "zerotune", which by default prints them."""
 
 import contextlib
 import logging
@@ -8,7 +8,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, TextIO
+from typing import TextIO
 
 from tqdm import tqdm
 
@@ -22,21 +22,45 @@ def printable(text: str) -> str:
 
 
 def is_first_rank() -> bool:
+    """Whether this is rank 0, as the launcher's environment says. It works before the ranks have met."""
     return os.environ.get("RANK", "0") == "0"
 
 
+class _Terminal(logging.Handler):
+    """Writes past a progress bar, to whatever the standard streams are at the moment. It lets a failed write raise."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        is_notice = record.levelno == logging.WARNING
+        stream = sys.stdout if record.levelno < logging.WARNING else sys.stderr
+        tqdm.write(f"note: {record.getMessage()}" if is_notice else record.getMessage(), file=stream)
+        stream.flush()
+
+
+_logger = logging.getLogger("zerotune")
+if not _logger.handlers:  # A program may have configured this logger before it imported zerotune.
+    _logger.addHandler(_Terminal())
+    _logger.propagate = False
+_logger.setLevel(_logger.level or logging.INFO)
+
+
+def _log(level: int, text: str) -> None:
+    # `Logger.log` would obey `logging.disable`, with which `quiet_libraries` silences the other libraries.
+    if level >= _logger.getEffectiveLevel():
+        _logger.handle(_logger.makeRecord(_logger.name, level, "", 0, printable(text), (), None))
+
+
 def say(text: str) -> None:
+    """Log a line about the run's progress or results, from the first rank only."""
     if is_first_rank():
-        tqdm.write(printable(text), file=sys.stdout)
-        sys.stdout.flush()
+        _log(logging.INFO, text)
 
 
 def notice(text: str) -> None:
-    """Something was dropped, truncated, overridden or slowed down."""
+    """Log a warning that something was dropped, truncated, overridden or slowed down, from the first rank only."""
     if (collected := _collected.get()) is not None:
         collected.append(text)
     elif is_first_rank():
-        tqdm.write(printable(f"note: {text}"), file=sys.stderr)
+        _log(logging.WARNING, text)
 
 
 @contextlib.contextmanager
@@ -54,7 +78,7 @@ class _TolerantStream:
     def __init__(self, stream: TextIO, on_closed_pipe: Callable[[], None]) -> None:
         self._stream, self._on_closed_pipe = stream, on_closed_pipe
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._stream, name)
 
     def _attempt(self, method: Callable[..., object], *arguments: str) -> None:
@@ -91,7 +115,7 @@ def tolerating_failed_output(on_closed_pipe: Callable[[], None] = lambda: None) 
 def complain(text: str) -> None:
     """Print why the process is about to end, from whichever rank this is."""
     with tolerating_failed_output():
-        print(printable(text), file=sys.stderr, flush=True)
+        _log(logging.ERROR, text)
 
 
 def progress(description: str, total: int | None, unit: str) -> tqdm:
@@ -100,6 +124,7 @@ def progress(description: str, total: int | None, unit: str) -> tqdm:
 
 
 def size(count: float) -> str:
+    """A number of bytes in MiB or GiB."""
     return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
 
 
@@ -116,7 +141,7 @@ def table(rows: list[list[str]]) -> str:
 
 
 def quiet_libraries() -> None:
-    """Call before the libraries are imported: most of them read these settings once."""
+    """Silence the other libraries. Call it before they are imported, because most read these settings only once."""
     quiet = {
         "TRANSFORMERS_VERBOSITY": "error",
         "DATASETS_VERBOSITY": "error",
@@ -125,7 +150,7 @@ def quiet_libraries() -> None:
         "KINETO_LOG_LEVEL": "6",
         "WANDB_SILENT": "true",
     }
-    if not (sys.stderr.isatty() and is_first_rank()):  # a download's bar is worth seeing, but not in a log
+    if not (sys.stderr.isatty() and is_first_rank()):  # A download's progress bar does not belong in a log.
         quiet |= {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
     for name, value in quiet.items():
         os.environ.setdefault(name, value)

@@ -11,8 +11,9 @@ import os
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
+import platformdirs
 import psutil
 import xxhash
 from safetensors import SafetensorError
@@ -28,8 +29,8 @@ def user_path(text: str | os.PathLike[str]) -> Path:
 
 
 def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "zerotune"
-    return user_path(os.environ.get("ZEROTUNE_CACHE") or default)
+    """Where tokenized data is kept."""
+    return user_path(os.environ.get("ZEROTUNE_CACHE") or platformdirs.user_cache_dir("zerotune"))
 
 
 @contextlib.contextmanager
@@ -72,11 +73,13 @@ def write_past_cache(file: io.FileIO, data: memoryview) -> None:
 
 
 def checksum(path: Path) -> str:
+    """The XXH3-128 checksum of a file."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
-def aside(path: Path) -> Path:
+def temporary_name(path: Path) -> Path:
+    """The hidden name under which a file or folder is written before it is renamed to `path`."""
     return path.with_name(f".{path.name}.partial")
 
 
@@ -86,24 +89,27 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            with aside(path).open("wb") as file:
+            with temporary_name(path).open("wb") as file:
                 yield file
-            flush(aside(path))
-            aside(path).replace(path)
+            flush(temporary_name(path))
+            temporary_name(path).replace(path)
         finally:
-            aside(path).unlink(missing_ok=True)
+            temporary_name(path).unlink(missing_ok=True)
 
 
 def write_bytes(path: Path, content: bytes) -> None:
+    """Write a file atomically."""
     with replacing(path) as file:
         file.write(content)
 
 
-def as_json(value: Any) -> bytes:
+def as_json(value: object) -> bytes:
+    """The value as the bytes of an indented JSON file."""
     return json.dumps(value, indent=2).encode() + b"\n"
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: object) -> None:
+    """Write a JSON file atomically."""
     write_bytes(path, as_json(value))
 
 
@@ -130,7 +136,7 @@ def _exchange(first: Path, second: Path) -> bool:
 
 def contents(folder: Path) -> list[Path]:
     """What a folder holds, apart from what a file system or an interrupted write leaves in an empty one."""
-    ignored = ("lost+found", aside(folder.resolve()).name)
+    ignored = ("lost+found", temporary_name(folder.resolve()).name)
     return [path for path in folder.iterdir() if path.name not in ignored] if folder.is_dir() else []
 
 
@@ -154,7 +160,10 @@ def replacing_folder(path: Path, marker: str) -> Iterator[Path]:
     """
     path = path.resolve()
     in_place = _must_stay(path)
-    new, old = path / aside(path).name if in_place else aside(path), path.with_name(f".{path.name}.old")
+    new, old = (
+        path / temporary_name(path).name if in_place else temporary_name(path),
+        path.with_name(f".{path.name}.old"),
+    )
     try:
         with writing(path):
             for leftover in (new, old):

@@ -20,7 +20,7 @@ class WriteFailed(ZerotuneError):
 
 
 class Stopped(ZerotuneError):
-    """The run was asked to stop, and the same command goes on from where it was."""
+    """The run was asked to stop, and the same command resumes it."""
 
     status = 75  # EX_TEMPFAIL in sysexits.h
 

@@ -3,17 +3,21 @@
 import re
 from typing import NamedTuple
 
+from zerotune.options.sections import Precision
+
 GIB = 2**30
 HEAP_LIMIT = 32 << 20
 """On a CPU, a block of this many bytes or more is mapped on its own, and given back when it is freed."""
 
 
 class Device(NamedTuple):
+    """A GPU, or one rank's share of a CPU."""
+
     name: str
     memory: int
     """Bytes for one rank."""
     flops: float | None
-    """The maker's dense bf16 rate (fp16 where there is no bf16)."""
+    """The rated dense FLOPs per second in bf16, or in fp16 where there is no bf16."""
     has_bf16: bool = True
     is_gpu: bool = True
     memory_bandwidth: float = 1e12
@@ -22,7 +26,7 @@ class Device(NamedTuple):
     """Whether all the GPUs of a node are joined by NVLink, and not by PCIe."""
 
     @property
-    def precision(self) -> str:
+    def precision(self) -> Precision:
         return "fp32" if not self.is_gpu else "bf16" if self.has_bf16 else "fp16"
 
 
@@ -53,7 +57,7 @@ _NOT_THE_WHOLE_CARD = {"mig", "grid", "laptop", "mobile"}
 
 
 def known_gpu(name: str) -> Device | None:
-    """By one of the names above, or by the driver's, such as "NVIDIA H100 80GB HBM3".
+    """Look a GPU up by one of the names above, or by the driver's name, such as "NVIDIA H100 80GB HBM3".
 
     A slice of a card, or its namesake in a laptop, is unknown: it has neither that card's speed nor its memory.
     """

@@ -11,18 +11,15 @@ import re
 import shutil
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
 
 from zerotune import console, disk
+from zerotune.formats import ExportOrigin, FileEntry, Listing
 
 RUN, METRICS, REPORT, BENCH, EVALUATION = "run.json", "metrics.jsonl", "report.html", "bench.json", "evaluation.csv"
 FINAL, SAMPLES, REFERENCE = "final", "samples", "reference"
 ORIGIN = "zerotune.json"
 """In an export: the checkpoint that it came from, and its files."""
 TRACE_MARK = "zerotune_trace"
-
-Listing = dict[str, dict[str, Any]]
-"""The `bytes` and `xxh3_128` of files, by their path in a folder."""
 
 # These are paths relative to an output folder.
 _OF_TRAINING = r"run\.json|metrics\.jsonl|report\.html|samples/samples_epoch_\d+\.\w+"
@@ -44,10 +41,13 @@ def _is_metrics(path: Path) -> bool:
     if path.stat().st_size and not is_ours(path.with_name(RUN)):
         return False
     with path.open("rb") as file:  # A kill may have cut the last line short.
-        return all(line.startswith(b'{"step": '[: len(line)]) for line in file)
+        return all(
+            line.startswith(b'{"step": '[: len(line)]) and (b'loss": ' in line or line[-1:] != b"\n") for line in file
+        )
 
 
 def samples_csv(samples: Collection[tuple[str, str]]) -> bytes:
+    """The CSV file of these prompts and responses."""
     return disk.as_csv([("prompt", "response"), *samples])
 
 
@@ -60,7 +60,7 @@ def _is_samples(path: Path) -> bool:
 _PROOFS: dict[str, Callable[[Path], object]] = {
     RUN: _is_run,
     METRICS: _is_metrics,
-    REPORT: lambda path: " · zerotune</title>".encode() in _head(path),
+    REPORT: lambda path: " · zerotune</title>".encode() in _head(path) and path.read_bytes().endswith(b"</html>"),
     BENCH: lambda path: {"format_version", "peak_tflops_source"} <= set(json.loads(_head(path))),
     EVALUATION: lambda path: re.match(rb"model(,(eval_\w+|score|sample_reward))+\r\n", _head(path)),
     r"trace(_rank\d+)?\.json": lambda path: TRACE_MARK.encode() in _head(path),
@@ -89,21 +89,22 @@ def make_way(*paths: Path) -> None:
         move_aside(path)
 
 
-def read_origin(folder: Path) -> dict[str, Any]:
-    """Empty unless the folder is an export."""
+def read_origin(folder: Path) -> ExportOrigin | None:
+    """The zerotune.json of an export, or None if the folder is not one."""
     try:
         origin = json.loads((folder / ORIGIN).read_bytes())
-        return dict(origin) if "checkpoint" in origin else {}
+        return origin if isinstance(origin, dict) and "checkpoint" in origin else None  # type: ignore[return-value]
     except (OSError, ValueError, TypeError):
-        return {}
+        return None
 
 
 def list_files(folder: Path) -> Listing:
+    """The size and checksum of every file below the folder."""
     files = (path for path in sorted(folder.rglob("*")) if path.is_file())
     return {path.relative_to(folder).as_posix(): _entry(path) for path in files}
 
 
-def _entry(path: Path) -> dict[str, Any]:
+def _entry(path: Path) -> FileEntry:
     return {"bytes": path.stat().st_size, "xxh3_128": disk.checksum(path)}
 
 
@@ -140,12 +141,13 @@ def is_written_by_a_run(path: Path, output: Path, measuring: bool) -> bool:
 
 def is_output(path: Path, root: Path) -> bool:
     """Whether a file that was found in the data folder `root` is one of zerotune's outputs, and so is not data."""
-    if is_ours(path):
+    if is_ours(path) or (path.name.startswith("other_metrics") and _head(path).startswith(b'{"step": ')):
         return True
     for folder in (root / parent for parent in path.relative_to(root).parents):
         inside = path.relative_to(folder).as_posix()
-        is_export_or_cache = (folder / ORIGIN).exists() or folder.resolve() == disk.cache_folder().resolve()
-        if re.fullmatch(_OF_TUNING, inside) or (is_export_or_cache and folder != root):
+        is_model = (folder / ORIGIN).exists() or (folder / "rank_0.safetensors").exists()  # An export or a checkpoint.
+        is_model_or_cache = is_model or folder.resolve() == disk.cache_folder().resolve()
+        if re.fullmatch(_OF_TUNING, inside) or (is_model_or_cache and folder != root):
             return True
         if re.fullmatch(rf"{_OF_TRAINING}|({_FOLDERS})/.*", inside) and is_ours(folder / RUN):
             return True

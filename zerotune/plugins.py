@@ -7,6 +7,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import xxhash
@@ -16,17 +17,20 @@ from zerotune.errors import UserError, first_line
 
 
 class Plugin(NamedTuple):
+    """A function of the user's."""
+
     function: Callable[..., Any]
     digest: str
-    """Of the source file, so that an edit is noticed by caches and on resume."""
+    """A digest of the source file, so that an edit is noticed by caches and on resume."""
 
 
 def names_a_file(spec: str) -> bool:
+    """Whether an option's value names a Python file, and not something that is built in."""
     return ".py:" in spec or spec.endswith(".py")
 
 
 @functools.cache
-def _run_file(path: Path, digest: str) -> Any:
+def _run_file(path: Path, digest: str) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"zerotune_plugin_{digest}", path)
     assert spec is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -36,6 +40,7 @@ def _run_file(path: Path, digest: str) -> Any:
 
 
 def from_file(spec: str, flag: str) -> Plugin:
+    """Load `FILE.py:FUNCTION`. `flag` is the option that named it, for messages."""
     file, _, name = spec.rpartition(":")
     if not file.endswith(".py"):
         raise UserError(f"{flag} {spec}: name the function too, as in {spec}:my_function.")
@@ -52,6 +57,7 @@ def from_file(spec: str, flag: str) -> Plugin:
 
 
 def from_entry_point(group: str, name: str) -> Plugin | None:
+    """Load the entry point with this name, if an installed package has one."""
     for entry in importlib.metadata.entry_points(group=group, name=name):
         function = entry.load()
         source = inspect.getsource(sys.modules[entry.module])

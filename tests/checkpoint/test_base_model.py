@@ -48,3 +48,11 @@ def test_training_on_from_an_adapter_verifies_its_base(adapted, flags, tmp_path)
     assert "other weights" not in train(1, **flags | {"model_name": tmp_path / "adapter"})
     chosen = {"load_lora_from": tmp_path / "adapter", "output_dir": tmp_path / "chosen"}
     assert "has other weights" in train(1, **flags | chosen)
+
+
+def test_an_adapter_whose_base_has_moved_says_how_to_name_it(flags, llama, tmp_path):
+    base = shutil.copytree(llama, tmp_path / "base")
+    train(1, **flags | {"model_name": base, "lora_r": 2, "max_steps": 1})
+    base.rename(tmp_path / "moved")
+    further = {"model_name": flags["output_dir"] / "final", "output_dir": tmp_path / "further"}
+    assert "--model_name BASE --load_lora_from" in train(1, **flags | further, status=2)

@@ -17,7 +17,7 @@ from tests.support.ranks import Launch, column, command, metrics, train, words, 
 from zerotune.checkpoint.examples import _match
 from zerotune.checkpoint.stored import Checkpoint
 from zerotune.data.order import shuffled
-from zerotune.engine.reference import ScoreCache
+from zerotune.inference.cache import OutputCache
 
 
 def in_time_zone(zone, line):
@@ -52,7 +52,7 @@ def test_the_optimizer_and_scheduler_of_the_deepspeed_json_identify_the_run(flag
     train(1, **flags | json_with())
     flags |= {"max_steps": 2}
     for changed in (json_with(momentum=0.5), json_with(scheduler="WarmupDecayLR"), json_with(warmup_min_lr=1e-4)):
-        assert "To go on with the change, pass --resume_from" in train(1, **flags | changed, status=2)
+        assert "To resume with the change, pass --resume_from" in train(1, **flags | changed, status=2)
     flags |= {"resume_from": flags["output_dir"] / "step_1"}
     assert "turned on: was ['momentum']" in train(1, **flags | json_with(momentum=0), status=2)
     for momentum in (0.5, 0.7):
@@ -84,18 +84,18 @@ def test_a_json_with_only_a_micro_batch_size_resumes_on_fewer_ranks(flags, confi
 
 def recording_rows(line, file):
     """Run, and note the digests of the examples that are trained on and evaluated."""
-    from zerotune.engine import loop
+    from zerotune.training.step import Trainer
 
     def noting(kind, function, examples_of):
         def noted(*arguments):
             with open(file, "a") as log:
-                print(json.dumps([kind, [example.digest for example in examples_of(arguments[2])]]), file=log)
+                print(json.dumps([kind, [example.digest for example in examples_of(arguments[1])]]), file=log)
             return function(*arguments)
 
         return noted
 
-    loop.train_step = noting("train", loop.train_step, lambda dealt: dealt.examples)
-    loop.evaluate = noting("eval", loop.evaluate, list)
+    Trainer.step = noting("train", Trainer.step, lambda loaded: loaded.examples)
+    Trainer.evaluate = noting("eval", Trainer.evaluate, list)
     command(line)
 
 
@@ -117,7 +117,7 @@ def test_mended_data_resumes_with_the_same_eval_rows_and_the_unseen_examples(fla
     tiny.write_jsonl(data, rows)
     assert "pass --allow_changed_data" in train(1, **flags, status=2)
     output = run(4, allow_changed_data=True)
-    assert f"of its 24 examples 2 are gone, and 1 are new ({data} row {edited - (removed < edited)})" in output
+    assert f"of its 24 examples 2 are gone, and 1 is new ({data} row {edited - (removed < edited)})" in output
     assert "has changed" not in run(6)
     noted = [json.loads(line) for line in log.read_text().splitlines()]
     trained = [digest for kind, digests in noted if kind == "train" for digest in digests]
@@ -145,7 +145,7 @@ def test_validation_is_held_out_unless_the_run_began_with_test(flags, tmp_path, 
         as_first_release(flags["output_dir"] / "step_1")
     output = train(1, **flags | {"max_steps": 2})
     assert ("test.jsonl held out" if is_old else "validation.jsonl held out") in output
-    assert f"{3 if is_old else 2} held out" in output
+    assert f"{3 if is_old else 2} eval examples" in output
 
 
 @pytest.fixture
@@ -182,7 +182,17 @@ def test_the_best_is_kept_through_a_stop_a_dropped_flag_and_another_eval_set(ove
 def test_damaged_reference_scores_are_computed_again(flags, files):
     train(1, **flags | {"dataset_name": files["pair"], "max_steps": 1})
     (file,) = flags["output_dir"].glob("reference/*/*.npz")
-    content, whole = file.read_bytes(), ScoreCache(file.parent).values
+    content, whole = file.read_bytes(), OutputCache(file.parent, "logps").values
     for at in range(len(content)):
         file.write_bytes(content[:at] + bytes([content[at] ^ 1 << at % 8]) + content[at + 1 :])
-        assert all(np.array_equal(values, whole[digest]) for digest, values in ScoreCache(file.parent).values.items())
+        assert all(
+            np.array_equal(values, whole[digest]) for digest, values in OutputCache(file.parent, "logps").values.items()
+        )
+
+
+def test_changed_data_that_leaves_no_step_is_refused(epochs, tmp_path):
+    rows, data = tiny.rows("single", 20), tmp_path / "d.jsonl"
+    epochs |= {"dataset_name": tiny.write_jsonl(data, rows), "num_train_epochs": 1}
+    stop(2, epochs, ranks=1)
+    tiny.write_jsonl(data, rows[:10])
+    assert "a run of 2 steps, and 2 are already done" in train(1, **epochs, allow_changed_data=True, status=2)

@@ -9,7 +9,7 @@ import pytest
 from tests.checkpoint.runs import snapshot, steps_in
 from tests.support import plain, tiny
 from tests.support.ranks import column, train, zerotune
-from zerotune import disk
+from zerotune import disk, ownership
 
 
 def exported_step(folder):
@@ -134,3 +134,20 @@ def test_a_failed_atomic_write_changes_nothing(tmp_path):
         file.write(b"half")
         raise KeyError
     assert snapshot(tmp_path) == before
+
+
+def test_what_the_user_appended_to_our_files_is_kept(finished, flags):
+    notes = {"metrics.jsonl": '{"step": 4, "my_bleu": 0.3}\n', "report.html": "<!-- my note -->"}
+    for name, note in notes.items():
+        (finished / name).write_text((finished / name).read_text() + note)
+    train(1, **flags | {"max_steps": 5})
+    assert all((finished / f"other_{name}").read_text().endswith(note) for name, note in notes.items())
+    shutil.copytree(finished / "step_5", finished / "my_copy")
+    assert all(ownership.is_output(finished / name, finished) for name in ("other_metrics.jsonl", "my_copy/state.json"))
+
+
+def test_a_relative_link_still_leads_to_the_earlier_export_once_it_is_moved_aside(finished, flags, tmp_path):
+    (finished / "final").rename(tmp_path / "store")
+    (finished / "final").symlink_to("../store")
+    assert "was a link to" in train(1, **flags | {"max_steps": 1, "override_checkpoints": True})
+    assert [exported_step(finished / name) for name in ("previous/final", "final")] == [4, 1]

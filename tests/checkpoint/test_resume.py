@@ -97,7 +97,7 @@ def test_another_run_is_refused_with_the_difference(finished, flags, files, tmp_
         ({"dataset_name": edited}, "training data: was 11 examples"),
         ({"dataset_name": files["pair"]}, "--objective: was sft, is now dpo"),
         ({"model_name": tiny.save(tmp_path / "other", seed=1)}, "--model_name: was"),
-        ({"learning_rate": 0.5}, "To go on with the change, pass --resume_from"),
+        ({"learning_rate": 0.5}, "To resume with the change, pass --resume_from"),
     ]:
         assert shown in train(1, **longer | changes, status=2)
     assert snapshot(finished) == before
@@ -181,3 +181,18 @@ def test_export_in_shards(finished, tmp_path):
     assert len(list((tmp_path / "out").glob("*.safetensors"))) > 1
     plain.assert_same_weights(plain.load(tmp_path / "out").state_dict(), plain.load(finished / "final").state_dict(), 0)
     assert "not an empty folder" in zerotune("export", finished / "step_4", tmp_path / "out", status=2)
+
+
+def test_a_killed_run_that_is_shortened_to_its_checkpoint_forgets_the_lost_steps(finished, flags):
+    for name in ("step_4", "final"):
+        shutil.rmtree(finished / name)
+    assert "already finished" in train(1, **flags | {"max_steps": 3})
+    assert column(finished, "step") == [1, 2, 3] and "3 of 3" in (finished / "report.html").read_text()
+
+
+def test_without_checkpoints_only_a_whole_export_counts_as_finished(finished, flags):
+    for name in ("step_3", "step_4"):
+        shutil.rmtree(finished / name)
+    assert "already finished" in train(1, **flags)
+    (finished / "final" / "model.safetensors").unlink()
+    assert "is not this run's whole result" in train(1, **flags, status=2)

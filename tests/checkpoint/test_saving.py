@@ -17,8 +17,8 @@ from zerotune import disk
 from zerotune.checkpoint import shards
 from zerotune.checkpoint.snapshot import Snapshot, stream
 from zerotune.checkpoint.stored import Checkpoint
-from zerotune.checkpoint.zero_state import _Dequantized
-from zerotune.engine import host_memory
+from zerotune.distributed import host_memory
+from zerotune.distributed.optimizer_state import _Dequantized
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float64, torch.int64, torch.uint8, torch.bool]
 

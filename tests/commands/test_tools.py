@@ -4,7 +4,9 @@ import csv
 import json
 
 import pytest
+import torch
 import yaml
+from transformers import AutoModelForSequenceClassification
 
 from bench.synthetic import write_data, write_model
 from tests.support import plain, tiny
@@ -52,12 +54,19 @@ def test_plan_of_70b_needs_no_weights_and_says_what_would_fit(tmp_path):
     assert large["gradient_checkpointing"] < 80
 
 
+def greedy_answers(model, tokenizer, prompts, count):
+    inputs = (tokenizer(prompt, return_tensors="pt") for prompt in prompts)
+    outputs = (model.generate(ids.input_ids, max_new_tokens=count, do_sample=False)[0] for ids in inputs)
+    texts = (tokenizer.decode(ids, skip_special_tokens=True) for ids in outputs)
+    return [text.removeprefix(prompt) for text, prompt in zip(texts, prompts, strict=True)]
+
+
 def test_evaluate_agrees_with_the_run(flags, files, tmp_path):
     run = flags["output_dir"]
     flags |= {"dataset_name": files["pair"], "eval_fraction": 0.3, "eval_steps": 1, "checkpoint_steps": 1}
     train(**flags)
     train(1, **flags | {"objective": "reward", "output_dir": tmp_path / "judge"})
-    (tmp_path / "my.py").write_text("def length(prompt, response):\n    return len(prompt)\n")
+    (tmp_path / "my.py").write_text("def length(prompt, response):\n    return len(prompt) + 100 * len(response)\n")
     judges = {
         "scorer": f"{tmp_path}/my.py:length",
         "reward_model": tmp_path / "judge" / "final",
@@ -70,12 +79,19 @@ def test_evaluate_agrees_with_the_run(flags, files, tmp_path):
     during = {line["step"]: line["eval_loss"] for line in metrics(run, "eval_loss")}
     assert [row["model"] for row in rows] == [f"{run} (start)", f"{run}/step_3", f"{run}/step_4", f"{run}/final"]
     assert [float(row["eval_loss"]) for row in rows] == pytest.approx([during[step] for step in (0, 3, 4, 4)], abs=1e-5)
-    assert float(rows[0]["score"]) == pytest.approx(sum(len(row["prompt"]) for row in tiny.rows("pair", 11)) / 11)
-    assert float(rows[2]["sample_reward"]) == pytest.approx(float(rows[3]["sample_reward"]), abs=1e-5)
+    prompts, tokenizer = [row["prompt"] for row in tiny.rows("pair", 11)], tiny.tokenizer()
+    judge = plain.load(judges["reward_model"], AutoModelForSequenceClassification)
+    for row, folder in ((rows[0], flags["model_name"]), (rows[2], run / "final"), (rows[3], run / "final")):
+        answers, encode = greedy_answers(plain.load(folder), tokenizer, prompts, 3), plain.encoder(folder)
+        assert float(row["score"]) == pytest.approx((len("".join(prompts)) + 100 * len("".join(answers))) / 11)
+        rewards = [
+            judge(torch.tensor([encode(*texts)[0]])).logits.item() for texts in zip(prompts, answers, strict=True)
+        ]
+        assert float(row["sample_reward"]) == pytest.approx(sum(rewards) / 11, abs=1e-5)
 
     zerotune("report", run, tmp_path / "judge", output=tmp_path / "both.html")
     page = (tmp_path / "both.html").read_text()
-    assert "Held-out accuracy" in page and "#d55e00" in page and "http" not in page.replace("http-equiv", "")
+    assert "Eval accuracy" in page and "#d55e00" in page and "http" not in page.replace("http-equiv", "")
 
 
 def test_evaluate_a_model_on_a_file(llama, files, tmp_path):
@@ -103,7 +119,14 @@ def test_a_run_is_evaluated_by_another_objective_and_a_tilde_is_the_home_folder(
     for _ in range(2):
         zerotune("evaluate", run, loss="ipo")
     assert [path.read_text() for path in run.glob("other_*")] == ["mine"]
+    zerotune("evaluate", run, loss="simpo", label_smoothing=0.0, output=tmp_path / "default.csv")
+    zerotune("evaluate", run, loss="simpo", label_smoothing=0.0, beta=2, output=tmp_path / "given.csv")
+    assert (tmp_path / "default.csv").read_text() == (tmp_path / "given.csv").read_text()
     assert "--beta is for" in zerotune("evaluate", run, objective="sft", beta=0.2, status=2)
     zerotune("report", "~/run", "--output=~/r.html", **home)
     zerotune("export", "~/run", "~/model", **home)
     assert (tmp_path / "r.html").exists() and (tmp_path / "model" / "config.json").exists()
+    zerotune("export", run, tmp_path / "half", dtype="bf16")
+    rounded = {name: tensor.bfloat16() for name, tensor in plain.weights(tmp_path / "model").items()}
+    torch.testing.assert_close(plain.weights(tmp_path / "half"), rounded, rtol=0, atol=0)
+    assert "r.html is a file" in zerotune("export", run, tmp_path / "r.html" / "model", status=2)

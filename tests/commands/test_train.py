@@ -25,7 +25,7 @@ from zerotune.hooks.wandb import has_login
         ({"model_name": "./no/such/model"}, "--model_name ./no/such/model is not a folder"),
         ({"deepspeed_config": "broken.json"}, "broken.json is not valid JSON"),
         ({"deepspeed_config": "wrong.json"}, "DeepSpeed refuses the key stage3_nonsense"),
-        ({"dataset_name": "empty.jsonl"}, "nothing to learn"),
+        ({"dataset_name": "empty.jsonl"}, "nothing to train on"),
         ({"objective": "dpo"}, "needs pairs"),
         ({"trainable": "router"}, "matches no parameter"),
         ({"lora_r": 2, "lora_targets": ["q_proj", "vproj"]}, "vproj matches no module"),

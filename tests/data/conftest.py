@@ -2,7 +2,7 @@ import pytest
 
 from tests.support import tiny
 from zerotune.data.corpus import load_corpus
-from zerotune.options import Options
+from zerotune.settings import Settings
 
 
 @pytest.fixture(scope="session")
@@ -20,7 +20,7 @@ def load(tmp_path, words):
         elif isinstance(data, list):
             tiny.write_jsonl(tmp_path / name, data)
         sources = data if isinstance(data, tuple) else (str(tmp_path / name),)
-        return load_corpus(Options(**{"dataset_name": sources, "eval_fraction": 0} | options), tokenizer)
+        return load_corpus(Settings.of({"dataset_name": sources, "eval_fraction": 0} | options).data_spec, tokenizer)
 
     return load
 
@@ -31,7 +31,9 @@ def shown(load, words):
 
     def shown(data, name="data.jsonl", tokenizer=words, **options):
         corpus, texts = load(data, name, tokenizer, **options), []
-        for ids, labels in (sequence for example in corpus.examples(corpus.train) for sequence in example.sequences()):
+        for ids, labels in (
+            sequence.as_lists() for example in corpus.examples(corpus.train) for sequence in example.sequences
+        ):
             learned = [False, *(label != -100 for label in labels), False]
             text = tokenizer.decode(ids)
             for at in reversed([at for at in range(len(ids) + 1) if learned[at] != learned[at + 1]]):

@@ -49,7 +49,10 @@ SAVED = {
 
 
 def tokens(corpus):
-    return [(example.sequences(), example.label) for example in corpus.examples(corpus.train)]
+    return [
+        ([sequence.as_lists() for sequence in example.sequences], example.label)
+        for example in corpus.examples(corpus.train)
+    ]
 
 
 @pytest.mark.parametrize("name", SAVED)
@@ -125,7 +128,7 @@ BAD_ROWS = [
 def test_a_bad_row_is_named_or_skipped(load, name, content, message):
     with pytest.raises(UserError, match=message):
         load(content, name)
-    counts = load(content, name, skip_bad_rows=True).pool.pieces[0].counts
+    counts = load(content, name, skip_bad_rows=True).pool.parts[0].counts
     assert (counts.bad, len(counts.bad_rows), counts.examples) == (1, 1, counts.rows - 1)
 
 
@@ -189,7 +192,7 @@ def test_sources_mix_with_weights_limits_and_their_own_test_split(load, tmp_path
 def test_the_halves_of_a_pair_are_held_out_together(load):
     corpus = load(tiny.rows("pair", 20), objective="kto", eval_fraction=0.25)
     rows = corpus.pool.column("row")
-    assert len(corpus.held_out) == 10 and not set(rows[corpus.train]) & set(rows[corpus.held_out])
+    assert len(corpus.eval) == 10 and not set(rows[corpus.train]) & set(rows[corpus.eval])
 
 
 def test_the_cache_is_keyed_on_content_and_survives_damage(load, shown, tmp_path, monkeypatch):
@@ -203,3 +206,18 @@ def test_the_cache_is_keyed_on_content_and_survives_damage(load, shown, tmp_path
     assert tokens(load(ROWS)) == first
     assert tokens(load(ROWS[::-1])) == first[::-1]
     assert tokens(load(ROWS, tokenizer=tiny.tokenizer(bos=True))) != first
+
+
+def test_a_long_first_line_that_opens_like_a_wrapped_list_is_one_row():
+    rows = [{"examples": [{"text": "x" * 100_000}], "prompt": "a"}, {"examples": [], "prompt": "b"}]
+    assert [record.value for record in json_files.read(io.StringIO("\n".join(map(json.dumps, rows))))] == rows
+
+
+def test_json_as_python_and_people_write_it(shown):
+    content = b'[{"prompt": "a\nb", "completion": 1e5, "system": NaN},]'
+    assert shown(content, "data.json") == ["a\nb⟦1e5</s>⟧"]
+
+
+def test_a_share_of_each_label_is_trained_on(load):
+    corpus = load(tiny.rows("labelled", 30), objective="kto", desirable_share=0.25, undesirable_share=0.5)
+    assert sorted(example.label for example in corpus.examples(corpus.train)) == [False] * 5 + [True] * 5

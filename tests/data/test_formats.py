@@ -99,13 +99,13 @@ CASES = [
 @pytest.mark.parametrize(("format", "row", "expected"), CASES)
 def test_format_is_detected_and_read(load, shown, format, row, expected):
     assert shown([row]) == expected
-    assert load([row]).pool.pieces[0].counts.format == format
+    assert load([row]).pool.parts[0].counts.format == format
 
 
 def test_the_manuals_examples_are_in_the_formats_it_names(load):
     examples = re.findall(r"^\| `(\w+)` \| `(\{.*\})` \|", (ROOT / "docs" / "data.md").read_text(), re.MULTILINE)
     assert len(examples) >= 12
-    assert [load([json.loads(row)]).pool.pieces[0].counts.format for _, row in examples] == [
+    assert [load([json.loads(row)]).pool.parts[0].counts.format for _, row in examples] == [
         name for name, _ in examples
     ]
 
@@ -167,7 +167,7 @@ def test_what_is_dropped_is_counted(load):
         {"prompt": "the " * 20, "chosen": "a", "rejected": "b"}
     ]
     corpus = load([*rows, rows[0]], max_length=8)
-    counts = corpus.pool.pieces[0].counts
+    counts = corpus.pool.parts[0].counts
     assert {what: tally.rows for what, tally in (counts.dropped | counts.remarks).items()} == {
         "identical_pair": [1],
         "empty_answer": [2],
@@ -182,4 +182,4 @@ def test_an_empty_prompt_is_reported(load):
     rows = [
         {"instruction": instruction, "input": given, "output": "a"} for instruction, given in (("", "i"), (" ", ""))
     ]
-    assert load(rows).pool.pieces[0].counts.remarks["empty_prompt"].rows == [1]
+    assert load(rows).pool.parts[0].counts.remarks["empty_prompt"].rows == [1]

@@ -19,13 +19,14 @@ import json, sys
 from tests.support import tiny
 from zerotune import UserError
 from zerotune.data.corpus import load_corpus
-from zerotune.options import Options
+from zerotune.settings import Settings
 
 tokenizer = tiny.tokenizer()
 for line in sys.stdin:
     try:
-        corpus = load_corpus(Options(**{"eval_fraction": 0} | json.loads(line)), tokenizer)
-        texts = [tokenizer.decode(example.context).strip() for example in corpus.examples(corpus.train)]
+        corpus = load_corpus(Settings.of({"eval_fraction": 0} | json.loads(line)).data_spec, tokenizer)
+        prompts = (one.sequences[0].input_ids[: one.prompt_length] for one in corpus.examples(corpus.train))
+        texts = [tokenizer.decode(prompt).strip() for prompt in prompts]
     except UserError as error:
         texts = str(error)
     print(json.dumps(texts), flush=True)

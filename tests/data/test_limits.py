@@ -18,13 +18,13 @@ from zerotune.data.rows import RowRules, Rows
 from zerotune.data.sources import FilePart, Source
 from zerotune.data.template_date import prints_date
 from zerotune.errors import UserError
-from zerotune.options import Options
+from zerotune.settings import Settings
 
 ROW = json.dumps({"prompt": "a", "completion": "b"})
 
 
 def rows_of(path):
-    return Rows(FilePart(path), RowRules.of(Options(), Source(str(path))))
+    return Rows(FilePart(path), RowRules.of(Settings.of({}).data, Source(str(path))))
 
 
 def endless(path, start, repeated):
@@ -80,11 +80,16 @@ def test_json_inside_a_string_has_the_same_limit_on_nesting(tmp_path, depth):
 @pytest.fixture
 def cached(files, tmp_path):
     """A function that loads the same corpus through a cache of its own."""
-    options, tokenizer = Options(dataset_name=str(files["single"]), eval_fraction=0), tiny.tokenizer()
+    options, tokenizer = (
+        Settings.of({"dataset_name": str(files["single"]), "eval_fraction": 0}).data_spec,
+        tiny.tokenizer(),
+    )
 
     def load():
         corpus = load_corpus(options, tokenizer, cache=tmp_path / "cache")
-        return [example.sequences() for example in corpus.examples(corpus.train)], corpus.summary()
+        return [
+            [sequence.as_lists() for sequence in example.sequences] for example in corpus.examples(corpus.train)
+        ], corpus.summary()
 
     return load
 
@@ -113,9 +118,9 @@ def test_a_token_cache_that_has_the_data_is_only_read(cached, tmp_path, monkeypa
 @pytest.mark.parametrize("chat", [False, True])
 def test_half_a_surrogate_pair_in_a_sample_prompt_is_named(files, tmp_path, chat):
     prompts = tiny.write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": "a"}, {"prompt": "b \ud83d"}])
-    options = Options(dataset_name=str(files["single"]), sample_prompts=str(prompts), apply_chat_template=chat)
+    options = Settings.of({"dataset_name": str(files["single"]), "apply_chat_template": chat}).data_spec
     with pytest.raises(UserError, match=r"row 1 \(line 2\): the text holds half of a surrogate pair"):
-        load_prompts(options, load_corpus(options, tiny.tokenizer()))
+        load_prompts(str(prompts), load_corpus(options, tiny.tokenizer()))
 
 
 def test_a_stopped_clock_changes_nothing_but_the_date_in_real_templates():
@@ -131,3 +136,9 @@ def test_a_stopped_clock_changes_nothing_but_the_date_in_real_templates():
         assert today == tokenizer.apply_chat_template(chat, tokenize=False)
         differing += ChatTemplate(tokenizer, datetime.date(2020, 2, 2)).render(chat) != today
     assert differing >= 5
+
+
+def test_a_truncated_sample_prompt_keeps_its_bos(files):
+    tokenizer, data = tiny.tokenizer(bos=True), str(files["single"])
+    corpus = load_corpus(Settings.of({"dataset_name": data, "max_prompt_length": 3}).data_spec, tokenizer)
+    assert {(prompt.ids[0], len(prompt.ids)) for prompt in load_prompts(data, corpus)} == {(tokenizer.bos_token_id, 3)}

@@ -2,15 +2,15 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from zerotune.data.order import Schedule
-from zerotune.options import Options
+from zerotune.data.order import DataOrder
+from zerotune.options.sections import General
 
 
 @given(st.integers(1, 30), st.integers(1, 9), st.integers(0, 2**40), st.integers(0, 20))
 def test_each_epoch_visits_each_example_once_and_resuming_is_skipping(count, batch_size, seed, done):
-    schedule = Schedule(np.arange(count), Options(batch_size=batch_size, seed=seed))
-    steps = [step.keys.tolist() for step in schedule.steps()]
-    for start in range(0, len(steps), schedule.steps_per_epoch):
-        assert sorted(sum(steps[start : start + schedule.steps_per_epoch], [])) == list(range(count))
-    assert [step.keys.tolist() for step in schedule.steps(done)] == steps[done:]
-    assert set(schedule.visited(done).tolist()) == set(sum(steps[done:], []))
+    order = DataOrder(np.arange(count), General(batch_size=batch_size, seed=seed))
+    steps = [step.keys.tolist() for step in order.steps()]
+    for start in range(0, len(steps), order.steps_per_epoch):
+        assert sorted(sum(steps[start : start + order.steps_per_epoch], [])) == list(range(count))
+    assert [step.keys.tolist() for step in order.steps(done)] == steps[done:]
+    assert set(order.visited(done).tolist()) == set(sum(steps[done:], []))

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tests.support import tiny
 from zerotune.data.encode import Encoder
 from zerotune.data.tokenizer import DEFAULT_TEMPLATE
-from zerotune.preprocess.shapes import to_sample
+from zerotune.preprocess.shapes import parse_row
 
 TEMPLATES = {
     "chatml": tiny.CHATML,
@@ -53,7 +53,7 @@ def test_strings_keep_the_prompts_ids_and_every_space(kind, parts, data):
     tokenizer, cut = TOKENIZERS[kind], data.draw(st.integers(0, len(parts) - 1))
     prompt, answer, encoder = "a" + "".join(parts[:cut]), "".join(parts[cut:]), Encoder(tokenizer)
     [[(ids, [(start, stop)])]] = encoder.encode(
-        [encoder.draft(to_sample({"prompt": prompt, "completion": answer}, chat=False))]
+        [encoder.render(parse_row({"prompt": prompt, "completion": answer}, chat=False))]
     )
     joint = tokenizer(prompt + answer)["input_ids"]
     assert ids[:start] == tokenizer(prompt)["input_ids"]
@@ -83,7 +83,7 @@ def test_every_assistant_turn_is_learned_and_nothing_else(load, shown, kind, tem
     tokenizer = tiny.tokenizer(*kind, pad="</s>", template=TEMPLATES[template])
     turns = conversation("yes", "yes", "assistant", "the cat" + " " * ("trim" in TEMPLATES[template]))
     assert learned_parts(shown([{"messages": turns}], tokenizer=tokenizer)[0]) == ["yes<|im_end|>", "the cat<|im_end|>"]
-    [(ids, _)] = load([{"messages": turns}], tokenizer=tokenizer).pool[0].sequences()
+    ids, _ = load([{"messages": turns}], tokenizer=tokenizer).pool[0].sequences[0].as_lists()
     assert ids == tokenizer.apply_chat_template(turns)["input_ids"]
     pair = {"prompt": turns[:3], "chosen": "one", "rejected": "two"}
     assert [learned_parts(text) for text in shown([pair], tokenizer=tokenizer)] == [
@@ -97,7 +97,7 @@ def test_stripped_reasoning_and_special_strings_are_reported(load, shown, kind):
     tokenizer = tiny.tokenizer(*kind, template=STRIPS_REASONING)
     rows = [{"messages": conversation("a", "<think>no</think>one", "a</s>", "<think>yes</think>two")}]
     assert learned_parts(shown(rows, tokenizer=tokenizer)[0]) == ["one<|im_end|>", "<think>yes</think>two<|im_end|>"]
-    assert set(load(rows, tokenizer=tokenizer).pool.pieces[0].counts.remarks) == {"answer_stripped", "special_strings"}
+    assert set(load(rows, tokenizer=tokenizer).pool.parts[0].counts.remarks) == {"answer_stripped", "special_strings"}
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -124,7 +124,7 @@ def test_tool_calls_are_learned_and_their_results_are_not(load, shown, template)
         "yes<|im_end|>",
     ]
     assert "RESULT" in text and "SCHEMA" in text
-    assert ("tools_as_text" in load(rows, tokenizer=tokenizer).pool.pieces[0].counts.remarks) == (
+    assert ("tools_as_text" in load(rows, tokenizer=tokenizer).pool.parts[0].counts.remarks) == (
         template != KNOWS_TOOLS
     )
 
@@ -137,7 +137,7 @@ def test_a_header_that_opens_the_reasoning(load, shown):
         ["yes</think>two<|im_end|>"],
         ["two<|im_end|>"],
     ]
-    remarks = load(rows, tokenizer=tokenizer).pool.pieces[0].counts.remarks
+    remarks = load(rows, tokenizer=tokenizer).pool.parts[0].counts.remarks
     assert {what: tally.rows for what, tally in remarks.items()} == {"header_differs": [1]}
 
 

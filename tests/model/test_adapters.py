@@ -81,12 +81,12 @@ def test_added_tokens_train_and_are_saved(flags, tmp_path, lora_r, tied):
 
 def report_4bit_shards(line):
     from zerotune.commands import read_options
-    from zerotune.engine.stop import StopRequest
-    from zerotune.options.flags import Parser
-    from zerotune.run import training as run
+    from zerotune.distributed.stop import StopRequest
+    from zerotune.settings.flags import Parser
+    from zerotune.training import run
 
     built = run.Run(read_options(Parser("train", ""), line)[1], run.join(), StopRequest(None)).load()
-    weight = built.runner.scorer.model.model.layers[0].self_attn.q_proj.base_layer.weight
+    weight = built.runner.model.model.model.layers[0].self_attn.q_proj.base_layer.weight
     print("holds", weight.nbytes, weight.ds_tensor.nbytes, weight.quant_state.quant_type, weight.quant_state.nested)
 
 

@@ -4,23 +4,19 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from zerotune.data.example import Continuation, Example
+from zerotune.data.example import Example
 from zerotune.model import backends, selfcheck
-from zerotune.model.backends import Variant
-from zerotune.model.batch import collate
+from zerotune.model.backends import AttentionVariant
+from zerotune.packing.batch import collate
 
 layouts = st.lists(
-    st.tuples(st.integers(1, 6), st.lists(st.integers(1, 6), min_size=1, max_size=2)), min_size=1, max_size=4
+    st.tuples(st.integers(1, 6), st.lists(st.integers(1, 6), min_size=1, max_size=3)), min_size=1, max_size=4
 )
 
 
 def spans_of(layout):
-    def part(count):
-        return Continuation(np.zeros(count, np.int32), np.ones(count, bool))
-
-    return collate(
-        [Example(part(context).ids, tuple(map(part, answers))) for context, answers in layout], packed=True
-    ).spans
+    examples = [Example.of(*(np.zeros(count, np.int32) for count in (prompt, *answers))) for prompt, answers in layout]
+    return collate(examples, packed=True).spans
 
 
 def visibility(layout, window):
@@ -40,15 +36,15 @@ def visibility(layout, window):
 def test_the_flash_kernels_bounds_describe_the_right_mask(layout, window):
     """Reads the tensors as flash attention documents them: causal, and aligned at the bottom right."""
     spans = spans_of(layout)
-    size = int(spans.query_bounds[-1])
+    size = int(spans.cu_seqlens_q[-1])
     source = torch.arange(size) if spans.key_index is None else spans.key_index
     seen = torch.zeros(size, size, dtype=torch.bool)
-    for span in range(len(spans.query_bounds) - 1):
-        (q0, q1), (k0, k1) = spans.query_bounds[span : span + 2].tolist(), spans.key_bounds[span : span + 2].tolist()
+    for span in range(len(spans.cu_seqlens_q) - 1):
+        (q0, q1), (k0, k1) = spans.cu_seqlens_q[span : span + 2].tolist(), spans.cu_seqlens_k[span : span + 2].tolist()
         for query in range(q0, q1):
             own = k1 - (q1 - query)
             seen[query, source[max(k0, own - (window or 99) + 1) : own + 1]] = True
-    assert spans.query_bounds.dtype == spans.key_bounds.dtype == torch.int32
+    assert spans.cu_seqlens_q.dtype == spans.cu_seqlens_k.dtype == torch.int32
     assert torch.equal(seen, visibility(layout, window))
 
 
@@ -63,7 +59,7 @@ def test_span_by_span_equals_one_masked_softmax(layout, window, softcap):
     weights = logits.masked_fill(~visibility(layout, window), -torch.inf).softmax(-1)
     expected = torch.einsum("hqk,khd->qhd", weights, v.repeat_interleave(2, 1))
     torch.testing.assert_close(
-        backends.sdpa(q, k[index], v[index], spans, Variant(0.3, window=window, softcap=softcap)), expected
+        backends.sdpa(q, k[index], v[index], spans, AttentionVariant(0.3, window=window, softcap=softcap)), expected
     )
 
 
@@ -75,7 +71,7 @@ def test_pytorchs_flash_operator_accepts_our_call(window):
         torch.empty(size, heads, 64, dtype=torch.bfloat16, device="meta", requires_grad=True)
         for size, heads in ((9, 4), (12, 2), (12, 2))
     )
-    backends.torch_flash(q, k, v, spans, Variant(0.1, window=window)).sum().backward()
+    backends.torch_flash(q, k, v, spans, AttentionVariant(0.1, window=window)).sum().backward()
     assert (q.grad.shape, k.grad.shape) == (q.shape, k.shape)
 
 
@@ -99,7 +95,9 @@ def test_a_kernel_that_aligns_top_left_fails_the_start_up_check(monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="the flash kernels have no CPU version")
 @pytest.mark.parametrize("name", ["flash-attn", "torch-flash"])
-@pytest.mark.parametrize("variant", [Variant(0.1), Variant(0.1, window=70), Variant(0.1, softcap=2.0)])
+@pytest.mark.parametrize(
+    "variant", [AttentionVariant(0.1), AttentionVariant(0.1, window=70), AttentionVariant(0.1, softcap=2.0)]
+)
 def test_flash_equals_sdpa(name, variant):
     if name == "flash-attn":
         pytest.importorskip("flash_attn")

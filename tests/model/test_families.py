@@ -6,13 +6,12 @@ import torch
 
 from tests.support import plain, tiny
 from tests.support.ranks import train
-from zerotune.data.example import Continuation, Example
+from zerotune.data.example import Example
 from zerotune.errors import UserError
 from zerotune.model import layers
-from zerotune.model.batch import collate
-from zerotune.model.scorer import Scorer
 from zerotune.model.selfcheck import choose_path
-from zerotune.options import Options
+from zerotune.model.wrapper import ModelWithHead
+from zerotune.packing.batch import collate
 
 LEAKY = ("bloom", "lfm2", "qwen3_next")
 
@@ -21,26 +20,28 @@ def examples():
     random = np.random.RandomState(1)
 
     def part(count):
-        return Continuation(random.randint(6, 300, count).astype(np.int32), np.ones(count, bool))
+        return random.randint(6, 300, count).astype(np.int32)
 
     return [
-        Example(part(7).ids, (part(9), part(4))),
-        Example(part(1).ids, (part(12),)),
-        Example(part(3).ids, (part(1), part(8))),
+        Example.of(part(7), part(9), part(4)),
+        Example.of(part(1), part(12)),
+        Example.of(part(3), part(1), part(8), part(5)),
     ]
 
 
-def path_of(model, longest=32, **options):
-    return choose_path(
-        model, Options(**options), "sdpa", torch.device("cpu"), longest, any_rank=lambda verdict: verdict
-    )
+def path_of(model, longest=32, layouts=("packed", "padded")):
+    return choose_path(model, layouts, "sdpa", torch.device("cpu"), longest, any_rank=lambda verdict: verdict)
 
 
 def assert_equals_own_forward(model, reference, path):
-    layers.recompute_first(model, 1)
-    ours = Scorer(model, path, "logps")(batch=collate(examples(), packed=bool(path.backend)))["logps"]
+    layers.checkpoint_first(model, 1)
+    ours = ModelWithHead(model, path, ("logps",))(batch=collate(examples(), packed=bool(path.backend)))["logps"]
     theirs = torch.cat(
-        [plain.token_logps(reference, ids, len(each.context)) for each in examples() for ids, _ in each.sequences()]
+        [
+            plain.token_logps(reference, sequence.as_lists()[0], example.prompt_length)
+            for example in examples()
+            for sequence in example.sequences
+        ]
     )
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
     for logps in (ours, theirs):
@@ -56,7 +57,7 @@ def test_family_equals_its_own_forward(family, capsys):
     assert ("padded path" in capsys.readouterr().err) == (path.backend is None)
     if family != "falcon":  # whether it uses the attention interface depends on the version of transformers
         assert (path.backend is None) == (family in LEAKY)
-    assert path.split_head
+    assert path.chunked_head
     assert_equals_own_forward(model, tiny.model(family), path)
 
 
@@ -68,7 +69,7 @@ def test_an_unknown_change_to_the_logits_keeps_the_models_own_head():
 
     model = bent()
     path = path_of(model)
-    assert not path.split_head
+    assert not path.chunked_head
     assert_equals_own_forward(model, bent(), path)
 
 
@@ -83,13 +84,13 @@ def test_an_unknown_attention_keyword_is_refused(capsys):
 
 def test_packing_by_force_is_refused_for_a_model_that_fails():
     with pytest.raises(UserError, match="fails the self-check: state passes"):
-        path_of(tiny.model("lfm2"), layout="packed")
+        path_of(tiny.model("lfm2"), layouts=("packed",))
 
 
 def test_a_rotary_scale_that_follows_the_batch_runs_long_examples_alone():
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     assert [
-        path_of(tiny.model(rope_parameters=dict(rope), max_position_embeddings=32), longest).alone
+        path_of(tiny.model(rope_parameters=dict(rope), max_position_embeddings=32), longest).runs_examples_alone
         for longest in (32, 33)
     ] == [False, True]
 

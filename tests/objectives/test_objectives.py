@@ -12,7 +12,7 @@ from tests.support.ranks import column, metrics, train, zerotune
 from zerotune.data.corpus import load_corpus
 from zerotune.data.tokenizer import load_tokenizer
 from zerotune.objectives.kto import KTO
-from zerotune.options import Options
+from zerotune.settings import Settings
 
 PAIRS, LABELLED = tiny.rows("pair", 11), tiny.rows("labelled", 11)
 
@@ -89,13 +89,15 @@ def test_a_users_loss_with_an_sft_term_and_another_reference(flags, files, llama
 
 @pytest.mark.parametrize("zero_baseline", [False, True])
 def test_kto_equals_its_formula(flags, files, llama, zero_baseline):
-    options = Options(model_name=str(llama), dataset_name=str(files["labelled"]), eval_fraction=0, beta=0.1)
-    corpus = load_corpus(options, load_tokenizer(options))
-    answers = [each.continuations[0].ids.tolist() for each in corpus.examples(corpus.train)]
-    partners = [
-        answers.index(KTO(options, corpus, options.max_length).mismatched(each).continuations[0].ids.tolist())
-        for each in corpus.examples(corpus.train)
-    ]
+    settings = Settings.of({"model_name": str(llama), "dataset_name": str(files["labelled"]), "eval_fraction": 0})
+    corpus, kto = load_corpus(settings.data_spec, load_tokenizer(settings.model_spec)), KTO(KTO.Options())
+    kto.start(corpus, settings.general.seed, settings.data.max_length)
+
+    def answer(example):
+        return example.sequences[0].input_ids[example.prompt_length :].tolist()
+
+    answers = list(map(answer, corpus.examples(corpus.train)))
+    partners = [answers.index(answer(kto.mismatched(example))) for example in corpus.examples(corpus.train)]
     assert all(LABELLED[mine]["prompt"] != LABELLED[theirs]["prompt"] for mine, theirs in enumerate(partners))
 
     output = train(
@@ -194,3 +196,14 @@ def test_ktos_mismatched_pairs_stay_within_the_models_positions(flags, tmp_path)
         1, **flags | {"model_name": model, "dataset_name": tiny.write_jsonl(tmp_path / "d.jsonl", rows), "max_steps": 1}
     )
     assert column(flags["output_dir"], "loss") == pytest.approx([0.5])
+
+
+def test_ppo_raises_the_rewarded_answers_against_the_others(flags, files, llama):
+    """Its loss cannot show this, because the log-ratio term falls whatever the model learns."""
+    train(1, **flags | {"dataset_name": files["labelled"], "objective": "ppo", "max_steps": 9})
+    before, after, encode = plain.load(llama), plain.load(flags["output_dir"] / "final"), plain.encoder(llama)
+    changes = {True: [], False: []}
+    for row in LABELLED:
+        ids = encode(row["prompt"], row["completion"])
+        changes[row["label"]].append((plain.token_logps(after, *ids) - plain.token_logps(before, *ids)).mean().item())
+    assert min(changes[True]) > max(changes[False])

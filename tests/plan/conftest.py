@@ -4,8 +4,8 @@ import pytest
 
 from bench import synthetic
 from zerotune.hardware import known_gpu
-from zerotune.options import resolve
-from zerotune.run.job import prepare
+from zerotune.plan.job import prepare
+from zerotune.settings import resolve
 
 
 @pytest.fixture(scope="session")

@@ -12,18 +12,17 @@ from hypothesis import strategies as st
 from tests.support import tiny
 from tests.support.ranks import zerotune
 from zerotune import console
-from zerotune.data.packing import pack
 from zerotune.errors import UserError
 from zerotune.hardware import known_gpu
 from zerotune.hooks.time_shares import IDLE, KINDS
-from zerotune.options import resolve
-from zerotune.plan import host, memory, speed
-from zerotune.plan.load import Load
-from zerotune.run import advice
-from zerotune.run.fitting import what_would_fit
-from zerotune.run.job import prepare
-from zerotune.run.speedups import likeliest_speedup
-from zerotune.run.tuning import Choice, Trial, Tuner
+from zerotune.packing.balance import pack
+from zerotune.plan import advice, host, memory, speed
+from zerotune.plan.data_sizes import DataSizes
+from zerotune.plan.fitting import what_would_fit
+from zerotune.plan.job import prepare
+from zerotune.plan.speedups import likeliest_speedup
+from zerotune.plan.tuning import Choice, Trial, Tuner
+from zerotune.settings import resolve
 
 
 def notices(job):
@@ -34,7 +33,7 @@ def notices(job):
 
 def test_the_default_command_says_that_it_idles_and_names_a_batch_size_that_does_not(job):
     default = job("8b", median=50)
-    assert (default.settings.options.batch_size, default.settings.options.checkpointed_layers) == (8, 0)
+    assert (default.order.batch_size, default.setup.execution.checkpointed_layers) == (8, 0)
     size = re.search(r"mostly idle. --batch_size (\d+) would", notices(default))[1]
     assert "idle" not in notices(job("8b", median=50, batch_size=int(size)))
 
@@ -45,9 +44,9 @@ def test_the_default_command_says_that_it_idles_and_names_a_batch_size_that_does
 def test_auto_is_the_fastest_that_fits(job, shape, ranks, gpu):
     chosen = job(shape, ranks, gpu, batch_size=64 * ranks).scenario
     others = [
-        chosen.with_options(micro_batch_tokens=budget, gradient_checkpointing=count)
+        chosen.with_execution(token_budget=budget, checkpointed_layers=count)
         for budget in (2048, 4096, 8192, 16384)
-        for count in range(0, chosen.shape.layers + 1, 4)
+        for count in range(0, chosen.sizes.layers + 1, 4)
     ]
     assert memory.fits(chosen) and not all(map(memory.fits, others))
     assert speed.tokens_per_second(chosen) >= max(map(speed.tokens_per_second, filter(memory.fits, others)))
@@ -107,7 +106,7 @@ def test_the_plan_says_when_a_model_will_be_padded(flags, tmp_path):
 
 
 def test_bf16_is_refused_on_a_card_that_would_emulate_it(job):
-    assert job("1b", gpu="t4").settings.options.precision == "fp16"
+    assert job("1b", gpu="t4").setup.execution.precision == "fp16"
     with pytest.raises(UserError, match="t4 has no bf16"):
         job("1b", gpu="t4", precision="bf16")
 
@@ -133,7 +132,7 @@ def test_a_card_is_known_by_its_drivers_name(name, known):
 @example([2, 2, 97], 50, 1)
 def test_the_estimated_micro_batch_is_near_the_packed_one(lengths, budget, ranks):
     sizes = np.array(lengths)
-    load = Load(sizes, sizes, np.ones_like(sizes), np.array([0]), max(lengths), 1.0, len(lengths))
+    load = DataSizes(sizes, sizes, np.ones_like(sizes), np.array([0]), max(lengths), 1.0, len(lengths))
     rounds = pack(lengths, lengths, ranks, budget, None)
     largest = max(sum(lengths[index] for index in members) for bins in rounds for members in bins)
     assert abs(load.micro_batch(budget, ranks, None) - largest) <= max(lengths)
@@ -172,3 +171,13 @@ def test_tune_repeats_both_trials_before_it_trusts_a_small_gain(job, tmp_path, s
     best = Choice(2048, 0, 3)
     assert Scripted(job("1b"), {}, tmp_path, {}).is_faster(replace(best, stage=2), than=best) == is_faster
     assert not speeds
+
+
+def test_tune_finds_the_fastest_setting_on_every_axis(job, tmp_path):
+    class Scripted(Tuner):
+        def _run(self, choice):
+            gains = (choice.checkpointed == 0, choice.stage == 2, choice.budget == 4096, choice.buckets == 4)
+            return Trial(choice, (100 * 1.5 ** sum(gains),))
+
+    start = job("1b", batch_size=256, micro_batch_tokens=2048, gradient_checkpointing="all")
+    assert Scripted(start, {}, tmp_path, {}).search().choice == Choice(4096, 0, 2, 4.0)

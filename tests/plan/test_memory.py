@@ -12,7 +12,7 @@ from tests.support.ranks import ROOT
 from zerotune.engine.config import optimizer_groups, pinned_size
 from zerotune.hardware import GIB
 from zerotune.model import selfcheck
-from zerotune.options import Options
+from zerotune.options.resolved import Execution, ModelSpec
 from zerotune.plan import host, memory
 from zerotune.plan.dry_run import dry_run
 
@@ -50,23 +50,23 @@ def test_70b_qlora_fits_cards_that_cannot_hold_it_whole(job):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_the_dry_run_knows_whether_the_self_check_will_allow_packing(family):
-    model, options = tiny.model(family), Options(objective="sft")
-    predicted = dry_run(model.config, options, longest=30, measures=False)
-    path = selfcheck.choose_path(model, options, "sdpa", torch.device("cpu"), 30, lambda value: value)
+    model = tiny.model(family)
+    predicted = dry_run(model.config, ModelSpec(family), longest=30, measures=False)
+    path = selfcheck.choose_path(model, Execution.layouts, "sdpa", torch.device("cpu"), 30, lambda value: value)
     assert (predicted.why_padded is None) == (path.backend is not None)
 
 
 @pytest.mark.parametrize(("shape", "ranks"), [("8b", 1), ("8b", 8), ("70b", 8)])
 def test_pinned_optimizer_groups_waste_little_host_memory(job, shape, ranks):
     scenario = job(shape, ranks, deepspeed_config="zero3_offload").scenario
-    groups = optimizer_groups(scenario.shape, ranks, scenario.zero["sub_group_size"])
+    groups = optimizer_groups(scenario.sizes, ranks, scenario.zero["sub_group_size"])
     assert sum(pinned_size(4 * size) for size in groups) <= 1.25 * 4 * sum(groups)
-    assert host.memory_bytes(scenario) >= 20 * scenario.shape.parameters
+    assert host.memory_bytes(scenario) >= 20 * scenario.sizes.parameters
 
 
 def test_the_disk_counts_a_save_and_host_memory_need_not_hold_one(job):
     scenario = job("8b").scenario
     assert host.memory_bytes(scenario) < host.checkpoint_bytes(scenario) == pytest.approx(89.7 * GIB, rel=0.01)
-    kept = scenario.options.keep_checkpoints
+    kept = scenario.settings.saving.keep_checkpoints
     assert host.disk_bytes(scenario, 1000, 100, seconds=1e5) == (kept + 1) * host.checkpoint_bytes(scenario)
-    assert host.disk_bytes(scenario, 10, 100, seconds=60) == 14 * scenario.shape.parameters
+    assert host.disk_bytes(scenario, 10, 100, seconds=60) == 14 * scenario.sizes.parameters

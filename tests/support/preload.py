@@ -14,7 +14,7 @@ for name in (
     "deepspeed.runtime.zero.muon.muon_optimizer",
     "pandas",
     "bitsandbytes",
-    "zerotune.run.training",
+    "zerotune.training.run",
     "zerotune.cli",
     "transformers.models.llama.modeling_llama",
     "matplotlib.backends.backend_svg",

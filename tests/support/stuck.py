@@ -9,13 +9,13 @@ def stuck_in(phase, marker, line, grace=None):
     """The first rank never ends step 4, or the evaluation or sampling before it. The second waits in a collective."""
     from zerotune import cli
     from zerotune.checkpoint import rescue
-    from zerotune.engine import loop
-    from zerotune.run import observers
+    from zerotune.training import observers
+    from zerotune.training.step import Trainer
 
     rescue.GRACE_SECONDS = grace or rescue.GRACE_SECONDS
     module, name, stuck_at = {
-        "step": (loop, "train_step", 4),
-        "evaluation": (loop, "evaluate", 2),
+        "step": (Trainer, "step", 4),
+        "evaluation": (Trainer, "evaluate", 2),
         "sampling": (observers, "generate", 2),
     }[phase]
     function, calls = getattr(module, name), []

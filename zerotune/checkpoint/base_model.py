@@ -2,27 +2,28 @@
 
 import importlib.metadata
 import json
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from transformers import AutoTokenizer
 
 from zerotune import console
-from zerotune.checkpoint.stored import DESCRIPTION, Checkpoint
-from zerotune.data.tokenizer import added_tokens
-from zerotune.engine.build import starting_fingerprint
-from zerotune.engine.ranks import Ranks
+from zerotune.checkpoint.stored import ADAPTER_CONFIG, DESCRIPTION, Checkpoint
+from zerotune.distributed.ranks import Ranks
 from zerotune.errors import UserError
+from zerotune.formats import Json
 from zerotune.model import base_weights
 from zerotune.model.download import weight_files
-from zerotune.model.load import load_config, load_model
-from zerotune.options import Options
-
-ADAPTER_CONFIG = "adapter_config.json"
+from zerotune.model.fingerprint import starting_fingerprint
+from zerotune.model.load import DTYPES, load_config, load_model
+from zerotune.settings import Settings
 
 
 class Base(NamedTuple):
+    """Where an adapter's base model is."""
+
     name: str
     revision: str | None
 
@@ -33,21 +34,24 @@ def _matches_fingerprint(checkpoint: Checkpoint, base: Base, peft_version: str |
     None where that model cannot be built again bit for bit.
     """
     state = checkpoint.state()
-    options = Options(**state["options"] | {"model_name": base.name, "model_revision": base.revision})
-    is_plain = not (options.load_in_4bit or options.load_lora_from or added_tokens(options))
+    spec = replace(
+        Settings.recorded(state["options"]).model_spec, name=base.name, revision=base.revision, flag="the base model"
+    )
+    is_plain = not (spec.load_in_4bit or spec.stored_lora or spec.added_tokens)
     if not is_plain or peft_version != importlib.metadata.version("peft"):
         return None
-    tokenizer = AutoTokenizer.from_pretrained(
-        checkpoint.path / DESCRIPTION, trust_remote_code=options.trust_remote_code
+    tokenizer = AutoTokenizer.from_pretrained(checkpoint.path / DESCRIPTION, trust_remote_code=spec.trust_remote_code)
+    config, cpu = load_config(spec), torch.device("cpu")
+    model, adapter = load_model(
+        config, spec, tokenizer, cpu, DTYPES[state["options"]["precision"]], {"zero_optimization": {"stage": 0}}
     )
-    config, cpu = load_config(options, "the base model"), torch.device("cpu")
-    model, adapter = load_model(config, options, tokenizer, cpu, {"zero_optimization": {"stage": 0}})
     return bool(starting_fingerprint(model, config, adapter, Ranks(0, 1, cpu, None)) == state["identity"]["model"])
 
 
 def verified_base(checkpoint: Checkpoint, moved_to: str | None) -> Base:
+    """The base model of the checkpoint's adapter, or the one at `moved_to`. Raises if it has other weights."""
     state = checkpoint.state()
-    adapter: dict[str, Any] = json.loads((checkpoint.path / DESCRIPTION / ADAPTER_CONFIG).read_bytes())
+    adapter: Json = json.loads((checkpoint.path / DESCRIPTION / ADAPTER_CONFIG).read_bytes())
     if state["options"]["random_init"]:
         raise UserError("this run began from --random_init, so its base model's weights are stored nowhere.")
     base = Base(adapter["base_model_name_or_path"], state["options"]["model_revision"])

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from zerotune import disk, ownership
 from zerotune.checkpoint import stored
-from zerotune.engine.ranks import Ranks
+from zerotune.distributed.ranks import Ranks
 from zerotune.errors import ZerotuneError
+from zerotune.formats import Listing
 
 
-def _write(folder: Path, name: str, pieces: Iterable[memoryview]) -> ownership.Listing:
+def _write(folder: Path, name: str, pieces: Iterable[memoryview]) -> Listing:
     """Write and flush a file, and return its entry in the manifest. It is hashed on the way, and never read back."""
     path, digest = folder / name, xxhash.xxh3_128()
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -25,8 +26,8 @@ def _write(folder: Path, name: str, pieces: Iterable[memoryview]) -> ownership.L
     return {name: {"bytes": path.stat().st_size, "xxh3_128": digest.hexdigest()}}
 
 
-def _publish(path: Path, listing: ownership.Listing, shared: Mapping[str, bytes]) -> None:
-    partial = disk.aside(path)
+def _publish(path: Path, listing: Listing, shared: Mapping[str, bytes]) -> None:
+    partial = disk.temporary_name(path)
     if missing := [name for name in listing if not (partial / name).exists()]:
         raise ZerotuneError(
             f"the first rank cannot see {missing[0]}: --output_dir must be on storage that all nodes share."
@@ -47,10 +48,10 @@ def commit(path: Path, ranks: Ranks, pieces: Iterable[Tensor], shared: Mapping[s
     try:
         with ranks.together(), disk.writing(path):
             on_host = (piece.numpy().data for piece in pieces)
-            mine = _write(disk.aside(path), f"rank_{ranks.index}.safetensors", on_host)
+            mine = _write(disk.temporary_name(path), f"rank_{ranks.index}.safetensors", on_host)
         listing = {name: entry for theirs in ranks.gather(mine) for name, entry in theirs.items()}
         ranks.on_first(lambda: _publish(path, listing, shared))
     except ZerotuneError:
         if ranks.is_first:  # On a full disk, this leaves the room as it was.
-            shutil.rmtree(disk.aside(path), ignore_errors=True)
+            shutil.rmtree(disk.temporary_name(path), ignore_errors=True)
         raise

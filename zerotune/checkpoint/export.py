@@ -1,4 +1,4 @@
-"""A checkpoint -> a Hugging Face folder, in one CPU process that holds one output shard at a time."""
+"""Export a checkpoint as a Hugging Face folder, in one CPU process that holds one output shard at a time."""
 
 import itertools
 import json
@@ -7,7 +7,6 @@ import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors.torch import save_file
@@ -17,24 +16,22 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from zerotune import disk, ownership
 from zerotune.checkpoint import shards, stored
-from zerotune.checkpoint.base_model import ADAPTER_CONFIG, Base, verified_base
-from zerotune.checkpoint.stored import Checkpoint
+from zerotune.checkpoint.base_model import Base, verified_base
+from zerotune.checkpoint.stored import ADAPTER_CONFIG, Checkpoint
 from zerotune.errors import UserError, first_line, is_out_of_memory
+from zerotune.formats import CheckpointState, ExportOrigin
 from zerotune.model.load import DTYPES, grow_vocabulary
-from zerotune.model.shape import model_class, skeleton
+from zerotune.model.skeleton import model_class, skeleton
+from zerotune.settings import Settings
 
-_MODEL = "model."  # the scorer's name for the model; what is outside it, such as a value head, is not exported
-
-
-def _save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
-    save_file(tensors, path, {"format": "pt"})
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes files that only their owner can read.
+_MODEL = "model."
+"""The prefix of the transformers model's tensors. The others, such as a value head's, are not exported."""
 
 
-def _tensors(state: dict[str, Any], dtype: torch.dtype | None) -> dict[str, tuple[list[int], torch.dtype]]:
+def _tensors(state: CheckpointState, dtype: torch.dtype | None) -> dict[str, tuple[list[int], torch.dtype]]:
     own = {
-        name: (each["shape"], getattr(torch, each["dtype"]))
-        for name, each in state["tensors"].items()
+        name: (entry["shape"], getattr(torch, entry["dtype"]))
+        for name, entry in state["tensors"].items()
         if name.startswith(_MODEL)
     }
     return {name: (shape, dtype if dtype and kind.is_floating_point else kind) for name, (shape, kind) in own.items()}
@@ -55,13 +52,16 @@ def _output_shards(tensors: dict[str, tuple[list[int], torch.dtype]], limit: int
 
 
 def _write_model(
-    reader: shards.Reader, state: dict[str, Any], target: Path, dtype: torch.dtype | None, limit: int
+    reader: shards.Reader, state: CheckpointState, target: Path, dtype: torch.dtype | None, limit: int
 ) -> None:
     trusted = state["options"]["trust_remote_code"]
     config = AutoConfig.from_pretrained(target, trust_remote_code=trusted)
     config.dtype = dtype or DTYPES[state["options"]["precision"]]
     config.save_pretrained(target)
-    model, tensors = skeleton(config, state["options"]["objective"] == "reward", trusted), _tensors(state, dtype)
+    model, tensors = (
+        skeleton(config, Settings.recorded(state["options"]).model_spec.has_score_head, trusted),
+        _tensors(state, dtype),
+    )
     groups = list(_output_shards(tensors, limit))
     files: dict[str, str] = {}
     total = 0
@@ -69,13 +69,13 @@ def _write_model(
         weights = {name.removeprefix(_MODEL): reader.whole(name, *tensors[name]) for name in names}
         # transformers fuses an MoE's experts as it loads them; other programs expect them as the hub has them.
         weights = {
-            name: each.contiguous() if each._base is None else each.clone(memory_format=torch.contiguous_format)
-            for name, each in revert_weight_conversion(model, weights).items()
+            name: tensor.contiguous() if tensor._base is None else tensor.clone(memory_format=torch.contiguous_format)
+            for name, tensor in revert_weight_conversion(model, weights).items()
         }
         file = "model.safetensors" if len(groups) == 1 else f"model-{number:05}-of-{len(groups):05}.safetensors"
-        _save_tensors(weights, target / file)
+        save_file(weights, target / file, {"format": "pt"})
         files |= dict.fromkeys(weights, file)
-        total += sum(each.nbytes for each in weights.values())
+        total += sum(tensor.nbytes for tensor in weights.values())
     if len(groups) > 1:
         disk.write_json(
             target / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": files}
@@ -83,7 +83,7 @@ def _write_model(
 
 
 def _write_adapter(
-    reader: shards.Reader, state: dict[str, Any], target: Path, dtype: torch.dtype | None, base: Base | None
+    reader: shards.Reader, state: CheckpointState, target: Path, dtype: torch.dtype | None, base: Base | None
 ) -> str:
     """Returns the name of the base model, as the adapter's config has it."""
     (target / "config.json").unlink()  # With it, transformers would take the folder for a whole model.
@@ -95,17 +95,17 @@ def _write_adapter(
         "base_model." + re.sub(r"(\.modules_to_save)?\.default\b", "", name): reader.whole(name, *kind)
         for name, kind in _tensors(state, dtype).items()
     }
-    _save_tensors(weights, target / "adapter_model.safetensors")
+    save_file(weights, target / "adapter_model.safetensors", {"format": "pt"})
     return str(config["base_model_name_or_path"])
 
 
 def _merge(
-    state: dict[str, Any], base: Base, adapter: Path, target: Path, dtype: torch.dtype | None, limit: int
+    state: CheckpointState, base: Base, adapter: Path, target: Path, dtype: torch.dtype | None, limit: int
 ) -> None:
     from peft import PeftModel
 
     options = state["options"]
-    extras = {"num_labels": 1} if options["objective"] == "reward" else {}
+    extras = {"num_labels": 1} if Settings.recorded(options).model_spec.has_score_head else {}
     try:
         model = model_class(bool(extras)).from_pretrained(
             base.name,
@@ -138,13 +138,16 @@ def export(
     limit: int = stored.EXPORT_SHARD_GIB << 30,
     base: str | None = None,
 ) -> None:
-    """Replace `destination`. `base` is where an adapter's base model is now, if it has moved."""
+    """Write the export, atomically replacing `destination`.
+
+    `base` is where an adapter's base model is now, if it has moved.
+    """
     state, description = checkpoint.state(), checkpoint.path / stored.DESCRIPTION
-    is_adapter = (description / ADAPTER_CONFIG).exists()
+    is_adapter = checkpoint.holds_adapter
     if base and not is_adapter:
         raise UserError(f"--base is for an adapter, and {checkpoint.path} holds a whole model. Leave it out.")
     verified = verified_base(checkpoint, base) if is_adapter and (merge or base) else None
-    origin = {"format_version": stored.FORMAT_VERSION, "checkpoint": state["id"], "step": state["step"]}
+    origin: ExportOrigin = {"format_version": stored.FORMAT_VERSION, "checkpoint": state["id"], "step": state["step"]}
     with shards.Reader(checkpoint.path) as reader, disk.replacing_folder(destination, ownership.ORIGIN) as target:
         shutil.copytree(description, target, dirs_exist_ok=True, copy_function=shutil.copyfile)
         target.chmod(target.stat().st_mode | 0o700)
@@ -158,17 +161,25 @@ def export(
             shutil.rmtree(adapter)
         else:
             name = _write_adapter(reader, state, target, dtype, verified)
-            origin |= {"base": {"name": name, "digest": digest}} if (digest := state.get("base_digest")) else {}
+            if digest := state.get("base_digest"):
+                origin["base"] = {"name": name, "digest": digest}
+        for path in target.glob("*.safetensors"):  # safetensors makes files that only their owner can read.
+            path.chmod(target.stat().st_mode & 0o666)
         disk.write_json(target / ownership.ORIGIN, origin | {"files": ownership.list_files(target)})
-        ownership.move_out_foreign(destination, ownership.read_origin(destination).get("files", {}), [ownership.ORIGIN])
+        earlier = ownership.read_origin(destination)
+        ownership.move_out_foreign(destination, earlier.get("files", {}) if earlier else {}, [ownership.ORIGIN])
 
 
 def is_export_of(folder: Path, checkpoint: Checkpoint) -> bool:
-    """Whether the folder was exported from the checkpoint and has all its files. The user may have edited some."""
+    """Whether the folder was exported from the checkpoint, and still has all its files."""
     origin = ownership.read_origin(folder)
-    if origin.get("checkpoint") != checkpoint.state()["id"]:
-        return False
-    if "files" not in origin:  # The first release did not list them, but the shards' names say how many there are.
+    return origin is not None and origin["checkpoint"] == checkpoint.state()["id"] and has_all_files(folder)
+
+
+def has_all_files(folder: Path) -> bool:
+    """Whether no file of an export is missing. The user may have edited some."""
+    origin = ownership.read_origin(folder)
+    if not origin or "files" not in origin:  # The first release listed none, but the shards' names count them.
         weights = [path.stem for path in folder.glob("*model*.safetensors")]
         return bool(weights) and all(int(name.partition("-of-")[2] or 0) <= len(weights) for name in weights)
     return all(

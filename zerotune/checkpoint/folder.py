@@ -8,13 +8,13 @@ import socket
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
 from zerotune import console, disk, ownership
 from zerotune.checkpoint import stored
 from zerotune.errors import UserError
+from zerotune.formats import Json, RunRecord
 from zerotune.ownership import FINAL, METRICS, REPORT, RUN, SAMPLES
 
 FORMAT_VERSION = 1
@@ -32,6 +32,7 @@ def _explained(folder: Path) -> Iterator[None]:
 
 
 def ensure_writable(folder: Path) -> None:
+    """Create the folder, and raise a UserError if nothing can be written in it."""
     with _explained(folder):
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
@@ -63,13 +64,14 @@ def locked(folder: Path) -> Iterator[None]:
             ) from None
         except OSError as error:
             console.notice(f"{folder} cannot be locked ({error.strerror}), so nothing keeps a second run out of it")
-        for leftover in (*folder.glob(disk.aside(Path("step_*")).name), disk.aside(folder / FINAL)):
+        for leftover in (*folder.glob(disk.temporary_name(Path("step_*")).name), disk.temporary_name(folder / FINAL)):
             shutil.rmtree(leftover, ignore_errors=True)
         ensure_writable(folder)
         yield
 
 
 def refuse_to_overwrite(inputs: Iterable[str | None], folder: Path, measuring: bool) -> None:
+    """Raise a UserError if one of the run's input files lies where the run writes."""
     for name in filter(None, inputs):
         if (path := disk.user_path(name)).is_file() and ownership.is_written_by_a_run(path, folder, measuring):
             raise UserError(
@@ -78,31 +80,34 @@ def refuse_to_overwrite(inputs: Iterable[str | None], folder: Path, measuring: b
             )
 
 
-def read_run(folder: Path) -> dict[str, Any]:
-    """Empty if there is no run.json that zerotune can have written."""
+def read_run(folder: Path) -> RunRecord | None:
+    """The folder's run.json, or None if it has none that zerotune can have written."""
     if not ownership.is_ours(folder / RUN):
-        return {}
+        return None
     try:
-        run = json.loads((folder / RUN).read_bytes())
+        run: RunRecord = json.loads((folder / RUN).read_bytes())
         version = int(run["format_version"])
     except (OSError, ValueError, KeyError, TypeError):
-        return {}
+        return None
     if version > FORMAT_VERSION:
         raise UserError(f"{folder / RUN} has format version {version}, from a later zerotune. Upgrade to open it.")
-    return dict(run)
+    return run
 
 
-def read_metrics(folder: Path) -> list[dict[str, Any]]:
+def read_metrics(folder: Path) -> list[Json]:
+    """The lines of the folder's metrics.jsonl."""
     lines = []
     for line in (folder / METRICS).read_bytes().splitlines() if (folder / METRICS).exists() else []:
-        with contextlib.suppress(ValueError):  # a kill may have cut the last line short
+        with contextlib.suppress(ValueError):  # A kill may have left the last line incomplete.
             lines.append(json.loads(line))
     return lines
 
 
 def holds_training(folder: Path) -> bool:
+    """Whether the folder has anything of a training run, as opposed to a benchmark."""
+    record = read_run(folder)
     return (
-        read_run(folder).get("mode") == "train"
+        (record is not None and record["mode"] == "train")
         or disk.is_occupied(folder / FINAL)
         or bool(stored.checkpoints_in(folder))
     )
@@ -113,7 +118,7 @@ def move_aside(folder: Path, checkpoints: Iterable[stored.Checkpoint], in_use: I
     samples = [path for path in folder.glob(f"{SAMPLES}/samples_epoch_*") if path.stem != "samples_epoch_0"]
     paths = [
         folder / FINAL,
-        *(each.path for each in checkpoints),
+        *(checkpoint.path for checkpoint in checkpoints),
         *samples,
         *(folder / name for name in (REPORT, METRICS, RUN)),
     ]
@@ -128,5 +133,10 @@ def move_aside(folder: Path, checkpoints: Iterable[stored.Checkpoint], in_use: I
         with disk.writing(previous):
             for path in paths:
                 (target := previous / path.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
-                path.rename(target)
+                if path.is_symlink():  # A relative link would point to nothing from its new place.
+                    target.symlink_to(path.resolve())
+                    console.notice(f"{path} was a link to {path.resolve()}, which keeps the earlier run's files")
+                    path.unlink()
+                else:
+                    path.rename(target)
         console.notice(f"the earlier run's files were moved to {previous}")

@@ -16,8 +16,8 @@ import torch
 
 from zerotune import console
 from zerotune.checkpoint.saver import Saver
-from zerotune.engine.ranks import Ranks
-from zerotune.engine.stop import StopRequest
+from zerotune.distributed.ranks import Ranks
+from zerotune.distributed.stop import StopRequest
 from zerotune.errors import Stopped, first_line
 from zerotune.hooks.base import Hook
 
@@ -63,7 +63,7 @@ class Rescue:
                 self.is_closing.wait(_POLL_SECONDS)
 
     def _vote(self) -> bool:
-        """One round, with the save if all agree to it. Returns whether to go on watching."""
+        """One round, with the save if all agree to it. Returns whether to keep watching."""
         overdue = self.stop.signal if time.monotonic() - self.stop.signalled_at > GRACE_SECONDS else None
         votes = self.ranks.gather(_Vote(self.is_closing.is_set(), self.has_failed, overdue))
         if any(vote.is_closing for vote in votes):
@@ -100,6 +100,6 @@ class Rescue:
             if self.ranks.is_first:
                 console.complain(str(stopped))
             self.hooks.close()
-            self.ranks.gather(None)  # A launcher ends all ranks when one exits, so none may leave before the first.
+            self.ranks.barrier()  # A launcher ends all ranks when one exits, so none may leave before the first.
         finally:
             os._exit(stopped.status)

@@ -1,4 +1,4 @@
-"""When to save, what goes into a checkpoint, and the thread that writes it while training goes on."""
+"""When to save, what goes into a checkpoint, and the thread that writes it while training continues."""
 
 import contextlib
 import functools
@@ -9,22 +9,23 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from zerotune import console, disk, ownership
 from zerotune.checkpoint import shards, stored
 from zerotune.checkpoint.commit import commit
+from zerotune.checkpoint.live_state import LiveState
 from zerotune.checkpoint.retention import Retention
 from zerotune.checkpoint.snapshot import Snapshot, stream
-from zerotune.checkpoint.zero_state import LiveState
-from zerotune.engine.ranks import Ranks
+from zerotune.distributed.ranks import Ranks
 from zerotune.errors import ZerotuneError
+from zerotune.formats import CheckpointState, Lineage, OptimizerEntry
 from zerotune.hooks.base import StepReport
 from zerotune.hooks.files import metrics_line
-from zerotune.model.load import DTYPES
-from zerotune.options import Options
+from zerotune.options.sections import Saving
 
 
 class Position(NamedTuple):
@@ -32,21 +33,23 @@ class Position(NamedTuple):
 
     step: int
     epoch: float
-    observed: bool
+    is_evaluated: bool
     """Whether the evaluation and the sampling that are due at this step have been done."""
 
 
 @dataclass
 class Saver:
-    """All ranks make the same calls in the same order."""
+    """Decides when a checkpoint is due, and writes it. All ranks make the same calls in the same order."""
 
     folder: Path
-    options: Options
+    options: Saving
+    dtype: torch.dtype
+    """The run's precision, in which the weights must be finite."""
     live: LiveState
     ranks: Ranks
     """A process group of its own. One thread at a time uses it: a save first waits for the writer to be idle."""
-    run: dict[str, Any]
-    """What every checkpoint's state records of the run."""
+    lineage: Lineage
+    base_digest: str | None
     files: Mapping[str, bytes]
     """The files that are the same in every checkpoint, such as the tokenizer's. Only the first rank needs them."""
     eval_set: str
@@ -71,23 +74,25 @@ class Saver:
         """Why a save failed. Every later one raises it again, so the main thread also learns of another thread's."""
 
     def before_update(self) -> None:
+        """The optimizer is about to change the weights, so no other thread may save them now."""
         with self.lock:
             self.position = None
 
-    def after_update(self, report: StepReport, observed: bool) -> None:
+    def after_update(self, report: StepReport, is_evaluated: bool) -> None:
+        """The weights are those of a finished step again."""
         with self.lock:
-            self.position = Position(report.step, report.epoch, observed)
+            self.position = Position(report.step, report.epoch, is_evaluated)
             if self.ranks.is_first:
                 self.history += metrics_line(report.as_line())
             if self._wants_memory and any(period / 2 <= done < period for done, period in self._periods()):
                 self._wants_memory, size = False, shards.file_size(self.live.capture()[0])
                 self._in_background(functools.partial(self._snapshot.prepare, size))
 
-    def after_observing(self, metrics: Mapping[str, float]) -> None:
+    def after_evaluation(self, metrics: Mapping[str, float]) -> None:
         """Record the step's evaluation in its checkpoint. A step that has none gets one if it is the best."""
         with self.lock:
             assert self.position is not None
-            self.position = position = self.position._replace(observed=True)
+            self.position = position = self.position._replace(is_evaluated=True)
             self.history += (line := metrics_line({"step": position.step, **metrics}) if metrics else b"")
             before = self.retention
             if metrics and self.options.keep_best and position.step:
@@ -106,7 +111,10 @@ class Saver:
         return periods + [(minutes, options.checkpoint_minutes)] * (options.checkpoint_minutes > 0)
 
     def is_due(self) -> bool:
-        """By this rank's clock. A failed background write also makes a save due, which then raises its error."""
+        """Whether a save is due, by this rank's clock.
+
+        A failed background write also makes a save due, which then raises its error.
+        """
         return (
             any(done >= period for done, period in self._periods())
             or any(job.done() and job.exception() for job in list(self._pending))
@@ -160,17 +168,27 @@ class Saver:
     def _check_weights(self, step: int) -> None:
         """A step's loss comes before its update, so it says nothing of the weights that are about to be saved."""
         with self.ranks.together():
-            if name := self.live.first_not_finite(DTYPES[self.options.precision]):
+            if name := self.live.first_not_finite(self.dtype):
                 raise ZerotuneError(
                     f"the weights are not finite after step {step}, such as {name.removeprefix('model.')}. "
                     "This step was not saved. Lower --learning_rate."
                 )
 
-    def _shared_files(self, position: Position, optimizer: dict[str, Any]) -> dict[str, bytes]:
+    def _shared_files(self, position: Position, optimizer: OptimizerEntry) -> dict[str, bytes]:
         if not self.ranks.is_first:
             return {}
-        state = {"id": uuid.uuid4().hex, **position._asdict(), "ranks": self.ranks.count, **self.retention.as_state()}
-        state |= self.run | {"optimizer": optimizer, "tensors": self.live.tensors}
+        state: CheckpointState = {
+            "id": uuid.uuid4().hex,
+            "step": position.step,
+            "epoch": position.epoch,
+            "observed": position.is_evaluated,
+            "ranks": self.ranks.count,
+            **self.retention.as_state(),
+            **self.lineage,
+            "base_digest": self.base_digest,
+            "optimizer": optimizer,
+            "tensors": self.live.tensors,
+        }
         return {**self.files, ownership.METRICS: bytes(self.history), stored.STATE: disk.as_json(state)}
 
     def _prune(self, retention: Retention) -> None:

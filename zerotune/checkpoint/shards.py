@@ -9,13 +9,16 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from zerotune.distributed.optimizer_state import Flat
+from zerotune.distributed.parameters import Fragment
 from zerotune.errors import UserError
+from zerotune.formats import Json
 
 PIECE_BYTES = 32 << 20
 _DTYPE_NAMES = {
@@ -33,25 +36,9 @@ _DTYPE_NAMES = {
 }
 
 
-class Fragment(NamedTuple):
-    name: str
-    start: int
-    """In the flattened parameter."""
-    length: int
-    offset: int
-    """In the buffer."""
-
-
-class Flat(Protocol):
-    """A one-dimensional tensor, or something that computes one a slice at a time."""
-
-    @property
-    def dtype(self) -> torch.dtype: ...
-    def __len__(self) -> int: ...
-    def __getitem__(self, span: slice, /) -> Tensor: ...
-
-
 class Buffer(NamedTuple):
+    """Flat tensors that share a layout, such as master weights and their two Adam moments."""
+
     fragments: list[Fragment]
     tensors: Mapping[str, Flat]
     """By kind, all with the same layout."""
@@ -61,7 +48,7 @@ def _layout(buffers: Sequence[Buffer]) -> tuple[bytes, list[Flat]]:
     """The safetensors header, and the tensors in file order: widest elements first, which keeps all of them aligned."""
     named = [(f"{index}.{kind}", flat) for index, buffer in enumerate(buffers) for kind, flat in buffer.tensors.items()]
     named.sort(key=lambda item: -item[1].dtype.itemsize)
-    header: dict[str, Any] = {"__metadata__": {"fragments": json.dumps([buffer.fragments for buffer in buffers])}}
+    header: Json = {"__metadata__": {"fragments": json.dumps([buffer.fragments for buffer in buffers])}}
     end = 0
     for name, flat in named:
         start, end = end, end + len(flat) * flat.dtype.itemsize
@@ -72,6 +59,7 @@ def _layout(buffers: Sequence[Buffer]) -> tuple[bytes, list[Flat]]:
 
 
 def file_size(buffers: Sequence[Buffer]) -> int:
+    """The bytes in the file that `serialize` makes of these buffers."""
     header, tensors = _layout(buffers)
     return len(header) + sum(len(flat) * flat.dtype.itemsize for flat in tensors)
 
@@ -95,7 +83,7 @@ class Reader(contextlib.ExitStack):
     def __init__(self, folder: Path) -> None:
         super().__init__()
         self.folder = folder
-        self._where: dict[str, list[tuple[Fragment, Any, int]]] = defaultdict(list)
+        self._where: dict[str, list[tuple[Fragment, safe_open, int]]] = defaultdict(list)
         for path in sorted(folder.glob("rank_*.safetensors")):
             file = self.enter_context(safe_open(path, "pt"))
             for index, fragments in enumerate(json.loads(file.metadata()["fragments"])):
@@ -115,6 +103,7 @@ class Reader(contextlib.ExitStack):
             raise UserError(f"{self.folder} does not hold all of {name}, so it is not a checkpoint of this model.")
 
     def whole(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """One parameter's weights, put together from the files of all ranks."""
         tensor = torch.empty(shape, dtype=dtype)
         self.read_into(tensor.view(-1), name, "weight")
         return tensor

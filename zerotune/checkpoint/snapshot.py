@@ -1,4 +1,4 @@
-"""Bring a rank's state to the host: as a whole snapshot, so that training can go on, or one block at a time."""
+"""Bring a rank's state to the host: as a whole snapshot, so that training can continue, or one block at a time."""
 
 import itertools
 import math
@@ -11,9 +11,9 @@ from torch import Tensor
 
 from zerotune import console
 from zerotune.checkpoint.shards import PIECE_BYTES
-from zerotune.engine import host_memory
-from zerotune.engine.device import local_ranks
-from zerotune.engine.ranks import Ranks
+from zerotune.distributed import host_memory
+from zerotune.distributed.device import local_ranks
+from zerotune.distributed.ranks import Ranks
 from zerotune.errors import is_out_of_memory
 
 _SHARE_OF_AVAILABLE = 0.7

@@ -1,32 +1,35 @@
-"""A checkpoint on disk: its manifest, its state, and whether it is whole."""
+"""A checkpoint on disk: its manifest, its state, and whether it is intact."""
 
 import json
 import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import xxhash
 
 from zerotune import disk, ownership
 from zerotune.errors import UserError
+from zerotune.formats import CheckpointState, EvaluatedState, Listing, Manifest
 
 FORMAT_VERSION = 1
 EXPORT_SHARD_GIB = 4
 MANIFEST, STATE, DESCRIPTION, EXAMPLES = "manifest.json", "state.json", "model", "examples.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 class Damaged(Exception):
-    pass
+    """A checkpoint's manifest cannot be read."""
 
 
-def _digest(value: Any) -> str:
+def _digest(value: object) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A step_N folder. Nothing is read from it until a method asks."""
+
     path: Path
 
     @property
@@ -35,18 +38,23 @@ class Checkpoint:
 
     @property
     def is_ours(self) -> bool:
-        """Whether zerotune wrote it, whole or not. Another program's folder of this name is left alone."""
+        """Whether zerotune wrote it, intact or not. Another program's folder of this name is left alone."""
         described = (self.path / DESCRIPTION).is_dir() and (self.path / MANIFEST).exists()
         return described or (self.path / "rank_0.safetensors").exists()
 
+    @property
+    def holds_adapter(self) -> bool:
+        return (self.path / DESCRIPTION / ADAPTER_CONFIG).exists()
+
     def is_in(self, folder: Path) -> bool:
+        """Whether it lies directly in this output folder."""
         return self.path.resolve().parent == folder.resolve()
 
-    def _manifest(self) -> dict[str, Any]:
+    def _manifest(self) -> Manifest:
         try:
-            manifest = json.loads((self.path / MANIFEST).read_bytes())
+            manifest: Manifest = json.loads((self.path / MANIFEST).read_bytes())
             version, files = int(manifest["format_version"]), dict(manifest["files"])
-            whole = STATE in files and all({"bytes", "xxh3_128"} <= set(each) for each in files.values())
+            whole = STATE in files and all({"bytes", "xxh3_128"} <= set(entry) for entry in files.values())
             amendment = manifest.get("amendment")
             is_intact = amendment is None or _digest(amendment["content"]) == amendment["xxh3_128"]
         except (OSError, ValueError, KeyError, TypeError):
@@ -57,16 +65,13 @@ class Checkpoint:
             raise Damaged(f"{MANIFEST} is not a list of this checkpoint's files")
         if not is_intact:
             raise Damaged(f"{MANIFEST} does not match its checksum")
-        return dict(manifest)
+        return manifest
 
-    def files(self) -> ownership.Listing:
+    def files(self) -> Listing:
+        """The files that its manifest lists."""
         return dict(self._manifest()["files"])
 
-    def _amendment(self) -> dict[str, Any]:
-        amendment = self._manifest().get("amendment")
-        return dict(amendment["content"]) if amendment else {"state": {}, "metrics": ""}
-
-    def amend(self, state: dict[str, Any], metrics: bytes) -> None:
+    def amend(self, state: EvaluatedState, metrics: bytes) -> None:
         """Add what the evaluation of this step found after it was saved: keys of the state, and lines of metrics.
 
         They go into the manifest, because one file can be replaced atomically and several cannot.
@@ -88,19 +93,25 @@ class Checkpoint:
                     return f"{name} does not match its checksum"
         except Damaged as error:
             return str(error)
-        except OSError as error:  # unreadable is not damaged: passing over it would throw good work away
+        except OSError as error:  # A file that cannot be read may be intact, so it must not be skipped.
             raise UserError(f"cannot read {error.filename or self.path}: {error.strerror}.") from None
         return None
 
-    def state(self) -> dict[str, Any]:
-        return dict(json.loads((self.path / STATE).read_bytes()) | self._amendment()["state"])
+    def state(self) -> CheckpointState:
+        """Its state.json, with the results of an evaluation that ended after the save."""
+        amendment = self._manifest().get("amendment")
+        state = json.loads((self.path / STATE).read_bytes())
+        return state | amendment["content"]["state"] if amendment else state
 
     def metrics(self) -> bytes:
         """The lines of metrics.jsonl up to this step."""
-        return (self.path / ownership.METRICS).read_bytes() + str(self._amendment()["metrics"]).encode()
+        amendment = self._manifest().get("amendment")
+        return (self.path / ownership.METRICS).read_bytes() + (
+            amendment["content"]["metrics"].encode() if amendment else b""
+        )
 
     def delete(self) -> None:
-        """It loses its name first, so that a kill never leaves half of it looking like a checkpoint."""
+        """Delete it. It is renamed first, so that a kill never leaves half of it looking like a checkpoint."""
         try:
             files = self.files()
         except Damaged:
@@ -108,14 +119,18 @@ class Checkpoint:
         if self.path.is_symlink():  # The user has moved it somewhere else to keep it.
             return
         # Nobody edits a rank's file, and reading it again would take as long as a save.
-        unchecked = [MANIFEST, disk.aside(Path(MANIFEST)).name, *(name for name in files if name.startswith("rank_"))]
+        unchecked = [
+            MANIFEST,
+            disk.temporary_name(Path(MANIFEST)).name,
+            *(name for name in files if name.startswith("rank_")),
+        ]
         ownership.move_out_foreign(self.path, files, unchecked)
-        shutil.rmtree(disk.aside(self.path), ignore_errors=True)
+        shutil.rmtree(disk.temporary_name(self.path), ignore_errors=True)
         # On NFS a file that someone has open cannot go yet. The next start sweeps it up.
-        shutil.rmtree(self.path.rename(disk.aside(self.path)), ignore_errors=True)
+        shutil.rmtree(self.path.rename(disk.temporary_name(self.path)), ignore_errors=True)
 
 
 def checkpoints_in(folder: Path) -> list[Checkpoint]:
-    """Oldest first."""
+    """The checkpoints in an output folder, oldest first."""
     found = (Checkpoint(path) for path in folder.glob("step_*") if re.fullmatch(r"step_[1-9][0-9]*", path.name))
-    return sorted((each for each in found if each.is_ours), key=lambda each: each.step)
+    return sorted((checkpoint for checkpoint in found if checkpoint.is_ours), key=lambda checkpoint: checkpoint.step)

@@ -1,22 +1,24 @@
-"""One module a command, each with a `main(words)`."""
+"""One module per command, each with a `main(words)`."""
 
 import argparse
 from collections.abc import Sequence
 
 from zerotune import console
 from zerotune.data.corpus import check_sources
-from zerotune.options import Settings, resolve
-from zerotune.options.flags import Parser, given_values
+from zerotune.settings import Settings, resolve
+from zerotune.settings.flags import Parser, given_values
 
 
 def add_ranks(parser: Parser) -> Parser:
+    """Add `--ranks`, for a command that does not run under a launcher."""
+
     def count(text: str) -> int:
         if not 1 <= int(text) <= 1 << 16:
             raise argparse.ArgumentTypeError("it should be from 1 to 65536")
         return int(text)
 
     parser.add_argument(
-        "--ranks", type=count, default=1, metavar="N", help="The number of ranks: one a GPU. (default: 1)"
+        "--ranks", type=count, default=1, metavar="N", help="The number of ranks: one per GPU. (default: 1)"
     )
     return parser
 
@@ -25,7 +27,7 @@ def read_options(parser: Parser, words: Sequence[str]) -> tuple[argparse.Namespa
     """Parse a command's own flags and the training flags, and check all that needs no library."""
     parsed = parser.add_options().read(words)
     settings = resolve(given_values(parsed), getattr(parsed, "ranks", None))
-    if not settings.options.verbose:
+    if not settings.general.verbose:
         console.quiet_libraries()
-    check_sources(settings.options)
+    check_sources(settings.data)
     return parsed, settings

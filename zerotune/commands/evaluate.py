@@ -1,27 +1,38 @@
-"""`zerotune evaluate`: held-out metrics for a run's checkpoints or for any model, as a table and a CSV."""
+"""`zerotune evaluate`: eval metrics for a run's checkpoints or for any model, as a table and a CSV."""
 
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from zerotune import console, disk, ownership, plugins
 from zerotune.checkpoint import folder
 from zerotune.checkpoint.stored import Checkpoint, checkpoints_in
 from zerotune.data.corpus import check_sources
 from zerotune.errors import UserError
-from zerotune.options import Options, Settings, conflicts, recorded_options, resolve, schema
-from zerotune.options.flags import Parser, given_values
+from zerotune.formats import Json
+from zerotune.options import sections
+from zerotune.settings import Settings, conflicts, resolve, schema
+from zerotune.settings.flags import Parser, given_values
 
-# What a run's options say of its data and its loss also holds for a model that is measured beside it.
-_SHARED = (
-    *schema.Data.model_fields,
-    *schema.Objective.model_fields,
-    *schema.Samples.model_fields,
-    "seed",
-    "trust_remote_code",
-)
-_OF_THE_RUN = (*_SHARED, *schema.Model.model_fields, *schema.Adapters.model_fields, "eval_batch_size", "layout")
+
+def _of_data_and_loss(recorded: Json) -> Json:
+    """The recorded options that also apply to a model that is evaluated beside the run."""
+    names = (*sections.Data.model_fields, *schema.objective_fields(), *sections.Samples.model_fields)
+    return {name: recorded[name] for name in (*names, "seed", "trust_remote_code")}
+
+
+def _of_the_run(recorded: Json) -> Json:
+    names = (*sections.Model.model_fields, *sections.Adapters.model_fields, "eval_batch_size", "layout")
+    return _of_data_and_loss(recorded) | {name: recorded[name] for name in names}
+
+
+def _recorded(options: Json) -> Json:
+    """A run's options without the objective's own defaults, which may be others once a flag has changed the loss."""
+    values = Settings.recorded(options).as_json()
+    for name in Settings.of(values).make_objective().Options.model_fields:
+        if getattr(Settings.of(values | {name: None}).make_objective().options, name) == values[name]:
+            values[name] = None
+    return values
 
 
 def _checkpoints(path: Path) -> list[Checkpoint]:
@@ -34,35 +45,37 @@ def _checkpoints(path: Path) -> list[Checkpoint]:
     return found
 
 
-def _for_a_model(name: str, recorded: dict[str, Any]) -> dict[str, Any]:
-    """With a run's data and loss, and that run's starting model as the reference."""
-    values: dict[str, Any] = {key: recorded[key] for key in _SHARED if key in recorded} | {"model_name": name}
-    if Options.model_construct(**values).has_reference and not values["ref_model"] and not recorded["random_init"]:
+def _for_a_model(name: str, recorded: Json | None) -> Json:
+    """A model is evaluated with a run's data and loss, and with that run's starting model as the reference."""
+    if not recorded:
+        return {"model_name": name}
+    values, needs = _of_data_and_loss(recorded) | {"model_name": name}, Settings.of(recorded).needs
+    if needs and needs.reference and not needs.reference_model and not recorded["random_init"]:
         values["ref_model"] = recorded["load_lora_from"] or recorded["model_name"]
     return values
 
 
-def _targets(names: Sequence[str], given: dict[str, Any]) -> Iterator[tuple[str, Settings, list[Checkpoint]]]:
+def _targets(names: Sequence[str], given: Json) -> Iterator[tuple[str, Settings, list[Checkpoint]]]:
     checkpoints = {name: _checkpoints(Path(name)) for name in names}
-    recorded = {name: recorded_options(found[-1].state()) for name, found in checkpoints.items() if found}
+    recorded = {name: _recorded(found[-1].state()["options"]) for name, found in checkpoints.items() if found}
     for name, found in checkpoints.items():
         if found:
-            values = {key: recorded[name][key] for key in _OF_THE_RUN if key in recorded[name]}
-        else:  # a model takes after a run named beside it, or else the run whose final/ it is
-            run = folder.read_run(Path(name).parent) if Path(name).name == ownership.FINAL else {}
-            own = recorded_options(run) if run else {}
+            values = _of_the_run(recorded[name])
+        else:  # A model takes the options of a run that is named beside it, or else of the run whose final/ it is.
+            run = folder.read_run(Path(name).parent) if Path(name).name == ownership.FINAL else None
             has_data = "dataset_name" in given or "eval_dataset" in given
-            values = _for_a_model(name, next(iter(recorded.values()), {} if has_data else own))
-        if "dataset_name" in given:  # data named here is all for measuring, unless a share of it is asked for
+            own = _recorded(run["options"]) if run and not has_data else None
+            values = _for_a_model(name, next(iter(recorded.values()), own))
+        if "dataset_name" in given:  # All of it is evaluated, unless a fraction is asked for.
             values["eval_dataset"] = () if "eval_fraction" in given else given["dataset_name"]
-        wanted = Options.model_construct(**values | given)
-        values = {key: value for key, value in values.items() if key not in conflicts.inapplicable(wanted)} | given
-        if values.get("eval_dataset") and values.get("objective") != "kto":  # kto borrows training rows' answers
+        wanted = Settings.of(values | given)
+        values = {key: value for key, value in values.items() if key not in conflicts.unused(wanted)} | given
+        if values.get("eval_dataset") and not (wanted.needs and wanted.needs.reads_training_data):
             values["dataset_name"] = values["eval_dataset"]
         if "dataset_name" not in values:
-            raise UserError(f"{name} is not a run's folder, so name the data to measure it on: --eval_dataset FILE.")
+            raise UserError(f"{name} is not a run's folder, so name the data to evaluate it on: --eval_dataset FILE.")
         settings = resolve(values)
-        check_sources(settings.options)
+        check_sources(settings.data)
         yield name, settings, found
 
 
@@ -78,7 +91,8 @@ def _publish(rows: dict[str, dict[str, float]], output: Path) -> None:
 
 
 def main(words: Sequence[str]) -> None:
-    about = "Held-out metrics. A run brings its own options; training flags change them, or give a model its data."
+    """Evaluate each run or model that is named, and write the table."""
+    about = "Compute eval metrics. A run brings its own options, which training flags override. A model needs data."
     parser = Parser("evaluate", about, "RUN_OR_MODEL... [flags]")
     parser.add_argument(
         "targets",
@@ -88,7 +102,7 @@ def main(words: Sequence[str]) -> None:
         help="A run's folder, a checkpoint, or a model.",
     )
     parser.add_argument(
-        "--scorer", metavar="FILE.py:FUNCTION", help="(prompt, response) -> a number, for generated answers."
+        "--scorer", metavar="FILE.py:FUNCTION", help="A function that scores each generated (prompt, response)."
     )
     parser.add_argument(
         "--output",
@@ -100,18 +114,18 @@ def main(words: Sequence[str]) -> None:
     given = given_values(parsed)
     reward_model = given.pop("reward_model", None)
     targets = list(_targets(parsed.targets, given))
-    if not targets[0][1].options.verbose:
+    if not targets[0][1].general.verbose:
         console.quiet_libraries()
     scorer = plugins.from_file(parsed.scorer, "--scorer").function if parsed.scorer else None
 
-    from zerotune.engine.ranks import join
-    from zerotune.run.evaluation import Judges, Target, evaluate_target
+    from zerotune.distributed import patches
+    from zerotune.distributed.startup import join
+    from zerotune.training.evaluation import EvalTarget, Judges, evaluate_target
 
-    ranks = join()
     rows: dict[str, dict[str, float]] = {}
-    with ranks.explaining_failures():
+    with patches.undone_on_exit(), (ranks := join()).explaining_failures():
         for target in targets:
-            rows |= evaluate_target(Target(*target), Judges(scorer, reward_model), ranks)
+            rows |= evaluate_target(EvalTarget(*target), Judges(scorer, reward_model), ranks)
         first = Path(parsed.targets[0])
         output = parsed.output or (first if len(parsed.targets) == 1 and folder.read_run(first) else Path())
         ranks.on_first(lambda: _publish(rows, output))

@@ -1,4 +1,4 @@
-"""`zerotune export`: a checkpoint -> a Hugging Face folder."""
+"""`zerotune export`: turn a checkpoint into a Hugging Face folder."""
 
 import os
 from collections.abc import Sequence
@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from zerotune import console, disk
 from zerotune.checkpoint.stored import EXPORT_SHARD_GIB, Checkpoint, checkpoints_in
 from zerotune.errors import UserError
-from zerotune.options.flags import Parser
+from zerotune.settings.flags import Parser
 
 
 def main(words: Sequence[str]) -> None:
+    """Check the checkpoint and the destination, and export."""
     parser = Parser(
         "export", "Turn a checkpoint into a Hugging Face folder, on one CPU process.", "CHECKPOINT DEST [flags]"
     )
@@ -41,6 +42,8 @@ def main(words: Sequence[str]) -> None:
         raise UserError(f"{checkpoint.path} is not a checkpoint. Name a run's step_N folder.")
     if disk.is_occupied(parsed.destination):
         raise UserError(f"{parsed.destination} exists and is not an empty folder. Name a new one.")
+    if blocking := next((path for path in parsed.destination.parents if path.is_file()), None):
+        raise UserError(f"{blocking} is a file, so {parsed.destination} cannot be a folder. Name another.")
     if fault := checkpoint.fault():
         raise UserError(f"{checkpoint.path} is damaged: {fault}. Choose another.")
 

@@ -4,13 +4,13 @@ import contextlib
 import json
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 from zerotune import console
 from zerotune.commands import add_ranks, read_options
 from zerotune.errors import UserError
+from zerotune.formats import Json
 from zerotune.hardware import GIB, GPUS, known_gpu
-from zerotune.options.flags import Parser
+from zerotune.settings.flags import Parser
 
 
 def _duration(seconds: float) -> str:
@@ -19,11 +19,11 @@ def _duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds >= 120 else f"{seconds:.0f} s"
 
 
-def _rates(entry: dict[str, Any]) -> str:
+def _rates(entry: Json) -> str:
     return "{:,.0f} to {:,.0f}".format(*entry["tokens_per_second"])
 
 
-def _verdict(plan: dict[str, Any]) -> str:
+def _verdict(plan: Json) -> str:
     if plan["fits"]:
         return "It fits."
     if not plan["would_fit"]:
@@ -34,7 +34,7 @@ def _verdict(plan: dict[str, Any]) -> str:
     return f"It does not fit.\n{console.table(rows)}\n"
 
 
-def _as_text(plan: dict[str, Any], notes: list[str]) -> str:
+def _as_text(plan: Json, notes: list[str]) -> str:
     size, moment = console.size, plan["peak_moment"]
     rows = [["Peak memory per rank" + (f", in {moment}" if moment else ""), size(plan["peak_memory_bytes"])]]
     rows += [[f"  {name}", size(count)] for name, count in plan["memory_bytes"].items()]
@@ -66,6 +66,7 @@ def _as_text(plan: dict[str, Any], notes: list[str]) -> str:
 
 
 def main(words: Sequence[str]) -> None:
+    """Plan the run that the flags describe, and print the estimate."""
     names = ", ".join(gpu.name for gpu in GPUS)
     parser = add_ranks(Parser("plan", "Estimate a run's memory, time and checkpoint size. Takes the training flags."))
     parser.add_argument("--gpu", metavar="NAME", help=f"One of {names}. Default: this machine's device.")
@@ -83,28 +84,28 @@ def main(words: Sequence[str]) -> None:
     per_node = min(parsed.ranks, parsed.ranks_per_node)
 
     with contextlib.redirect_stdout(sys.stderr if parsed.json else sys.stdout):
-        from zerotune.engine import device as devices
-        from zerotune.engine import meters
+        from zerotune.distributed import device as devices
+        from zerotune.distributed import meters
         from zerotune.model.load import DTYPES
         from zerotune.model.selfcheck import padding_notice
-        from zerotune.run import advice
-        from zerotune.run.estimate import estimate
-        from zerotune.run.fitting import what_would_fit
-        from zerotune.run.job import prepare
+        from zerotune.plan import advice
+        from zerotune.plan.estimate import estimate
+        from zerotune.plan.fitting import what_would_fit
+        from zerotune.plan.job import prepare
 
         with console.collecting_notices() as notes:
             job = prepare(settings, device or devices.describe(devices.local_device(), per_node), parsed.ranks_per_node)
-            job.corpus.announce()
+            job.corpus.announce(job.objective.name)
             advice.before_loading(job, is_here=device is None)
-        if (reason := job.scenario.dry_run.why_padded) and settings.options.layout != "padded":
-            if settings.options.layout == "packed":
-                raise UserError(f"--layout packed: {job.blueprint.shape.class_name} cannot be packed: {reason}.")
-            notes.append(padding_notice(job.blueprint.shape.class_name, reason))
+        if (reason := job.scenario.dry_run.why_padded) and settings.speed.layout != "padded":
+            if settings.speed.layout == "packed":
+                raise UserError(f"--layout packed: {job.setup.sizes.class_name} cannot be packed: {reason}.")
+            notes.append(padding_notice(job.setup.sizes.class_name, reason))
         changes = what_would_fit(job)
         with console.collecting_notices() as too_large:  # The text's verdict says the same.
             advice.about_device_memory(job, changes)
         sharing = 1 if job.device.is_gpu else per_node  # CPU ranks divide the cores among them.
-        dtype = DTYPES[job.settings.options.precision]
-        matmul_rate = job.device.flops or meters.matrix_rate(devices.local_device(), dtype) / sharing
-        plan = estimate(job, matmul_rate, notes + too_large, changes)
+        dtype = DTYPES[job.setup.execution.precision]
+        matmul_throughput = job.device.flops or meters.matmul_throughput(devices.local_device(), dtype) / sharing
+        plan = estimate(job, matmul_throughput, notes + too_large, changes)
     console.say(json.dumps(plan) if parsed.json else _as_text(plan, notes))

@@ -1,4 +1,7 @@
-"""`zerotune preview`: what will be learned. It loads no weights, and leaves the tokens in the cache for training."""
+"""`zerotune preview`: the tokens and the loss mask.
+
+It loads no weights, and leaves the tokens in the cache for training.
+"""
 
 import contextlib
 import itertools
@@ -6,26 +9,29 @@ import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from zerotune import console
+from zerotune import console, objectives
 from zerotune.commands import read_options
 from zerotune.data.corpus import Corpus, load_corpus
 from zerotune.data.example import Example
 from zerotune.data.tokenizer import load_tokenizer
-from zerotune.options.flags import Parser
+from zerotune.settings.flags import Parser
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 def _in_file_order(corpus: Corpus) -> Iterator[tuple[str, int, Example]]:
-    for piece in corpus.pool.pieces:
-        for key, row in zip(piece.keys, piece.store.column("row").tolist(), strict=True):
-            yield piece.store.name, row, corpus.pool[key]
+    for part in corpus.pool.parts:
+        for key, row in zip(part.keys, part.store.column("row").tolist(), strict=True):
+            yield part.store.name, row, corpus.pool[key]
 
 
-def _marked(tokenizer: Any, ids: list[int], labels: list[int], colour: bool) -> str:
-    """Decoded as prefixes of the whole, because a piece decoded alone may lose its leading space."""
+def _marked(tokenizer: "PreTrainedTokenizerBase", ids: list[int], labels: list[int], colour: bool) -> str:
+    """The text with its targets marked. Prefixes are decoded, because a piece on its own may lose its leading space."""
     text, shown, end = "", 0, 0
     for learned, run in itertools.groupby(label != -100 for label in labels):
         end += len(list(run))
@@ -48,37 +54,37 @@ def _histogram(lengths: np.ndarray) -> str:
 
 
 def main(words: Sequence[str]) -> None:
-    parser = Parser("preview", "Show what will be learned. Takes the training flags.")
+    """Tokenize the data, and print some rows and the statistics."""
+    parser = Parser("preview", "Show the tokens and the loss mask. Takes the training flags.")
     parser.add_argument("--rows", type=int, default=3, metavar="N", help="Rows to show; 0 shows all. (default: 3)")
-    parser.add_argument("--json", action="store_true", help="One line of token ids and labels a row, and nothing else.")
+    parser.add_argument(
+        "--json", action="store_true", help="One line of token ids and labels per row, and nothing else."
+    )
     parsed, settings = read_options(parser, words)
     if parsed.rows < 0:
         parser.error("--rows must be 0 or more")
 
-    with contextlib.redirect_stdout(sys.stderr):  # a user's preprocessor may print
-        tokenizer = load_tokenizer(settings.options)
-        corpus = load_corpus(settings.options, tokenizer)
+    with contextlib.redirect_stdout(sys.stderr):  # A user's preprocessor may print.
+        tokenizer = load_tokenizer(settings.model_spec)
+        corpus = load_corpus(settings.data_spec, tokenizer)
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     if not parsed.json:
-        print(f"Learned tokens are {'green' if colour else 'in ⟦brackets⟧'}.\n")
+        print(f"Tokens that count in the loss are {'green' if colour else 'in ⟦brackets⟧'}.\n")
     for source, row, example in itertools.islice(_in_file_order(corpus), parsed.rows or None):
-        sequences = example.sequences()
+        sequences = [sequence.as_lists() for sequence in example.sequences]
         if parsed.json:
             line = {"row": row, "sequences": [{"input_ids": ids, "labels": labels} for ids, labels in sequences]}
-            line |= {"source": source} if len(corpus.pool.pieces) > 1 else {}
+            line |= {"source": source} if len(corpus.pool.parts) > 1 else {}
             print(json.dumps(line | ({} if example.label is None else {"label": example.label})))
             continue
-        sides = (
-            [", chosen", ", rejected"]
-            if len(sequences) == 2
-            else [{None: "", True: ", desirable", False: ", undesirable"}[example.label]]
-        )
-        for side, (ids, labels) in zip(sides, sequences, strict=True):
+        label = {None: "", True: "desirable", False: "undesirable"}[example.label]
+        for sequence, (ids, labels) in zip(example.sequences, sequences, strict=True):
+            side = f", {name}" if (name := sequence.side or label) else ""
             console.say(
-                f"--- {example.origin}{side}: {len(ids)} tokens, {sum(label != -100 for label in labels)} learned"
+                f"--- {example.origin}{side}: {len(ids)} tokens, {sum(label != -100 for label in labels)} in the loss"
             )
             print(_marked(tokenizer, ids, labels, colour), end="\n\n")
     sys.stdout.flush()
     with contextlib.redirect_stdout(sys.stderr if parsed.json else sys.stdout):
-        console.say(_histogram(corpus.pool.column("length")) + "\n")
-        corpus.announce()
+        console.say(_histogram(corpus.pool.column("tokens")) + "\n")
+        corpus.announce(settings.objective_name or objectives.default_for(corpus.kind).name)

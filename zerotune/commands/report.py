@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from zerotune import console, disk, ownership
-from zerotune.options.flags import Parser
+from zerotune.settings.flags import Parser
 
 
 def main(words: Sequence[str]) -> None:
+    """Write the report of the runs that are named."""
     parser = Parser(
         "report", "Draw one run, or several overlaid, as one self-contained web page.", "RUN... [--output FILE]"
     )

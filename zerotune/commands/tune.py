@@ -6,26 +6,27 @@ from collections.abc import Sequence
 from zerotune import console
 from zerotune.commands import add_ranks, read_options
 from zerotune.errors import ZerotuneError
-from zerotune.options.flags import Parser, given_values
+from zerotune.settings.flags import Parser, given_values
 
 
 def main(words: Sequence[str]) -> None:
+    """Search for the fastest settings, print the trials, and write the chosen settings."""
     about = "Find the fastest settings by short runs here. Takes the training flags; --bench_steps defaults to 4."
     parsed, settings = read_options(add_ranks(Parser("tune", about)), words)
-    options = settings.options
+    options = settings.benchmarking
     window = {
         "bench_start": options.bench_start if options.bench_start >= 0 else 1,
-        "bench_steps": options.bench_steps if options.given("bench_steps") else 4,
+        "bench_steps": options.bench_steps if "bench_steps" in settings.given else 4,
     }
     values = {name: value for name, value in given_values(parsed).items() if name not in window}
 
-    from zerotune.engine import device as devices
-    from zerotune.run.job import prepare
-    from zerotune.run.tuning import CLEAR_GAIN, MARGIN, Tuner
+    from zerotune.distributed import device as devices
+    from zerotune.plan.job import prepare
+    from zerotune.plan.tuning import CLEAR_GAIN, MARGIN, Tuner
 
     device = devices.describe(devices.local_device(), parsed.ranks)
     job = prepare(settings.with_options(bench_start=-1), device, parsed.ranks)
-    job.corpus.announce()
+    job.corpus.announce(job.objective.name)
     tuner = Tuner(job, values, settings.output / "tune", window)
     best = tuner.search()
     if best.problem:

@@ -1,1 +1,1 @@
-"""Files -> examples -> steps -> micro-batches. Imports neither DeepSpeed nor a model."""
+"""Read and tokenize the data, cache it, and decide which examples each step takes. It needs no model."""

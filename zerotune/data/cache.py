@@ -1,4 +1,4 @@
-"""Tokenize a part once: the result is kept under a key of everything that went into it."""
+"""The token cache. A file is tokenized once, and kept under a key of everything that went into the result."""
 
 import contextlib
 import functools
@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from importlib import resources
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 import xxhash
@@ -17,28 +16,29 @@ from pydantic import TypeAdapter
 from zerotune import console, disk
 from zerotune.data import store
 from zerotune.data.counts import Counts
-from zerotune.data.encode import Draft, Encoded, Encoder
-from zerotune.data.fit import Dropped, Limits, Tokens, check_answers
+from zerotune.data.encode import Encoded, Encoder, RenderedRow
+from zerotune.data.example import Example
+from zerotune.data.fit import Dropped, Limits, check_answers
 from zerotune.data.rows import RowRules, Rows
 from zerotune.data.sources import Part
-from zerotune.data.tokenizer import CONTROL_TOKENS
 from zerotune.errors import UserError, WriteFailed
+from zerotune.formats import Json
 from zerotune.preprocess.fields import BadRow
-from zerotune.preprocess.shapes import Sample
+from zerotune.preprocess.shapes import ParsedRow
 
 _BATCH_ROWS, _BATCH_CHARACTERS = 1024, 1 << 20
 _COUNTS = TypeAdapter(Counts)
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """What is made of the samples."""
+class Tokenization:
+    """How parsed rows become examples. It is part of the cache's key."""
 
     tokenizer: str
     limits: Limits
-    use: str
-    """`whole`; `best` (the chosen or desirable answers); `split` (a pair as two labelled rows); or `control` (split,
-    with conditional SFT's token)."""
+    answers: str
+    control_tokens: tuple[str, ...]
+    """For these two, see `DataNeeds`."""
     date: str | None = None
     """For a chat template that prints one."""
 
@@ -54,76 +54,81 @@ def _own_source() -> str:
 
 
 class _Builder:
-    def __init__(self, rows: Rows, encoder: Encoder, recipe: Recipe) -> None:
-        self.rows, self.counts, self.encoder, self.recipe = rows, rows.counts, encoder, recipe
+    def __init__(self, rows: Rows, encoder: Encoder, tokenization: Tokenization) -> None:
+        self.rows, self.counts, self.encoder, self.tokenization = rows, rows.counts, encoder, tokenization
 
-    def _for_use(self, sample: Sample, row: int) -> Sample:
-        if self.recipe.use == "best":
-            if sample.label is False:
+    def _used_answers(self, parsed: ParsedRow, row: int) -> ParsedRow:
+        if self.tokenization.answers == "best":
+            if parsed.label is False:
                 raise Dropped("undesirable")
-            if len(sample.answers) == 2:
+            if len(parsed.answers) == 2:
                 self.counts.add("rejected_unused", row)
-            sample = sample._replace(answers=sample.answers[:1], label=None)
-        check_answers(sample)
-        return sample
+            parsed = parsed._replace(answers=parsed.answers[:1], label=None)
+        check_answers(parsed)
+        return parsed
 
-    def _drafts(self) -> Iterator[list[tuple[int, Draft]]]:
+    def _rendered(self) -> Iterator[list[tuple[int, RenderedRow]]]:
         batch, characters = [], 0
-        for row, line, sample in self.rows:
+        for row, line, parsed in self.rows:
             try:
-                draft = self.encoder.draft(self._for_use(sample, row))
+                rendered = self.encoder.render(self._used_answers(parsed, row))
             except Dropped as reason:
                 self.counts.add(str(reason), row)
             except BadRow as error:
                 self.rows.reject(row, line, error)
             else:
-                batch.append((row, draft))
-                characters += sum(map(len, draft.texts))
+                batch.append((row, rendered))
+                characters += sum(map(len, rendered.texts))
             if len(batch) == _BATCH_ROWS or characters > _BATCH_CHARACTERS:
                 yield batch
                 batch, characters = [], 0
         yield batch
 
-    def _examples(self, draft: Draft, sides: list[Encoded]) -> list[Tokens]:
-        groups = [(sides, draft.sample.label)]
-        if self.recipe.use in ("split", "control") and len(sides) == 2 and sides[0] != sides[1]:
-            groups = [(sides[:1], True), (sides[1:], False)]
-        examples = []
-        for group, label in groups:
-            controlled = self.recipe.use == "control" and label is not None
-            control = self.encoder.tokenizer.convert_tokens_to_ids(CONTROL_TOKENS[bool(label)]) if controlled else None
-            examples.append(self.recipe.limits.fit(group, label, control, draft.remarks))
-        return examples
+    def _examples(self, rendered: RenderedRow, answers: list[Encoded]) -> list[Example]:
+        groups = [(answers, rendered.parsed.label)]
+        if self.tokenization.answers == "labelled" and len(answers) == 2 and answers[0] != answers[1]:
+            groups = [(answers[:1], True), (answers[1:], False)]
+        return [
+            self.tokenization.limits.fit(group, label, self._control(label), rendered.remarks)
+            for group, label in groups
+        ]
+
+    def _control(self, label: bool | None) -> list[int]:
+        tokens = self.tokenization.control_tokens
+        return [self.encoder.tokenizer.convert_tokens_to_ids(tokens[not label])] if tokens and label is not None else []
 
     def batches(self) -> Iterator[pa.RecordBatch]:
-        for batch in self._drafts():
+        for batch in self._rendered():
             rows: list[int] = []
-            examples: list[Tokens] = []
-            for (row, draft), sides in zip(batch, self.encoder.encode([draft for _, draft in batch]), strict=True):
+            examples: list[Example] = []
+            for (row, rendered), answers in zip(
+                batch, self.encoder.encode([rendered for _, rendered in batch]), strict=True
+            ):
                 try:
-                    made = self._examples(draft, sides)
+                    made = self._examples(rendered, answers)
                 except Dropped as reason:
                     self.counts.add(str(reason), row)
                     continue
                 rows += [row] * len(made)
                 examples += made
-                for remark in sorted(draft.remarks):
+                for remark in sorted(rendered.remarks):
                     self.counts.add(remark, row)
             self.counts.examples += len(examples)
-            yield store.to_batch(rows, examples)
+            if examples:
+                yield store.to_batch(rows, examples)
 
 
 def _checksums(path: Path) -> bytes:
     return f"{disk.checksum(path)} {disk.checksum(path.with_suffix('.json'))}".encode()
 
 
-def _build(path: Path, rows: Rows, encoder: Encoder, recipe: Recipe) -> None:
+def _build(path: Path, rows: Rows, encoder: Encoder, tokenization: Tokenization) -> None:
     with (
         disk.replacing(path) as file,
         console.progress(f"Tokenizing {console.printable(rows.part.name)}", None, " rows") as bar,
         pa.ipc.new_file(file, store.SCHEMA) as writer,
     ):
-        for batch in _Builder(rows, encoder, recipe).batches():
+        for batch in _Builder(rows, encoder, tokenization).batches():
             writer.write_batch(batch)
             bar.update(rows.counts.rows - bar.n)
     disk.write_bytes(path.with_suffix(".json"), _COUNTS.dump_json(rows.counts))
@@ -137,11 +142,11 @@ def _is_intact(path: Path) -> bool:
 
 
 def tokenized(
-    part: Part, rules: RowRules, limit: int | None, encoder: Encoder, recipe: Recipe, folder: Path
+    part: Part, rules: RowRules, limit: int | None, encoder: Encoder, tokenization: Tokenization, folder: Path
 ) -> tuple[store.Store, Counts]:
-    """From the cache in `folder`, which needs to be writable only if the part is missing from it or damaged."""
-    reading: dict[str, Any] = vars(rules) | {"plugin": rules.plugin and rules.plugin.digest}
-    key = json.dumps([_own_source(), part.digest(), reading, limit, asdict(recipe)], sort_keys=True)
+    """The part's examples and counts, from the cache in `folder`. That must be writable only if they are missing."""
+    reading: Json = vars(rules) | {"plugin": rules.plugin and rules.plugin.digest}
+    key = json.dumps([_own_source(), part.digest(), reading, limit, asdict(tokenization)], sort_keys=True)
     path = folder / f"{xxhash.xxh3_128_hexdigest(key.encode())}.arrow"
     try:
         if not _is_intact(path):
@@ -151,7 +156,7 @@ def tokenized(
                 if not _is_intact(path):
                     if path.with_suffix(".xxh3").exists():
                         console.notice(f"the token cache of {part.name} is damaged, and is built again")
-                    _build(path, Rows(part, rules, limit), encoder, recipe)
+                    _build(path, Rows(part, rules, limit), encoder, tokenization)
     except (OSError, WriteFailed) as error:
         raise UserError(
             f"cannot write the token cache in {folder}: {error.__cause__ or error}. "

@@ -10,20 +10,25 @@ import json
 import os
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from zerotune.data.template_date import on_date
 from zerotune.errors import UserError, first_line
 from zerotune.preprocess.fields import BadRow, Message, Row
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _MARK = "zerotuneMark7c1e"
 _USER, _ANSWER = {"role": "user", "content": "a"}, {"role": "assistant", "content": _MARK}
 
 
 class Rendered(NamedTuple):
+    """A conversation as the chat template writes it."""
+
     text: str
     spans: list[tuple[int, int]]
-    """The characters to learn: each assistant turn, up to and with its end-of-turn token."""
+    """The characters that count in the loss: each assistant turn, including its end-of-turn token."""
     remarks: set[str]
 
 
@@ -47,7 +52,9 @@ def _with_call_ids(turns: list[Message]) -> list[Message]:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, date: datetime.date | None = None) -> None:
+    """A tokenizer's chat template, and what probing has shown that it can render."""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", date: datetime.date | None = None) -> None:
         """`date` takes the place of the clock in a template that prints today's date."""
         self.tokenizer, self.date = tokenizer, date
         try:
@@ -81,13 +88,14 @@ class ChatTemplate:
         )
 
     def render(self, turns: Sequence[Message], tools: Sequence[Row] = (), generation: bool = False) -> str:
+        """The conversation as text. With `generation`, it ends with the generation prompt."""
         try:
             schemas = list(tools) or None
             template = on_date(self.tokenizer.get_chat_template(tools=schemas), self.date) if self.date else None
             return self.tokenizer.apply_chat_template(
                 list(turns), tools=schemas, chat_template=template, add_generation_prompt=generation, tokenize=False
             )
-        except Exception as error:  # a template is a program, and raises what it likes
+        except Exception as error:  # A template is a program, and may raise anything.
             raise BadRow(
                 f"the chat template (see --chat_template) refuses the conversation: {first_line(error)}"
             ) from None
@@ -115,7 +123,7 @@ class ChatTemplate:
         return [{"role": "system", "content": listing}, *plain], []
 
     def adapt(self, given: list[Message], schemas: list[Row]) -> tuple[list[Message], list[Row], set[str]]:
-        """The conversation in terms that the template has, and remarks on what that took."""
+        """Rewrite what the template cannot render. Returns the turns, the tools, and remarks on what was rewritten."""
         turns, tools = self._spell_out_tools(given, schemas)
         remarks = {"tools_as_text"} if (turns, tools) != (given, schemas) else set()
         if not self.knows_system and [turn["role"] for turn in turns[:2]] == ["system", "user"]:
@@ -124,7 +132,7 @@ class ChatTemplate:
         return _with_call_ids(turns), tools, remarks
 
     def _widen(self, text: str, since: int, span: tuple[int, int], previous: Message) -> tuple[int, int]:
-        """From a turn's content to the end of its header, and through its end-of-turn token.
+        """Widen the span of a turn's content, back to the end of its header and forward through its end-of-turn token.
 
         The template may put text of its own between header and content, such as an empty reasoning block. Or the
         header may reach into the content, as one that ends in <think> does.
@@ -141,7 +149,7 @@ class ChatTemplate:
     def _find_all(
         self, turns: list[Message], tools: list[Row], learn: list[int], text: str
     ) -> list[tuple[int, int]] | None:
-        """One more rendering finds every turn, if the template prints each as it stands."""
+        """Find every turn with one more rendering. This works only if the template prints each turn unchanged."""
         pieces = self.render([_ANSWER if index in learn else turn for index, turn in enumerate(turns)], tools).split(
             _MARK
         )
@@ -156,7 +164,7 @@ class ChatTemplate:
         return spans
 
     def _find_one(self, turns: list[Message], tools: list[Row], index: int, text: str) -> tuple[int, int] | None:
-        """A turn that the template trims, rewrites or builds from tool calls. None if it leaves the turn out."""
+        """Find a turn that the template trims, rewrites or builds from tool calls. None if it is left out."""
         if turns[index].get("tool_calls") and self.header:
             before = self.render(turns[:index], tools, generation=True)
             through = self.render(turns[: index + 1], tools).rstrip()
@@ -175,7 +183,7 @@ class ChatTemplate:
         return self._widen(text, 0, (start, len(text) - shared), turns[index - 1])
 
     def locate(self, prompt: list[Message], answer: list[Message], schemas: list[Row]) -> Rendered:
-        """Assistant turns in `answer` are learned, but for those of weight 0, as OpenAI's format marks them."""
+        """Render the conversation, and find the assistant turns of `answer`, except those that have `"weight": 0`."""
         turns, tools, remarks = self.adapt(prompt + answer, schemas)
         learn = [
             index
@@ -187,7 +195,9 @@ class ChatTemplate:
             remarks.add("prompt_stripped")
         calls = any(turns[index].get("tool_calls") for index in learn)
         spans = None if calls else self._find_all(turns, tools, learn, text)
-        found: Sequence[tuple[int, int] | None] = spans or [self._find_one(turns, tools, each, text) for each in learn]
+        found: Sequence[tuple[int, int] | None] = spans or [
+            self._find_one(turns, tools, index, text) for index in learn
+        ]
         for index, span in zip(learn, found, strict=True):
             wanted = (turns[index].get(key) for key in ("content", "reasoning_content", "thinking"))
             kept = text[max(0, span[0] - len(self.header)) : span[1]] if span else ""

@@ -1,21 +1,22 @@
-"""All sources -> the training and the held-out examples of a run."""
+"""The training and eval examples of a run, from all of its sources."""
 
 import datetime
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import xxhash
 
 from zerotune import console, disk
-from zerotune.data.cache import Recipe, tokenized
+from zerotune.data.cache import Tokenization, tokenized
 from zerotune.data.counts import Counts
 from zerotune.data.encode import Encoder
 from zerotune.data.example import Example
 from zerotune.data.fit import Limits
+from zerotune.data.needs import DataSpec
 from zerotune.data.order import Keys, shuffled
 from zerotune.data.rows import RowRules
 from zerotune.data.sources import Part, Source, open_source
@@ -23,26 +24,19 @@ from zerotune.data.store import Store
 from zerotune.data.template_date import prints_date
 from zerotune.data.tokenizer import fingerprint
 from zerotune.errors import UserError
-from zerotune.options import Options
+from zerotune.formats import DataSummary
+from zerotune.options.sections import Data
 from zerotune.preprocess.detect import tidy
 
-_USE = {
-    None: "whole",
-    "dpo": "whole",
-    "reward": "whole",
-    "sft": "best",
-    "kto": "split",
-    "ppo": "split",
-    "csft": "control",
-}
-_TAKES = {"dpo": {"pair"}, "reward": {"pair"}, **dict.fromkeys(("kto", "csft", "ppo"), {"pair", "labelled"})}
-_OBJECTIVE_OF = {"single": "sft", "pair": "dpo", "labelled": "kto"}
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 _SAID = {"single": "single answers", "pair": "pairs (chosen and rejected)", "labelled": "labelled answers"}
 
 
 @dataclass(frozen=True)
-class Piece:
-    """A tokenized part. Its examples have the keys from `start` on."""
+class TokenizedPart:
+    """A tokenized file or split. Its examples have the keys from `start` on."""
 
     store: Store
     counts: Counts
@@ -53,48 +47,57 @@ class Piece:
         return np.arange(self.start, self.start + len(self.store))
 
 
-class Pool:
+class ExamplePool:
     """Every example that was read, by key."""
 
-    def __init__(self, options: Options, tokenizer: Any, cache: Path) -> None:
+    def __init__(self, spec: DataSpec, tokenizer: "PreTrainedTokenizerBase", cache: Path) -> None:
+        options, needs = spec.options, spec.needs
         date = (options.chat_template_date or datetime.date.today()) if prints_date(tokenizer.chat_template) else None
-        self.options, self.encoder, self.cache = options, Encoder(tokenizer, date), cache
+        self.spec, self.encoder, self.cache = spec, Encoder(tokenizer, date), cache
         limits = Limits(options.max_length, options.max_prompt_length, tokenizer.bos_token_id)
-        self.recipe = Recipe(fingerprint(tokenizer), limits, _USE[options.objective], str(date) if date else None)
-        self.pieces: list[Piece] = []
+        self.tokenization = Tokenization(
+            fingerprint(tokenizer), limits, needs.answers, needs.control_tokens, str(date) if date else None
+        )
+        self.parts: list[TokenizedPart] = []
 
     def add(self, source: Source, parts: Iterable[Part], limit: int | None) -> Keys:
-        keys, rules = [np.empty(0, np.int64)], RowRules.of(self.options, source)
+        """Tokenize these parts of a source, up to `limit` rows in all, and return their examples' keys."""
+        keys, rules = [np.empty(0, np.int64)], RowRules.of(self.spec.options, source)
         for part in parts:
             if limit == 0:
                 break
-            store, counts = tokenized(part, rules, limit, self.encoder, self.recipe, self.cache)
+            store, counts = tokenized(part, rules, limit, self.encoder, self.tokenization, self.cache)
             _check_named(source.columns, counts.columns, part.name)
-            self.pieces.append(Piece(store, counts, sum(len(piece.store) for piece in self.pieces)))
-            keys.append(self.pieces[-1].keys)
+            self.parts.append(TokenizedPart(store, counts, sum(len(part.store) for part in self.parts)))
+            keys.append(self.parts[-1].keys)
             limit = limit and limit - counts.rows
         return np.concatenate(keys)
 
     def __getitem__(self, key: int) -> Example:
-        piece = next(piece for piece in reversed(self.pieces) if piece.start <= key)
-        return piece.store.example(int(key) - piece.start, int(key))
+        part = next(part for part in reversed(self.parts) if part.start <= key)
+        return part.store.example(int(key) - part.start, int(key))
 
     def column(self, name: str) -> Keys:
-        return np.concatenate([piece.store.column(name) for piece in self.pieces])
+        """One of the columns of `store.SCHEMA`, for all examples, indexed by key."""
+        return np.concatenate([part.store.column(name) for part in self.parts])
 
     def row_ids(self) -> Keys:
-        """The same for the two halves of a split pair, and distinct otherwise."""
-        return np.concatenate([piece.store.column("row") + (index << 40) for index, piece in enumerate(self.pieces)])
+        """A number for the row that each example came from. The two halves of a split pair share theirs."""
+        return np.concatenate([part.store.column("row") + (index << 40) for index, part in enumerate(self.parts)])
 
 
 @dataclass(frozen=True)
 class Corpus:
-    pool: Pool
-    objective: str
+    """A run's training and eval examples, as keys into the pool. A key repeats if its source has a weight."""
+
+    pool: ExamplePool
+    kind: str
+    """What the rows are: single, pair or labelled."""
     train: Keys
-    held_out: Keys
+    eval: Keys
 
     def examples(self, keys: Iterable[int]) -> list[Example]:
+        """Read the examples with these keys."""
         return [self.pool[key] for key in keys]
 
     def digests(self, keys: Keys) -> Keys:
@@ -102,22 +105,27 @@ class Corpus:
         return self.pool.column("digest")[keys]
 
     def digest(self, keys: Keys) -> str:
-        """Of the examples' content and order, whatever file they came from."""
+        """A digest of the examples' content and order, whatever file they came from."""
         return xxhash.xxh3_64_hexdigest(self.digests(keys).tobytes())
 
     @property
     def longest(self) -> int:
-        """The longest prompt with one answer."""
-        context, first, length = map(self.pool.column, ("context", "first", "length"))
-        return int(np.maximum(context + first, length - first)[np.concatenate([self.train, self.held_out])].max())
+        """The number of tokens in the longest sequence."""
+        return int(self.pool.column("longest")[np.concatenate([self.train, self.eval])].max())
 
-    def summary(self) -> dict[str, Any]:
-        digests, lengths = self.pool.column("digest"), self.pool.column("length")[self.train]
+    @property
+    def stop_token(self) -> str | None:
+        """The chat template's end-of-turn token, if any of the data is conversations."""
+        return self.pool.encoder.template.stop_token if any(part.counts.chat for part in self.pool.parts) else None
+
+    def summary(self) -> DataSummary:
+        """The statistics that run.json records."""
+        digests, lengths = self.pool.column("digest"), self.pool.column("tokens")[self.train]
         distinct = digests[np.unique(self.train)]
         prompts = self.pool.column("prompt_digest")
         return {
             "train_examples": len(self.train),
-            "held_out_examples": len(self.held_out),
+            "held_out_examples": len(self.eval),
             "train_tokens": int(lengths.sum()),
             "learned_tokens": int(self.pool.column("targets")[self.train].sum()),
             "lengths": dict(
@@ -128,37 +136,39 @@ class Corpus:
                 )
             ),
             "duplicates": len(distinct) - len(np.unique(distinct)),
-            "held_out_in_train": int(np.isin(digests[self.held_out], distinct).sum()),
+            "held_out_in_train": int(np.isin(digests[self.eval], distinct).sum()),
             "held_out_prompts_in_train": int(
                 (
-                    np.isin(prompts[self.held_out], prompts[self.train])
-                    & (self.pool.column("context")[self.held_out] > 1)
+                    np.isin(prompts[self.eval], prompts[self.train])
+                    & (self.pool.column("prompt_length")[self.eval] > 1)
                 ).sum()
             ),
-            "sources": [{"name": piece.store.name, **asdict(piece.counts)} for piece in self.pool.pieces],
+            "sources": [{"name": part.store.name, **asdict(part.counts)} for part in self.pool.parts],
         }
 
     def announce_sources(self) -> None:
-        for piece in {(piece.store.name, piece.counts.rows): piece for piece in self.pool.pieces}.values():
-            console.say(f"Data: {piece.store.name}: {piece.counts.rows:,} rows in the {piece.counts.format} format")
-            for surprise in piece.counts.surprises():
-                console.notice(f"{piece.store.name}: {surprise}")
+        """Print each source's format, and the notices about its rows."""
+        for part in {(part.store.name, part.counts.rows): part for part in self.pool.parts}.values():
+            console.say(f"Data: {part.store.name}: {part.counts.rows:,} rows in the {part.counts.format} format")
+            for notice in part.counts.notices():
+                console.notice(f"{part.store.name}: {notice}")
 
-    def announce(self) -> None:
+    def announce(self, objective: str) -> None:
+        """Print the sources, the statistics, and the notices about both."""
         self.announce_sources()
         summary = self.summary()
         lengths = ", ".join(f"{name} {value:,}" for name, value in summary["lengths"].items())
         console.say(
-            f"Data: {len(self.train):,} examples to train {self.objective} on, {len(self.held_out):,} held out; "
-            f"{summary['train_tokens']:,} tokens, {summary['learned_tokens']:,} learned; length {lengths}"
+            f"Data: {len(self.train):,} training examples for {objective}, and {len(self.eval):,} eval examples; "
+            f"{summary['train_tokens']:,} tokens, {summary['learned_tokens']:,} of them in the loss; length {lengths}"
         )
         if summary["duplicates"]:
             console.notice(f"{summary['duplicates']:,} training examples are duplicates of others; they are kept")
         if summary["held_out_in_train"] or summary["held_out_prompts_in_train"]:
             console.notice(
-                f"overlap: {summary['held_out_in_train']:,} held-out examples are also in the training data, and "
+                f"overlap: {summary['held_out_in_train']:,} eval examples are also in the training data, and "
                 f"{summary['held_out_prompts_in_train']:,} share a prompt with it, "
-                "which flatters the held-out loss (see --eval_dataset)"
+                "which flatters the eval loss (see --eval_dataset)"
             )
 
 
@@ -168,20 +178,16 @@ def _check_named(renames: dict[str, str], columns: list[str], where: str) -> Non
             raise UserError(f"--columns {ours}={theirs}: {where} has no column {theirs}, only {', '.join(columns)}.")
 
 
-def _objective(options: Options, pieces: list[Piece]) -> str:
-    kinds = {piece.counts.kind: piece.store.name for piece in pieces if piece.counts.kind}
-    takes = _TAKES.get(options.objective or "", set(_SAID))
-    if options.objective == "ppo" and options.reward_model:
-        takes = set(_SAID)
-    if wrong := [kind for kind in kinds if kind not in takes]:
-        needed = " or ".join(_SAID[kind] for kind in sorted(takes))
-        raise UserError(
-            f"--objective {options.objective} needs {needed}, and {kinds[wrong[0]]} holds {_SAID[wrong[0]]}."
-        )
-    if options.objective is None and len(kinds) > 1:
+def _kind(spec: DataSpec, parts: list[TokenizedPart]) -> str:
+    """The kind of the first source's rows. Raises if any source's kind does not suit the objective."""
+    kinds = {part.counts.kind: part.store.name for part in parts if part.counts.kind}
+    if wrong := [kind for kind in kinds if kind not in spec.needs.kinds]:
+        needed = " or ".join(_SAID[kind] for kind in sorted(spec.needs.kinds))
+        raise UserError(f"--objective {spec.objective} needs {needed}, and {kinds[wrong[0]]} holds {_SAID[wrong[0]]}.")
+    if spec.objective is None and len(kinds) > 1:
         found = "; ".join(f"{name} holds {_SAID[kind]}" for kind, name in kinds.items())
         raise UserError(f"the sources suit different objectives ({found}). Choose one with --objective.")
-    return options.objective or _OBJECTIVE_OF[next(iter(kinds), "single")]
+    return next(iter(kinds), "single")
 
 
 def _first(groups: list[Keys], count: int | None) -> list[Keys]:
@@ -198,58 +204,61 @@ def _sample(keys: Keys, share: float, *seed: int) -> Keys:
     return keys[np.sort(shuffled(len(keys), *seed)[: round(share * len(keys))])]
 
 
-def _hold_out(pool: Pool, keys: Keys, options: Options, pinned: Keys | None) -> tuple[Keys, Keys]:
-    rows = pool.row_ids()[keys]
+def _hold_out(pool: ExamplePool, keys: Keys, pinned: Keys | None) -> tuple[Keys, Keys]:
+    options, rows = pool.spec.options, pool.row_ids()[keys]
     if pinned is not None and (held := np.isin(rows, rows[np.isin(pool.column("digest")[keys], pinned)])).any():
         return keys[~held], keys[held]
     distinct = np.unique(rows)
     count = min(math.ceil(round(options.eval_fraction * len(distinct), 6)), len(distinct) - 1)
     count = count if options.max_eval_examples is None else min(count, options.max_eval_examples)
-    held = np.isin(rows, distinct[shuffled(len(distinct), options.seed, 1)[: max(0, count)]])
+    held = np.isin(rows, distinct[shuffled(len(distinct), pool.spec.seed, 1)[: max(0, count)]])
     return keys[~held], keys[held]
 
 
-def _training_share(pool: Pool, keys: Keys, weight: float, options: Options) -> Keys:
-    labels = pool.column("label")[keys]
+def _training_share(pool: ExamplePool, keys: Keys, weight: float) -> Keys:
+    options, labels = pool.spec.options, pool.column("label")[keys]
     shares = {-1: 1.0, 0: options.undesirable_share, 1: options.desirable_share}
     keys = np.sort(
-        np.concatenate([_sample(keys[labels == label], share, options.seed, 2) for label, share in shares.items()])
+        np.concatenate([_sample(keys[labels == label], share, pool.spec.seed, 2) for label, share in shares.items()])
     )
-    return np.concatenate([np.tile(keys, int(weight)), _sample(keys, weight % 1, options.seed, 3)])
+    return np.concatenate([np.tile(keys, int(weight)), _sample(keys, weight % 1, pool.spec.seed, 3)])
 
 
-def _why_empty(pieces: list[Piece]) -> Iterator[str]:
-    for piece in pieces:
-        yield from (f"\n{piece.store.name}: {surprise}" for surprise in piece.counts.surprises())
+def _why_empty(parts: list[TokenizedPart]) -> Iterator[str]:
+    for part in parts:
+        yield from (f"\n{part.store.name}: {notice}" for notice in part.counts.notices())
 
 
-def check_sources(options: Options) -> None:
-    """What can be found wrong with the data options in an instant, before any library is imported."""
+def check_sources(options: Data) -> None:
+    """Make the checks of the data options that take no time, before any slow library is imported."""
     for source in map(Source.parse, (*options.dataset_name, *options.eval_dataset)):
         source.local_path()
         RowRules.of(options, source)
 
 
-def load_corpus(options: Options, tokenizer: Any, pinned: Keys | None = None, cache: Path | None = None) -> Corpus:
-    """`pinned` are the digests of the examples to hold out in place of a random --eval_fraction of the rows."""
-    pool = Pool(options, tokenizer, cache or disk.cache_folder())
-    train, held_out = [], []
+def load_corpus(
+    spec: DataSpec, tokenizer: "PreTrainedTokenizerBase", pinned: Keys | None = None, cache: Path | None = None
+) -> Corpus:
+    """Read and tokenize all sources, and split them into training and eval examples.
+
+    `pinned` are the digests of the examples to hold out, in place of a random --eval_fraction of the rows.
+    """
+    options, pool = spec.options, ExamplePool(spec, tokenizer, cache or disk.cache_folder())
+    train, evaluated = [], []
     for source in map(Source.parse, options.dataset_name):
         parts, own_split = open_source(source, options.eval_split)
         keys = pool.add(source, parts, source.limit)
         if options.eval_fraction and not options.eval_dataset:
-            keys, held = (
-                (keys, pool.add(source, own_split, None)) if own_split else _hold_out(pool, keys, options, pinned)
-            )
-            held_out.append(held)
-        train.append(_training_share(pool, keys, source.weight, options))
+            keys, held = (keys, pool.add(source, own_split, None)) if own_split else _hold_out(pool, keys, pinned)
+            evaluated.append(held)
+        train.append(_training_share(pool, keys, source.weight))
     for source in map(Source.parse, options.eval_dataset):
-        held_out.append(pool.add(source, open_source(source, options.eval_split, held_out=True)[0], source.limit))
+        evaluated.append(pool.add(source, open_source(source, options.eval_split, held_out=True)[0], source.limit))
 
-    columns = list(dict.fromkeys(name for piece in pool.pieces for name in piece.counts.columns))
+    columns = list(dict.fromkeys(name for part in pool.parts for name in part.counts.columns))
     _check_named(dict(pair.split("=", 1) for pair in options.columns), columns, "the data")
-    objective = _objective(options, pool.pieces)
+    kind = _kind(spec, pool.parts)
     if not sum(map(len, train)):
-        raise UserError("the data has nothing to learn: no example is left." + "".join(_why_empty(pool.pieces)))
-    held_out = [np.empty(0, np.int64), *_first(held_out, options.max_eval_examples)]
-    return Corpus(pool, objective, np.concatenate(_first(train, options.max_examples)), np.concatenate(held_out))
+        raise UserError("there is nothing to train on, because no example is left." + "".join(_why_empty(pool.parts)))
+    evaluated = [np.empty(0, np.int64), *_first(evaluated, options.max_eval_examples)]
+    return Corpus(pool, kind, np.concatenate(_first(train, options.max_examples)), np.concatenate(evaluated))

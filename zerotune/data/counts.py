@@ -1,42 +1,55 @@
-"""What happened to a file's rows, and how it is told."""
+"""What happened to a file's rows, and the notices that report it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from zerotune import console
 
+# The keys of these two are stored in run.json.
 DROPS = {
     "empty_answer": "with an empty answer",
-    "identical_pair": "whose chosen and rejected are identical",
-    "identical_once_cut": "whose chosen and rejected differ only past --max_length (raise it)",
+    "identical_pair": "whose chosen and rejected answers are identical",
+    "identical_once_cut": "whose chosen and rejected answers differ only beyond --max_length (raise it)",
     "too_long": "whose prompt leaves no room for an answer (raise --max_length, or set --max_prompt_length)",
-    "no_prompt": "whose two sides share no prompt",
+    "no_prompt": "whose two answers share no prompt",
     "filtered": "for which the preprocessor returned None",
-    "undesirable": "labelled undesirable, which sft does not learn (--objective kto and csft use them)",
+    "undesirable": "labelled undesirable, which sft does not train on (--objective kto and csft do)",
 }
 REMARKS = {
-    "answer_cut": "have the answer cut on the right, with no EOS (raise --max_length)",
-    "prompt_cut": "have the prompt cut on the left (raise --max_prompt_length)",
-    "empty_prompt": "have an empty prompt, and are kept",
-    "answer_stripped": "have assistant text that the chat template strips, so it is not learned (see --chat_template)",
-    "prompt_stripped": "have system or user text that the chat template leaves out (see --chat_template)",
-    "no_end_of_turn": "end with no end-of-turn token, so the model will not learn to stop (see --chat_template)",
-    "system_folded": "have system text, which the chat template has no place for, put in front of the first question",
-    "header_differs": (
-        "have an answer that does not begin as the template's generation prompt does, such as with <think>"
+    "answer_cut": "truncated the answer of {rows} on the right, with no EOS (raise --max_length)",
+    "prompt_cut": "truncated the prompt of {rows} on the left (raise --max_prompt_length)",
+    "empty_prompt": "kept {rows} with an empty prompt",
+    "answer_stripped": (
+        "the chat template strips assistant text from {rows}, so it is not trained on (see --chat_template)"
     ),
-    "tools_as_text": "have tools or calls that the chat template ignores, rendered as JSON text instead",
-    "special_strings": "hold special-token strings, which become those tokens (remove them if they are meant as text)",
-    "rejected_unused": "have a rejected answer, which sft does not use (--objective dpo does)",
+    "prompt_stripped": "the chat template leaves out system or user text of {rows} (see --chat_template)",
+    "no_end_of_turn": (
+        "there is no end-of-turn token in {rows}, so the model will not learn to stop (see --chat_template)"
+    ),
+    "system_folded": (
+        "the chat template has no system turn, so the system text of {rows} goes before the first question"
+    ),
+    "header_differs": (
+        "the answer of {rows} does not begin as the template's generation prompt does, such as with <think>"
+    ),
+    "tools_as_text": "the chat template ignores the tools or tool calls of {rows}, so they are written as JSON text",
+    "special_strings": "special-token strings in {rows} become those tokens (remove them if they are meant as text)",
+    "rejected_unused": "sft does not use the rejected answer of {rows} (--objective dpo does)",
 }
 LISTED_BAD_ROWS = 1000
 
 
 @dataclass
-class Tally:
+class RowCount:
+    """How many rows something happened to."""
+
     count: int = 0
     rows: list[int] = field(default_factory=list)
-    """The first few."""
+    """The indices of the first few."""
+
+    @property
+    def amount(self) -> str:
+        return f"{self.count:,} {'rows' if self.count > 1 else 'row'}"
 
     def __str__(self) -> str:
         return f"{'rows' if self.count > 1 else 'row'} {console.some(self.rows, self.count)}"
@@ -44,6 +57,8 @@ class Tally:
 
 @dataclass
 class Counts:
+    """What was found in one file or split. run.json stores these fields."""
+
     format: str = ""
     kind: str = ""
     """single, pair or labelled: what the rows are, whatever the objective makes of them."""
@@ -54,22 +69,26 @@ class Counts:
     examples: int = 0
     bad: int = 0
     bad_rows: list[str] = field(default_factory=list)
-    dropped: dict[str, Tally] = field(default_factory=dict)
-    remarks: dict[str, Tally] = field(default_factory=dict)
+    dropped: dict[str, RowCount] = field(default_factory=dict)
+    remarks: dict[str, RowCount] = field(default_factory=dict)
     file_remarks: list[str] = field(default_factory=list)
 
     def add(self, what: str, row: int) -> None:
-        tally = (self.dropped if what in DROPS else self.remarks).setdefault(what, Tally())
-        tally.count += 1
-        if len(tally.rows) < 5:
-            tally.rows.append(row)
+        """Count a row under a key of `DROPS` or `REMARKS`."""
+        rows = (self.dropped if what in DROPS else self.remarks).setdefault(what, RowCount())
+        rows.count += 1
+        if len(rows.rows) < 5:
+            rows.rows.append(row)
 
-    def surprises(self) -> Iterator[str]:
+    def notices(self) -> Iterator[str]:
+        """One message for each thing that the user should know."""
         yield from self.file_remarks[:5]
         if self.unused_columns:
             yield f"columns not used: {', '.join(self.unused_columns)} (see --columns)"
-        yield from (f"dropped {tally.count:,} {DROPS[what]}: {tally}" for what, tally in self.dropped.items())
-        yield from (f"{tally.count:,} {REMARKS[what]}: {tally}" for what, tally in self.remarks.items())
+        for what, rows in self.dropped.items():
+            yield f"dropped {rows.amount} {DROPS[what]}: {rows}"
+        for what, rows in self.remarks.items():
+            yield f"{REMARKS[what].format(rows=rows.amount)}: {rows}"
         if self.bad:
             lines = [f"skipped {self.bad:,} bad rows:", *self.bad_rows[:20]]
             if self.bad > 20:

@@ -1,63 +1,96 @@
-"""The one record that every objective trains on."""
+"""The record that every objective trains on. It knows nothing of packing or padding."""
 
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
 Ids = NDArray[np.int32]
+CHOSEN, REJECTED = "chosen", "rejected"
 
 
-class Continuation(NamedTuple):
-    ids: Ids
-    learned: NDArray[np.bool_]
-    """Which of `ids` are predicted and scored."""
+@dataclass(frozen=True, eq=False)
+class TokenSequence:
+    """A whole sequence, from its first token, as the model would see it alone."""
+
+    input_ids: Ids
+    loss_mask: NDArray[np.bool_]
+    """True for the targets: the tokens that are predicted and count in the loss."""
+    side: str = ""
+    """What the sequence is within its example, such as `CHOSEN` or `REJECTED`."""
+    extras: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """Arrays with one entry per target, such as reference log-probs or advantages."""
+
+    def __len__(self) -> int:
+        return len(self.input_ids)
+
+    @property
+    def targets(self) -> int:
+        return int(np.count_nonzero(self.loss_mask))
+
+    def as_lists(self) -> tuple[list[int], list[int]]:
+        """The `input_ids` and `labels` of transformers."""
+        return self.input_ids.tolist(), np.where(self.loss_mask, self.input_ids, -100).tolist()
 
 
 @dataclass(frozen=True, eq=False)
 class Example:
-    """A context, never learned and never empty, and one or two continuations that each follow it."""
+    """Any number of sequences that count as one in the batch size: an answer, a pair, or a group of answers."""
 
-    context: Ids
-    continuations: tuple[Continuation, ...]
+    sequences: tuple[TokenSequence, ...]
+    prompt_length: int
+    """All sequences start with this many identical tokens, at least one, none of which is a target."""
     label: bool | None = None
+    """Whether the answer is desirable, where the data says."""
     key: int = 0
-    """Its place in the run's pool of examples."""
+    """The example's index in the run's `ExamplePool`."""
     origin: str = ""
     """The file and row, for messages."""
 
+    @classmethod
+    def of(cls, prompt: Ids, *completions: Ids) -> Self:
+        """One sequence for each completion, all of whose tokens are targets."""
+        joined = (np.concatenate([prompt, completion]).astype(np.int32) for completion in completions)
+        return cls(tuple(TokenSequence(ids, np.arange(len(ids)) >= len(prompt)) for ids in joined), len(prompt))
+
     @property
     def tokens(self) -> int:
-        return len(self.context) + sum(len(each.ids) for each in self.continuations)
+        """The prompt counts once."""
+        return self.prompt_length + sum(len(sequence) - self.prompt_length for sequence in self.sequences)
 
     @property
     def longest(self) -> int:
-        """The context with its longer continuation."""
-        return len(self.context) + max(len(each.ids) for each in self.continuations)
+        return max(map(len, self.sequences))
 
     @property
-    def learned(self) -> int:
-        return sum(int(each.learned.sum()) for each in self.continuations)
+    def targets(self) -> int:
+        return sum(sequence.targets for sequence in self.sequences)
 
     @property
     def digest(self) -> int:
-        """Of the tokens and the mask. Reference log-probs and rewards are stored under it."""
-        parts = [self.context, *(array for each in self.continuations for array in each)]
+        """A hash of the tokens and the loss masks.
+
+        Stored reference log-probs and rewards use it, so it cannot change.
+        """
+        start = self.prompt_length
+        parts: list[np.ndarray] = [self.sequences[0].input_ids[:start]]
+        for sequence in self.sequences:
+            parts += [sequence.input_ids[start:], sequence.loss_mask[start:]]
         lengths = np.array([len(part) for part in parts], np.int32)
         return xxhash.xxh3_64_intdigest(b"".join(part.tobytes() for part in (lengths, *parts)))
 
-    def sequences(self) -> list[tuple[list[int], list[int]]]:
-        """Each continuation with its context, as the `input_ids` and `labels` of transformers."""
-        context = self.context.tolist()
-        return [
-            (context + ids.tolist(), [-100] * len(context) + np.where(learned, ids, -100).tolist())
-            for ids, learned in self.continuations
-        ]
+    def with_extras(self, **arrays: np.ndarray) -> Self:
+        """A copy with more extras. Each array covers the targets of all sequences, in order."""
+        sequences, start = [], 0
+        for sequence in self.sequences:
+            own = {name: array[start : start + sequence.targets] for name, array in arrays.items()}
+            sequences.append(replace(sequence, extras={**sequence.extras, **own}))
+            start += sequence.targets
+        return replace(self, sequences=tuple(sequences))
 
-    def filler(self) -> "Example":
-        """The least that an idle rank can run in this example's place."""
-        return replace(
-            self, context=self.context[:1], continuations=(Continuation(self.context[:1], np.ones(1, bool)),)
-        )
+    def extra(self, name: str) -> np.ndarray:
+        """One of the extras, over the targets of all sequences."""
+        return np.concatenate([sequence.extras[name] for sequence in self.sequences])

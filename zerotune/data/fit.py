@@ -1,28 +1,20 @@
-"""Encoded answers -> one example that fits the length limits, or the reason why there is none."""
+"""Truncate a row's tokens to the length limits and make an example of them, or say why the row is dropped."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+
+import numpy as np
 
 from zerotune.data.encode import Encoded
-from zerotune.preprocess.shapes import Sample, as_turns
+from zerotune.data.example import CHOSEN, REJECTED, Example, TokenSequence
+from zerotune.preprocess.shapes import ParsedRow, as_turns
 
 
 class Dropped(Exception):
     """A readable row that would teach nothing. The argument is a key of `counts.DROPS`."""
 
 
-class Tokens(NamedTuple):
-    """An example as it is stored: the context, then each continuation, end to end."""
-
-    ids: list[int]
-    learned: bytearray
-    context: int
-    first: int
-    """The length of the first continuation. What remains after it is the second."""
-    label: bool | None
-
-
-def check_answers(sample: Sample) -> None:
+def check_answers(sample: ParsedRow) -> None:
+    """Raise `Dropped` if one of the row's answers is empty."""
     for answer in sample.answers:
         turns = as_turns(answer, "assistant")
         said = [turn["content"].strip() or turn.get("tool_calls") for turn in turns if turn["role"] == "assistant"]
@@ -30,42 +22,55 @@ def check_answers(sample: Sample) -> None:
             raise Dropped("empty_answer")
 
 
+def truncated_on_the_left(ids: list[int], limit: int, bos: int | None) -> list[int]:
+    """The last tokens, at most `limit` of them. A BOS token at the start is kept."""
+    kept = ids[:1] if ids[0] == bos and limit > 1 else []
+    return ids if len(ids) <= limit else kept + ids[len(ids) - limit + len(kept) :]
+
+
 @dataclass(frozen=True)
 class Limits:
+    """The limits on an example's length, in tokens."""
+
     max_length: int
     max_prompt_length: int | None
     bos: int | None
 
-    def fit(self, sides: list[Encoded], label: bool | None, control: int | None, remarks: set[str]) -> Tokens:
-        """`control` is conditional SFT's token, which goes between the prompt and the answer."""
-        if len(sides) == 2 and sides[0] == sides[1]:
-            raise Dropped("identical_pair")
-        if not all(side.spans for side in sides):
-            raise Dropped("empty_answer")
-        start = max(1, min(side.spans[0][0] for side in sides))  # nothing predicts the very first token
-        while sides[0].ids[:start] != sides[-1].ids[:start]:  # the template wrote the prompt differently for the two
-            start -= 1
-        if start == 0:
+    def _prompt(self, answers: list[Encoded], remarks: set[str]) -> tuple[list[int], int]:
+        """The prompt after truncation, and its length before that."""
+        length = max(1, min(answer.spans[0][0] for answer in answers))  # Nothing can predict the very first token.
+        # The chat template may have written the end of the prompt differently for different answers.
+        while any(answer.ids[:length] != answers[0].ids[:length] for answer in answers[1:]):
+            length -= 1
+        if length == 0:
             raise Dropped("no_prompt")
-        context = sides[0].ids[:start]
-        if self.max_prompt_length and start > self.max_prompt_length:
-            kept = context[:1] if context[0] == self.bos and self.max_prompt_length > 1 else []
-            context = kept + context[start - self.max_prompt_length + len(kept) :]
+        prompt = answers[0].ids[:length]
+        if self.max_prompt_length and length > self.max_prompt_length:
             remarks.add("prompt_cut")
-        context += [] if control is None else [control]
+            return truncated_on_the_left(prompt, self.max_prompt_length, self.bos), length
+        return prompt, length
 
-        stop = start + max(0, self.max_length - len(context))
-        continuations, masks = [side.ids[start:stop] for side in sides], []
-        for side in sides:
-            mask = bytearray(len(side.ids))
-            for a, b in side.spans:
-                mask[a:b] = b"\1" * (b - a)
+    def fit(self, answers: list[Encoded], label: bool | None, control: list[int], remarks: set[str]) -> Example:
+        """One example with a sequence for each answer. The `control` tokens go between the prompt and the answer."""
+        is_pair = len(answers) == 2
+        if is_pair and answers[0] == answers[1]:
+            raise Dropped("identical_pair")
+        if not all(answer.spans for answer in answers):
+            raise Dropped("empty_answer")
+        prompt, start = self._prompt(answers, remarks)
+        prompt += control
+        stop = start + max(0, self.max_length - len(prompt))
+        sequences = []
+        for answer, side in zip(answers, (CHOSEN, REJECTED) if is_pair else [""] * len(answers), strict=True):
+            mask = bytearray(len(answer.ids))
+            for first, end in answer.spans:
+                mask[first:end] = b"\1" * (end - first)
             if 1 not in mask[start:stop]:
                 raise Dropped("too_long" if 1 in mask[stop:] else "empty_answer")
             if 1 in mask[stop:]:
                 remarks.add("answer_cut")
-            masks.append(mask[start:stop])
-        if len(sides) == 2 and continuations[0] == continuations[1]:
+            loss_mask = np.frombuffer(bytearray(len(prompt)) + mask[start:stop], bool)
+            sequences.append(TokenSequence(np.array(prompt + answer.ids[start:stop], np.int32), loss_mask, side))
+        if is_pair and answers[0].ids[start:stop] == answers[1].ids[start:stop]:
             raise Dropped("identical_once_cut")
-        ids = context + [token for each in continuations for token in each]
-        return Tokens(ids, bytearray(len(context)) + b"".join(masks), len(context), len(continuations[0]), label)
+        return Example(tuple(sequences), len(prompt), label)

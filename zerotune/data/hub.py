@@ -7,13 +7,16 @@ import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import xxhash
 from filelock import FileLock
 
 from zerotune import disk
 from zerotune.errors import UserError, ZerotuneError, first_line
+
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 
 def _cache_path(*key: object) -> Path:
@@ -44,7 +47,7 @@ class Snapshot:
     file_counts: dict[str, int]
     """For each split."""
 
-    def _load(self, split: str, files: slice) -> Any:
+    def _load(self, split: str, files: slice) -> "Dataset":
         import datasets
 
         # `datasets` names its cache for the whole config, so a part of one needs a cache folder of its own.
@@ -56,7 +59,7 @@ class Snapshot:
             builder.download_and_prepare(verification_mode="no_checks")
             return builder.as_dataset(split)
 
-    def tables(self, split: str, gradually: bool) -> Iterator[Any]:
+    def tables(self, split: str, gradually: bool) -> Iterator["Dataset"]:
         """The split as `datasets.Dataset`s. For a reader that may stop early, they hold 1, 2, 4, ... of its files."""
         start, count = 0, self.file_counts[split]
         while start < count:

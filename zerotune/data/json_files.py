@@ -1,13 +1,14 @@
 """JSON arrays and JSON lines, a row at a time.
 
 Arrow's reader is not used for these: it gives a column one type, so it retypes text, turns dates into timestamps,
-and blames row 0 for a change further down.
+and blames row 0 for a change further down. Nor is ijson: it refuses the NaN that Python and pandas write, and the raw
+line breaks in hand-edited strings, and it silently turns half of a surrogate pair into a question mark.
 """
 
 import json
 import re
 from collections.abc import Iterator
-from typing import Any, TextIO
+from typing import TextIO
 
 from zerotune.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenFile, Padding, Record, record
 from zerotune.preprocess.fields import TOO_DEEP, BadRow, Decimal
@@ -21,6 +22,7 @@ _WRAPPER_END = re.compile(rf"(?:{_SCALAR}[\s,]*)*\}}\s*")
 
 
 def lines(file: TextIO) -> Iterator[Record]:
+    """The rows of a JSON Lines file."""
     number, padding = 0, Padding()
     while line := file.readline(MAX_ROW_CHARACTERS + 2):
         number += 1
@@ -32,7 +34,7 @@ def lines(file: TextIO) -> Iterator[Record]:
             padding.skip(1, len(line), number)
         else:
             padding.found_row()
-            try:  # files joined with `cat` keep each one's byte order mark
+            try:  # Files that were joined with `cat` each keep their byte order mark.
                 yield record(number, _DECODER.decode(line.lstrip("\ufeff")))
             except RecursionError:
                 yield Record(number, BadRow(TOO_DEEP))
@@ -66,7 +68,7 @@ class _Window:
             if self.at < len(self.text) or not self.grow():
                 return self.text[self.at : self.at + 1]
 
-    def value(self) -> Any:
+    def value(self) -> object:
         while True:
             try:
                 value, end = _DECODER.raw_decode(self.text, self.at)
@@ -99,14 +101,20 @@ def _values(window: _Window, in_list: bool, wrapped: bool = False) -> Iterator[R
         raise BrokenFile(f"line {window.line}: more follows the list of rows")
 
 
+def _has_a_row_per_line(file: TextIO) -> bool:
+    start = file.read(MAX_ROW_CHARACTERS + _BLOCK)
+    file.seek(0)
+    return bool(re.match(r"\s*\{.*\}\s*\n\s*\{", start))
+
+
 def read(file: TextIO) -> Iterator[Record]:
-    """The layout comes from the content, because .json and .jsonl are each used for both."""
+    """The rows of a JSON file. Its content decides the layout, because .json and .jsonl are each used for both."""
     start = file.read(_BLOCK)
     file.seek(0)
     if opening := re.match(r"\s*\[", start):
         return _values(_Window(file, opening.end()), in_list=True)
-    if (opening := _WRAPPED.match(start)) and not re.match(r"\s*\{.*\}\s*\n\s*\{", start):
+    if (opening := _WRAPPED.match(start)) and not _has_a_row_per_line(file):
         return _values(_Window(file, opening.end()), in_list=True, wrapped=True)
-    if re.match(r"\s*\{ *\n", start):  # indented objects, one after another
+    if re.match(r"\s*\{ *\n", start):  # These are indented objects, one after another.
         return _values(_Window(file, 0), in_list=False)
     return lines(file)

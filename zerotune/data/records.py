@@ -1,6 +1,6 @@
 """What every file reader yields, and the limits on it."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from zerotune.preprocess.fields import BadRow, Row, characters, kind
 
@@ -14,6 +14,8 @@ class BrokenFile(ValueError):
 
 
 class Record(NamedTuple):
+    """A row as it was read, or the reason why it could not be."""
+
     line: int | None
     """Where the row starts in a text file, from 1."""
     value: Row | BadRow
@@ -26,6 +28,7 @@ class Padding:
         self.lines = self.characters = 0
 
     def skip(self, lines: int, characters: int, at_line: int) -> None:
+        """Count blank lines, and raise `BrokenFile` once there are too many."""
         self.lines, self.characters = self.lines + lines, self.characters + characters
         if self.lines > _MAX_BLANK_LINES or self.characters > _MAX_BLANK_CHARACTERS:
             raise BrokenFile(
@@ -38,7 +41,8 @@ class Padding:
         self.lines, self.characters = max(0, self.lines - 16), max(0, self.characters - 4096)
 
 
-def record(line: int | None, value: Any) -> Record:
+def record(line: int | None, value: object) -> Record:
+    """The value as a record, once its type and its size have been checked."""
     try:
         if characters(value) > MAX_ROW_CHARACTERS:
             raise BadRow(TOO_LARGE)

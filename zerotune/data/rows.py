@@ -1,20 +1,19 @@
-"""One part's rows -> samples, through a detected format or the user's preprocessor."""
+"""Parse the rows of one file or split, with a detected format or with the user's preprocessor."""
 
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 from zerotune import plugins
 from zerotune.data.counts import LISTED_BAD_ROWS, Counts
 from zerotune.data.records import MAX_ROW_CHARACTERS, Record
 from zerotune.data.sources import Part, Source
 from zerotune.errors import UserError, first_line
-from zerotune.options import Options
+from zerotune.options.sections import Data
 from zerotune.preprocess import COLUMNS, FORMATS
-from zerotune.preprocess.detect import Reading, UnclearColumns, detect, tidy
+from zerotune.preprocess.detect import Converter, UnclearColumns, detect, tidy
 from zerotune.preprocess.fields import BadRow, Row, characters
-from zerotune.preprocess.shapes import Sample, to_sample
+from zerotune.preprocess.shapes import ParsedRow, parse_row
 
 ENTRY_POINTS = "zerotune.preprocessors"
 _ROWS_FOR_DETECTION = 100
@@ -23,7 +22,7 @@ _KINDS = {"single": "one answer", "pair": "a pair of answers", "labelled": "a la
 
 @dataclass(frozen=True)
 class RowRules:
-    """How rows are read. Equal rules give equal samples, so the cache is keyed on these."""
+    """How rows are read. Equal rules give equal results, so the cache is keyed on these."""
 
     preprocessor: str
     columns: dict[str, str]
@@ -33,7 +32,8 @@ class RowRules:
     plugin: plugins.Plugin | None = field(repr=False)
 
     @classmethod
-    def of(cls, options: Options, source: Source) -> "RowRules":
+    def of(cls, options: Data, source: Source) -> "RowRules":
+        """From the data options and the source's own settings, which override them."""
         name, plugin = source.format or options.preprocessor, None
         if plugins.names_a_file(name):
             plugin = plugins.from_file(name, "--preprocessor")
@@ -49,11 +49,12 @@ class RowRules:
 
 
 def place(row: int, line: int | None) -> str:
+    """Where a row is, in words for a message."""
     return f"row {row} (line {line})" if line else f"row {row}"
 
 
 class Rows:
-    """Iterates over (row index, line, sample), and keeps the counts."""
+    """Iterates over (row index, line, parsed row), and keeps the counts."""
 
     def __init__(self, part: Part, rules: RowRules, limit: int | None = None) -> None:
         self.part, self.rules, self.counts = part, rules, Counts()
@@ -61,21 +62,22 @@ class Rows:
         records = itertools.islice(part.records(rules.encoding, known, self.counts.file_remarks.append), limit)
         start: list[Record] = []
         held = 0
-        for each in records:
-            start.append(each)
-            if isinstance(each.value, BadRow) and not rules.skip_bad_rows:
-                self.reject(len(start) - 1, each.line, each.value)
-            held += characters(each.value)
+        for entry in records:
+            start.append(entry)
+            if isinstance(entry.value, BadRow) and not rules.skip_bad_rows:
+                self.reject(len(start) - 1, entry.line, entry.value)
+            held += characters(entry.value)
             if len(start) == _ROWS_FOR_DETECTION or held > 2 * MAX_ROW_CHARACTERS:
                 break
         self.records = itertools.chain(start, records)
-        self.first_rows = [each.value for each in start if isinstance(each.value, dict)]
+        self.first_rows = [entry.value for entry in start if isinstance(entry.value, dict)]
         if not self.first_rows:
             why = f" that can be read: {start[0].value}" if start else ""
-            raise UserError(f"{part.name} holds no rows{why}. There is nothing to learn from it.")
+            raise UserError(f"{part.name} holds no rows{why}. There is nothing to train on.")
         self.counts.columns = list(dict.fromkeys(name for row in self.first_rows for name in row))
 
     def reject(self, row: int, line: int | None, error: BadRow) -> None:
+        """Stop at a bad row or, with --skip_bad_rows, count it."""
         where = place(row, line)
         if not self.rules.skip_bad_rows:
             raise UserError(f"{self.part.name}, {where}: {error}. Mend the row, or pass --skip_bad_rows.") from None
@@ -83,31 +85,32 @@ class Rows:
         if self.counts.bad <= LISTED_BAD_ROWS:
             self.counts.bad_rows.append(f"{where}: {error}")
 
-    def _users_function(self, function: Callable[[Row], Any]) -> Callable[[Row], Any]:
-        def convert(row: Row) -> Any:
+    def _users_function(self, function: Callable[[Row], object]) -> Callable[[Row], object]:
+        def convert(row: Row) -> object:
             try:
                 example = function(
                     row | {ours: row[theirs] for ours, theirs in self.rules.columns.items() if theirs in row}
                 )
             except Exception as error:
                 raise BadRow(f"{self.rules.preprocessor} raised {type(error).__name__}: {first_line(error)}") from error
-            characters(example)  # refuses what nests without end
+            characters(example)  # This refuses a value that nests too deeply.
             return example
 
         self.counts.format = self.rules.preprocessor
         return convert
 
-    def converter(self) -> Callable[[Row], Any]:
+    def converter(self) -> Callable[[Row], object]:
+        """The function that brings a row into one of the standard shapes."""
         if self.rules.plugin:
             return self._users_function(self.rules.plugin.function)
         try:
-            reading = detect(self.counts.columns, self.rules.columns, self.rules.preprocessor)
+            converter = detect(self.counts.columns, self.rules.columns, self.rules.preprocessor)
         except UnclearColumns as error:
             raise UserError(f"{self.part.name}: {error}") from None
-        self.counts.format = reading.format.name
-        return reading
+        self.counts.format = converter.format.name
+        return converter
 
-    def __iter__(self) -> Iterator[tuple[int, int | None, Sample]]:
+    def __iter__(self) -> Iterator[tuple[int, int | None, ParsedRow]]:
         convert, counts = self.converter(), self.counts
         columns = dict.fromkeys(counts.columns)
         for index, (line, row) in enumerate(self.records):
@@ -119,16 +122,16 @@ class Rows:
                 if (example := convert(row)) is None:
                     counts.add("filtered", index)
                     continue
-                sample = to_sample(example, self.rules.chat)
-                counts.kind = counts.kind or sample.kind
-                if sample.kind != counts.kind:
-                    raise BadRow(f"the row has {_KINDS[sample.kind]}, and the rows before it {_KINDS[counts.kind]}")
+                parsed = parse_row(example, self.rules.chat)
+                counts.kind = counts.kind or parsed.kind
+                if parsed.kind != counts.kind:
+                    raise BadRow(f"the row has {_KINDS[parsed.kind]}, and the rows before it {_KINDS[counts.kind]}")
             except BadRow as error:
                 self.reject(index, line, error)
                 continue
-            counts.chat |= isinstance(sample.prompt, list)
-            yield index, line, sample
+            counts.chat |= isinstance(parsed.prompt, list)
+            yield index, line, parsed
         counts.columns = list(columns)
-        if isinstance(convert, Reading):
+        if isinstance(convert, Converter):
             known = {*convert.fields, *(ours for ours, theirs in self.rules.columns.items() if not theirs)}
             counts.unused_columns = [name for name in columns if tidy(name) not in known]

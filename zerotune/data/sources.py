@@ -1,5 +1,6 @@
-"""What `--dataset_name` names -> the parts to read: files, or splits of a hub or `save_to_disk` data set."""
+"""Find the parts of a source to read: files, or splits of a hub or `save_to_disk` data set."""
 
+import codecs
 import gzip
 import math
 import re
@@ -7,7 +8,7 @@ import zlib
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow
 import pyarrow.parquet
@@ -17,8 +18,12 @@ from zerotune import console, disk, ownership
 from zerotune.data import hub, json_files, tables
 from zerotune.data.records import BrokenFile, Record, record
 from zerotune.errors import UserError, first_line
+from zerotune.formats import Json
 from zerotune.preprocess import COLUMNS
 from zerotune.preprocess.fields import Row
+
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 _JSON, _TABLES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
 _SUFFIXES = (*_JSON, *_TABLES, ".parquet")
@@ -34,6 +39,8 @@ _READABLE = "JSON, JSONL, CSV or TSV (each also as .gz), or Parquet"
 
 @dataclass(frozen=True)
 class Source:
+    """One value of --dataset_name or --eval_dataset: a location and its settings."""
+
     location: str
     config: str | None = None
     split: str | None = None
@@ -47,9 +54,9 @@ class Source:
     def parse(cls, spec: str) -> "Source":
         """LOCATION, or LOCATION::key=value,key=value."""
         location, _, text = spec.partition("::")
-        kinds: dict[str, Any] = dict.fromkeys(("config", "split", "revision", "format"), str)
+        kinds: dict[str, type] = dict.fromkeys(("config", "split", "revision", "format"), str)
         kinds |= {"weight": float, "limit": int}
-        settings: dict[str, Any] = {"columns": {}}
+        settings: Json = {"columns": {}}
         for item in filter(None, text.split(",")):
             key, equals, value = map(str.strip, item.partition("="))
             if not equals or key not in (*kinds, *COLUMNS):
@@ -70,7 +77,7 @@ class Source:
         return cls(location, **settings)
 
     def local_path(self) -> Path | None:
-        """None for what can only be a hub id."""
+        """The file or folder, or None if the location can only be a hub id."""
         path = disk.user_path(self.location)
         if path.is_file() and _suffix(path) not in _SUFFIXES:
             raise UserError(f"{path}: the name does not end as a data file's does. Readable are {_READABLE}.")
@@ -89,19 +96,21 @@ def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _without_fill(value: Any) -> Any:
+def _without_fill(value: object) -> object:
     if isinstance(value, dict):
         return {key: _without_fill(item) for key, item in value.items() if item is not None}
     return list(map(_without_fill, value)) if isinstance(value, list) else value
 
 
-def _arrow_rows(batch: Any) -> Iterator[Row]:
+def _arrow_rows(batch: pyarrow.RecordBatch | pyarrow.Table) -> Iterator[Row]:
     """Arrow gives each nested object every key that any has, as null: a tool call would learn all tools' arguments."""
     return ({name: _without_fill(value) for name, value in row.items()} for row in batch.to_pylist())
 
 
 @dataclass(frozen=True)
 class FilePart:
+    """One data file."""
+
     path: Path
 
     @property
@@ -109,6 +118,7 @@ class FilePart:
         return str(self.path)
 
     def digest(self) -> str:
+        """A digest of the file's content, for the token cache."""
         try:
             return disk.checksum(self.path) + _suffix(self.path)
         except OSError as error:
@@ -117,7 +127,7 @@ class FilePart:
     def records(self, encoding: str, known: Collection[str], remark: Callable[[str], None]) -> Iterator[Record]:
         """`known` are the column names by which a table's header is told from a title above it."""
         opener: Any = gzip.open if self.path.suffix.lower() == ".gz" else open
-        codec = "utf-8-sig" if encoding.lower() in ("utf-8", "utf8") else encoding
+        codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
         try:
             if _suffix(self.path) == ".parquet":
                 for batch in pyarrow.parquet.ParquetFile(self.path).iter_batches(_ARROW_ROWS):
@@ -139,10 +149,13 @@ class FilePart:
 
 @dataclass(frozen=True)
 class SplitPart:
+    """One split of a data set that the `datasets` library has loaded."""
+
     name: str
-    dataset: Any
+    dataset: "Dataset"
 
     def digest(self) -> str:
+        """A digest of the split's content, for the token cache."""
         digest = xxhash.xxh3_128(str(self.dataset.features).encode())
         for batch in self.dataset.with_format("arrow").iter(1024):
             for piece in batch.to_batches():
@@ -150,6 +163,7 @@ class SplitPart:
         return digest.hexdigest()
 
     def records(self, encoding: str, known: Collection[str], remark: Callable[[str], None]) -> Iterator[Record]:
+        """The split's rows. The arguments matter only to files."""
         for batch in self.dataset.with_format("arrow").iter(_ARROW_ROWS):
             yield from (record(None, row) for row in _arrow_rows(batch))
 
@@ -164,9 +178,11 @@ class HubPart:
     is_limited: bool
 
     def digest(self) -> str:
+        """What identifies the split's content, for the token cache."""
         return f"{self.snapshot} {self.split}"
 
     def records(self, encoding: str, known: Collection[str], remark: Callable[[str], None]) -> Iterator[Record]:
+        """The split's rows, downloaded as they are needed."""
         for table in self.snapshot.tables(self.split, gradually=self.is_limited):
             yield from SplitPart(self.name, table).records(encoding, known, remark)
 
@@ -192,7 +208,7 @@ def _folder_splits(folder: Path) -> dict[str, list[Part]]:
 
 
 def _library_splits(source: Source, saved: Path | None) -> dict[str, list[Part]]:
-    import datasets  # slow to import, and most runs read a file
+    import datasets  # It is slow to import, and most runs read a file.
 
     try:
         loaded = datasets.load_from_disk(str(saved)) if saved else datasets.load_dataset(source.location, source.config)
@@ -226,7 +242,7 @@ def open_source(source: Source, prefer: str = "validation", held_out: bool = Fal
             f"{source.location} has no split {wanted}, only {', '.join(splits)}. "
             f"Choose with {source.location}::split=NAME."
         )
-    # train_sft goes with test_sft
+    # For example, train_sft goes with test_sft.
     siblings = [wanted.replace("train", name) for name in _HELD_OUT[prefer]] if "train" in wanted else []
     own_split = next((name for name in siblings if name in splits), None)
     if len(splits) > 1 and not source.split:

@@ -9,48 +9,69 @@ import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
 
-from zerotune.data.example import Continuation, Example
-from zerotune.data.fit import Tokens
+from zerotune.data.example import Example, TokenSequence
 
 SCHEMA = pa.schema(
     {
-        "ids": pa.list_(pa.int32()),
-        "learned": pa.binary(),  # a byte a token
+        # An example's sequences lie end to end, each with its prompt, so that reading one copies nothing.
+        "input_ids": pa.list_(pa.int32()),
+        "loss_mask": pa.list_(pa.uint8()),
+        "lengths": pa.list_(pa.int32()),
+        "sides": pa.list_(pa.string()),
         "row": pa.int64(),
-        "context": pa.int32(),
-        "first": pa.int32(),
-        "length": pa.int32(),
+        "label": pa.int8(),  # It is -1 where there is none.
+        # The remaining columns give statistics without reading the tokens.
+        "prompt_length": pa.int32(),
+        "sequences": pa.int32(),
+        "longest": pa.int32(),
+        "tokens": pa.int32(),
         "targets": pa.int32(),
-        "label": pa.int8(),  # -1 for none
-        "digest": pa.uint64(),  # of the tokens, the mask and the label
+        "digest": pa.uint64(),
         "prompt_digest": pa.uint64(),
     }
 )
 
 
-def to_batch(rows: Sequence[int], examples: Sequence[Tokens]) -> pa.RecordBatch:
-    lengths = [len(each.ids) for each in examples]
-    offsets = np.cumsum([0, *lengths], dtype=np.int32)
-    flat = np.fromiter(itertools.chain.from_iterable(each.ids for each in examples), np.int32, offsets[-1])
-    masks = [bytes(each.learned) for each in examples]
-    labels = [-1 if each.label is None else int(each.label) for each in examples]
-    raw = [flat[a:b].tobytes() for a, b in itertools.pairwise(offsets.tolist())]
+def _label(example: Example) -> int:
+    return -1 if example.label is None else int(example.label)
+
+
+def _digest(example: Example) -> int:
+    """A hash of the tokens, the loss masks and the label. Checkpoints record it, so it cannot change."""
+    first, *others = example.sequences
+    ids = [first.input_ids, *(sequence.input_ids[example.prompt_length :] for sequence in others)]
+    masks = [first.loss_mask, *(sequence.loss_mask[example.prompt_length :] for sequence in others)]
+    return xxhash.xxh3_64_intdigest(b"".join(part.tobytes() for part in (*ids, *masks)), _label(example) + 1)
+
+
+def to_batch(rows: Sequence[int], examples: Sequence[Example]) -> pa.RecordBatch:
+    """The examples, of which there must be at least one, with the index of the row that each came from."""
+    sequences = [sequence for example in examples for sequence in example.sequences]
+    lengths = [list(map(len, example.sequences)) for example in examples]
+    offsets = np.cumsum([0, *map(sum, lengths)], dtype=np.int32)
+    masks = np.concatenate([sequence.loss_mask for sequence in sequences]).view(np.uint8)
+    prompts = (example.sequences[0].input_ids[: example.prompt_length] for example in examples)
     columns = [
-        pa.ListArray.from_arrays(offsets, flat),
-        masks,
-        rows,
-        [each.context for each in examples],
-        [each.first for each in examples],
+        pa.ListArray.from_arrays(offsets, np.concatenate([sequence.input_ids for sequence in sequences])),
+        pa.ListArray.from_arrays(offsets, masks),
         lengths,
-        [mask.count(1) for mask in masks],
-        labels,
-        [xxhash.xxh3_64_intdigest(ids + mask, label + 1) for ids, mask, label in zip(raw, masks, labels, strict=True)],
-        [xxhash.xxh3_64_intdigest(ids[: 4 * each.context]) for ids, each in zip(raw, examples, strict=True)],
+        [[sequence.side for sequence in example.sequences] for example in examples],
+        rows,
+        list(map(_label, examples)),
+        [example.prompt_length for example in examples],
+        list(map(len, lengths)),
+        list(map(max, lengths)),
+        [example.tokens for example in examples],
+        np.add.reduceat(masks, offsets[:-1], dtype=np.int32),
+        list(map(_digest, examples)),
+        [xxhash.xxh3_64_intdigest(prompt.tobytes()) for prompt in prompts],
     ]
     return pa.record_batch(columns, schema=SCHEMA)
 
 
 class Store:
+    """One file of the token cache, memory-mapped."""
+
     def __init__(self, path: Path, name: str) -> None:
         self.name = name
         self._table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
@@ -60,14 +81,18 @@ class Store:
         return int(self._table.num_rows)
 
     def column(self, name: str) -> NDArray[np.int64]:
+        """One of the numeric columns of `SCHEMA`."""
         return self._columns[name].to_numpy().astype(np.int64)
 
     def example(self, index: int, key: int) -> Example:
-        ids = self._columns["ids"][index].values.to_numpy()
-        mask, row, context, first, label = (
-            self._columns[name][index].as_py() for name in ("learned", "row", "context", "first", "label")
+        """The example at this index of the file, whose index in the whole pool is `key`."""
+        ids, mask = (self._columns[name][index].values.to_numpy() for name in ("input_ids", "loss_mask"))
+        lengths, sides, row, label, prompt_length = (
+            self._columns[name][index].as_py() for name in ("lengths", "sides", "row", "label", "prompt_length")
         )
-        learned = np.frombuffer(mask, bool)
-        bounds = sorted({context, context + first, len(ids)})
-        continuations = tuple(Continuation(ids[a:b], learned[a:b]) for a, b in itertools.pairwise(bounds))
-        return Example(ids[:context], continuations, None if label < 0 else bool(label), key, f"{self.name} row {row}")
+        spans = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+        sequences = tuple(
+            TokenSequence(ids[start:end], mask[start:end].view(bool), side)
+            for (start, end), side in zip(spans, sides, strict=True)
+        )
+        return Example(sequences, prompt_length, None if label < 0 else bool(label), key, f"{self.name} row {row}")

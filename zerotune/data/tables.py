@@ -9,11 +9,11 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, TextIO
+from typing import TextIO
 
 from zerotune.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenFile, Padding, Record, record
 from zerotune.preprocess.detect import tidy
-from zerotune.preprocess.fields import BadRow
+from zerotune.preprocess.fields import BadRow, Row
 from zerotune.preprocess.turns import is_message
 
 _HEADER_WITHIN = 20
@@ -21,7 +21,7 @@ _MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""
 
 
 def _find_header(start: str, known: Collection[str]) -> tuple[str, int]:
-    """The delimiter, and how many rows stand above the header: the first row to name the most columns that we know."""
+    """The delimiter, and how many rows are above the header: the first row to name the most columns that we know."""
     candidates = []
     for delimiter in ",\t;|":
         with contextlib.suppress(csv.Error):
@@ -32,21 +32,21 @@ def _find_header(start: str, known: Collection[str]) -> tuple[str, int]:
                     candidates.append((len(names & set(known)), above, len(names), delimiter))
     if not candidates:
         return ",", 0
-    best = max(candidates, key=lambda each: (each[0], -each[1], each[2]))
-    top = [each for each in candidates if each[1] == min(other[1] for other in candidates)]
-    if best[0] <= 1 and best[2] <= max(each[2] for each in top):  # one known word in a data row makes no header
+    best = max(candidates, key=lambda found: (found[0], -found[1], found[2]))
+    top = [found for found in candidates if found[1] == min(other[1] for other in candidates)]
+    if best[0] <= 1 and best[2] <= max(found[2] for found in top):  # One known word does not make a row the header.
         best = max(top)
     return best[3] if best[2] > 1 else ",", best[1]
 
 
-def _is_turn(value: Any) -> bool:
+def _is_turn(value: Row) -> bool:
     if not is_message(value):
         return False
     content = value.get("content", value.get("value"))
     return isinstance(content, str | list) or "tool_calls" in value
 
 
-def _cell(name: str, text: str) -> Any:
+def _cell(name: str, text: str) -> object:
     """A list of messages, as JSON or as pandas prints it, is messages, and so is one message of an assistant's."""
     if not _MESSAGES.match(text):
         return text
@@ -91,6 +91,7 @@ def _row(header: list[str], cells: list[str], line: int) -> Record:
 
 
 def read(file: TextIO, known: Collection[str], remark: Callable[[str], None]) -> Iterator[Record]:
+    """The rows of a table. `known` are column names by which to find its header, and `remark` takes notices."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     delimiter, above = _find_header(file.read(1 << 16), known)
     file.seek(0)
@@ -103,7 +104,7 @@ def read(file: TextIO, known: Collection[str], remark: Callable[[str], None]) ->
     line = 1
     try:
         if titles := [cells for cells in itertools.islice(rows, above) if any(cells)]:
-            remark(f"passed over {len(titles)} rows above the header, from {delimiter.join(titles[0])[:60]!r}")
+            remark(f"skipped {len(titles)} rows above the header, from {delimiter.join(titles[0])[:60]!r}")
         header = [name.strip() for name in next(rows, [])]
         names = [tidy(name) for name in header if name]
         if repeated := [name for name, count in Counter(names).items() if count > 1]:
@@ -112,7 +113,7 @@ def read(file: TextIO, known: Collection[str], remark: Callable[[str], None]) ->
         for cells in rows:
             stripped = list(map(str.strip, cells))
             if stripped == header and (repeats := repeats + 1) <= 5:
-                remark(f"passed over the header where it stands again, on line {line}")
+                remark(f"skipped the header where it is repeated, on line {line}")
             if stripped == header or not any(stripped):
                 padding.skip(1, lines.characters, line)
             else:

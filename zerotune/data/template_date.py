@@ -7,6 +7,7 @@ import re
 
 
 def prints_date(template: object) -> bool:
+    """Whether the chat template reads the clock."""
     return "strftime_now" in str(template)
 
 

@@ -1,1 +1,1 @@
-"""The one loop, and what it needs of DeepSpeed. It knows objectives and hooks only by their protocols."""
+"""A model that is ready to run: its DeepSpeed config, its optimizer, and micro-batches over all ranks."""

@@ -1,126 +1,147 @@
-"""From a model's name to a runner: load, self-check, shard."""
+"""From a model's description to a `Runner`: load it, run the self-check, and shard it."""
 
 import contextlib
 import gc
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from zerotune.engine import config as configs
-from zerotune.engine import weights
+from zerotune.distributed import parameters
+from zerotune.distributed.ranks import Ranks
+from zerotune.distributed.zero_engine import ZeroEngine
+from zerotune.engine.config import ZeroSettings
 from zerotune.engine.optimizer import make_optimizer
-from zerotune.engine.ranks import Ranks
 from zerotune.engine.runner import Runner
+from zerotune.formats import Json
 from zerotune.model import base_weights, kernels, layers, routing, selfcheck
 from zerotune.model.download import download_weights, weight_files
-from zerotune.model.load import DTYPES, config_digest, load_model
-from zerotune.model.scorer import Output, Scorer
-from zerotune.model.shape import Shape
-from zerotune.options import Options, Settings
+from zerotune.model.fingerprint import starting_fingerprint
+from zerotune.model.load import DTYPES, load_model
+from zerotune.model.outputs import Output
+from zerotune.model.sizes import ModelSizes
+from zerotune.model.skeleton import decoder_layers
+from zerotune.model.wrapper import ModelWithHead
 from zerotune.options.deepspeed_json import lookup
+from zerotune.options.resolved import Execution, ModelSpec, OptimizerSpec
+
+if TYPE_CHECKING:
+    from peft import LoraConfig
 
 
 @dataclass(frozen=True)
-class Blueprint:
-    """All that is known of a model before its weights load. The settings have no "auto" left."""
+class ModelSetup:
+    """All that is known about a model, and about how it will run, before its weights load."""
 
-    settings: Settings
-    config: Any
-    shape: Shape
-    tokenizer: Any
+    spec: ModelSpec
+    config: PreTrainedConfig
+    sizes: ModelSizes
+    tokenizer: PreTrainedTokenizerBase
     longest: int
+    """The most tokens in any sequence that it will be given."""
+    execution: Execution
+    zero: ZeroSettings
+    examples_per_micro_batch: int | None
+
+    def deepspeed_config(self) -> Json:
+        """A new copy of the config that DeepSpeed is given for this model."""
+        return self.zero.config_for(self.sizes, self.spec.load_in_4bit)
 
 
 @dataclass(frozen=True)
-class Built:
+class LoadedModel:
+    """A model that is ready to run, and what identifies it."""
+
     runner: Runner
-    adapter: Any
+    adapter: "LoraConfig | None"
     fingerprint: str
-    """Of the starting weights and the config."""
+    """A digest of the starting weights and the config."""
     base_digest: str | None
-    """Of the stored weights of an adapter's base model."""
+    """A digest of the stored weights of an adapter's base model."""
 
 
-def starting_fingerprint(model: Any, config: Any, adapter: Any, ranks: Ranks) -> str:
-    scale = adapter and (adapter.lora_alpha, adapter.use_rslora)
-    return weights.fingerprint(model, ranks) + config_digest(config, scale)
-
-
-def _verified_base(options: Options, ranks: Ranks) -> str | None:
-    if not options.adapted or options.random_init or options.measuring:
+def _verified_base(spec: ModelSpec, ranks: Ranks) -> str | None:
+    if not spec.uses_lora or spec.random_init:
         return None
     with ranks.together():
-        files = weight_files(str(options.model_name), options.model_revision)
-        mine = base_weights.hash_share(files, ranks.index, ranks.count)
+        mine = base_weights.hash_share(weight_files(spec.name, spec.revision), ranks.index, ranks.count)
     digest = base_weights.digest(ranks.gather(mine))
-    if adapter := options.load_lora_from:
-        ranks.on_first(lambda: base_weights.check_adapter(adapter, str(options.model_name), digest))
+    if adapter := spec.stored_lora:
+        ranks.on_first(lambda: base_weights.check_adapter(adapter, spec.name, digest))
     return digest
 
 
-def build(blueprint: Blueprint, ranks: Ranks, output: Output, trains: bool) -> Built:
-    import deepspeed
+def _prepare_for_training(model: PreTrainedModel, execution: Execution, device: torch.device, gathers: bool) -> None:
+    if execution.fuses_kernels:
+        kernels.fuse(model, device, DTYPES[execution.precision])
+    layers.checkpoint_first(model, execution.checkpointed_layers)
+    if gathers:
+        layers.release_saved_views(model, execution.checkpointed_layers)
 
-    settings, options, device = blueprint.settings, blueprint.settings.options, ranks.device
-    config = configs.deepspeed_config(settings, blueprint.shape, device.type == "cuda")
-    if not trains and ranks.count == 1:
-        config["zero_optimization"]["stage"] = 1  # there is nothing to shard, and no engine is made
-    stage = config["zero_optimization"]["stage"]
+
+def build(
+    setup: ModelSetup,
+    ranks: Ranks,
+    outputs: tuple[Output, ...],
+    optimizer: OptimizerSpec | None = None,
+    verifies_base: bool = True,
+) -> LoadedModel:
+    """Load a model that computes these outputs. It trains if it has an optimizer, and is frozen otherwise.
+
+    Verifying the base model of an adapter reads all of its weights once more, which a benchmark has no use for.
+    """
+    spec, execution, device, config = setup.spec, setup.execution, ranks.device, setup.deepspeed_config()
+    zero, dtype = config["zero_optimization"], DTYPES[execution.precision]
+    if not optimizer and ranks.count == 1:
+        zero["stage"] = 1  # There is nothing to shard, so no engine is made.
     with ranks.together():
         if ranks.is_first_on_node:
-            download_weights(options)
-    base_digest = _verified_base(options, ranks)
-    backend = selfcheck.choose_backend(options.attention, device, DTYPES[options.precision])
-    model, adapter = load_model(blueprint.config, options, blueprint.tokenizer, device, config)
+            download_weights(spec)
+    base_digest = _verified_base(spec, ranks) if verifies_base else None
+    backend = selfcheck.choose_backend(execution.attention, device, dtype)
+    model, adapter = load_model(setup.config, spec, setup.tokenizer, device, dtype, config, setup.sizes.is_recurrent)
 
-    path = selfcheck.choose_path(model, options, backend, device, blueprint.longest, ranks.first_of)
-    balancing = (
-        routing.default_weight(model.config) if options.router_loss_weight is None else options.router_loss_weight
+    path = selfcheck.choose_path(
+        model, execution.layouts, backend, device, setup.longest, ranks.first_of, spec.has_score_head
     )
-    scorer = Scorer(model, path, output, balancing if trains and routing.has_experts(model.config) else 0.0)
-    if trains:
-        if options.kernels == "compiled" or (options.kernels == "auto" and device.type == "cuda"):
-            kernels.fuse(model, device, DTYPES[options.precision])
-        layers.recompute_first(model, options.checkpointed_layers)
-        if stage == 3 and ranks.count > 1:
-            layers.release_saved_views(model, options.checkpointed_layers)
+    router_weight = routing.loss_weight(model.config, spec.router_loss_weight) if optimizer else 0.0
+    wrapped = ModelWithHead(model, path, outputs, router_weight)
+    if optimizer:
+        _prepare_for_training(model, execution, device, gathers=zero["stage"] == 3 and ranks.count > 1)
     else:
-        scorer.requires_grad_(False)
-        config["zero_optimization"].pop("offload_optimizer", None)
+        wrapped.requires_grad_(False)
+        zero.pop("offload_optimizer", None)
         config.pop("expert_parallel", None)
-    fingerprint = starting_fingerprint(model, blueprint.config, adapter, ranks)
-    if stage == 3 and path.leaf_layers and not lookup(config, "expert_parallel.enabled"):  # a leaf has one sharding
-        layers.make_leaves(model)
+    fingerprint = starting_fingerprint(model, setup.config, adapter, ranks)
+    # A leaf is sharded as a whole, and expert parallelism shards a layer's experts differently from the rest of it.
+    if zero["stage"] == 3 and path.leaf_layers and not lookup(config, "expert_parallel.enabled"):
+        for layer in decoder_layers(model):
+            parameters.make_leaf(layer)
 
-    engine: Any = scorer
-    if trains or stage == 3:
-        optimizer = make_optimizer(scorer.parameters(), settings) if trains else None
-        engine = deepspeed.initialize(model=scorer, optimizer=optimizer, config=config)[0]
-    assert options.micro_batch_tokens is not None
-    cap = settings.deepspeed.example_cap(options.batch_size, ranks.count)
-    runner = Runner(engine, scorer, blueprint.shape, ranks, options.micro_batch_tokens, cap)
-    return Built(runner, adapter, fingerprint, base_digest)
+    engine = None
+    if optimizer or zero["stage"] == 3:
+        engine = ZeroEngine(wrapped, make_optimizer(wrapped.parameters(), optimizer) if optimizer else None, config)
+    runner = Runner(wrapped, engine, setup.sizes, ranks, execution.token_budget, setup.examples_per_micro_batch)
+    return LoadedModel(runner, adapter, fingerprint, base_digest)
 
 
-def release(built: Built) -> None:
-    """DeepSpeed's hooks and registries hold on to the weights, so dropping the engine would free nothing."""
-    runner = built.runner
-    if runner.engine is not runner.scorer:
+def release(loaded: LoadedModel) -> None:
+    """Free the model's memory. It cannot be used afterwards."""
+    runner = loaded.runner
+    if runner.engine:
         runner.engine.destroy()
-    for parameter in runner.scorer.parameters():
-        for tensor in (parameter, getattr(parameter, "ds_tensor", None)):
-            if tensor is not None:
-                tensor.data = tensor.new_empty(0)
+    for parameter in runner.model.parameters():
+        parameters.free(parameter)
     runner.engine = None
     gc.collect()
     torch.cuda.empty_cache()
 
 
 @contextlib.contextmanager
-def frozen(blueprint: Blueprint, ranks: Ranks, output: Output) -> Iterator[Built]:
-    """A model that only scores, and is freed afterwards."""
-    built = build(blueprint, ranks, output, trains=False)
-    yield built
-    release(built)
+def frozen(setup: ModelSetup, ranks: Ranks, outputs: tuple[Output, ...]) -> Iterator[LoadedModel]:
+    """A model that does not train, and is freed when the block ends."""
+    loaded = build(setup, ranks, outputs)
+    yield loaded
+    release(loaded)

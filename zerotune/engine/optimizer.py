@@ -1,34 +1,32 @@
-"""The optimizer, and its learning rate as a pure function of the step."""
+"""The optimizer, and the learning rate as a pure function of the step."""
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import torch
 
+from zerotune.distributed.parameters import shape_of
+from zerotune.distributed.zero_engine import scheduler_as_function
 from zerotune.errors import UserError, first_line
-from zerotune.model.shape import shape_of
-from zerotune.options import Settings
+from zerotune.formats import Json
+from zerotune.options.deepspeed_json import JsonClass
+from zerotune.options.resolved import OptimizerSpec
 
 
-def make_optimizer(parameters: Iterable[torch.Tensor], settings: Settings) -> torch.optim.Optimizer:
-    """PyTorch's own, whose fused Adam needs no compiler and also runs on the CPU, where offloading puts it."""
-    options = settings.options
-    trained = [each for each in parameters if each.requires_grad]
+def make_optimizer(parameters: Iterable[torch.Tensor], spec: OptimizerSpec) -> torch.optim.Optimizer:
+    """PyTorch's own optimizer. Its fused Adam needs no compiler, and also runs on the CPU, where offloading puts it."""
+    trained = [parameter for parameter in parameters if parameter.requires_grad]
     groups = [
-        {"params": members, "weight_decay": options.weight_decay if is_matrix else 0.0}
+        {"params": members, "weight_decay": spec.weight_decay if is_matrix else 0.0}
         for is_matrix in (True, False)
-        if (members := [each for each in trained if (len(shape_of(each)) > 1) == is_matrix])
+        if (members := [parameter for parameter in trained if (len(shape_of(parameter)) > 1) == is_matrix])
     ]
-    name, extras = settings.deepspeed.optimizer or (
-        {"adamw": "AdamW", "rmsprop": "RMSprop"}.get(options.optimizer, "AdamW8bit"),
-        {},
-    )
-    arguments: dict[str, Any] = {"lr": options.learning_rate, **extras}
+    name = spec.optimizer.name
+    arguments: Json = {"lr": spec.learning_rate, **spec.optimizer.params}
     if name != "SGD":
-        arguments["eps"] = options.adam_eps
+        arguments["eps"] = spec.eps
     if "Adam" in name:
-        arguments["betas"] = options.adam_betas
+        arguments["betas"] = spec.betas
     if name == "AdamW8bit":
         import bitsandbytes
 
@@ -38,47 +36,36 @@ def make_optimizer(parameters: Iterable[torch.Tensor], settings: Settings) -> to
     try:
         return getattr(torch.optim, name)(groups, **arguments)
     except (TypeError, ValueError) as error:
-        raise UserError(f"{settings.deepspeed.file}: optimizer.params: {first_line(error)}") from None
+        raise UserError(f"{spec.json_file}: optimizer.params: {first_line(error)}") from None
 
 
-def warmup_steps(warmup: float, total: int) -> int:
-    return math.ceil(round(warmup * total, 6)) if warmup < 1 else int(warmup)
-
-
-def _deepspeed_rate(settings: Settings, total: int) -> Callable[[int], float]:
-    from deepspeed.runtime import lr_schedules
-
-    assert settings.deepspeed.scheduler is not None and settings.options.learning_rate is not None
-    name, params = settings.deepspeed.scheduler
-    arguments: dict[str, Any] = {"warmup_num_steps": max(1, warmup_steps(settings.options.warmup, total))}
-    arguments |= {} if name == "WarmupLR" else {"total_num_steps": total}
-    arguments |= {} if name == "WarmupCosineLR" else {"warmup_max_lr": settings.options.learning_rate}
-    stand_in = torch.optim.SGD([torch.zeros(1)], lr=settings.options.learning_rate)
+def _deepspeed_schedule(scheduler: JsonClass, spec: OptimizerSpec, warmup: int, total: int) -> Callable[[int], float]:
+    arguments: Json = {"warmup_num_steps": max(1, warmup)}
+    if scheduler.name != "WarmupLR":
+        arguments["total_num_steps"] = total
+    if scheduler.name != "WarmupCosineLR":
+        arguments["warmup_max_lr"] = spec.learning_rate
     try:
-        scheduler = getattr(lr_schedules, name)(stand_in, **arguments | params)
+        return scheduler_as_function(scheduler.name, spec.learning_rate, arguments | scheduler.params)
     except (TypeError, ValueError) as error:
-        raise UserError(f"{settings.deepspeed.file}: scheduler.params: {first_line(error)}") from None
-
-    def rate(step: int) -> float:
-        scheduler.step(step - 2)  # DeepSpeed counts from -1, and moves on after each step
-        return float(scheduler.get_last_lr()[0])
-
-    return rate
+        raise UserError(f"{spec.json_file}: scheduler.params: {first_line(error)}") from None
 
 
-def learning_rate(settings: Settings, total: int) -> Callable[[int], float]:
-    """Step, from 1 -> rate. Warm-up reaches the peak on its last step, so no step is spent at a rate of 0."""
-    if settings.deepspeed.scheduler:
-        return _deepspeed_rate(settings, total)
-    options = settings.options
-    assert options.learning_rate is not None
-    peak, warmup = options.learning_rate, warmup_steps(options.warmup, total)
+def lr_schedule(spec: OptimizerSpec, total: int) -> Callable[[int], float]:
+    """The learning rate of each step, counted from 1, in a run of `total` steps.
 
-    def rate(step: int) -> float:
+    Warm-up reaches the peak on its last step, so that no step is wasted at a learning rate of 0.
+    """
+    scheduler, peak = spec.scheduler, spec.learning_rate
+    warmup = math.ceil(round(spec.warmup * total, 6)) if spec.warmup < 1 else int(spec.warmup)
+    if isinstance(scheduler, JsonClass):
+        return _deepspeed_schedule(scheduler, spec, warmup, total)
+
+    def learning_rate(step: int) -> float:
         if step <= warmup:
             return peak * step / warmup
-        done = (step - 1 - warmup) / (total - warmup)
-        left = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[options.lr_scheduler]
-        return options.min_lr + (peak - options.min_lr) * left
+        progress = (step - 1 - warmup) / (total - warmup)
+        factors = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+        return spec.min_lr + (peak - spec.min_lr) * factors[scheduler]
 
-    return rate
+    return learning_rate

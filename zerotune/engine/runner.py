@@ -1,114 +1,108 @@
-"""Run examples through a model over all ranks: dealing them out, and passes without gradients."""
+"""Run examples through a model on all ranks: pack them into micro-batches, and make forward passes."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-from unittest.mock import patch
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from zerotune.data.example import Example
-from zerotune.data.packing import pack
-from zerotune.engine.ranks import Ranks
-from zerotune.model.batch import Batch, collate
-from zerotune.model.scorer import Scorer
-from zerotune.model.shape import Shape
-from zerotune.objectives.base import Scores
+from zerotune.distributed.ranks import Ranks
+from zerotune.distributed.zero_engine import ZeroEngine
+from zerotune.model.outputs import Output, Outputs
+from zerotune.model.sizes import ModelSizes
+from zerotune.model.wrapper import ModelWithHead
+from zerotune.packing.balance import pack
+from zerotune.packing.batch import Batch, budgeted_tokens, collate
 
-# Without gradients no activations are kept, so this many times the tokens fit.
-NO_GRADIENT_BUDGET = 2
+INFERENCE_BUDGET = 2
+"""A pass without gradients keeps no activations, so its token budget is this many times that of training."""
 BLOCK_PER_RANK = 64
-"""A long pass is packed, and its results are shared, this many examples a rank at a time."""
+"""A long pass is packed, and its results are exchanged, in blocks of this many examples per rank."""
 
 
 class MicroBatch(NamedTuple):
+    """What one rank runs in one forward pass."""
+
     indices: list[int]
-    """Into the examples that were dealt. Empty for a filler, which a rank runs only to keep step with the others."""
+    """Into the examples that were packed. It is empty for a filler, which an idle rank runs because under ZeRO-3
+    every rank must take part in every pass."""
     examples: list[Example]
     batch: Batch
 
 
-def budgeted_tokens(examples: Sequence[Example], padded: bool) -> list[int]:
-    """What each example takes of the token budget. A padded sequence may be as long as the longest."""
-    longest = max(example.longest for example in examples)
-    return [longest * len(example.continuations) if padded else example.tokens for example in examples]
-
-
 @dataclass
 class Runner:
-    engine: Any
-    """A DeepSpeed engine around `scorer`, or for an unsharded model that does not train, `scorer` itself."""
-    scorer: Scorer
-    shape: Shape
+    """A loaded model, and the limits on its micro-batches. All ranks make the same calls."""
+
+    model: ModelWithHead
+    engine: ZeroEngine | None
+    """None for a model that neither trains nor is sharded."""
+    sizes: ModelSizes
     ranks: Ranks
-    budget: int
-    cap: int | None
-    reference: dict[int, np.ndarray] = field(default_factory=dict)
-    """Log-probs by `Example.digest`, for an objective that has a reference."""
+    token_budget: int
+    examples_per_micro_batch: int | None
 
-    def deal(self, examples: Sequence[Example], budget: int, cap: int | None) -> list[MicroBatch]:
-        """This rank's micro-batches, on the host. Every rank works out the same plan, and gets as many."""
-        path = self.scorer.path
-        tokens = budgeted_tokens(examples, padded=not path.backend)
-        costs = [self.shape.flops(example) for example in examples]
-        dealt = []
-        for bins in pack(tokens, costs, self.ranks.count, budget, 1 if path.alone else cap):
-            mine = [examples[index] for index in bins[self.ranks.index]] or [examples[0].filler()]
-            batch = collate(mine, bool(path.backend), self.scorer.pad_id)
-            dealt.append(MicroBatch(bins[self.ranks.index], mine, batch))
-        return dealt
+    @property
+    def training_engine(self) -> ZeroEngine:
+        assert self.engine is not None
+        return self.engine
 
-    def forward(self, micro: MicroBatch) -> Scores:
-        batch = micro.batch.to(self.ranks.device)
-        scores = Scores(micro.examples, batch, dict(self.engine(batch=batch)))
-        if self.reference and micro.indices:
-            scores.outputs["reference"] = scores.tensor(
-                np.concatenate([self.reference[each.digest] for each in micro.examples])
-            )
-        return scores
+    def pack(
+        self, examples: Sequence[Example], budget: int | None = None, limit: int | None = None
+    ) -> list[MicroBatch]:
+        """This rank's micro-batches, on the host. Every rank computes the same split, and gets equally many.
 
-    @contextlib.contextmanager
-    def each_call_a_pass(self, model: torch.nn.Module) -> Iterator[None]:
-        """For calls that go around the engine, do what its forward does for ZeRO-3.
-
-        Prefetching must know when a pass begins. And a weight that is read outside its own module's forward, as peft
-        reads the rows of added tokens, is gathered on access only while its module is marked as in a forward pass.
+        `budget` replaces the token budget, and `limit` is a further limit on the examples in a micro-batch.
         """
-        with contextlib.ExitStack() as stack:
-            if self.engine is not self.scorer and self.engine.zero_optimization_stage() == 3:
-                zero = self.engine.optimizer
-                coordinator = getattr(zero, "parameter_offload", zero).get_param_coordinator()
-                stack.enter_context(model.register_forward_pre_hook(lambda *_: coordinator.reset_step(), prepend=True))
-                for module in model.modules():
-                    stack.enter_context(patch.object(module._parameters, "_in_forward", True))
-            yield
+        path = self.model.path
+        limits = [count for count in (limit, self.examples_per_micro_batch, int(path.runs_examples_alone)) if count]
+        tokens = budgeted_tokens(examples, padded=not path.is_packed)
+        costs = [self.sizes.flops(example) for example in examples]
+        micro_batches = []
+        for bins in pack(tokens, costs, self.ranks.count, budget or self.token_budget, min(limits, default=None)):
+            indices, token = bins[self.ranks.index], examples[0].sequences[0].input_ids[:1]
+            mine = [examples[index] for index in indices] or [Example.of(token, token)]
+            micro_batches.append(MicroBatch(indices, mine, collate(mine, path.is_packed, self.model.pad_id)))
+        return micro_batches
+
+    def forward(self, micro: MicroBatch, per_target: bool = False) -> Outputs:
+        """The model's outputs. With `per_target`, it returns `logps` in place of `total_logp`."""
+        batch = micro.batch.to(self.ranks.device)
+        return Outputs(micro.examples, batch, (self.engine or self.model)(batch=batch, per_target=per_target))
+
+    def allowing_direct_calls(self, model: torch.nn.Module) -> contextlib.AbstractContextManager[None]:
+        """Wraps calls of the transformers model that do not go through `forward`, such as those of `generate`."""
+        return self.engine.allowing_direct_calls(model) if self.engine else contextlib.nullcontext()
 
     def blocks(self, count: int) -> Iterator[slice]:
+        """Divide a long pass over this many examples into blocks."""
         size = BLOCK_PER_RANK * self.ranks.count
         return (slice(start, start + size) for start in range(0, count, size))
 
     @torch.no_grad()
-    def scored(self, examples: Sequence[Example], cap: int | None = None) -> Iterator[tuple[list[int], Scores]]:
-        """This rank's part of a pass without gradients or dropout. All ranks must run it to its end."""
-        self.scorer.set_mode(training=False, dropout=False)
-        caps = [each for each in (cap, self.cap) if each]
-        for micro in self.deal(examples, NO_GRADIENT_BUDGET * self.budget, min(caps, default=None)):
-            scores = self.forward(micro)
+    def forward_without_gradients(
+        self, examples: Sequence[Example], limit: int | None = None, per_target: bool = False
+    ) -> Iterator[tuple[list[int], Outputs]]:
+        """The indices and outputs of this rank's micro-batches, without dropout. Every rank must run it to its end."""
+        self.model.set_mode(training=False, dropout=False)
+        for micro in self.pack(examples, INFERENCE_BUDGET * self.token_budget, limit):
+            outputs = self.forward(micro, per_target)
             if micro.indices:
-                yield micro.indices, scores
+                yield micro.indices, outputs
 
-    def measure(self, examples: Sequence[Example]) -> list[dict[str, np.ndarray]]:
-        """Each example's outputs, on every rank."""
+    def infer(self, examples: Sequence[Example]) -> list[dict[Output, np.ndarray]]:
+        """Each example's outputs, on every rank, with one entry per target or, for `rewards`, per sequence."""
         results = []
         for block in self.blocks(len(examples)):
-            mine: dict[int, dict[str, np.ndarray]] = {}
-            for indices, scores in list(self.scored(examples[block])):
-                for name, values in scores.outputs.items():
-                    sizes = [len(each.continuations) if name == "rewards" else each.learned for each in scores.examples]
-                    for index, part in zip(indices, values.cpu().split(sizes), strict=True):
+            mine: dict[int, dict[Output, np.ndarray]] = {}
+            # All passes are queued before the first result is read, which makes the host wait for the device.
+            for indices, outputs in list(self.forward_without_gradients(examples[block], per_target=True)):
+                for name, values in outputs.tensors.items():
+                    counts = [len(one.sequences) if name == "rewards" else one.targets for one in outputs.examples]
+                    for index, part in zip(indices, values.cpu().split(counts), strict=True):
                         mine.setdefault(index, {})[name] = part.numpy().copy()
-            merged = {index: value for theirs in self.ranks.gather(mine) for index, value in theirs.items()}
-            results += [merged[index] for index in range(len(merged))]
+            results += self.ranks.gather_by_index(mine)
         return results

@@ -1,9 +1,12 @@
-"""What the engine knows of a hook: a few events, and a read-only report."""
+"""The events that a hook can observe, and the report that it is given after each step."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+
+from typing_extensions import override
+
+from zerotune.formats import Json
 
 
 @dataclass(frozen=True)
@@ -20,21 +23,21 @@ class StepReport:
     lr: float
     samples: int
     tokens: int
-    """Useful ones: no padding, and a pair's prompt once."""
+    """The useful tokens: padding does not count, and the prompt of a pair counts once."""
     computed_tokens: int
     flops: float
     seconds: float
-    """The slowest rank's, as are the phases."""
+    """This and the phases are the slowest rank's."""
     phase_seconds: Mapping[str, float]
     peak_memory: int
-    """The largest rank's, in bytes, since the run began."""
+    """The highest peak of any rank since the run began, in bytes."""
     reserved_memory: int = 0
     """The same, with what the CUDA allocator has cached."""
     allocator_retries: int = 0
     """How often, since the run began, a rank's CUDA allocator had to empty its cache to find room."""
 
-    def as_line(self) -> dict[str, Any]:
-        """As metrics.jsonl has it."""
+    def as_line(self) -> Json:
+        """The step's line of metrics.jsonl."""
         timing = {f"{name}_seconds": round(seconds, 6) for name, seconds in self.phase_seconds.items()}
         names = ("grad_norm", "lr", "tokens", "samples_seen", "seconds")
         rest = {name: getattr(self, name) for name in names} | timing | {"peak_memory_bytes": self.peak_memory}
@@ -42,45 +45,52 @@ class StepReport:
 
 
 class Hook:
-    """Override the events of interest."""
+    """An observer of a run. Override the events that you need."""
 
     def before_step(self, step: int) -> None:
-        pass
+        """An optimizer step is about to begin. Steps count from 1."""
 
     def after_step(self, report: StepReport) -> None:
-        pass
+        """A step has updated the weights."""
 
     def after_evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
-        pass
+        """The eval set has been evaluated. Step 0 is the starting model."""
 
     def after_samples(self, step: int, epoch: int, samples: Sequence[tuple[str, str]]) -> None:
-        """Each sample is a prompt and its response."""
+        """The sample prompts have been answered. Each sample is a prompt and its response."""
 
     def close(self) -> None:
         """The run has ended, in whatever way."""
 
 
 class Hooks(Hook):
+    """Passes each event on to several hooks, in order."""
+
     def __init__(self, hooks: Sequence[Hook]) -> None:
         self.hooks = hooks
 
+    @override
     def before_step(self, step: int) -> None:
         for hook in self.hooks:
             hook.before_step(step)
 
+    @override
     def after_step(self, report: StepReport) -> None:
         for hook in self.hooks:
             hook.after_step(report)
 
+    @override
     def after_evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
         for hook in self.hooks:
             hook.after_evaluation(step, metrics)
 
+    @override
     def after_samples(self, step: int, epoch: int, samples: Sequence[tuple[str, str]]) -> None:
         for hook in self.hooks:
             hook.after_samples(step, epoch, samples)
 
+    @override
     def close(self) -> None:
-        with contextlib.ExitStack() as stack:  # one that fails does not keep the others open
+        with contextlib.ExitStack() as stack:  # A hook that fails does not keep the others from closing.
             for hook in reversed(self.hooks):
                 stack.callback(hook.close)

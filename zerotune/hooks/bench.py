@@ -4,8 +4,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+from typing_extensions import override
 
 from zerotune import console, disk, ownership
+from zerotune.formats import BenchResult
 from zerotune.hooks.base import Hook, StepReport
 
 FORMAT_VERSION = 1
@@ -13,19 +15,23 @@ FORMAT_VERSION = 1
 
 @dataclass
 class StepTimer(Hook):
+    """Keeps the reports of the steps in `window`, and writes their statistics when the run ends."""
+
     path: Path
     window: range
     ranks: int
     peak_flops: float
-    """Of one device."""
+    """The FLOPs per second of one device."""
     peak_is_rated: bool
     reference_seconds: float
     reports: list[StepReport] = field(default_factory=list)
 
+    @override
     def after_step(self, report: StepReport) -> None:
         if report.step in self.window:
             self.reports.append(report)
 
+    @override
     def close(self) -> None:
         reports = self.reports
         if len(reports) < len(self.window):
@@ -38,7 +44,7 @@ class StepTimer(Hook):
             return float(sum(getattr(report, name) for report in reports))
 
         flops = total("flops") / seconds.sum() / self.ranks
-        result = {
+        result: BenchResult = {
             "format_version": FORMAT_VERSION,
             "steps": len(reports),
             "ranks": self.ranks,
@@ -58,7 +64,8 @@ class StepTimer(Hook):
             "reserved_memory_bytes": reports[-1].reserved_memory,
             "allocator_retries": reports[-1].allocator_retries,
             "phase_seconds": {
-                name: np.mean([each.phase_seconds[name] for each in reports]) for name in reports[0].phase_seconds
+                name: float(np.mean([report.phase_seconds[name] for report in reports]))
+                for name in reports[0].phase_seconds
             },
             "reference_seconds": self.reference_seconds,
         }
@@ -66,8 +73,8 @@ class StepTimer(Hook):
         disk.write_json(self.path, result)
         console.say(f"Average iteration time = {seconds.mean():.6f}")
         console.say(
-            f"{result['tokens_per_second']:,.0f} tokens/s, "
-            f"MFU {result['mfu']:.1%} of the {result['peak_tflops_source']} rate, "
+            f"{result['tokens_per_second']:,.0f} tokens per second, "
+            f"MFU {result['mfu']:.1%} of the {result['peak_tflops_source']} peak, "
             f"padding {result['padding_fraction']:.2%}, "
             f"peak memory {console.size(reports[-1].peak_memory)}. Wrote {self.path}"
         )

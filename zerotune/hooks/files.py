@@ -4,14 +4,15 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+
+from typing_extensions import override
 
 from zerotune import console, disk, ownership
 from zerotune.hooks.base import Hook, StepReport
 
 
-def metrics_line(values: Mapping[str, Any]) -> bytes:
-    """JSON has no NaN, so a value that is not finite is written as null."""
+def metrics_line(values: Mapping[str, object]) -> bytes:
+    """One line of metrics.jsonl. JSON has no NaN, so a value that is not finite is written as null."""
     finite = {
         key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in values.items()
     }
@@ -19,24 +20,31 @@ def metrics_line(values: Mapping[str, Any]) -> bytes:
 
 
 class MetricsFile(Hook):
+    """Appends a line to metrics.jsonl for each step and each evaluation."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def _append(self, line: Mapping[str, Any]) -> None:
+    def _append(self, line: Mapping[str, object]) -> None:
         with disk.writing(self.path), self.path.open("ab") as file:
             file.write(metrics_line(line))
 
+    @override
     def after_step(self, report: StepReport) -> None:
         self._append(report.as_line())
 
+    @override
     def after_evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
         self._append({"step": step, **metrics})
 
 
 class SampleFiles(Hook):
+    """Writes each epoch's samples as a CSV file and a JSONL file."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
+    @override
     def after_samples(self, step: int, epoch: int, samples: Sequence[tuple[str, str]]) -> None:
         path = self.folder / f"samples_epoch_{epoch}.csv"
         ownership.make_way(path, path.with_suffix(".jsonl"))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from torch.profiler import ProfilerActivity, profile
+from typing_extensions import override
 
 from zerotune import console, disk, ownership
 from zerotune.hooks.base import Hook, StepReport
@@ -13,6 +14,8 @@ from zerotune.hooks.time_shares import STEP_SPANS, time_shares
 
 
 class Profiler(Hook):
+    """Traces the steps in `window` with PyTorch's profiler."""
+
     def __init__(
         self, folder: Path, window: range, rank: int, device: torch.device, advise: Callable[[Mapping[str, float]], str]
     ) -> None:
@@ -23,6 +26,7 @@ class Profiler(Hook):
         self.profile: profile | None = None
         self.started = False
 
+    @override
     def before_step(self, step: int) -> None:
         if step == self.window.start:
             on_device = [ProfilerActivity.CUDA] if self.on_gpu else []
@@ -31,10 +35,12 @@ class Profiler(Hook):
             self.profile.add_metadata(ownership.TRACE_MARK, "1")
             self.started = True
 
+    @override
     def after_step(self, report: StepReport) -> None:
         if report.step == self.window[-1]:
             self.close()
 
+    @override
     def close(self) -> None:
         """The trace is written also when the run ends inside the window."""
         if not self.started:

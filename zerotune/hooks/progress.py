@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Mapping
 
 from tqdm import tqdm
+from typing_extensions import override
 
 from zerotune import console
 from zerotune.hooks.base import Hook, StepReport
@@ -14,6 +15,8 @@ _LINES_FOR_EVERY_STEP_UP_TO, _SECONDS_BETWEEN_LINES = 100, 10
 
 
 class Progress(Hook):
+    """Shows the loss, the throughput, the memory and the time that remains."""
+
     def __init__(self, done: int, total: int) -> None:
         self.total, self.recent = total, deque[StepReport](maxlen=20)
         self.printed_at, self.told_of_skips, self.told_of_retries = 0.0, False, False
@@ -24,12 +27,13 @@ class Progress(Hook):
             else None
         )
 
+    @override
     def after_step(self, report: StepReport) -> None:
         self.recent.append(report)
-        seconds = sum(each.seconds for each in self.recent)
+        seconds = sum(recent.seconds for recent in self.recent)
         parts = [
             *(f"{name} {report.metrics[name]:.4f}" for name in ("loss", "accuracy") if name in report.metrics),
-            f"{sum(each.tokens for each in self.recent) / seconds:,.0f} tokens/s",
+            f"{sum(recent.tokens for recent in self.recent) / seconds:,.0f} tokens/s",
             console.size(report.peak_memory),
             f"{tqdm.format_interval((self.total - report.step) * seconds / len(self.recent))} left",
         ]
@@ -56,12 +60,14 @@ class Progress(Hook):
             console.say("  ".join([f"step {report.step}/{self.total}", *parts]))
             self.printed_at = time.monotonic()
 
+    @override
     def after_evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
         console.say(
-            f"Held out, step {step}:  "
+            f"Eval at step {step}:  "
             + "  ".join(f"{name.removeprefix('eval_')} {value:.4f}" for name, value in metrics.items())
         )
 
+    @override
     def close(self) -> None:
         if self.bar is not None:
             self.bar.close()

@@ -1,10 +1,10 @@
 """Divide the time of a chrome trace among the kinds of work, so that the shares add up to one."""
 
 import re
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
-from zerotune.engine.meters import WAITING_FOR_DATA
+from zerotune.distributed.meters import WAITING_FOR_DATA
+from zerotune.formats import Json
 
 MATMUL, ATTENTION, COMMUNICATION, OPTIMIZER = "matmul", "attention", "communication", "optimizer"
 OTHER, IDLE = "other operators", "GPU idle"
@@ -34,7 +34,7 @@ _CPU_RULES = (
 )
 
 
-def time_shares(events: Iterable[Mapping[str, Any]], on_gpu: bool) -> dict[str, float]:
+def time_shares(events: Iterable[Json], on_gpu: bool) -> dict[str, float]:
     """Shares of the time from the first step's start to the last one's end. `events` are a trace's `traceEvents`."""
     rules = _GPU_RULES if on_gpu else _CPU_RULES
     kinds = [*(kind for kind, _, _ in rules), IDLE if on_gpu else OTHER]

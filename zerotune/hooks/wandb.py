@@ -4,42 +4,51 @@ import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
+
+from typing_extensions import override
 
 from zerotune import console
 from zerotune.errors import first_line
+from zerotune.formats import Json
 from zerotune.hooks.base import Hook, StepReport
-from zerotune.options import Options
+from zerotune.options.sections import Logging
+
+if TYPE_CHECKING:
+    import wandb
 
 _CONNECT_SECONDS = 20
 _FINISH_SECONDS = 60
 """The longest that the end of a run waits for the upload, while the GPUs are still being paid for."""
 
 
-def is_wanted(options: Options) -> bool:
+def is_wanted(options: Logging) -> bool:
+    """Whether any option asks for W&B."""
     return bool(options.wandb_name or options.wandb_project or options.wandb_entity)
 
 
 class WandB(Hook):
-    def __init__(self, options: Options, folder: Path, run_id: str) -> None:
-        self.run: Any = None
+    """Logs the options, the metrics and the samples to one W&B run, which a resume continues."""
+
+    def __init__(self, options: Logging, config: Json, folder: Path, run_id: str) -> None:
+        self.run: wandb.Run | None = None
         self.folder, self.samples_seen = folder, 0
         with self._guarded():
-            self.run = self._start(options, folder, run_id)
+            self.run = self._start(options, config, folder, run_id)
             # W&B drops what is logged against a step of its own that has passed, as steps redone after a resume are.
             self.run.define_metric("*", step_metric="step")
 
-    def _start(self, options: Options, folder: Path, run_id: str) -> Any:
+    def _start(self, options: Logging, config: Json, folder: Path, run_id: str) -> "wandb.Run":
         import wandb
 
-        arguments: dict[str, Any] = {
+        arguments: Json = {
             "project": options.wandb_project or os.environ.get("WANDB_PROJECT") or "zerotune",
             "entity": options.wandb_entity,
             "name": options.wandb_name,
             "id": run_id,
             "resume": "allow",
             "dir": folder,
-            "config": options.model_dump(mode="json"),
+            "config": config,
             "allow_val_change": True,
             "settings": wandb.Settings(
                 init_timeout=_CONNECT_SECONDS,
@@ -69,28 +78,33 @@ class WandB(Hook):
         try:
             yield
         except Exception as error:
-            console.notice(f"W&B failed, and the run goes on without it: {first_line(error)}")
+            console.notice(f"W&B failed, and the run continues without it: {first_line(error)}")
             self.run = None
 
-    def _log(self, values: Mapping[str, Any]) -> None:
+    def _log(self, values: Mapping[str, object]) -> None:
         if self.run is not None:
             with self._guarded():
                 self.run.log({"samples_seen": self.samples_seen, **values})
 
+    @override
     def after_step(self, report: StepReport) -> None:
         self.samples_seen = report.samples_seen
         self._log(report.as_line() | {"tokens_per_second": report.tokens / report.seconds})
 
+    @override
     def after_evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
         self._log({"step": step, **metrics})
 
+    @override
     def after_samples(self, step: int, epoch: int, samples: Sequence[tuple[str, str]]) -> None:
         if self.run is not None:
             import wandb
 
             rows = [[epoch, prompt, response] for prompt, response in samples]
-            self._log({"step": step, "samples": wandb.Table(columns=["epoch", "prompt", "response"], data=rows)})
+            with self._guarded():
+                self._log({"step": step, "samples": wandb.Table(columns=["epoch", "prompt", "response"], data=rows)})
 
+    @override
     def close(self) -> None:
         if self.run is not None:
             with self._guarded():
@@ -103,8 +117,8 @@ class WandB(Hook):
                     )
 
 
-def has_login(settings: Any) -> bool:
-    """Asked beforehand, because `wandb.init` would prompt for a key."""
+def has_login(settings: "wandb.Settings") -> bool:
+    """Whether anyone is logged in. This is asked first, because `wandb.init` would prompt for a key."""
     from requests.utils import get_netrc_auth
 
     return bool(settings.api_key or settings.identity_token_file or get_netrc_auth(settings.base_url))

@@ -1,20 +1,25 @@
-"""LoRA through peft. The adapter's layers go into the model in place, so the rest of the code sees the same model."""
+"""LoRA through peft. The adapter's layers are inserted in place, so the rest of the code sees the same model."""
 
+from __future__ import annotations
+
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
+from zerotune.distributed.parameters import gathered
 from zerotune.errors import UserError, first_line
-from zerotune.model.layers import gathered
-from zerotune.options import Options
+from zerotune.model.skeleton import freeze_unmatched
+from zerotune.options.resolved import ModelSpec, NewLora
+
+if TYPE_CHECKING:  # peft is slow to import, and a run without LoRA does not need it.
+    from peft import LoraConfig, PeftModel
+    from transformers import PreTrainedModel
 
 
-def is_adapter_folder(name: str) -> bool:
-    return (Path(name) / "adapter_config.json").exists() and not (Path(name) / "config.json").exists()
-
-
-def stored_config(name: str) -> Any:
+def stored_config(name: str) -> LoraConfig:
+    """The config of the adapter in a folder or on the hub, set up for training."""
     from peft import PeftConfig
 
     try:
@@ -27,95 +32,97 @@ def stored_config(name: str) -> Any:
     return config
 
 
-def unfold(options: Options) -> Options:
-    """An adapter's folder as `--model_name` means its base model with that adapter."""
-    name = str(options.model_name)
-    if not is_adapter_folder(name):
-        return options
-    config = stored_config(name)
-    if options.load_lora_from or options.trainable or options.lora_r not in (0, config.r):
+def with_base_model(spec: ModelSpec) -> ModelSpec:
+    """A spec that names an adapter's folder becomes that adapter on its base model. Any other is returned as it is."""
+    folder = Path(spec.name)
+    if not (folder / "adapter_config.json").exists() or (folder / "config.json").exists():
+        return spec
+    config = stored_config(spec.name)
+    if spec.stored_lora or spec.trainable or (spec.new_lora and spec.new_lora.rank != config.r):
         raise UserError(
-            f"--model_name {name} is an adapter. To start anew from it, merge it first: zerotune export --merge."
+            f"{spec.flag} {spec.name} is an adapter. To train something else on top of it, merge it first: "
+            "zerotune export --merge."
         )
-    update = {"model_name": config.base_model_name_or_path, "model_revision": config.revision, "load_lora_from": name}
-    return options.model_copy(
-        update=update | {"lora_r": 0, "lora_alpha": None, "lora_dropout": 0.0, "lora_targets": ()}
+    if Path(base := config.base_model_name_or_path).is_absolute() and not Path(base).is_dir():
+        raise UserError(
+            f"{spec.flag} {spec.name} is an adapter whose base model is no longer in {base}. Name the new place with "
+            f"--model_name BASE --load_lora_from {spec.name}, or export the adapter again with --base BASE."
+        )
+    return replace(
+        spec, name=config.base_model_name_or_path, revision=config.revision, stored_lora=spec.name, new_lora=None
     )
 
 
-def _new_config(model: Any, options: Options, new_tokens: list[int]) -> Any:
+def _new_config(model: PreTrainedModel, spec: ModelSpec, lora: NewLora, new_tokens: list[int]) -> LoraConfig:
     from peft import LoraConfig
 
-    scalar = options.objective == "reward"
-    embedding, head = model.get_input_embeddings(), None if scalar else model.get_output_embeddings()
-    untied = [] if head is None or head.weight is embedding.weight else [head]  # peft follows a tied head by itself
+    embedding, head = model.get_input_embeddings(), None if spec.has_score_head else model.get_output_embeddings()
+    untied = [] if head is None or head.weight is embedding.weight else [head]  # peft follows a tied head by itself.
     rows = {name: new_tokens for name, module in model.named_modules() if module in (embedding, *untied)}
-    targets = list(options.lora_targets)
     return LoraConfig(
-        task_type="SEQ_CLS" if scalar else "CAUSAL_LM",
-        r=options.lora_r,
-        lora_alpha=options.lora_alpha or 2 * options.lora_r,
-        lora_dropout=options.lora_dropout,
-        target_modules="all-linear" if targets in ([], ["all-linear"]) else targets,
+        task_type="SEQ_CLS" if spec.has_score_head else "CAUSAL_LM",
+        r=lora.rank,
+        lora_alpha=lora.alpha,
+        lora_dropout=lora.dropout,
+        target_modules="all-linear" if lora.targets in ((), ("all-linear",)) else list(lora.targets),
         trainable_token_indices=rows if new_tokens else None,
-        revision=options.model_revision,
+        revision=spec.revision,
     )
 
 
-def add_to_skeleton(model: Any, options: Options) -> None:
+def mark_trainable(skeleton: PreTrainedModel, spec: ModelSpec) -> None:
+    """On a model without weights, add the spec's adapter or freeze what it does not train."""
+    if spec.trainable:
+        freeze_unmatched(skeleton, spec.trainable)
+    if not spec.uses_lora:
+        return
     from peft import get_peft_model
 
-    names = [
-        name
-        for name, module in model.named_modules()
-        if name and not list(module.children()) and list(module.parameters())
-    ]
-    if missing := [
-        each
-        for each in options.lora_targets
-        if each != "all-linear" and not any(f".{name}".endswith(f".{each}") for name in names)
-    ]:
-        known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
-        raise UserError(f"--lora_targets {missing[0]} matches no module. The model has: {known}.")
-    config = stored_config(options.load_lora_from) if options.load_lora_from else _new_config(model, options, [])
-    config.trainable_token_indices = None  # the skeleton's vocabulary is not yet resized
+    modules = skeleton.named_modules()
+    names = [name for name, module in modules if name and not list(module.children()) and list(module.parameters())]
+    for target in spec.lora_targets:
+        if target != "all-linear" and not any(f".{name}".endswith(f".{target}") for name in names):
+            known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
+            raise UserError(f"--lora_targets {target} matches no module. The model has: {known}.")
+    config = _new_config(skeleton, spec, spec.new_lora, []) if spec.new_lora else stored_config(str(spec.stored_lora))
+    config.trainable_token_indices = None  # The skeleton's vocabulary has not been resized.
     try:
         with torch.device("meta"):
-            get_peft_model(model, config)
+            get_peft_model(skeleton, config)
     except ValueError as error:
-        raise UserError(f"LoRA cannot be added to {options.model_name}: {first_line(error)}") from None
+        raise UserError(f"LoRA cannot be added to {spec.name}: {first_line(error)}") from None
 
 
-def _load(model: Any, options: Options, new_tokens: list[int]) -> Any:
+def _load(model: PreTrainedModel, spec: ModelSpec, new_tokens: list[int]) -> PeftModel:
     from peft import PeftModel
 
-    name = str(options.load_lora_from)
+    name = str(spec.stored_lora)
     config = stored_config(name)
-    if options.objective == "reward":
-        config.task_type = "SEQ_CLS"  # which adds the scalar head to what trains
+    if spec.has_score_head:
+        config.task_type = "SEQ_CLS"  # This adds the score head to what trains.
     rows = config.trainable_token_indices or []
-    covered = {row for each in (rows.values() if isinstance(rows, dict) else [rows]) for row in each}
+    covered = {row for indices in (rows.values() if isinstance(rows, dict) else [rows]) for row in indices}
     if set(new_tokens) - covered and not config.modules_to_save:
         raise UserError(f"{name} has no embeddings for the tokens added now. Merge it first: zerotune export --merge.")
     try:
         return PeftModel.from_pretrained(model, name, config=config, is_trainable=True, autocast_adapter_dtype=False)
     except (RuntimeError, ValueError, KeyError, OSError) as error:
         raise UserError(
-            f"--load_lora_from {name} does not fit {options.model_name}: {' '.join(str(error).split())[:300]}"
+            f"--load_lora_from {name} does not fit {spec.name}: {' '.join(str(error).split())[:300]}"
         ) from None
 
 
-def add_adapter(model: Any, options: Options, new_tokens: list[int]) -> Any:
-    """Returns the adapter's config. Call it outside `zero.Init`: the engine shards the new weights later."""
+def add_adapter(model: PreTrainedModel, spec: ModelSpec, new_tokens: list[int]) -> LoraConfig:
+    """Add the spec's adapter, and return its config. Call this outside `zero.Init`: the engine shards it later."""
     from peft import get_peft_model
 
     ends = [model.get_input_embeddings(), getattr(model, "score", None) or model.get_output_embeddings()]
-    with gathered(parameter for module in ends for parameter in module.parameters()):  # peft copies rows out of these
-        if options.load_lora_from:
-            wrapped = _load(model, options, new_tokens)
+    with gathered(parameter for module in ends for parameter in module.parameters()):  # peft copies rows out of these.
+        if spec.new_lora:
+            config = _new_config(model, spec, spec.new_lora, new_tokens)
+            wrapped = get_peft_model(model, config, autocast_adapter_dtype=False)
         else:
-            wrapped = get_peft_model(model, _new_config(model, options, new_tokens), autocast_adapter_dtype=False)
+            wrapped = _load(model, spec, new_tokens)
     config = wrapped.peft_config["default"]
-    name = str(options.model_name)
-    config.base_model_name_or_path = str(Path(name).resolve()) if Path(name).is_dir() else name
+    config.base_model_name_or_path = str(Path(spec.name).resolve()) if Path(spec.name).is_dir() else spec.name
     return config

@@ -1,13 +1,12 @@
 """The attention function that transformers calls for a packed row."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from zerotune.model.backends import Backend, Variant
-from zerotune.model.batch import Spans
+from zerotune.model.backends import AttentionVariant, Backend
+from zerotune.packing.batch import Spans
 
 # transformers builds no mask for a name that it has no mask function for.
 NAME = "zerotune_packed"
@@ -36,7 +35,7 @@ class Packing:
 
     spans: Spans
     backend: Backend
-    seen: list[Variant] = field(default_factory=list)
+    seen: list[AttentionVariant] = field(default_factory=list)
     """What the layers asked for, for the self-check to read."""
 
 
@@ -53,8 +52,9 @@ def packed_attention(
     s_aux: Tensor | None = None,
     is_causal: bool | None = None,
     packing: Packing | None = None,
-    **others: Any,
+    **others: object,
 ) -> tuple[Tensor, None]:
+    """The function that is registered with `AttentionInterface`. It raises `Unsupported` for what it cannot do."""
     if packing is None:
         raise Unsupported("its layers do not pass keyword arguments on to attention")
     if attention_mask is not None:
@@ -63,9 +63,11 @@ def packed_attention(
         raise Unsupported("its attention is not causal")
     if unknown := [name for name, value in others.items() if name not in _HARMLESS and value is not None]:
         raise Unsupported(f"its attention takes {', '.join(unknown)}")
-    variant = Variant(query.shape[-1] ** -0.5 if scaling is None else scaling, dropout, sliding_window, softcap, s_aux)
+    variant = AttentionVariant(
+        query.shape[-1] ** -0.5 if scaling is None else scaling, dropout, sliding_window, softcap, s_aux
+    )
     packing.seen.append(variant)
-    query, key, value = (each.squeeze(0).transpose(0, 1).to(value.dtype) for each in (query, key, value))
+    query, key, value = (tensor.squeeze(0).transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
     if (index := packing.spans.key_index) is not None:
         key, value = key.index_select(0, index), value.index_select(0, index)
     return packing.backend(query, key, value, packing.spans, variant)[None], None

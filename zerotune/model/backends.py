@@ -1,4 +1,7 @@
-"""Attention over a flat row, three ways. Each takes [tokens, heads, size] tensors, with the keys already gathered."""
+"""Three back ends for attention over a packed row.
+
+Each takes [tokens, heads, size] tensors, with the keys already gathered.
+"""
 
 import importlib.util
 from collections.abc import Callable
@@ -8,22 +11,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from zerotune.model.batch import Spans
+from zerotune.packing.batch import Spans
 
 
-class Variant(NamedTuple):
+class AttentionVariant(NamedTuple):
     """What a layer asks of attention, beyond causality."""
 
     scale: float
     dropout: float = 0.0
     window: int | None = None
-    """Tokens seen, the query's own included."""
+    """The size of the sliding window, including the query's own token."""
     softcap: float | None = None
     sinks: Tensor | None = None
-    """A logit a head that takes part in the softmax and has no value."""
+    """Attention sinks: one logit per head, which takes part in the softmax but has no value vector."""
 
 
-Backend = Callable[[Tensor, Tensor, Tensor, Spans, Variant], Tensor]
+Backend = Callable[[Tensor, Tensor, Tensor, Spans, AttentionVariant], Tensor]
 
 
 def _visible(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:
@@ -31,7 +34,7 @@ def _visible(queries: int, keys: int, window: int | None, device: torch.device) 
     return mask.triu(keys - queries - window + 1) if window else mask
 
 
-def _explicit(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, variant: Variant) -> Tensor:
+def _explicit(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, variant: AttentionVariant) -> Tensor:
     logits = query @ key.transpose(-1, -2) * variant.scale
     if variant.softcap:
         logits = torch.tanh(logits / variant.softcap) * variant.softcap
@@ -42,13 +45,13 @@ def _explicit(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, variant: 
     return F.dropout(weights, variant.dropout) @ value
 
 
-def sdpa(query: Tensor, key: Tensor, value: Tensor, spans: Spans, variant: Variant) -> Tensor:
+def sdpa(query: Tensor, key: Tensor, value: Tensor, spans: Spans, variant: AttentionVariant) -> Tensor:
     """Span by span, so that no mask is larger than one sequence."""
     explicit = variant.softcap or variant.sinks is not None
-    if explicit or query.is_cuda:  # CUDA's memory-efficient kernel does not take grouped heads
-        key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], dim=1) for each in (key, value))
+    if explicit or query.is_cuda:  # CUDA's memory-efficient kernel does not support GQA.
+        key, value = (tensor.repeat_interleave(query.shape[1] // tensor.shape[1], dim=1) for tensor in (key, value))
     outputs = []
-    # `split` has one backward for all spans; slicing would allocate a whole row's gradient for each.
+    # `split` has one backward for all spans; slicing would allocate a whole row's gradient for tensor.
     for parts in zip(
         query.split(spans.query_lengths), key.split(spans.key_lengths), value.split(spans.key_lengths), strict=True
     ):
@@ -73,18 +76,19 @@ def sdpa(query: Tensor, key: Tensor, value: Tensor, spans: Spans, variant: Varia
     return torch.cat(outputs)
 
 
-def _fits_flash(query: Tensor, value: Tensor, variant: Variant) -> bool:
+def _fits_flash(query: Tensor, value: Tensor, variant: AttentionVariant) -> bool:
     size = query.shape[-1]
     return variant.sinks is None and size == value.shape[-1] and size <= 256 and size % 8 == 0
 
 
-def flash_attn(query: Tensor, key: Tensor, value: Tensor, spans: Spans, variant: Variant) -> Tensor:
+def flash_attn(query: Tensor, key: Tensor, value: Tensor, spans: Spans, variant: AttentionVariant) -> Tensor:
+    """The varlen kernel of the flash-attn package."""
     from flash_attn import flash_attn_varlen_func
 
     if not _fits_flash(query, value, variant) or (variant.softcap and variant.dropout):
         return sdpa(query, key, value, spans, variant)
     return flash_attn_varlen_func(
-        *(query, key, value, spans.query_bounds, spans.key_bounds, max(spans.query_lengths), max(spans.key_lengths)),
+        *(query, key, value, spans.cu_seqlens_q, spans.cu_seqlens_k, max(spans.query_lengths), max(spans.key_lengths)),
         dropout_p=variant.dropout,
         softmax_scale=variant.scale,
         causal=True,
@@ -93,12 +97,12 @@ def flash_attn(query: Tensor, key: Tensor, value: Tensor, spans: Spans, variant:
     )
 
 
-def torch_flash(query: Tensor, key: Tensor, value: Tensor, spans: Spans, variant: Variant) -> Tensor:
+def torch_flash(query: Tensor, key: Tensor, value: Tensor, spans: Spans, variant: AttentionVariant) -> Tensor:
     """The operator behind `torch.nn.attention.varlen`, which itself has no dropout."""
     if not _fits_flash(query, value, variant) or variant.softcap:
         return sdpa(query, key, value, spans, variant)
     return torch.ops.aten._flash_attention_forward(
-        *(query.contiguous(), key.contiguous(), value.contiguous(), spans.query_bounds, spans.key_bounds),
+        *(query.contiguous(), key.contiguous(), value.contiguous(), spans.cu_seqlens_q, spans.cu_seqlens_k),
         *(max(spans.query_lengths), max(spans.key_lengths), variant.dropout),
         is_causal=True,
         return_debug_mask=False,
@@ -112,7 +116,7 @@ BACKENDS: dict[str, Backend] = {"flash-attn": flash_attn, "torch-flash": torch_f
 
 
 def flash_backends(device: torch.device, dtype: torch.dtype) -> list[str]:
-    """Those that can run here, best first."""
+    """The flash back ends that can run on this device, best first."""
     if device.type != "cuda" or dtype == torch.float32 or torch.cuda.get_device_capability(device) < (8, 0):
         return []
     return ["flash-attn", "torch-flash"] if importlib.util.find_spec("flash_attn") else ["torch-flash"]

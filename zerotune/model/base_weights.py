@@ -61,7 +61,8 @@ def digest(shares: Iterable[list[str]]) -> str | None:
 
 def check_adapter(adapter: str, base: str, found: str | None) -> None:
     """Refuse an adapter that zerotune exported if the base model that it names now has other weights."""
-    recorded = ownership.read_origin(Path(adapter)).get("base", {})
+    origin = ownership.read_origin(Path(adapter))
+    recorded = origin.get("base") if origin else None
     if not recorded or not found or recorded["digest"] == found:
         return
     if Path(recorded["name"]).resolve() != Path(base).resolve():

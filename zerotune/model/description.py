@@ -3,14 +3,24 @@
 import copy
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.dynamic_module_utils import custom_object_save
 
 from zerotune import disk
 
+if TYPE_CHECKING:
+    from peft import LoraConfig
 
-def _save(folder: Path, model: Any, adapter: Any, tokenizer: Any, stop_token: str | None) -> None:
+
+def _save(
+    folder: Path,
+    model: PreTrainedModel,
+    adapter: "LoraConfig | None",
+    tokenizer: PreTrainedTokenizerBase,
+    stop_token: str | None,
+) -> None:
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
     if hasattr(config, "quantization_config"):
@@ -28,10 +38,12 @@ def _save(folder: Path, model: Any, adapter: Any, tokenizer: Any, stop_token: st
         generation = copy.deepcopy(model.generation_config)
         stops = stop_ids(model, tokenizer, stop_token)
         generation.eos_token_id = stops if len(stops) > 1 else stops[0]
-        generation.to_json_file(folder / "generation_config.json")  # save_pretrained refuses many a hub model's own
+        generation.to_json_file(folder / "generation_config.json")  # save_pretrained refuses many real ones.
 
 
-def description_files(model: Any, adapter: Any, tokenizer: Any, stop_token: str | None) -> dict[str, bytes]:
+def description_files(
+    model: PreTrainedModel, adapter: "LoraConfig | None", tokenizer: PreTrainedTokenizerBase, stop_token: str | None
+) -> dict[str, bytes]:
     """The config, the tokenizer's files and the like, by name. They do not change during a run."""
     with tempfile.TemporaryDirectory() as name, disk.writing(folder := Path(name)):
         _save(folder, model, adapter, tokenizer, stop_token)
@@ -39,10 +51,10 @@ def description_files(model: Any, adapter: Any, tokenizer: Any, stop_token: str 
         return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
-def stop_ids(model: Any, tokenizer: Any, stop_token: str | None) -> list[int]:
-    """The model's own, and the tokens that training teaches it to end with."""
+def stop_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, stop_token: str | None) -> list[int]:
+    """The ids that end generation: the model's own, and those that training teaches it to end with."""
     own = model.generation_config.eos_token_id
     taught = [tokenizer.eos_token_id, tokenizer.convert_tokens_to_ids(stop_token) if stop_token else None]
     return list(
-        dict.fromkeys(each for each in [*(own if isinstance(own, list) else [own]), *taught] if each is not None)
+        dict.fromkeys(token for token in [*(own if isinstance(own, list) else [own]), *taught] if token is not None)
     )

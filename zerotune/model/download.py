@@ -9,7 +9,7 @@ from transformers.utils.hub import cached_file, get_checkpoint_shard_files
 
 from zerotune import console
 from zerotune.errors import UserError, first_line
-from zerotune.options import Options
+from zerotune.options.resolved import ModelSpec
 
 # Each list is in the order in which the loader looks for the files.
 _MODEL_FILES = (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME)
@@ -49,9 +49,9 @@ def weight_files(name: str, revision: str | None, files: Sequence[str] = _MODEL_
         raise UserError(f"the weights of {name} cannot be {action}: {first_line(error)}") from None
 
 
-def download_weights(options: Options) -> None:
+def download_weights(spec: ModelSpec) -> None:
     """Put the model's and the adapter's weights into the hub's cache, with the hub's progress bar on a terminal."""
-    if not options.random_init:
-        weight_files(str(options.model_name), options.model_revision, _MODEL_FILES)
-    if options.load_lora_from:
-        weight_files(options.load_lora_from, None, _ADAPTER_FILES)
+    if not spec.random_init:
+        weight_files(spec.name, spec.revision, _MODEL_FILES)
+    if spec.stored_lora:
+        weight_files(spec.stored_lora, None, _ADAPTER_FILES)

@@ -1,4 +1,4 @@
-"""The output head: hidden states at supervised positions -> log-probs, never a tokens x vocabulary tensor."""
+"""The LM head and cross-entropy, computed in chunks so that no [tokens, vocab] tensor is ever held whole."""
 
 import functools
 import itertools
@@ -8,25 +8,28 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 CHUNK_ELEMENTS = {"cpu": 1 << 25, "cuda": 1 << 28}
 ALIGNMENT = {"cpu": 1, "cuda": 64}
-"""cuBLAS's fast kernels need aligned sizes, so a vocabulary's odd end, such as added tokens, has its own matmul."""
+"""cuBLAS's fast kernels need aligned sizes, so the unaligned remainder of a vocabulary has its own matmul."""
 
 
-class Transform(NamedTuple):
+class LogitTransform(NamedTuple):
     """What a model does to its logits after the head. The self-check confirms that this is all."""
 
     scale: float = 1.0
     softcap: float | None = None
 
     @classmethod
-    def of(cls, config: Any) -> "Transform":
+    def of(cls, config: PreTrainedConfig) -> "LogitTransform":
+        """As the model's config describes it."""
         text = config.get_text_config()
         scale = (getattr(text, "logit_scale", None) or 1.0) / (getattr(text, "logits_scaling", None) or 1.0)
         return cls(scale, getattr(text, "final_logit_softcapping", None))
 
     def apply_(self, logits: Tensor) -> Tensor:
+        """Scale and soft-cap the logits in place."""
         if self.scale != 1:
             logits.mul_(self.scale)
         return logits.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else logits
@@ -44,19 +47,19 @@ class _Operands(NamedTuple):
     targets: Tensor
 
 
-class _Sweep:
-    """The head over some rows at a time, and the operands' gradients as they add up.
+class _Chunks:
+    """Computes the LM head for one chunk of tokens at a time, and accumulates the operands' gradients.
 
-    The vocabulary is taken in blocks: the weight's aligned part, its odd end if it has one, and the new rows if any.
+    The vocabulary is taken in blocks: the weight's aligned part, any unaligned remainder, and any new rows.
     """
 
-    def __init__(self, operands: _Operands, transform: Transform) -> None:
+    def __init__(self, operands: _Operands, transform: LogitTransform) -> None:
         self.operands, self.transform = operands, transform
         hidden, vocabulary = operands.hidden, len(operands.weight)
         self.logps = hidden.new_empty(len(hidden), dtype=torch.float32)
         self.gradients: list[Tensor | None] = [None] * 4
         size = max(1, CHUNK_ELEMENTS[hidden.device.type] // vocabulary)
-        # The odd one comes first, so that the last, which may be kept, is full.
+        # The short chunk comes first, so that the last one, which may be kept for the backward pass, is full.
         self.chunks = [slice(max(0, end - size), end) for end in range(len(hidden), 0, -size)][::-1]
         edges = sorted({0, vocabulary - vocabulary % ALIGNMENT[hidden.device.type], vocabulary})
         self.blocks: list[tuple[slice | Tensor, Tensor]] = [
@@ -75,25 +78,28 @@ class _Sweep:
             logits[:, columns] = part if isinstance(columns, slice) else part.float()
         return logits
 
-    def score(self, rows: slice, with_slopes: bool) -> list[Tensor]:
-        """Fills in `logps`. The slopes, [rows, columns] for each block, are -d logp / d logit = softmax - onehot."""
+    def compute(self, rows: slice, with_gradients: bool) -> list[Tensor]:
+        """Fill in `logps`.
+
+        Returns each block's logit gradients, [rows, columns]: -d logp / d logit = softmax - onehot.
+        """
         cap, chosen = self.transform.softcap, self.operands.targets[rows, None]
         logits = self.transform.apply_(self._logits(self.operands.hidden[rows]))
-        through_cap = (logits / cap).square_().neg_().add_(1) if cap and with_slopes else None
+        cap_derivative = (logits / cap).square_().neg_().add_(1) if cap and with_gradients else None
         logits = torch.log_softmax(logits, -1, out=logits)
         self.logps[rows] = logits.gather(1, chosen).squeeze(1)
-        if not with_slopes:
+        if not with_gradients:
             return []
-        slopes = logits.exp_().scatter_(1, chosen, self.logps[rows, None].expm1())
-        slopes = slopes if through_cap is None else slopes.mul_(through_cap)
+        logit_grads = logits.exp_().scatter_(1, chosen, self.logps[rows, None].expm1())
+        logit_grads = logit_grads if cap_derivative is None else logit_grads.mul_(cap_derivative)
         by_block = []
         for columns, block in reversed(self.blocks):
-            by_block.append(slopes[:, columns].to(block.dtype))
+            by_block.append(logit_grads[:, columns].to(block.dtype))
             if isinstance(columns, Tensor):  # The frozen rows that the new ones stand in for take no part.
-                slopes.index_fill_(1, columns, 0)
+                logit_grads.index_fill_(1, columns, 0)
         return by_block[::-1]
 
-    def add_gradients(self, rows: slice, slopes: list[Tensor], upstream: Tensor, wanted: Sequence[bool]) -> None:
+    def add_gradients(self, rows: slice, logit_grads: list[Tensor], upstream: Tensor, wanted: Sequence[bool]) -> None:
         """The [tokens, hidden] side of each matmul is scaled, since it is far smaller than the [tokens, vocab] side."""
         is_first = not any(gradient is not None for gradient in self.gradients)
         if is_first:
@@ -104,11 +110,11 @@ class _Sweep:
         to_hidden, to_weight, to_bias, to_new_rows = self.gradients
         factor = -self.transform.scale * upstream[rows, None]
         if to_hidden is not None:
-            products = (part @ block for part, (_, block) in zip(slopes, self.blocks, strict=True))
-            to_hidden[rows] = functools.reduce(Tensor.add_, products) * factor
+            matmuls = (part @ block for part, (_, block) in zip(logit_grads, self.blocks, strict=True))
+            to_hidden[rows] = functools.reduce(Tensor.add_, matmuls) * factor
         if to_bias is not None and is_first:
             to_bias.zero_()
-        for part, (columns, _) in zip(slopes, self.blocks, strict=True):
+        for part, (columns, _) in zip(logit_grads, self.blocks, strict=True):
             to_block = to_new_rows if isinstance(columns, Tensor) else None if to_weight is None else to_weight[columns]
             if to_block is not None:
                 scaled = (self.operands.hidden[rows] * factor).to(part.dtype)
@@ -124,31 +130,31 @@ class _TokenLogProbs(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, transform: Transform, *operands: Any) -> Tensor:
+    def forward(ctx: Any, transform: LogitTransform, *operands: Tensor) -> Tensor:
         ctx.save_for_backward(*operands)
-        sweep = _Sweep(_Operands(*operands), transform)
-        ctx.transform, ctx.kept = transform, [sweep.score(rows, rows == sweep.chunks[-1]) for rows in sweep.chunks][-1:]
-        return sweep.logps
+        head = _Chunks(_Operands(*operands), transform)
+        ctx.transform, ctx.kept = transform, [head.compute(rows, rows == head.chunks[-1]) for rows in head.chunks][-1:]
+        return head.logps
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        sweep, wanted = _Sweep(_Operands(*ctx.saved_tensors), ctx.transform), ctx.needs_input_grad[1:]
-        for rows in reversed(sweep.chunks):
-            sweep.add_gradients(rows, ctx.kept.pop() if ctx.kept else sweep.score(rows, True), upstream, wanted)
-        return None, *sweep.gradients, None, None
+        head, wanted = _Chunks(_Operands(*ctx.saved_tensors), ctx.transform), ctx.needs_input_grad[1:]
+        for rows in reversed(head.chunks):
+            head.add_gradients(rows, ctx.kept.pop() if ctx.kept else head.compute(rows, True), upstream, wanted)
+        return None, *head.gradients, None, None
 
 
 class _TotalLogProb(torch.autograd.Function):
-    """A plain sum's gradient is known up to a factor, so it is made while the logits are at hand: 3 matmuls, not 4."""
+    """The gradient of a plain sum is known up to a factor, so the forward pass computes it: 3 matmuls and not 4."""
 
     @staticmethod
-    def forward(ctx: Any, transform: Transform, *operands: Any) -> Tensor:
-        sweep = _Sweep(_Operands(*operands), transform)
-        ones = torch.ones_like(sweep.logps)
-        for rows in sweep.chunks:
-            sweep.add_gradients(rows, sweep.score(rows, True), ones, ctx.needs_input_grad[1:])
-        ctx.gradients = sweep.gradients
-        return sweep.logps.sum()
+    def forward(ctx: Any, transform: LogitTransform, *operands: Tensor) -> Tensor:
+        head = _Chunks(_Operands(*operands), transform)
+        ones = torch.ones_like(head.logps)
+        for rows in head.chunks:
+            head.add_gradients(rows, head.compute(rows, True), ones, ctx.needs_input_grad[1:])
+        ctx.gradients = head.gradients
+        return head.logps.sum()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -156,25 +162,25 @@ class _TotalLogProb(torch.autograd.Function):
         return None, *(None if gradient is None else gradient.mul_(upstream) for gradient in gradients), None, None
 
 
-def _without_gradients(sweep: _Sweep) -> Tensor:
-    for rows in sweep.chunks:
-        sweep.score(rows, False)
-    return sweep.logps
+def _without_gradients(head: _Chunks) -> Tensor:
+    for rows in head.chunks:
+        head.compute(rows, False)
+    return head.logps
 
 
-class ChunkedHead(nn.Module):
+class ChunkedLMHead(nn.Module):
     """Shares the parameters of the model's head, as tied weights do.
 
     It has no submodule with parameters, so ZeRO-3 gathers them once for the whole call, whatever the number of chunks
     on each rank. (Marking it a ZeRO-3 leaf would reduce a tied weight's gradient before the embedding has added to it.)
     """
 
-    def __init__(self, head: Any, transform: Transform) -> None:
+    def __init__(self, head: Any, transform: LogitTransform) -> None:
         super().__init__()
         self.transform = transform
         self.row_ids: Tensor | None = None
         self.rows = self.lora_a = self.lora_b = None
-        if tokens := getattr(head, "token_adapter", None):  # peft's trainable rows for added tokens
+        if tokens := getattr(head, "token_adapter", None):  # These are peft's trainable rows for added tokens.
             self.rows = tokens.trainable_tokens_delta["default"]
             self.row_ids = torch.tensor(tokens.token_indices["default"])
             head = tokens.base_layer
@@ -195,14 +201,14 @@ class ChunkedHead(nn.Module):
         weight, rows = self.weight, self.rows
         if self.row_ids is not None:
             self.row_ids = self.row_ids.to(hidden.device)  # Only the first call copies, and waits for the device.
-        if self.lora_a is not None and self.lora_b is not None:  # h W' + (s h A') B' is one matmul, a little wider
+        if self.lora_a is not None and self.lora_b is not None:  # h W' + (s h A') B' is one slightly wider matmul.
             hidden = torch.cat([hidden, F.linear(self.lora_dropout(hidden), self.lora_a) * self.lora_scale], dim=1)
             weight = torch.cat([weight, self.lora_b], dim=1)
             rows = None if rows is None else torch.cat([rows, self.lora_b[self.row_ids]], dim=1)
         operands = _Operands(hidden.to(weight.dtype), weight, self.bias, rows, self.row_ids, targets)
         if not torch.is_grad_enabled():
-            logps = _without_gradients(_Sweep(operands, self.transform))
-        elif total_only and weight.dtype != torch.float16:  # fp16 needs the loss scale first
+            logps = _without_gradients(_Chunks(operands, self.transform))
+        elif total_only and weight.dtype != torch.float16:  # fp16 would underflow without the loss scale.
             return _TotalLogProb.apply(self.transform, *operands)
         else:
             logps = _TokenLogProbs.apply(self.transform, *operands)

@@ -15,19 +15,23 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from zerotune import console
+from zerotune.distributed import patches
+from zerotune.distributed.parameters import shape_of
 from zerotune.errors import first_line
-from zerotune.model.shape import decoder_layers, shape_of
+from zerotune.model.skeleton import decoder_layers
+
+Kernel = Callable[..., Any]
 
 
-def _fused(token_dims: Sequence[int | None]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def _fused(token_dims: Sequence[int | None]) -> Callable[[Kernel], Kernel]:
     """`token_dims` gives, for each tensor argument, the dimension that changes from one micro-batch to the next."""
 
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+    def decorate(function: Kernel) -> Kernel:
         # On a GPU, the mixed-order reduction would compile a norm's backward pass again at certain token counts.
         compiled = functools.cache(lambda: torch.compile(function, options={"triton.mix_order_reduction": False}))
 
         @functools.wraps(function)
-        def call(*args: Any) -> Any:
+        def call(*args: Tensor) -> object:
             sized = [(arg, dim) for arg, dim in zip(args, token_dims, strict=False) if dim is not None]
             # Generating, one token at a time and in batches, would compile a graph for each special size.
             if args[0].shape[0] != 1 or any(arg.shape[dim] < 2 for arg, dim in sized):
@@ -46,17 +50,21 @@ def _fused(token_dims: Sequence[int | None]) -> Callable[[Callable[..., Any]], C
 
 @_fused([1, None])
 def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """RMS normalisation, computed in fp32."""
     wide = hidden.float()
     return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(hidden.dtype)
 
 
 @_fused([1, 1])
 def gate(gates: Tensor, values: Tensor) -> Tensor:
+    """The SwiGLU activation."""
     return F.silu(gates) * values
 
 
 @_fused([2, 2, 1, 1])
 def rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Apply rotary position embeddings to the queries and the keys."""
+
     def turned(heads: Tensor) -> Tensor:
         first, second = heads.chunk(2, dim=-1)
         return heads * cos[:, None] + torch.cat([-second, first], dim=-1) * sin[:, None]
@@ -81,18 +89,18 @@ class _Fuser:
     def random(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self.generator).to(self.device, self.dtype).requires_grad_()
 
-    def agree(self, ours: Callable[..., Any], theirs: Callable[..., Any], inputs: list[Tensor]) -> bool:
-        def results(function: Callable[..., Any]) -> list[Tensor]:
+    def agree(self, ours: Kernel, theirs: Kernel, inputs: list[Tensor]) -> bool:
+        def results(function: Kernel) -> list[Tensor]:
             outputs = function(*inputs)
-            flat = torch.cat([each.flatten() for each in (outputs if isinstance(outputs, tuple) else [outputs])])
+            flat = torch.cat([tensor.flatten() for tensor in (outputs if isinstance(outputs, tuple) else [outputs])])
             return [
                 flat,
-                *torch.autograd.grad(flat, [each for each in inputs if each.requires_grad], flat.detach().cos()),
+                *torch.autograd.grad(flat, [tensor for tensor in inputs if tensor.requires_grad], flat.detach().cos()),
             ]
 
         try:
             expected = results(theirs)
-        except (TypeError, RuntimeError, AttributeError):  # the model's function of this name is another thing
+        except (TypeError, RuntimeError, AttributeError):  # The model's function does something else.
             return False
         tolerance = 1e-4 if self.dtype == torch.float32 else 0.03
         pairs = zip(results(ours), expected, strict=True)
@@ -100,7 +108,7 @@ class _Fuser:
 
     def norm_agrees(self, norm: Any) -> bool:
         width = shape_of(norm.weight)[-1]
-        stand_in = copy.copy(norm)  # with a weight of its own: the real one may be sharded
+        stand_in = copy.copy(norm)  # It gets a weight of its own, because the real one may be sharded.
         stand_in._parameters = {"weight": nn.Parameter(self.random(width))}
         own = functools.partial(type(norm).forward, stand_in)
         return self.agree(functools.partial(_norm_forward, stand_in), own, [self.random(1, 7, width)])
@@ -116,21 +124,23 @@ class _Fuser:
         own = functools.partial(type(mlp).forward, stand_in)
         return self.agree(functools.partial(_mlp_forward, stand_in), own, [self.random(1, 7, mlp.up_proj.out_features)])
 
-    def rotary_agrees(self, own: Callable[..., Any]) -> bool:
+    def rotary_agrees(self, own: Kernel) -> bool:
         heads = [self.random(1, 7, count, 64).transpose(1, 2) for count in (4, 2)]
         return self.agree(rotate, own, [*heads, *(self.random(1, 7, 64).detach() for _ in range(2))])
 
 
-def _rotary(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _rotary(own: Kernel, *args: Tensor, **kwargs: object) -> object:
     plain = len(args) == 4 and not kwargs and args[0].dim() == 4 and args[2].dim() == 3
     return rotate(*args) if plain and args[0].shape[-1] == args[2].shape[-1] else own(*args, **kwargs)
 
 
 def is_norm(module: nn.Module) -> bool:
+    """Whether the module looks like Llama's RMS norm."""
     return hasattr(module, "variance_epsilon") and list(module._parameters) == ["weight"]
 
 
 def is_gated_mlp(module: nn.Module) -> bool:
+    """Whether the module looks like Llama's MLP."""
     children = dict(module.named_children())
     return (
         children.keys() == {"gate_proj", "up_proj", "down_proj", "act_fn"}
@@ -139,31 +149,28 @@ def is_gated_mlp(module: nn.Module) -> bool:
 
 
 def fuse(model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
-    """Says what it replaced. Nothing is, unless all that applies compiles."""
+    """Use the fused kernels wherever they agree with the model's own code. If one fails to compile, none is used."""
     fuser, layers = _Fuser(device, dtype), decoder_layers(model)
-    verdicts: dict[type, bool] = {}
-    changes: list[tuple[Any, str, Any]] = []
+    modules = [module for layer in layers for module in layer.modules() if is_norm(module) or is_gated_mlp(module)]
+    modeling = sys.modules[type(layers[0]).__module__]
+    own_rotary = getattr(modeling, "apply_rotary_pos_emb", None)
     try:
-        for module in (each for layer in layers for each in layer.modules()):
-            if is_norm(module) or is_gated_mlp(module):
-                agrees, forward = (
-                    (fuser.norm_agrees, _norm_forward) if is_norm(module) else (fuser.mlp_agrees, _mlp_forward)
-                )
-                if type(module) not in verdicts:
-                    verdicts[type(module)] = agrees(module)
-                if verdicts[type(module)]:
-                    changes.append((module, "forward", functools.partial(forward, module)))
-        home = sys.modules[type(layers[0]).__module__]
-        own = getattr(home, "apply_rotary_pos_emb", None)
-        if own is not None and not isinstance(own, functools.partial) and fuser.rotary_agrees(own):
-            changes.append((home, "apply_rotary_pos_emb", functools.partial(_rotary, own)))
+        agreeing = {
+            kind
+            for kind, module in {type(module): module for module in reversed(modules)}.items()
+            if (fuser.norm_agrees if is_norm(module) else fuser.mlp_agrees)(module)
+        }
+        fuses_rotary = own_rotary is not None and fuser.rotary_agrees(own_rotary)
     except Exception as error:
         console.notice(
-            "fused kernels do not compile here, so the model's own, slower ones run (--kernels off): "
+            "the fused kernels do not compile here, so the model's slower ones run (--kernels off): "
             f"{first_line(error)}"
         )
         return
-    for owner, name, replacement in changes:
-        setattr(owner, name, replacement)
-    names = sorted({name if name != "forward" else type(owner).__name__ for owner, name, _ in changes})
+    for module in modules:
+        if type(module) in agreeing:
+            patches.replace_forward(module, _norm_forward if is_norm(module) else _mlp_forward, module)
+    if own_rotary and fuses_rotary:
+        patches.use_rotary_embedding(modeling, functools.partial(_rotary, own_rotary))
+    names = sorted(kind.__name__ for kind in agreeing) + ["apply_rotary_pos_emb"] * fuses_rotary
     console.say(f"Fused kernels: {', '.join(names) or 'none, as this model has layers of another kind'}")

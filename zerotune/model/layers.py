@@ -1,24 +1,17 @@
-"""What is done to the decoder layers: gathering and releasing their weights, gradient checkpointing, ZeRO-3 leaves."""
+"""What is done to the decoder layers: gathering and releasing their weights, and gradient checkpointing."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from zerotune.model.shape import decoder_layers
-
-
-def gathered(parameters: Iterable[torch.Tensor], writes: bool = False) -> contextlib.AbstractContextManager[Any]:
-    """Whole tensors under ZeRO-3, and nothing to do otherwise. With `writes`, the first rank's changes are kept."""
-    if not (sharded := list({id(each): each for each in parameters if hasattr(each, "ds_id")}.values())):
-        return contextlib.nullcontext()
-    import deepspeed
-
-    return deepspeed.zero.GatheredParameters(sharded, modifier_rank=0 if writes else None)
+from zerotune.distributed import patches
+from zerotune.distributed.parameters import gathered, is_sharded
+from zerotune.model.skeleton import decoder_layers
 
 
 @contextlib.contextmanager
@@ -28,19 +21,19 @@ def runnable(model: nn.Module) -> Iterator[None]:
     inside = {id(parameter) for layer in layers for parameter in layer.parameters()}
     current = contextlib.ExitStack()
 
-    def enter(layer: nn.Module, _: Any) -> None:
+    def enter(layer: nn.Module, _: object) -> None:
         current.close()
         current.enter_context(gathered(layer.parameters()))
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(gathered(each for each in model.parameters() if id(each) not in inside))
+        stack.enter_context(gathered(tensor for tensor in model.parameters() if id(tensor) not in inside))
         stack.enter_context(current)
         for layer in layers:
             stack.enter_context(layer.register_forward_pre_hook(enter))
         yield
 
 
-def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _checkpointed(forward: Callable[..., object], *args: object, **kwargs: object) -> object:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     # Reentrant checkpointing would detach an MoE's router loss. The check is off because it compares the shapes of
@@ -49,18 +42,20 @@ def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _plain_linear(module: nn.Linear, hidden: torch.Tensor) -> torch.Tensor:
-    """ZeRO-3 swaps F.linear for one that saves its inputs after the product. PyTorch's saves them before, which lets
-    recomputation stop short of a layer's last product, a quarter of its work."""
+    """PyTorch's own linear function, which ZeRO-3 replaces with one that saves its inputs only after the matmul.
+
+    Saving them first lets the recomputation stop before a layer's last matmul, which is a quarter of its work.
+    """
     return torch._C._nn.linear(hidden, module.weight, module.bias)
 
 
-def recompute_first(model: nn.Module, count: int) -> None:
-    """The first layers' activations would be held longest, so theirs are the ones to recompute."""
+def checkpoint_first(model: nn.Module, count: int) -> None:
+    """Turn on gradient checkpointing in the first `count` layers, whose activations would be held longest."""
     for layer in decoder_layers(model)[:count]:
-        layer.forward = functools.partial(_recomputed, layer.forward)
+        patches.replace_forward(layer, _checkpointed, layer.forward)
         for module in layer.modules():
             if type(module) is nn.Linear:
-                module.forward = functools.partial(_plain_linear, module)  # type: ignore[method-assign]
+                patches.replace_forward(module, _plain_linear, module)
 
 
 class _ViewOfWeight(NamedTuple):
@@ -72,7 +67,7 @@ class _ViewOfWeight(NamedTuple):
 
 def _pack(tensor: torch.Tensor) -> torch.Tensor | _ViewOfWeight:
     weight = tensor if tensor._base is None else tensor._base
-    if hasattr(weight, "ds_id") and weight.dtype == tensor.dtype:
+    if is_sharded(weight) and weight.dtype == tensor.dtype:
         offset = int(tensor.storage_offset() - weight.storage_offset())
         return _ViewOfWeight(weight, tensor.shape, tensor.stride(), offset)
     return tensor.detach()  # An operation that saves its own output would otherwise keep itself alive.
@@ -84,7 +79,7 @@ def _unpack(saved: torch.Tensor | _ViewOfWeight) -> torch.Tensor:
     return saved.weight.data.as_strided(saved.size, saved.stride, saved.weight.storage_offset() + saved.offset)
 
 
-def _without_saved_views(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _without_saved_views(forward: Callable[..., object], *args: object, **kwargs: object) -> object:
     with torch.autograd.graph.saved_tensors_hooks(_pack, _unpack):
         return forward(*args, **kwargs)
 
@@ -97,21 +92,4 @@ def release_saved_views(model: nn.Module, first: int) -> None:
     gathered the weight for the backward pass.
     """
     for layer in decoder_layers(model)[first:]:
-        layer.forward = functools.partial(_without_saved_views, layer.forward)
-
-
-def _track_input(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    tracked = args[0].requires_grad or not torch.is_grad_enabled()
-    return args if tracked else (args[0].detach().requires_grad_(), *args[1:])
-
-
-def make_leaves(model: nn.Module) -> None:
-    """One gather and one set of hooks a layer, not one for each linear module in it; an MoE block needs that anyway."""
-    from deepspeed.utils import set_z3_leaf_module
-
-    for layer in decoder_layers(model):
-        set_z3_leaf_module(layer, True)
-        if any(parameter.requires_grad for parameter in layer.parameters()):
-            # A leaf's gradients are reduced when its input's is ready. With frozen embeddings the input has none,
-            # and they would be reduced before they exist.
-            layer.register_forward_pre_hook(_track_input)
+        patches.replace_forward(layer, _without_saved_views, layer.forward)

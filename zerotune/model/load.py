@@ -1,71 +1,67 @@
 """Load a model's config and weights. Under ZeRO-3 each rank keeps only its shard of them, from the start."""
 
 import contextlib
-import json
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
-import xxhash
-from transformers import AutoConfig
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from zerotune import console
-from zerotune.data.tokenizer import added_tokens, not_loadable
+from zerotune.data.tokenizer import not_loadable
+from zerotune.distributed.parameters import gathered, is_sharded, shape_of
 from zerotune.errors import UserError, first_line, is_out_of_memory
+from zerotune.formats import Json
 from zerotune.model import quantized
 from zerotune.model.adapters import add_adapter
-from zerotune.model.layers import gathered
-from zerotune.model.shape import freeze_unmatched, has_recurrent_state, model_class, shape_of, skeleton
-from zerotune.options import Options
+from zerotune.model.skeleton import freeze_unmatched, model_class
+from zerotune.options.resolved import ModelSpec
+
+if TYPE_CHECKING:
+    from peft import LoraConfig
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
-def load_config(options: Options, flag: str = "--model_name") -> Any:
-    name = str(options.model_name)
+def load_config(spec: ModelSpec) -> PreTrainedConfig:
+    """The model's config, with one label if it is to have a score head."""
+    name, flag = spec.name, spec.flag
     try:
-        config = AutoConfig.from_pretrained(
-            name, revision=options.model_revision, trust_remote_code=options.trust_remote_code
-        )
+        config = AutoConfig.from_pretrained(name, revision=spec.revision, trust_remote_code=spec.trust_remote_code)
     except Exception as error:
         raise not_loadable(flag, name, error) from None
-    if getattr(config, "quantization_config", None) and not options.random_init:
+    if getattr(config, "quantization_config", None) and not spec.random_init:
         raise UserError(
             f"{flag} {name} is stored quantized. Name the unquantized model, with --load_in_4bit if it is too large."
         )
-    if options.objective == "reward":
+    if spec.has_score_head:
         config.num_labels = 1
     return config
 
 
-def positions(config: Any) -> int | None:
+def positions(config: PreTrainedConfig) -> int | None:
     """The longest sequence that the model was made for, if its config says."""
     return getattr(config.get_text_config(), "max_position_embeddings", None)
 
 
-def check_positions(config: Any, longest: int, name: str) -> None:
-    """Learned position embeddings simply end; rotary ones go on, less well."""
+def check_positions(config: PreTrainedConfig, longest: int, name: str) -> None:
+    """Refuse sequences that are longer than learned position embeddings allow. With rotary ones, give a notice."""
     text = config.get_text_config()
     limit = positions(config) or longest
     if longest > limit and not getattr(text, "rope_parameters", None):
         raise UserError(
-            f"{name} has {limit} positions and the data has {longest} tokens in a row. Pass --max_length {limit}."
+            f"{name} has {limit} positions and the data has a sequence of {longest} tokens. Pass --max_length {limit}."
         )
     if longest > limit:
         console.notice(
-            f"the data has {longest} tokens in a row, past the {limit} that {name} was made for (see --max_length)"
+            f"the data has a sequence of {longest} tokens, more than the {limit} that {name} was made for "
+            "(see --max_length)"
         )
 
 
-def config_digest(config: Any, adapter_scale: object = None) -> str:
-    ignored = ("transformers_version", "_name_or_path", "dtype", "use_cache")
-    values = {key: value for key, value in config.to_diff_dict().items() if key not in ignored}
-    return xxhash.xxh3_64_hexdigest(json.dumps([values, adapter_scale], sort_keys=True, default=str).encode())
-
-
 @contextlib.contextmanager
-def _zero_init(deepspeed_config: dict[str, Any]) -> Iterator[None]:
+def _zero_init(deepspeed_config: Json) -> Iterator[None]:
     # transformers holds this object by a weak reference: were it dropped, the model would load unsharded.
     alive = HfDeepSpeedConfig(deepspeed_config)
     try:
@@ -75,36 +71,32 @@ def _zero_init(deepspeed_config: dict[str, Any]) -> Iterator[None]:
         unset_hf_deepspeed_config()
 
 
-def _sharding(deepspeed_config: dict[str, Any], options: Options) -> contextlib.AbstractContextManager[None]:
+def _sharding(deepspeed_config: Json, spec: ModelSpec) -> contextlib.AbstractContextManager[None]:
     if deepspeed_config["zero_optimization"]["stage"] != 3:
         return contextlib.nullcontext()
-    return quantized.sharded_on_arrival(deepspeed_config) if options.load_in_4bit else _zero_init(deepspeed_config)
+    return quantized.sharded_on_arrival(deepspeed_config) if spec.load_in_4bit else _zero_init(deepspeed_config)
 
 
 def _draw_scalar_head(weight: torch.Tensor, seed: int) -> None:
-    """On the host, so that any device draws the same."""
+    """The values are drawn on the host, so that they are the same on any device."""
     with torch.no_grad(), gathered([weight], writes=True):
         weight.copy_(torch.randn(weight.shape, generator=torch.Generator().manual_seed(seed)) / weight.shape[1])
 
 
-def _needs_hub_kernels(config: Any, options: Options) -> bool:
-    """By default transformers fetches kernels from the hub, and at each change between training and evaluation puts
-    them in place of zerotune's. Only recurrent layers need them, since their PyTorch code is many times slower."""
-    return has_recurrent_state(skeleton(config, options.objective == "reward", options.trust_remote_code))
-
-
-def _from_pretrained(config: Any, options: Options, dtype: torch.dtype, device: torch.device, use_kernels: bool) -> Any:
-    extras: dict[str, Any] = {}
-    if options.load_in_4bit:
+def _from_pretrained(
+    config: PreTrainedConfig, spec: ModelSpec, dtype: torch.dtype, device: torch.device, use_kernels: bool
+) -> PreTrainedModel:
+    extras: Json = {}
+    if spec.load_in_4bit:
         extras = {"device_map": {"": device}, "quantization_config": quantized.nf4_config(dtype)}
-    scalar = options.objective == "reward"
+    scalar = spec.has_score_head
     try:
         model, loading = model_class(scalar).from_pretrained(
-            options.model_name,
+            spec.name,
             config=config,
             dtype=dtype,
-            revision=options.model_revision,
-            trust_remote_code=options.trust_remote_code,
+            revision=spec.revision,
+            trust_remote_code=spec.trust_remote_code,
             output_loading_info=True,
             use_kernels=use_kernels,
             **extras,
@@ -112,22 +104,22 @@ def _from_pretrained(config: Any, options: Options, dtype: torch.dtype, device: 
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        raise UserError(f"the weights of {options.model_name} cannot be loaded: {first_line(error)}") from None
+        raise UserError(f"the weights of {spec.name} cannot be loaded: {first_line(error)}") from None
     # transformers fills in what it does not find with random numbers, and only logs it.
     missing = sorted(name for name in loading["missing_keys"] if not (scalar and name.startswith("score.")))
     problem = f"{len(missing)} are missing, such as {missing[0]}" if missing else None
     if problem := next(iter(loading["error_msgs"]), problem):
         if is_out_of_memory(RuntimeError(problem)):  # transformers reports some failures only as text.
             raise MemoryError(problem)
-        raise UserError(f"the weights of {options.model_name} do not fit its config: {problem}.")
+        raise UserError(f"the weights of {spec.name} do not fit its config: {problem}.")
     if scalar and "score.weight" in loading["missing_keys"]:
-        _draw_scalar_head(model.score.weight, options.seed)
+        _draw_scalar_head(model.score.weight, spec.seed)
     quantized.use_releasing_matmul(model)
     return model
 
 
-def grow_vocabulary(model: Any, size: int) -> list[int]:
-    """New rows start at the mean of the old, so they barely disturb the output, and are the same on every start."""
+def grow_vocabulary(model: PreTrainedModel, size: int) -> list[int]:
+    """Resize the embeddings, and return the new token ids. New rows start at the mean of the old ones."""
     weight = model.get_input_embeddings().weight
     old = shape_of(weight)[0]
     if size <= old:
@@ -142,32 +134,41 @@ def grow_vocabulary(model: Any, size: int) -> list[int]:
 
 
 def load_model(
-    config: Any, options: Options, tokenizer: Any, device: torch.device, deepspeed_config: dict[str, Any]
-) -> tuple[Any, Any]:
-    """The model, ready but for its engine, and its adapter's config if it has one."""
-    dtype, use_kernels = DTYPES[options.precision], _needs_hub_kernels(config, options)
-    torch.manual_seed(options.seed)
-    with _sharding(deepspeed_config, options):
-        if options.random_init:
-            model = model_class(options.objective == "reward").from_config(
-                config, dtype=dtype, trust_remote_code=options.trust_remote_code
+    config: PreTrainedConfig,
+    spec: ModelSpec,
+    tokenizer: PreTrainedTokenizerBase,
+    device: torch.device,
+    dtype: torch.dtype,
+    deepspeed_config: Json,
+    use_kernels: bool = False,
+) -> tuple[PreTrainedModel, "LoraConfig | None"]:
+    """The model with its adapter, and the adapter's config if it has one.
+
+    `use_kernels` lets transformers fetch kernels from the hub, which it puts in place of zerotune's at every change
+    between training and evaluation. Only recurrent layers need them, since their PyTorch code is many times slower.
+    """
+    torch.manual_seed(spec.seed)
+    with _sharding(deepspeed_config, spec):
+        if spec.random_init:
+            model = model_class(spec.has_score_head).from_config(
+                config, dtype=dtype, trust_remote_code=spec.trust_remote_code
             )
         else:
-            model = _from_pretrained(config, options, dtype, device, use_kernels)
+            model = _from_pretrained(config, spec, dtype, device, use_kernels)
         new_tokens = grow_vocabulary(model, len(tokenizer))
-    if options.objective == "reward":
+    if spec.has_score_head:
         text = model.config.get_text_config()
-        text.pad_token_id = next(each for each in (tokenizer.pad_token_id, tokenizer.eos_token_id) if each is not None)
+        text.pad_token_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
 
     adapter = None
-    if options.adapted:
-        added = tokenizer.convert_tokens_to_ids(added_tokens(options))
-        torch.manual_seed(options.seed)
-        adapter = add_adapter(model, options, sorted({*new_tokens, *added}))
-    elif options.trainable:
-        freeze_unmatched(model, options.trainable)
+    if spec.uses_lora:
+        added = tokenizer.convert_tokens_to_ids(list(spec.added_tokens))
+        torch.manual_seed(spec.seed)
+        adapter = add_adapter(model, spec, sorted({*new_tokens, *added}))
+    elif spec.trainable:
+        freeze_unmatched(model, spec.trainable)
     for parameter in model.parameters():
-        if not hasattr(parameter, "ds_id") and not quantized.is_quantized(parameter):
+        if not is_sharded(parameter) and not quantized.is_quantized(parameter):
             parameter.data = parameter.data.to(device, dtype)
     for buffer in model.buffers():
         buffer.data = buffer.data.to(device)

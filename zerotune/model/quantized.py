@@ -1,14 +1,18 @@
 """4-bit weights under ZeRO-3: each is sharded as soon as it is quantized, and no gathered copy outlives its layer."""
 
 import contextlib
-import functools
 from collections.abc import Iterator
-from typing import Any
-from unittest.mock import patch
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from transformers import BitsAndBytesConfig
+
+from zerotune.distributed import parameters, patches
+from zerotune.formats import Json
+
+if TYPE_CHECKING:
+    from bitsandbytes.nn import Linear4bit, Params4bit
 
 
 def nf4_config(dtype: torch.dtype) -> BitsAndBytesConfig:
@@ -28,22 +32,20 @@ def is_quantized(parameter: Tensor | None) -> bool:
 
 
 @contextlib.contextmanager
-def sharded_on_arrival(deepspeed_config: dict[str, Any]) -> Iterator[None]:
+def sharded_on_arrival(deepspeed_config: Json) -> Iterator[None]:
     """Shard each 4-bit weight when `from_pretrained` puts it into the model, so that no rank ever holds them all.
 
     transformers does not use `zero.Init` for a quantized model, but it quantizes one tensor at a time, in the same
     order on every rank.
     """
-    import deepspeed
 
     def shard(module: nn.Module, _: str, parameter: nn.Parameter | None) -> None:
-        if is_quantized(parameter) and not isinstance(module, nn.ParameterList):
-            deepspeed.zero.Init(module=nn.ParameterList([parameter]), config_dict_or_path=deepspeed_config)
+        if parameter is not None and is_quantized(parameter) and not isinstance(module, nn.ParameterList):
+            parameters.shard(parameter, deepspeed_config)
 
-    # The warm-up would allocate the size of the whole quantized model on the GPU before the first weight is read.
     with (
         nn.modules.module.register_module_parameter_registration_hook(shard),
-        patch("transformers.modeling_utils.caching_allocator_warmup", lambda *_: None),
+        patches.without_allocator_warmup(),
     ):
         yield
 
@@ -53,7 +55,7 @@ class _Matmul(torch.autograd.Function):
     the parameter, which ZeRO-3 empties after the forward pass and gathers again for the backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, hidden: Tensor, weight: "Params4bit", bias: Tensor | None) -> Tensor:
         import bitsandbytes
 
         ctx.weight = weight
@@ -71,7 +73,7 @@ class _Matmul(torch.autograd.Function):
         )
 
 
-def _forward(module: Any, hidden: Tensor) -> Tensor:
+def _forward(module: "Linear4bit", hidden: Tensor) -> Tensor:
     return _Matmul.apply(hidden.to(module.compute_dtype), module.weight, module.bias).to(hidden.dtype)
 
 
@@ -79,4 +81,4 @@ def use_releasing_matmul(model: nn.Module) -> None:
     """Replace the forward of each 4-bit linear module. On a CPU, its own would also repack the weight for good."""
     for module in model.modules():
         if is_quantized(module._parameters.get("weight")):
-            module.forward = functools.partial(_forward, module)
+            patches.replace_forward(module, _forward, module)

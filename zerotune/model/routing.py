@@ -4,24 +4,23 @@ transformers multiplies two means over the micro-batch, which would change with 
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
 
-from zerotune.model.batch import Batch
+from zerotune.packing.batch import Batch
 
 
-def has_experts(config: Any) -> bool:
+def loss_weight(config: PreTrainedConfig, override: float | None) -> float:
+    """The weight of the load-balancing loss: the override, or else the config's. It is 0 for a dense model."""
     text = config.get_text_config()
-    return bool(getattr(text, "num_experts_per_tok", None)) and hasattr(text, "output_router_logits")
+    if not (getattr(text, "num_experts_per_tok", None) and hasattr(text, "output_router_logits")):
+        return 0.0
+    return float(getattr(text, "router_aux_loss_coef", None) or 0.0) if override is None else override
 
 
-def default_weight(config: Any) -> float:
-    return float(getattr(config.get_text_config(), "router_aux_loss_coef", None) or 0.0)
-
-
-def balancing_loss(router_logits: Sequence[Tensor], batch: Batch, config: Any) -> Tensor:
+def balancing_loss(router_logits: Sequence[Tensor], batch: Batch, config: PreTrainedConfig) -> Tensor:
     """Summed over the examples. For one example it equals transformers' `load_balancing_loss_func`."""
     chosen = config.get_text_config().num_experts_per_tok
     weights, picks = [], []

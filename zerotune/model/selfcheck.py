@@ -1,26 +1,25 @@
 """At start-up, prove on a small probe that the fast path computes what the model's own forward does."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from zerotune import console
-from zerotune.data.example import Continuation, Example
+from zerotune.data.example import Example, Ids
 from zerotune.errors import UserError, first_line
 from zerotune.model import attention
 from zerotune.model.attention import Packing, Unsupported
-from zerotune.model.backends import BACKENDS, Variant, flash_backends, sdpa
-from zerotune.model.batch import Batch, collate
-from zerotune.model.head import ChunkedHead, Transform
+from zerotune.model.backends import BACKENDS, AttentionVariant, flash_backends, sdpa
+from zerotune.model.head import ChunkedLMHead, LogitTransform
 from zerotune.model.layers import runnable
-from zerotune.model.scorer import Path
-from zerotune.model.shape import decoder_layers
-from zerotune.options import Options
+from zerotune.model.skeleton import decoder_layers
+from zerotune.model.wrapper import ForwardPath
+from zerotune.packing.batch import Batch, collate
 
 STATE_OUTSIDE_ATTENTION = "state passes from one example to the next outside attention"
 
@@ -29,31 +28,28 @@ def _probe(vocabulary: int) -> list[Example]:
     """A single answer, then a pair."""
     random = np.random.RandomState(0)
 
-    def ids(count: int) -> Any:
+    def ids(count: int) -> Ids:
         return random.randint(vocabulary // 8, vocabulary // 2, count).astype(np.int32)
 
-    def answer(count: int) -> Continuation:
-        return Continuation(ids(count), np.ones(count, bool))
-
-    return [Example(ids(3), (answer(4),)), Example(ids(4), (answer(3), answer(4)))]
+    return [Example.of(ids(3), ids(4)), Example.of(ids(4), ids(3), ids(4))]
 
 
 def close(ours: Tensor, theirs: Tensor) -> bool:
     """Rounding passes, even through a deep model in half precision. Different maths is off by far more."""
-    tolerance = 0.1 if theirs.dtype != torch.float32 else 2e-2 if theirs.is_cuda else 1e-3  # CUDA's fp32 is TF32
+    tolerance = 0.1 if theirs.dtype != torch.float32 else 2e-2 if theirs.is_cuda else 1e-3  # CUDA uses TF32.
     return ours.shape == theirs.shape and bool(
         (ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm()
     )
 
 
 def backend_agrees(name: str, device: torch.device, dtype: torch.dtype) -> bool:
-    """With SDPA, gradients included, on grouped heads, a shared context and a window."""
+    """Whether the back end matches SDPA, gradients included, with GQA, a shared prompt and a sliding window."""
     spans = collate(_probe(64), packed=True).to(device).spans
     assert spans is not None
     generator = torch.Generator().manual_seed(0)
     shapes = ((sum(spans.query_lengths), 4, 64), *[(sum(spans.key_lengths), 2, 64)] * 2)
     q, k, v = inputs = [torch.randn(shape, generator=generator).to(device, dtype).requires_grad_() for shape in shapes]
-    for variant in (Variant(0.2), Variant(0.2, window=3), Variant(0.2, softcap=1.0)):
+    for variant in (AttentionVariant(0.2), AttentionVariant(0.2, window=3), AttentionVariant(0.2, softcap=1.0)):
         outputs = [backend(q, k, v, spans, variant) for backend in (BACKENDS[name], sdpa)]
         ours, theirs = ([output, *torch.autograd.grad(output, inputs, q.detach())] for output in outputs)
         if not all(map(close, ours, theirs)):
@@ -61,20 +57,21 @@ def backend_agrees(name: str, device: torch.device, dtype: torch.dtype) -> bool:
     return True
 
 
-def choose_backend(wanted: str, device: torch.device, dtype: torch.dtype) -> str:
-    for name in flash_backends(device, dtype) if wanted != "sdpa" else []:
+def choose_backend(allowed: Sequence[str], device: torch.device, dtype: torch.dtype) -> str:
+    """The best attention back end that is allowed, runs on this device, and agrees with SDPA."""
+    for name in flash_backends(device, dtype) if "flash" in allowed else []:
         try:
             if backend_agrees(name, device, dtype):
                 return name
             console.notice(f"{name} attention disagrees with SDPA on this GPU, and is not used")
         except Exception as error:
             console.notice(f"{name} attention does not run here, and is not used: {first_line(error)}")
-    if wanted == "flash":
+    if "sdpa" not in allowed:
         raise UserError("--attention flash needs bf16 or fp16 on an NVIDIA GPU from Ampere on. Use --attention auto.")
     return "sdpa"
 
 
-def run_packed(model: Any, batch: Batch, backend: str) -> tuple[Tensor, list[Variant]]:
+def run_packed(model: PreTrainedModel, batch: Batch, backend: str) -> tuple[Tensor, list[AttentionVariant]]:
     """The last hidden state, and what each layer asked of attention."""
     assert batch.spans is not None
     packing = Packing(batch.spans, BACKENDS[backend])
@@ -82,7 +79,9 @@ def run_packed(model: Any, batch: Batch, backend: str) -> tuple[Tensor, list[Var
     return model.base_model(**inputs, packing=packing).last_hidden_state, packing.seen
 
 
-def try_packed(model: Any, batch: Batch, backend: str, longest: int) -> tuple[Tensor, list[Variant]]:
+def try_packed(
+    model: PreTrainedModel, batch: Batch, backend: str, longest: int
+) -> tuple[Tensor, list[AttentionVariant]]:
     """Switch to packed attention and run. Raises Unsupported for each obstacle that shows without reading a value."""
     text = model.config.get_text_config()
     if longest > (getattr(text, "attention_chunk_size", None) or longest):
@@ -98,15 +97,17 @@ def try_packed(model: Any, batch: Batch, backend: str, longest: int) -> tuple[Te
 
 
 def raised_when_packed(error: Exception) -> str:
+    """An exception, as the reason why a model cannot be packed."""
     return f"a packed row makes it raise {type(error).__name__}: {first_line(error)}"
 
 
 def padding_notice(class_name: str, reason: str) -> str:
+    """The notice that a model cannot be packed."""
     return f"{class_name} falls back to the slower padded path (--layout padded), because {reason}"
 
 
 class _Check:
-    def __init__(self, model: Any, device: torch.device, scalar: bool) -> None:
+    def __init__(self, model: PreTrainedModel, device: torch.device, scalar: bool) -> None:
         self.model, self.scalar, self.text = model, scalar, model.config.get_text_config()
         examples, pad = _probe(self.text.vocab_size), getattr(self.text, "pad_token_id", None)
         self.first_length = examples[0].tokens
@@ -114,7 +115,10 @@ class _Check:
         self.head = getattr(model, "score", None) if scalar else model.get_output_embeddings()
 
     def own_forward(self) -> tuple[Tensor | None, bool]:
-        """What the head is given, if all that follows it is known; and whether the layers can be ZeRO-3 leaves."""
+        """Run the model's own forward. Returns the head's input, and whether the layers can be ZeRO-3 leaves.
+
+        The input is None if the model does something unknown to its logits.
+        """
         seen: dict[str, Tensor] = {}
         calls: list[bool] = []
 
@@ -138,12 +142,12 @@ class _Check:
             ).logits
         owned = [id(parameter) for layer in layers for parameter in layer.parameters()]
         leaves = calls == [True] * len(layers) and len(owned) == len(set(owned))
-        if not seen or seen["hidden"].dim() != 3 or not (self.scalar or ChunkedHead.fits(self.head)):
+        if not seen or seen["hidden"].dim() != 3 or not (self.scalar or ChunkedLMHead.fits(self.head)):
             return None, leaves
         if self.scalar:
-            expected = seen["logits"].flatten(0, 1)[self.padded.last]
+            expected = seen["logits"].flatten(0, 1)[self.padded.score_positions]
         else:
-            expected = Transform.of(self.model.config).apply_(seen["logits"].float())
+            expected = LogitTransform.of(self.model.config).apply_(seen["logits"].float())
         known = expected.shape == logits.shape and torch.allclose(
             expected.float(), logits.float(), rtol=0.02, atol=0.02
         )
@@ -158,12 +162,12 @@ class _Check:
         )
         return hasattr(outputs, "last_hidden_state") and self._agrees(outputs.last_hidden_state, self.padded, own)
 
-    def packs(self, own: Tensor, backend: str, longest: int) -> list[Variant]:
+    def packs(self, own: Tensor, backend: str, longest: int) -> list[AttentionVariant]:
         """Raises Unsupported, with the reason, if the model cannot be packed."""
         hidden, variants = try_packed(self.model, self.packed, backend, longest)
 
         # NaN in the first example reaches whatever depends on it, however faintly and in any precision.
-        def poison(_: nn.Module, inputs: Any, embeddings: Tensor) -> Tensor:
+        def poison(_: nn.Module, inputs: object, embeddings: Tensor) -> Tensor:
             return embeddings.index_fill(1, torch.arange(self.first_length, device=embeddings.device), torch.nan)
 
         with self.model.get_input_embeddings().register_forward_hook(poison):
@@ -175,14 +179,14 @@ class _Check:
 
 
 @contextlib.contextmanager
-def _undisturbed(model: Any, device: torch.device) -> Iterator[None]:
+def _undisturbed(model: PreTrainedModel, device: torch.device) -> Iterator[None]:
     model.eval()
     with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.no_grad(), runnable(model):
         torch.manual_seed(0)
         yield
 
 
-def _rope_depends_on_length(text: Any, longest: int) -> bool:
+def _rope_depends_on_length(text: PreTrainedConfig, longest: int) -> bool:
     rope = getattr(text, "rope_parameters", None) or {}
     trained = rope.get("original_max_position_embeddings") or getattr(text, "max_position_embeddings", longest)
     return rope.get("rope_type") in ("dynamic", "longrope") and longest > trained
@@ -198,39 +202,48 @@ def _why_not_packed(check: _Check, own: Tensor, backend: str, longest: int) -> s
     except Exception as error:
         return raised_when_packed(error)
     if any(
-        backend != "sdpa" and each.sinks is not None or backend == "torch-flash" and each.softcap for each in variants
+        backend != "sdpa" and asked.sinks is not None or backend == "torch-flash" and asked.softcap
+        for asked in variants
     ):
         console.notice(f"{backend} has no attention sinks or soft-capping, so attention runs span by span, more slowly")
     return None
 
 
 def choose_path(
-    model: Any, options: Options, backend: str, device: torch.device, longest: int, any_rank: Callable[[Any], Any]
-) -> Path:
-    """The fastest path that the model passes, with a notice if that is not the fastest there is.
+    model: PreTrainedModel,
+    layouts: Sequence[str],
+    backend: str,
+    device: torch.device,
+    longest: int,
+    any_rank: Callable[[object], object],
+    has_score_head: bool = False,
+) -> ForwardPath:
+    """The fastest path that passes the self-check, with a notice if it had to fall back.
 
-    `any_rank` shares each verdict: on the edge of a tolerance ranks could differ, and would then hang.
+    `any_rank` shares each verdict, because near a tolerance the ranks could disagree, and would then hang.
     """
-    check, name = _Check(model, device, options.objective == "reward"), type(model).__name__
-    capped = getattr(check.text, "attn_logit_softcapping", None)  # which transformers' SDPA path leaves out
-    path = Path(
-        "eager" if capped else model.config._attn_implementation, alone=_rope_depends_on_length(check.text, longest)
+    check, name = _Check(model, device, has_score_head), type(model).__name__
+    capped = getattr(check.text, "attn_logit_softcapping", None)  # The SDPA path of transformers ignores it.
+    path = ForwardPath(
+        "eager" if capped else model.config._attn_implementation,
+        runs_examples_alone=_rope_depends_on_length(check.text, longest),
     )
-    if path.alone:
+    if path.runs_examples_alone:
         console.notice(
-            "past its trained length this model's rotary scale follows the batch, so each example runs alone"
+            "beyond its trained length, this model's RoPE scaling depends on the longest sequence in a "
+            "batch, so each example runs alone"
         )
     with _undisturbed(model, device):
         model.set_attn_implementation(path.own_attention)
         own, leaves = check.own_forward()
         own, path = None if any_rank(own is None) else own, replace(path, leaf_layers=leaves)
         reason = "its logits do not come from its last hidden state through a plain head"
-        if own is not None and options.layout != "padded":
-            if not (reason := any_rank(_why_not_packed(check, own, backend, longest))):
-                return replace(path, backend=backend, split_head=True)
+        if own is not None and "packed" in layouts:
+            if not (reason := str(any_rank(_why_not_packed(check, own, backend, longest)) or "")):
+                return replace(path, backend=backend, chunked_head=True)
             model.set_attn_implementation(path.own_attention)
-        if options.layout == "packed":
+        if "padded" not in layouts:
             raise UserError(f"--layout packed: {name} fails the self-check: {reason}. Use --layout auto.")
-        if options.layout == "auto":
+        if "packed" in layouts:
             console.notice(padding_notice(name, reason))
-        return replace(path, split_head=own is not None and not any_rank(not check.head_splits(own)))
+        return replace(path, chunked_head=own is not None and not any_rank(not check.head_splits(own)))

@@ -1,30 +1,26 @@
-"""What is minimised. docs/architecture.md says how to add an objective."""
+"""The training objectives, one per file. Importing them does not import torch, so that `--help` stays quick."""
 
-from collections.abc import Callable
+import pkgutil
 
-from zerotune.data.corpus import Corpus
-from zerotune.data.example import Example
 from zerotune.objectives.base import Objective
-from zerotune.objectives.kto import KTO
-from zerotune.objectives.ppo import PPO, reward_from_label
-from zerotune.objectives.preference import Preference
-from zerotune.objectives.reward import Reward
-from zerotune.objectives.sft import SFT
-from zerotune.options import Options
+
+REGISTERED: dict[str, type[Objective]] = {}
 
 
-def make_objective(
-    options: Options, corpus: Corpus, longest: int, reward: Callable[[Example], float] | None = None
-) -> Objective:
-    """`longest` is the most tokens that the models can take in one sequence."""
-    match options.objective:
-        case "dpo":
-            return Preference(options)
-        case "kto":
-            return KTO(options, corpus, longest)
-        case "reward":
-            return Reward()
-        case "ppo":
-            return PPO(options, reward or reward_from_label)
-        case _:  # csft differs from sft only in its tokens
-            return SFT()
+def register(location: str) -> None:
+    """Make the class at `MODULE:CLASS` available as an `--objective`, along with its options."""
+    objective = pkgutil.resolve_name(location)
+    REGISTERED[objective.name] = objective
+
+
+def default_for(kind: str) -> type[Objective]:
+    """The objective that this kind of data trains when `--objective` is not given."""
+    return next(objective for objective in REGISTERED.values() if objective.default_for == kind)
+
+
+register("zerotune.objectives.sft:SFT")
+register("zerotune.objectives.csft:ConditionalSFT")
+register("zerotune.objectives.dpo:DPO")
+register("zerotune.objectives.kto:KTO")
+register("zerotune.objectives.reward:RewardModeling")
+register("zerotune.objectives.ppo:OfflinePPO")

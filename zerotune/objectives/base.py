@@ -1,68 +1,157 @@
-"""What the engine knows of an objective."""
+"""What an objective declares, and what it is given. No other folder knows one objective from another."""
+
+from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple, Protocol
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from zerotune.data.example import Example
-from zerotune.model.batch import Batch
-from zerotune.model.scorer import Output
+from zerotune.data.needs import DataNeeds
+from zerotune.options.fields import OnResume, Section, option
 
+if TYPE_CHECKING:
+    from torch import Tensor
 
-class Term(NamedTuple):
-    """One micro-batch's part of a mean over the whole step. The engine alone divides."""
-
-    total: Tensor
-    over: int
-    """How many tokens or examples it is a mean over, in the whole step, over all ranks."""
-    weight: float = 0.0
-    """Its share of the loss. A term of weight 0 is only reported."""
+    from zerotune.data.corpus import Corpus
+    from zerotune.model.outputs import Output, Outputs
 
 
 @dataclass(frozen=True)
-class Scores:
-    """The model's outputs for one micro-batch. Sequences are in order: a pair's chosen, then its rejected."""
+class Needs:
+    """All that the rest of zerotune has to provide for an objective, and the defaults that it brings."""
 
-    examples: Sequence[Example]
-    batch: Batch
-    outputs: dict[str, Tensor]
-    """As asked for: `total` [], `logps`, `values` and `reference` [targets], `rewards` [sequences]."""
+    data: DataNeeds
+    outputs: tuple[Output, ...]
+    """What the loss reads from the model. `model.outputs.Output` describes each."""
+    learning_rate: float
+    """The default for full fine-tuning. With LoRA it is ten times as high."""
+    dropout: bool = False
+    """Whether the model's own dropout is on. With it on, a model would differ from its own reference."""
+    reference: bool = False
+    """Whether `prepare` calls `Models.with_reference`."""
+    reference_model: str | None = None
+    """The reference, if it is not the starting model."""
+    reward_model: str | None = None
+    """The model behind `Models.reward`."""
+    inference_passes: int = 0
+    """How often `prepare` calls `Models.infer`. With none, a step is prepared while the previous one trains."""
+    reads_training_data: bool = False
+    """Whether the loss of an eval example depends on the training examples too."""
 
-    def __getitem__(self, name: str) -> Tensor:
-        return self.outputs[name]
+    @property
+    def has_score_head(self) -> bool:
+        return "rewards" in self.outputs
 
-    def per_sequence(self, per_target: Tensor) -> Tensor:
-        sums = per_target.new_zeros(len(self.batch.last), dtype=torch.float64)
-        return sums.index_add(0, self.batch.sequence_of_target, per_target.double()).float()
 
-    def log_ratios(self) -> Tensor:
-        """r = l - l_ref for each sequence. Subtracting token by token keeps the precision that two long sums lose."""
-        return self.per_sequence(self["logps"] - self["reference"])
+class Models(Protocol):
+    """The models that an objective may use while it prepares a step. Every rank makes the same calls."""
 
-    def tensor(self, values: Sequence[float] | np.ndarray) -> Tensor:
-        return torch.tensor(values, dtype=torch.float32).to(self.batch.targets.device, non_blocking=True)
+    def with_reference(self, example: Example) -> Example:
+        """The example with the reference model's log-probs as the extra `reference`."""
+
+    def reward(self, example: Example) -> float:
+        """The reward model's score of the example."""
+
+    def infer(self, examples: Sequence[Example]) -> list[dict[Output, np.ndarray]]:
+        """Each example's outputs from the model that trains, at its current weights and without gradients."""
+
+
+class Term(NamedTuple):
+    """One micro-batch's contribution to a mean over the whole step.
+
+    An objective never divides by a count, because a mean of micro-batch means would depend on the packing.
+    """
+
+    total: Tensor
+    """The sum over this micro-batch."""
+    divisor: int
+    """The number of tokens or examples in the whole step, over all ranks."""
+    weight: float = 0.0
+    """The mean's weight in the loss. A term of weight 0 is only logged."""
 
 
 Terms = dict[str, Term]
-Loss = Callable[[Scores], Terms]
-Measure = Callable[[Sequence[Example]], list[dict[str, np.ndarray]]]
-"""A pass without gradients over all ranks: for each example, on every rank, what `Scores.outputs` holds."""
+
+
+class Update(NamedTuple):
+    """What one optimizer step trains on."""
+
+    examples: Sequence[Example]
+    loss: Callable[[Outputs], Terms]
+    """Called with the model's outputs for each micro-batch of the examples."""
+
+
+class Unused(NamedTuple):
+    """Why an objective does not read one of its own options, given its other options."""
+
+    reason: str
+    severity: Literal["error", "notice"]
+
+
+class ReferenceOptions(Section):
+    """The base of the options of an objective that has a reference model."""
+
+    ref_model: str | None = option(
+        None,
+        OnResume.SAME_WEIGHTS,
+        "The reference model, which must have the same vocabulary. Default: the starting model.",
+        is_path=True,
+    )
 
 
 class Objective(ABC):
-    output: Output = "logps"
-    dropout = False
-    """Whether the model's own dropout is on. With it on, a model would not equal its own reference."""
+    """Subclass this in a file of its own, and add one line to `objectives/__init__.py`."""
 
-    def referenced(self, example: Example) -> list[Example]:
-        """What must have reference log-probs for a step that holds this example."""
-        return [example]
+    name: ClassVar[str]
+    """The value of `--objective`."""
+    Options: ClassVar[type[Section]] = Section
+    """Its own options, each of which becomes a flag."""
+    default_for: ClassVar[str | None] = None
+    """The kind of data that trains this objective when `--objective` is not given."""
+
+    def __init__(self, options: Section) -> None:
+        self.options = options
+
+    @property
+    @abstractmethod
+    def needs(self) -> Needs:
+        """A plain class attribute will do, if they do not depend on the options."""
 
     @abstractmethod
-    def begin(self, step: Sequence[Example], measure: Measure) -> Loss:
-        """Given all of a step's examples, return the loss for any micro-batch of them."""
+    def prepare(self, examples: Sequence[Example], models: Models) -> Update:
+        """Turn a whole step's examples, or the whole eval set, into an update. Every rank is given the same ones."""
+
+    # The remaining methods are optional.
+
+    def start(self, corpus: Corpus, seed: int, max_length: int) -> None:  # noqa: B027
+        """Check the data or keep what is needed of it. This is called once, before any weights load.
+
+        `max_length` is the most tokens that a sequence of the objective's own making may have.
+        """
+
+    def longest_sequence(self, corpus: Corpus) -> int:
+        """The most tokens in any sequence that `prepare` would make, if it did not truncate them."""
+        return corpus.longest
+
+    def needing_reference(self, example: Example) -> list[Example]:
+        """The examples that `prepare` passes to `Models.with_reference` in a step that holds this one."""
+        return [example]
+
+    def unused_options(self) -> dict[str, Unused]:
+        """Those of its own options that have no effect in this run."""
+        return {}
+
+    def identity(self) -> dict[str, object]:
+        """Values that a resume must match, where those of the options say too little, such as the hash of a file."""
+        return {}
+
+    def without_reference(self) -> dict[str, str]:
+        """The options for evaluating a model on the same data when no reference model is available."""
+        return {"objective": "sft"}
+
+    def __str__(self) -> str:
+        return self.name

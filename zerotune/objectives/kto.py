@@ -1,73 +1,131 @@
-"""KTO (Ethayarajh et al. 2024): learning from answers labelled desirable or not."""
+"""KTO (Ethayarajh et al. 2024): learning from answers that are labelled desirable or undesirable."""
+
+from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 import xxhash
 
 from zerotune import console
-from zerotune.data.corpus import Corpus
-from zerotune.data.example import Continuation, Example
+from zerotune.data.example import Example, TokenSequence
+from zerotune.data.needs import DataNeeds
 from zerotune.errors import UserError
-from zerotune.objectives.base import Loss, Measure, Objective, Scores, Term, Terms
-from zerotune.options import Options
+from zerotune.objectives.base import Models, Needs, Objective, ReferenceOptions, Term, Terms, Update
+from zerotune.options.fields import OnResume, option
+
+if TYPE_CHECKING:
+    from zerotune.data.corpus import Corpus
+    from zerotune.model.outputs import Outputs
 
 
-def _warn_of_imbalance(labels: np.ndarray, options: Options) -> None:
-    good, bad = int(labels.sum()), int((1 - labels).sum())
-    if not good or not bad:
-        console.notice(f"every training row is {'desirable' if good else 'undesirable'}, and kto works best with both")
-    elif not 3 / 4 <= options.desirable_weight * good / (options.undesirable_weight * bad) <= 4 / 3:
-        console.notice(
-            f"the weights do not offset the imbalance of {good:,} desirable and {bad:,} undesirable rows: "
-            f"try --desirable_weight {options.undesirable_weight * bad / good:.3g}"
-        )
+class KTOOptions(ReferenceOptions):
+    """The options of `--objective kto`."""
+
+    beta: float = option(0.1, OnResume.FIXED, "The loss's beta. Default: 0.1.", gt=0)
+    desirable_weight: float = option(1.0, OnResume.FIXED, "The weight of desirable rows in the loss.", gt=0)
+    undesirable_weight: float = option(1.0, OnResume.FIXED, "The weight of undesirable rows in the loss.", gt=0)
+    kto_zero_baseline: bool = option(
+        False, OnResume.FIXED, "Use 0 as the KL baseline, which saves one forward pass per step."
+    )
 
 
 class KTO(Objective):
-    def __init__(self, options: Options, corpus: Corpus, longest: int) -> None:
-        """`longest` is the most tokens that the model and its reference can take in one sequence."""
-        assert options.beta is not None
-        self.beta, self.options, self.pool, self.longest = options.beta, options, corpus.pool, longest
-        self.partners, self.prompts = corpus.train, corpus.pool.column("prompt_digest")
-        _warn_of_imbalance(corpus.pool.column("label")[corpus.train], options)
-        if not options.kto_zero_baseline and len(np.unique(self.prompts[corpus.train])) < 2:
+    """Pushes an answer's log-ratio above a baseline if the answer is desirable, and below it otherwise.
+
+    The baseline estimates the KL divergence from the reference, on prompts joined to other prompts' answers.
+    """
+
+    name = "kto"
+    Options = KTOOptions
+    default_for = "labelled"
+    options: KTOOptions
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(
+            DataNeeds(kinds=("pair", "labelled"), answers="labelled"),
+            outputs=("logps",),
+            learning_rate=1e-6,
+            reference=True,
+            reference_model=self.options.ref_model,
+            inference_passes=0 if self.options.kto_zero_baseline else 1,
+            reads_training_data=True,
+        )
+
+    def longest_sequence(self, corpus: Corpus) -> int:
+        """One row's prompt with another row's answer may be longer than any row."""
+        if self.options.kto_zero_baseline:
+            return corpus.longest
+        prompts = corpus.pool.column("prompt_length")
+        return int(prompts.max() + (corpus.pool.column("longest") - prompts).max())
+
+    def start(self, corpus: Corpus, seed: int, max_length: int) -> None:
+        """Check the balance of the labels, and keep the training examples, whose answers the baseline borrows."""
+        self.corpus, self.seed, self.max_length = corpus, seed, max_length
+        self.prompts = corpus.pool.column("prompt_digest")
+        self._warn_of_imbalance(corpus.pool.column("label")[corpus.train])
+        if not self.options.kto_zero_baseline and len(np.unique(self.prompts[corpus.train])) < 2:
             raise UserError(
                 "kto's baseline needs two different prompts in the training data. Pass --kto_zero_baseline."
             )
 
-    def mismatched(self, example: Example) -> Example:
-        """The example's prompt with the answer to another. The partner is fixed, so its reference can be cached."""
-        start = xxhash.xxh3_64_intdigest(example.digest.to_bytes(8, "little"), self.options.seed)
-        drawn = (self.partners[(start + offset) % len(self.partners)] for offset in range(len(self.partners)))
-        partner = next(key for key in drawn if self.prompts[key] != self.prompts[example.key])
-        ids, learned = self.pool[partner].continuations[0]
-        room = self.longest - len(example.context)
-        return Example(example.context, (Continuation(ids[:room], learned[:room]),))
+    def _warn_of_imbalance(self, labels: np.ndarray) -> None:
+        options, good, bad = self.options, int(labels.sum()), int((1 - labels).sum())
+        if not good or not bad:
+            label = "desirable" if good else "undesirable"
+            console.notice(f"every training row is {label}, and kto works best with both kinds")
+        elif not 3 / 4 <= options.desirable_weight * good / (options.undesirable_weight * bad) <= 4 / 3:
+            console.notice(
+                f"the weights do not offset the imbalance of {good:,} desirable and {bad:,} undesirable rows: "
+                f"try --desirable_weight {options.undesirable_weight * bad / good:.3g}"
+            )
 
-    def referenced(self, example: Example) -> list[Example]:
+    def mismatched(self, example: Example) -> Example:
+        """The example's prompt with the answer to another prompt.
+
+        The choice is fixed, so its reference can be cached.
+        """
+        keys = self.corpus.train
+        start = xxhash.xxh3_64_intdigest(example.digest.to_bytes(8, "little"), self.seed)
+        drawn = (keys[(start + offset) % len(keys)] for offset in range(len(keys)))
+        partner = self.corpus.pool[next(key for key in drawn if self.prompts[key] != self.prompts[example.key])]
+        (own,), (other,) = example.sequences, partner.sequences
+        prompt, answer = slice(example.prompt_length), slice(partner.prompt_length, None)
+        input_ids = np.concatenate([own.input_ids[prompt], other.input_ids[answer]])[: self.max_length]
+        loss_mask = np.concatenate([own.loss_mask[prompt], other.loss_mask[answer]])[: self.max_length]
+        return Example((TokenSequence(input_ids, loss_mask),), example.prompt_length)
+
+    def needing_reference(self, example: Example) -> list[Example]:
+        """The baseline needs the reference log-probs of the mismatched example too."""
         return [example] if self.options.kto_zero_baseline else [example, self.mismatched(example)]
 
-    def begin(self, step: Sequence[Example], measure: Measure) -> Loss:
-        baseline = 0.0
-        if not self.options.kto_zero_baseline:
-            measured = measure([self.mismatched(example) for example in step])
-            baseline = max(
-                0.0, float(np.mean([(each["logps"] - each["reference"]).sum(dtype=np.float64) for each in measured]))
-            )
-        desirable = sum(bool(example.label) for example in step)
+    def _baseline(self, examples: Sequence[Example], models: Models) -> float:
+        mismatched = [models.with_reference(self.mismatched(example)) for example in examples]
+        log_ratios = [
+            (outputs["logps"] - example.extra("reference")).sum(dtype=np.float64)
+            for example, outputs in zip(mismatched, models.infer(mismatched), strict=True)
+        ]
+        return max(0.0, float(np.mean(log_ratios)))
 
-        def terms(scores: Scores) -> Terms:
-            good, ratios = scores.tensor([bool(example.label) for example in scores.examples]), scores.log_ratios()
-            gains = self.beta * (ratios - baseline) * (2 * good - 1)
-            weights = good * self.options.desirable_weight + (1 - good) * self.options.undesirable_weight
+    def prepare(self, examples: Sequence[Example], models: Models) -> Update:
+        """The baseline is one number for the whole step, and has no gradient."""
+        options, count = self.options, len(examples)
+        baseline = 0.0 if options.kto_zero_baseline else self._baseline(examples, models)
+        desirable = sum(bool(example.label) for example in examples)
+
+        def loss(outputs: Outputs) -> Terms:
+            good = outputs.on_device([bool(example.label) for example in outputs.examples])
+            log_ratios = outputs.sum_per_example(outputs.log_ratios())
+            margins = options.beta * (log_ratios - baseline) * (2 * good - 1)
+            weights = good * options.desirable_weight + (1 - good) * options.undesirable_weight
             return {
-                "loss": Term((weights * torch.sigmoid(-gains)).sum(), len(step), 1.0),
-                "accuracy": Term((gains > 0).sum(), len(step)),
-                "kl": Term(torch.full_like(ratios, baseline).sum(), len(step)),
-                "reward_desirable": Term(self.beta * (ratios * good).sum(), desirable),
-                "reward_undesirable": Term(self.beta * (ratios * (1 - good)).sum(), len(step) - desirable),
+                "loss": Term((weights * (-margins).sigmoid()).sum(), count, weight=1.0),
+                "accuracy": Term((margins > 0).sum(), count),
+                "kl": Term(good.new_full(good.shape, baseline).sum(), count),
+                "reward_desirable": Term(options.beta * (log_ratios * good).sum(), desirable),
+                "reward_undesirable": Term(options.beta * (log_ratios * (1 - good)).sum(), count - desirable),
             }
 
-        return terms
+        return Update([models.with_reference(example) for example in examples], loss)

@@ -1,21 +1,31 @@
-"""A reward model: a scalar head, trained on pairs with the Bradley-Terry loss."""
+"""Reward modeling: a head with one output, trained on pairs with the Bradley-Terry loss."""
+
+from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from torch.nn.functional import logsigmoid
+from zerotune.data.example import CHOSEN, REJECTED, Example
+from zerotune.data.needs import DataNeeds
+from zerotune.objectives.base import Models, Needs, Objective, Term, Terms, Update
+from zerotune.objectives.pair_losses import logsigmoid, ranking_terms
 
-from zerotune.data.example import Example
-from zerotune.objectives.base import Loss, Measure, Objective, Scores, Term, Terms
-from zerotune.objectives.preference import ranking_terms
+if TYPE_CHECKING:
+    from zerotune.model.outputs import Outputs
 
 
-class Reward(Objective):
-    output = "rewards"
+class RewardModeling(Objective):
+    """Minimises -log sigmoid(reward of chosen - reward of rejected), as a mean over the pairs."""
 
-    def begin(self, step: Sequence[Example], measure: Measure) -> Loss:
-        def terms(scores: Scores) -> Terms:
-            chosen, rejected = scores["rewards"][0::2], scores["rewards"][1::2]
-            loss = Term(-logsigmoid(chosen - rejected).sum(), len(step), 1.0)
-            return {"loss": loss, **ranking_terms(chosen, rejected, len(step))}
+    name = "reward"
+    needs = Needs(DataNeeds(kinds=("pair",)), outputs=("rewards",), learning_rate=1e-5)
 
-        return terms
+    def prepare(self, examples: Sequence[Example], models: Models) -> Update:
+        """The examples are used as they are."""
+
+        def loss(outputs: Outputs) -> Terms:
+            chosen, rejected = outputs.rewards(CHOSEN), outputs.rewards(REJECTED)
+            term = Term(-logsigmoid(chosen - rejected).sum(), len(examples), weight=1.0)
+            return {"loss": term, **ranking_terms(chosen, rejected, len(examples))}
+
+        return Update(examples, loss)

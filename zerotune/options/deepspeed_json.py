@@ -1,18 +1,17 @@
-"""Read a DeepSpeed JSON: refuse what cannot work, and lift out what is also an option. Imports no DeepSpeed."""
+"""Read a DeepSpeed JSON: refuse what cannot work, and take out the keys that are also options."""
 
 import difflib
 import json
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib import resources
-from typing import Any
+from typing import Any, NamedTuple
 
 from zerotune import disk
 from zerotune.errors import UserError
-
-Json = dict[str, Any]
+from zerotune.formats import Json
 
 # Each of these updates a weight from its own gradient alone, so a shard boundary cannot change the result.
 TORCH_OPTIMIZERS = {
@@ -37,11 +36,17 @@ _MAY_BE_AUTO = (
     "zero_optimization.offload_param.pin_memory",
     "data_types.keep_in_fp32_modules",
 )
-_KERNEL_CHOICES = ("torch_adam", "fp32_optimizer_states", "set_grad_none", "fused", "foreach")  # the same maths
+_KERNEL_CHOICES = (
+    "torch_adam",
+    "fp32_optimizer_states",
+    "set_grad_none",
+    "fused",
+    "foreach",
+)  # These do not change the maths.
 _OWN_STEP = "it takes over gradient accumulation, and a step here is exactly --batch_size examples"
 _SPLITS_MODEL = "only data and expert parallelism are supported"
 _NVME = "checkpoints are read from memory, so offload to cpu"
-_REFUSED: dict[str, tuple[Any, str]] = {  # key -> (whether a value is refused, why)
+_REFUSED: dict[str, tuple[Callable[[object], bool], str]] = {  # For each key, whether a value is refused, and why.
     "pipeline": (bool, _SPLITS_MODEL),
     "tensor_parallel.autotp_size": (lambda value: value not in (0, 1), _SPLITS_MODEL),
     "tensor_parallel.tp_size": (lambda value: value != 1, _SPLITS_MODEL),
@@ -67,18 +72,26 @@ _REFUSED: dict[str, tuple[Any, str]] = {  # key -> (whether a value is refused, 
 }
 
 
+class JsonClass(NamedTuple):
+    """An optimizer or a scheduler: its class's name, and those of its arguments that are not zerotune's options."""
+
+    name: str
+    params: Json
+
+
 @dataclass(frozen=True)
 class DeepSpeedJson:
+    """A DeepSpeed config, split into the parts that zerotune handles itself and the rest."""
+
     file: str
     rest: Json
     """What goes to DeepSpeed as it stands, once the "auto" sizes are filled in."""
     options: Json
-    """What the file says about our options. Flags and the YAML beat these."""
+    """What the file says about our options. Flags and the YAML file override these."""
     micro_batch: int | None
     accumulation: int | None
-    optimizer: tuple[str, Json] | None
-    """A class in torch.optim, and those of its arguments that are not options."""
-    scheduler: tuple[str, Json] | None
+    optimizer: JsonClass | None
+    scheduler: JsonClass | None
     batch_follows_ranks: bool
     """Whether the batch size is the file's micro-batch size times the number of ranks, for lack of a stated one."""
     replaced: tuple[str, ...] = ()
@@ -89,6 +102,7 @@ class DeepSpeedJson:
         return int(self.rest["zero_optimization"]["stage"])
 
     def offloads(self, what: str) -> bool:
+        """Whether `what`, which is "optimizer" or "param", is kept in host memory."""
         return lookup(self.rest, f"zero_optimization.offload_{what}.device") == "cpu"
 
     def example_cap(self, batch_size: int, ranks: int) -> int | None:
@@ -96,24 +110,26 @@ class DeepSpeedJson:
         return self.micro_batch or (math.ceil(batch_size / self.accumulation / ranks) if self.accumulation else None)
 
 
-def lookup(config: Any, path: str) -> Any:
+def lookup(config: object, path: str) -> Any:
+    """The value at a dotted path in nested dictionaries, or None if there is none."""
     for key in path.split("."):
         config = config.get(key) if isinstance(config, dict) else None
     return config
 
 
-def _leaves(config: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _leaves(config: Json, prefix: str = "") -> Iterator[tuple[str, object]]:
     for key, value in config.items():
         yield from _leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> Json:
+def _without_repeats(pairs: list[tuple[str, object]]) -> Json:
     if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
-        raise ValueError(f"the key {repeated[0]} stands twice")
+        raise ValueError(f"the key {repeated[0]} appears twice")
     return dict(pairs)
 
 
 def load(name: str) -> Json:
+    """The content of a JSON file, or of the shipped config with this name."""
     shipped = {
         file.name[:-5]: file for file in resources.files("zerotune.ds_configs").iterdir() if file.name.endswith(".json")
     }
@@ -139,7 +155,7 @@ def _stated(values: Json) -> Json:
     return {key: value for key, value in values.items() if value is not None and value != "auto"}
 
 
-def _take_optimizer(config: Json, options: Json, problems: list[str]) -> tuple[str, Json] | None:
+def _take_optimizer(config: Json, options: Json, problems: list[str]) -> JsonClass | None:
     if not (section := config.pop("optimizer", None)):
         return None
     params = _stated(section.get("params") or {})
@@ -147,10 +163,10 @@ def _take_optimizer(config: Json, options: Json, problems: list[str]) -> tuple[s
     if name is None:
         problems.append(
             f"optimizer.type {section.get('type')} is not supported: it must update each weight on its own, so that "
-            f"any number of ranks gives one answer. Use one of {', '.join(TORCH_OPTIMIZERS.values())}."
+            f"any number of ranks gives the same result. Use one of {', '.join(TORCH_OPTIMIZERS.values())}."
         )
         return None
-    if params.pop("adam_w_mode", True) and name == "Adam":  # DeepSpeed's Adam decays as AdamW unless told not to
+    if params.pop("adam_w_mode", True) and name == "Adam":  # By default, DeepSpeed's Adam is AdamW.
         name = "AdamW"
     if not params.pop("bias_correction", True):
         problems.append("optimizer.params.bias_correction cannot be turned off. Remove it.")
@@ -158,10 +174,10 @@ def _take_optimizer(config: Json, options: Json, problems: list[str]) -> tuple[s
         params.pop(key, None)
     names = {"lr": "learning_rate", "betas": "adam_betas", "eps": "adam_eps", "weight_decay": "weight_decay"}
     options |= {ours: params.pop(theirs) for theirs, ours in names.items() if theirs in params}
-    return name, params
+    return JsonClass(name, params)
 
 
-def _take_scheduler(config: Json, options: Json, problems: list[str]) -> tuple[str, Json] | None:
+def _take_scheduler(config: Json, options: Json, problems: list[str]) -> JsonClass | None:
     if not (section := config.pop("scheduler", None)):
         return None
     if section.get("type") not in SCHEDULERS:
@@ -169,7 +185,7 @@ def _take_scheduler(config: Json, options: Json, problems: list[str]) -> tuple[s
     params = _stated(section.get("params") or {})
     names = {"warmup_max_lr": "learning_rate", "warmup_num_steps": "warmup"}
     options |= {ours: params.pop(theirs) for theirs, ours in names.items() if theirs in params}
-    return section.get("type"), params
+    return JsonClass(section.get("type"), params)
 
 
 def _take_precision(config: Json, options: Json, problems: list[str]) -> None:
@@ -188,6 +204,7 @@ def _take_precision(config: Json, options: Json, problems: list[str]) -> None:
 
 
 def read(name: str, ranks: int) -> DeepSpeedJson:
+    """Load a config and check it. Raises a UserError that lists every key that cannot be used."""
     config = load(name)
     problems = [
         f"{path} is not supported: {why}. Remove it."
@@ -195,7 +212,7 @@ def read(name: str, ranks: int) -> DeepSpeedJson:
         if (value := lookup(config, path)) is not None and refused(value)
     ]
     known = (*_SECTIONS, *_BATCH, "gradient_clipping")
-    for key in config:  # DeepSpeed passes over a misspelt key, and would train without that section
+    for key in config:  # DeepSpeed ignores a misspelt key, and would train without that section.
         if key not in known and (close := difflib.get_close_matches(key, known, n=1, cutoff=0.85)):
             problems.append(f"unknown key {key}. Did you mean {close[0]}?")
 

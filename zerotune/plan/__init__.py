@@ -1,1 +1,1 @@
-"""What a run will need, worked out before any weight loads: memory, disk and time."""
+"""What is worked out before any weight loads: the job, estimates of memory, disk and time, advice, and the tuner."""

@@ -16,7 +16,7 @@ _LARGE_SHARE = 4 * _GPU_BUDGETS[0]
 
 
 def _layer_counts(scenario: Scenario) -> range:
-    wanted, layers = scenario.options.gradient_checkpointing, scenario.shape.layers
+    wanted, layers = scenario.settings.speed.gradient_checkpointing, scenario.sizes.layers
     if wanted is None:  # By default, memory is only spent on a model whose activations could be measured.
         wanted = "auto" if scenario.device.is_gpu and scenario.dry_run.layers else "all"
     if wanted == "auto":
@@ -25,18 +25,16 @@ def _layer_counts(scenario: Scenario) -> range:
     return range(count, count + 1)
 
 
-def settle(scenario: Scenario) -> Scenario:
-    """Resolve every "auto" that depends on the device, to the fastest settings that fit, or else to the smallest.
+def choose_execution(scenario: Scenario) -> Scenario:
+    """Choose the token budget and the gradient checkpointing that are fastest and fit, or else that need least memory.
 
     The device's total memory decides, and not its free memory, so that a restart chooses alike.
     """
-    options, device, counts = scenario.options, scenario.device, _layer_counts(scenario)
-    if options.precision == "auto":
-        scenario = scenario.with_options(precision=device.precision)
+    options, device, counts = scenario.settings.speed, scenario.device, _layer_counts(scenario)
     budgets = _GPU_BUDGETS if device.is_gpu else _CPU_BUDGETS
     fitting = []
     for budget in (options.micro_batch_tokens,) if options.micro_batch_tokens else budgets:
-        choices = [scenario.with_options(micro_batch_tokens=budget, gradient_checkpointing=count) for count in counts]
+        choices = [scenario.with_execution(token_budget=budget, checkpointed_layers=count) for count in counts]
         fitting += choices[bisect.bisect_left(choices, True, key=fits) :][:1]
     if not fitting:
         return choices[-1]
@@ -45,13 +43,13 @@ def settle(scenario: Scenario) -> Scenario:
 
 def busier_batch(asked: Scenario) -> tuple[int, float] | None:
     """If the batch size leaves the GPUs mostly idle: the smallest that would not, and how many times as fast it is."""
-    sizes = [asked.options.batch_size]
+    sizes = [asked.settings.general.batch_size]
     while sizes[-1] < asked.data.examples and sizes[-1] * asked.data.mean_length < _LARGE_SHARE * asked.ranks:
         sizes.append(min(asked.data.examples, 1 << sizes[-1].bit_length()))
 
     def throughput(size: int) -> float:
         return speed.tokens_per_second(
-            settle(replace(asked.with_options(batch_size=size), data=asked.data.rebatched(size)))
+            choose_execution(replace(asked.with_options(batch_size=size), data=asked.data.rebatched(size)))
         )
 
     now, most = throughput(sizes[0]), throughput(sizes[-1])

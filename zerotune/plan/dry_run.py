@@ -5,6 +5,7 @@ Families differ severalfold in what they save, by their norms, routers and recur
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,13 +14,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from zerotune.data.example import Continuation, Example
-from zerotune.model import attention, kernels, selfcheck
-from zerotune.model.adapters import add_to_skeleton
-from zerotune.model.batch import Batch, collate
-from zerotune.model.shape import decoder_layers, freeze_unmatched, has_recurrent_state, skeleton
-from zerotune.options import Options
+from zerotune.data.example import Example
+from zerotune.distributed import patches
+from zerotune.model import adapters, attention, kernels, selfcheck
+from zerotune.model.skeleton import decoder_layers, has_recurrent_state, skeleton
+from zerotune.options.resolved import ModelSpec
+from zerotune.packing.batch import Batch, collate
 
 _LENGTHS = (256, 512, 768)  # Recurrent layers work in chunks of up to 256 tokens.
 _META = torch.device("meta")
@@ -36,6 +38,8 @@ class Saved(NamedTuple):
 
 @dataclass(frozen=True)
 class DryRun:
+    """What a run on the meta device has shown."""
+
     why_padded: str | None = None
     """The reason for which the self-check is expected to refuse packing."""
     layers: tuple[Saved, ...] = ()
@@ -43,18 +47,18 @@ class DryRun:
 
 
 def _batch(length: int) -> Batch:
-    ids = np.zeros(length - 1, np.int32)
-    return collate([Example(ids[:1], (Continuation(ids, np.ones(length - 1, bool)),))], packed=True).to(_META)
+    ids = np.zeros(length, np.int32)
+    return collate([Example.of(ids[:1], ids[1:])], packed=True).to(_META)
 
 
-class _Tally:
+class _SavedTensorCounter:
     """Counts what autograd saves. Only the first layer of each kind runs, and the others repeat its output."""
 
-    def __init__(self, model: Any, options: Options) -> None:
+    def __init__(self, model: PreTrainedModel, is_4bit: bool, fuses_kernels: bool) -> None:
         self.weights = {parameter.untyped_storage() for parameter in model.parameters()}
         self.storages: set[torch.UntypedStorage] = set()
         self.saved: dict[object, int] = {}
-        self.outputs: dict[object, Any] = {}
+        self.outputs: dict[object, object] = {}
         layers = decoder_layers(model)
         types = getattr(model.config.get_text_config(), "layer_types", None) or [None] * len(layers)
         self.kinds = [
@@ -62,18 +66,18 @@ class _Tally:
             for name, layer in zip(types, layers, strict=True)
         ]
         for kind, layer in zip(self.kinds, layers, strict=True):
-            layer.forward = functools.partial(self._run_layer, kind, layer.forward)
+            patches.replace_forward(layer, self._run_layer, kind, layer.forward)
             for module in layer.modules():
-                if type(module) is nn.Linear and not options.load_in_4bit:  # ZeRO-3's saves its input even if frozen.
+                if type(module) is nn.Linear and not is_4bit:  # ZeRO-3's saves its input even if frozen.
                     module.register_forward_pre_hook(lambda _, args: self.storages.add(args[0].untyped_storage()))
-                elif options.kernels != "off":
+                elif fuses_kernels:
                     _save_as_if_fused(module)
 
     def _keep(self, tensor: Tensor) -> Tensor:
         self.storages.add(tensor.untyped_storage())
         return tensor.detach()
 
-    def _run_layer(self, kind: object, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _run_layer(self, kind: object, forward: Callable[..., object], *args: object, **kwargs: object) -> object:
         if kind not in self.outputs:
             self.storages = set()
             with torch.autograd.graph.saved_tensors_hooks(self._keep, lambda tensor: tensor):
@@ -91,34 +95,40 @@ def _save_as_if_fused(module: Any) -> None:
     """A fused kernel saves only its inputs, as a checkpointed function does."""
     inputs_only = functools.partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
     if kernels.is_norm(module):
-        module.forward = functools.partial(inputs_only, module.forward)
+        patches.replace_forward(module, inputs_only, module.forward)
     elif kernels.is_gated_mlp(module):
-        module.forward = lambda hidden: module.down_proj(
-            inputs_only(kernels.gate.__wrapped__, module.gate_proj(hidden), module.up_proj(hidden))  # type: ignore[attr-defined]
+        gate = functools.partial(inputs_only, inspect.unwrap(kernels.gate))
+        patches.replace_forward(
+            module, lambda hidden: module.down_proj(gate(module.gate_proj(hidden), module.up_proj(hidden)))
         )
 
 
 @contextlib.contextmanager
-def _trainable_skeleton(config: Any, options: Options) -> Iterator[Any]:
-    model = skeleton(config, options.objective == "reward", options.trust_remote_code)
-    if options.adapted:
-        add_to_skeleton(model, options)
-    elif options.trainable:
-        freeze_unmatched(model, options.trainable)
+def _trainable_skeleton(config: PreTrainedConfig, spec: ModelSpec) -> Iterator[PreTrainedModel]:
+    model = skeleton(config, spec.has_score_head, spec.trust_remote_code)
+    adapters.mark_trainable(model, spec)
     # Below every layer but the first, something trains.
     model.get_input_embeddings().register_forward_hook(lambda _, __, embeddings: embeddings.requires_grad_())
     with torch.enable_grad():
         yield model.to(torch.bfloat16).train()
 
 
-def dry_run(config: Any, options: Options, longest: int, measures: bool) -> DryRun:
-    """With `measures`, this also counts what each layer saves on a GPU. A model that raises is left unknown."""
+def dry_run(
+    config: PreTrainedConfig, spec: ModelSpec, longest: int, measures: bool, fuses_kernels: bool = False
+) -> DryRun:
+    """Find out whether the model can be packed and, if it `measures`, what each layer saves on a GPU.
+
+    If the model cannot run on the meta device, both stay unknown.
+    """
     why_padded = None
-    with contextlib.suppress(Exception), _trainable_skeleton(config, options) as model:
+    with contextlib.suppress(Exception), _trainable_skeleton(config, spec) as model:
         why_padded = selfcheck.STATE_OUTSIDE_ATTENTION if has_recurrent_state(model) else None
         if why_padded and not measures:
             return DryRun(why_padded)
-        tally, own_attention = _Tally(model, options), model.config._attn_implementation
+        counter, own_attention = (
+            _SavedTensorCounter(model, spec.load_in_4bit, fuses_kernels),
+            model.config._attn_implementation,
+        )
 
         def run(batch: Batch) -> object:
             if model.config._attn_implementation == attention.NAME:
@@ -134,7 +144,7 @@ def dry_run(config: Any, options: Options, longest: int, measures: bool) -> DryR
             why_padded = selfcheck.raised_when_packed(error)
             model.set_attn_implementation(own_attention)
         if measures:
-            counts = [tally.bytes_by_layer(run, length) for length in _LENGTHS]
+            counts = [counter.bytes_by_layer(run, length) for length in _LENGTHS]
             fitted = np.linalg.solve(np.vander(_LENGTHS, increasing=True), counts).T.round(3).clip(min=0)
             return DryRun(why_padded, tuple(Saved(*terms) for terms in fitted.tolist()))
     return DryRun(why_padded)

@@ -15,25 +15,26 @@ _EXPORT = 8 * GIB  # One shard of the export, and its copy while it is written.
 
 def checkpoint_bytes(scenario: Scenario) -> int:
     """fp32 weights and optimizer state for what trains. Frozen weights are stored too, except under an adapter."""
-    options, shape = scenario.options, scenario.shape
-    frozen = 0 if options.adapted else (shape.parameters - shape.trainable) * scenario.element_bytes
-    name, params = scenario.settings.deepspeed.optimizer or (options.optimizer, {})
+    options, sizes = scenario.settings.saving, scenario.sizes
+    frozen = 0 if scenario.spec.uses_lora else (sizes.parameters - sizes.trainable) * scenario.element_bytes
+    name, params = scenario.settings.optimizer_spec.optimizer
     moments = {"sgd": 0, "adagrad": 1, "rmsprop": 1}.get(name.lower(), 2)
     moments += sum(bool(params.get(switch)) for switch in ("momentum", "centered", "amsgrad"))
-    return shape.trainable * 4 * (1 if options.save_only_model else 1 + moments) + frozen
+    return sizes.trainable * 4 * (1 if options.save_only_model else 1 + moments) + frozen
 
 
 def export_bytes(scenario: Scenario) -> int:
-    return (scenario.shape.adapter or scenario.shape.parameters) * scenario.element_bytes
+    """The size of `final/`."""
+    return (scenario.sizes.adapter or scenario.sizes.parameters) * scenario.element_bytes
 
 
 def memory_bytes(scenario: Scenario) -> int:
     """The peak of the fullest node. A save's snapshot is left out, because it is taken only if there is room."""
-    ranks, shape, needs = scenario.ranks_per_node, scenario.shape, footprint(scenario)
+    ranks, sizes, needs = scenario.ranks_per_node, scenario.sizes, footprint(scenario)
     if not scenario.device.is_gpu:
         return needs.peak * ranks
-    if scenario.options.load_in_4bit:  # Each rank reads one tensor at a time.
-        loading = ranks * shape.largest_parameter * scenario.element_bytes * 1.0
+    if scenario.spec.load_in_4bit:  # Each rank reads one tensor at a time.
+        loading = ranks * sizes.largest_parameter * scenario.element_bytes * 1.0
     else:
         loading = scenario.weight_bytes * (1 if scenario.zero["stage"] == 3 else ranks)
     return int(ranks * _PROCESS + max(loading, ranks * needs.host, min(_EXPORT, 2 * export_bytes(scenario))))
@@ -41,14 +42,14 @@ def memory_bytes(scenario: Scenario) -> int:
 
 def disk_bytes(scenario: Scenario, steps: int, steps_per_epoch: int, seconds: float) -> int:
     """The most that the output folder holds. A new checkpoint is complete before an old one is deleted."""
-    options = scenario.options
-    if options.measuring:
+    options = scenario.settings.saving
+    if scenario.settings.benchmarking.is_on:
         return 0
     periods = (
         (steps, options.checkpoint_steps),
         (steps, options.checkpoint_epochs * steps_per_epoch),
         (seconds, options.checkpoint_minutes * 60),
-        (steps, options.keep_best * options.eval_steps),
+        (steps, options.keep_best * scenario.settings.general.eval_steps),
     )
     saves = min(steps, 1 + sum(math.ceil(length / period) - 1 for length, period in periods if period))
     return more_disk_bytes(scenario, saves, 0, options.keep_checkpoints + options.keep_best)

@@ -2,15 +2,14 @@
 
 from dataclasses import dataclass
 
-from zerotune.data.tokenizer import added_tokens
 from zerotune.engine.config import optimizer_groups, pinned_size
-from zerotune.engine.runner import BLOCK_PER_RANK, NO_GRADIENT_BUDGET
+from zerotune.engine.runner import BLOCK_PER_RANK, INFERENCE_BUDGET
 from zerotune.hardware import GIB, HEAP_LIMIT
 from zerotune.model.head import CHUNK_ELEMENTS
 from zerotune.plan.scenario import Scenario
 
 USABLE = 0.9
-"""Of a device's memory. The rest is left to the allocator's fragmentation."""
+"""The fraction of a device's memory that a run may plan to use. The rest is left to the allocator's fragmentation."""
 _STATE_BYTES = {"adamw": 8.0, "rmsprop": 4.0, "adamw_8bit": 2.03}
 _CUDA_CONTEXT, _NCCL_BUFFERS = 1.0 * GIB, 1.5 * GIB  # These two are allowances.
 _CPU_LIBRARIES, _ADAPTER_LIBRARIES = 0.55 * GIB, 0.08 * GIB
@@ -19,6 +18,8 @@ _OFFLOADED_WITH = {"gradients": "optimizer", "optimizer": "optimizer", "weights"
 
 @dataclass(frozen=True)
 class Footprint:
+    """The memory that one rank needs."""
+
     parts: dict[str, int]
     moment: str | None
     """When the peak comes, as in "the optimizer step". On a CPU the parts' own peaks add up, so there is none."""
@@ -32,16 +33,16 @@ class Footprint:
 
 def _saved_by_layer(scenario: Scenario, tokens: float) -> list[float]:
     """What each layer keeps for the backward pass of a micro-batch, if it has no gradient checkpointing."""
-    shape, load, width = scenario.shape, scenario.load, scenario.element_bytes
+    sizes, computed, width = scenario.sizes, scenario.computed, scenario.element_bytes
     if not scenario.dry_run.layers:
         # Each norm's input, normalized value and output; query, key, value and attention's output (twice); the MLP's
         # activation before and after, with a gated one's value and product; and each chosen expert's input and output.
-        attention, mlp = 3 * shape.attention_width + 2 * shape.key_width, (4 if shape.gated else 2) * shape.mlp_width
-        return [tokens * width * ((6 + 2 * shape.chosen_experts) * shape.hidden + attention + mlp)] * shape.layers
+        attention, mlp = 3 * sizes.attention_width + 2 * sizes.key_width, (4 if sizes.gated else 2) * sizes.mlp_width
+        return [tokens * width * ((6 + 2 * sizes.chosen_experts) * sizes.hidden + attention + mlp)] * sizes.layers
     # Without a flash kernel, SDPA copies the keys and values for each query head, and its outputs are concatenated.
-    has_flash = scenario.device.has_bf16 and width == 2 and scenario.options.attention != "sdpa"
-    copies = 0 if has_flash and not scenario.is_padded else 2 * (3 * shape.attention_width - 2 * shape.key_width)
-    pairs = max(min(tokens, float(load.widths.max())) ** 2, tokens * load.sequence_length)
+    has_flash = scenario.device.has_bf16 and width == 2 and "flash" in scenario.execution.attention
+    copies = 0 if has_flash and not scenario.is_padded else 2 * (3 * sizes.attention_width - 2 * sizes.key_width)
+    pairs = max(min(tokens, float(computed.widths.max())) ** 2, tokens * computed.sequence_length)
     return [
         (layer.constant + (layer.per_token + copies) * tokens + layer.per_pair * pairs) * width / 2
         for layer in scenario.dry_run.layers
@@ -51,33 +52,33 @@ def _saved_by_layer(scenario: Scenario, tokens: float) -> list[float]:
 def _logits(scenario: Scenario, tokens: float) -> float:
     """One chunk in fp32, and in half precision the copy that the matmuls write and read."""
     limit = CHUNK_ELEMENTS["cuda" if scenario.device.is_gpu else "cpu"]
-    elements = min(tokens * scenario.load.learned_share * scenario.shape.vocabulary, limit)
-    return elements * ((4 if scenario.element_bytes == 4 else 6) + 4 * scenario.shape.caps_logits)
+    elements = min(tokens * scenario.computed.target_share * scenario.sizes.vocabulary, limit)
+    return elements * ((4 if scenario.element_bytes == 4 else 6) + 4 * scenario.sizes.caps_logits)
 
 
 def _kept(scenario: Scenario, saved: list[float]) -> float:
     """The activations at the end of the forward pass. A layer with gradient checkpointing keeps only its input."""
-    count = scenario.options.checkpointed_layers
-    return count * scenario.micro_batch * scenario.shape.hidden * scenario.element_bytes + sum(saved[count:])
+    count = scenario.execution.checkpointed_layers
+    return count * scenario.micro_batch * scenario.sizes.hidden * scenario.element_bytes + sum(saved[count:])
 
 
 def _cpu_working_memory(scenario: Scenario) -> tuple[float, float]:
     """Activations and buffers. A CPU's heap gives little back, so their peaks add up, though they do not coincide."""
-    shape, zero, width, tokens = scenario.shape, scenario.zero, scenario.element_bytes, scenario.micro_batch
+    sizes, zero, width, tokens = scenario.sizes, scenario.zero, scenario.element_bytes, scenario.micro_batch
     saved = _saved_by_layer(scenario, tokens)
     activations = _kept(scenario, saved) + 2 * max(saved, default=0) + _logits(scenario, tokens)
     gathered = 0.0
     if scenario.gathers:
-        in_use = zero.get("stage3_prefetch_bucket_size", 0) + shape.layer_parameters + shape.largest_parameter
+        in_use = zero.get("stage3_prefetch_bucket_size", 0) + sizes.layer_parameters + sizes.largest_parameter
         gathered = min(scenario.weight_bytes, scenario.kept_gathered + in_use * width)
     # The backward pass begins with the head's whole gradient beside the gathered weights. It ends with the
     # embedding's, its copy for reducing and, where they are tied, the head's still.
-    head = 0 if scenario.options.adapted else shape.hidden * shape.vocabulary * width
-    peak = max(gathered + head, head * (shape.tied + min(2, scenario.ranks)))
-    if shape.hidden * shape.mlp_width * width < HEAP_LIMIT:
+    head = 0 if scenario.spec.uses_lora else sizes.hidden * sizes.vocabulary * width
+    peak = max(gathered + head, head * (sizes.tied + min(2, scenario.ranks)))
+    if sizes.hidden * sizes.mlp_width * width < HEAP_LIMIT:
         peak += gathered  # Small tensors come from the heap, which does not give back what gathering leaves free.
-    trained = shape.trainable / (shape.parameters + shape.adapter)
-    return activations, peak + (2 * zero["reduce_bucket_size"] + trained * shape.layer_parameters) * width
+    trained = sizes.trainable / (sizes.parameters + sizes.adapter)
+    return activations, peak + (2 * zero["reduce_bucket_size"] + trained * sizes.layer_parameters) * width
 
 
 def _gathered_on_gpu(scenario: Scenario) -> float:
@@ -86,15 +87,15 @@ def _gathered_on_gpu(scenario: Scenario) -> float:
     if not scenario.gathers:
         return 0.0
     zero, width = scenario.zero, scenario.element_bytes
-    last_fetch = max(zero.get("stage3_prefetch_bucket_size", 0), scenario.shape.largest_parameter)
+    last_fetch = max(zero.get("stage3_prefetch_bucket_size", 0), scenario.sizes.largest_parameter)
     return min(1.5 * scenario.weight_bytes, (zero.get("stage3_max_live_parameters", 10**9) + last_fetch) * width)
 
 
 def _head_buffers(scenario: Scenario) -> float:
     """The head's gradient, if it trains. With an adapter on it, the head is also copied, with the adapter beside it."""
-    shape, options = scenario.shape, scenario.options
-    copies = 2 * ("lm_head" in options.lora_targets) if options.adapted else shape.head_trains
-    return copies * shape.hidden * shape.vocabulary * scenario.element_bytes
+    sizes, spec = scenario.sizes, scenario.spec
+    copies = 2 * ("lm_head" in spec.lora_targets) if spec.uses_lora else sizes.head_trains
+    return copies * sizes.hidden * sizes.vocabulary * scenario.element_bytes
 
 
 def _optimizer_buffers(scenario: Scenario) -> float:
@@ -102,29 +103,29 @@ def _optimizer_buffers(scenario: Scenario) -> float:
     if scenario.settings.deepspeed.offloads("optimizer"):
         return 0.0
     if scenario.zero["stage"] < 3:
-        return 4 * scenario.shape.trainable / scenario.ranks
-    return 4 * max(optimizer_groups(scenario.shape, scenario.ranks, scenario.zero["sub_group_size"]))
+        return 4 * scenario.sizes.trainable / scenario.ranks
+    return 4 * max(optimizer_groups(scenario.sizes, scenario.ranks, scenario.zero["sub_group_size"]))
 
 
 def _gpu_working_memory(scenario: Scenario) -> tuple[str, float, float]:
     """The fullest of a step's moments, and its activations and buffers."""
-    shape, options, width, tokens = scenario.shape, scenario.options, scenario.element_bytes, scenario.micro_batch
+    sizes, spec, width, tokens = scenario.sizes, scenario.spec, scenario.element_bytes, scenario.micro_batch
     saved, gathered, head = _saved_by_layer(scenario, tokens), _gathered_on_gpu(scenario), _head_buffers(scenario)
     kept, bucket = _kept(scenario, saved), scenario.zero["reduce_bucket_size"] * width
-    hidden, mlp = shape.hidden * width, (shape.mlp_width + shape.chosen_experts * shape.hidden) * width  # Per token.
+    hidden, mlp = sizes.hidden * width, (sizes.mlp_width + sizes.chosen_experts * sizes.hidden) * width  # Per token.
 
     # A layer with gradient checkpointing is recomputed after the layers without it have freed their activations.
-    inputs = options.checkpointed_layers * tokens * hidden
+    inputs = scenario.execution.checkpointed_layers * tokens * hidden
     in_layer = max(kept, inputs + max(saved, default=0)) + tokens * (2 * hidden + 2 * mlp)
-    layer_gradients = shape.layer_parameters * width * shape.trainable / (shape.parameters + shape.adapter)
-    dequantized = options.load_in_4bit * shape.hidden * shape.mlp_width * width
-    embedding = shape.largest_parameter * width * (shape.head_trains or bool(added_tokens(options)))
-    unsaved = min(NO_GRADIENT_BUDGET * scenario.budget, BLOCK_PER_RANK * scenario.load.mean_length)
+    layer_gradients = sizes.layer_parameters * width * sizes.trainable / (sizes.parameters + sizes.adapter)
+    dequantized = spec.load_in_4bit * sizes.hidden * sizes.mlp_width * width
+    embedding = sizes.largest_parameter * width * (sizes.head_trains or bool(spec.added_tokens))
+    unsaved = min(INFERENCE_BUDGET * scenario.budget, BLOCK_PER_RANK * scenario.computed.mean_length)
 
     moments = {
         "the LM head": (kept + 5 * tokens * hidden + _logits(scenario, tokens), gathered + head),
-        "a layer's backward pass": (in_layer, gathered + head * shape.tied + layer_gradients + dequantized),
-        "the embedding's backward pass": (tokens * hidden, gathered / 2 + embedding * (2 + shape.tied)),
+        "a layer's backward pass": (in_layer, gathered + head * sizes.tied + layer_gradients + dequantized),
+        "the embedding's backward pass": (tokens * hidden, gathered / 2 + embedding * (2 + sizes.tied)),
         "the optimizer step": (0.0, _optimizer_buffers(scenario)),
         "a pass without gradients": (
             unsaved * 3 * hidden + max(unsaved * 3 * mlp, _logits(scenario, unsaved)),
@@ -136,11 +137,13 @@ def _gpu_working_memory(scenario: Scenario) -> tuple[str, float, float]:
 
 
 def _loading_buffers(scenario: Scenario) -> float:
-    """Of a 4-bit model. What is not quantized is whole until the engine shards it, one tensor after another. On a CPU
-    the mapped file counts too."""
-    shape, shards = scenario.shape, scenario.ranks if scenario.zero["stage"] == 3 else 1
-    unsharded = (shape.parameters - scenario.quantized) * (1 - 1 / shards) + shape.largest_parameter / shards
-    return unsharded * scenario.element_bytes + (0 if scenario.device.is_gpu else 2 * shape.parameters)
+    """The memory for loading a 4-bit model.
+
+    What is not quantized stays whole until the engine shards it, tensor by tensor. On a CPU the mapped file counts too.
+    """
+    sizes, shards = scenario.sizes, scenario.ranks if scenario.zero["stage"] == 3 else 1
+    unsharded = (sizes.parameters - scenario.quantized) * (1 - 1 / shards) + sizes.largest_parameter / shards
+    return unsharded * scenario.element_bytes + (0 if scenario.device.is_gpu else 2 * sizes.parameters)
 
 
 def _offloaded(scenario: Scenario, parts: dict[str, float]) -> float:
@@ -152,20 +155,20 @@ def _offloaded(scenario: Scenario, parts: dict[str, float]) -> float:
 
     host = block(parts["weights"], "offload_param") if json.offloads("param") else 0.0
     if json.offloads("optimizer"):
-        groups = optimizer_groups(scenario.shape, scenario.ranks, zero["sub_group_size"])
+        groups = optimizer_groups(scenario.sizes, scenario.ranks, zero["sub_group_size"])
         host += sum(2 * block(4 * size, "offload_optimizer") for size in groups) - 4 * sum(groups)
         host += parts["optimizer"] + block(parts["gradients"], "offload_optimizer")
     return host
 
 
 def footprint(scenario: Scenario) -> Footprint:
-    """For a scenario whose settings have no "auto" left."""
-    options, shape, ranks, stage = scenario.options, scenario.shape, scenario.ranks, scenario.zero["stage"]
-    on_gpu, trained = scenario.device.is_gpu, shape.trainable / ranks
+    """A rank's peak memory, by part."""
+    spec, sizes, ranks, stage = scenario.spec, scenario.sizes, scenario.ranks, scenario.zero["stage"]
+    on_gpu, trained = scenario.device.is_gpu, sizes.trainable / ranks
     parts = {
         "weights": scenario.weight_bytes / (ranks if stage == 3 else 1) + scenario.scale_bytes,
         "gradients": 4 * trained * (ranks if stage == 1 else 1),
-        "optimizer": (4 + _STATE_BYTES[options.optimizer]) * trained,
+        "optimizer": (4 + _STATE_BYTES[scenario.settings.optimizer.optimizer]) * trained,
     }
     host = _offloaded(scenario, parts)
     if on_gpu:
@@ -173,14 +176,15 @@ def footprint(scenario: Scenario) -> Footprint:
         moment, parts["activations"], parts["buffers"] = _gpu_working_memory(scenario)
     else:
         moment, parts["activations"], parts["buffers"] = None, *_cpu_working_memory(scenario)
-    if options.load_in_4bit and (excess := parts["weights"] + _loading_buffers(scenario) - sum(parts.values())) > 0:
+    if spec.load_in_4bit and (excess := parts["weights"] + _loading_buffers(scenario) - sum(parts.values())) > 0:
         moment, parts["buffers"] = "loading", parts["buffers"] + excess
     if on_gpu:
         parts["runtime"] = _CUDA_CONTEXT + _NCCL_BUFFERS * (ranks > 1)
     else:
-        parts["runtime"] = _CPU_LIBRARIES + _ADAPTER_LIBRARIES * options.adapted
+        parts["runtime"] = _CPU_LIBRARIES + _ADAPTER_LIBRARIES * spec.uses_lora
     return Footprint({name: int(value) for name, value in parts.items()}, moment, int(host))
 
 
 def fits(scenario: Scenario) -> bool:
+    """Whether the estimated peak stays within the usable part of the device's memory."""
     return footprint(scenario).peak <= USABLE * scenario.device.memory

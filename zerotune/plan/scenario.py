@@ -4,13 +4,15 @@ import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
-from zerotune.engine.config import deepspeed_config
+from zerotune.engine.config import ZeroSettings
+from zerotune.formats import Json
 from zerotune.hardware import Device
-from zerotune.model.shape import Shape
-from zerotune.options import Options, Settings, deepspeed_json
-from zerotune.options.deepspeed_json import Json
+from zerotune.model.sizes import ModelSizes
+from zerotune.options import deepspeed_json
+from zerotune.options.resolved import Execution, ModelSpec
+from zerotune.plan.data_sizes import DataSizes
 from zerotune.plan.dry_run import DryRun
-from zerotune.plan.load import Load
+from zerotune.settings import Settings
 
 _NF4_BYTES = 0.5
 _NF4_SCALE_BYTES = 1 / 64 + 4 / (64 * 256)  # A byte for each 64 weights, and an fp32 scale for each 256 of those.
@@ -18,15 +20,25 @@ _NF4_SCALE_BYTES = 1 / 64 + 4 / (64 * 256)  # A byte for each 64 weights, and an
 
 @dataclass(frozen=True)
 class Scenario:
+    """A run as the estimates see it. It is cheap to copy with a change, and so to compare alternatives."""
+
     settings: Settings
-    shape: Shape
+    """What the user asked for."""
+    execution: Execution
+    """How it would run. `choose_execution` derives this from the settings."""
+    sizes: ModelSizes
     dry_run: DryRun
-    data: Load
+    data: DataSizes
     device: Device
     node_size: int
     """How many ranks a node can hold."""
 
-    def with_options(self, **values: Any) -> "Scenario":
+    def with_execution(self, **changes: Any) -> "Scenario":
+        """A copy with other fields of `execution`."""
+        return replace(self, execution=replace(self.execution, **changes))
+
+    def with_options(self, **values: object) -> "Scenario":
+        """A copy with other options. Its `execution` stays as it is."""
         return replace(self, settings=self.settings.with_options(**values))
 
     def with_config(self, name: str) -> "Scenario":
@@ -34,8 +46,8 @@ class Scenario:
         return replace(self, settings=replace(self.settings, deepspeed=deepspeed_json.read(name, self.ranks)))
 
     @property
-    def options(self) -> Options:
-        return self.settings.options
+    def spec(self) -> ModelSpec:
+        return self.settings.model_spec
 
     @property
     def ranks(self) -> int:
@@ -47,32 +59,38 @@ class Scenario:
 
     @property
     def is_padded(self) -> bool:
-        return self.options.layout == "padded" or self.dry_run.why_padded is not None
+        return "packed" not in self.execution.layouts or self.dry_run.why_padded is not None
 
     @property
-    def load(self) -> Load:
-        """The data as this model's path runs it."""
+    def computed(self) -> DataSizes:
+        """The sizes of the data, with padding if this model is padded."""
         return self.data.padded if self.is_padded else self.data
 
     @property
     def budget(self) -> int:
-        assert self.options.micro_batch_tokens is not None
-        return self.options.micro_batch_tokens
+        return self.execution.token_budget
 
     @property
     def cap(self) -> int | None:
         """The most examples in a micro-batch."""
-        return self.settings.deepspeed.example_cap(self.options.batch_size, self.ranks)
+        return self.settings.examples_per_micro_batch
 
     @property
     def micro_batch(self) -> float:
-        """Tokens in the largest one."""
-        return self.load.micro_batch(self.budget, self.ranks, self.cap)
+        """The tokens in the largest micro-batch."""
+        return self.computed.micro_batch(self.budget, self.ranks, self.cap)
+
+    @property
+    def zero_settings(self) -> ZeroSettings:
+        settings, precision = self.settings, self.execution.precision
+        return ZeroSettings(
+            settings.deepspeed, self.ranks, self.device.is_gpu, precision, settings.optimizer.max_grad_norm
+        )
 
     @functools.cached_property
     def zero(self) -> Json:
         """The `zero_optimization` section that DeepSpeed would be given."""
-        return deepspeed_config(self.settings, self.shape, self.device.is_gpu)["zero_optimization"]
+        return self.zero_settings.config_for(self.sizes, self.spec.load_in_4bit)["zero_optimization"]
 
     @property
     def gathers(self) -> bool:
@@ -80,17 +98,17 @@ class Scenario:
 
     @property
     def element_bytes(self) -> int:
-        return 4 if self.options.precision == "fp32" else 2
+        return 4 if self.execution.precision == "fp32" else 2
 
     @property
     def quantized(self) -> int:
         """The number of 4-bit weights."""
-        return self.shape.linear_parameters if self.options.load_in_4bit else 0
+        return self.sizes.linear_parameters if self.spec.load_in_4bit else 0
 
     @property
     def weight_bytes(self) -> float:
         """Of the whole model's parameters, which ZeRO-3 can shard."""
-        plain = self.shape.parameters + self.shape.adapter - self.quantized
+        plain = self.sizes.parameters + self.sizes.adapter - self.quantized
         return plain * self.element_bytes + self.quantized * _NF4_BYTES
 
     @property

@@ -31,15 +31,15 @@ class Work(NamedTuple):
     """The busiest rank's part of a mean step."""
 
     flops: float
-    """As `Shape.flops` counts them."""
+    """As `ModelSizes.flops` counts them."""
     micro_batches: float
 
 
 def approximate_work(scenario: Scenario) -> Work:
     """From the token counts alone, which is quick enough to compare many settings."""
-    load = scenario.load
-    tokens, micro_batches = load.share(scenario.budget, scenario.ranks, scenario.cap)
-    return Work(tokens * scenario.shape.flops_per_token(load.sequence_length, load.learned_share), micro_batches)
+    computed = scenario.computed
+    tokens, micro_batches = computed.share(scenario.budget, scenario.ranks, scenario.cap)
+    return Work(tokens * scenario.sizes.flops_per_token(computed.sequence_length, computed.target_share), micro_batches)
 
 
 def _link(scenario: Scenario) -> str:
@@ -52,7 +52,7 @@ def _link(scenario: Scenario) -> str:
 
 def traffic(scenario: Scenario, micro_batches: float) -> float:
     """Bytes that one rank receives in a step."""
-    stage, gradients = scenario.zero["stage"], scenario.shape.trainable * scenario.element_bytes
+    stage, gradients = scenario.zero["stage"], scenario.sizes.trainable * scenario.element_bytes
     if stage == 3:  # Weights are gathered for the forward pass, and again for the backward pass unless they were kept.
         moved = micro_batches * (2 * scenario.weight_bytes - scenario.kept_gathered + gradients)
     else:
@@ -61,7 +61,7 @@ def traffic(scenario: Scenario, micro_batches: float) -> float:
 
 
 def _optimizer_seconds(scenario: Scenario, micro_batches: float) -> Range:
-    json, trained = scenario.settings.deepspeed, scenario.shape.trainable / scenario.ranks
+    json, trained = scenario.settings.deepspeed, scenario.sizes.trainable / scenario.ranks
     if not json.offloads("optimizer"):
         return trained * _OPTIMIZER_BYTES / (scenario.device.memory_bandwidth * _BANDWIDTH_REACHED)
     moved = trained * (8 * micro_batches + scenario.element_bytes)
@@ -69,20 +69,22 @@ def _optimizer_seconds(scenario: Scenario, micro_batches: float) -> Range:
     return moved / _HOST_LINK + trained * scenario.ranks_per_node / _HOST_ADAM_WEIGHTS
 
 
-def step_seconds(scenario: Scenario, work: Work, matmul_rate: float | None = None, extra_passes: float = 0) -> Range:
+def step_seconds(
+    scenario: Scenario, work: Work, matmul_throughput: float | None = None, extra_passes: float = 0
+) -> Range:
     """`extra_passes` counts forward passes without gradients, such as the reference pass."""
-    options, shape, device = scenario.options, scenario.shape, scenario.device
-    forward = 1 / 2 if options.adapted else 1 / 3  # Its share of the work.
-    repeats = extra_passes + options.checkpointed_layers / max(1, shape.layers)
-    rate = matmul_rate or device.flops or _UNRATED_FLOPS
+    spec, sizes, device = scenario.spec, scenario.sizes, scenario.device
+    forward = 1 / 2 if spec.uses_lora else 1 / 3  # Its share of the work.
+    repeats = extra_passes + scenario.execution.checkpointed_layers / max(1, sizes.layers)
+    rate = matmul_throughput or device.flops or _UNRATED_FLOPS
     compute = work.flops * (1 + forward * repeats) / (rate * _EFFICIENCY[device.is_gpu])
     optimizer = np.zeros(2)
     if device.is_gpu:
         # However few its tokens, a pass reads every weight, expands the 4-bit ones, and launches every kernel.
         passes = work.micro_batches * (1 / forward + repeats)
-        read = (shape.parameters + scenario.quantized) * scenario.element_bytes
+        read = (sizes.parameters + scenario.quantized) * scenario.element_bytes
         reading = passes * read / (device.memory_bandwidth * _BANDWIDTH_REACHED)
-        launching = passes * shape.layers * _LAUNCH_SECONDS * (2 if options.adapted else 1)
+        launching = passes * sizes.layers * _LAUNCH_SECONDS * (2 if spec.uses_lora else 1)
         compute = np.maximum(np.hypot(compute, reading), launching)
         optimizer = _optimizer_seconds(scenario, work.micro_batches)
     waiting = traffic(scenario, work.micro_batches) / _LINKS[_link(scenario)]
@@ -94,10 +96,11 @@ def tokens_per_second(scenario: Scenario) -> float:
     return float(scenario.data.step_tokens.mean() / step_seconds(scenario, approximate_work(scenario)).mean())
 
 
-def assumptions(scenario: Scenario, matmul_rate: float) -> list[str]:
+def assumptions(scenario: Scenario, matmul_throughput: float) -> list[str]:
+    """What the estimate of the time rests on, in words."""
     best, worst = _EFFICIENCY[scenario.device.is_gpu]
     source = "the rated peak" if scenario.device.flops else "as just measured"
-    lines = [f"passes run at {worst:.0%} to {best:.0%} of {matmul_rate / 1e12:,.3g} TFLOP/s per rank, {source}"]
+    lines = [f"passes run at {worst:.0%} to {best:.0%} of {matmul_throughput / 1e12:,.3g} TFLOP/s per rank, {source}"]
     if scenario.device.is_gpu:
         lines.append("small micro-batches are limited by kernel launches and memory bandwidth")
     if scenario.ranks > 1:

@@ -7,14 +7,17 @@ from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-Lines = list[dict[str, Any]]
+from zerotune.formats import Json
 
-# Okabe and Ito's, for all eyes.
+Lines = list[Json]
+
+# The palette of Okabe and Ito, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
-_FIRST = {"loss": "Loss", "eval_loss": "Held-out loss", "lr": "Learning rate", "grad_norm": "Gradient norm"}
+_FIRST = {"loss": "Loss", "eval_loss": "Eval loss", "lr": "Learning rate", "grad_norm": "Gradient norm"}
 _PHASES = {"data": "#999999", "forward": "#56b4e9", "backward": "#0072b2", "optimizer": "#e69f00"}
 _BOOKKEEPING = ("step", "epoch", "tokens", "samples_seen", "seconds", "peak_memory_bytes")
 _MOST_POINTS = 400
@@ -28,10 +31,12 @@ _STYLE: Any = {
 
 
 def colour(index: int) -> str:
+    """The colour of the run with this index."""
     return _COLOURS[index % len(_COLOURS)]
 
 
 def series(lines: Lines, key: str) -> tuple[list[int], list[float]]:
+    """The steps at which a metric was logged, and its values."""
     having = [line for line in lines if line.get(key) is not None]
     return [line["step"] for line in having], [line[key] for line in having]
 
@@ -46,7 +51,7 @@ def _svg(figure: Figure) -> str:
     return re.sub(r' xmlns(:\w+)?="[^"]*"', "", text.getvalue()[text.getvalue().index("<svg") :])
 
 
-def _axes() -> tuple[Figure, Any]:
+def _axes() -> tuple[Figure, Axes]:
     figure = Figure(figsize=(4.4, 2.5))
     figure.subplots_adjust(left=0.15, right=0.97, top=0.92, bottom=0.18)
     return figure, figure.subplots()
@@ -58,7 +63,7 @@ def _curves(runs: Sequence[Lines], key: str) -> str:
         steps, values = series(lines, key)
         noisy = len(steps) > 60 and key != "lr" and not key.startswith("eval_")
         if steps:
-            style = {"color": colour(index), "marker": "o" if len(steps) <= 20 else "", "markersize": 3}
+            style: Json = {"color": colour(index), "marker": "o" if len(steps) <= 20 else "", "markersize": 3}
             axes.plot(
                 _means(steps, _MOST_POINTS),
                 _means(values, _MOST_POINTS),
@@ -86,7 +91,7 @@ def _phases(runs: Sequence[Lines]) -> str:
     axes.set_yticks(range(len(runs)), ["●"] * len(runs))
     for index, label in enumerate(axes.get_yticklabels()):
         label.set_color(colour(index))
-    axes.set(xlabel="mean seconds a step", ylim=(len(runs) - 0.3, -1))
+    axes.set(xlabel="mean seconds per step", ylim=(len(runs) - 0.3, -1))
     axes.legend(ncols=4, frameon=False, loc="upper center", columnspacing=0.8, handlelength=1)
     return _svg(figure)
 
@@ -107,8 +112,8 @@ def draw(runs: Sequence[Lines]) -> Iterator[tuple[str, str]]:
     with matplotlib.rc_context(_STYLE):
         yield from ((title, _curves(runs, key)) for key, title in _FIRST.items() if key in present)
         if "tokens" in present:
-            yield "Tokens a second", _curves(runs, "tokens_per_second")
+            yield "Tokens per second", _curves(runs, "tokens_per_second")
             yield "Where a step's time goes", _phases(runs)
         yield from (
-            (key.replace("eval_", "held-out ").replace("_", " ").capitalize(), _curves(runs, key)) for key in others
+            (key.replace("eval_", "eval ").replace("_", " ").capitalize(), _curves(runs, key)) for key in others
         )

@@ -1,9 +1,8 @@
 """Put the runs' tables and charts on one page."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path
-from typing import Any
 
 import jinja2
 
@@ -12,7 +11,7 @@ from zerotune.report import charts
 from zerotune.report.runs import RunFiles
 
 
-def _side_by_side(columns: list[dict[str, Any]]) -> dict[str, list[Any]]:
+def _side_by_side(columns: Sequence[Mapping[str, object]]) -> dict[str, list[object]]:
     return {
         key: [column.get(key, "") for column in columns]
         for key in dict.fromkeys(key for column in columns for key in column)
@@ -20,6 +19,7 @@ def _side_by_side(columns: list[dict[str, Any]]) -> dict[str, list[Any]]:
 
 
 def write_report(paths: Sequence[Path], destination: Path) -> None:
+    """Write one page for the runs in these output folders."""
     names = [path.resolve().name for path in paths]
     runs = [
         RunFiles.read(path, name if names.count(name) == 1 else str(path))

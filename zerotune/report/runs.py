@@ -4,7 +4,6 @@ import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from pydantic import TypeAdapter
 
@@ -12,26 +11,30 @@ from zerotune import console, ownership
 from zerotune.checkpoint import folder
 from zerotune.data.counts import Counts
 from zerotune.errors import UserError
-from zerotune.options.schema import Options
+from zerotune.formats import BenchResult, Json, RunRecord
 from zerotune.report import charts
+from zerotune.settings import Settings
 
 _SAMPLES_SHOWN = 50
 
 
 @dataclass(frozen=True)
 class RunFiles:
+    """The files of one output folder."""
+
     name: str
-    record: dict[str, Any]
-    lines: list[dict[str, Any]]
-    bench: dict[str, Any] | None
+    record: RunRecord
+    lines: list[Json]
+    bench: BenchResult | None
     samples: dict[int, list[dict[str, str]]]
 
     @classmethod
     def read(cls, path: Path, name: str) -> "RunFiles":
+        """Read the folder at `path`. The page calls the run `name`."""
         if not (record := folder.read_run(path)):
             raise UserError(f"{path} is not a run's folder: it has no {ownership.RUN}.")
         bench = next(
-            (each for each in (path / ownership.BENCH, path.parent / ownership.BENCH) if ownership.is_ours(each)), None
+            (file for file in (path / ownership.BENCH, path.parent / ownership.BENCH) if ownership.is_ours(file)), None
         )
         measured = bench is not None and record["options"]["bench_start"] >= 0
         samples = {
@@ -48,44 +51,47 @@ class RunFiles:
         )
 
     def summary(self) -> dict[str, str]:
+        """The rows of the table at the top of the page."""
         options, hardware = self.record["options"], self.record["hardware"]
         steps = [line for line in self.lines if "loss" in line]
         rows = {
             "Model": options["model_name"],
-            "Objective": f"dpo ({options['loss']})" if options["objective"] == "dpo" else options["objective"],
+            "Objective": str(Settings.recorded(options).make_objective()),
             "Hardware": f"{hardware['ranks']} × {hardware['device']}, {options['precision']}",
-            "Path": self.record["model"]["path"],
+            "Forward pass": self.record["model"]["path"],
             "Trainable parameters": f"{self.record['model']['trainable']:,}",
             "Steps": f"{len(steps):,} of {self.record['steps']:,}",
         }
-        for key, title in (("loss", "Loss"), ("eval_loss", "Held-out loss"), ("eval_accuracy", "Held-out accuracy")):
+        for key, title in (("loss", "Loss"), ("eval_loss", "Eval loss"), ("eval_accuracy", "Eval accuracy")):
             if values := charts.series(self.lines, key)[1]:
                 rows[title] = f"{values[0]:.4f} → {values[-1]:.4f}"
         if steps:
             seconds = sum(line["seconds"] for line in steps)
             rows["Time in steps"] = f"{seconds / 60:,.1f} min" if seconds > 120 else f"{seconds:.1f} s"
-            rows["Tokens a second"] = f"{sum(line['tokens'] for line in steps) / seconds:,.0f}"
-            rows["Peak memory a rank"] = console.size(max(line["peak_memory_bytes"] for line in steps))
+            rows["Tokens per second"] = f"{sum(line['tokens'] for line in steps) / seconds:,.0f}"
+            rows["Peak memory per rank"] = console.size(max(line["peak_memory_bytes"] for line in steps))
         if bench := self.bench:
-            rows["Benchmark: a step"] = ", ".join(
+            rows["Benchmark: time per step"] = ", ".join(
                 f"{name} {value:.3f} s" for name, value in bench["seconds_per_step"].items()
             )
-            rows["Benchmark: tokens a second"] = f"{bench['tokens_per_second']:,.0f}"
-            rows["Benchmark: MFU"] = f"{bench['mfu']:.1%} of the {bench['peak_tflops_source']} rate"
+            rows["Benchmark: tokens per second"] = f"{bench['tokens_per_second']:,.0f}"
+            rows["Benchmark: MFU"] = f"{bench['mfu']:.1%} of the {bench['peak_tflops_source']} peak"
             rows["Benchmark: padding"] = f"{bench['padding_fraction']:.2%}"
         return rows
 
     def sources(self) -> list[tuple[str, Counts]]:
+        """The name and the counts of each file or split."""
         return [
             (source["name"], TypeAdapter(Counts).validate_python(source)) for source in self.record["data"]["sources"]
         ]
 
-    def changed_options(self) -> dict[str, Any]:
-        defaults = Options().model_dump(mode="json")
+    def changed_options(self) -> Json:
+        """The options that differ from their defaults."""
+        defaults = Settings.of({}).as_json()
         return {f"--{name}": value for name, value in self.record["options"].items() if value != defaults.get(name)}
 
     def sample_rows(self) -> dict[str, list[str]]:
-        """Prompt -> its response in each epoch. The starting model's file may be of other prompts."""
+        """Each prompt's response in each epoch. The starting model may have answered other prompts."""
         epochs = [{row["prompt"]: row["response"] for row in rows} for rows in self.samples.values()]
         prompts = list(dict.fromkeys(prompt for epoch in reversed(epochs) for prompt in epoch))
         return {prompt: [epoch.get(prompt, "") for epoch in epochs] for prompt in prompts[:_SAMPLES_SHOWN]}

@@ -1,0 +1,75 @@
+"""Runs that release ecbaaa1 stored on two ranks and stopped after step 2 of 4. Never write these fixtures again.
+
+Beside each run are that release's own results: `unbroken` from a run without a stop, and `at_step_2` from its export.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from pydantic import TypeAdapter
+
+from tests.support import plain
+from tests.support.ranks import metrics, train, zerotune
+from zerotune import formats
+
+FIXTURES = Path(__file__).parent / "fixtures" / "ecbaaa1"
+SCHEMAS = {
+    "manifest.json": formats.Manifest,
+    "state.json": formats.CheckpointState,
+    "run.json": formats.RunRecord,
+    "zerotune.json": formats.ExportOrigin,
+    "bench.json": formats.BenchResult,
+}
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES, tmp_path / "project"))
+
+
+def assert_schemas_hold(folder):
+    """Every key must be declared, and every value must have its declared type. Returns the names that were found."""
+    files = [path for path in folder.rglob("*.json") if path.name in SCHEMAS]
+    for path in files:
+        TypeAdapter(SCHEMAS[path.name]).validate_json(path.read_bytes(), strict=True, extra="forbid")
+    return {path.name for path in files}
+
+
+@pytest.mark.parametrize("name", ["chat_sft", "lora_dpo", "kto", "reward", "ppo"])
+def test_it_exports_and_resumes_to_that_releases_own_result(project, name):
+    stored, run = Path(name), Path(name) / "run"
+    zerotune("export", run / "step_2", "exported")
+    plain.assert_same_weights(plain.weights(Path("exported")), plain.weights(stored / "at_step_2"), 0)
+
+    output = train(config=stored / "options.yaml")
+    assert "Resuming" in output and "Reference pass" not in output and "Reward pass" not in output
+    plain.assert_same_weights(plain.weights(run / "final"), plain.weights(stored / "unbroken"), 1e-5)
+    for ours, theirs in zip(metrics(run, "step"), metrics(stored / "unbroken", "step"), strict=True):
+        exact = {key: value for key, value in theirs.items() if "seconds" not in key and "memory" not in key}
+        assert {key: ours[key] for key in exact} == pytest.approx(exact, rel=1e-4, abs=1e-6)
+    assert assert_schemas_hold(run) == set(SCHEMAS) - {"bench.json"}
+
+
+def test_its_adapter_merges_into_a_moved_base_and_is_evaluated(project):
+    zerotune("export", "lora_dpo/run", "merged", merge=True, base="model")
+    assert {path.stat().st_mode for path in Path("merged").iterdir()} == {Path("merged/config.json").stat().st_mode}
+    zerotune("evaluate", "lora_dpo/run", "merged", output="out.csv")
+    losses = [float(line.split(",")[1]) for line in Path("out.csv").read_text().splitlines()[1:]]
+    start, _, at_step_2, *_ = (line["eval_loss"] for line in metrics("lora_dpo/unbroken", "eval_loss"))
+    assert losses == pytest.approx([start, at_step_2, at_step_2], abs=1e-5)
+
+
+def test_the_schemas_describe_that_releases_files_and_a_benchmarks(flags):
+    assert assert_schemas_hold(FIXTURES) == set(SCHEMAS) - {"bench.json"}
+    train(1, **flags, bench_start=0, bench_steps=1)
+    assert assert_schemas_hold(flags["output_dir"]) == {"run.json", "bench.json"}
+
+
+def test_a_new_run_records_every_option_that_the_release_did(project):
+    train(1, config="kto/options.yaml", output_dir="new", max_steps=1)
+    old, new = (json.loads(Path(run, "run.json").read_text()) for run in ("kto/run", "new"))
+    changed = {"output_dir": "new", "max_steps": 1}
+    assert old["options"] | changed == {name: new["options"][name] for name in old["options"]}
+    assert old["identity"] == {key: new["identity"][key] for key in old["identity"]}

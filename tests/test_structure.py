@@ -1,0 +1,45 @@
+"""Rules about the source that import-linter, mypy and ruff cannot express."""
+
+import ast
+import re
+
+from tests.support.ranks import ROOT
+from zerotune import objectives
+from zerotune.options.fields import rules
+from zerotune.settings.schema import all_fields
+
+SOURCES = {
+    path.relative_to(ROOT).as_posix(): path.read_text()
+    for folder in ("zerotune", "preprocess", "bench")
+    for path in (ROOT / folder).rglob("*.py")
+}
+
+
+def outside(prefix):
+    return {name: text for name, text in SOURCES.items() if not name.startswith(prefix)}
+
+
+def test_no_objectives_name_is_a_string_outside_its_folder():
+    found = [
+        f"{name}:{node.lineno}"
+        for name, text in outside(("zerotune/objectives/", "bench/gpu_check.py")).items()  # That one names its parts.
+        for node in ast.walk(ast.parse(text))
+        if isinstance(node, ast.Constant) and node.value in objectives.REGISTERED
+    ]
+    assert found == []
+
+
+def test_only_one_folder_knows_deepspeeds_attributes():
+    private = re.compile(r"\bds_(?!configs)[a-z_]+|_hp_mapping|partitioned_groups|\bep_rank|_engine\.(zero|_engine)\b")
+    assert [name for name, text in outside(("zerotune/distributed/", "bench/")).items() if private.search(text)] == []
+
+
+def test_only_one_file_patches_other_libraries():
+    patching = re.compile(r"unittest|\.forward = |\bsetattr\((?!self\.engine\.zero\.loss_scaler)")
+    assert [name for name, text in outside("bench/").items() if patching.search(text)] == [
+        "zerotune/distributed/patches.py"
+    ]
+
+
+def test_every_option_says_whether_a_resume_may_change_it():
+    assert all(rules(field).on_resume for field in all_fields().values())

@@ -1,0 +1,32 @@
+"""What an objective asks of the data."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from zerotune.options.sections import Data
+from zerotune.preprocess.shapes import Kind
+
+ALL_KINDS: tuple[Kind, ...] = ("single", "pair", "labelled")
+
+
+@dataclass(frozen=True)
+class DataNeeds:
+    """The kinds of row that an objective accepts, and how they become examples. The default takes any row as it is."""
+
+    kinds: tuple[Kind, ...] = ALL_KINDS
+    answers: Literal["together", "best", "labelled"] = "together"
+    """`together` keeps a row's answers in one example. `best` keeps only chosen and desirable answers. `labelled`
+    makes an example of each answer, so a pair becomes a desirable and an undesirable one."""
+    control_tokens: tuple[str, str] | tuple[()] = ()
+    """New tokens to put between the prompt and a desirable or an undesirable answer, in that order."""
+
+
+@dataclass(frozen=True)
+class DataSpec:
+    """All that decides a run's examples, apart from the tokenizer."""
+
+    options: Data
+    needs: DataNeeds
+    seed: int
+    objective: str | None
+    """The objective's name, for messages. It is None if the data is to choose the objective."""

@@ -1,0 +1,114 @@
+"""Gloo's groups and network interface, and ZeRO's two large collectives between CPU ranks as direct sends.
+
+Gloo gathers through a temporary copy of the whole result, and reduce-scatters by all-reducing a clone. Its threads
+take that time from the cores that compute.
+"""
+
+import contextlib
+import datetime
+import os
+import socket
+import sys
+from collections.abc import Iterator
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+Group = dist.ProcessGroup | None
+
+# One rank may tokenize or export for hours while the others wait. A rank that dies closes its sockets, which ends
+# a wait on Gloo at once. A wait inside an NCCL kernel may last until NCCL's watchdog aborts the process.
+_TIMEOUT = datetime.timedelta(days=7)
+
+
+def choose_interface(nccl_setting: str, interfaces: list[str]) -> str | None:
+    """The first interface that NCCL_SOCKET_IFNAME allows. It lists prefixes; `^` negates, and `=` means whole names."""
+    excludes, patterns = nccl_setting.startswith("^"), nccl_setting.removeprefix("^")
+    matches = str.__eq__ if patterns.startswith("=") else str.startswith
+    names = list(filter(None, patterns.removeprefix("=").split(",")))
+    allowed = [found for found in interfaces if any(matches(found, name) for name in names) != excludes]
+    return min(allowed, key=lambda found: found.startswith(("lo", "docker")), default=None)
+
+
+def follow_nccl_interface() -> None:
+    """Give Gloo the interface that NCCL was told to use. By default it takes the address of the host's name."""
+    if setting := os.environ.get("NCCL_SOCKET_IFNAME"):
+        is_up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
+        interfaces = [
+            name
+            for family in (socket.AF_INET, socket.AF_INET6)
+            for name, addresses in psutil.net_if_addrs().items()
+            if name in is_up and any(address.family == family for address in addresses)
+        ]
+        if interface := choose_interface(setting, interfaces):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+
+
+@contextlib.contextmanager
+def native_output_hidden() -> Iterator[None]:
+    """Hide the lines that Gloo prints from C++ when it connects."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+    try:
+        yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
+def new_group() -> Group:
+    """A Gloo group of all ranks, or None if there is only one."""
+    with native_output_hidden():
+        return dist.new_group(backend="gloo", timeout=_TIMEOUT) if dist.get_world_size() > 1 else None
+
+
+class _Transfers:
+    def __init__(self, works: list[dist.Work | None]) -> None:
+        self.works = [work for work in works if work is not None]
+
+    def wait(self) -> None:
+        while self.works:  # A second wait on a finished send would never return.
+            self.works.pop().wait()
+
+
+def _exchange(outgoing: dict[int, Tensor], incoming: dict[int, Tensor], group: Group) -> _Transfers:
+    """Both are keyed by the rank in the group. Messages between two ranks are matched in the order they are posted."""
+    receives = [dist.irecv(part, group=group, group_src=peer) for peer, part in incoming.items()]
+    return _Transfers([*receives, *(dist.isend(part, group=group, group_dst=peer) for peer, part in outgoing.items())])
+
+
+def _parts(whole: Tensor, group: Group) -> tuple[Tensor, dict[int, Tensor]]:
+    """This rank's part, and the others'."""
+    count = dist.get_world_size(group)
+    others = dict(enumerate(whole.detach().view(count, whole.numel() // count)))
+    return others.pop(dist.get_rank(group)), others
+
+
+def all_gather(output_tensor: Tensor, input_tensor: Tensor, group: Group = None, async_op: bool = False) -> _Transfers:
+    """As `all_gather_into_tensor`, but each part is received straight into its place."""
+    own, others = _parts(output_tensor, group)
+    own.copy_(input_tensor.detach().reshape(-1))
+    transfers = _exchange(dict.fromkeys(others, own), others, group)
+    if not async_op:
+        transfers.wait()
+    return transfers
+
+
+def reduce_scatter(
+    output: Tensor, whole: Tensor, op: dist.ReduceOp, group: Group = None, async_op: bool = False
+) -> dist.Work | None:
+    """As `reduce_scatter_tensor`, but each rank is sent only the parts that it has to sum."""
+    if op != dist.ReduceOp.SUM or async_op:
+        return dist.reduce_scatter_tensor(output, whole, op, group, async_op)
+    own, others = _parts(whole, group)
+    received = {peer: torch.empty_like(own) for peer in others}
+    _exchange(others, received, group).wait()
+    # ZeRO passes this rank's own part as the output, in which case this copies nothing.
+    total = output.view(-1).copy_(own)
+    for part in received.values():
+        total += part
+    return None

@@ -1,0 +1,87 @@
+"""Parameters under ZeRO-3, where a parameter's own tensor is empty and each rank holds a shard of its values."""
+
+import contextlib
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from zerotune.formats import Json
+
+
+class Fragment(NamedTuple):
+    """A range of a flattened parameter, and where it lies in a flat buffer."""
+
+    name: str
+    start: int
+    """In the parameter."""
+    length: int
+    offset: int
+    """In the buffer."""
+
+
+def is_sharded(parameter: Tensor) -> bool:
+    """Whether ZeRO-3 manages the parameter."""
+    return hasattr(parameter, "ds_id")
+
+
+def shape_of(parameter: Tensor) -> torch.Size:
+    """The shape of the whole parameter, sharded or not."""
+    return getattr(parameter, "ds_shape", parameter.shape)
+
+
+def size_of(parameter: Tensor) -> int:
+    """The number of elements in the whole parameter, sharded or not."""
+    return shape_of(parameter).numel()
+
+
+def local_part(parameter: Tensor, takes_unsharded: bool) -> tuple[Tensor, int]:
+    """This rank's elements of the flattened parameter, and the index of the first.
+
+    A parameter that is not sharded is returned whole if the rank `takes_unsharded`, and otherwise empty.
+    """
+    if (shard := getattr(parameter, "ds_tensor", None)) is None:
+        return parameter.data.flatten()[: None if takes_unsharded else 0], 0
+    # With expert parallelism, an expert is sharded only among the ranks that hold it.
+    start = torch.distributed.get_rank(getattr(parameter, "ds_process_group", None)) * shard.numel()
+    return shard.data[: max(0, size_of(parameter) - start)], start
+
+
+def gathered(parameters: Iterable[Tensor], writes: bool = False) -> contextlib.AbstractContextManager[object]:
+    """In this block the parameters are whole. With `writes`, the first rank's changes to them are kept."""
+    if not (sharded := list({id(tensor): tensor for tensor in parameters if is_sharded(tensor)}.values())):
+        return contextlib.nullcontext()
+    import deepspeed
+
+    return deepspeed.zero.GatheredParameters(sharded, modifier_rank=0 if writes else None)
+
+
+def shard(parameter: nn.Parameter, config: Json) -> None:
+    """Shard one parameter that already has its values."""
+    import deepspeed
+
+    deepspeed.zero.Init(module=nn.ParameterList([parameter]), config_dict_or_path=config)
+
+
+def free(parameter: Tensor) -> None:
+    """Give up the parameter's memory for good. DeepSpeed's hooks and registries would otherwise keep it alive."""
+    for tensor in (parameter, getattr(parameter, "ds_tensor", None)):
+        if tensor is not None:
+            tensor.data = tensor.new_empty(0)
+
+
+def _track_input(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    is_tracked = args[0].requires_grad or not torch.is_grad_enabled()
+    return args if is_tracked else (args[0].detach().requires_grad_(), *args[1:])
+
+
+def make_leaf(layer: nn.Module) -> None:
+    """Make ZeRO-3 gather the layer as one unit, with one set of hooks, and not each linear module in it separately."""
+    from deepspeed.utils import set_z3_leaf_module
+
+    set_z3_leaf_module(layer, True)
+    if any(parameter.requires_grad for parameter in layer.parameters()):
+        # A leaf's gradients are reduced when the gradient of its input is ready. With frozen embeddings the input has
+        # none, and they would be reduced before they exist.
+        layer.register_forward_pre_hook(_track_input)

@@ -1,0 +1,89 @@
+"""Every change that zerotune makes to another library. What outlives a model is undone when the run ends."""
+
+import contextlib
+import csv
+import functools
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from unittest import mock
+
+import torch
+from torch import nn
+
+from zerotune.distributed import gloo
+
+_undo = contextlib.ExitStack()
+
+
+@contextlib.contextmanager
+def undone_on_exit() -> Iterator[None]:
+    """Wraps a run. Besides the patches below, it restores the process-wide settings that a run changes."""
+    with _undo:
+        _undo.callback(csv.field_size_limit, csv.field_size_limit())
+        _undo.callback(torch.set_num_threads, torch.get_num_threads())
+        _undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        _undo.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
+        yield
+
+
+def _replace(owner: object, name: str, replacement: object) -> None:
+    _undo.enter_context(mock.patch.object(owner, name, replacement))
+
+
+@contextlib.contextmanager
+def without_shared_memory_op() -> Iterator[None]:
+    """Wraps DeepSpeed's start-up on a CPU, which would otherwise compile an op for collectives in shared memory.
+
+    That takes minutes and a C++ compiler, and a killed build leaves a lock behind.
+    """
+    import deepspeed
+
+    # Reading the attribute would make DeepSpeed probe every op first, so it is set through the module's dictionary.
+    with mock.patch.dict(vars(deepspeed.ops), __compatible_ops__={"deepspeed_shm_comm": False}):
+        yield
+
+
+def use_direct_sends() -> None:
+    """Between CPU ranks, make ZeRO's all-gather and reduce-scatter use the faster ones in `gloo`."""
+    from deepspeed.comm import comm
+
+    _replace(comm.cdb, "all_gather_function", gloo.all_gather)
+    _replace(comm.cdb, "reduce_scatter_function", gloo.reduce_scatter)
+
+
+def allow_fp16_on_cpu() -> None:
+    """DeepSpeed asks for a CPU with fp16 instructions, but PyTorch's kernels run without them."""
+    from deepspeed.accelerator import get_accelerator
+
+    _replace(get_accelerator(), "is_fp16_supported", lambda: True)
+
+
+def use_rotary_embedding(modeling: ModuleType, function: Callable[..., object]) -> None:
+    """Replace `apply_rotary_pos_emb` in one of transformers' modeling files, whose attention looks it up by name."""
+    _replace(modeling, "apply_rotary_pos_emb", function)
+
+
+def without_allocator_warmup() -> contextlib.AbstractContextManager[object]:
+    """Wraps `from_pretrained`, which would allocate room for the whole model on the GPU before it reads a weight."""
+    return mock.patch("transformers.modeling_utils.caching_allocator_warmup", lambda *_: None)
+
+
+@contextlib.contextmanager
+def marked_as_in_forward(model: nn.Module) -> Iterator[None]:
+    """ZeRO-3 gathers a weight that is read outside its own module's forward only while the module has this mark."""
+    with contextlib.ExitStack() as stack:
+        for module in model.modules():
+            stack.enter_context(mock.patch.object(module._parameters, "_in_forward", True))
+        yield
+
+
+def only_parameter(
+    optimizer: torch.optim.Optimizer, parameter: torch.Tensor
+) -> contextlib.AbstractContextManager[object]:
+    """bitsandbytes looks a parameter up in the optimizer's first group, whose list ZeRO-3 keeps empty between steps."""
+    return mock.patch.dict(optimizer.param_groups[0], params=[parameter])
+
+
+def replace_forward(module: nn.Module, function: Callable[..., object], *first_arguments: object) -> None:
+    """Change one module of a model that zerotune has loaded. Its class is untouched, so there is nothing to undo."""
+    module.forward = functools.partial(function, *first_arguments)

@@ -1,0 +1,46 @@
+"""Join the other ranks, and start DeepSpeed's communication."""
+
+import contextlib
+import functools
+import os
+
+import torch
+import torch.distributed as dist
+
+from zerotune.distributed import compatibility, gloo, patches
+from zerotune.distributed import device as devices
+from zerotune.distributed.ranks import Ranks
+
+
+def start_deepspeed(device: torch.device) -> None:
+    """Start the default process group. With one rank it needs no port."""
+    import deepspeed
+
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    if not dist.is_initialized() and os.environ["WORLD_SIZE"] == "1":
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    with patches.without_shared_memory_op():
+        deepspeed.init_distributed(backend, auto_mpi_discovery=False, verbose=False)
+
+
+@functools.cache
+def _connect(device: torch.device) -> Ranks:
+    """The process groups last for the whole process, because a launcher's port can be used only once."""
+    gloo.follow_nccl_interface()
+    # On a GPU the output stays visible, because NCCL_DEBUG writes there too.
+    with gloo.native_output_hidden() if device.type == "cpu" else contextlib.nullcontext():
+        start_deepspeed(device)
+    return Ranks(dist.get_rank(), dist.get_world_size(), device, gloo.new_group())
+
+
+def join() -> Ranks:
+    """Claim this rank's device and connect to the other ranks. Without a launcher there is one rank."""
+    for name, value in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}.items():
+        os.environ.setdefault(name, value)
+    ranks = _connect(devices.claim())
+    with ranks.together():
+        compatibility.check_classes()
+    if ranks.device.type == "cpu":
+        devices.keep_freed_memory()
+        patches.use_direct_sends()
+    return ranks

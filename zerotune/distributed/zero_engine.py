@@ -1,0 +1,121 @@
+"""The DeepSpeed engine, behind the few operations that zerotune needs of it."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+from torch import Tensor, nn
+
+from zerotune.distributed import compatibility, patches
+from zerotune.errors import UserError, first_line
+from zerotune.formats import Json
+
+_OF_STAGE_3 = ("fp32_partitioned_groups_flat", "fp16_groups", "parameter_offload")
+_OF_SHARDED_PARAMETERS = ("ds_id", "ds_shape", "ds_tensor", "partition_numel")
+
+
+class ZeroEngine:
+    """Shards a module, and trains it if it is given an optimizer."""
+
+    def __init__(self, module: nn.Module, optimizer: torch.optim.Optimizer | None, config: Json) -> None:
+        import deepspeed
+
+        self.module = module
+        self._engine = deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]
+        self.zero = self._engine.optimizer
+        """DeepSpeed's wrapper around the optimizer. Only this folder may use it."""
+        self.stage: int = self._engine.zero_optimization_stage()
+        self.uses_fp16: bool = self._engine.fp16_enabled()
+        self._check_internals(trains=optimizer is not None)
+
+    def _check_internals(self, trains: bool) -> None:
+        if self.stage == 3:
+            compatibility.require(next(self.module.parameters()), _OF_SHARDED_PARAMETERS)
+        if trains:
+            compatibility.require(self.zero, ["optimizer.param_groups", *["loss_scaler.cur_scale"] * self.uses_fp16])
+        if trains and self.stage == 3:
+            compatibility.require(self.zero, _OF_STAGE_3)
+        elif trains:
+            compatibility.require(
+                next(tensor for tensor in self.module.parameters() if tensor.requires_grad), ["_hp_mapping"]
+            )
+
+    def __call__(self, **inputs: object) -> Any:
+        """The module's forward pass."""
+        return self._engine(**inputs)
+
+    def backward(self, loss: Tensor) -> None:
+        """Accumulate gradients. The step's gradient is the sum over all calls on all ranks."""
+        # DeepSpeed averages the gradients over the ranks, and the factor turns that into a sum.
+        self._engine.backward(loss * self._engine.world_size, scale_wrt_gas=False)
+
+    def step(self, learning_rate: float) -> None:
+        """Clip the accumulated gradient, update the weights, and clear the gradient."""
+        for group in self.zero.optimizer.param_groups:
+            group["lr"] = learning_rate
+        self._engine.step()
+
+    def grad_norm(self) -> float | None:
+        """The last step's gradient norm before clipping, or None if DeepSpeed skipped the step after an overflow."""
+        return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else None
+
+    @contextlib.contextmanager
+    def allowing_direct_calls(self, model: nn.Module) -> Iterator[None]:
+        """Let a submodule be called without going through the engine, as `generate` calls the model.
+
+        ZeRO-3's prefetcher must be told when each forward pass begins. And peft reads the embeddings of added tokens
+        outside their own module's forward.
+        """
+        if self.stage != 3:
+            yield
+            return
+        coordinator = getattr(self.zero, "parameter_offload", self.zero).get_param_coordinator()
+        with (
+            model.register_forward_pre_hook(lambda *_: coordinator.reset_step(), prepend=True),
+            patches.marked_as_in_forward(model),
+        ):
+            yield
+
+    def release_gathered(self) -> None:
+        """Drop the whole copies of parameters, before their shards are overwritten.
+
+        It is for an engine that does not train.
+        """
+        self.zero.partition_all_parameters()
+
+    def destroy(self) -> None:
+        """Remove DeepSpeed's hooks and drop its buffers. The engine cannot be used afterwards."""
+        self._engine.destroy()
+        self._engine = self.zero = None
+
+
+def check_config(config: Json, file: str) -> None:
+    """Have DeepSpeed validate its config now, and not after the weights have loaded."""
+    from deepspeed.runtime.config import DeepSpeedConfig
+
+    try:
+        DeepSpeedConfig(copy.deepcopy(config))
+    except ValidationError as error:
+        problems = (
+            f"{file}: DeepSpeed refuses the key {'.'.join(map(str, detail['loc']))}: {detail['msg']}."
+            for detail in error.errors()
+        )
+        raise UserError("\n".join(problems)) from None
+    except Exception as error:
+        raise UserError(f"{file}: DeepSpeed refuses it: {first_line(error)}") from None
+
+
+def scheduler_as_function(name: str, peak: float, arguments: Json) -> Callable[[int], float]:
+    """One of DeepSpeed's schedulers, as a function from the step, counted from 1, to its learning rate."""
+    from deepspeed.runtime import lr_schedules
+
+    scheduler = getattr(lr_schedules, name)(torch.optim.SGD([torch.zeros(1)], lr=peak), **arguments)
+
+    def learning_rate(step: int) -> float:
+        scheduler.step(step - 2)  # DeepSpeed counts from -1, and advances after each step.
+        return float(scheduler.get_last_lr()[0])
+
+    return learning_rate

@@ -1,0 +1,195 @@
+"""The schemas of the JSON files that zerotune stores. Every later release must still read each of them.
+
+A key marked `NotRequired` is absent from the files of the first release, or from files that have no use for it.
+"""
+
+from typing import Any, Literal, NotRequired
+
+from typing_extensions import TypedDict  # pydantic can validate only this one before Python 3.12.
+
+Json = dict[str, Any]
+"""A JSON object whose keys are not fixed, such as a DeepSpeed config or a line of metrics."""
+
+
+class FileEntry(TypedDict):
+    """The size and checksum of a file."""
+
+    bytes: int
+    xxh3_128: str
+
+
+Listing = dict[str, FileEntry]
+"""The files in a folder, by their relative paths."""
+
+
+class Best(TypedDict):
+    """The checkpoint with the lowest eval loss so far."""
+
+    step: int
+    eval_loss: float
+    eval_set: NotRequired[str]
+    """The digest of the eval examples on which it is the best."""
+
+
+class Retained(TypedDict):
+    """The checkpoints that rotation leaves alone."""
+
+    best: Best | None
+    former_bests: NotRequired[list[int]]
+    """The steps that were the best on an earlier eval set."""
+
+
+class EvaluatedState(Retained):
+    """The part of a checkpoint's state that its evaluation changes."""
+
+    observed: bool
+    """Whether the evaluation and the sampling that are due at this step have been done."""
+
+
+class AmendmentContent(TypedDict):
+    """What the evaluation of a step found after the step was saved."""
+
+    state: EvaluatedState
+    metrics: str
+    """Further lines of metrics.jsonl."""
+
+
+class Amendment(TypedDict):
+    """An addition to a checkpoint, with a checksum of its own."""
+
+    content: AmendmentContent
+    xxh3_128: str
+
+
+class Manifest(TypedDict):
+    """A checkpoint's manifest.json."""
+
+    format_version: int
+    files: Listing
+    amendment: NotRequired[Amendment]
+
+
+class Lineage(TypedDict):
+    """What run.json and every checkpoint of a run have in common."""
+
+    run_id: str
+    origin: str | None
+    """The path of the checkpoint that --resume_from named."""
+    origin_id: NotRequired[str | None]
+    identity: Json
+    """What a resume must match: options, and digests of the data and the starting weights."""
+    options: Json
+    """Every option, with the defaults and "auto" values that the run resolved."""
+
+
+class TensorEntry(TypedDict):
+    """The shape and dtype of one of the model's tensors."""
+
+    shape: list[int]
+    dtype: str
+
+
+class OptimizerEntry(TypedDict):
+    """The part of the optimizer's state that is the same on every rank."""
+
+    kinds: list[str]
+    """The names of its tensors, such as exp_avg."""
+    scalars: dict[str, float]
+    loss_scaler: NotRequired[dict[str, float]]
+
+
+class CheckpointState(Lineage, EvaluatedState):
+    """A checkpoint's state.json."""
+
+    id: str
+    step: int
+    epoch: float
+    ranks: int
+    optimizer: OptimizerEntry
+    tensors: dict[str, TensorEntry]
+    base_digest: NotRequired[str | None]
+    """A digest of the stored weights of an adapter's base model."""
+
+
+class ModelEntry(TypedDict):
+    """The model of a run."""
+
+    parameters: int
+    trainable: int
+    path: str
+    """How it ran, such as "packed, sdpa attention, chunked head"."""
+
+
+class HardwareEntry(TypedDict):
+    """The devices of a run."""
+
+    device: str
+    memory_bytes: int
+    ranks: int
+
+
+class DataSummary(TypedDict):
+    """The data of a run, in numbers."""
+
+    train_examples: int
+    held_out_examples: int
+    train_tokens: int
+    learned_tokens: int
+    lengths: dict[str, int]
+    duplicates: int
+    held_out_in_train: int
+    held_out_prompts_in_train: int
+    sources: list[Json]
+    """For each file or split, its name and the fields of `data.counts.Counts`."""
+
+
+class RunRecord(Lineage):
+    """An output folder's run.json."""
+
+    format_version: int
+    mode: Literal["train", "measure"]
+    steps: int
+    deepspeed: Json
+    model: ModelEntry
+    versions: dict[str, str]
+    hardware: HardwareEntry
+    data: DataSummary
+
+
+class BaseEntry(TypedDict):
+    """The base model of an exported adapter."""
+
+    name: str
+    digest: str
+
+
+class ExportOrigin(TypedDict):
+    """An export's zerotune.json."""
+
+    format_version: int
+    checkpoint: str
+    """The `id` of the checkpoint that it was exported from."""
+    step: int
+    base: NotRequired[BaseEntry]
+    files: NotRequired[Listing]
+
+
+class BenchResult(TypedDict):
+    """A benchmark's bench.json. docs/benchmarking.md defines the figures."""
+
+    format_version: int
+    steps: int
+    ranks: int
+    seconds_per_step: dict[str, float]
+    tokens_per_second: float
+    samples_per_second: float
+    padding_fraction: float
+    tflops_per_device: float
+    mfu: float
+    peak_tflops_per_device: float
+    peak_tflops_source: Literal["rated", "measured"]
+    peak_memory_bytes: int
+    reserved_memory_bytes: NotRequired[int]
+    allocator_retries: NotRequired[int]
+    phase_seconds: dict[str, float]
+    reference_seconds: float

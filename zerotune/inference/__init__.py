@@ -1,0 +1,1 @@
+"""Forward passes without gradients: reference log-probs, rewards and generation."""

@@ -1,0 +1,80 @@
+"""The set-up of a run's other models: a reference model and a reward model."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from zerotune.data.corpus import Corpus, load_corpus
+from zerotune.data.example import Example
+from zerotune.data.tokenizer import load_tokenizer
+from zerotune.engine.build import ModelSetup
+from zerotune.errors import UserError
+from zerotune.model import adapters
+from zerotune.model.load import check_positions, load_config, positions
+from zerotune.model.sizes import ModelSizes
+from zerotune.options.resolved import Execution, ModelSpec
+
+
+def _spec(name: str, flag: str, trained: ModelSpec) -> ModelSpec:
+    spec = ModelSpec(name, flag=flag, trust_remote_code=trained.trust_remote_code, seed=trained.seed)
+    return adapters.with_base_model(spec)
+
+
+def reference_setup(name: str, trained: ModelSetup, corpus: Corpus) -> ModelSetup:
+    """The reference model reads the trained model's tokens, and is loaded in 4 bits if that one is."""
+    spec = replace(_spec(name, "--ref_model", trained.spec), load_in_4bit=trained.spec.load_in_4bit)
+    config = load_config(spec)
+    theirs, ours = load_tokenizer(spec).get_vocab(), trained.tokenizer.get_vocab()
+    is_renumbered = any(ours.get(token, index) != index for token, index in theirs.items())
+    if is_renumbered or len(theirs.keys() & ours.keys()) < 0.9 * len(ours):
+        raise UserError(
+            f"--ref_model {name} has another vocabulary than the model, so their log-probs cannot be compared."
+        )
+    check_positions(config, corpus.longest, name)
+    longest = max(corpus.longest, min(trained.longest, positions(config) or trained.longest))
+    return replace(trained, spec=spec, config=config, sizes=ModelSizes.of(config, spec), longest=longest)
+
+
+def reward_setup(name: str, trained: ModelSetup) -> ModelSetup:
+    """The reward model has its own tokenizer and chat template. Its `longest` is the most that it can read."""
+    spec = _spec(name, "--reward_model", trained.spec)
+    config = load_config(spec)
+    if spec.stored_lora:
+        has_one_output = adapters.stored_config(spec.stored_lora).task_type == "SEQ_CLS"
+    else:
+        is_classifier = any("ForSequenceClassification" in name for name in config.architectures or [])
+        has_one_output = is_classifier and config.num_labels == 1
+    if not has_one_output:
+        raise UserError(
+            f"--reward_model {name} is not a model with one score as its output. Train one with --objective reward."
+        )
+    spec, config.num_labels = replace(spec, has_score_head=True), 1
+    return replace(
+        trained,
+        spec=spec,
+        config=config,
+        sizes=ModelSizes.of(config, spec),
+        tokenizer=load_tokenizer(spec),
+        longest=max(2, positions(config) or 1 << 30),
+        execution=replace(trained.execution, layouts=Execution.layouts),
+    )
+
+
+def retokenized(corpus: Corpus, setup: ModelSetup) -> tuple[Callable[[Example], Example], int]:
+    """A function from an example to the same row as the reward model reads it, and the length of the longest row."""
+    spec = corpus.pool.spec
+    limits = {"max_length": setup.longest, "max_prompt_length": None}
+    theirs = load_corpus(replace(spec, options=spec.options.model_copy(update=limits)), setup.tokenizer)
+    our_rows, their_rows = (
+        zip(pool.row_ids().tolist(), pool.column("label").tolist(), strict=True) for pool in (corpus.pool, theirs.pool)
+    )
+    their_key = {row: key for key, row in enumerate(their_rows)}
+    keys = np.array([their_key.get(row, -1) for row in our_rows])
+    missing = np.intersect1d(np.flatnonzero(keys < 0), np.concatenate([corpus.train, corpus.eval]))
+    if len(missing):
+        raise UserError(
+            f"--reward_model cannot score {corpus.pool[missing[0]].origin}: the row is too long for it, or is empty in "
+            "its chat template."
+        )
+    return (lambda example: theirs.pool[keys[example.key]]), theirs.longest

@@ -1,0 +1,61 @@
+"""What the model gives an objective's loss for one micro-batch."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from zerotune.data.example import Example
+from zerotune.packing.batch import Batch
+
+Output = Literal["total_logp", "logps", "values", "rewards", "router_loss"]
+"""
+- `total_logp`, a scalar: the sum of the targets' log-probs. It costs one matmul less than `logps`.
+- `logps`, [targets]: each target's log-prob.
+- `values`, [targets]: a value head's estimate at the position before each target.
+- `rewards`, [sequences]: a score head's output at the end of each sequence.
+- `router_loss`, a scalar: an MoE's load-balancing loss, which the training step adds by itself.
+"""
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """The outputs that the objective declared in its `Needs`. Targets are in the order of the examples' sequences."""
+
+    examples: Sequence[Example]
+    batch: Batch
+    tensors: Mapping[Output, Tensor]
+
+    def __getitem__(self, name: Output) -> Tensor:
+        return self.tensors[name]
+
+    @property
+    def extras(self) -> Mapping[str, Tensor]:
+        """The sequences' extras, each with one entry per target."""
+        return self.batch.extras
+
+    def log_ratios(self) -> Tensor:
+        """log p - log p_ref for each target. Subtracting before summing keeps the precision that long sums lose."""
+        return self["logps"] - self.extras["reference"]
+
+    def _per_example(self, per_sequence: Tensor, side: str | None) -> Tensor:
+        owners = self.batch.example_of_sequence
+        if side is not None:
+            chosen = self.batch.sequences_of_side[side]
+            owners, per_sequence = owners[chosen], per_sequence[chosen]
+        return per_sequence.new_zeros(len(self.examples)).index_add(0, owners, per_sequence).float()
+
+    def sum_per_example(self, per_target: Tensor, side: str | None = None) -> Tensor:
+        """[targets] -> [examples], summed in float64 over all of an example's sequences, or over those of one side."""
+        zeros = per_target.new_zeros(len(self.batch.example_of_sequence), dtype=torch.float64)
+        return self._per_example(zeros.index_add(0, self.batch.sequence_of_target, per_target.double()), side)
+
+    def rewards(self, side: str | None = None) -> Tensor:
+        """[examples]: the score head's output for each example, or for one side of it."""
+        return self._per_example(self["rewards"], side)
+
+    def on_device(self, values: Sequence[float]) -> Tensor:
+        """The numbers as an fp32 tensor on the model's device."""
+        return torch.tensor(values, dtype=torch.float32).to(self.batch.targets.device, non_blocking=True)

@@ -1,0 +1,142 @@
+"""The module that DeepSpeed wraps. It takes a micro-batch, and returns the outputs that the objective declared."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from zerotune.distributed.parameters import shape_of, size_of
+from zerotune.model import attention, routing
+from zerotune.model.backends import BACKENDS
+from zerotune.model.head import ChunkedLMHead, LogitTransform
+from zerotune.model.outputs import Output
+from zerotune.packing.batch import Batch
+
+
+@dataclass(frozen=True)
+class ForwardPath:
+    """How the model runs, as the self-check decided."""
+
+    own_attention: str
+    """The attention implementation of transformers that is used for padded batches and for generation."""
+    backend: str | None = None
+    """The attention back end for packed rows. With None, batches are padded."""
+    chunked_head: bool = False
+    """Whether the head can run apart from the model's own forward, and so only where there is a target."""
+    leaf_layers: bool = False
+    """Whether ZeRO-3 can treat each decoder layer as one unit."""
+    runs_examples_alone: bool = False
+    """Whether an example's length affects the others in its micro-batch, so that each needs its own."""
+
+    @property
+    def is_packed(self) -> bool:
+        return self.backend is not None
+
+    @property
+    def attention(self) -> str:
+        """The name of the attention implementation, as transformers knows it."""
+        return attention.NAME if self.backend else self.own_attention
+
+    def __str__(self) -> str:
+        layout = f"packed, {self.backend} attention" if self.backend else f"padded, {self.own_attention} attention"
+        return f"{layout}, {'chunked head' if self.chunked_head else 'full logits'}"
+
+
+class _ScalarHead(nn.Module):
+    def __init__(self, weight: nn.Parameter, bias: nn.Parameter | None) -> None:
+        super().__init__()
+        self.weight, self.bias = weight, bias
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return nn.functional.linear(hidden, self.weight, self.bias).float().squeeze(-1)
+
+
+class ModelWithHead(nn.Module):
+    """A transformers model whose head runs only at the positions that the loss needs."""
+
+    def __init__(
+        self, model: PreTrainedModel, path: ForwardPath, outputs: tuple[Output, ...], router_weight: float = 0.0
+    ) -> None:
+        super().__init__()
+        # Checkpoints store tensors under these attributes' names. The model comes first, so that the parameters that
+        # the head shares with it go by the model's names.
+        self.model = model
+        self.path, self.outputs, self.router_weight = path, outputs, router_weight
+        self.head: nn.Module | None = None
+        if path.chunked_head and "rewards" in outputs:
+            self.head = _ScalarHead(model.score.weight, model.score.bias)
+        elif path.chunked_head:
+            self.head = ChunkedLMHead(model.get_output_embeddings(), LogitTransform.of(model.config))
+        if "values" in outputs:
+            like = model.get_input_embeddings().weight
+            width = shape_of(like)[1] if path.chunked_head else model.config.get_text_config().hidden_size
+            self.value_head = _ScalarHead(nn.Parameter(like.new_zeros(1, width)), nn.Parameter(like.new_zeros(1)))
+        model.set_attn_implementation(path.attention)
+
+    @property
+    def pad_id(self) -> int | None:
+        """It matters only to where a score head reads."""
+        return getattr(self.model.config.get_text_config(), "pad_token_id", None) if "rewards" in self.outputs else None
+
+    @property
+    def trainable(self) -> int:
+        return sum(size_of(parameter) for parameter in self.parameters() if parameter.requires_grad)
+
+    @contextlib.contextmanager
+    def own_attention(self) -> Iterator[PreTrainedModel]:
+        """The model as transformers runs it, for generation."""
+        self.model.set_attn_implementation(self.path.own_attention)
+        try:
+            yield self.model
+        finally:
+            self.model.set_attn_implementation(self.path.attention)
+
+    def set_mode(self, training: bool, dropout: bool) -> None:
+        """`dropout` turns on the model's own dropout. LoRA's dropout is on whenever the model trains."""
+        self.train(training and dropout)
+        for name, module in self.named_modules():
+            if name.endswith("lora_dropout"):
+                module.train(training)
+
+    def _inputs(self, batch: Batch, with_router_logits: bool) -> dict[str, object]:
+        inputs: dict[str, object] = {"input_ids": batch.input_ids, "use_cache": False}
+        if batch.spans is not None and self.path.backend:
+            inputs["position_ids"] = batch.position_ids
+            inputs["packing"] = attention.Packing(batch.spans, BACKENDS[self.path.backend])
+        else:
+            inputs["attention_mask"] = batch.attention_mask
+        if with_router_logits or getattr(self.model.config, "output_router_logits", False):
+            inputs["output_router_logits"] = with_router_logits
+        return inputs
+
+    def forward(self, *, batch: Batch, per_target: bool = False) -> dict[Output, Tensor]:
+        """With `per_target`, a model that was built for `total_logp` returns `logps`."""
+        has_router_loss = self.router_weight > 0 and torch.is_grad_enabled()
+        inputs, only_total = self._inputs(batch, has_router_loss), "total_logp" in self.outputs and not per_target
+        if self.head is None:
+            states = self.model(**inputs, output_hidden_states="values" in self.outputs)
+            hidden = states.hidden_states and states.hidden_states[-1]
+        else:
+            states = self.model.base_model(**inputs)
+            hidden = states.last_hidden_state
+
+        result: dict[Output, Tensor] = {}
+        if "rewards" in self.outputs and self.head is None:
+            result["rewards"] = states.logits.float().squeeze(-1)
+        elif "rewards" in self.outputs and self.head is not None:
+            result["rewards"] = self.head(hidden.flatten(0, 1)[batch.score_positions])
+        elif self.head is None:
+            logits = states.logits.flatten(0, 1)[batch.predictors].float()
+            logps = -nn.functional.cross_entropy(logits, batch.targets, reduction="sum" if only_total else "none")
+            result["total_logp" if only_total else "logps"] = logps
+        else:
+            logps = self.head(hidden.flatten(0, 1).index_select(0, batch.predictors), batch.targets, only_total)
+            result["total_logp" if only_total else "logps"] = logps
+        if "values" in self.outputs:
+            result["values"] = self.value_head(hidden.flatten(0, 1).index_select(0, batch.predictors))
+        if has_router_loss and states.router_logits:
+            result["router_loss"] = routing.balancing_loss(states.router_logits, batch, self.model.config)
+        return result

@@ -1,0 +1,174 @@
+"""DPO and its relatives: the objective that applies one of `pair_losses` to each pair."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from pydantic import field_validator
+
+from zerotune import plugins
+from zerotune.data.example import CHOSEN, REJECTED, Example
+from zerotune.data.needs import DataNeeds
+from zerotune.errors import UserError, first_line
+from zerotune.objectives import pair_losses
+from zerotune.objectives.base import Models, Needs, Objective, ReferenceOptions, Term, Terms, Unused, Update
+from zerotune.objectives.pair_losses import PairLoss, PairScores, ranking_terms
+from zerotune.options.fields import OnResume, option
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from zerotune.data.corpus import Corpus
+    from zerotune.model.outputs import Outputs
+
+
+class _Variant(NamedTuple):
+    function: Callable[..., Tensor]
+    """Its parameters after `pairs` and `beta` are named after the options that it reads."""
+    beta: float = 0.1
+    has_reference: bool = True
+    rewards_per_token: bool = False
+
+    @property
+    def reads(self) -> list[str]:
+        return [*list(inspect.signature(self.function).parameters)[2:], *["ref_model"] * self.has_reference]
+
+
+_LOSSES = {
+    "sigmoid": _Variant(pair_losses.sigmoid),
+    "ipo": _Variant(pair_losses.ipo),
+    "hinge": _Variant(pair_losses.hinge),
+    "robust": _Variant(pair_losses.robust),
+    "apo_zero": _Variant(pair_losses.apo_zero),
+    "apo_down": _Variant(pair_losses.apo_down),
+    "simpo": _Variant(pair_losses.simpo, beta=2.0, has_reference=False, rewards_per_token=True),
+    "slic": _Variant(pair_losses.slic, beta=1.0, has_reference=False),
+    "orpo": _Variant(pair_losses.orpo, has_reference=False, rewards_per_token=True),
+}
+_FIXED = OnResume.FIXED
+
+
+class DPOOptions(ReferenceOptions):
+    """The options of `--objective dpo`."""
+
+    loss: str = option("sigmoid", _FIXED, f"One of {', '.join(_LOSSES)}, or FILE.py:FUNCTION.")
+    beta: float = option(0.1, _FIXED, "The loss's beta. Default: 0.1, but 2.0 for simpo and 1.0 for slic.", gt=0)
+    label_smoothing: float = option(
+        0.0,
+        _FIXED,
+        "The fraction of pairs that sigmoid (as cDPO), robust and simpo assume to be flipped.",
+        ge=0,
+        lt=0.5,
+    )
+    simpo_margin: float = option(
+        0.5, _FIXED, "The target margin of simpo, in log-prob per token (gamma / beta).", is_lenient=True, ge=0
+    )
+    slic_lambda: float = option(0.1, _FIXED, "The weight of slic's term on the chosen answer.", is_lenient=True, ge=0)
+    sft_weight: float = option(0.0, _FIXED, "Add the SFT loss on the chosen answers, with this weight.", ge=0)
+
+    @field_validator("loss")
+    @classmethod
+    def _is_known(cls, loss: str) -> str:
+        if loss not in _LOSSES and not plugins.names_a_file(loss):
+            raise ValueError(f"it should be one of {', '.join(_LOSSES)}, or FILE.py:FUNCTION")
+        return loss
+
+
+def _users_loss(location: str) -> PairLoss:
+    """It is tried on made-up pairs now, so that a mistake in it shows before the weights load."""
+    import torch
+
+    function = plugins.from_file(location, "--loss").function
+    logps = -torch.arange(1.0, 13.0).view(4, 3).requires_grad_()
+    try:
+        result = function(PairScores(logps[0], logps[1], logps[2], logps[3], torch.ones(3), torch.ones(3)), 0.1)
+    except Exception as error:
+        raise UserError(
+            f"--loss {location}, called with (pairs, beta), raised {type(error).__name__}: {first_line(error)}"
+        ) from None
+    if not (isinstance(result, torch.Tensor) and result.shape == (3,) and result.requires_grad):
+        raise UserError(
+            f"--loss {location} must return a differentiable tensor with one loss per pair, not their mean."
+        )
+    return function
+
+
+class DPO(Objective):
+    """The mean of a pair loss over the step's pairs, plus an optional SFT term."""
+
+    name = "dpo"
+    Options = DPOOptions
+    default_for = "pair"
+    options: DPOOptions
+
+    def __init__(self, options: DPOOptions) -> None:
+        # The user's own loss is treated as sigmoid is: it has a reference, and the same default beta.
+        self.variant = _LOSSES.get(options.loss, _LOSSES["sigmoid"])
+        beta = options.beta if "beta" in options.model_fields_set else self.variant.beta
+        super().__init__(options.model_copy(update={"beta": beta}))
+        arguments = {name: getattr(options, name) for name in self.variant.reads if name != "ref_model"}
+        self.pair_loss: PairLoss = functools.partial(self.variant.function, **arguments)
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(
+            DataNeeds(kinds=("pair",)),
+            outputs=("logps",),
+            learning_rate=1e-6,
+            reference=self.variant.has_reference,
+            reference_model=self.options.ref_model,
+        )
+
+    def start(self, corpus: Corpus, seed: int, max_length: int) -> None:
+        """Load the user's own loss, if there is one."""
+        if self.options.loss not in _LOSSES:
+            self.pair_loss = _users_loss(self.options.loss)
+
+    def prepare(self, examples: Sequence[Example], models: Models) -> Update:
+        """Attach the reference log-probs, for the losses that use them."""
+        beta, has_reference = self.options.beta, self.variant.has_reference
+        chosen_tokens = sum(part.targets for pair in examples for part in pair.sequences if part.side == CHOSEN)
+
+        def loss(outputs: Outputs) -> Terms:
+            logps = outputs["logps"]
+            log_ratios = outputs.log_ratios() if has_reference else logps
+            sums, ratios, tokens = (
+                [outputs.sum_per_example(values, side) for side in (CHOSEN, REJECTED)]
+                for values in (logps, log_ratios, logps.new_ones(len(logps)))
+            )
+            pairs = PairScores(*sums, *ratios, *tokens)
+            chosen, rejected = (
+                beta * (ratio / count if self.variant.rewards_per_token else ratio)
+                for ratio, count in zip(ratios, tokens, strict=True)
+            )
+            return {
+                "loss": Term(self.pair_loss(pairs, beta).sum(), len(examples), weight=1.0),
+                "sft_loss": Term(-pairs.chosen.sum(), chosen_tokens, weight=self.options.sft_weight),
+                **ranking_terms(chosen, rejected, len(examples)),
+            }
+
+        return Update([models.with_reference(pair) if has_reference else pair for pair in examples], loss)
+
+    def unused_options(self) -> dict[str, Unused]:
+        """The options that belong to other losses."""
+        loss, unused = self.options.loss, {}
+        for name in DPOOptions.model_fields:
+            readers = [other for other, variant in _LOSSES.items() if name in variant.reads]
+            if readers and loss not in readers and (loss in _LOSSES or name != "ref_model"):
+                reason = f"is for --loss {' or '.join(readers)}, not {loss}"
+                unused[name] = Unused(reason, "error" if loss in _LOSSES else "notice")
+        return unused
+
+    def identity(self) -> dict[str, object]:
+        """The user's own loss counts by the content of its file, which may move."""
+        return {} if self.options.loss in _LOSSES else {"--loss": plugins.from_file(self.options.loss, "--loss").digest}
+
+    def without_reference(self) -> dict[str, str]:
+        """SimPO also ranks the two answers, and needs no reference."""
+        return {"objective": self.name, "loss": "simpo"}
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.options.loss})"

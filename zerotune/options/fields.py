@@ -1,0 +1,69 @@
+"""How an option is declared. Its flag, YAML key, entry in docs/options.md and rule for resuming all come from that."""
+
+import enum
+import typing
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic.fields import FieldInfo
+
+
+class OnResume(enum.Enum):
+    """Whether an option may differ from the value that a checkpoint recorded."""
+
+    FREE = "It may change."
+    FIXED = "It changes the result, so a change is refused."
+    DELIBERATE = "It changes how the loss is minimised, so a change is refused unless --resume_from is given."
+    SAME_DATA = "It may change as long as the training examples stay the same."
+    SAME_WEIGHTS = "It may change as long as the model that it names has the same weights."
+
+
+class Rules(NamedTuple):
+    """What an option's declaration says beyond its type, default, limits and help."""
+
+    on_resume: OnResume
+    is_path: bool
+    is_lenient: bool
+
+
+def option(
+    default: object, on_resume: OnResume, help: str, *, is_path: bool = False, is_lenient: bool = False, **limits: float
+) -> Any:
+    """Declare a field of a `Section`. `limits` are pydantic's, such as `ge=0`.
+
+    A path has its leading ~ expanded. Setting an option that the run's objective does not have is an error, or only
+    a notice if it `is_lenient`.
+    """
+    field = Field(default=default, description=help, **limits)  # type: ignore[call-overload]
+    field.metadata.append(Rules(on_resume, is_path, is_lenient))
+    return field
+
+
+def rules(field: FieldInfo) -> Rules:
+    """The rules that `option` attached to a field."""
+    return next(item for item in field.metadata if isinstance(item, Rules))
+
+
+Words = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Section(BaseModel):
+    """A frozen group of options. `model_fields_set` holds the names of those that did not come from a default."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False, protected_namespaces=()
+    )
+
+
+def default_text(field: FieldInfo) -> str:
+    """A field's default as it would be typed, or nothing if the option is simply off."""
+    if field.default is None or field.default is False or field.default == ():
+        return ""
+    return " ".join(map(str, field.default)) if isinstance(field.default, tuple) else str(field.default)
+
+
+def choices(field: FieldInfo) -> tuple[str, ...]:
+    """The words that a field accepts, if its type lists them."""
+    kinds = (field.annotation, *typing.get_args(field.annotation))
+    return next((typing.get_args(kind) for kind in kinds if typing.get_origin(kind) is typing.Literal), ())

@@ -1,0 +1,152 @@
+"""Options once the objective, the device and the memory plan have decided every default and every "auto"."""
+
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from zerotune.options.deepspeed_json import DeepSpeedJson, JsonClass
+from zerotune.options.sections import Adapters, Model, Optimizer, Precision, Speed
+
+LOSS_TOLERANCE = {"fp32": 1e-3, "bf16": 3e-2, "fp16": 3e-2}
+"""For each precision, the relative difference that rounding leaves between the losses of two short, equivalent runs."""
+
+
+@dataclass(frozen=True)
+class NewLora:
+    """A LoRA adapter to create."""
+
+    rank: int
+    alpha: float
+    dropout: float = 0.0
+    targets: tuple[str, ...] = ()
+    """If empty, every linear layer except the LM head."""
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """All that is needed to load any model of a run: the one that trains, a reference model or a reward model."""
+
+    name: str
+    revision: str | None = None
+    flag: str = "--model_name"
+    """The option that named the model, for messages."""
+    has_score_head: bool = False
+    """Whether it has a head with one output, as a reward model has, in place of the LM head."""
+    trust_remote_code: bool = False
+    random_init: bool = False
+    seed: int = 0
+    """For the weights that are new."""
+    tokenizer_name: str | None = None
+    added_tokens: tuple[str, ...] = ()
+    chat_template: str | None = None
+    """A file that replaces the tokenizer's own template."""
+    new_lora: NewLora | None = None
+    stored_lora: str | None = None
+    """The folder or hub id of an adapter to load."""
+    load_in_4bit: bool = False
+    trainable: str | None = None
+    """A regular expression for the parameters that train, if not all do."""
+    router_loss_weight: float | None = None
+    """An override of the coefficient in the model's config."""
+
+    @classmethod
+    def of(
+        cls,
+        model: Model,
+        adapters: Adapters,
+        seed: int,
+        chat_template: str | None = None,
+        has_score_head: bool = False,
+        control_tokens: tuple[str, ...] = (),
+    ) -> Self:
+        """The model that trains. The last two arguments come from the objective's needs."""
+        assert model.model_name is not None
+        alpha = adapters.lora_alpha or 2 * adapters.lora_r
+        lora = NewLora(adapters.lora_r, alpha, adapters.lora_dropout, adapters.lora_targets)
+        return cls(
+            name=model.model_name,
+            revision=model.model_revision,
+            has_score_head=has_score_head,
+            trust_remote_code=model.trust_remote_code,
+            random_init=model.random_init,
+            seed=seed,
+            tokenizer_name=model.tokenizer_name,
+            added_tokens=(*model.special_tokens, *control_tokens),
+            chat_template=chat_template,
+            new_lora=lora if adapters.lora_r else None,
+            stored_lora=adapters.load_lora_from,
+            load_in_4bit=adapters.load_in_4bit,
+            trainable=model.trainable,
+            router_loss_weight=model.router_loss_weight,
+        )
+
+    @property
+    def uses_lora(self) -> bool:
+        return bool(self.new_lora or self.stored_lora)
+
+    @property
+    def lora_targets(self) -> tuple[str, ...]:
+        return self.new_lora.targets if self.new_lora else ()
+
+
+@dataclass(frozen=True)
+class Execution:
+    """How a model runs on its device. Apart from the precision, nothing here changes the result."""
+
+    precision: Precision
+    token_budget: int
+    """The most tokens in a micro-batch."""
+    checkpointed_layers: int
+    """How many layers, counted from the first, have gradient checkpointing."""
+    fuses_kernels: bool = False
+    attention: tuple[Literal["flash", "sdpa"], ...] = ("flash", "sdpa")
+    """The kinds of kernel that are allowed. The self-check takes the first that works."""
+    layouts: tuple[Literal["packed", "padded"], ...] = ("packed", "padded")
+    """Likewise, the layouts that are allowed."""
+
+    @classmethod
+    def of(cls, speed: Speed, default_precision: Precision, on_gpu: bool, token_budget: int, layers: int) -> Self:
+        """With the token budget and the number of checkpointed layers that the memory plan has chosen."""
+        return cls(
+            precision=default_precision if speed.precision == "auto" else speed.precision,
+            token_budget=token_budget,
+            checkpointed_layers=layers,
+            fuses_kernels=on_gpu if speed.kernels == "auto" else speed.kernels == "compiled",
+            attention=cls.attention if speed.attention == "auto" else (speed.attention,),
+            layouts=cls.layouts if speed.layout == "auto" else (speed.layout,),
+        )
+
+
+@dataclass(frozen=True)
+class OptimizerSpec:
+    """The optimizer and its learning rate schedule, from the flags and the DeepSpeed JSON together."""
+
+    optimizer: JsonClass
+    """A class of torch.optim, or bitsandbytes' AdamW8bit."""
+    learning_rate: float
+    weight_decay: float
+    betas: tuple[float, float]
+    eps: float
+    max_grad_norm: float
+    scheduler: JsonClass | Literal["cosine", "linear", "constant"]
+    """One of DeepSpeed's schedulers, or one of zerotune's."""
+    warmup: float
+    min_lr: float
+    json_file: str
+    """Where the two classes' further arguments came from, for messages."""
+
+    @classmethod
+    def of(cls, options: Optimizer, json: DeepSpeedJson, default_learning_rate: float) -> Self:
+        """Combine the flags with the optimizer and the scheduler that the JSON names, if it names any."""
+        name = {"adamw": "AdamW", "adamw_8bit": "AdamW8bit", "rmsprop": "RMSprop"}[options.optimizer]
+        return cls(
+            optimizer=json.optimizer or JsonClass(name, {}),
+            learning_rate=default_learning_rate if options.learning_rate is None else options.learning_rate,
+            weight_decay=options.weight_decay,
+            betas=options.adam_betas,
+            eps=options.adam_eps,
+            max_grad_norm=options.max_grad_norm,
+            scheduler=json.scheduler or options.lr_scheduler,
+            warmup=options.warmup,
+            min_lr=options.min_lr,
+            json_file=json.file,
+        )

@@ -1,0 +1,237 @@
+"""The options that every objective shares. An objective declares its own in its file."""
+
+import datetime
+from typing import Literal
+
+from pydantic import NonNegativeInt, field_validator
+
+from zerotune.options.fields import Fraction, OnResume, Section, Words, option
+
+FREE, FIXED, DELIBERATE = OnResume.FREE, OnResume.FIXED, OnResume.DELIBERATE
+SAME_DATA, SAME_WEIGHTS = OnResume.SAME_DATA, OnResume.SAME_WEIGHTS
+
+Precision = Literal["bf16", "fp16", "fp32"]
+
+
+class General(Section):
+    """Where a run is kept, how long it trains, and when it is evaluated."""
+
+    output_dir: str | None = option(
+        None, FREE, "The run's output folder. Default: runs/MODEL-DATA.", is_path=True, min_length=1
+    )
+    deepspeed_config: str = option(
+        "zero3", FREE, "A DeepSpeed JSON file, or one of zero3, zero3_offload, zero3_offload_params and zero2."
+    )
+    seed: int = option(
+        42, FIXED, "Seeds the order of examples, the eval split, new weights and dropout.", ge=0, lt=2**63
+    )
+    batch_size: int = option(
+        8, FIXED, "Examples per optimizer step, over all ranks. The DeepSpeed JSON may set it.", ge=1
+    )
+    num_train_epochs: float = option(3, FREE, "Passes over the training data.", gt=0, le=10**15)
+    max_steps: int = option(-1, FREE, "Optimizer steps to run. With -1, --num_train_epochs decides.", ge=-1)
+    eval_steps: int = option(0, FREE, "Evaluate every N steps, as well as before the first and after the last.", ge=0)
+    eval_batch_size: int = option(4, FREE, "The most eval examples in one micro-batch.", ge=1)
+    verbose: bool = option(False, FREE, "Show the libraries' warnings and logs.")
+
+
+class Model(Section):
+    """The model to train, and its tokenizer."""
+
+    model_name: str | None = option(None, SAME_WEIGHTS, "A hub id or a folder.", is_path=True, min_length=1)
+    model_revision: str | None = option(None, SAME_WEIGHTS, "A branch, tag or commit of the hub model.")
+    tokenizer_name: str | None = option(None, SAME_DATA, "A hub id or a folder. Default: the model's.", is_path=True)
+    trust_remote_code: bool = option(False, FREE, "Run the Python code that comes with the model.")
+    random_init: bool = option(False, SAME_WEIGHTS, "Build the model from its config alone, with random weights.")
+    special_tokens: Words = option((), SAME_DATA, "Tokens to add to the vocabulary.")
+    trainable: str | None = option(
+        None, FIXED, "Train only the parameters whose name contains a match of this regular expression."
+    )
+    router_loss_weight: float | None = option(
+        None, FIXED, "The weight of an MoE's load-balancing loss. Default: the model's.", ge=0
+    )
+
+
+class Data(Section):
+    """The training and eval data, and how rows become tokens."""
+
+    dataset_name: Words = option(
+        ("tatsu-lab/alpaca",),
+        SAME_DATA,
+        "Hub ids, files or folders, each with optional settings: SOURCE::weight=2,limit=1000.",
+    )
+    eval_dataset: Words = option(
+        (), SAME_DATA, "The eval data. Default: a source's own eval split if it has one, and otherwise --eval_fraction."
+    )
+    eval_split: Literal["validation", "test"] = option(
+        "validation", SAME_DATA, "The split to evaluate on where a source has both."
+    )
+    eval_fraction: Fraction = option(
+        0.05,
+        SAME_DATA,
+        "The fraction of rows held out for evaluation. With 0, a source's own split is not used either.",
+    )
+    preprocessor: str = option(
+        "auto", SAME_DATA, "auto, the name of a format or of an entry point, or FILE.py:FUNCTION."
+    )
+    columns: Words = option(
+        (), SAME_DATA, "OURS=THEIRS reads zerotune's field OURS from your column THEIRS. OURS= ignores a column."
+    )
+    chat_template: str | None = option(
+        None, SAME_DATA, "A Jinja file to use in place of the tokenizer's chat template.", is_path=True
+    )
+    chat_template_date: datetime.date | None = option(
+        None,
+        SAME_DATA,
+        "The date, as YYYY-MM-DD, for a chat template that prints one. Default: the day on which the run began.",
+    )
+    apply_chat_template: bool = option(
+        False, SAME_DATA, "Treat string prompts and answers as user and assistant turns."
+    )
+    max_length: int = option(
+        2048, SAME_DATA, "The most tokens in a prompt and its answer. A longer answer is truncated on the right.", ge=2
+    )
+    max_prompt_length: int | None = option(
+        None, SAME_DATA, "The most tokens in a prompt. A longer one is truncated on the left.", ge=1
+    )
+    max_examples: int | None = option(None, SAME_DATA, "Use only the first N training examples.", ge=1)
+    max_eval_examples: int | None = option(None, SAME_DATA, "Use at most N eval examples.", ge=0)
+    desirable_share: float = option(1.0, FIXED, "Train on this fraction of the desirable rows.", ge=0, le=1)
+    undesirable_share: float = option(1.0, FIXED, "Train on this fraction of the undesirable rows.", ge=0, le=1)
+    no_shuffle: bool = option(False, FIXED, "Train in file order.")
+    skip_bad_rows: bool = option(False, SAME_DATA, "List the rows that cannot be read, and train without them.")
+    encoding: str = option("utf-8", SAME_DATA, "The text encoding of data files.")
+
+
+class Optimizer(Section):
+    """The optimizer and its learning rate schedule."""
+
+    optimizer: Literal["adamw", "adamw_8bit", "rmsprop"] = option("adamw", FIXED, "adamw_8bit needs the quant extra.")
+    learning_rate: float | None = option(
+        None, DELIBERATE, "The peak learning rate. Default: the objective's, or ten times that with LoRA.", ge=0
+    )
+    lr_scheduler: Literal["cosine", "linear", "constant"] = option(
+        "cosine", DELIBERATE, "How the learning rate decays after warm-up."
+    )
+    min_lr: float = option(0.0, DELIBERATE, "The learning rate that the cosine and linear schedules decay to.", ge=0)
+    warmup: float = option(0.01, DELIBERATE, "Warm-up steps, or if below 1, their fraction of all steps.", ge=0)
+    weight_decay: float = option(0.01, DELIBERATE, "Weight decay, which applies only to matrices.", ge=0)
+    adam_betas: tuple[Fraction, Fraction] = option((0.9, 0.999), DELIBERATE, "Adam's beta1 and beta2.")
+    adam_eps: float = option(1e-8, DELIBERATE, "The optimizer's epsilon.", gt=0)
+    max_grad_norm: float = option(
+        1.0, DELIBERATE, "Clip the gradient to this norm; 0 turns clipping off. The DeepSpeed JSON may set it.", ge=0
+    )
+
+
+class Speed(Section):
+    """How the model runs on the device. `resolved.Execution` is this section without its "auto" values."""
+
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = option(
+        "auto", FIXED, "auto means bf16 on a GPU that has it, fp16 with loss scaling on other GPUs, and fp32 on a CPU."
+    )
+    micro_batch_tokens: int | None = option(
+        None,
+        FREE,
+        "The token budget of a micro-batch; a longer example runs alone. Default: chosen to fit the device's memory.",
+        ge=1,
+    )
+    gradient_checkpointing: Literal["all", "none", "auto"] | NonNegativeInt | None = option(
+        None,
+        FREE,
+        "The layers with gradient checkpointing: all (or true), none (or false), a number, or auto for the fastest "
+        "that fits. Default: auto on a GPU, all on a CPU.",
+    )
+    attention: Literal["auto", "flash", "sdpa"] = option(
+        "auto", FREE, "auto means a flash attention kernel where one can run, and otherwise sdpa."
+    )
+    layout: Literal["auto", "packed", "padded"] = option(
+        "auto", FREE, "auto means packed if the model passes the self-check, and otherwise padded."
+    )
+    kernels: Literal["auto", "compiled", "off"] = option(
+        "auto", FREE, "Fuse RMS norm, rotary embeddings and the MLP's gate with torch.compile. auto does so on a GPU."
+    )
+
+    @field_validator("gradient_checkpointing", mode="before")
+    @classmethod
+    def _from_true_or_false(cls, value: object) -> object:
+        return {"true": "all", "on": "all", "false": "none", "off": "none"}.get(str(value).lower(), value)
+
+
+class Adapters(Section):
+    """LoRA and QLoRA."""
+
+    lora_r: int = option(0, FIXED, "LoRA's rank. With 0, the model's own weights train.", ge=0, le=1 << 20)
+    lora_alpha: float | None = option(None, FIXED, "LoRA's scale is alpha / r. Default: twice the rank.", gt=0)
+    lora_dropout: Fraction = option(0.0, FIXED, "Dropout on the adapter's input.")
+    lora_targets: Words = option(
+        (), FIXED, "The names of the modules to adapt. Default: every linear layer except the LM head."
+    )
+    load_lora_from: str | None = option(
+        None, SAME_WEIGHTS, "A peft adapter to continue training. The reference model includes it.", is_path=True
+    )
+    load_in_4bit: bool = option(
+        False, FIXED, "Keep the frozen model in NF4 with double quantization. It needs LoRA and the quant extra."
+    )
+
+    @property
+    def uses_lora(self) -> bool:
+        return self.lora_r > 0 or self.load_lora_from is not None
+
+
+class Saving(Section):
+    """Checkpoints, resuming and stopping."""
+
+    checkpoint_steps: int = option(0, FREE, "Save every N steps. The last step is always saved.", ge=0)
+    checkpoint_epochs: int = option(0, FREE, "Save every N epochs.", ge=0)
+    checkpoint_minutes: float = option(30.0, FREE, "Save every N minutes; 0 turns this off.", ge=0)
+    keep_checkpoints: int = option(2, FREE, "How many of the newest checkpoints to keep.", ge=1)
+    keep_best: bool = option(False, FREE, "Also keep the checkpoint with the lowest eval loss.")
+    background_save: bool = option(
+        True,
+        FREE,
+        "Write checkpoints from a snapshot in host memory, if there is room for one, while training continues.",
+    )
+    save_only_model: bool = option(False, FREE, "Leave the optimizer state out of checkpoints. A resume resets it.")
+    allow_changed_data: bool = option(
+        False, FREE, "Resume although the training data has changed, and say what changed."
+    )
+    resume_from: str | None = option(None, FREE, "A checkpoint to resume from, in place of the newest.", is_path=True)
+    override_checkpoints: bool = option(False, FREE, "Start from scratch, and move the folder's earlier run aside.")
+    max_minutes: float | None = option(None, FREE, "Save and exit with status 75 after this many minutes.", gt=0)
+
+
+class Samples(Section):
+    """Answers that the model generates during training."""
+
+    sample_prompts: str | None = option(
+        None, FREE, "A data file of prompts to answer before training and after each epoch."
+    )
+    sample_max_new_tokens: int = option(128, FREE, "The most tokens to generate per answer.", ge=1)
+    override_base: bool = option(
+        False, FREE, "Generate the starting model's samples again, although their file exists."
+    )
+
+
+class Benchmarking(Section):
+    """Benchmark and profile runs, which never evaluate, save or resume."""
+
+    bench_start: int = option(
+        -1, FREE, "Benchmark: skip this many steps, time --bench_steps steps, and stop. -1 turns this off.", ge=-1
+    )
+    bench_steps: int = option(100, FREE, "The number of steps to time.", ge=1)
+    profile_start: int = option(
+        -1, FREE, "Profile: skip this many steps, trace --profile_steps steps, and stop. -1 turns this off.", ge=-1
+    )
+    profile_steps: int = option(4, FREE, "The number of steps to trace.", ge=1)
+
+    @property
+    def is_on(self) -> bool:
+        return self.bench_start >= 0 or self.profile_start >= 0
+
+
+class Logging(Section):
+    """Weights & Biases."""
+
+    wandb_name: str | None = option(None, FREE, "Log to Weights & Biases, as a run with this name.")
+    wandb_project: str | None = option(None, FREE, "Log to this W&B project. Default: $WANDB_PROJECT, or zerotune.")
+    wandb_entity: str | None = option(None, FREE, "The W&B team or user.")

@@ -1,0 +1,132 @@
+"""What a run says about its own size and settings."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from zerotune import console
+from zerotune.engine.runner import Runner
+from zerotune.errors import ZerotuneError, is_out_of_memory
+from zerotune.plan import host, memory, room
+from zerotune.plan.choices import busier_batch
+from zerotune.plan.fitting import Change, what_would_fit, what_would_lower
+from zerotune.plan.job import Job
+from zerotune.plan.scenario import Scenario
+from zerotune.settings import conflicts
+
+WITHOUT_OPTIMIZER_STATE = (
+    "a resume keeps the weights, the step, the learning rate schedule and the order of the data, but the optimizer's "
+    "moments start again from zero, so the result differs from an uninterrupted run's"
+)
+_LAST_RESORT = "a device with more memory, or a smaller model"
+
+
+def _ways_out(changes: list[Change]) -> str:
+    ways = []
+    for words, changed in changes:
+        offloads = changed.device.is_gpu and memory.footprint(changed).host
+        ways.append(f"{words}, with {console.size(host.memory_bytes(changed))} of host memory" if offloads else words)
+    return "; or ".join(ways) or _LAST_RESORT
+
+
+def _about_idling(job: Job) -> None:
+    scenario, batch_size = job.scenario, job.settings.general.batch_size
+    if job.device.is_gpu and (busier := busier_batch(scenario)):
+        console.notice(
+            f"--batch_size {batch_size} gives each GPU about {scenario.data.step_tokens.mean() / scenario.ranks:,.0f} "
+            f"tokens per step, which leaves it mostly idle. --batch_size {busier[0]} would train about "
+            f"{busier[1]:.1f} times as many tokens per second. It takes fewer steps, so the result changes, and "
+            "the learning rate may need raising"
+        )
+    elif batch_size < scenario.ranks:
+        console.notice(
+            f"--batch_size {batch_size} leaves {scenario.ranks - batch_size} of the {scenario.ranks} ranks idle in "
+            f"every step; --batch_size {scenario.ranks} would give each an example"
+        )
+
+
+def about_device_memory(job: Job, changes: list[Change]) -> None:
+    """`changes` are those that would make the run fit."""
+    if not memory.fits(job.scenario):
+        console.notice(
+            f"this run needs about {console.size(memory.footprint(job.scenario).peak)} per rank, and "
+            f"{console.size(memory.USABLE * job.device.memory)} of {console.size(job.device.memory)} can be relied on. "
+            f"What would fit: {_ways_out(changes)}"
+        )
+
+
+def _about_quantizing(scenario: Scenario) -> None:
+    in_layers, quantized = scenario.sizes.layer_matrix_parameters, scenario.quantized
+    if scenario.spec.load_in_4bit and quantized < in_layers / 2:
+        console.notice(
+            f"--load_in_4bit quantizes only {quantized / scenario.sizes.parameters:.0%} of this model's weights, those "
+            f"of its linear modules. The rest, such as fused experts, stay in {scenario.execution.precision}, and are "
+            "whole on every rank while the model loads"
+        )
+
+
+def before_loading(job: Job, is_here: bool = True) -> None:
+    """The other notices that need no weights. `is_here` says whether the job is for this machine."""
+    settings, json = job.settings, job.settings.deepspeed
+    if json.stage == 0:
+        console.notice(f"{json.file} asks for no ZeRO stage; stage 1 runs, which computes the same in less memory")
+    for name, value in json.options.items():
+        used = settings.values[name]
+        if (list(used) if isinstance(used, tuple) else used) != value:
+            console.notice(f"--{name} {used} overrides {value} from {json.file}")
+    for name in json.replaced:
+        console.notice(f"--{name} {settings.values[name]} replaces the {name.removeprefix('lr_')} in {json.file}")
+    for name in conflicts.ignored(settings):
+        console.notice(f"--{name} has no effect: this run's loss does not read it")
+    cap = settings.examples_per_micro_batch
+    if cap and cap * settings.ranks < settings.general.batch_size:
+        console.notice(
+            f"{json.file} caps a micro-batch at {cap} examples; "
+            'its batch keys as "auto" would let the token budget decide'
+        )
+    if job.device.has_bf16 and job.setup.execution.precision == "fp32":
+        console.notice("fp32 matmuls run as TF32, with 10 bits of precision (NVIDIA_TF32_OVERRIDE=0 turns that off)")
+    _about_quantizing(job.scenario)
+    _about_idling(job)
+    if settings.saving.save_only_model and not settings.benchmarking.is_on:
+        console.notice(f"with --save_only_model, {WITHOUT_OPTIMIZER_STATE}")
+    room.give_notice(job, is_here)
+
+
+def announce(job: Job, runner: Runner) -> None:
+    """Print the `Model:` and `Run:` lines."""
+    execution, sizes, ranks = job.setup.execution, job.setup.sizes, runner.ranks.count
+    console.say(
+        f"Model: {job.setup.spec.name}: {sizes.parameters:,} parameters, {runner.model.trainable:,} trainable; "
+        f"{runner.model.path}"
+    )
+    console.say(
+        f"Run: {job.order.total:,} steps, batch size {job.order.batch_size}, on {ranks} x {job.device.name}, "
+        f"ZeRO-{runner.training_engine.stage}, {execution.precision}; "
+        f"learning rate {job.settings.optimizer_spec.learning_rate:g}; {execution.token_budget:,} tokens per "
+        "micro-batch; "
+        f"gradient checkpointing on {execution.checkpointed_layers} of {sizes.layers} layers"
+    )
+
+
+@contextlib.contextmanager
+def on_out_of_memory(job: Job) -> Iterator[None]:
+    """Turn running out of memory in this block into a message that says what to change."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, ZerotuneError) or not is_out_of_memory(error):
+            raise
+        if job.device.is_gpu and not isinstance(error, torch.OutOfMemoryError) and "CUDA" not in str(error):
+            raise ZerotuneError(
+                f"out of host memory (planned: {console.size(host.memory_bytes(job.scenario))} per node). Try a job "
+                "with more of it, fewer ranks per node, or a DeepSpeed config without offloading."
+            ) from None
+        footprint = memory.footprint(job.scenario)
+        advice = "; or ".join(what_would_lower(job)) if memory.fits(job.scenario) else _ways_out(what_would_fit(job))
+        parts = ", ".join(f"{name} {console.size(size)}" for name, size in footprint.parts.items())
+        raise ZerotuneError(
+            f"out of memory (planned: {parts}). Try {advice or _LAST_RESORT}. "
+            "`zerotune plan` shows what a change saves."
+        ) from None

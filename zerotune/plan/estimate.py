@@ -1,0 +1,102 @@
+"""What a run will cost, from the model's config and the real data."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from zerotune.data.example import Example
+from zerotune.formats import Json
+from zerotune.packing.balance import pack
+from zerotune.packing.batch import budgeted_tokens
+from zerotune.plan import host, memory, room, speed
+from zerotune.plan.fitting import Change
+from zerotune.plan.job import Job
+from zerotune.plan.scenario import Scenario
+
+FORMAT_VERSION = 1
+_STEPS_SAMPLED = 50
+
+
+def _flops(scenario: Scenario, examples: Sequence[Example]) -> float:
+    """The FLOPs of one micro-batch, with its padding."""
+    padding = sum(budgeted_tokens(examples, scenario.is_padded)) / sum(example.tokens for example in examples)
+    return padding * sum(map(scenario.sizes.flops, examples))
+
+
+def _sampled_work(job: Job) -> speed.Work:
+    """The work of a mean step, from packing the first steps as the run will."""
+    scenario, flops, rounds = job.scenario, [], []
+    for step in itertools.islice(job.order.steps(), _STEPS_SAMPLED):
+        examples = job.corpus.examples(step.keys)
+        costs = [scenario.sizes.flops(example) for example in examples]
+        plan = pack(budgeted_tokens(examples, scenario.is_padded), costs, scenario.ranks, scenario.budget, scenario.cap)
+        rounds_of_step = [[[examples[index] for index in members] for members in bins if members] for bins in plan]
+        flops.append(sum(max(_flops(scenario, micro_batch) for micro_batch in together) for together in rounds_of_step))
+        rounds.append(len(plan))
+    return speed.Work(float(np.mean(flops)), float(np.mean(rounds)))
+
+
+def _extra_passes(job: Job) -> float:
+    """Forward passes without gradients, for each training pass."""
+    needs, order = job.objective.needs, job.order
+    return needs.inference_passes + needs.reference * min(1, order.steps_per_epoch / order.total)
+
+
+def _total_tokens(job: Job) -> int:
+    order, lengths = job.order, job.corpus.pool.column("tokens")
+    epochs, rest = divmod(order.total, order.steps_per_epoch)
+    last_epoch = order.steps(epochs * order.steps_per_epoch) if rest else ()
+    return epochs * int(lengths[job.corpus.train].sum()) + sum(int(lengths[step.keys].sum()) for step in last_epoch)
+
+
+def _costs(changed: Scenario, matmul_throughput: float) -> Json:
+    """The host memory and the speed of a change that would make the run fit."""
+    seconds = speed.step_seconds(changed, speed.approximate_work(changed), matmul_throughput)
+    rates = changed.data.step_tokens.mean() / seconds[::-1]
+    return {"host_memory_bytes": host.memory_bytes(changed), "tokens_per_second": rates.tolist()}
+
+
+def estimate(job: Job, matmul_throughput: float, notes: list[str], changes: list[Change]) -> Json:
+    """What `zerotune plan --json` prints. Each range is [low, high]."""
+    scenario, execution, sizes, steps = job.scenario, job.setup.execution, job.setup.sizes, job.order.total
+    footprint, work, tokens = memory.footprint(scenario), _sampled_work(job), _total_tokens(job)
+    seconds = steps * speed.step_seconds(scenario, work, matmul_throughput, _extra_passes(job))
+    checked = "rehearsed without a GPU, and not measured on one" if job.device.is_gpu else "checked against CPU runs"
+    return {
+        "format_version": FORMAT_VERSION,
+        "device": job.device.name,
+        "ranks": scenario.ranks,
+        "precision": execution.precision,
+        "layout": "padded" if scenario.is_padded else "packed",
+        "micro_batch_tokens": execution.token_budget,
+        "longest_example_tokens": scenario.data.longest,
+        "gradient_checkpointing": execution.checkpointed_layers,
+        "layers": sizes.layers,
+        "parameters": sizes.parameters,
+        "trainable_parameters": sizes.trainable,
+        "peak_memory_bytes": footprint.peak,
+        "memory_bytes": footprint.parts,
+        "peak_moment": footprint.moment,
+        "device_memory_bytes": job.device.memory,
+        "fits": memory.fits(scenario),
+        "would_fit": [change.words for change in changes],
+        "would_fit_costs": {words: _costs(changed, matmul_throughput) for words, changed in changes},
+        "host_memory_bytes": host.memory_bytes(scenario),
+        "checkpoint_bytes": host.checkpoint_bytes(scenario),
+        "disk_bytes": room.disk_needed(job, scenario),
+        "free_disk_bytes": host.room_on_disk(job.settings.output),
+        "steps": steps,
+        "tokens": tokens,
+        "micro_batches_per_step": work.micro_batches,
+        "communication_bytes_per_step": int(speed.traffic(scenario, work.micro_batches)),
+        "seconds": seconds.tolist(),
+        "tokens_per_second": (tokens / seconds[::-1]).tolist(),
+        "gpu_hours": (seconds / 3600 * scenario.ranks * job.device.is_gpu).tolist(),
+        "notes": notes,
+        "assumptions": [
+            *speed.assumptions(scenario, matmul_throughput),
+            "loading, evaluating, sampling and saving are not counted in the time",
+            f"the memory estimate has been {checked}",
+        ],
+    }

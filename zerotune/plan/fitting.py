@@ -1,0 +1,124 @@
+"""What to change when a run does not fit. Each change is checked against the plan before it is advised."""
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from zerotune.errors import UserError
+from zerotune.model.sizes import ModelSizes
+from zerotune.plan import memory
+from zerotune.plan.choices import choose_execution
+from zerotune.plan.dry_run import dry_run
+from zerotune.plan.job import Job
+from zerotune.plan.scenario import Scenario
+
+_MOST_RANKS = 1024
+_SHORTEST_LIMIT = 512
+_WORTH_ADVISING = 0.97
+"""After running out of memory, a change is advised only if the plan's peak falls below this share."""
+
+
+class Change(NamedTuple):
+    """A change to advise, in the words that the user would type."""
+
+    words: str
+    scenario: Scenario
+    """With the change made."""
+
+
+def _with_other_weights(job: Job, scenario: Scenario, **values: object) -> Scenario:
+    """For options that change which weights train, and so what the layers save."""
+    scenario, config = scenario.with_options(**values), job.setup.config
+    tried = dry_run(config, scenario.spec, job.corpus.longest, job.device.is_gpu, scenario.execution.fuses_kernels)
+    return replace(scenario, sizes=ModelSizes.of(config, scenario.spec), dry_run=tried)
+
+
+def _more_ranks(job: Job, scenario: Scenario) -> Iterator[Change]:
+    for power in range(scenario.ranks.bit_length(), _MOST_RANKS.bit_length()) if job.device.is_gpu else ():
+        yield Change(f"on {1 << power} ranks", replace(scenario, settings=replace(scenario.settings, ranks=1 << power)))
+
+
+def _other_configs(job: Job, scenario: Scenario) -> Iterator[Change]:
+    may_offload = job.device.is_gpu and scenario.settings.optimizer.optimizer != "adamw_8bit"
+    allowed = {
+        "zero3": scenario.settings.deepspeed.stage < 3,
+        "zero3_offload": may_offload,
+        "zero3_offload_params": may_offload and not scenario.spec.load_in_4bit,
+    }
+    for name in filter(allowed.get, allowed):
+        yield Change(f"--deepspeed_config {name}", scenario.with_config(name))
+
+
+def _smaller_optimizer(_: Job, scenario: Scenario) -> Iterator[Change]:
+    if scenario.settings.optimizer.optimizer == "adamw" and not scenario.settings.deepspeed.offloads("optimizer"):
+        yield Change("--optimizer adamw_8bit", scenario.with_options(optimizer="adamw_8bit"))
+
+
+def _smaller_weights(job: Job, scenario: Scenario) -> Iterator[Change]:
+    spec = scenario.spec
+    lora = {} if spec.uses_lora else {"lora_r": 16, "trainable": None}
+    changes = {"--lora_r 16": lora} if lora else {}
+    if spec.load_in_4bit:  # Weights that it cannot quantize load whole, which may cost more than it saves.
+        changes["--load_in_4bit false"] = {"load_in_4bit": False}
+    elif not scenario.settings.deepspeed.offloads("param"):
+        changes[" ".join([*changes, "--load_in_4bit"])] = lora | {"load_in_4bit": True}
+    for words, values in changes.items():
+        with contextlib.suppress(UserError):  # peft cannot adapt every model.
+            yield Change(words, _with_other_weights(job, scenario, **values))
+
+
+def _shorter_examples(_: Job, scenario: Scenario) -> Iterator[Change]:
+    limit = 1 << (int(scenario.data.widths.max()) - 1).bit_length()
+    while (limit := limit // 2) >= _SHORTEST_LIMIT:
+        yield Change(f"--max_length {limit}", replace(scenario, data=scenario.data.truncated(limit)))
+
+
+_KINDS = (_more_ranks, _other_configs, _smaller_optimizer, _smaller_weights, _shorter_examples)
+"""Each gives its changes from mild to drastic. The first two keep the result."""
+
+
+def what_would_fit(job: Job) -> list[Change]:
+    """The mildest change of each kind that is enough on its own. If none is, those that are enough on more ranks.
+
+    A run that fits needs none.
+    """
+    if memory.fits(job.scenario):
+        return []
+    frugal = job.scenario.with_options(micro_batch_tokens=None, gradient_checkpointing="all")
+    own = {name: job.settings.values[name] for name in ("micro_batch_tokens", "gradient_checkpointing")}
+
+    def first_that_fits(changes: Iterable[Change]) -> list[Change]:
+        """The user's own budget and checkpointing are overridden only where the change does not fit with them."""
+        for words, changed in changes:
+            if words and memory.fits(settled := choose_execution(changed.with_options(**own))):
+                return [Change(words, settled)]
+            if memory.fits(settled := choose_execution(changed)):
+                lead = f"--gradient_checkpointing all --micro_batch_tokens {settled.budget}"
+                return [Change(f"{lead} {words}".strip(), settled)]
+        return []
+
+    def on_more_ranks(changes: Iterable[Change]) -> Iterator[Change]:
+        for change in changes:
+            for more in _more_ranks(job, change.scenario):
+                yield Change(f"{change.words} {more.words}", more.scenario)
+
+    return (
+        first_that_fits([Change("", frugal)])
+        or [change for kind in _KINDS for change in first_that_fits(kind(job, frugal))]
+        or [change for kind in _KINDS[1:] for change in first_that_fits(on_more_ranks(kind(job, frugal)))]
+    )
+
+
+def what_would_lower(job: Job) -> Iterator[str]:
+    """For a run that the plan wrongly expected to fit: only the changes that lower what it holds."""
+    scenario = job.scenario
+    if scenario.execution.checkpointed_layers < scenario.sizes.layers:
+        yield "--gradient_checkpointing all"
+    if scenario.micro_batch > scenario.computed.longest:  # An example runs whole, whatever the budget.
+        yield f"--micro_batch_tokens {max(1, round(min(scenario.budget, scenario.micro_batch) / 2))}"
+    limit = _WORTH_ADVISING * memory.footprint(scenario).peak
+    for kind in _KINDS:
+        lower = (words for words, changed in kind(job, scenario) if memory.footprint(changed).peak < limit)
+        yield from itertools.islice(lower, 1)

@@ -1,0 +1,137 @@
+"""Everything about a run that can be known, and found to be wrong, before any weight loads."""
+
+import datetime
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from zerotune import console, objectives
+from zerotune.data.corpus import Corpus, load_corpus
+from zerotune.data.order import DataOrder, Keys
+from zerotune.data.template_date import prints_date
+from zerotune.data.tokenizer import load_tokenizer
+from zerotune.distributed import device as devices
+from zerotune.distributed.ranks import Ranks
+from zerotune.distributed.zero_engine import check_config
+from zerotune.engine.build import ModelSetup
+from zerotune.engine.config import check_expert_parallel
+from zerotune.engine.optimizer import make_optimizer
+from zerotune.errors import UserError
+from zerotune.formats import Json
+from zerotune.hardware import Device
+from zerotune.model import adapters
+from zerotune.model.load import check_positions, load_config, positions
+from zerotune.model.sizes import ModelSizes
+from zerotune.objectives.base import Objective
+from zerotune.options.resolved import Execution
+from zerotune.plan.choices import choose_execution
+from zerotune.plan.data_sizes import DataSizes
+from zerotune.plan.dry_run import dry_run
+from zerotune.plan.scenario import Scenario
+from zerotune.settings import Settings
+from zerotune.settings.resolution import checked
+
+
+@dataclass(frozen=True)
+class Job:
+    """A run that has been checked and planned."""
+
+    objective: Objective
+    setup: ModelSetup
+    corpus: Corpus
+    order: DataOrder
+    scenario: Scenario
+
+    @property
+    def device(self) -> Device:
+        return self.scenario.device
+
+    @property
+    def settings(self) -> Settings:
+        """They name the objective. What else was left to a default is resolved in `setup` and `recorded_options`."""
+        return self.scenario.settings
+
+    @cached_property
+    def recorded_options(self) -> Json:
+        """Every option as run.json and checkpoints store it, with the values that this run resolved."""
+        execution = self.setup.execution
+        return {
+            **self.settings.as_json(),
+            **self.objective.options.model_dump(mode="json"),
+            "learning_rate": self.settings.optimizer_spec.learning_rate,
+            "precision": execution.precision,
+            "micro_batch_tokens": execution.token_budget,
+            "gradient_checkpointing": execution.checkpointed_layers,
+        }
+
+
+def _with_base_model(settings: Settings) -> Settings:
+    """An adapter's folder as --model_name stands for its base model together with --load_lora_from."""
+    if (spec := adapters.with_base_model(settings.model_spec)) == settings.model_spec:
+        return settings
+    console.say(f"Model: {spec.stored_lora} is an adapter for {spec.name}")
+    no_new_lora = {"lora_r": 0, "lora_alpha": None, "lora_dropout": 0.0, "lora_targets": ()}
+    return settings.with_options(
+        model_name=spec.name, model_revision=spec.revision, load_lora_from=spec.stored_lora, **no_new_lora
+    )
+
+
+def prepare(
+    settings: Settings, device: Device, node_size: int, pinned: Keys | None = None, today: datetime.date | None = None
+) -> Job:
+    """Read the config and the data, and plan the run for this device.
+
+    `node_size` is the number of ranks that a node can hold. For `pinned`, see `load_corpus`.
+    """
+    if settings.speed.precision == "bf16" and device.is_gpu and not device.has_bf16:
+        raise UserError(f"the {device.name} has no bf16. Pass --precision auto, which uses fp16 with loss scaling.")
+    settings = _with_base_model(settings)
+    config, tokenizer = load_config(settings.model_spec), load_tokenizer(settings.model_spec)
+    if prints_date(tokenizer.chat_template) and not settings.data.chat_template_date:
+        settings = settings.with_options(chat_template_date=today or datetime.date.today())
+    corpus = load_corpus(settings.data_spec, tokenizer, pinned)
+    settings = checked(
+        settings.with_options(objective=settings.objective_name or objectives.default_for(corpus.kind).name)
+    )
+
+    objective, spec = settings.make_objective(), settings.model_spec
+    check_expert_parallel(settings.deepspeed, settings.ranks, spec, config)
+    check_positions(config, corpus.longest, spec.name)
+    sizes = ModelSizes.of(config, spec)
+    order = DataOrder(corpus.train, settings.general, not settings.data.no_shuffle, settings.benchmarking)
+    smallest = Execution.of(settings.speed, device.precision, device.is_gpu, token_budget=1, layers=sizes.layers)
+    tried = dry_run(config, spec, corpus.longest, device.is_gpu, smallest.fuses_kernels)
+    scenario = choose_execution(
+        Scenario(settings, smallest, sizes, tried, DataSizes.of(corpus, order), device, node_size)
+    )
+
+    limits = (objective.longest_sequence(corpus), settings.data.max_length, positions(config))
+    longest = max(corpus.longest, min(filter(None, limits)))
+    setup = ModelSetup(
+        spec,
+        config,
+        sizes,
+        tokenizer,
+        longest,
+        scenario.execution,
+        scenario.zero_settings,
+        settings.examples_per_micro_batch,
+    )
+    return Job(objective, setup, corpus, order, scenario)
+
+
+def prepare_on_ranks(settings: Settings, ranks: Ranks, pinned: Keys | None = None) -> Job:
+    """`prepare` for the devices of these ranks. DeepSpeed and the optimizer also get to validate their settings."""
+    # Devices may differ in memory, and all ranks must pack a step alike, so the plan is made for the smallest.
+    device = min(ranks.gather(devices.describe(ranks.device)), key=lambda device: (device.has_bf16, device.memory))
+    node_size = max(ranks.gather(devices.local_ranks()))
+    today = ranks.gather(datetime.date.today())[0]
+    with ranks.together():
+        job = prepare(settings, device, node_size, pinned, today)
+        devices.use_precision(job.setup.execution.precision, ranks.device)
+        check_config(job.setup.deepspeed_config(), settings.deepspeed.file)
+        make_optimizer([torch.zeros(1, requires_grad=True)], job.settings.optimizer_spec)
+    if len(set(ranks.gather(job.corpus.digest(job.corpus.train)))) > 1:
+        raise UserError("the ranks read different training data. Give every node the same files.")
+    return job

@@ -1,0 +1,134 @@
+"""Options that are each valid but cannot work together. All conflicts are reported at once."""
+
+import importlib.util
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from zerotune import objectives
+from zerotune.objectives.base import Needs, Unused
+from zerotune.options.fields import rules
+from zerotune.options.sections import Data
+from zerotune.settings import schema
+from zerotune.settings.values import Settings
+
+DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_APPLIES_IF: dict[str, Callable[[Needs], bool]] = {
+    "sample_prompts": lambda needs: not needs.has_score_head,
+    "desirable_share": lambda needs: needs.data.answers == "labelled",
+    "undesirable_share": lambda needs: needs.data.answers == "labelled",
+}
+"""The shared options that only some objectives can use."""
+
+
+def _is_changed(settings: Settings, name: str) -> bool:
+    return bool(settings.values[name] != schema.all_fields()[name].default)
+
+
+def unused(settings: Settings) -> dict[str, Unused]:
+    """The options that have no effect with the run's objective. It is empty while the objective is not known."""
+    if not (running := settings.objective_name):
+        return {}
+    users: dict[str, list[str]] = {name: [] for name in _APPLIES_IF}
+    for kind in objectives.REGISTERED.values():
+        needs = kind(kind.Options()).needs
+        for name in (*kind.Options.model_fields, *(name for name, applies in _APPLIES_IF.items() if applies(needs))):
+            users.setdefault(name, []).append(kind.name)
+    fields = schema.all_fields()
+    return settings.make_objective().unused_options() | {
+        name: Unused(
+            f"is for --objective {' or '.join(names)}, and this run is {running}",
+            "notice" if rules(fields[name]).is_lenient else "error",
+        )
+        for name, names in users.items()
+        if running not in names
+    }
+
+
+def ignored(settings: Settings) -> list[str]:
+    """The options that were set and have no effect, but are worth only a notice."""
+    return [name for name, why in unused(settings).items() if why.severity == "notice" and _is_changed(settings, name)]
+
+
+def _adapters(settings: Settings) -> Iterator[str]:
+    adapters, of_new_lora = settings.adapters, ("lora_alpha", "lora_dropout", "lora_targets")
+    for name in ("lora_r", *of_new_lora) if adapters.load_lora_from else ():
+        if _is_changed(settings, name):
+            yield f"--{name} is set by the adapter of --load_lora_from. Leave it out."
+    for name in () if adapters.uses_lora else (*of_new_lora, "load_in_4bit"):
+        if _is_changed(settings, name):
+            yield f"--{name} needs LoRA. Add --lora_r 16."
+    if adapters.uses_lora and settings.model.trainable:
+        yield "--trainable cannot be used with LoRA. Choose the adapted modules with --lora_targets."
+    if adapters.load_in_4bit and settings.model.random_init:
+        yield "--load_in_4bit quantizes stored weights, so it cannot be used with --random_init."
+    if adapters.load_in_4bit and settings.deepspeed.offloads("param"):
+        yield (
+            f"--load_in_4bit cannot be used with offload_param in {settings.deepspeed.file}. Use "
+            "--deepspeed_config zero3."
+        )
+    quantizes = adapters.load_in_4bit or settings.optimizer.optimizer == "adamw_8bit"
+    if quantizes and not importlib.util.find_spec("bitsandbytes"):
+        yield "--load_in_4bit and --optimizer adamw_8bit need bitsandbytes: pip install bitsandbytes."
+
+
+def _optimizer(settings: Settings) -> Iterator[str]:
+    options, json = settings.optimizer, settings.deepspeed
+    if options.warmup >= 1 and options.warmup % 1:
+        yield f"--warmup {options.warmup} is neither a fraction below 1 nor a whole number of steps."
+    peak = settings.optimizer_spec.learning_rate if settings.needs else options.learning_rate
+    if peak is not None and options.min_lr > peak:
+        yield f"--min_lr {options.min_lr} is above --learning_rate {peak}."
+    if json.scheduler and options.min_lr:
+        yield f"--min_lr does not apply to the scheduler in {json.file}. Add --lr_scheduler to replace that one."
+    if options.optimizer == "adamw_8bit" and json.offloads("optimizer"):
+        yield f"--optimizer adamw_8bit cannot be used with offload_optimizer in {json.file}. Choose one of them."
+
+
+def _data(data: Data) -> Iterator[str]:
+    if not data.dataset_name:
+        yield "--dataset_name is empty. Give a hub id, a file or a folder."
+    if data.max_prompt_length and data.max_prompt_length >= data.max_length:
+        yield (
+            f"--max_prompt_length {data.max_prompt_length} leaves no room for an answer in --max_length "
+            f"{data.max_length}."
+        )
+    for pair in data.columns:
+        if "=" not in pair:
+            yield f"--columns {pair} must be OURS=THEIRS, such as prompt=question."
+    if data.chat_template and not Path(data.chat_template).exists():
+        yield f"--chat_template: {data.chat_template} does not exist."
+    try:
+        "".encode(data.encoding)
+    except LookupError:
+        yield f"--encoding {data.encoding} is unknown. Common ones are utf-8, utf-16 and cp1252."
+
+
+def find(settings: Settings) -> Iterator[str]:
+    """One message per conflict. Call it again once the data has chosen the objective."""
+    general, saving = settings.general, settings.saving
+    for name, why in unused(settings).items():
+        if why.severity == "error" and _is_changed(settings, name):
+            yield f"--{name} {why.reason}."
+    yield from _adapters(settings)
+    yield from _optimizer(settings)
+    yield from _data(settings.data)
+    if settings.model.model_name is None:
+        yield f"--model_name is missing. Give a hub id, such as {DEMO_MODEL}, or a folder."
+    if re.match(r"\w+://", general.output_dir or ""):
+        yield f"--output_dir {general.output_dir} is a URL. Give a folder on a local or mounted disk."
+    if general.max_steps == 0:
+        yield "--max_steps must be 1 or more, or -1 to let --num_train_epochs decide."
+    if settings.speed.layout == "padded" and settings.speed.attention == "flash":
+        yield "--attention flash works on packed rows, so it cannot be used with --layout padded."
+    if saving.resume_from and settings.benchmarking.is_on:
+        yield "--resume_from cannot be used in a benchmark or profile run, which never resumes."
+    if saving.keep_best and not general.eval_steps:
+        yield "--keep_best chooses among evaluations. Add --eval_steps N."
+    # With an output folder the checkpoint may be missing: a restarted run may have rotated out the one it began from.
+    if saving.resume_from and not general.output_dir and not Path(saving.resume_from).exists():
+        yield f"--resume_from: {saving.resume_from} does not exist."
+    try:
+        re.compile(settings.model.trainable or "")
+    except re.error as error:
+        yield f"--trainable {settings.model.trainable} is not a regular expression: {error}."

@@ -1,0 +1,135 @@
+"""Read the values that the user gave on the command line and in the YAML file. They are validated later."""
+
+import argparse
+import difflib
+import re
+import typing
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import NoReturn
+
+import yaml
+
+from zerotune import disk
+from zerotune.errors import UserError
+from zerotune.formats import Json
+from zerotune.options.fields import choices, default_text
+from zerotune.settings.schema import all_fields, all_sections
+
+_ALIASES = {"learning_rate": ["--lr"]}
+_LAUNCHER_FLAGS = {"--num_gpus", "--num_accelerators", "--nproc_per_node", "--nproc-per-node", "--num_processes"}
+_MAX_YAML_BYTES = 1 << 18
+# A token may hold a comma, so only one that stands between two bracketed tokens separates them.
+_SEPARATORS = {"special_tokens": r"(?<=[>\]])(?:\s*,\s*| +)(?=[<\[])", "lora_targets": r"\s*,\s*| +"}
+
+
+def suggestion(word: str, known: Collection[str]) -> str:
+    """A sentence that names the closest known word, or nothing if none is close."""
+    close = difflib.get_close_matches(word, known, n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+class Parser(argparse.ArgumentParser):
+    """The parser of one command. It reports a mistake by raising a UserError."""
+
+    def __init__(self, command: str, description: str, usage: str = "[flags]") -> None:
+        super().__init__(
+            prog=f"zerotune {command}", description=description, allow_abbrev=False, usage=f"%(prog)s {usage}"
+        )
+
+    def error(self, message: str) -> NoReturn:
+        """Raise, where argparse would print its usage and exit."""
+        raise UserError(f"{message}. See {self.prog} --help.")
+
+    def add_options(self) -> "Parser":
+        """Add the training flags. Their values stay text here: the schema converts them, as it does the YAML's."""
+        self.add_argument(
+            "--config", metavar="FILE.yaml", help="A file of options, with the flags' names as keys. Flags override it."
+        )
+        self.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
+        self.add_argument("--deepspeed", nargs="?", help=argparse.SUPPRESS)  # DeepSpeed passes it bare, Trainer a file.
+        for section in all_sections():
+            group = self.add_argument_group(section.__name__)
+            for name, field in section.model_fields.items():
+                shape: Json = {"metavar": "|".join(choices(field)) or "X"}
+                if field.annotation is bool:
+                    shape = {"nargs": "?", "const": True, "metavar": "true|false"}
+                elif typing.get_origin(field.annotation) is tuple:
+                    shape |= {"nargs": "+", "action": "extend"}
+                help = f"{field.description} (default: {text})" if (text := default_text(field)) else field.description
+                group.add_argument(f"--{name}", *_ALIASES.get(name, []), default=argparse.SUPPRESS, help=help, **shape)
+        return self
+
+    def _hint(self, flag: str) -> str:
+        if flag not in _LAUNCHER_FLAGS:
+            return suggestion(flag, self._option_string_actions)
+        if "--ranks" in self._option_string_actions:
+            return " Did you mean --ranks?"
+        return " It is a launcher's flag, which goes before the script's name."
+
+    def read(self, words: Sequence[str]) -> argparse.Namespace:
+        """Parse the words. The error for an unknown flag suggests a known one."""
+        parsed, unknown = self.parse_known_args(words)
+        if unknown:
+            flags = [word.partition("=")[0] for word in unknown if word.startswith("--")] or unknown
+            problems = (f"unknown flag {flag}.{self._hint(flag)}" for flag in flags)
+            raise UserError("\n".join(problems) + f" See {self.prog} --help.")
+        return parsed
+
+
+def given_values(parsed: argparse.Namespace) -> Json:
+    """The options from the `--config` file, overridden by those from flags."""
+    flags = {name: value for name, value in vars(parsed).items() if name in all_fields()}
+    if parsed.deepspeed:
+        flags.setdefault("deepspeed_config", parsed.deepspeed)
+    return with_words_split((read_yaml(parsed.config) if parsed.config else {}) | flags)
+
+
+def split_words(name: str, value: str | Sequence[str]) -> list[str]:
+    """The items of a list option, each of which may itself be a list with commas."""
+    words = [value] if isinstance(value, str) else value
+    return [part for word in words for part in re.split(_SEPARATORS[name], str(word))]
+
+
+def with_words_split(values: Json) -> Json:
+    """Lists as other trainers' recipes write them, such as `<a>,<b>` and `q_proj,v_proj`."""
+    lists = (name for name in _SEPARATORS if isinstance(values.get(name), str | list | tuple))
+    return values | {name: split_words(name, values[name]) for name in lists}
+
+
+def _read_bounded(file: str) -> bytes:
+    with disk.user_path(file).open("rb") as stream:
+        if len(content := stream.read(_MAX_YAML_BYTES + 1)) > _MAX_YAML_BYTES:
+            raise UserError(f"--config: {file} is over the limit of {_MAX_YAML_BYTES:,} bytes. Is it a data file?")
+    return content
+
+
+def _is_plain(value: object) -> bool:
+    """Aliases let a few bytes of YAML stand for gigabytes, so a value's size is bounded before anything expands it."""
+    words = value if isinstance(value, list) else [value]
+    return all(isinstance(word, str) for word in words) and sum(len(str(word)) for word in words) <= _MAX_YAML_BYTES
+
+
+def read_yaml(file: str) -> Json:
+    """The options in a YAML file. Every value stays text, as a flag's value does."""
+    try:
+        content = _read_bounded(file)
+        # BaseLoader leaves every scalar as text, like a flag: `model_revision: 007` and `kernels: off` survive.
+        values = yaml.load(content, yaml.BaseLoader) or {}
+    except OSError as error:
+        raise UserError(f"--config: cannot read {file}: {error.strerror}.") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UserError(f"--config: {file} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(values, dict):
+        raise UserError(f"--config: {file} must hold lines of 'name: value'.")
+    document = yaml.compose(content, yaml.BaseLoader)
+    keys = Counter(key.value for key, _ in document.value) if document and values else Counter()
+    problems = [f"{file}: the key {key} appears twice. Keep one." for key in values if keys[key] > 1]
+    known = all_fields()
+    unknown = [key for key in values if key not in known][:100]
+    problems += [f"{file}: unknown key {key}.{suggestion(key, known)}" for key in unknown]
+    nested = (key for key, value in values.items() if key in known and not _is_plain(value))
+    problems += [f"{file}: {key} must be one value or a short, flat list, with nothing nested in it." for key in nested]
+    if problems:
+        raise UserError("\n".join(problems))
+    return {key: value for key, value in values.items() if value not in ("", "null", "~")}

@@ -1,0 +1,163 @@
+"""A command's options as the user gave them, handed out section by section."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Self, cast
+
+from pydantic_core import to_jsonable_python
+
+from zerotune import objectives
+from zerotune.data.needs import DataNeeds, DataSpec
+from zerotune.errors import UserError
+from zerotune.formats import Json
+from zerotune.objectives.base import Needs, Objective
+from zerotune.options import deepspeed_json, sections
+from zerotune.options.deepspeed_json import DeepSpeedJson
+from zerotune.options.resolved import ModelSpec, OptimizerSpec
+from zerotune.settings import schema
+from zerotune.settings.flags import suggestion
+from zerotune.settings.schema import S
+
+_BEFORE_THEY_EXISTED = {"eval_split": "test"}
+"""How runs behaved that did not record these options, where that differs from the default."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Only the code that wires a command together takes this. Everything else takes the section that it reads."""
+
+    values: Mapping[str, object]
+    """Every option, by name."""
+    given: frozenset[str]
+    """The names of the options that did not come from a default."""
+    deepspeed: DeepSpeedJson
+    ranks: int
+
+    @classmethod
+    def of(
+        cls,
+        values: Mapping[str, object],
+        deepspeed: DeepSpeedJson | None = None,
+        ranks: int = 1,
+        origins: Mapping[str, str] | None = None,
+    ) -> Self:
+        """Validate each value on its own. `resolve` also checks that they work together."""
+        values, known = {name: value for name, value in values.items() if value is not None}, schema.all_fields()
+        problems = [f"unknown option {name}.{suggestion(name, known)}" for name in values if name not in known]
+        converted: dict[str, object] = {}
+        for section in schema.all_sections():
+            try:
+                converted |= dict(schema.validated(section, values, origins))
+            except UserError as error:
+                problems.append(str(error))
+        if problems:
+            raise UserError("\n".join(problems))
+        return cls(converted, frozenset(values), deepspeed or deepspeed_json.read("zero3", ranks), ranks)
+
+    @classmethod
+    def recorded(cls, options: Json) -> Self:
+        """From the `options` of a checkpoint or of run.json. The run's DeepSpeed JSON is not read."""
+        return cls.of(_BEFORE_THEY_EXISTED | options)
+
+    def with_options(self, **values: object) -> Self:
+        """A copy with other values, which must already have the right types."""
+        return replace(self, values={**self.values, **values}, given=self.given | set(values))
+
+    def as_json(self) -> Json:
+        """Every option, as it would be stored."""
+        return dict(to_jsonable_python(self.values))
+
+    def _section(self, kind: type[S]) -> S:
+        values: Json = {name: self.values[name] for name in kind.model_fields}
+        return cast(S, kind.model_construct(set(self.given), **values))
+
+    @cached_property
+    def general(self) -> sections.General:
+        return self._section(sections.General)
+
+    @cached_property
+    def model(self) -> sections.Model:
+        return self._section(sections.Model)
+
+    @cached_property
+    def data(self) -> sections.Data:
+        return self._section(sections.Data)
+
+    @cached_property
+    def optimizer(self) -> sections.Optimizer:
+        return self._section(sections.Optimizer)
+
+    @cached_property
+    def speed(self) -> sections.Speed:
+        return self._section(sections.Speed)
+
+    @cached_property
+    def adapters(self) -> sections.Adapters:
+        return self._section(sections.Adapters)
+
+    @cached_property
+    def saving(self) -> sections.Saving:
+        return self._section(sections.Saving)
+
+    @cached_property
+    def samples(self) -> sections.Samples:
+        return self._section(sections.Samples)
+
+    @cached_property
+    def benchmarking(self) -> sections.Benchmarking:
+        return self._section(sections.Benchmarking)
+
+    @cached_property
+    def logging(self) -> sections.Logging:
+        return self._section(sections.Logging)
+
+    @property
+    def output(self) -> Path:
+        assert self.general.output_dir is not None
+        return Path(self.general.output_dir)
+
+    @property
+    def objective_name(self) -> str | None:
+        """None until the data has decided, if `--objective` was not given."""
+        return str(name) if (name := self.values["objective"]) else None
+
+    def make_objective(self) -> Objective:
+        """A new instance of the objective, which must be known by now."""
+        kind = objectives.REGISTERED[str(self.objective_name)]
+        given = {name: self.values[name] for name in self.given if self.values[name] is not None}
+        return kind(schema.validated(kind.Options, given))
+
+    @cached_property
+    def needs(self) -> Needs | None:
+        return self.make_objective().needs if self.objective_name else None
+
+    @cached_property
+    def data_spec(self) -> DataSpec:
+        return DataSpec(
+            self.data, self.needs.data if self.needs else DataNeeds(), self.general.seed, self.objective_name
+        )
+
+    @cached_property
+    def model_spec(self) -> ModelSpec:
+        """The model that trains."""
+        has_score_head, control_tokens = (
+            bool(self.needs and self.needs.has_score_head),
+            self.data_spec.needs.control_tokens,
+        )
+        return ModelSpec.of(
+            self.model, self.adapters, self.general.seed, self.data.chat_template, has_score_head, control_tokens
+        )
+
+    @cached_property
+    def optimizer_spec(self) -> OptimizerSpec:
+        """The objective must be known by now, because the default learning rate is its own."""
+        assert self.needs is not None
+        default = self.needs.learning_rate * (10 if self.adapters.uses_lora else 1)
+        return OptimizerSpec.of(self.optimizer, self.deepspeed, default)
+
+    @property
+    def examples_per_micro_batch(self) -> int | None:
+        """The limit that the DeepSpeed JSON sets, if any."""
+        return self.deepspeed.example_cap(self.general.batch_size, self.ranks)

@@ -1,0 +1,1 @@
+"""A training run: its set-up, the loop, one step, and evaluation."""

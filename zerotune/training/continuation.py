@@ -1,0 +1,82 @@
+"""A resumed run follows the choices that it recorded, and not today's date, defaults or number of ranks."""
+
+import datetime
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from zerotune import console, disk, ownership
+from zerotune.checkpoint import folder, identity
+from zerotune.checkpoint.examples import ExampleList
+from zerotune.checkpoint.stored import STATE, Checkpoint
+from zerotune.data.corpus import load_corpus
+from zerotune.data.order import Keys
+from zerotune.data.template_date import prints_date
+from zerotune.data.tokenizer import load_tokenizer
+from zerotune.formats import Json, Lineage
+from zerotune.model import adapters
+from zerotune.settings import Settings
+from zerotune.settings.flags import split_words
+
+_DATE_SEARCH_DAYS, _DATE_SEARCH_SECONDS = 366, 60
+
+
+def _likely_dates(saved_at: float, metrics: list[Json]) -> Iterator[datetime.date]:
+    """The days around a run's start in any time zone, and then ever earlier ones."""
+    start = datetime.date.fromtimestamp(saved_at - sum(line.get("seconds", 0) for line in metrics))
+    yield from (start + datetime.timedelta(days) for days in (0, -1, 1, -2, 2))
+    deadline = time.monotonic() + _DATE_SEARCH_SECONDS
+    for days in range(3, _DATE_SEARCH_DAYS):
+        if time.monotonic() < deadline:
+            yield start - datetime.timedelta(days)
+
+
+def _search_for_date(settings: Settings, record: Lineage, file: Path) -> datetime.date | None:
+    """The first release did not record the date that its template printed. It is the one that gives the same data."""
+    tokenizer = load_tokenizer(adapters.with_base_model(settings.model_spec))
+    if not prints_date(tokenizer.chat_template):
+        return None
+    for date in _likely_dates(file.stat().st_mtime, folder.read_metrics(file.parent)):
+        with tempfile.TemporaryDirectory() as cache, console.collecting_notices():
+            corpus = load_corpus(settings.with_options(chat_template_date=date).data_spec, tokenizer, cache=Path(cache))
+            if identity.data_identity(corpus) == record["identity"][identity.TRAINING_DATA]:
+                return date
+            if not any(part.counts.chat for part in corpus.pool.parts):
+                return None
+    console.notice("no date that was tried gives this run's data. If you know its first day, pass --chat_template_date")
+    return None
+
+
+def recorded_choices(settings: Settings, start: Checkpoint | None) -> dict[str, object]:
+    """The options that the user has left open and that the run being continued has already settled."""
+    output, given = settings.output, settings.given
+    starts_anew = settings.benchmarking.is_on or settings.saving.override_checkpoints
+    is_finished = not starts_anew and disk.is_occupied(output / ownership.FINAL)
+    if not (record := start.state() if start else folder.read_run(output) if is_finished else None):
+        return {}
+    before = Settings.recorded(record["options"])
+    choices = {name: before.values[name] for name in ("eval_split", "chat_template_date") if name not in given}
+    if settings.deepspeed.batch_follows_ranks:
+        choices["batch_size"] = before.general.batch_size
+    tokens = before.model.special_tokens  # The first release took "<a>,<b>" for one token.
+    if tokens != settings.model.special_tokens == tuple(split_words("special_tokens", tokens)):
+        console.notice(f"this run keeps the special tokens that it began with: {list(tokens)}")
+        choices["special_tokens"] = tokens
+    if "chat_template_date" not in record["options"] and not settings.data.chat_template_date:
+        file = start.path / STATE if start else output / ownership.RUN
+        choices["chat_template_date"] = _search_for_date(settings.with_options(**choices), record, file)
+    return choices
+
+
+def pinned_eval_rows(settings: Settings, start: Checkpoint) -> Keys | None:
+    """The digests of the eval examples to keep after the data has changed, when --eval_fraction would draw others."""
+    state, before = start.state(), ExampleList.read(start)
+    same_split = all(settings.values[name] == state["options"][name] for name in ("eval_fraction", "max_eval_examples"))
+    if before is None or not same_split:
+        return None
+    if settings.saving.allow_changed_data and not before.is_pinned:
+        with console.collecting_notices():
+            corpus = load_corpus(settings.data_spec, load_tokenizer(adapters.with_base_model(settings.model_spec)))
+        return before.held_out if identity.data_identity(corpus) != state["identity"][identity.TRAINING_DATA] else None
+    return before.held_out if before.is_pinned else None

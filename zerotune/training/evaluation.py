@@ -1,0 +1,144 @@
+"""Eval metrics, and scores of generated answers, for the checkpoints of a run or for any model."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from zerotune import console
+from zerotune.checkpoint import identity, live_state, shards
+from zerotune.checkpoint.stored import Checkpoint
+from zerotune.data.encode import Encoder
+from zerotune.data.example import Example
+from zerotune.data.prompts import SamplePrompt, load_prompts
+from zerotune.distributed.ranks import Ranks
+from zerotune.distributed.stop import StopRequest
+from zerotune.engine.build import LoadedModel, ModelSetup, frozen, release
+from zerotune.errors import UserError, first_line
+from zerotune.inference import other_models
+from zerotune.inference.frozen import RunModels
+from zerotune.plan.job import Job, prepare_on_ranks
+from zerotune.settings import Settings, schema
+from zerotune.training import observers
+from zerotune.training.continuation import pinned_eval_rows
+from zerotune.training.step import Trainer
+
+
+class EvalTarget(NamedTuple):
+    """A model, or a run's starting model with the checkpoints to load over it."""
+
+    name: str
+    settings: Settings
+    checkpoints: Sequence[Checkpoint]
+
+
+class Judges(NamedTuple):
+    """What scores the generated answers: the user's function of a prompt and a response, and a reward model."""
+
+    function: Callable[[str, str], float] | None
+    reward_model: str | None
+
+
+def _mean_score(function: Callable[[str, str], float], prompts: list[SamplePrompt], answers: list[str]) -> float:
+    try:
+        return statistics.fmean(
+            float(function(prompt.shown, answer)) for prompt, answer in zip(prompts, answers, strict=True)
+        )
+    except Exception as error:
+        raise UserError(
+            f"--scorer takes (prompt, response) and returns a number. It gave {type(error).__name__}: "
+            f"{first_line(error)}"
+        ) from None
+
+
+def _mean_rewards(
+    setup: ModelSetup, encoder: Encoder, ranks: Ranks, prompts: list[SamplePrompt], answers: dict[str, list[str]]
+) -> dict[str, float]:
+    def example(prompt: SamplePrompt, answer: str) -> Example:
+        said = [{"role": "assistant", "content": answer}] if isinstance(prompt.row.prompt, list) else answer
+        ((encoded,),) = encoder.encode([encoder.render(prompt.row._replace(answers=[said]))])
+        ids = np.array(encoded.ids[-setup.longest :], np.int32)
+        return Example.of(ids[:1], ids[1:])
+
+    examples = {name: list(map(example, prompts, texts)) for name, texts in answers.items()}
+    longest = max(example.tokens for group in examples.values() for example in group)
+    with frozen(replace(setup, longest=longest), ranks, ("rewards",)) as judge:
+        return {
+            name: float(np.mean([outputs["rewards"] for outputs in judge.runner.infer(group)]))
+            for name, group in examples.items()
+        }
+
+
+def _without_own_reference(job: Job, ranks: Ranks) -> Job:
+    """A model without a run would be its own reference, and then every model would get the same loss."""
+    needs = job.objective.needs
+    if needs.reference_model or not needs.reference:
+        return job
+    defaults = {name: field.default for name, field in schema.objective_fields().items()}
+    settings = job.settings.with_options(**defaults | job.objective.without_reference())
+    console.notice(
+        f"there is no --ref_model, so {job.setup.spec.name} is evaluated with {settings.make_objective()}, "
+        "which needs none"
+    )
+    return prepare_on_ranks(settings, ranks)
+
+
+def _check_and_announce(target: EvalTarget, job: Job, judges: Judges) -> None:
+    if any(judges) and not job.settings.samples.sample_prompts:
+        raise UserError(
+            "--scorer and --reward_model judge generated answers. Name the prompts with --sample_prompts FILE."
+        )
+    if not len(job.corpus.eval) and not any(judges):
+        raise UserError(f"{target.name} has no eval examples. Name some with --eval_dataset FILE.")
+    job.corpus.announce_sources()
+    console.say(f"{target.name}: {len(job.corpus.eval):,} eval examples")
+    if target.checkpoints and not job.settings.data.eval_dataset:
+        trained_on = target.checkpoints[-1].state()["identity"][identity.TRAINING_DATA]
+        if trained_on != identity.data_identity(job.corpus):
+            console.notice(
+                "the data or its split has changed since training, so some eval rows may have been trained on"
+            )
+
+
+def evaluate_target(target: EvalTarget, judges: Judges, ranks: Ranks) -> dict[str, dict[str, float]]:
+    """The metrics of the model, or of the run's starting model and each of its checkpoints, by their names."""
+    checkpoints = target.checkpoints
+    pinned = ranks.on_first(lambda: pinned_eval_rows(target.settings, checkpoints[-1])) if checkpoints else None
+    job = prepare_on_ranks(target.settings, ranks, pinned)
+    job = job if checkpoints else _without_own_reference(job, ranks)
+    general, examples = job.settings.general, job.corpus.examples(job.corpus.eval)
+    with ranks.together():
+        _check_and_announce(target, job, judges)
+        prompts = load_prompts(str(job.settings.samples.sample_prompts), job.corpus) if any(judges) else []
+        judge = other_models.reward_setup(judges.reward_model, job.setup) if judges.reward_model else None
+        models = RunModels(job.objective, job.setup, job.corpus, ranks, StopRequest(None), cache=None)
+
+    def check_starting_weights(role: str, loaded: LoadedModel) -> None:
+        # An adapter, or a loss against the starting model, means nothing on other starting weights.
+        if role == "model" and checkpoints and (job.setup.spec.uses_lora or job.objective.needs.reference):
+            state = checkpoints[0].state()
+            if state["options"]["precision"] == job.setup.execution.precision:
+                identity.check_same_run(state, {role: loaded.fingerprint}, job.recorded_options, checkpoints[0].path)
+
+    loaded = models.load([job.corpus.eval], check_starting_weights)
+    trainer, rows, answers = Trainer(loaded.runner, job.objective, models, general.seed), {}, {}
+    for checkpoint in (None, *checkpoints):
+        name = f"{target.name} (start)" if checkpoints else target.name
+        if checkpoint:
+            name = str(checkpoint.path)
+            with shards.Reader(checkpoint.path) as reader:
+                live_state.load_weights(loaded.runner, reader, checkpoint.state()["tensors"])
+        rows[name] = trainer.evaluate(examples, general.eval_batch_size) if examples else {}
+        if prompts:
+            answers[name] = observers.generate_answers(job, loaded.runner, prompts)
+        if judges.function:
+            with ranks.together():
+                rows[name]["score"] = _mean_score(judges.function, prompts, answers[name])
+    release(loaded)
+    if judge:
+        encoder = Encoder(judge.tokenizer, job.settings.data.chat_template_date)
+        for name, reward in _mean_rewards(judge, encoder, ranks, prompts, answers).items():
+            rows[name]["sample_reward"] = reward
+    return rows

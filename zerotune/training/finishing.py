@@ -1,0 +1,73 @@
+"""The end of a run: its export and its report, and recognising a run that has already ended."""
+
+from zerotune import console, disk, ownership
+from zerotune.checkpoint import folder, identity
+from zerotune.checkpoint.export import export, has_all_files, is_export_of
+from zerotune.checkpoint.retention import Retention
+from zerotune.checkpoint.stored import Checkpoint
+from zerotune.errors import UserError
+from zerotune.formats import Json, Lineage
+from zerotune.options.sections import Saving
+from zerotune.plan.job import Job
+from zerotune.report.page import write_report
+
+
+def names_another_model(recorded: Lineage, job: Job) -> bool:
+    """Whether the job names its starting model differently than the recorded run did."""
+    return any(
+        recorded["options"][name] != job.recorded_options[name] for name in identity.options_that_name_the_model()
+    )
+
+
+def is_finished_without_checkpoints(job: Job, run_identity: Json) -> bool:
+    """Whether the folder holds this run's `final/`, whose checkpoints were deleted.
+
+    It is never trained over unasked.
+    """
+    settings, final = job.settings, job.settings.output / ownership.FINAL
+    if settings.benchmarking.is_on or settings.saving.override_checkpoints or not disk.is_occupied(final):
+        return False
+    record = folder.read_run(settings.output)
+    if not record or record["steps"] != job.order.total or names_another_model(record, job) or not has_all_files(final):
+        raise UserError(
+            f"{final} exists, but it is not this run's whole result, and there is no checkpoint to resume from. "
+            "Choose another --output_dir, or pass --override_checkpoints, which moves it aside."
+        )
+    identity.check_same_run(record, run_identity, job.recorded_options, settings.output)
+    console.say(f"This run is already finished. The model is in {final}")
+    return True
+
+
+def _rewind_records(last: Checkpoint) -> bool:
+    """A run that was killed and then shortened has logged steps that were lost. Returns whether it had."""
+    output, step = last.path.parent, last.state()["step"]
+    if not (record := folder.read_run(output)) or record["steps"] <= step:
+        return False
+    ownership.make_way(output / ownership.METRICS)
+    disk.write_bytes(output / ownership.METRICS, last.metrics())
+    disk.write_json(output / ownership.RUN, record | {"steps": step})
+    return True
+
+
+def finish(last: Checkpoint, saving: Saving) -> None:
+    """Export the last checkpoint and write the report, unless that has been done. Only the first rank calls this."""
+    output, state = last.path.parent, last.state()
+    final, report = output / ownership.FINAL, output / ownership.REPORT
+    with disk.writing(output):
+        Retention.of(state).prune(output, state["options"]["keep_checkpoints"])
+    is_rewound = _rewind_records(last)
+    if disk.is_occupied(final) and not ownership.read_origin(final) and not final.is_mount():
+        ownership.move_aside(final)  # A mount point cannot be renamed, so the export moves its files out instead.
+    if is_new := not is_export_of(final, last):
+        export(last, final)
+    if folder.read_run(output) and (is_new or is_rewound or not report.exists()):
+        write_report([output], report)
+    evaluations = [line for line in folder.read_metrics(output) if line.get("eval_loss") is not None]
+    if len(evaluations) > 1:
+        first, newest = (
+            f"{line['eval_loss']:.4f} at step {line['step']}" for line in (evaluations[0], evaluations[-1])
+        )
+        console.say(f"Eval loss: {first}, and {newest}")
+    if saving.keep_best and (best := state["best"]):
+        console.say(f"The best checkpoint is {output}/step_{best['step']}, with eval loss {best['eval_loss']:.4f}")
+    console.say(f"The {'adapter' if last.holds_adapter else 'model'} is in {final}, and a report in {report}")

@@ -1,0 +1,95 @@
+"""The training loop."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from zerotune.checkpoint.saver import Saver
+from zerotune.data.corpus import Corpus
+from zerotune.data.order import DataOrder
+from zerotune.distributed.stop import StopRequest
+from zerotune.hooks.base import Hooks
+from zerotune.options.sections import General
+from zerotune.training.step import Trainer
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Every rank runs the same loop. Only the first rank's `hooks` log anything."""
+
+    trainer: Trainer
+    corpus: Corpus
+    order: DataOrder
+    lr_schedule: Callable[[int], float]
+    options: General
+    hooks: Hooks
+    stop: StopRequest
+    saver: Saver | None
+    """None in a benchmark or profile run, which neither saves nor evaluates."""
+    generate_samples: Callable[[int, int], None] | None
+    """Given the step and the epoch, it generates answers to the sample prompts."""
+
+    def run(self, finished_steps: int, is_evaluated: bool) -> None:
+        """Train from the step after `finished_steps` to the end.
+
+        `is_evaluated` says whether the last finished step has had its evaluation and sampling.
+        """
+        saver, ranks = self.saver, self.trainer.runner.ranks
+        before_update = saver.before_update if saver else lambda: None
+        if not is_evaluated:
+            # Stopping is not allowed here, so that even a very short --max_minutes trains at least one step.
+            self._sample_and_evaluate(finished_steps, may_stop=False)
+
+        for loaded in self.trainer.prefetched(self.order.steps(finished_steps), self.corpus):
+            step = loaded.step.number
+            is_last = step == self.order.total
+            needs_evaluation = self._is_sampling_due(step) or self._is_eval_due(step)
+
+            self.hooks.before_step(step)
+            report = self.trainer.step(loaded, self.lr_schedule(step), before_update)
+            if saver:
+                saver.after_update(report, is_evaluated=not needs_evaluation)
+            self.hooks.after_step(report)
+
+            # A signal or a timer may have reached only one rank, but all ranks must stop or save together.
+            # `first_of` gives every rank the same answer.
+            self._stop_if_asked(step, ranks.first_of(self.stop.reason()))
+            # Saving comes before evaluation and sampling, which may fail. If nothing follows the save, it need not
+            # run in the background.
+            if saver and ranks.first_of(is_last or saver.is_due()):
+                saver.save(background=needs_evaluation or not is_last)
+            if needs_evaluation:
+                self._sample_and_evaluate(step)
+
+        if saver:
+            saver.wait()
+
+    def _stop_if_asked(self, step: int, reason: str | None) -> None:
+        if reason and step < self.order.total:
+            if self.saver:
+                self.saver.save()
+            raise self.stop.error(reason, f"after step {step} of {self.order.total}", saved=self.saver is not None)
+
+    def _is_sampling_due(self, step: int) -> bool:
+        ends_an_epoch = step == self.order.total or step % self.order.steps_per_epoch == 0
+        return ends_an_epoch and self.generate_samples is not None
+
+    def _is_eval_due(self, step: int) -> bool:
+        every = self.options.eval_steps
+        is_due = step in (0, self.order.total) or (every > 0 and step % every == 0)
+        return is_due and self.saver is not None and len(self.corpus.eval) > 0
+
+    def _sample_and_evaluate(self, step: int, may_stop: bool = True) -> None:
+        """Generate samples if they are due at this step, and evaluate if that is due."""
+        metrics: dict[str, float] = {}
+        if self.generate_samples and self._is_sampling_due(step):
+            self.generate_samples(step, math.ceil(step / self.order.steps_per_epoch))
+        if self._is_eval_due(step):
+            metrics = self.trainer.evaluate(self.corpus.examples(self.corpus.eval), self.options.eval_batch_size)
+            self.hooks.after_evaluation(step, metrics)
+        # This collective is also a barrier. If a hook has just failed on the first rank, the other ranks must not
+        # record the evaluation without it.
+        reason = self.trainer.runner.ranks.first_of(self.stop.reason() if may_stop else None)
+        if self.saver:
+            self.saver.after_evaluation(metrics)
+        self._stop_if_asked(step, reason)

@@ -1,0 +1,191 @@
+"""One optimizer step, and one evaluation. Only here are an objective's sums divided by their counts."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import xxhash
+from torch import Tensor
+
+from zerotune import console
+from zerotune.data.corpus import Corpus
+from zerotune.data.example import Example
+from zerotune.data.order import Step
+from zerotune.distributed import meters
+from zerotune.engine.runner import MicroBatch, Runner
+from zerotune.errors import ZerotuneError
+from zerotune.hooks.base import StepReport
+from zerotune.objectives.base import Models, Objective, Term, Terms, Update
+
+
+class LoadedStep(NamedTuple):
+    """A step whose examples have been read."""
+
+    step: Step
+    examples: list[Example]
+    packed: tuple[Update, list[MicroBatch]] | None = None
+    """Its update and this rank's micro-batches, if the objective could prepare them ahead of time."""
+
+
+class _RankResult(NamedTuple):
+    metrics: list[tuple[list[int], dict[str, float]]]
+    """For each micro-batch, the indices of its examples and its contribution to each metric."""
+    seconds: float
+    phases: dict[str, float]
+    memory: meters.Memory
+    computed_tokens: int
+
+
+def _contributions(terms: Terms) -> dict[str, Tensor]:
+    """Each term's contribution to its mean over the step, and under `loss` their weighted sum."""
+    parts = {name: term.total.double() / term.divisor for name, term in terms.items() if term.divisor}
+    loss = sum(terms[name].weight * part for name, part in parts.items() if terms[name].weight)
+    return parts | {"loss": torch.as_tensor(loss)}
+
+
+def _on_host(parts: dict[str, Tensor]) -> dict[str, float]:
+    return dict(zip(parts, torch.stack(list(parts.values())).tolist(), strict=True))
+
+
+def _summed(parts: Sequence[dict[str, float]]) -> dict[str, float]:
+    names = dict.fromkeys(["loss", *(name for part in parts for name in part)])
+    return {name: sum(part.get(name, 0.0) for part in parts) for name in names}
+
+
+def _not_finite(what: str, step: Step, examples: Sequence[Example]) -> ZerotuneError:
+    rows = console.some([example.origin for example in examples[:16]], len(examples))
+    error = ZerotuneError(
+        f"the {what} is not finite at step {step.number}, on {rows}. This step was not saved. "
+        "Look at those rows with `zerotune preview`, or lower --learning_rate. "
+        "If you mend or remove them, --allow_changed_data resumes from the last checkpoint."
+    )
+    error.on_all_ranks = True
+    return error
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """Applies an objective to a model. All ranks make the same calls."""
+
+    runner: Runner
+    objective: Objective
+    models: Models
+    seed: int
+
+    def prefetched(self, steps: Iterator[Step], corpus: Corpus) -> Iterator[LoadedStep]:
+        """Read each step on another thread while the previous one trains, and pack it there too if that is possible."""
+
+        def load_next() -> LoadedStep | None:
+            if (step := next(steps, None)) is None:
+                return None
+            examples = corpus.examples(step.keys)
+            if self.objective.needs.inference_passes:  # Preparing it needs the weights that the previous step leaves.
+                return LoadedStep(step, examples)
+            update = self.objective.prepare(examples, self.models)
+            return LoadedStep(step, examples, (update, self.runner.pack(update.examples)))
+
+        with ThreadPoolExecutor(1) as pool:
+            coming = pool.submit(load_next)
+            while True:
+                with torch.profiler.record_function(meters.WAITING_FOR_DATA):
+                    if (loaded := coming.result()) is None:
+                        return
+                coming = pool.submit(load_next)
+                yield loaded
+
+    def _accumulate(self, update: Update, micro: MicroBatch, phase: meters.Phases) -> dict[str, Tensor]:
+        """One micro-batch's forward and backward pass. Its autograd graph is freed on return."""
+        with phase("forward"):
+            outputs, parts = self.runner.forward(micro), {}
+            # Every output takes part in the backward pass, even a filler's. Otherwise the ranks would reduce the
+            # gradients of different parameters, and hang.
+            loss = torch.stack([output.sum() * 0.0 for output in outputs.tensors.values()]).sum()
+            if micro.indices:
+                terms = update.loss(outputs)
+                if "router_loss" in outputs.tensors:
+                    weight = self.runner.model.router_weight
+                    terms["router_loss"] = Term(outputs["router_loss"], len(update.examples), weight)
+                parts = _contributions(terms)
+                loss = loss + parts["loss"].float()
+        with phase("backward"):
+            self.runner.training_engine.backward(loss)
+        return {name: part.detach() for name, part in parts.items()}
+
+    def step(
+        self, loaded: LoadedStep, learning_rate: float, before_update: Callable[[], None] = lambda: None
+    ) -> StepReport:
+        """Train on one step's examples. `before_update` is called just before the optimizer changes the weights."""
+        runner, device = self.runner, self.runner.ranks.device
+        started, phase = time.perf_counter(), meters.Phases(device)
+        # Dropout is seeded by the step and the rank, so a resumed run has no random state to restore.
+        torch.manual_seed(xxhash.xxh3_64_intdigest(f"{loaded.step.number} {runner.ranks.index}".encode(), self.seed))
+        with phase("forward"):
+            update = loaded.packed[0] if loaded.packed else self.objective.prepare(loaded.examples, self.models)
+        with phase("data"):
+            micro_batches = loaded.packed[1] if loaded.packed else runner.pack(update.examples)
+            micro_batches = [micro._replace(batch=micro.batch.to(device)) for micro in micro_batches]
+
+        runner.model.set_mode(training=True, dropout=self.objective.needs.dropout)
+        parts = [(micro.indices, self._accumulate(update, micro, phase)) for micro in micro_batches]
+        before_update()
+        with phase("optimizer"):
+            runner.training_engine.step(learning_rate)
+
+        # The losses are read only now, so that the host can queue one micro-batch while the device runs another.
+        meters.synchronize(device)
+        result = _RankResult(
+            metrics=[(indices, _on_host(values)) for indices, values in parts if indices],
+            seconds=time.perf_counter() - started,
+            phases=phase.seconds(),
+            memory=meters.memory(device),
+            computed_tokens=sum(micro.batch.input_ids.numel() for micro in micro_batches),
+        )
+        return self._report(loaded, update.examples, learning_rate, runner.ranks.gather(result))
+
+    def _report(
+        self, loaded: LoadedStep, examples: Sequence[Example], learning_rate: float, results: list[_RankResult]
+    ) -> StepReport:
+        """Combine the ranks' results. Raises on every rank if the loss or the gradient is not finite."""
+        engine, step = self.runner.training_engine, loaded.step
+        micro_batches = [entry for result in results for entry in result.metrics]
+        if faulty := [
+            index for indices, parts in micro_batches if not math.isfinite(parts["loss"]) for index in indices
+        ]:
+            raise _not_finite("loss", step, [examples[index] for index in sorted(faulty)])
+        norm = engine.grad_norm()
+        # In fp16 an overflow is expected now and then: the step is skipped, and the loss scale is lowered.
+        if not engine.uses_fp16 and (norm is None or not 0 <= norm < math.inf):
+            raise _not_finite("gradient", step, examples)
+        slowest = max(results, key=lambda result: result.seconds)
+        return StepReport(
+            step=step.number,
+            epoch=step.epoch,
+            samples_seen=step.samples_seen,
+            metrics=_summed([parts for _, parts in micro_batches]),
+            grad_norm=norm,
+            lr=learning_rate,
+            samples=len(loaded.examples),
+            tokens=sum(example.tokens for example in examples),
+            computed_tokens=sum(result.computed_tokens for result in results),
+            flops=sum(map(self.runner.sizes.flops, examples)),
+            seconds=slowest.seconds,
+            phase_seconds=slowest.phases,
+            peak_memory=max(result.memory.peak for result in results),
+            reserved_memory=max(result.memory.reserved for result in results),
+            allocator_retries=max(result.memory.allocator_retries for result in results),
+        )
+
+    def evaluate(self, examples: Sequence[Example], eval_batch_size: int) -> dict[str, float]:
+        """The metrics of the eval set, taken as one large step so that each example counts once on any rank count."""
+        update = self.objective.prepare(examples, self.models)
+        parts = [
+            _contributions(update.loss(outputs))
+            for block in self.runner.blocks(len(update.examples))
+            for _, outputs in self.runner.forward_without_gradients(update.examples[block], eval_batch_size)
+        ]
+        mine = _summed([_on_host(values) for values in parts])
+        return {f"eval_{name}": value for name, value in _summed(self.runner.ranks.gather(mine)).items()}
