@@ -1,5 +1,7 @@
 """Whatever the layout, an objective sees each example's own sequences."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -33,3 +35,9 @@ def test_targets_predictors_and_extras_line_up(examples, packed):
         before_targets = [sum(one.input_ids[:-1][one.loss_mask[1:]].sum() for one in group) for group in wanted]
         assert outputs.sum_per_example(outputs["logps"], side).tolist() == pytest.approx(before_targets)
     assert not packed or batch.input_ids.numel() == sum(example.tokens for example in examples)
+
+
+def test_sequences_that_do_not_share_their_prompt_are_refused():
+    first, second = (Example.of(np.array([token]), np.array([7])) for token in (1, 2))
+    with pytest.raises(ValueError, match="differ within"):
+        collate([replace(first, sequences=(*first.sequences, *second.sequences))], packed=True)

@@ -28,13 +28,13 @@ class ExampleList:
 
     @classmethod
     def of(cls, corpus: Corpus, order: DataOrder, pinned: Keys | None) -> "ExampleList":
-        """The list of a run. For `pinned`, see `load_corpus`."""
+        """The list of a run's examples. For `pinned`, see `load_corpus`."""
         held_out = corpus.digests(corpus.eval) if pinned is None else pinned
         return cls(corpus.digests(corpus.train), held_out, pinned is not None, order.rearranged)
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> "ExampleList | None":
-        """None for a checkpoint of the first release, which does not list its examples."""
+        """Read a checkpoint's list. Returns None for one of the first release, which does not list its examples."""
         if EXAMPLES not in checkpoint.files():
             return None
         arrays = load((checkpoint.path / EXAMPLES).read_bytes())

@@ -15,7 +15,7 @@ _JSON_OPTIMIZER, _JSON_SCHEDULER = "the DeepSpeed JSON's optimizer.params", "the
 
 
 def options_that_name_the_model() -> list[str]:
-    """Those that choose the starting weights of the model that trains."""
+    """The options that choose the starting weights of the model that trains."""
     return [name for name in schema.names_with(OnResume.SAME_WEIGHTS) if name not in schema.objective_fields()]
 
 

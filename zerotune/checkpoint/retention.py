@@ -20,12 +20,12 @@ class Retention:
 
     @classmethod
     def of(cls, state: Retained) -> "Retention":
-        """As a checkpoint recorded it."""
+        """Read the record from a checkpoint's state."""
         return cls(state.get("best"), tuple(state.get("former_bests", ())))
 
     @classmethod
     def resumed(cls, state: CheckpointState, folder: Path, options: Json, eval_set: str) -> "Retention":
-        """Carry on from a checkpoint in this folder. A best one that can no longer be compared stays for good."""
+        """The record to resume with. A best checkpoint that can no longer be compared is kept permanently."""
         recorded = cls.of(state)
         if not recorded.best or not (path := folder / f"step_{recorded.best['step']}").exists():
             return replace(recorded, best=None)
@@ -39,7 +39,7 @@ class Retention:
         return recorded
 
     def after_evaluation(self, step: int, eval_loss: float, eval_set: str) -> "Retention":
-        """With this step as the best, if its eval loss is the lowest so far."""
+        """A copy with this step as the best, if its eval loss is the lowest so far."""
         if eval_loss < (self.best["eval_loss"] if self.best else math.inf):
             return replace(self, best={"step": step, "eval_loss": eval_loss, "eval_set": eval_set})
         return self

@@ -41,7 +41,7 @@ class Buffer(NamedTuple):
 
     fragments: list[Fragment]
     tensors: Mapping[str, Flat]
-    """By kind, all with the same layout."""
+    """The tensors by their kind, such as `weight` or `exp_avg`."""
 
 
 def _layout(buffers: Sequence[Buffer]) -> tuple[bytes, list[Flat]]:

@@ -56,7 +56,7 @@ def stream(pieces: Iterable[Tensor], device: torch.device, block_bytes: int = PI
 
 
 class Snapshot:
-    """Keeps its memory between saves."""
+    """A copy of a rank's state in host memory. The memory is reused from one save to the next."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

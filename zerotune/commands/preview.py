@@ -36,7 +36,9 @@ def _marked(tokenizer: "PreTrainedTokenizerBase", ids: list[int], labels: list[i
     for learned, run in itertools.groupby(label != -100 for label in labels):
         end += len(list(run))
         prefix = tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)
-        piece, shown = console.printable(prefix[shown:]), len(prefix)
+        if end < len(ids):  # A character whose bytes are split among tokens is shown with the token that completes it.
+            prefix = prefix.rstrip("\N{REPLACEMENT CHARACTER}")
+        piece, shown = console.printable(prefix[shown:]), max(shown, len(prefix))
         if colour:
             text += f"\033[{'1;32' if learned else '2'}m{piece}\033[0m"
         else:

@@ -38,9 +38,9 @@ class Tokenization:
     limits: Limits
     answers: str
     control_tokens: tuple[str, ...]
-    """For these two, see `DataNeeds`."""
+    """`DataNeeds` describes this field and the one before."""
     date: str | None = None
-    """For a chat template that prints one."""
+    """The date that the chat template prints, if it prints one."""
 
 
 @functools.cache

@@ -61,7 +61,7 @@ class Counts:
 
     format: str = ""
     kind: str = ""
-    """single, pair or labelled: what the rows are, whatever the objective makes of them."""
+    """The rows' kind in the file: single, pair or labelled. The objective may turn them into another."""
     chat: bool = False
     columns: list[str] = field(default_factory=list)
     unused_columns: list[str] = field(default_factory=list)

@@ -45,7 +45,7 @@ class Snapshot:
     config: str | None
     commit: str
     file_counts: dict[str, int]
-    """For each split."""
+    """The number of files in each split."""
 
     def _load(self, split: str, files: slice) -> "Dataset":
         import datasets

@@ -23,7 +23,7 @@ class Step:
     """The examples of one optimizer step, as keys."""
 
     number: int
-    """Counted from 1."""
+    """The first step is number 1."""
     keys: Keys
     epoch: float
     """Epochs completed once this step is done."""

@@ -26,7 +26,7 @@ class SamplePrompt(NamedTuple):
     shown: str
     ids: list[int]
     row: ParsedRow
-    """With the prompt as the ids have it, for a model with another tokenizer to read."""
+    """The row with its prompt in the training data's form, for a reward model that has another tokenizer."""
 
 
 def _with_blank_answer(convert: Callable[[Row], Row], blank: Row, row: Row) -> Row:

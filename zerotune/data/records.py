@@ -37,7 +37,7 @@ class Padding:
             )
 
     def found_row(self) -> None:
-        """Each row earns a little padding, so that a large double-spaced file is not refused."""
+        """Each row allows a few more blank lines, so that a large double-spaced file is not refused."""
         self.lines, self.characters = max(0, self.lines - 16), max(0, self.characters - 4096)
 
 

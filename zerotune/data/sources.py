@@ -33,7 +33,7 @@ _HELD_OUT = {
     "test": ("test", *_VALIDATION, "testing", "evaluation", "holdout"),
 }
 """The names of held-out splits, in order of preference for each value of --eval_split."""
-_ARROW_ROWS = 32  # Few, because each may be as large as the limit on a row.
+_ARROW_ROWS = 32  # A batch is small, because each row may be as large as the limit on a row.
 _READABLE = "JSON, JSONL, CSV or TSV (each also as .gz), or Parquet"
 
 
@@ -52,7 +52,7 @@ class Source:
 
     @classmethod
     def parse(cls, spec: str) -> "Source":
-        """LOCATION, or LOCATION::key=value,key=value."""
+        """Parse LOCATION or LOCATION::key=value,key=value."""
         location, _, text = spec.partition("::")
         kinds: dict[str, type] = dict.fromkeys(("config", "split", "revision", "format"), str)
         kinds |= {"weight": float, "limit": int}
@@ -125,7 +125,7 @@ class FilePart:
             raise UserError(f"cannot read {self.path}: {error.strerror}.") from None
 
     def records(self, encoding: str, known: Collection[str], remark: Callable[[str], None]) -> Iterator[Record]:
-        """`known` are the column names by which a table's header is told from a title above it."""
+        """The file's rows. `known` are column names by which to tell a table's header from a title above it."""
         opener: Any = gzip.open if self.path.suffix.lower() == ".gz" else open
         codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
         try:
@@ -170,7 +170,7 @@ class SplitPart:
 
 @dataclass(frozen=True)
 class HubPart:
-    """Its commit identifies it, so nothing is downloaded or hashed where the token cache has it."""
+    """One split on the hub. Its commit identifies it, so nothing is downloaded if the token cache has it."""
 
     name: str
     snapshot: hub.Snapshot

@@ -47,7 +47,7 @@ def _is_turn(value: Row) -> bool:
 
 
 def _cell(name: str, text: str) -> object:
-    """A list of messages, as JSON or as pandas prints it, is messages, and so is one message of an assistant's."""
+    """Parse a cell that holds a conversation or an assistant's message, as JSON or as pandas prints it."""
     if not _MESSAGES.match(text):
         return text
     for parse in (json.loads, ast.literal_eval, lambda text: ast.literal_eval(text.replace("}\n {", "}, {"))):
@@ -67,7 +67,7 @@ class _BoundedLines:
     def __init__(self, file: TextIO) -> None:
         self.file = file
         self.characters = 0
-        """Those that the present row has taken so far."""
+        """The number of characters that the current row has taken so far."""
 
     def __iter__(self) -> Iterator[str]:
         while line := self.file.readline(MAX_ROW_CHARACTERS + 2):

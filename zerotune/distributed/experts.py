@@ -14,7 +14,7 @@ from torch import nn
 
 from zerotune.distributed.parameters import Fragment
 
-# DeepSpeed's name -> the model's, and which of how many parts of an expert's slab it is.
+# For each of DeepSpeed's tensors: the model's tensor that holds it, its index in there, and the number of parts.
 _PLACES = {"w1": ("gate_up_proj", 0, 2), "w3": ("gate_up_proj", 1, 2), "w2": ("down_proj", 0, 1)}
 
 

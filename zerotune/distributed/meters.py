@@ -55,7 +55,7 @@ def matmul_throughput(device: torch.device, dtype: torch.dtype) -> float:
 
 
 class Phases:
-    """Names the parts of a step for the profiler, and times them without making the host wait for the device."""
+    """Labels the phases of a step for the profiler, and times them without making the host wait for the device."""
 
     def __init__(self, device: torch.device) -> None:
         self.on_gpu = device.type == "cuda"

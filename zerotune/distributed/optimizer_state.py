@@ -77,7 +77,7 @@ def _masters(engine: ZeroEngine) -> Iterator[Master]:
 
 
 class OptimizerState:
-    """The layout is worked out once, so that a save does not walk the model."""
+    """This rank's master weights and optimizer state. Their layout is computed once, and not at every save."""
 
     def __init__(self, engine: ZeroEngine) -> None:
         self.engine, self.optimizer = engine, engine.zero.optimizer
@@ -115,7 +115,7 @@ class OptimizerState:
 
     @torch.no_grad()
     def restore(self, stored: OptimizerEntry, read_into: Callable[[Tensor, str, str, int], None]) -> None:
-        """`read_into(target, parameter's name, kind, start)` fills a tensor from a checkpoint."""
+        """Load a checkpoint's state. `read_into(target, name, kind, start)` fills a tensor from its files."""
         for weights, fragments in self.masters:
             tensors = {kind: torch.zeros_like(weights) for kind in stored["kinds"]}
             for kind, tensor in {"weight": weights, **tensors}.items():

@@ -15,10 +15,10 @@ class Fragment(NamedTuple):
 
     name: str
     start: int
-    """In the parameter."""
+    """The index of the range's first element in the parameter."""
     length: int
     offset: int
-    """In the buffer."""
+    """The index of that element in the buffer."""
 
 
 def is_sharded(parameter: Tensor) -> bool:

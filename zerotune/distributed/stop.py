@@ -22,7 +22,7 @@ class _Interrupted(BaseException):
 
 
 class StopRequest:
-    """This rank's view. A launcher signals one rank at a time, so the ranks must compare before they act."""
+    """Records requests to stop this rank. A launcher signals one rank at a time, so ranks must agree before acting."""
 
     def __init__(
         self, max_minutes: float | None, overrides: bool = False, started: float | None = None, may_exit: bool = False
@@ -111,7 +111,7 @@ class StopRequest:
         return "--max_minutes" if self.deadline and time.time() > self.deadline else None
 
     def error(self, reason: str, where: str, saved: bool) -> Stopped:
-        """For all ranks to raise, once they agree."""
+        """The exception that all ranks raise once they have agreed to stop."""
         command = "The same command, without --override_checkpoints," if self.overrides else "The same command"
         message = f"Stopped by {reason} {where}."
         error = Stopped(f"{message} {command} resumes from there." if saved else message)

@@ -34,6 +34,7 @@ class ZeroEngine:
     def _check_internals(self, trains: bool) -> None:
         if self.stage == 3:
             compatibility.require(next(self.module.parameters()), _OF_SHARDED_PARAMETERS)
+            compatibility.require(self.module, ["_parameters._in_forward"])
         if trains:
             compatibility.require(self.zero, ["optimizer.param_groups", *["loss_scaler.cur_scale"] * self.uses_fp16])
         if trains and self.stage == 3:

@@ -19,7 +19,7 @@ class StepReport:
     metrics: Mapping[str, float]
     """`loss`, and whatever else the objective reports."""
     grad_norm: float | None
-    """Before clipping. None where fp16 overflowed and the step was skipped."""
+    """The norm before clipping. It is None if fp16 overflowed and the step was skipped."""
     lr: float
     samples: int
     tokens: int
@@ -32,7 +32,7 @@ class StepReport:
     peak_memory: int
     """The highest peak of any rank since the run began, in bytes."""
     reserved_memory: int = 0
-    """The same, with what the CUDA allocator has cached."""
+    """That peak, including the memory that the CUDA allocator has cached."""
     allocator_retries: int = 0
     """How often, since the run began, a rank's CUDA allocator had to empty its cache to find room."""
 

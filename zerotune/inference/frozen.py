@@ -59,6 +59,10 @@ class RunModels:
 
     def infer(self, examples: Sequence[Example]) -> list[dict[Output, np.ndarray]]:
         """Each example's outputs from the model that trains."""
+        if (
+            not self.objective.needs.inference_passes
+        ):  # The call would come from another thread, in the middle of a step.
+            raise RuntimeError(f"the objective {self.objective.name} must declare inference_passes in its needs")
         return self.trained.runner.infer(examples)
 
     def _open_cache(self, model: LoadedModel, output: Output) -> OutputCache:

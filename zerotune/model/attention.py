@@ -31,7 +31,7 @@ class Unsupported(Exception):
 
 @dataclass
 class Packing:
-    """Travels to every attention layer among the model's keyword arguments."""
+    """The layout of a packed row. It reaches every attention layer through the model's keyword arguments."""
 
     spans: Spans
     backend: Backend

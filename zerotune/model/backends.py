@@ -46,12 +46,12 @@ def _explicit(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, variant: 
 
 
 def sdpa(query: Tensor, key: Tensor, value: Tensor, spans: Spans, variant: AttentionVariant) -> Tensor:
-    """Span by span, so that no mask is larger than one sequence."""
+    """PyTorch's SDPA, called once per span, so that no mask is larger than one sequence."""
     explicit = variant.softcap or variant.sinks is not None
     if explicit or query.is_cuda:  # CUDA's memory-efficient kernel does not support GQA.
         key, value = (tensor.repeat_interleave(query.shape[1] // tensor.shape[1], dim=1) for tensor in (key, value))
     outputs = []
-    # `split` has one backward for all spans; slicing would allocate a whole row's gradient for tensor.
+    # `split` has one backward for all spans; slicing would allocate a whole row's gradient for each.
     for parts in zip(
         query.split(spans.query_lengths), key.split(spans.key_lengths), value.split(spans.key_lengths), strict=True
     ):
@@ -98,7 +98,7 @@ def flash_attn(query: Tensor, key: Tensor, value: Tensor, spans: Spans, variant:
 
 
 def torch_flash(query: Tensor, key: Tensor, value: Tensor, spans: Spans, variant: AttentionVariant) -> Tensor:
-    """The operator behind `torch.nn.attention.varlen`, which itself has no dropout."""
+    """PyTorch's flash kernel. The operator is called directly, since `torch.nn.attention.varlen` has no dropout."""
     if not _fits_flash(query, value, variant) or variant.softcap:
         return sdpa(query, key, value, spans, variant)
     return torch.ops.aten._flash_attention_forward(

@@ -24,7 +24,7 @@ class _Span(NamedTuple):
 
 
 def _spans(path: Path) -> Iterator[_Span]:
-    """One for each tensor of a safetensors file. A pickled file is one span."""
+    """One span per tensor of a safetensors file. A pickled file is one span."""
     if path.suffix != ".safetensors":
         yield _Span(path.name, path, 0, path.stat().st_size)
         return
@@ -54,7 +54,7 @@ def hash_share(files: Sequence[Path], share: int = 0, shares: int = 1) -> list[s
 
 
 def digest(shares: Iterable[list[str]]) -> str | None:
-    """None if no weights were found."""
+    """Combine the ranks' hashes into one digest, or None if no weights were found."""
     hashes = sorted(value for share in shares for value in share)
     return xxhash.xxh3_128_hexdigest("".join(hashes).encode()) if hashes else None
 

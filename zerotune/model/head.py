@@ -23,7 +23,7 @@ class LogitTransform(NamedTuple):
 
     @classmethod
     def of(cls, config: PreTrainedConfig) -> "LogitTransform":
-        """As the model's config describes it."""
+        """Read the scale and the soft cap from the model's config."""
         text = config.get_text_config()
         scale = (getattr(text, "logit_scale", None) or 1.0) / (getattr(text, "logits_scaling", None) or 1.0)
         return cls(scale, getattr(text, "final_logit_softcapping", None))
@@ -36,7 +36,7 @@ class LogitTransform(NamedTuple):
 
 
 class _Operands(NamedTuple):
-    """The first four get gradients."""
+    """The inputs of the LM head. The first four get gradients."""
 
     hidden: Tensor
     weight: Tensor
@@ -169,7 +169,7 @@ def _without_gradients(head: _Chunks) -> Tensor:
 
 
 class ChunkedLMHead(nn.Module):
-    """Shares the parameters of the model's head, as tied weights do.
+    """Computes the targets' log-probs. It shares the parameters of the model's LM head, as tied weights do.
 
     It has no submodule with parameters, so ZeRO-3 gathers them once for the whole call, whatever the number of chunks
     on each rank. (Marking it a ZeRO-3 leaf would reduce a tied weight's gradient before the embedding has added to it.)

@@ -21,7 +21,7 @@ def loss_weight(config: PreTrainedConfig, override: float | None) -> float:
 
 
 def balancing_loss(router_logits: Sequence[Tensor], batch: Batch, config: PreTrainedConfig) -> Tensor:
-    """Summed over the examples. For one example it equals transformers' `load_balancing_loss_func`."""
+    """The sum of the examples' losses. For one example it equals transformers' `load_balancing_loss_func`."""
     chosen = config.get_text_config().num_experts_per_tok
     weights, picks = [], []
     for logits in router_logits:

@@ -35,7 +35,7 @@ def _probe(vocabulary: int) -> list[Example]:
 
 
 def close(ours: Tensor, theirs: Tensor) -> bool:
-    """Rounding passes, even through a deep model in half precision. Different maths is off by far more."""
+    """Whether two results differ only by rounding. A different computation would be off by far more."""
     tolerance = 0.1 if theirs.dtype != torch.float32 else 2e-2 if theirs.is_cuda else 1e-3  # CUDA uses TF32.
     return ours.shape == theirs.shape and bool(
         (ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm()

@@ -23,23 +23,23 @@ class ModelSizes:
 
     class_name: str
     parameters: int
-    """Of the model itself, without adapters."""
+    """The model's own parameters, without those of an adapter."""
     trainable: int
     adapter: int
     layers: int
     is_recurrent: bool
     """Whether any layer carries state from token to token outside attention."""
     layer_parameters: int
-    """Of the largest layer."""
+    """The parameters of the largest decoder layer."""
     largest_parameter: int
     smallest_matrix: int
-    """In the layers."""
+    """The size of the smallest matrix in the decoder layers."""
     trained_tensors: tuple[int, ...]
     """The size of each tensor that trains, in the model's order."""
     layer_matrix_parameters: int
-    """In all the layers' matrices, stacks of experts included."""
+    """The parameters in all matrices of the decoder layers, including fused experts."""
     linear_parameters: int
-    """In the layers' linear modules: what 4-bit loading quantizes."""
+    """The parameters in the layers' linear modules, which are the ones that 4-bit loading quantizes."""
     active_parameters: int
     """Matrix weights that a token passes through in the layers; of an MoE's experts, only the chosen."""
     hidden: int
@@ -48,15 +48,15 @@ class ModelSizes:
     mlp_width: int
     gated: bool
     chosen_experts: int
-    """For each token; 0 in a dense model."""
+    """The number of experts per token, or 0 in a dense model."""
     vocabulary: int
     """The width of the output head: 1 for a reward model."""
     tied: bool
     head_trains: bool
-    """Whether the LM head's own weight does, and so presumably the embedding's."""
+    """Whether the LM head's weight trains. The memory plan assumes the same of the embeddings."""
     caps_logits: bool
     window: int | None
-    """Where every layer has a sliding window."""
+    """The size of the sliding window, if every layer has one."""
 
     @classmethod
     def of(cls, config: PreTrainedConfig, spec: ModelSpec) -> "ModelSizes":
@@ -125,7 +125,7 @@ class ModelSizes:
         return self._flops(example.tokens, example.targets, pairs)
 
     def flops_per_token(self, length: float, target_share: float) -> float:
-        """The same for a mean token, in sequences of this length."""
+        """The mean FLOPs per token, in sequences of this length."""
         return self._flops(1, target_share, self._attended(round(length)) / round(length))
 
     def _flops(self, tokens: float, targets: float, pairs: float) -> float:

@@ -29,7 +29,7 @@ def decoder_layers(model: nn.Module) -> list[nn.Module]:
 
 
 def has_recurrent_state(model: nn.Module) -> bool:
-    """Judged from the modules alone: every known kind of recurrent layer has a convolution."""
+    """Whether any layer is recurrent, judging by its modules: every known kind of recurrent layer has a convolution."""
     convolves = any(isinstance(module, nn.Conv1d) for layer in decoder_layers(model) for module in layer.modules())
     return convolves or getattr(model, "_is_stateful", False)
 

@@ -92,6 +92,8 @@ def collate(examples: Sequence[Example], packed: bool, pad_id: int | None = None
         prompt = end + np.arange(example.prompt_length)
         for index, sequence in enumerate(example.sequences):
             shared = prompt if packed and index else prompt[:0]
+            if not np.array_equal(ids[shared], sequence.input_ids[: len(shared)]):
+                raise ValueError(f"the sequences of {example.origin} differ within the example's prompt_length")
             own = end + np.arange(len(sequence) - len(shared))
             where = np.concatenate([shared, own])  # The position in the row of each of the sequence's tokens.
             ids[where], positions[where] = sequence.input_ids, np.arange(len(where))

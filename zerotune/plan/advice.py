@@ -47,7 +47,7 @@ def _about_idling(job: Job) -> None:
 
 
 def about_device_memory(job: Job, changes: list[Change]) -> None:
-    """`changes` are those that would make the run fit."""
+    """Give a notice if the run does not fit the device, with the `changes` that would make it fit."""
     if not memory.fits(job.scenario):
         console.notice(
             f"this run needs about {console.size(memory.footprint(job.scenario).peak)} per rank, and "
@@ -67,7 +67,7 @@ def _about_quantizing(scenario: Scenario) -> None:
 
 
 def before_loading(job: Job, is_here: bool = True) -> None:
-    """The other notices that need no weights. `is_here` says whether the job is for this machine."""
+    """Give the other notices that need no weights. `is_here` says whether the job is for this machine."""
     settings, json = job.settings, job.settings.deepspeed
     if json.stage == 0:
         console.notice(f"{json.file} asks for no ZeRO stage; stage 1 runs, which computes the same in less memory")

@@ -10,7 +10,7 @@ from zerotune.plan.scenario import Scenario
 _GPU_BUDGETS = (16384, 12288, 8192, 6144, 4096, 3072, 2048, 1024, 512)
 _CPU_BUDGETS = (2048, 1024, 512)
 _IDLE_BELOW, _BUSY_FROM = 0.5, 0.8
-"""Shares of the throughput that a large batch reaches."""
+"""The GPUs count as idle or as busy at these fractions of the throughput that a large batch reaches."""
 _LARGE_SHARE = 4 * _GPU_BUDGETS[0]
 """Tokens per rank and step, past which a larger batch gains next to nothing."""
 

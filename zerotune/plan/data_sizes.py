@@ -37,11 +37,11 @@ class DataSizes:
     """Tokens in the largest example of the whole run, which runs whole whatever the budget."""
     target_share: float
     examples: int
-    """In the training data."""
+    """The number of training examples."""
 
     @classmethod
     def of(cls, corpus: Corpus, order: DataOrder) -> "DataSizes":
-        """From the corpus's statistics, without reading any tokens."""
+        """Collect the sizes from the corpus's statistics, without reading any tokens."""
         lengths, widths, sequences, targets = map(corpus.pool.column, ("tokens", "longest", "sequences", "targets"))
         count = max(1, min(_MOST_STEPS, _MOST_EXAMPLES // order.batch_size))
         steps = [step.keys for step in itertools.islice(order.steps(), count)]
@@ -64,7 +64,7 @@ class DataSizes:
         return replace(self, lengths=lengths, widths=widths, sequences=sequences, starts=starts)
 
     def truncated(self, limit: int) -> "DataSizes":
-        """With no sequence longer than the limit."""
+        """The same examples, truncated to this many tokens per sequence."""
         lengths = np.minimum(self.lengths, limit * self.sequences)
         longest = min(self.longest, limit * int(self.sequences.max()))
         return replace(self, lengths=lengths, widths=np.minimum(self.widths, limit), longest=longest)
@@ -92,7 +92,7 @@ class DataSizes:
 
     @functools.cached_property
     def step_tokens(self) -> Keys:
-        """Over all ranks."""
+        """The tokens in each step, over all ranks."""
         return np.add.reduceat(self.lengths, self.starts)
 
     @functools.cached_property
@@ -101,12 +101,12 @@ class DataSizes:
 
     @functools.cached_property
     def sequence_length(self) -> float:
-        """Of the sequence that a token is in, on average over the tokens."""
+        """The length of the sequence that a token is in, averaged over all tokens."""
         return float(np.average(self.widths, weights=self.lengths))
 
     @functools.cached_property
     def _budgeted_tokens(self) -> Callable[[int], Keys]:
-        """Of each step, at a budget. An example that is longer runs alone, and so fills just one micro-batch."""
+        """Each step's tokens, given a budget. A longer example runs alone, and so counts as one full budget."""
         return functools.cache(lambda budget: np.add.reduceat(np.minimum(self.lengths, budget), self.starts))
 
     def _rounds(self, budget: int, ranks: int, cap: int | None) -> Keys:

@@ -33,7 +33,7 @@ class Saved(NamedTuple):
     constant: float
     per_token: float
     per_pair: float
-    """For each query and key of a sequence, where attention's weights are kept."""
+    """The bytes per pair of a query and a key, in a layer that keeps its attention weights."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class _SavedTensorCounter:
         for kind, layer in zip(self.kinds, layers, strict=True):
             patches.replace_forward(layer, self._run_layer, kind, layer.forward)
             for module in layer.modules():
-                if type(module) is nn.Linear and not is_4bit:  # ZeRO-3's saves its input even if frozen.
+                if type(module) is nn.Linear and not is_4bit:  # Under ZeRO-3 even a frozen one saves its input.
                     module.register_forward_pre_hook(lambda _, args: self.storages.add(args[0].untyped_storage()))
                 elif fuses_kernels:
                     _save_as_if_fused(module)

@@ -25,7 +25,7 @@ class Change(NamedTuple):
 
     words: str
     scenario: Scenario
-    """With the change made."""
+    """The run after the change."""
 
 
 def _with_other_weights(job: Job, scenario: Scenario, **values: object) -> Scenario:

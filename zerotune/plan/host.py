@@ -63,7 +63,7 @@ def more_disk_bytes(scenario: Scenario, saves: int, present: int, kept: int) -> 
 
 
 def free_on_disk(output: Path) -> int:
-    """Where the folder is or will be. Some network file systems report no size, which counts as no limit."""
+    """The free bytes on the folder's disk. Some network file systems report no size, which counts as no limit."""
     existing = next(folder for folder in (output.absolute(), *output.absolute().parents) if folder.exists())
     usage = shutil.disk_usage(existing)
     return usage.free if usage.total else sys.maxsize

@@ -49,7 +49,7 @@ class Job:
 
     @property
     def settings(self) -> Settings:
-        """They name the objective. What else was left to a default is resolved in `setup` and `recorded_options`."""
+        """The user's settings, with the objective filled in. `setup` has the other resolved defaults."""
         return self.scenario.settings
 
     @cached_property

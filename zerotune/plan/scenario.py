@@ -42,7 +42,7 @@ class Scenario:
         return replace(self, settings=self.settings.with_options(**values))
 
     def with_config(self, name: str) -> "Scenario":
-        """Under another DeepSpeed config: a shipped one's name, or a file."""
+        """A copy with another DeepSpeed config, given by a shipped config's name or a file's path."""
         return replace(self, settings=replace(self.settings, deepspeed=deepspeed_json.read(name, self.ranks)))
 
     @property
@@ -107,13 +107,13 @@ class Scenario:
 
     @property
     def weight_bytes(self) -> float:
-        """Of the whole model's parameters, which ZeRO-3 can shard."""
+        """The bytes of all the model's parameters, which ZeRO-3 can shard."""
         plain = self.sizes.parameters + self.sizes.adapter - self.quantized
         return plain * self.element_bytes + self.quantized * _NF4_BYTES
 
     @property
     def scale_bytes(self) -> float:
-        """Of the 4-bit weights' scales, which every rank holds whole."""
+        """The bytes of the 4-bit weights' scales, which every rank holds whole."""
         return self.quantized * _NF4_SCALE_BYTES
 
     @property

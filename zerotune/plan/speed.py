@@ -31,12 +31,12 @@ class Work(NamedTuple):
     """The busiest rank's part of a mean step."""
 
     flops: float
-    """As `ModelSizes.flops` counts them."""
+    """The FLOPs, as `ModelSizes.flops` counts them."""
     micro_batches: float
 
 
 def approximate_work(scenario: Scenario) -> Work:
-    """From the token counts alone, which is quick enough to compare many settings."""
+    """Estimate the work from the token counts alone, which is quick enough to compare many settings."""
     computed = scenario.computed
     tokens, micro_batches = computed.share(scenario.budget, scenario.ranks, scenario.cap)
     return Work(tokens * scenario.sizes.flops_per_token(computed.sequence_length, computed.target_share), micro_batches)
@@ -72,9 +72,9 @@ def _optimizer_seconds(scenario: Scenario, micro_batches: float) -> Range:
 def step_seconds(
     scenario: Scenario, work: Work, matmul_throughput: float | None = None, extra_passes: float = 0
 ) -> Range:
-    """`extra_passes` counts forward passes without gradients, such as the reference pass."""
+    """A step's time at best and at worst. `extra_passes` counts passes without gradients, such as the reference's."""
     spec, sizes, device = scenario.spec, scenario.sizes, scenario.device
-    forward = 1 / 2 if spec.uses_lora else 1 / 3  # Its share of the work.
+    forward = 1 / 2 if spec.uses_lora else 1 / 3  # This is the forward pass's fraction of the FLOPs.
     repeats = extra_passes + scenario.execution.checkpointed_layers / max(1, sizes.layers)
     rate = matmul_throughput or device.flops or _UNRATED_FLOPS
     compute = work.flops * (1 + forward * repeats) / (rate * _EFFICIENCY[device.is_gpu])

@@ -65,14 +65,14 @@ class Tuner:
 
     job: Job
     values: Json
-    """What the user gave: every trial, and the result, keeps it but for the choice."""
+    """The options that the user gave. Every trial, and the result, keeps all of them that are not tuned."""
     home: Path
     window: dict[str, int]
     trials: dict[Choice, Trial] = field(default_factory=dict)
     runs: int = 0
 
     def write(self, choice: Choice, stem: Path, **extras: object) -> Path:
-        """The choice as a YAML file and the DeepSpeed JSON that it names."""
+        """Write the choice as a YAML file and a DeepSpeed JSON, and return the YAML file's path."""
         config = deepspeed_json.load(self.job.settings.deepspeed.file)
         zero = config["zero_optimization"] = config.get("zero_optimization", {}) | {"stage": choice.stage}
         if choice.buckets != 1:
