@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+from tests.objectives import mistakes
 from tests.support import plain, tiny
 from tests.support.ranks import Launch, column, command, words
 from zerotune import objectives
@@ -12,6 +13,7 @@ from zerotune import objectives
 
 def with_the_toy(line):
     objectives.register("tests.objectives.toy:Fading")
+    objectives.register("tests.objectives.mistakes:Mistaken")
     command(line)
 
 
@@ -47,3 +49,14 @@ def test_its_default_learning_rate_is_used_and_recorded(flags, files):
     run(**flags | {"objective": "fading", "dataset_name": files["pair"], "learning_rate": None, "max_steps": 1})
     options = json.loads((flags["output_dir"] / "run.json").read_text())["options"]
     assert (column(flags["output_dir"], "lr"), options["learning_rate"], options["fade"]) == ([3e-4], 3e-4, 0.9)
+
+
+@pytest.mark.parametrize("message", [*mistakes.LOSSES, *mistakes.EXAMPLES])
+def test_a_mistake_in_an_objective_is_named_and_trains_nothing(flags, message):
+    output = run(status=1, **flags | {"objective": "mistaken", "mistake": message, "micro_batch_tokens": 30})
+    assert message in output.strip().splitlines()[-1] and not (flags["output_dir"] / "final").exists()
+
+
+def test_an_option_must_say_what_a_resume_allows():
+    with pytest.raises(TypeError, match="declare the option margin"):
+        objectives.register("tests.objectives.mistakes:WithPlainField")

@@ -27,8 +27,8 @@ class MicroBatch(NamedTuple):
     """What one rank runs in one forward pass."""
 
     indices: list[int]
-    """Into the examples that were packed. It is empty for a filler, which an idle rank runs because under ZeRO-3
-    every rank must take part in every pass."""
+    """Into the examples that were packed. It is empty for a dummy batch, which an idle rank runs because under
+    ZeRO-3 every rank must take part in every pass."""
     examples: list[Example]
     batch: Batch
 

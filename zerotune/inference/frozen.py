@@ -51,7 +51,12 @@ class RunModels:
 
     def with_reference(self, example: Example) -> Example:
         """The example with its reference log-probs as the extra `reference`."""
-        return example.with_extras(reference=self.reference_logps[example.digest])
+        if (logps := self.reference_logps.get(example.digest)) is None:
+            raise RuntimeError(
+                f"the objective {self.objective.name} must declare a reference in its needs, and return any example of "
+                "its own making from needing_reference"
+            )
+        return example.with_extras(reference=logps)
 
     def reward(self, example: Example) -> float:
         """The reward model's score of the example."""
@@ -59,9 +64,8 @@ class RunModels:
 
     def infer(self, examples: Sequence[Example]) -> list[dict[Output, np.ndarray]]:
         """Each example's outputs from the model that trains."""
-        if (
-            not self.objective.needs.inference_passes
-        ):  # The call would come from another thread, in the middle of a step.
+        # Without that declaration, the call would come from the prefetching thread in the middle of a step.
+        if not self.objective.needs.inference_passes:
             raise RuntimeError(f"the objective {self.objective.name} must declare inference_passes in its needs")
         return self.trained.runner.infer(examples)
 

@@ -29,6 +29,8 @@ class Outputs:
     tensors: Mapping[Output, Tensor]
 
     def __getitem__(self, name: Output) -> Tensor:
+        if name not in self.tensors:
+            raise KeyError(f"{name} is not among the outputs that the objective's needs declare")
         return self.tensors[name]
 
     @property
@@ -43,6 +45,8 @@ class Outputs:
     def _per_example(self, per_sequence: Tensor, side: str | None) -> Tensor:
         owners = self.batch.example_of_sequence
         if side is not None:
+            if not all(any(sequence.side == side for sequence in example.sequences) for example in self.examples):
+                raise ValueError(f"every example must have a sequence of the side {side!r}")
             chosen = self.batch.sequences_of_side[side]
             owners, per_sequence = owners[chosen], per_sequence[chosen]
         return per_sequence.new_zeros(len(self.examples)).index_add(0, owners, per_sequence).float()

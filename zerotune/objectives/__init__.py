@@ -3,6 +3,7 @@
 import pkgutil
 
 from zerotune.objectives.base import Objective
+from zerotune.options.fields import Rules
 
 REGISTERED: dict[str, type[Objective]] = {}
 
@@ -10,6 +11,9 @@ REGISTERED: dict[str, type[Objective]] = {}
 def register(location: str) -> None:
     """Make the class at `MODULE:CLASS` available as an `--objective`, along with its options."""
     objective = pkgutil.resolve_name(location)
+    for name, field in objective.Options.model_fields.items():
+        if not any(isinstance(item, Rules) for item in field.metadata):
+            raise TypeError(f"{location}: declare the option {name} with option(...), which says what a resume allows")
     REGISTERED[objective.name] = objective
 
 

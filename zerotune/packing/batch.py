@@ -72,6 +72,12 @@ def _joined(parts: list[np.ndarray]) -> Tensor:
     return torch.from_numpy(whole.astype(np.float32 if whole.dtype.kind == "f" else np.int64))
 
 
+def _extra(name: str, sequences: list[TokenSequence]) -> Tensor:
+    if any(len(sequence.extras.get(name, ())) != sequence.targets for sequence in sequences):
+        raise ValueError(f"the extra {name} must have one entry for each target of every sequence")
+    return _joined([sequence.extras[name] for sequence in sequences])
+
+
 def _by_side(sequences: list[TokenSequence]) -> dict[str, Tensor]:
     sides = np.array([sequence.side for sequence in sequences])
     return {str(side): torch.from_numpy(np.flatnonzero(sides == side)) for side in np.unique(sides)}
@@ -115,7 +121,7 @@ def collate(examples: Sequence[Example], packed: bool, pad_id: int | None = None
         spans=spans if packed else None,
         predictors=_joined(predictors),
         targets=_joined(targets),
-        extras={name: _joined([sequence.extras[name] for sequence in sequences]) for name in sequences[0].extras},
+        extras={name: _extra(name, sequences) for name in sequences[0].extras},
         sequence_of_target=torch.repeat_interleave(torch.tensor([len(tokens) for tokens in targets])),
         example_of_sequence=torch.repeat_interleave(torch.tensor([len(example.sequences) for example in examples])),
         sequences_of_side=_by_side(sequences),

@@ -32,7 +32,8 @@ class Loop:
     def run(self, finished_steps: int, is_evaluated: bool) -> None:
         """Train from the step after `finished_steps` to the end.
 
-        `is_evaluated` says whether the last finished step has had its evaluation and sampling.
+        `is_evaluated` is false if evaluation or sample generation is still due at `finished_steps`, which is the case
+        at the start of a run and after an interruption.
         """
         saver, ranks = self.saver, self.trainer.runner.ranks
         before_update = saver.before_update if saver else lambda: None
@@ -52,10 +53,10 @@ class Loop:
             self.hooks.after_step(report)
 
             # A signal or a timer may have reached only one rank, but all ranks must stop or save together.
-            # `first_of` gives every rank the same answer.
+            # `first_of` all-gathers the ranks' values, and returns the first truthy one.
             self._stop_if_asked(step, ranks.first_of(self.stop.reason()))
-            # Saving comes before evaluation and sampling, which may fail. If nothing follows the save, it need not
-            # run in the background.
+            # Saving comes before evaluation and generation, which may fail. The last step's save is synchronous,
+            # unless one of those can overlap with it.
             if saver and ranks.first_of(is_last or saver.is_due()):
                 saver.save(background=needs_evaluation or not is_last)
             if needs_evaluation:
@@ -87,8 +88,8 @@ class Loop:
         if self._is_eval_due(step):
             metrics = self.trainer.evaluate(self.corpus.examples(self.corpus.eval), self.options.eval_batch_size)
             self.hooks.after_evaluation(step, metrics)
-        # This collective is also a barrier. If a hook has just failed on the first rank, the other ranks must not
-        # record the evaluation without it.
+        # This collective is also a barrier. If a hook has just raised on rank 0, the other ranks wait here, and so do
+        # not mark the step as evaluated in its checkpoint.
         reason = self.trainer.runner.ranks.first_of(self.stop.reason() if may_stop else None)
         if self.saver:
             self.saver.after_evaluation(metrics)

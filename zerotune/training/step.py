@@ -1,4 +1,4 @@
-"""One optimizer step, and one evaluation. Only here are an objective's sums divided by their counts."""
+"""One optimizer step, and one evaluation."""
 
 import math
 import time
@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import torch
 import xxhash
-from torch import Tensor
 
 from zerotune import console
 from zerotune.data.corpus import Corpus
@@ -19,7 +18,8 @@ from zerotune.distributed import meters
 from zerotune.engine.runner import MicroBatch, Runner
 from zerotune.errors import ZerotuneError
 from zerotune.hooks.base import StepReport
-from zerotune.objectives.base import Models, Objective, Term, Terms, Update
+from zerotune.objectives.base import Models, Objective, Term, Update
+from zerotune.training.terms import Contribution, Shares, checked, summed
 
 
 class LoadedStep(NamedTuple):
@@ -32,28 +32,12 @@ class LoadedStep(NamedTuple):
 
 
 class _RankResult(NamedTuple):
-    metrics: list[tuple[list[int], dict[str, float]]]
-    """For each micro-batch, the indices of its examples and its contribution to each metric."""
+    contributions: list[tuple[list[int], Contribution]]
+    """For each micro-batch, the indices of its examples and its contribution to the metrics."""
     seconds: float
     phases: dict[str, float]
     memory: meters.Memory
     computed_tokens: int
-
-
-def _contributions(terms: Terms) -> dict[str, Tensor]:
-    """Each term's contribution to its mean over the step, and under `loss` their weighted sum."""
-    parts = {name: term.total.double() / term.divisor for name, term in terms.items() if term.divisor}
-    loss = sum(terms[name].weight * part for name, part in parts.items() if terms[name].weight)
-    return parts | {"loss": torch.as_tensor(loss)}
-
-
-def _on_host(parts: dict[str, Tensor]) -> dict[str, float]:
-    return dict(zip(parts, torch.stack(list(parts.values())).tolist(), strict=True))
-
-
-def _summed(parts: Sequence[dict[str, float]]) -> dict[str, float]:
-    names = dict.fromkeys(["loss", *(name for part in parts for name in part)])
-    return {name: sum(part.get(name, 0.0) for part in parts) for name in names}
 
 
 def _not_finite(what: str, step: Step, examples: Sequence[Example]) -> ZerotuneError:
@@ -97,23 +81,23 @@ class Trainer:
                 coming = pool.submit(load_next)
                 yield loaded
 
-    def _accumulate(self, update: Update, micro: MicroBatch, phase: meters.Phases) -> dict[str, Tensor]:
+    def _accumulate(self, update: Update, micro: MicroBatch, phase: meters.Phases) -> Shares | None:
         """One micro-batch's forward and backward pass. Its autograd graph is freed on return."""
         with phase("forward"):
-            outputs, parts = self.runner.forward(micro), {}
-            # Every output takes part in the backward pass, even a filler's. Otherwise the ranks would reduce the
-            # gradients of different parameters, and hang.
+            outputs, shares = self.runner.forward(micro), None
+            # Every output takes part in the backward pass, even a dummy batch's. Otherwise the ranks would reduce
+            # the gradients of different parameters, and hang.
             loss = torch.stack([output.sum() * 0.0 for output in outputs.tensors.values()]).sum()
             if micro.indices:
-                terms = update.loss(outputs)
+                terms = checked(update.loss(outputs))
                 if "router_loss" in outputs.tensors:
                     weight = self.runner.model.router_weight
                     terms["router_loss"] = Term(outputs["router_loss"], len(update.examples), weight)
-                parts = _contributions(terms)
-                loss = loss + parts["loss"].float()
+                shares = Shares.of(terms)
+                loss = loss + shares.values["loss"].float()
         with phase("backward"):
             self.runner.training_engine.backward(loss)
-        return {name: part.detach() for name, part in parts.items()}
+        return shares and shares.detached()
 
     def step(
         self, loaded: LoadedStep, learning_rate: float, before_update: Callable[[], None] = lambda: None
@@ -138,7 +122,7 @@ class Trainer:
         # The losses are read only now, so that the host can queue one micro-batch while the device runs another.
         meters.synchronize(device)
         result = _RankResult(
-            metrics=[(indices, _on_host(values)) for indices, values in parts if indices],
+            contributions=[(indices, shares.on_host()) for indices, shares in parts if shares],
             seconds=time.perf_counter() - started,
             phases=phase.seconds(),
             memory=meters.memory(device),
@@ -151,9 +135,9 @@ class Trainer:
     ) -> StepReport:
         """Combine the ranks' results. Raises on every rank if the loss or the gradient is not finite."""
         engine, step = self.runner.training_engine, loaded.step
-        micro_batches = [entry for result in results for entry in result.metrics]
+        micro_batches = [entry for result in results for entry in result.contributions]
         if faulty := [
-            index for indices, parts in micro_batches if not math.isfinite(parts["loss"]) for index in indices
+            index for indices, part in micro_batches if not math.isfinite(part.values["loss"]) for index in indices
         ]:
             raise _not_finite("loss", step, [examples[index] for index in sorted(faulty)])
         norm = engine.grad_norm()
@@ -165,7 +149,7 @@ class Trainer:
             step=step.number,
             epoch=step.epoch,
             samples_seen=step.samples_seen,
-            metrics=_summed([parts for _, parts in micro_batches]),
+            metrics=summed([part for _, part in micro_batches]),
             grad_norm=norm,
             lr=learning_rate,
             samples=len(loaded.examples),
@@ -183,9 +167,9 @@ class Trainer:
         """The metrics of the eval set, taken as one large step so that each example counts once on any rank count."""
         update = self.objective.prepare(examples, self.models)
         parts = [
-            _contributions(update.loss(outputs))
+            Shares.of(checked(update.loss(outputs)))
             for block in self.runner.blocks(len(update.examples))
             for _, outputs in self.runner.forward_without_gradients(update.examples[block], eval_batch_size)
         ]
-        mine = _summed([_on_host(values) for values in parts])
-        return {f"eval_{name}": value for name, value in _summed(self.runner.ranks.gather(mine)).items()}
+        everyone = self.runner.ranks.gather([shares.on_host() for shares in parts])
+        return {f"eval_{name}": value for name, value in summed([part for mine in everyone for part in mine]).items()}

@@ -1,0 +1,63 @@
+"""From an objective's terms to the loss and the metrics. Only here are its sums divided by their counts."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from zerotune.objectives.base import Term, Terms
+
+
+class Contribution(NamedTuple):
+    """One micro-batch's part of each metric of a step, and the counts that they were divided by."""
+
+    values: dict[str, float]
+    divisors: dict[str, int]
+
+
+def checked(terms: Terms) -> Terms:
+    """What an objective's loss returned, if it keeps to the contract."""
+    if not isinstance(terms, Mapping) or not all(isinstance(term, Term) for term in terms.values()):
+        raise TypeError('an objective\'s loss must return a dict such as {"loss": Term(total, count, weight=1.0)}')
+    if not any(term.weight for term in terms.values()):
+        raise ValueError("none of the objective's terms has a weight, so nothing would be trained")
+    for name, term in terms.items():
+        if term.total.dim():
+            raise ValueError(f"the total of the term {name} must be summed to a scalar")
+    return terms
+
+
+class Shares(NamedTuple):
+    """A `Contribution` that is still on the device."""
+
+    values: dict[str, Tensor]
+    """Each term's part of its mean over the step, and under `loss` their weighted sum."""
+    divisors: dict[str, int]
+
+    @classmethod
+    def of(cls, terms: Terms) -> Self:
+        """Divide and weight one micro-batch's terms."""
+        values = {name: term.total.double() / term.divisor for name, term in terms.items() if term.divisor}
+        loss = sum(terms[name].weight * value for name, value in values.items() if terms[name].weight)
+        return cls(values | {"loss": torch.as_tensor(loss)}, {name: term.divisor for name, term in terms.items()})
+
+    def detached(self) -> Self:
+        """Without the autograd graph."""
+        return self._replace(values={name: value.detach() for name, value in self.values.items()})
+
+    def on_host(self) -> Contribution:
+        """Read the values, which waits for the device."""
+        numbers = torch.stack(list(self.values.values())).tolist()
+        return Contribution(dict(zip(self.values, numbers, strict=True)), self.divisors)
+
+
+def summed(parts: Sequence[Contribution]) -> dict[str, float]:
+    """The metrics of a step, from all of its micro-batches on all ranks."""
+    names = dict.fromkeys(["loss", *(name for part in parts for name in part.values)])
+    for name in names:
+        if len({part.divisors[name] for part in parts if name in part.divisors}) > 1:
+            raise ValueError(
+                f"the divisor of the term {name} differs between micro-batches: it must count the whole step"
+            )
+    return {name: sum(part.values.get(name, 0.0) for part in parts) for name in names}
