@@ -144,7 +144,7 @@ def _as_on_a_gpu(memory: Hollow) -> Iterator[None]:
     )
     compile_function = torch.compile
     with (
-        patch.object(selfcheck, "choose_path", lambda *_: ForwardPath("sdpa", "torch-flash", True, True)),
+        patch.object(selfcheck, "choose_path", lambda *_: ForwardPath("sdpa", ("torch-flash",), True, True)),
         patch.object(torch, "compile", lambda function, **_: compile_function(function, backend=compiler)),
         patch.object(kernels, "fuse", memory.computing()(kernels.fuse)),
         patch.dict(head.CHUNK_ELEMENTS, cpu=head.CHUNK_ELEMENTS["cuda"]),

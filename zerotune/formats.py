@@ -184,6 +184,8 @@ class BenchResult(TypedDict):
     tokens_per_second: float
     samples_per_second: float
     padding_fraction: float
+    computed_tokens_per_second: NotRequired[float]
+    shared_fraction: NotRequired[float]
     tflops_per_device: float
     mfu: float
     peak_tflops_per_device: float

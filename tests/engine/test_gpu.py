@@ -7,7 +7,7 @@ import re
 import pytest
 import torch
 
-from tests.support import plain, tiny
+from tests.support import plain, tiny, trees
 from tests.support.ranks import Launch, column, train, words, zerotune
 from tests.support.stuck import stuck_in
 
@@ -76,6 +76,17 @@ def test_windows_soft_caps_experts_and_state_follow_plain_pytorch(flags, tmp_pat
     flags |= {"model_name": tiny.save(tmp_path / "model", family), "router_loss_weight": 0, "max_steps": 2}
     run(flags)
     assert_follows_plain_pytorch(flags)
+
+
+@pytest.mark.parametrize("attention", ["auto", "sdpa"])
+@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
+def test_a_prefix_tree_follows_plain_pytorch(flags, tmp_path, family, attention):
+    folder, rows = tiny.save(tmp_path / "model", family), trees.rows("single", 14, seed=0)
+    flags |= {"model_name": folder, "dataset_name": tiny.write_jsonl(tmp_path / "rows.jsonl", rows), "batch_size": 14}
+    flags |= {"micro_batch_tokens": None, "attention": attention, "router_loss_weight": 0, "max_steps": 2}
+    assert "is not used" not in run(flags)
+    assert column(flags["output_dir"], "computed_tokens")[0] < 0.7 * column(flags["output_dir"], "tokens")[0]
+    plain.assert_same_steps(flags["output_dir"], plain.train(plain.load(folder), plain.sft(folder), rows, flags), 0.05)
 
 
 @pytest.mark.parametrize("objective", ["kto", "reward", "ppo"])

@@ -22,20 +22,25 @@ def examples():
     def part(count):
         return random.randint(6, 300, count).astype(np.int32)
 
+    system = part(14)
     return [
         Example.of(part(7), part(9), part(4)),
         Example.of(part(1), part(12)),
-        Example.of(part(3), part(1), part(8), part(5)),
+        Example.of(np.concatenate([system, part(3)]), part(1), part(8), part(5)),
+        *(Example.of(system, part(length)) for length in (1, 2, 3, 2)),
+        Example.of(system[:4], np.concatenate([system[4:], part(2)])),
     ]
 
 
 def path_of(model, longest=32, layouts=("packed", "padded")):
-    return choose_path(model, layouts, "sdpa", torch.device("cpu"), longest, any_rank=lambda verdict: verdict)
+    return choose_path(
+        model, layouts, ("sdpa", "eager"), torch.device("cpu"), longest, any_rank=lambda verdict: verdict
+    )
 
 
 def assert_equals_own_forward(model, reference, path):
     layers.checkpoint_first(model, 1)
-    ours = ModelWithHead(model, path, ("logps",))(batch=collate(examples(), packed=bool(path.backend)))["logps"]
+    ours = ModelWithHead(model, path, ("logps",))(batch=collate(examples(), path.layout))["logps"]
     theirs = torch.cat(
         [
             plain.token_logps(reference, sequence.as_lists()[0], example.prompt_length)
@@ -54,9 +59,9 @@ def assert_equals_own_forward(model, reference, path):
 def test_family_equals_its_own_forward(family, capsys):
     model = tiny.model(family)
     path = path_of(model)
-    assert ("padded path" in capsys.readouterr().err) == (path.backend is None)
+    assert ("padded path" in capsys.readouterr().err) == (not path.backends)
     if family != "falcon":  # whether it uses the attention interface depends on the version of transformers
-        assert (path.backend is None) == (family in LEAKY)
+        assert (not path.backends) == (family in LEAKY)
     assert path.chunked_head
     assert_equals_own_forward(model, tiny.model(family), path)
 
@@ -78,7 +83,7 @@ def test_an_unknown_attention_keyword_is_refused(capsys):
     model.model.layers[1].self_attn.register_forward_pre_hook(
         lambda _, args, kwargs: (args, kwargs | {"horizon": 4096}), with_kwargs=True
     )
-    assert path_of(model).backend is None
+    assert not path_of(model).backends
     assert "its attention takes horizon" in capsys.readouterr().err
 
 

@@ -33,13 +33,15 @@ def test_chunked_equals_whole(tokens, chunk, bias, scale, softcap, total_only, a
         weight = weight.index_copy(0, torch.tensor(new_ids), inputs[-1])
     logits = torch.nn.functional.linear(hidden, weight, inputs[2] if bias else None) * scale
     logits = (logits / softcap).tanh() * softcap if softcap else logits
-    expected = -torch.nn.functional.cross_entropy(logits, targets, reduction="sum" if total_only else "none")
+    expected = -torch.nn.functional.cross_entropy(logits, targets, reduction="none")
+    weights = torch.randint(1, 4, (tokens,)).float() if total_only else None
+    expected = (expected * weights).sum() if total_only else expected
     upstream = torch.randn_like(expected)
     with patch.dict(head.CHUNK_ELEMENTS, cpu=chunk), patch.dict(head.ALIGNMENT, cpu=alignment):
-        ours = ChunkedLMHead(linear, LogitTransform(scale, softcap))(hidden, targets, total_only)
+        ours = ChunkedLMHead(linear, LogitTransform(scale, softcap))(hidden, targets, weights)
         gradients = torch.autograd.grad(ours, inputs, upstream)
         with torch.no_grad():
-            assert ChunkedLMHead(linear, LogitTransform(scale, softcap))(hidden, targets, total_only).equal(ours)
+            assert ChunkedLMHead(linear, LogitTransform(scale, softcap))(hidden, targets, weights).equal(ours)
     torch.testing.assert_close(ours, expected)
     torch.testing.assert_close(gradients, torch.autograd.grad(expected, inputs, upstream))
 
@@ -48,6 +50,6 @@ def test_new_rows_on_a_frozen_head_allocate_nothing_of_its_size():
     linear = TrainableTokensWrapper(torch.nn.Linear(64, 4099, bias=False).requires_grad_(False), "default", [4098])
     hidden, targets = torch.randn(3, 64, requires_grad=True), torch.tensor([1, 4098, 7])
     with torch.profiler.profile(profile_memory=True) as trace:
-        ChunkedLMHead(linear, LogitTransform())(hidden, targets, total_only=True).backward()
+        ChunkedLMHead(linear, LogitTransform())(hidden, targets, torch.ones(3)).backward()
     assert linear.token_adapter.trainable_tokens_delta["default"].grad.any()
     assert 3 * 4099 * 4 <= max(event.cpu_memory_usage for event in trace.events()) < 64 * 4099

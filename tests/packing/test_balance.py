@@ -1,25 +1,94 @@
-from hypothesis import given
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from zerotune.packing.balance import pack
+from tests.support import trees
+from zerotune.data.example import Example
+from zerotune.packing.balance import balance
+from zerotune.packing.work import Work, work_of
 
 
-@given(
-    st.lists(st.integers(1, 60), min_size=1, max_size=40),
-    st.integers(1, 5),
-    st.integers(1, 150),
-    st.none() | st.integers(1, 4),
-)
-def test_every_example_runs_once_within_the_limits(tokens, ranks, budget, cap):
-    plan = pack(tokens, [count + count**2 / 50 for count in tokens], ranks, budget, cap)
-    bins = [members for round in plan for members in round]
-    assert all(len(round) == ranks and any(round) for round in plan)
-    assert sorted(index for members in bins for index in members) == list(range(len(tokens)))
-    assert all(len(members) == 1 or sum(tokens[index] for index in members) <= budget for members in bins)
-    assert all(len(members) <= (cap or 99) for members in bins)
+class Counter:
+    def layer_flops(self, start, end):
+        return 10_000 * (end - start) + end**2 - start**2
+
+    def head_flops(self, predictions):
+        return 2_000 * predictions
+
+
+def unrelated(tokens):
+    return [Work(count, count + count**2 // 50, order=index) for index, count in enumerate(tokens)]
+
+
+def assert_every_example_runs_once_within_the_limits(plan, count, ranks, budget, cap):
+    bins = [bin for round in plan for bin in round]
+    assert all(len(round) == ranks and any(bin.members for bin in round) for round in plan)
+    assert sorted(index for bin in bins for index in bin.members) == list(range(count))
+    assert all(len(bin.members) == 1 or bin.tokens <= budget for bin in bins)
+    assert all(len(bin.members) <= (cap or 99) for bin in bins)
+
+
+limits = (st.integers(1, 5), st.integers(1, 150), st.none() | st.integers(1, 4))
+
+
+@given(st.lists(st.integers(1, 60), min_size=1, max_size=40), *limits)
+def test_unrelated_examples(tokens, ranks, budget, cap):
+    plan = balance(unrelated(tokens), ranks, budget, cap)
+    assert_every_example_runs_once_within_the_limits(plan, len(tokens), ranks, budget, cap)
+    assert all(bin.tokens == sum(tokens[index] for index in bin.members) for round in plan for bin in round)
     assert len(plan) == 1 or cap or sum(tokens) > budget
 
 
+@settings(max_examples=150)
+@given(trees.examples(most=30), *limits)
+def test_the_budget_counts_computed_tokens(examples, ranks, budget, cap):
+    plan = balance(work_of(examples, "tree", Counter()), ranks, budget, cap)
+    assert_every_example_runs_once_within_the_limits(plan, len(examples), ranks, budget, cap)
+    for bin in (bin for round in plan for bin in round):
+        assert bin.tokens == trees.distinct_tokens([examples[index] for index in bin.members])
+    assert len(plan) == 1 or cap or trees.distinct_tokens(examples) > budget
+
+
 def test_ranks_are_evened_out_where_longest_first_is_not_enough():
-    tokens = [30, 30, 20, 20, 20]
-    assert [sum(tokens[index] for index in members) for members in pack(tokens, tokens, 2, 100)[0]] == [60, 60]
+    work = [Work(count, count, order=index) for index, count in enumerate([30, 20, 30, 20, 20])]
+    assert [bin.tokens for bin in balance(work, 2, 100)[0]] == [60, 60]
+
+
+def with_system_prompts(systems, prefix=1000, own=50):
+    """One example for each entry, which names its system prompt. None stands for one that no other example has."""
+    random = np.random.RandomState(0)
+    prompts = (random.randint(99, 9999, prefix) if system is None else np.full(prefix, system) for system in systems)
+    return [Example.of(prompt, random.randint(99, 9999, own)) for prompt in prompts]
+
+
+def test_examples_with_a_common_prefix_go_to_the_same_micro_batch():
+    systems = np.random.RandomState(0).permutation([1, 2, 3, 4] * 8)
+    plan = balance(work_of(with_system_prompts(systems), "tree", Counter()), 2, 1500)
+    assert sorted(systems[bin.members].tolist() for round in plan for bin in round) == [[n] * 8 for n in (1, 2, 3, 4)]
+
+
+def test_ranks_are_balanced_by_the_work_that_is_left_after_sharing():
+    (round,) = balance(work_of(with_system_prompts([None, *[1] * 22, None]), "tree", Counter()), 2, 9999)
+    assert sorted((len(bin.members), bin.tokens) for bin in round) == [(2, 2100), (22, 2100)]
+
+
+@pytest.mark.parametrize(("ranks", "prefix"), [(1, 1), (8, 1), (8, 500)])
+def test_packing_is_near_linear(ranks, prefix):
+    """It counts the function calls, which is exact where a clock is not."""
+
+    def calls(count):
+        random, events = np.random.RandomState(0), []
+        examples = [
+            Example.of(np.zeros(prefix), random.randint(9999, size=size)) for size in random.randint(700, 1000, count)
+        ]
+        sys.setprofile(lambda *_: events.append(None))
+        try:
+            balance(work_of(examples, "tree", Counter()), ranks, 2048)
+        finally:
+            sys.setprofile(None)
+        return len(events)
+
+    assert calls(2048) <= 12 * calls(256)

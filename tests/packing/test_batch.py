@@ -1,43 +1,36 @@
 """Whatever the layout, an objective sees each example's own sequences."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from zerotune.data.example import Example, TokenSequence
+from tests.support import trees
 from zerotune.model.outputs import Outputs
 from zerotune.packing.batch import collate
 
-tokens = st.integers(1, 99)
-completions = st.lists(st.tuples(tokens, st.booleans()), min_size=1, max_size=5)
 
-
-@st.composite
-def examples(draw):
-    prompt, sequences = draw(st.lists(tokens, min_size=1, max_size=4)), []
-    for index, completion in enumerate(draw(st.lists(completions, min_size=2, max_size=5))):
-        ids, mask = zip(*[(token, False) for token in prompt], *completion, strict=True)
-        sequences.append(TokenSequence(np.array(ids, np.int32), np.array(mask), side="ab"[index % 2]))
-    example = Example(tuple(sequences), len(prompt))
-    return example.with_extras(halves=np.concatenate([one.input_ids[one.loss_mask] / 2 for one in sequences]))
-
-
-@given(st.lists(examples(), min_size=1, max_size=4), st.booleans())
-def test_targets_predictors_and_extras_line_up(examples, packed):
-    batch = collate(examples, packed)
-    outputs = Outputs(examples, batch, {"logps": batch.input_ids.flatten()[batch.predictors].float()})
-    assert (2 * outputs.extras["halves"]).tolist() == batch.targets.tolist()
-    for side in ("a", "b", None):
+@given(trees.examples(), st.sampled_from(["tree", "flat", "padded"]))
+def test_targets_predictors_and_extras_line_up(examples, layout):
+    examples = [
+        example.with_extras(halves=np.concatenate([one.input_ids[one.loss_mask] / 2 for one in example.sequences]))
+        for example in examples
+    ]
+    batch = collate(examples, layout)
+    predicting_ids = batch.input_ids.flatten()[batch.predictors][batch.prediction_of_target]
+    outputs = Outputs(examples, batch, {"logps": predicting_ids.float()})
+    assert (2 * outputs.extras["halves"]).tolist() == batch.predicted_ids[batch.prediction_of_target].tolist()
+    assert batch.multiplicity.tolist() == np.bincount(batch.prediction_of_target).tolist()
+    for side in ("a", None):
         wanted = [[one for one in example.sequences if side in (one.side, None)] for example in examples]
         before_targets = [sum(one.input_ids[:-1][one.loss_mask[1:]].sum() for one in group) for group in wanted]
         assert outputs.sum_per_example(outputs["logps"], side).tolist() == pytest.approx(before_targets)
-    assert not packed or batch.input_ids.numel() == sum(example.tokens for example in examples)
 
 
-def test_sequences_that_do_not_share_their_prompt_are_refused():
-    first, second = (Example.of(np.array([token]), np.array([7])) for token in (1, 2))
-    with pytest.raises(ValueError, match="differ within"):
-        collate([replace(first, sequences=(*first.sequences, *second.sequences))], packed=True)
+@given(trees.examples())
+def test_a_tree_has_each_prefix_once_and_predicts_each_target_once(examples):
+    sequences = [sequence for example in examples for sequence in example.sequences]
+    targets = {tuple(one.input_ids[: end + 1]) for one in sequences for end in np.flatnonzero(one.loss_mask)}
+    batch = collate(examples, "tree")
+    assert (batch.input_ids.numel(), len(batch.predictors)) == (trees.distinct_tokens(examples), len(targets))
+    assert collate(examples, "flat").input_ids.numel() == sum(map(len, sequences))

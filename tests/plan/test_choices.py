@@ -15,7 +15,8 @@ from zerotune import console
 from zerotune.errors import UserError
 from zerotune.hardware import known_gpu
 from zerotune.hooks.time_shares import IDLE, KINDS
-from zerotune.packing.balance import pack
+from zerotune.packing.balance import balance
+from zerotune.packing.work import Work
 from zerotune.plan import advice, host, memory, speed
 from zerotune.plan.data_sizes import DataSizes
 from zerotune.plan.fitting import what_would_fit
@@ -133,8 +134,8 @@ def test_a_card_is_known_by_its_drivers_name(name, known):
 def test_the_estimated_micro_batch_is_near_the_packed_one(lengths, budget, ranks):
     sizes = np.array(lengths)
     load = DataSizes(sizes, sizes, np.ones_like(sizes), np.array([0]), max(lengths), 1.0, len(lengths))
-    rounds = pack(lengths, lengths, ranks, budget, None)
-    largest = max(sum(lengths[index] for index in members) for bins in rounds for members in bins)
+    rounds = balance([Work(length, length, order=index) for index, length in enumerate(lengths)], ranks, budget)
+    largest = max(bin.tokens for bins in rounds for bin in bins)
     assert abs(load.micro_batch(budget, ranks, None) - largest) <= max(lengths)
     assert load.share(budget, ranks, None).micro_batches <= len(rounds)
 

@@ -52,8 +52,10 @@ def test_70b_qlora_fits_cards_that_cannot_hold_it_whole(job):
 def test_the_dry_run_knows_whether_the_self_check_will_allow_packing(family):
     model = tiny.model(family)
     predicted = dry_run(model.config, ModelSpec(family), longest=30, measures=False)
-    path = selfcheck.choose_path(model, Execution.layouts, "sdpa", torch.device("cpu"), 30, lambda value: value)
-    assert (predicted.why_padded is None) == (path.backend is not None)
+    path = selfcheck.choose_path(
+        model, Execution.layouts, ("sdpa", "eager"), torch.device("cpu"), 30, lambda value: value
+    )
+    assert (predicted.why_padded is None) == bool(path.backends)
 
 
 @pytest.mark.parametrize(("shape", "ranks"), [("8b", 1), ("8b", 8), ("70b", 8)])

@@ -46,6 +46,7 @@ def _as_text(plan: Json, notes: list[str]) -> str:
         ["Disk free here", size(plan["free_disk_bytes"])],
         ["Steps", f"{plan['steps']:,}"],
         ["Tokens", f"{plan['tokens']:,}"],
+        ["Tokens saved by prefix sharing", f"{plan['shared_fraction']:.0%}"],
         ["Micro-batches per step", f"{plan['micro_batches_per_step']:.1f}"],
         ["Communication per rank and step", size(plan["communication_bytes_per_step"])],
         ["Tokens per second", _rates(plan)],

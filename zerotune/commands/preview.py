@@ -17,7 +17,9 @@ from zerotune import console, objectives
 from zerotune.commands import read_options
 from zerotune.data.corpus import Corpus, load_corpus
 from zerotune.data.example import Example
+from zerotune.data.order import DataOrder
 from zerotune.data.tokenizer import load_tokenizer
+from zerotune.packing.overlap import Overlap, in_words, sampled_steps
 from zerotune.settings.flags import Parser
 
 if TYPE_CHECKING:
@@ -90,3 +92,7 @@ def main(words: Sequence[str]) -> None:
     with contextlib.redirect_stdout(sys.stderr if parsed.json else sys.stdout):
         console.say(_histogram(corpus.pool.column("tokens")) + "\n")
         corpus.announce(settings.objective_name or objectives.default_for(corpus.kind).name)
+        if settings.speed.prefix_sharing:
+            order = DataOrder(corpus.train, settings.general, not settings.data.no_shuffle)
+            saving = in_words(Overlap.of(sampled_steps(corpus, order)).shared_fraction)
+            console.say(f"Prefix sharing: at batch size {order.batch_size} on one rank, {saving}")

@@ -62,6 +62,11 @@ class Example:
         return self.prompt_length + sum(len(sequence) - self.prompt_length for sequence in self.sequences)
 
     @property
+    def unshared_tokens(self) -> int:
+        """The tokens of all its sequences, each counted whole."""
+        return sum(map(len, self.sequences))
+
+    @property
     def longest(self) -> int:
         return max(map(len, self.sequences))
 

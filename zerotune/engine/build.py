@@ -3,12 +3,13 @@
 import contextlib
 import gc
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from zerotune.attention.check import choose_backends
 from zerotune.distributed import parameters
 from zerotune.distributed.ranks import Ranks
 from zerotune.distributed.zero_engine import ZeroEngine
@@ -100,12 +101,13 @@ def build(
         if ranks.is_first_on_node:
             download_weights(spec)
     base_digest = _verified_base(spec, ranks) if verifies_base else None
-    backend = selfcheck.choose_backend(execution.attention, device, dtype)
+    backends = choose_backends(execution.attention, device, dtype)
     model, adapter = load_model(setup.config, spec, setup.tokenizer, device, dtype, config, setup.sizes.is_recurrent)
 
     path = selfcheck.choose_path(
-        model, execution.layouts, backend, device, setup.longest, ranks.first_of, spec.has_score_head
+        model, execution.layouts, backends, device, setup.longest, ranks.first_of, spec.has_score_head
     )
+    path = replace(path, shares_prefixes=execution.shares_prefixes)
     router_weight = routing.loss_weight(model.config, spec.router_loss_weight) if optimizer else 0.0
     wrapped = ModelWithHead(model, path, outputs, router_weight)
     if optimizer:

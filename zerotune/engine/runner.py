@@ -14,8 +14,9 @@ from zerotune.distributed.zero_engine import ZeroEngine
 from zerotune.model.outputs import Output, Outputs
 from zerotune.model.sizes import ModelSizes
 from zerotune.model.wrapper import ModelWithHead
-from zerotune.packing.balance import pack
-from zerotune.packing.batch import Batch, budgeted_tokens, collate
+from zerotune.packing.balance import balance
+from zerotune.packing.batch import Batch, collate
+from zerotune.packing.work import work_of
 
 INFERENCE_BUDGET = 2
 """A pass without gradients keeps no activations, so its token budget is this many times that of training."""
@@ -50,22 +51,25 @@ class Runner:
         assert self.engine is not None
         return self.engine
 
-    def pack(
+    def split(
         self, examples: Sequence[Example], budget: int | None = None, limit: int | None = None
-    ) -> list[MicroBatch]:
-        """This rank's micro-batches, on the host. Every rank computes the same split, and gets equally many.
+    ) -> list[list[int]]:
+        """The indices of this rank's examples, by micro-batch. Every rank computes the same split into equally many.
 
         `budget` replaces the token budget, and `limit` is a further limit on the examples in a micro-batch.
         """
         path = self.model.path
         limits = [count for count in (limit, self.examples_per_micro_batch, int(path.runs_examples_alone)) if count]
-        tokens = budgeted_tokens(examples, padded=not path.is_packed)
-        costs = [self.sizes.flops(example) for example in examples]
-        micro_batches = []
-        for bins in pack(tokens, costs, self.ranks.count, budget or self.token_budget, min(limits, default=None)):
-            indices, token = bins[self.ranks.index], examples[0].sequences[0].input_ids[:1]
+        work = work_of(examples, path.layout, self.sizes)
+        rounds = balance(work, self.ranks.count, budget or self.token_budget, min(limits, default=None))
+        return [sorted(bins[self.ranks.index].members) for bins in rounds]
+
+    def pack(self, examples: Sequence[Example], split: list[list[int]] | None = None) -> list[MicroBatch]:
+        """This rank's micro-batches, on the host. The default `split` is the one for training."""
+        micro_batches, token = [], examples[0].sequences[0].input_ids[:1]
+        for indices in split or self.split(examples):
             mine = [examples[index] for index in indices] or [Example.of(token, token)]
-            micro_batches.append(MicroBatch(indices, mine, collate(mine, path.is_packed, self.model.pad_id)))
+            micro_batches.append(MicroBatch(indices, mine, collate(mine, self.model.path.layout, self.model.pad_id)))
         return micro_batches
 
     def forward(self, micro: MicroBatch, per_target: bool = False) -> Outputs:
@@ -88,7 +92,7 @@ class Runner:
     ) -> Iterator[tuple[list[int], Outputs]]:
         """The indices and outputs of this rank's micro-batches, without dropout. Every rank must run it to its end."""
         self.model.set_mode(training=False, dropout=False)
-        for micro in self.pack(examples, INFERENCE_BUDGET * self.token_budget, limit):
+        for micro in self.pack(examples, self.split(examples, INFERENCE_BUDGET * self.token_budget, limit)):
             outputs = self.forward(micro, per_target)
             if micro.indices:
                 yield micro.indices, outputs

@@ -25,7 +25,9 @@ class StepReport:
     tokens: int
     """The useful tokens: padding does not count, and the prompt of a pair counts once."""
     computed_tokens: int
+    """The tokens that went through the layers in the training pass."""
     flops: float
+    """The work that was done, without padding or recomputation."""
     seconds: float
     """This and the phases are the slowest rank's."""
     phase_seconds: Mapping[str, float]
@@ -35,11 +37,15 @@ class StepReport:
     """That peak, including the memory that the CUDA allocator has cached."""
     allocator_retries: int = 0
     """How often, since the run began, a rank's CUDA allocator had to empty its cache to find room."""
+    padding_tokens: int = 0
+    """The computed tokens that belong to no example."""
+    shared_tokens: int = 0
+    """The tokens of the step's sequences that were not computed, because another sequence has the same prefix."""
 
     def as_line(self) -> Json:
         """The step's line of metrics.jsonl."""
         timing = {f"{name}_seconds": round(seconds, 6) for name, seconds in self.phase_seconds.items()}
-        names = ("grad_norm", "lr", "tokens", "samples_seen", "seconds")
+        names = ("grad_norm", "lr", "tokens", "computed_tokens", "samples_seen", "seconds")
         rest = {name: getattr(self, name) for name in names} | timing | {"peak_memory_bytes": self.peak_memory}
         return {"step": self.step, "epoch": self.epoch, **self.metrics, **rest}
 

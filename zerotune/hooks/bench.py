@@ -44,6 +44,7 @@ class StepTimer(Hook):
             return float(sum(getattr(report, name) for report in reports))
 
         flops = total("flops") / seconds.sum() / self.ranks
+        unshared = total("shared_tokens") + total("computed_tokens") - total("padding_tokens")
         result: BenchResult = {
             "format_version": FORMAT_VERSION,
             "steps": len(reports),
@@ -55,7 +56,9 @@ class StepTimer(Hook):
             },
             "tokens_per_second": total("tokens") / seconds.sum(),
             "samples_per_second": total("samples") / seconds.sum(),
-            "padding_fraction": 1 - total("tokens") / total("computed_tokens"),
+            "padding_fraction": total("padding_tokens") / total("computed_tokens"),
+            "computed_tokens_per_second": total("computed_tokens") / seconds.sum(),
+            "shared_fraction": total("shared_tokens") / unshared,
             "tflops_per_device": flops / 1e12,
             "mfu": flops / self.peak_flops,
             "peak_tflops_per_device": self.peak_flops / 1e12,
@@ -75,6 +78,6 @@ class StepTimer(Hook):
         console.say(
             f"{result['tokens_per_second']:,.0f} tokens per second, "
             f"MFU {result['mfu']:.1%} of the {result['peak_tflops_source']} peak, "
-            f"padding {result['padding_fraction']:.2%}, "
+            f"padding {result['padding_fraction']:.2%}, shared tokens {result['shared_fraction']:.1%}, "
             f"peak memory {console.size(reports[-1].peak_memory)}. Wrote {self.path}"
         )

@@ -145,21 +145,21 @@ class _TokenLogProbs(torch.autograd.Function):
 
 
 class _TotalLogProb(torch.autograd.Function):
-    """The gradient of a plain sum is known up to a factor, so the forward pass computes it: 3 matmuls and not 4."""
+    """The gradient of a weighted sum is known up to a factor, so the forward pass computes it: 3 matmuls and not 4."""
 
     @staticmethod
-    def forward(ctx: Any, transform: LogitTransform, *operands: Tensor) -> Tensor:
+    def forward(ctx: Any, transform: LogitTransform, weights: Tensor, *operands: Tensor) -> Tensor:
         head = _Chunks(_Operands(*operands), transform)
-        ones = torch.ones_like(head.logps)
         for rows in head.chunks:
-            head.add_gradients(rows, head.compute(rows, True), ones, ctx.needs_input_grad[1:])
+            head.add_gradients(rows, head.compute(rows, True), weights, ctx.needs_input_grad[2:])
         ctx.gradients = head.gradients
-        return head.logps.sum()
+        return (head.logps * weights).sum()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return None, *(None if gradient is None else gradient.mul_(upstream) for gradient in gradients), None, None
+        scaled = (None if gradient is None else gradient.mul_(upstream) for gradient in gradients)
+        return None, None, *scaled, None, None
 
 
 def _without_gradients(head: _Chunks) -> Tensor:
@@ -196,8 +196,8 @@ class ChunkedLMHead(nn.Module):
         inner = getattr(getattr(head, "token_adapter", head), "base_layer", head)
         return type(inner) is nn.Linear and not getattr(head, "lora_variant", None)
 
-    def forward(self, hidden: Tensor, targets: Tensor, total_only: bool = False) -> Tensor:
-        """The log-prob of each target, or only their sum."""
+    def forward(self, hidden: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
+        """The log-prob of each target, or with `weights` only their weighted sum."""
         weight, rows = self.weight, self.rows
         if self.row_ids is not None:
             self.row_ids = self.row_ids.to(hidden.device)  # Only the first call copies, and waits for the device.
@@ -208,8 +208,8 @@ class ChunkedLMHead(nn.Module):
         operands = _Operands(hidden.to(weight.dtype), weight, self.bias, rows, self.row_ids, targets)
         if not torch.is_grad_enabled():
             logps = _without_gradients(_Chunks(operands, self.transform))
-        elif total_only and weight.dtype != torch.float16:  # fp16 would underflow without the loss scale.
-            return _TotalLogProb.apply(self.transform, *operands)
+        elif weights is not None and weight.dtype != torch.float16:  # fp16 would underflow without the loss scale.
+            return _TotalLogProb.apply(self.transform, weights, *operands)
         else:
             logps = _TokenLogProbs.apply(self.transform, *operands)
-        return logps.sum() if total_only else logps
+        return logps if weights is None else (logps * weights).sum()

@@ -62,4 +62,4 @@ class Outputs:
 
     def on_device(self, values: Sequence[float]) -> Tensor:
         """The numbers as an fp32 tensor on the model's device."""
-        return torch.tensor(values, dtype=torch.float32).to(self.batch.targets.device, non_blocking=True)
+        return torch.tensor(values, dtype=torch.float32).to(self.batch.input_ids.device, non_blocking=True)

@@ -6,6 +6,7 @@ transformers multiplies two means over the micro-batch, which would change with 
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedConfig
 
@@ -21,19 +22,17 @@ def loss_weight(config: PreTrainedConfig, override: float | None) -> float:
 
 
 def balancing_loss(router_logits: Sequence[Tensor], batch: Batch, config: PreTrainedConfig) -> Tensor:
-    """The sum of the examples' losses. For one example it equals transformers' `load_balancing_loss_func`."""
+    """The sum of the examples' losses. For one example it equals transformers' `load_balancing_loss_func`.
+
+    A token that several examples share counts in each of them.
+    """
     chosen = config.get_text_config().num_experts_per_tok
     weights, picks = [], []
     for logits in router_logits:
-        weights.append(logits.reshape(len(batch.example_of_token), -1).float().softmax(-1))
+        weights.append(logits.reshape(batch.input_ids.numel(), -1).float().softmax(-1))
         picks.append(torch.zeros_like(weights[-1]).scatter_(1, weights[-1].topk(chosen).indices, 1.0))
 
     def mean_by_example(layers: list[Tensor]) -> Tensor:  # [examples, experts]
-        per_token = torch.stack(layers).mean(0)
-        per_token = torch.cat([per_token, torch.ones_like(per_token[:, :1])], dim=1)
-        sums = per_token.new_zeros(batch.examples + 1, per_token.shape[1]).index_add(
-            0, batch.example_of_token, per_token
-        )
-        return sums[:-1, :-1] / sums[:-1, -1:]
+        return F.embedding_bag(batch.example_slots, torch.stack(layers).mean(0), batch.example_starts, mode="mean")
 
     return weights[0].shape[1] * (mean_by_example(weights) * mean_by_example(picks)).sum()

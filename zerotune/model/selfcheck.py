@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from zerotune import console
+from zerotune.attention import interface
+from zerotune.attention.base import AttentionVariant
+from zerotune.attention.check import close
+from zerotune.attention.interface import Packing, Unsupported
 from zerotune.data.example import Example, Ids
 from zerotune.errors import UserError, first_line
-from zerotune.model import attention
-from zerotune.model.attention import Packing, Unsupported
-from zerotune.model.backends import BACKENDS, AttentionVariant, flash_backends, sdpa
 from zerotune.model.head import ChunkedLMHead, LogitTransform
 from zerotune.model.layers import runnable
 from zerotune.model.skeleton import decoder_layers
@@ -25,75 +26,43 @@ STATE_OUTSIDE_ATTENTION = "state passes from one example to the next outside att
 
 
 def _probe(vocabulary: int) -> list[Example]:
-    """A single answer, then a pair."""
+    """A single answer, and a tree with a pair and two more answers. Its prefixes take both routes of the schedule."""
     random = np.random.RandomState(0)
 
     def ids(count: int) -> Ids:
         return random.randint(vocabulary // 8, vocabulary // 2, count).astype(np.int32)
 
-    return [Example.of(ids(3), ids(4)), Example.of(ids(4), ids(3), ids(4))]
+    system, question = ids(9), ids(2)
+    prompt = np.concatenate([system, question])
+    return [Example.of(ids(3), ids(4)), Example.of(prompt, ids(3), ids(2)), *(Example.of(system, ids(2)) for _ in "ab")]
 
 
-def close(ours: Tensor, theirs: Tensor) -> bool:
-    """Whether two results differ only by rounding. A different computation would be off by far more."""
-    tolerance = 0.1 if theirs.dtype != torch.float32 else 2e-2 if theirs.is_cuda else 1e-3  # CUDA uses TF32.
-    return ours.shape == theirs.shape and bool(
-        (ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm()
-    )
-
-
-def backend_agrees(name: str, device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether the back end matches SDPA, gradients included, with GQA, a shared prompt and a sliding window."""
-    spans = collate(_probe(64), packed=True).to(device).spans
-    assert spans is not None
-    generator = torch.Generator().manual_seed(0)
-    shapes = ((sum(spans.query_lengths), 4, 64), *[(sum(spans.key_lengths), 2, 64)] * 2)
-    q, k, v = inputs = [torch.randn(shape, generator=generator).to(device, dtype).requires_grad_() for shape in shapes]
-    for variant in (AttentionVariant(0.2), AttentionVariant(0.2, window=3), AttentionVariant(0.2, softcap=1.0)):
-        outputs = [backend(q, k, v, spans, variant) for backend in (BACKENDS[name], sdpa)]
-        ours, theirs = ([output, *torch.autograd.grad(output, inputs, q.detach())] for output in outputs)
-        if not all(map(close, ours, theirs)):
-            return False
-    return True
-
-
-def choose_backend(allowed: Sequence[str], device: torch.device, dtype: torch.dtype) -> str:
-    """The best attention back end that is allowed, runs on this device, and agrees with SDPA."""
-    for name in flash_backends(device, dtype) if "flash" in allowed else []:
-        try:
-            if backend_agrees(name, device, dtype):
-                return name
-            console.notice(f"{name} attention disagrees with SDPA on this GPU, and is not used")
-        except Exception as error:
-            console.notice(f"{name} attention does not run here, and is not used: {first_line(error)}")
-    if "sdpa" not in allowed:
-        raise UserError("--attention flash needs bf16 or fp16 on an NVIDIA GPU from Ampere on. Use --attention auto.")
-    return "sdpa"
-
-
-def run_packed(model: PreTrainedModel, batch: Batch, backend: str) -> tuple[Tensor, list[AttentionVariant]]:
-    """The last hidden state, and what each layer asked of attention."""
-    assert batch.spans is not None
-    packing = Packing(batch.spans, BACKENDS[backend])
+def run_packed(
+    model: PreTrainedModel, batch: Batch, backends: Sequence[str]
+) -> tuple[Tensor, list[tuple[AttentionVariant, str]]]:
+    """The last hidden state, and for each layer what it asked of attention and the back end that it got."""
+    assert batch.schedule is not None
+    packing = Packing(batch.schedule, backends)
     inputs = {"input_ids": batch.input_ids, "position_ids": batch.position_ids, "use_cache": False}
     return model.base_model(**inputs, packing=packing).last_hidden_state, packing.seen
 
 
-def try_packed(
-    model: PreTrainedModel, batch: Batch, backend: str, longest: int
-) -> tuple[Tensor, list[AttentionVariant]]:
-    """Switch to packed attention and run. Raises Unsupported for each obstacle that shows without reading a value."""
+def try_packed(model: PreTrainedModel, batch: Batch, backends: Sequence[str], longest: int) -> tuple[Tensor, set[str]]:
+    """Switch to packed attention and run. Returns the last hidden state, and the back ends that the layers got.
+
+    Raises Unsupported for each obstacle that shows without reading a value.
+    """
     text = model.config.get_text_config()
     if longest > (getattr(text, "attention_chunk_size", None) or longest):
         raise Unsupported("it attends in chunks")
-    model.set_attn_implementation(attention.NAME)
-    if model.config._attn_implementation != attention.NAME or not (result := run_packed(model, batch, backend))[1]:
+    model.set_attn_implementation(interface.NAME)
+    if model.config._attn_implementation != interface.NAME or not (result := run_packed(model, batch, backends))[1]:
         raise Unsupported("it does not use transformers' attention interface")
     slides = "sliding_attention" in (getattr(text, "layer_types", None) or ["sliding_attention"])
     window = getattr(text, "sliding_window", None)
-    if slides and window and window < longest and not any(variant.window for variant in result[1]):
+    if slides and window and window < longest and not any(variant.window for variant, _ in result[1]):
         raise Unsupported("its sliding window is only in the mask")
-    return result
+    return result[0], {backend for _, backend in result[1]}
 
 
 def raised_when_packed(error: Exception) -> str:
@@ -110,8 +79,10 @@ class _Check:
     def __init__(self, model: PreTrainedModel, device: torch.device, scalar: bool) -> None:
         self.model, self.scalar, self.text = model, scalar, model.config.get_text_config()
         examples, pad = _probe(self.text.vocab_size), getattr(self.text, "pad_token_id", None)
-        self.first_length = examples[0].tokens
-        self.packed, self.padded = (collate(examples, packed, pad).to(device) for packed in (True, False))
+        self.packed, self.padded = (
+            collate(examples, "tree", pad).to(device),
+            collate(examples, "padded", pad).to(device),
+        )
         self.head = getattr(model, "score", None) if scalar else model.get_output_embeddings()
 
     def own_forward(self) -> tuple[Tensor | None, bool]:
@@ -145,7 +116,7 @@ class _Check:
         if not seen or seen["hidden"].dim() != 3 or not (self.scalar or ChunkedLMHead.fits(self.head)):
             return None, leaves
         if self.scalar:
-            expected = seen["logits"].flatten(0, 1)[self.padded.score_positions]
+            expected = seen["logits"].flatten(0, 1)[self.padded.score_slots]
         else:
             expected = LogitTransform.of(self.model.config).apply_(seen["logits"].float())
         known = expected.shape == logits.shape and torch.allclose(
@@ -154,7 +125,7 @@ class _Check:
         return seen["hidden"] if known else None, leaves
 
     def _agrees(self, hidden: Tensor, batch: Batch, own: Tensor) -> bool:
-        return close(hidden.flatten(0, 1)[batch.predictors], own.flatten(0, 1)[self.padded.predictors])
+        return close(hidden.flatten(0, 1)[batch.example_slots], own.flatten(0, 1)[self.padded.example_slots])
 
     def head_splits(self, own: Tensor) -> bool:
         outputs = self.model.base_model(
@@ -162,20 +133,21 @@ class _Check:
         )
         return hasattr(outputs, "last_hidden_state") and self._agrees(outputs.last_hidden_state, self.padded, own)
 
-    def packs(self, own: Tensor, backend: str, longest: int) -> list[AttentionVariant]:
-        """Raises Unsupported, with the reason, if the model cannot be packed."""
-        hidden, variants = try_packed(self.model, self.packed, backend, longest)
+    def packs(self, own: Tensor, backends: Sequence[str], longest: int) -> set[str]:
+        """The back ends that the layers got. Raises Unsupported, with the reason, if the model cannot be packed."""
+        hidden, used = try_packed(self.model, self.packed, backends, longest)
+        second_tree = next(branch.start for branch in self.packed.branches[1:] if branch.depth == 0)
 
-        # NaN in the first example reaches whatever depends on it, however faintly and in any precision.
+        # NaN in the first tree reaches whatever depends on it, however faintly and in any precision.
         def poison(_: nn.Module, inputs: object, embeddings: Tensor) -> Tensor:
-            return embeddings.index_fill(1, torch.arange(self.first_length, device=embeddings.device), torch.nan)
+            return embeddings.index_fill(1, torch.arange(second_tree, device=embeddings.device), torch.nan)
 
         with self.model.get_input_embeddings().register_forward_hook(poison):
-            if run_packed(self.model, self.packed, "sdpa")[0][0, self.first_length :].isnan().any():
+            if run_packed(self.model, self.packed, ["eager"])[0][0, second_tree:].isnan().any():
                 raise Unsupported(STATE_OUTSIDE_ATTENTION)
         if not self._agrees(hidden, self.packed, own):
             raise Unsupported("its packed output differs from its own")
-        return variants
+        return used
 
 
 @contextlib.contextmanager
@@ -192,27 +164,27 @@ def _rope_depends_on_length(text: PreTrainedConfig, longest: int) -> bool:
     return rope.get("rope_type") in ("dynamic", "longrope") and longest > trained
 
 
-def _why_not_packed(check: _Check, own: Tensor, backend: str, longest: int) -> str | None:
+def _why_not_packed(check: _Check, own: Tensor, backends: Sequence[str], longest: int) -> str | None:
     try:
-        variants = check.packs(own, backend, longest)
+        used = check.packs(own, backends, longest)
     except Unsupported as refusal:
         return str(refusal)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
         return raised_when_packed(error)
-    if any(
-        backend != "sdpa" and asked.sinks is not None or backend == "torch-flash" and asked.softcap
-        for asked in variants
-    ):
-        console.notice(f"{backend} has no attention sinks or soft-capping, so attention runs span by span, more slowly")
+    if slower := sorted(used - {backends[0]}):
+        console.notice(
+            f"{backends[0]} attention does not support this model's soft-capping or head size, so the slower "
+            f"{' and '.join(slower)} attention runs in its place"
+        )
     return None
 
 
 def choose_path(
     model: PreTrainedModel,
     layouts: Sequence[str],
-    backend: str,
+    backends: tuple[str, ...],
     device: torch.device,
     longest: int,
     any_rank: Callable[[object], object],
@@ -239,8 +211,8 @@ def choose_path(
         own, path = None if any_rank(own is None) else own, replace(path, leaf_layers=leaves)
         reason = "its logits do not come from its last hidden state through a plain head"
         if own is not None and "packed" in layouts:
-            if not (reason := str(any_rank(_why_not_packed(check, own, backend, longest)) or "")):
-                return replace(path, backend=backend, chunked_head=True)
+            if not (reason := str(any_rank(_why_not_packed(check, own, backends, longest)) or "")):
+                return replace(path, backends=backends, chunked_head=True)
             model.set_attn_implementation(path.own_attention)
         if "padded" not in layouts:
             raise UserError(f"--layout packed: {name} fails the self-check: {reason}. Use --layout auto.")

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedConfig
 
-from zerotune.data.example import Example
 from zerotune.errors import UserError, first_line
 from zerotune.formats import Json
 from zerotune.model import adapters
 from zerotune.model.skeleton import decoder_layers, has_recurrent_state, skeleton
 from zerotune.options.resolved import ModelSpec
+from zerotune.packing.batch import Batch
 
 
 def _first(config: PreTrainedConfig, *names: str, default: int = 0) -> int:
@@ -118,11 +118,18 @@ class ModelSizes:
         ramp = min(length, self.window or length)
         return ramp * (ramp + 1) // 2 + (length - ramp) * ramp
 
-    def flops(self, example: Example) -> float:
-        """The FLOPs of a forward and backward pass, without recomputation, padding, or logits that no loss needs."""
-        repeated = (len(example.sequences) - 1) * self._attended(example.prompt_length)
-        pairs = sum(self._attended(len(sequence)) for sequence in example.sequences) - repeated
-        return self._flops(example.tokens, example.targets, pairs)
+    def layer_flops(self, start: int, end: int) -> float:
+        """The layers' FLOPs for a sequence's tokens from `start` up to `end`: both passes, without recomputation."""
+        return self._flops(end - start, 0, self._attended(end) - self._attended(start))
+
+    def head_flops(self, predictions: int) -> float:
+        """The head's FLOPs in both passes."""
+        return self._flops(0, predictions, 0)
+
+    def flops(self, batch: Batch) -> float:
+        """The FLOPs that training on a micro-batch takes. Padding does not count, and a shared prefix counts once."""
+        layers = sum(self.layer_flops(depth, len(path)) for path, depth in batch.branches)
+        return layers + self.head_flops(len(batch.predictors))
 
     def flops_per_token(self, length: float, target_share: float) -> float:
         """The mean FLOPs per token, in sequences of this length."""

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from zerotune.attention import interface
 from zerotune.distributed.parameters import shape_of, size_of
-from zerotune.model import attention, routing
-from zerotune.model.backends import BACKENDS
+from zerotune.model import routing
 from zerotune.model.head import ChunkedLMHead, LogitTransform
 from zerotune.model.outputs import Output
 from zerotune.packing.batch import Batch
+from zerotune.packing.tree import Layout, layout_of
 
 
 @dataclass(frozen=True)
@@ -22,27 +23,28 @@ class ForwardPath:
 
     own_attention: str
     """The attention implementation of transformers that is used for padded batches and for generation."""
-    backend: str | None = None
-    """The attention back end for packed rows. With None, batches are padded."""
+    backends: tuple[str, ...] = ()
+    """The attention back ends for packed rows, best first. With none, batches are padded."""
     chunked_head: bool = False
     """Whether the head can run apart from the model's own forward, and so only where there is a target."""
     leaf_layers: bool = False
     """Whether ZeRO-3 can treat each decoder layer as one unit."""
     runs_examples_alone: bool = False
     """Whether an example's length affects the others in its micro-batch, so that each needs its own."""
+    shares_prefixes: bool = True
 
     @property
-    def is_packed(self) -> bool:
-        return self.backend is not None
+    def layout(self) -> Layout:
+        return layout_of(bool(self.backends), self.shares_prefixes)
 
     @property
     def attention(self) -> str:
         """The name of the attention implementation, as transformers knows it."""
-        return attention.NAME if self.backend else self.own_attention
+        return interface.NAME if self.backends else self.own_attention
 
     def __str__(self) -> str:
-        layout = f"packed, {self.backend} attention" if self.backend else f"padded, {self.own_attention} attention"
-        return f"{layout}, {'chunked head' if self.chunked_head else 'full logits'}"
+        layout = f"packed, {self.backends[0]}" if self.backends else f"padded, {self.own_attention}"
+        return f"{layout} attention, {'chunked head' if self.chunked_head else 'full logits'}"
 
 
 class _ScalarHead(nn.Module):
@@ -103,9 +105,9 @@ class ModelWithHead(nn.Module):
 
     def _inputs(self, batch: Batch, with_router_logits: bool) -> dict[str, object]:
         inputs: dict[str, object] = {"input_ids": batch.input_ids, "use_cache": False}
-        if batch.spans is not None and self.path.backend:
+        if batch.schedule is not None:
             inputs["position_ids"] = batch.position_ids
-            inputs["packing"] = attention.Packing(batch.spans, BACKENDS[self.path.backend])
+            inputs["packing"] = interface.Packing(batch.schedule, self.path.backends)
         else:
             inputs["attention_mask"] = batch.attention_mask
         if with_router_logits or getattr(self.model.config, "output_router_logits", False):
@@ -127,16 +129,21 @@ class ModelWithHead(nn.Module):
         if "rewards" in self.outputs and self.head is None:
             result["rewards"] = states.logits.float().squeeze(-1)
         elif "rewards" in self.outputs and self.head is not None:
-            result["rewards"] = self.head(hidden.flatten(0, 1)[batch.score_positions])
-        elif self.head is None:
-            logits = states.logits.flatten(0, 1)[batch.predictors].float()
-            logps = -nn.functional.cross_entropy(logits, batch.targets, reduction="sum" if only_total else "none")
-            result["total_logp" if only_total else "logps"] = logps
+            result["rewards"] = self.head(hidden.flatten(0, 1)[batch.score_slots])
+        elif only_total and self.head is not None:
+            predicting = hidden.flatten(0, 1).index_select(0, batch.predictors)
+            result["total_logp"] = self.head(predicting, batch.predicted_ids, batch.multiplicity)
         else:
-            logps = self.head(hidden.flatten(0, 1).index_select(0, batch.predictors), batch.targets, only_total)
-            result["total_logp" if only_total else "logps"] = logps
+            if self.head is None:
+                logits = states.logits.flatten(0, 1)[batch.predictors].float()
+                logps = -nn.functional.cross_entropy(logits, batch.predicted_ids, reduction="none")
+            else:
+                logps = self.head(hidden.flatten(0, 1).index_select(0, batch.predictors), batch.predicted_ids)
+            logps = logps.index_select(0, batch.prediction_of_target)
+            result |= {"total_logp": logps.sum()} if only_total else {"logps": logps}
         if "values" in self.outputs:
-            result["values"] = self.value_head(hidden.flatten(0, 1).index_select(0, batch.predictors))
+            values = self.value_head(hidden.flatten(0, 1).index_select(0, batch.predictors))
+            result["values"] = values.index_select(0, batch.prediction_of_target)
         if has_router_loss and states.router_logits:
             result["router_loss"] = routing.balancing_loss(states.router_logits, batch, self.model.config)
         return result

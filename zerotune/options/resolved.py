@@ -94,7 +94,7 @@ class Execution:
 
     precision: Precision
     token_budget: int
-    """The most tokens in a micro-batch."""
+    """The most tokens that a micro-batch computes."""
     checkpointed_layers: int
     """How many layers, counted from the first, have gradient checkpointing."""
     fuses_kernels: bool = False
@@ -102,6 +102,7 @@ class Execution:
     """The kinds of kernel that are allowed. The self-check takes the first that works."""
     layouts: tuple[Literal["packed", "padded"], ...] = ("packed", "padded")
     """Likewise, the layouts that are allowed."""
+    shares_prefixes: bool = True
 
     @classmethod
     def of(cls, speed: Speed, default_precision: Precision, on_gpu: bool, token_budget: int, layers: int) -> Self:
@@ -113,6 +114,7 @@ class Execution:
             fuses_kernels=on_gpu if speed.kernels == "auto" else speed.kernels == "compiled",
             attention=cls.attention if speed.attention == "auto" else (speed.attention,),
             layouts=cls.layouts if speed.layout == "auto" else (speed.layout,),
+            shares_prefixes=speed.prefix_sharing,
         )
 
 

@@ -31,7 +31,9 @@ class General(Section):
     num_train_epochs: float = option(3, FREE, "Passes over the training data.", gt=0, le=10**15)
     max_steps: int = option(-1, FREE, "Optimizer steps to run. With -1, --num_train_epochs decides.", ge=-1)
     eval_steps: int = option(0, FREE, "Evaluate every N steps, as well as before the first and after the last.", ge=0)
-    eval_batch_size: int = option(4, FREE, "The most eval examples in one micro-batch.", ge=1)
+    eval_batch_size: int | None = option(
+        None, FREE, "The most eval examples in one micro-batch. Default: the token budget decides.", ge=1
+    )
     verbose: bool = option(False, FREE, "Show the libraries' warnings and logs.")
 
 
@@ -132,7 +134,8 @@ class Speed(Section):
     micro_batch_tokens: int | None = option(
         None,
         FREE,
-        "The token budget of a micro-batch; a longer example runs alone. Default: chosen to fit the device's memory.",
+        "The most tokens that a micro-batch computes, with a shared prefix counted once. A longer example runs alone. "
+        "Default: chosen for the data and the device's memory.",
         ge=1,
     )
     gradient_checkpointing: Literal["all", "none", "auto"] | NonNegativeInt | None = option(
@@ -146,6 +149,11 @@ class Speed(Section):
     )
     layout: Literal["auto", "packed", "padded"] = option(
         "auto", FREE, "auto means packed if the model passes the self-check, and otherwise padded."
+    )
+    prefix_sharing: bool = option(
+        True,
+        FREE,
+        "Compute a prefix once if several sequences of a micro-batch start with it, such as a system prompt.",
     )
     kernels: Literal["auto", "compiled", "off"] = option(
         "auto", FREE, "Fuse RMS norm, rotary embeddings and the MLP's gate with torch.compile. auto does so on a GPU."

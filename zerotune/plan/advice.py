@@ -8,10 +8,12 @@ import torch
 from zerotune import console
 from zerotune.engine.runner import Runner
 from zerotune.errors import ZerotuneError, is_out_of_memory
+from zerotune.packing.overlap import in_words
 from zerotune.plan import host, memory, room
-from zerotune.plan.choices import busier_batch
+from zerotune.plan.choices import PREFIXES_PER_BUDGET, busier_batch
 from zerotune.plan.fitting import Change, what_would_fit, what_would_lower
 from zerotune.plan.job import Job
+from zerotune.plan.packed_sample import PackedSample
 from zerotune.plan.scenario import Scenario
 from zerotune.settings import conflicts
 
@@ -19,6 +21,8 @@ WITHOUT_OPTIMIZER_STATE = (
     "a resume keeps the weights, the step, the learning rate schedule and the order of the data, but the optimizer's "
     "moments start again from zero, so the result differs from an uninterrupted run's"
 )
+_WORTH_SHARING = 0.5
+"""A prefix that is not shared gets a notice if it is at least this fraction of a mean example."""
 _LAST_RESORT = "a device with more memory, or a smaller model"
 
 
@@ -33,8 +37,9 @@ def _ways_out(changes: list[Change]) -> str:
 def _about_idling(job: Job) -> None:
     scenario, batch_size = job.scenario, job.settings.general.batch_size
     if job.device.is_gpu and (busier := busier_batch(scenario)):
+        tokens = scenario.computed.share(scenario.budget, scenario.ranks, scenario.cap).tokens
         console.notice(
-            f"--batch_size {batch_size} gives each GPU about {scenario.data.step_tokens.mean() / scenario.ranks:,.0f} "
+            f"--batch_size {batch_size} gives each GPU about {tokens:,.0f} "
             f"tokens per step, which leaves it mostly idle. --batch_size {busier[0]} would train about "
             f"{busier[1]:.1f} times as many tokens per second. It takes fewer steps, so the result changes, and "
             "the learning rate may need raising"
@@ -66,6 +71,19 @@ def _about_quantizing(scenario: Scenario) -> None:
         )
 
 
+def _about_sharing(scenario: Scenario) -> None:
+    prefix, budget = scenario.data.overlap.typical_prefix, scenario.budget
+    if prefix < _WORTH_SHARING * scenario.data.mean_length or not scenario.execution.shares_prefixes:
+        return
+    if scenario.is_padded:
+        console.notice(f"the examples share about {prefix:,.0f} tokens, which the padded layout computes for each")
+    elif budget < 2 * prefix:
+        console.notice(
+            f"the examples share about {prefix:,.0f} tokens, which a token budget of {budget:,} leaves little room to "
+            f"compute once. If memory allows, --micro_batch_tokens {round(PREFIXES_PER_BUDGET * prefix)} is faster"
+        )
+
+
 def before_loading(job: Job, is_here: bool = True) -> None:
     """Give the other notices that need no weights. `is_here` says whether the job is for this machine."""
     settings, json = job.settings, job.settings.deepspeed
@@ -89,13 +107,14 @@ def before_loading(job: Job, is_here: bool = True) -> None:
         console.notice("fp32 matmuls run as TF32, with 10 bits of precision (NVIDIA_TF32_OVERRIDE=0 turns that off)")
     _about_quantizing(job.scenario)
     _about_idling(job)
+    _about_sharing(job.scenario)
     if settings.saving.save_only_model and not settings.benchmarking.is_on:
         console.notice(f"with --save_only_model, {WITHOUT_OPTIMIZER_STATE}")
     room.give_notice(job, is_here)
 
 
 def announce(job: Job, runner: Runner) -> None:
-    """Print the `Model:` and `Run:` lines."""
+    """Print the `Model:`, `Run:` and `Prefix sharing:` lines."""
     execution, sizes, ranks = job.setup.execution, job.setup.sizes, runner.ranks.count
     console.say(
         f"Model: {job.setup.spec.name}: {sizes.parameters:,} parameters, {runner.model.trainable:,} trainable; "
@@ -108,6 +127,8 @@ def announce(job: Job, runner: Runner) -> None:
         "micro-batch; "
         f"gradient checkpointing on {execution.checkpointed_layers} of {sizes.layers} layers"
     )
+    if runner.model.path.layout == "tree":
+        console.say(f"Prefix sharing: {in_words(PackedSample.of(job, 'tree').shared_fraction)}")
 
 
 @contextlib.contextmanager

@@ -9,6 +9,11 @@ from zerotune.plan.scenario import Scenario
 
 _GPU_BUDGETS = (16384, 12288, 8192, 6144, 4096, 3072, 2048, 1024, 512)
 _CPU_BUDGETS = (2048, 1024, 512)
+_LARGER_BUDGETS = tuple(size << power for power in range(15, 9, -1) for size in (4, 3))
+"""From 131,072 down to 3,072, for data with a long shared prefix."""
+PREFIXES_PER_BUDGET = 8
+"""Each micro-batch computes the prefix again. In a budget this many times as large, that costs little."""
+_SOME_SHARING = 0.05
 _IDLE_BELOW, _BUSY_FROM = 0.5, 0.8
 """The GPUs count as idle or as busy at these fractions of the throughput that a large batch reaches."""
 _LARGE_SHARE = 4 * _GPU_BUDGETS[0]
@@ -25,15 +30,24 @@ def _layer_counts(scenario: Scenario) -> range:
     return range(count, count + 1)
 
 
+def _budgets(scenario: Scenario) -> list[int]:
+    """The token budgets to choose from, largest first."""
+    if asked := scenario.settings.speed.micro_batch_tokens:
+        return [asked]
+    usual = _GPU_BUDGETS if scenario.device.is_gpu else _CPU_BUDGETS
+    data, prefix = scenario.computed, scenario.computed.overlap.typical_prefix
+    # Even if only a few of the examples share a long prefix, the longest must leave room for branches.
+    most = max(PREFIXES_PER_BUDGET * prefix, 2 * data.longest) if prefix >= _SOME_SHARING * data.mean_length else 0
+    return [*(budget for budget in _LARGER_BUDGETS if usual[0] < budget <= most), *usual]
+
+
 def choose_execution(scenario: Scenario) -> Scenario:
     """Choose the token budget and the gradient checkpointing that are fastest and fit, or else that need least memory.
 
     The device's total memory decides, and not its free memory, so that a restart chooses alike.
     """
-    options, device, counts = scenario.settings.speed, scenario.device, _layer_counts(scenario)
-    budgets = _GPU_BUDGETS if device.is_gpu else _CPU_BUDGETS
-    fitting = []
-    for budget in (options.micro_batch_tokens,) if options.micro_batch_tokens else budgets:
+    device, counts, fitting = scenario.device, _layer_counts(scenario), []
+    for budget in _budgets(scenario):
         choices = [scenario.with_execution(token_budget=budget, checkpointed_layers=count) for count in counts]
         fitting += choices[bisect.bisect_left(choices, True, key=fits) :][:1]
     if not fitting:

@@ -10,6 +10,7 @@ import numpy as np
 
 from zerotune.data.corpus import Corpus
 from zerotune.data.order import DataOrder, Keys
+from zerotune.packing.overlap import Overlap, sampled_steps
 
 _MOST_STEPS, _MOST_EXAMPLES = 50_000, 1_000_000
 
@@ -38,14 +39,19 @@ class DataSizes:
     target_share: float
     examples: int
     """The number of training examples."""
+    prompt_share: float = 0.0
+    """The fraction of `lengths` that is computed again if the sequences of an example do not share their prompt."""
+    overlap: Overlap = Overlap()
+    """What a micro-batch saves by computing the examples' common prefixes once."""
 
     @classmethod
     def of(cls, corpus: Corpus, order: DataOrder) -> "DataSizes":
-        """Collect the sizes from the corpus's statistics, without reading any tokens."""
+        """Collect the sizes from the corpus's statistics. Tokens are read only for a sample of the steps."""
         lengths, widths, sequences, targets = map(corpus.pool.column, ("tokens", "longest", "sequences", "targets"))
         count = max(1, min(_MOST_STEPS, _MOST_EXAMPLES // order.batch_size))
         steps = [step.keys for step in itertools.islice(order.steps(), count)]
         keys = np.concatenate(steps)
+        repeated_prompts = corpus.pool.column("prompt_length")[keys] * (sequences[keys] - 1)
         return cls(
             lengths=lengths[keys],
             widths=widths[keys],
@@ -54,6 +60,8 @@ class DataSizes:
             longest=int(lengths[keys if len(steps) == order.total else corpus.train].max()),
             target_share=float(targets[corpus.train].sum() / lengths[corpus.train].sum()),
             examples=len(corpus.train),
+            prompt_share=float(repeated_prompts.sum() / lengths[keys].sum()),
+            overlap=Overlap.of(sampled_steps(corpus, order)),
         )
 
     def rebatched(self, batch_size: int) -> "DataSizes":
@@ -67,20 +75,32 @@ class DataSizes:
         """The same examples, truncated to this many tokens per sequence."""
         lengths = np.minimum(self.lengths, limit * self.sequences)
         longest = min(self.longest, limit * int(self.sequences.max()))
-        return replace(self, lengths=lengths, widths=np.minimum(self.widths, limit), longest=longest)
+        fraction, *prefixes = self.overlap
+        overlap = Overlap(fraction, min(prefixes[0], limit), int(min(prefixes[1], limit)))
+        return replace(self, lengths=lengths, widths=np.minimum(self.widths, limit), longest=longest, overlap=overlap)
 
-    @functools.cached_property
-    def padded(self) -> "DataSizes":
-        """As the padded path counts tokens: every sequence may be as long as its step's longest."""
-        widths = np.repeat(np.maximum.reduceat(self.widths, self.starts), self._sizes)
-        lengths = widths * self.sequences
+    def _inflated(self, lengths: Keys, widths: Keys) -> "DataSizes":
+        """The same examples with more tokens to compute, none of which are shared."""
         return replace(
             self,
             lengths=lengths,
             widths=widths,
             longest=max(self.longest, int(lengths.max())),
             target_share=self.target_share * float(self.lengths.sum() / lengths.sum()),
+            overlap=Overlap(),
         )
+
+    @functools.cached_property
+    def flat(self) -> "DataSizes":
+        """As a packed row without prefix sharing counts tokens."""
+        lengths = np.ceil(self.lengths * (1 + self.prompt_share)).astype(np.int64)
+        return self._inflated(np.minimum(lengths, self.widths * self.sequences), self.widths)
+
+    @functools.cached_property
+    def padded(self) -> "DataSizes":
+        """As the padded path counts tokens: every sequence may be as long as its step's longest."""
+        widths = np.repeat(np.maximum.reduceat(self.widths, self.starts), self._sizes)
+        return self._inflated(widths * self.sequences, widths)
 
     @functools.cached_property
     def _sizes(self) -> Keys:
@@ -105,22 +125,38 @@ class DataSizes:
         return float(np.average(self.widths, weights=self.lengths))
 
     @functools.cached_property
-    def _budgeted_tokens(self) -> Callable[[int], Keys]:
-        """Each step's tokens, given a budget. A longer example runs alone, and so counts as one full budget."""
-        return functools.cache(lambda budget: np.add.reduceat(np.minimum(self.lengths, budget), self.starts))
+    def targets_per_computed_token(self) -> float:
+        """Shared prefixes have few targets, so sharing raises the share of the computed tokens that have one."""
+        return min(1.0, self.target_share * self.mean_length / max(1, self.mean_length - self.overlap.typical_prefix))
+
+    @functools.cached_property
+    def _own_tokens(self) -> Callable[[float], Keys]:
+        """Each step's tokens beyond the typical prefix, if no example counts for more than a given number."""
+        own = np.maximum(1, self.lengths - self.overlap.typical_prefix)
+        return functools.cache(lambda most: np.add.reduceat(np.minimum(own, most), self.starts))
 
     def _rounds(self, budget: int, ranks: int, cap: int | None) -> Keys:
-        """A step is split into the fewest rounds of one micro-batch per rank that fit the budget and the cap."""
-        needed = np.maximum(self._budgeted_tokens(budget) / budget, self._sizes / (cap or self._sizes))
+        """A step is split into the fewest rounds of one micro-batch per rank that fit the budget and the cap.
+
+        Each micro-batch computes the prefix once. A longer example runs alone, and so counts as one full budget.
+        """
+        room = max(1, budget - self.overlap.typical_prefix)
+        needed = np.maximum(self._own_tokens(room) / room, self._sizes / (cap or self._sizes))
         return np.ceil(np.minimum(needed, self._sizes) / ranks).astype(np.int64)
 
     def micro_batch(self, budget: int, ranks: int, cap: int | None) -> float:
-        """Tokens in the largest micro-batch. Examples do not divide evenly, for which half a mean one is allowed."""
-        parts = ranks * self._rounds(budget, ranks, cap)
-        tokens = self.step_tokens / parts + (parts > 1) * self.step_tokens / self._sizes / 2
+        """Tokens in the largest micro-batch. Examples do not divide evenly, for which half a mean one is allowed.
+
+        Memory must suffice in every step, so only the prefix that all examples have is counted as shared.
+        """
+        parts, prefix = ranks * self._rounds(budget, ranks, cap), self.overlap.universal_prefix
+        own = self.step_tokens - prefix * self._sizes
+        tokens = prefix + own / parts + (parts > 1) * own / self._sizes / 2
         return float(max(self.longest, min(budget, tokens.max())))
 
     def share(self, budget: int, ranks: int, cap: int | None) -> Share:
         """The busiest rank's part of a mean step."""
-        tokens = np.maximum(self.step_tokens / ranks, self._step_longest)
-        return Share(float(tokens.mean()), float(self._rounds(budget, ranks, cap).mean()))
+        rounds = self._rounds(budget, ranks, cap)
+        with_sharing = self._own_tokens(np.inf) / ranks + rounds * self.overlap.typical_prefix
+        tokens = np.maximum(np.minimum(with_sharing, self.step_tokens / ranks), self._step_longest)
+        return Share(float(tokens.mean()), float(rounds.mean()))

@@ -16,14 +16,16 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from zerotune.attention import interface
 from zerotune.data.example import Example
 from zerotune.distributed import patches
-from zerotune.model import adapters, attention, kernels, selfcheck
+from zerotune.model import adapters, kernels, selfcheck
 from zerotune.model.skeleton import decoder_layers, has_recurrent_state, skeleton
 from zerotune.options.resolved import ModelSpec
 from zerotune.packing.batch import Batch, collate
 
 _LENGTHS = (256, 512, 768)  # Recurrent layers work in chunks of up to 256 tokens.
+_BACKENDS = ("torch-flash", "sdpa")
 _META = torch.device("meta")
 
 
@@ -48,7 +50,7 @@ class DryRun:
 
 def _batch(length: int) -> Batch:
     ids = np.zeros(length, np.int32)
-    return collate([Example.of(ids[:1], ids[1:])], packed=True).to(_META)
+    return collate([Example.of(ids[:1], ids[1:])], "tree").to(_META)
 
 
 class _SavedTensorCounter:
@@ -131,13 +133,13 @@ def dry_run(
         )
 
         def run(batch: Batch) -> object:
-            if model.config._attn_implementation == attention.NAME:
-                return selfcheck.run_packed(model, batch, "torch-flash")
+            if model.config._attn_implementation == interface.NAME:
+                return selfcheck.run_packed(model, batch, _BACKENDS)
             return model.base_model(input_ids=batch.input_ids, use_cache=False)
 
         try:
-            selfcheck.try_packed(model, _batch(16), "torch-flash", longest)
-        except attention.Unsupported as refusal:
+            selfcheck.try_packed(model, _batch(16), _BACKENDS, longest)
+        except interface.Unsupported as refusal:
             why_padded = str(refusal)
             model.set_attn_implementation(own_attention)
         except TypeError as error:

@@ -1,40 +1,13 @@
 """What a run will cost, from the model's config and the real data."""
 
-import itertools
-from collections.abc import Sequence
-
-import numpy as np
-
-from zerotune.data.example import Example
 from zerotune.formats import Json
-from zerotune.packing.balance import pack
-from zerotune.packing.batch import budgeted_tokens
 from zerotune.plan import host, memory, room, speed
 from zerotune.plan.fitting import Change
 from zerotune.plan.job import Job
+from zerotune.plan.packed_sample import PackedSample
 from zerotune.plan.scenario import Scenario
 
 FORMAT_VERSION = 1
-_STEPS_SAMPLED = 50
-
-
-def _flops(scenario: Scenario, examples: Sequence[Example]) -> float:
-    """The FLOPs of one micro-batch, with its padding."""
-    padding = sum(budgeted_tokens(examples, scenario.is_padded)) / sum(example.tokens for example in examples)
-    return padding * sum(map(scenario.sizes.flops, examples))
-
-
-def _sampled_work(job: Job) -> speed.Work:
-    """The work of a mean step, from packing the first steps as the run will."""
-    scenario, flops, rounds = job.scenario, [], []
-    for step in itertools.islice(job.order.steps(), _STEPS_SAMPLED):
-        examples = job.corpus.examples(step.keys)
-        costs = [scenario.sizes.flops(example) for example in examples]
-        plan = pack(budgeted_tokens(examples, scenario.is_padded), costs, scenario.ranks, scenario.budget, scenario.cap)
-        rounds_of_step = [[[examples[index] for index in members] for members in bins if members] for bins in plan]
-        flops.append(sum(max(_flops(scenario, micro_batch) for micro_batch in together) for together in rounds_of_step))
-        rounds.append(len(plan))
-    return speed.Work(float(np.mean(flops)), float(np.mean(rounds)))
 
 
 def _extra_passes(job: Job) -> float:
@@ -60,7 +33,8 @@ def _costs(changed: Scenario, matmul_throughput: float) -> Json:
 def estimate(job: Job, matmul_throughput: float, notes: list[str], changes: list[Change]) -> Json:
     """What `zerotune plan --json` prints. Each range is [low, high]."""
     scenario, execution, sizes, steps = job.scenario, job.setup.execution, job.setup.sizes, job.order.total
-    footprint, work, tokens = memory.footprint(scenario), _sampled_work(job), _total_tokens(job)
+    footprint, tokens = memory.footprint(scenario), _total_tokens(job)
+    work, shared_fraction = PackedSample.of(job, scenario.layout)
     seconds = steps * speed.step_seconds(scenario, work, matmul_throughput, _extra_passes(job))
     checked = "rehearsed without a GPU, and not measured on one" if job.device.is_gpu else "checked against CPU runs"
     return {
@@ -88,6 +62,7 @@ def estimate(job: Job, matmul_throughput: float, notes: list[str], changes: list
         "free_disk_bytes": host.room_on_disk(job.settings.output),
         "steps": steps,
         "tokens": tokens,
+        "shared_fraction": shared_fraction,
         "micro_batches_per_step": work.micro_batches,
         "communication_bytes_per_step": int(speed.traffic(scenario, work.micro_batches)),
         "seconds": seconds.tolist(),

@@ -39,9 +39,8 @@ def _saved_by_layer(scenario: Scenario, tokens: float) -> list[float]:
         # activation before and after, with a gated one's value and product; and each chosen expert's input and output.
         attention, mlp = 3 * sizes.attention_width + 2 * sizes.key_width, (4 if sizes.gated else 2) * sizes.mlp_width
         return [tokens * width * ((6 + 2 * sizes.chosen_experts) * sizes.hidden + attention + mlp)] * sizes.layers
-    # Without a flash kernel, SDPA copies the keys and values for each query head, and its outputs are concatenated.
-    has_flash = scenario.device.has_bf16 and width == 2 and "flash" in scenario.execution.attention
-    copies = 0 if has_flash and not scenario.is_padded else 2 * (3 * sizes.attention_width - 2 * sizes.key_width)
+    # The padded path's SDPA copies the keys and values for each query head, and its output is copied once more.
+    copies = 2 * (3 * sizes.attention_width - 2 * sizes.key_width) if scenario.is_padded else 0
     pairs = max(min(tokens, float(computed.widths.max())) ** 2, tokens * computed.sequence_length)
     return [
         (layer.constant + (layer.per_token + copies) * tokens + layer.per_pair * pairs) * width / 2
@@ -52,7 +51,7 @@ def _saved_by_layer(scenario: Scenario, tokens: float) -> list[float]:
 def _logits(scenario: Scenario, tokens: float) -> float:
     """One chunk in fp32, and in half precision the copy that the matmuls write and read."""
     limit = CHUNK_ELEMENTS["cuda" if scenario.device.is_gpu else "cpu"]
-    elements = min(tokens * scenario.computed.target_share * scenario.sizes.vocabulary, limit)
+    elements = min(tokens * scenario.computed.targets_per_computed_token * scenario.sizes.vocabulary, limit)
     return elements * ((4 if scenario.element_bytes == 4 else 6) + 4 * scenario.sizes.caps_logits)
 
 

@@ -10,6 +10,7 @@ from zerotune.hardware import Device
 from zerotune.model.sizes import ModelSizes
 from zerotune.options import deepspeed_json
 from zerotune.options.resolved import Execution, ModelSpec
+from zerotune.packing.tree import Layout, layout_of
 from zerotune.plan.data_sizes import DataSizes
 from zerotune.plan.dry_run import DryRun
 from zerotune.settings import Settings
@@ -62,9 +63,15 @@ class Scenario:
         return "packed" not in self.execution.layouts or self.dry_run.why_padded is not None
 
     @property
+    def layout(self) -> Layout:
+        return layout_of(not self.is_padded, self.execution.shares_prefixes)
+
+    @property
     def computed(self) -> DataSizes:
-        """The sizes of the data, with padding if this model is padded."""
-        return self.data.padded if self.is_padded else self.data
+        """The sizes of the data, as this run's layout counts tokens."""
+        if self.layout == "tree":
+            return self.data
+        return self.data.padded if self.is_padded else self.data.flat
 
     @property
     def budget(self) -> int:

@@ -39,7 +39,8 @@ def approximate_work(scenario: Scenario) -> Work:
     """Estimate the work from the token counts alone, which is quick enough to compare many settings."""
     computed = scenario.computed
     tokens, micro_batches = computed.share(scenario.budget, scenario.ranks, scenario.cap)
-    return Work(tokens * scenario.sizes.flops_per_token(computed.sequence_length, computed.target_share), micro_batches)
+    per_token = scenario.sizes.flops_per_token(computed.sequence_length, computed.targets_per_computed_token)
+    return Work(tokens * per_token, micro_batches)
 
 
 def _link(scenario: Scenario) -> str:

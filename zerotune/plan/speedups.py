@@ -51,6 +51,8 @@ def _candidates(scenario: Scenario, shares: Mapping[str, float]) -> Iterator[tup
     if "packed" not in execution.layouts and not scenario.dry_run.why_padded:
         padding = 1 - scenario.data.step_tokens.sum() / scenario.computed.step_tokens.sum()
         yield compute * padding, "--layout auto, which computes no padding"
+    if scenario.layout == "flat":
+        yield compute * scenario.data.overlap.shared_fraction, "--prefix_sharing true, which computes a prefix once"
     yield shares[WAITING_FOR_DATA], "ZEROTUNE_CACHE on a local disk, or more CPU cores per rank, to read steps sooner"
 
     has_room = scenario.computed.share(scenario.budget, scenario.ranks, scenario.cap).tokens <= scenario.budget / 2

@@ -29,6 +29,8 @@ class LoadedStep(NamedTuple):
     examples: list[Example]
     packed: tuple[Update, list[MicroBatch]] | None = None
     """Its update and this rank's micro-batches, if the objective could prepare them ahead of time."""
+    split: list[list[int]] | None = None
+    """Otherwise, the split of the examples as they were read. It holds if the objective keeps their tokens."""
 
 
 class _RankResult(NamedTuple):
@@ -38,6 +40,15 @@ class _RankResult(NamedTuple):
     phases: dict[str, float]
     memory: meters.Memory
     computed_tokens: int
+    padding_tokens: int
+    flops: float
+
+
+def _have_same_tokens(first: Sequence[Example], second: Sequence[Example]) -> bool:
+    def arrays(examples: Sequence[Example]) -> list[list[int]]:
+        return [[id(sequence.input_ids) for sequence in example.sequences] for example in examples]
+
+    return arrays(first) == arrays(second)
 
 
 def _not_finite(what: str, step: Step, examples: Sequence[Example]) -> ZerotuneError:
@@ -68,7 +79,7 @@ class Trainer:
                 return None
             examples = corpus.examples(step.keys)
             if self.objective.needs.inference_passes:  # Preparing it needs the weights that the previous step leaves.
-                return LoadedStep(step, examples)
+                return LoadedStep(step, examples, split=self.runner.split(examples))
             update = self.objective.prepare(examples, self.models)
             return LoadedStep(step, examples, (update, self.runner.pack(update.examples)))
 
@@ -110,7 +121,8 @@ class Trainer:
         with phase("forward"):
             update = loaded.packed[0] if loaded.packed else self.objective.prepare(loaded.examples, self.models)
         with phase("data"):
-            micro_batches = loaded.packed[1] if loaded.packed else runner.pack(update.examples)
+            split = loaded.split if loaded.split and _have_same_tokens(loaded.examples, update.examples) else None
+            micro_batches = loaded.packed[1] if loaded.packed else runner.pack(update.examples, split)
             micro_batches = [micro._replace(batch=micro.batch.to(device)) for micro in micro_batches]
 
         runner.model.set_mode(training=True, dropout=self.objective.needs.dropout)
@@ -121,12 +133,16 @@ class Trainer:
 
         # The losses are read only now, so that the host can queue one micro-batch while the device runs another.
         meters.synchronize(device)
+        computed = sum(micro.batch.input_ids.numel() for micro in micro_batches)
+        useful = [micro.batch for micro in micro_batches if micro.indices]
         result = _RankResult(
             contributions=[(indices, shares.on_host()) for indices, shares in parts if shares],
             seconds=time.perf_counter() - started,
             phases=phase.seconds(),
             memory=meters.memory(device),
-            computed_tokens=sum(micro.batch.input_ids.numel() for micro in micro_batches),
+            computed_tokens=computed,
+            padding_tokens=computed - sum(branch.tokens for batch in useful for branch in batch.branches),
+            flops=sum(map(runner.sizes.flops, useful)),
         )
         return self._report(loaded, update.examples, learning_rate, runner.ranks.gather(result))
 
@@ -145,6 +161,8 @@ class Trainer:
         if not engine.uses_fp16 and (norm is None or not 0 <= norm < math.inf):
             raise _not_finite("gradient", step, examples)
         slowest = max(results, key=lambda result: result.seconds)
+        computed = sum(result.computed_tokens for result in results)
+        padding = sum(result.padding_tokens for result in results)
         return StepReport(
             step=step.number,
             epoch=step.epoch,
@@ -154,8 +172,10 @@ class Trainer:
             lr=learning_rate,
             samples=len(loaded.examples),
             tokens=sum(example.tokens for example in examples),
-            computed_tokens=sum(result.computed_tokens for result in results),
-            flops=sum(map(self.runner.sizes.flops, examples)),
+            computed_tokens=computed,
+            padding_tokens=padding,
+            shared_tokens=sum(example.unshared_tokens for example in examples) - (computed - padding),
+            flops=sum(result.flops for result in results),
             seconds=slowest.seconds,
             phase_seconds=slowest.phases,
             peak_memory=max(result.memory.peak for result in results),
@@ -163,7 +183,7 @@ class Trainer:
             allocator_retries=max(result.memory.allocator_retries for result in results),
         )
 
-    def evaluate(self, examples: Sequence[Example], eval_batch_size: int) -> dict[str, float]:
+    def evaluate(self, examples: Sequence[Example], eval_batch_size: int | None) -> dict[str, float]:
         """The metrics of the eval set, taken as one large step so that each example counts once on any rank count."""
         update = self.objective.prepare(examples, self.models)
         parts = [

@@ -1,12 +1,15 @@
 """The attention function that transformers calls for a packed row."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from zerotune.model.backends import AttentionVariant, Backend
-from zerotune.packing.batch import Spans
+from zerotune.attention.backends import BACKENDS, first_accepting
+from zerotune.attention.base import AttentionVariant, Operands
+from zerotune.attention.tree import tree_attention
+from zerotune.packing.schedule import Schedule
 
 # transformers builds no mask for a name that it has no mask function for.
 NAME = "zerotune_packed"
@@ -33,10 +36,11 @@ class Unsupported(Exception):
 class Packing:
     """The layout of a packed row. It reaches every attention layer through the model's keyword arguments."""
 
-    spans: Spans
-    backend: Backend
-    seen: list[AttentionVariant] = field(default_factory=list)
-    """What the layers asked for, for the self-check to read."""
+    schedule: Schedule
+    backends: Sequence[str]
+    """Each layer uses the first of these that supports it."""
+    seen: list[tuple[AttentionVariant, str]] = field(default_factory=list)
+    """What each layer asked for and the back end that it got, for the self-check to read."""
 
 
 def packed_attention(
@@ -64,13 +68,12 @@ def packed_attention(
     if unknown := [name for name, value in others.items() if name not in _HARMLESS and value is not None]:
         raise Unsupported(f"its attention takes {', '.join(unknown)}")
     variant = AttentionVariant(
-        query.shape[-1] ** -0.5 if scaling is None else scaling, dropout, sliding_window, softcap, s_aux
+        query.shape[-1] ** -0.5 if scaling is None else scaling, dropout, sliding_window, softcap
     )
-    packing.seen.append(variant)
-    query, key, value = (tensor.squeeze(0).transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
-    if (index := packing.spans.key_index) is not None:
-        key, value = key.index_select(0, index), value.index_select(0, index)
-    return packing.backend(query, key, value, packing.spans, variant)[None], None
+    operands = Operands(*(tensor.squeeze(0).transpose(0, 1).to(value.dtype) for tensor in (query, key, value)))
+    backend = first_accepting(packing.backends, operands, variant)
+    packing.seen.append((variant, backend))
+    return tree_attention(BACKENDS[backend], operands, packing.schedule, variant, s_aux)[None], None
 
 
 AttentionInterface.register(NAME, packed_attention)

@@ -1,0 +1,1 @@
+"""Attention over a packed row of prefix trees, on any of several back ends."""

@@ -1,0 +1,125 @@
+"""Attention over a prefix tree, as a few calls of a kernel with flash attention's varlen interface.
+
+A token attends to its own branch, causally, and to all tokens on the path before that branch. There are two ways to
+reach those earlier keys:
+
+- A short prefix is copied in front of the branch's own keys, so it needs no further call.
+- A long prefix with many branches is not copied. All the tokens below it are adjacent in the row, and attend to it
+  together in a non-causal call, whose result is merged with the others by log-sum-exp.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from zerotune.packing.tensors import Movable
+from zerotune.packing.tree import Branch, Slots
+
+KEYS_PER_TOKEN = 2
+"""No call copies more keys than this many times the row's tokens, which bounds the memory of attention."""
+
+
+@dataclass(frozen=True)
+class Call(Movable):
+    """One call of a kernel. The queries of span i attend to the keys of span i, and no query appears twice."""
+
+    queries: slice | Tensor
+    """The slots of all spans' queries. It is a slice if they are consecutive, so that nothing is copied."""
+    keys: slice | Tensor
+    query_lengths: list[int]
+    key_lengths: list[int]
+    cu_seqlens_q: Tensor
+    cu_seqlens_k: Tensor
+    causal: bool
+    """If true, the mask is aligned so that a span's last query sees its last key."""
+
+
+class _Span(NamedTuple):
+    queries: Slots
+    keys: Slots
+
+
+def _index(parts: Sequence[Slots]) -> slice | Tensor:
+    slots = np.concatenate(parts)
+    return slice(int(slots[0]), int(slots[-1]) + 1) if (np.diff(slots) == 1).all() else torch.from_numpy(slots)
+
+
+def _call(spans: Sequence[_Span], causal: bool) -> Call:
+    queries, keys = zip(*spans, strict=True)
+    lengths = [list(map(len, parts)) for parts in (queries, keys)]
+    starts_q, starts_k = (torch.tensor([0, *itertools.accumulate(part)], dtype=torch.int32) for part in lengths)
+    return Call(_index(queries), _index(keys), lengths[0], lengths[1], starts_q, starts_k, causal)
+
+
+def _calls(spans: Sequence[_Span], causal: bool, most_keys: int) -> Iterator[Call]:
+    first, keys = 0, 0
+    for index, span in enumerate(spans):
+        if keys + len(span.keys) > most_keys:
+            yield _call(spans[first:index], causal)
+            first, keys = index, 0
+        keys += len(span.keys)
+    yield _call(spans[first:], causal)
+
+
+def _long_prefixes(branches: Sequence[Branch]) -> tuple[list[int], list[list[_Span]]]:
+    """Choose the prefixes that are not copied.
+
+    Returns the position from which each branch still copies its path, and the non-causal spans by their nesting level.
+    """
+    depths = np.array([branch.depth for branch in branches])
+    starts = [*(branch.start for branch in branches), branches[-1].start + branches[-1].tokens]
+    first_copied = np.zeros(len(branches), np.int64)
+    levels: dict[int, list[_Span]] = defaultdict(list)
+    # Each entry is a run of branches, the length of the prefix that spans already cover for it, and their number.
+    pending = [(0, len(branches), 0, 0)]
+    while pending:
+        first, end, covered, level = pending.pop()
+        common = int(depths[first:end].min())
+        if (common - covered) * (end - first) > KEYS_PER_TOKEN * (starts[end] - starts[first]):
+            levels[level].append(_Span(np.arange(starts[first], starts[end]), branches[first].path[covered:common]))
+            covered, level = common, level + 1
+        shallowest = first + np.flatnonzero(depths[first:end] == common)
+        first_copied[shallowest] = covered
+        between = itertools.pairwise([first - 1, *shallowest.tolist(), end])
+        pending += reversed([(left + 1, right, covered, level) for left, right in between if left + 1 < right])
+    return first_copied.tolist(), list(levels.values())
+
+
+def _schedule(branches: Sequence[Branch], window: int | None) -> tuple[Call, ...]:
+    if window:
+        # A kernel derives its window from a token's index in the span, which is its position only within one branch.
+        first_copied = [max(0, branch.depth - window + 1) for branch in branches]
+        levels: list[list[_Span]] = []
+    else:
+        first_copied, levels = _long_prefixes(branches)
+    own = [_Span(path[depth:], path[first:]) for (path, depth), first in zip(branches, first_copied, strict=True)]
+    most_keys = KEYS_PER_TOKEN * sum(branch.tokens for branch in branches)
+    return (*_calls(own, True, most_keys), *(call for spans in levels for call in _calls(spans, False, most_keys)))
+
+
+@dataclass(frozen=True)
+class Schedule(Movable):
+    """The kernel calls for one packed row. The causal ones come first, and cover each query exactly once."""
+
+    branches: list[Branch]
+    longest: int
+    """The number of tokens in the longest sequence."""
+    by_window: dict[int | None, tuple[Call, ...]]
+
+    @classmethod
+    def of(cls, branches: list[Branch]) -> Self:
+        """The calls for full attention are prepared now, and those for a sliding window when a layer first asks."""
+        return cls(branches, max(len(branch.path) for branch in branches), {None: _schedule(branches, None)})
+
+    def calls(self, window: int | None) -> tuple[Call, ...]:
+        """The calls for a layer with this sliding window, which includes the query's own token."""
+        if window not in self.by_window:
+            device = self.by_window[None][0].cu_seqlens_q.device
+            self.by_window[window] = tuple(call.to(device) for call in _schedule(self.branches, window))
+        return self.by_window[window]

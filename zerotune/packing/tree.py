@@ -1,0 +1,87 @@
+"""Lay sequences out in one row of tokens, so that each common prefix appears once.
+
+Sorting the sequences puts them in the depth-first order of their prefix tree. Each then adds to the row only the tokens
+that it does not have in common with the one before it:
+
+    sequences   A B C D      row        A B C D E F G
+                A B C E      branches   A B C D          at depth 0
+                A B F G                         E        at depth 3
+                                                  F G    at depth 2
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from zerotune.data.example import Ids
+
+Layout = Literal["tree", "flat", "padded"]
+"""One row with shared prefixes, one row with every sequence whole, or a rectangle with a row for each sequence."""
+Slots = NDArray[np.int64]
+"""Indices into a micro-batch's flattened tokens."""
+
+
+class Branch(NamedTuple):
+    """Consecutive tokens of the row that continue one another."""
+
+    path: Slots
+    """The slots from the root of the tree to the end of the branch. The branch's own come last."""
+    depth: int
+    """The number of tokens before the branch, which belong to earlier branches."""
+
+    @property
+    def start(self) -> int:
+        return int(self.path[self.depth])
+
+    @property
+    def tokens(self) -> int:
+        return len(self.path) - self.depth
+
+
+class Placement(NamedTuple):
+    """Where the tokens of some sequences lie in a micro-batch."""
+
+    slots: list[Slots]
+    """For each sequence, the slot of each of its tokens."""
+    branches: list[Branch]
+    size: int
+    """The number of slots, including any padding."""
+
+
+def _common_length(first: Ids, second: Ids) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+def depth_first(sequences: Sequence[Ids]) -> Iterator[tuple[int, int]]:
+    """Each sequence's index in depth-first order, with the length of the prefix that it shares with the one before."""
+    previous = sequences[0][:0]
+    for index in sorted(range(len(sequences)), key=lambda index: np.asarray(sequences[index], np.int32).tobytes()):
+        yield index, _common_length(previous, sequences[index])
+        previous = sequences[index]
+
+
+def place(sequences: Sequence[Ids], layout: Layout) -> Placement:
+    """Give every token of the sequences a slot."""
+    order = depth_first(sequences) if layout == "tree" else ((index, 0) for index in range(len(sequences)))
+    width, size = max(map(len, sequences)), 0
+    path: Slots = np.empty(0, np.int64)
+    slots, branches = [path] * len(sequences), list[Branch]()
+    for index, depth in order:
+        new_tokens = len(sequences[index]) - depth
+        # If the previous sequence is a prefix of this one, its branch grows.
+        depth_of_branch = branches.pop().depth if 0 < depth == len(path) else depth
+        slots[index] = path = np.concatenate([path[:depth], np.arange(size, size + new_tokens)])
+        branches.append(Branch(path, depth_of_branch))
+        size += width if layout == "padded" else new_tokens
+    return Placement(slots, branches, size)
+
+
+def layout_of(is_packed: bool, shares_prefixes: bool) -> Layout:
+    """Only a packed row can share prefixes."""
+    if not is_packed:
+        return "padded"
+    return "tree" if shares_prefixes else "flat"

@@ -1,0 +1,141 @@
+"""What examples cost in a micro-batch. Costs do not add up, because a prefix that several have is paid for once."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from zerotune.data.example import Example
+from zerotune.packing.tree import Layout, depth_first
+
+
+class FlopCounter(Protocol):
+    """A model's cost of training."""
+
+    def layer_flops(self, start: int, end: int) -> float:
+        """The FLOPs in the layers for the tokens of a sequence from position `start` up to `end`."""
+
+    def head_flops(self, predictions: int) -> float:
+        """The FLOPs in the head."""
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """A stretch of tokens between two forks of the prefix tree."""
+
+    parent: Node | None
+    end: int
+    """The position after its last token."""
+    tokens: int = 0
+    flops: float = 0.0
+
+
+class Work(NamedTuple):
+    """What one example needs computed."""
+
+    tokens: int
+    """The tokens that no other example of the step has."""
+    flops: float
+    """The FLOPs of those tokens, and of the head."""
+    shared: frozenset[Node] = frozenset()
+    """The nodes that other examples have too."""
+    order: int = 0
+    """The example's place in depth-first order, in which its neighbours share the most with it."""
+
+    def beyond(self, present: Iterable[Node] = ()) -> tuple[int, float]:
+        """The tokens and FLOPs that the example adds where these nodes are computed anyway."""
+        tokens, flops = self.tokens, self.flops
+        for node in self.shared.difference(present):
+            tokens, flops = tokens + node.tokens, flops + node.flops
+        return tokens, flops
+
+
+def _leaves(examples: Sequence[Example]) -> dict[int, list[Node]]:
+    """Build the prefix tree. Returns the nodes at which each example's sequences end, in depth-first order."""
+    owners = [index for index, example in enumerate(examples) for _ in example.sequences]
+    sequences = [sequence.input_ids for example in examples for sequence in example.sequences]
+    path, leaves = [Node(None, 0)], dict[int, list[Node]]()
+    for index, depth in depth_first(sequences):
+        while path[-1].end > depth:
+            left = path.pop()
+        if path[-1].end < depth:  # The fork is in the middle of the node that was left last, which is split.
+            left.parent = Node(path[-1], depth)
+            path.append(left.parent)
+        if depth < len(sequences[index]):
+            path.append(Node(path[-1], len(sequences[index])))
+        leaves.setdefault(owners[index], []).append(path[-1])
+    return leaves
+
+
+def _work_in_a_tree(examples: Sequence[Example], counter: FlopCounter) -> list[Work]:
+    nodes: dict[int, set[Node]] = {}
+    for index, leaves in _leaves(examples).items():
+        own = nodes[index] = set()
+        for node in leaves:
+            while node.parent and node not in own:
+                own.add(node)
+                node = node.parent
+    users = Counter(node for own in nodes.values() for node in own)
+    for node in users:
+        assert node.parent is not None
+        # Whole numbers add up exactly in any order, so that all ranks find the same packing.
+        node.tokens, node.flops = node.end - node.parent.end, round(counter.layer_flops(node.parent.end, node.end))
+    work = {}
+    for order, (index, own) in enumerate(nodes.items()):
+        private = [node for node in own if users[node] == 1]
+        flops = sum(node.flops for node in private) + round(counter.head_flops(examples[index].targets))
+        work[index] = Work(sum(node.tokens for node in private), flops, frozenset(own.difference(private)), order)
+    return [work[index] for index in range(len(examples))]
+
+
+def work_of(examples: Sequence[Example], layout: Layout, counter: FlopCounter) -> list[Work]:
+    """The work of each of a step's examples. A padded sequence counts as long as the step's longest."""
+    if layout == "tree":
+        return _work_in_a_tree(examples, counter)
+    longest = max(example.longest for example in examples)
+    work = []
+    for order, example in enumerate(examples):
+        lengths = [len(sequence) for sequence in example.sequences]
+        flops = sum(counter.layer_flops(0, length) for length in lengths) + counter.head_flops(example.targets)
+        work.append(Work(longest * len(lengths) if layout == "padded" else sum(lengths), round(flops), order=order))
+    return work
+
+
+@dataclass
+class Bin:
+    """The examples of one micro-batch, with its exact tokens and FLOPs."""
+
+    work: Sequence[Work]
+    members: list[int] = field(default_factory=list)
+    tokens: int = 0
+    flops: float = 0
+    users: dict[Node, int] = field(default_factory=dict)
+    """How many members have each shared node."""
+
+    def to_add(self, index: int) -> tuple[int, float]:
+        """The tokens and FLOPs that this example would add."""
+        return self.work[index].beyond(self.users)
+
+    def to_remove(self, index: int) -> tuple[int, float]:
+        """The tokens and FLOPs that only this member needs."""
+        return self.work[index].beyond(node for node in self.work[index].shared if self.users[node] > 1)
+
+    def add(self, index: int) -> None:
+        """Make the example a member."""
+        tokens, flops = self.to_add(index)
+        self.tokens, self.flops = self.tokens + tokens, self.flops + flops
+        self.members.append(index)
+        for node in self.work[index].shared:
+            self.users[node] = self.users.get(node, 0) + 1
+
+    def remove(self, index: int) -> None:
+        """Take a member out."""
+        tokens, flops = self.to_remove(index)
+        self.tokens, self.flops = self.tokens - tokens, self.flops - flops
+        self.members.remove(index)
+        for node in self.work[index].shared:
+            self.users[node] -= 1
+            if not self.users[node]:
+                del self.users[node]
