@@ -1,23 +1,18 @@
-"""zerotune against TRL and a padded baseline: same rows, model, ranks, precision and checkpointing, interleaved.
+"""zerotune against TRL: the same rows, model, ranks, precision and gradient checkpointing, in interleaved runs.
 
-The first round tries each of TRL's settings, and the later rounds repeat its fastest.
+The first round tries each of TRL's settings, then both programs without gradient checkpointing, and then both at their
+own defaults. The later rounds repeat zerotune and TRL's fastest setting.
 """
 
 import argparse
-import importlib.metadata
-import importlib.util
-import json
 import statistics
-from dataclasses import dataclass, field
 from pathlib import Path
 
-from bench.launch import for_stock_collectives, launch
-from bench.results import Measurement, write_results
+from bench.contenders import Arena, Contenders
+from bench.results import OURS, Measurement, write_results
 from bench.workload import Workload, choose_rows
 from zerotune import console
-from zerotune.checkpoint.folder import read_metrics
 from zerotune.errors import ZerotuneError
-from zerotune.formats import Json
 from zerotune.settings import resolve
 
 
@@ -29,12 +24,11 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--ranks", type=int, default=2, help="processes")
     parser.add_argument("--batch_size", type=int, default=8, help="a multiple of --ranks, which TRL needs")
     parser.add_argument("--warmup_steps", type=int, default=1, help="steps before the timed ones")
-    parser.add_argument("--steps", type=int, default=3, help="timed steps per run")
+    parser.add_argument("--steps", type=int, default=5, help="timed steps per run")
     parser.add_argument("--repeats", type=int, default=3, help="rounds")
-    parser.add_argument("--max_length", type=int, default=2048, help="what the baseline pads to")
-    parser.add_argument(
-        "--longest", type=int, default=2048, help="take only rows whose sequences are under this many tokens"
-    )
+    parser.add_argument("--max_length", type=int, default=2048, help="as zerotune's; the baseline pads to it")
+    parser.add_argument("--longest", type=int, help="take only rows under this many tokens; --max_length if not given")
+    parser.add_argument("--chat_template", help="as zerotune's")
     parser.add_argument(
         "--micro_batches", type=int, nargs="+", help="TRL's to try; all that divide a rank's share if not given"
     )
@@ -43,76 +37,29 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--random_init", action="store_true", help="build the model from its config")
     parser.add_argument("--no_checkpointing", action="store_true", help="turn gradient checkpointing off")
     parser.add_argument("--no_baseline", action="store_true", help="leave the padded baseline out")
+    parser.add_argument("--always_checkpoint", action="store_true", help="leave out the runs without checkpointing")
+    parser.add_argument("--no_defaults", action="store_true", help="leave out the runs at each program's defaults")
+    parser.add_argument("--ablate", action="store_true", help="compare with zerotune less one technique, not with TRL")
     parsed = parser.parse_args()
     if parsed.batch_size % parsed.ranks:
         parser.error("--batch_size must be a multiple of --ranks")
     return parsed
 
 
-@dataclass
-class Bench:
-    work: Workload
-    flags: Json
-    folder: Path
-    on_gpu: bool
-    matmul_throughputs: list[float] = field(default_factory=list)
-
-    def zerotune(self) -> Measurement:
-        home = self.folder / "zerotune"
-        (options := self.folder / "zerotune.yaml").write_text(json.dumps(self.flags | {"output_dir": str(home)}))
-        if not launch(self.folder / "zerotune.log", self.work.ranks, "zerotune", "--config", options):
-            raise SystemExit(1)
-        bench, lines = json.loads((home / "bench.json").read_text()), read_metrics(home)
-        self.matmul_throughputs.append(bench["peak_tflops_per_device"] * 1e12)
-        seconds = sum(line["seconds"] for line in lines[self.work.warmup_steps :]) + bench["reference_seconds"]
-        return Measurement("zerotune", seconds, bench["peak_memory_bytes"], [line["loss"] for line in lines])
-
-    def peer(self, name: str, kind: str, *words: object) -> Measurement | None:
-        log, output = self.folder / f"{name.replace(' ', '_')}.log", self.folder / "peer.json"
-        files = (self.folder / "workload.json", self.folder / f"{kind}.json", output)
-        if not launch(
-            log, self.work.ranks, "bench.peer", kind, *files, *words, huge_pages="--own_allocator" not in words
-        ):
-            return None
-        result = json.loads(output.read_text())
-        seconds = sum(result["seconds"][self.work.warmup_steps :]) + result["reference_seconds"]
-        return Measurement(name, seconds, result["peak_memory_bytes"], result["losses"])
-
-    def trl_settings(self, micro_batches: list[int] | None) -> dict[str, list[object]]:
-        share = self.work.batch_size // self.work.ranks
-        sizes = micro_batches or [size for size in range(share, 0, -1) if share % size == 0]
-        common: list[object] = []
-        if self.on_gpu and importlib.util.find_spec("flash_attn"):
-            common += ["--attention", "flash_attention_2"]
-        if liger := self.on_gpu and importlib.util.find_spec("liger_kernel"):
-            common += ["--liger"]
-        settings = {f"TRL padded, micro-batch {size}": ["--micro_batch", size] for size in sizes}
-        if not self.work.has_pairs:
-            settings[f"TRL padding-free, micro-batch {sizes[0]}"] = ["--micro_batch", sizes[0], "--padding_free"]
-        return {f"{name}, Liger" if liger else name: [*words, *common] for name, words in settings.items()}
-
-
-def write_peer_configs(config: Json, on_gpu: bool, folder: Path) -> None:
-    del config["managed_gradient_accumulation"]
-    if not on_gpu:
-        config["zero_optimization"] |= for_stock_collectives()
-    (folder / "padded.json").write_text(json.dumps(config))
-    auto = dict.fromkeys(("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")
-    (folder / "trl.json").write_text(json.dumps(config | auto))
-
-
-def prepare(parsed: argparse.Namespace) -> tuple[Bench, list[int], list[float]]:
-    """Also each step's useful tokens and necessary FLOPs, which are the same whoever runs it."""
+def prepare(parsed: argparse.Namespace) -> tuple[Arena, int]:
+    """Choose and tokenize the rows. Also returns the useful tokens of the timed steps."""
     from zerotune.distributed import device as devices
+    from zerotune.packing.work import work_of
     from zerotune.plan.job import prepare as prepare_job
 
     folder = parsed.output_dir
     folder.mkdir(parents=True, exist_ok=True)
-    shared = ("model_name", "batch_size", "max_length", "lora_r", "precision", "random_init")
+    shared = ("model_name", "batch_size", "max_length", "lora_r", "precision", "random_init", "chat_template")
     flags = {name: getattr(parsed, name) for name in shared} | {"eval_fraction": 0, "no_shuffle": True}
     settings = resolve(flags | {"dataset_name": parsed.dataset_name})
     count = (parsed.warmup_steps + parsed.steps) * parsed.batch_size
-    choose_rows(parsed.dataset_name, settings, count, min(parsed.longest, parsed.max_length), folder / "rows.jsonl")
+    longest = min(parsed.longest or parsed.max_length, parsed.max_length)
+    choose_rows(parsed.dataset_name, settings, count, longest, folder / "rows.jsonl")
     flags |= {
         "dataset_name": str(folder / "rows.jsonl"),
         "bench_start": parsed.warmup_steps,
@@ -143,45 +90,44 @@ def prepare(parsed: argparse.Namespace) -> tuple[Bench, list[int], list[float]]:
         rows=[[sequence.as_lists() for sequence in example.sequences] for example in examples],
     )
     work.save(folder / "workload.json")
-    on_gpu = job.device.is_gpu
-    write_peer_configs(job.setup.deepspeed_config(), on_gpu, folder)
-    return (
-        Bench(work, flags, folder, on_gpu),
-        [example.tokens for example in examples],
-        list(map(job.setup.sizes.flops, examples)),
-    )
+    timed, sizes = examples[parsed.warmup_steps * parsed.batch_size :], job.setup.sizes
+    flops = sum(example.flops for example in work_of(timed, "flat", sizes))
+    arena = Arena(work, flags, job.setup.deepspeed_config(), folder, job.device.is_gpu, flops)
+    return arena, sum(example.tokens for example in timed)
 
 
 def main() -> None:
     parsed = arguments()
     console.quiet_libraries()
     try:
-        bench, tokens, flops = prepare(parsed)
+        arena, tokens = prepare(parsed)
     except ZerotuneError as error:
         raise SystemExit(f"error: {error}") from None
-    work, first = bench.work, bench.work.warmup_steps * bench.work.batch_size
-    settings = bench.trl_settings(parsed.micro_batches)
     measured: list[Measurement] = []
 
-    def keep(measurement: Measurement | None) -> None:
-        if measurement:
-            measured.append(measurement)
-            print(f"{measurement.name}: {sum(tokens[first:]) / measurement.seconds:,.1f} tokens/s", flush=True)
+    def run(contenders: Contenders) -> list[Measurement]:
+        results = []
+        for name, contender in contenders.items():
+            if result := contender(name):
+                results.append(result)
+                print(f"{name}: {tokens / result.seconds:,.1f} tokens per second", flush=True)
+        measured.extend(results)
+        return results
 
+    rivals = arena.ablations() if parsed.ablate else arena.trl_settings(parsed.micro_batches)
     for round in range(parsed.repeats):
-        keep(bench.zerotune())
-        for name, words in settings.items():
-            keep(bench.peer(name, "trl", *words))
-        if not (ran := [run for run in measured if run.name in settings]):
-            raise SystemExit("TRL ran with none of its settings.")
-        fastest = min(ran, key=lambda run: run.seconds).name
-        settings = {fastest: settings[fastest]}
-        if round == 0 and not bench.on_gpu:  # as its users run it: slower, and in less memory
-            keep(bench.peer(f"{fastest}, default allocator", "trl", *settings[fastest], "--own_allocator"))
-        if round == 0 and not work.has_pairs and not parsed.no_baseline:
-            keep(bench.peer(f"padded to {work.max_length}", "padded"))
-        peak = statistics.median(bench.matmul_throughputs) * work.ranks
-        table, agree = write_results(bench.folder, work, measured, sum(tokens[first:]), sum(flops[first:]) / peak)
+        if not run(arena.ours()) or not (results := run(rivals)):
+            raise SystemExit(f"The comparison needs a run of {OURS} and one of a rival.")
+        if round == 0 and not parsed.ablate:
+            fastest = min(results, key=lambda result: result.seconds).name
+            rivals = {fastest: rivals[fastest]}
+            if not (parsed.no_checkpointing or parsed.always_checkpoint):
+                for name, contender in (arena.ours() | rivals).items():
+                    run(arena.without_checkpointing(name, contender))
+            run({} if parsed.no_defaults else arena.at_defaults())
+            run({} if parsed.no_baseline or arena.work.has_pairs else arena.padded_baseline())
+        peak_flops = statistics.median(arena.matmul_throughputs) * arena.work.ranks
+        table, agree = write_results(arena.folder, arena.work, measured, tokens, peak_flops)
     print(f"\n{table}")
     if not agree:
         raise SystemExit("The losses disagree, so the contenders did not do the same work.")

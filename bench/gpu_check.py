@@ -34,11 +34,14 @@ class Workload(NamedTuple):
     pairs: bool
     lora_r: int
     examples_per_rank: int
+    system_prompt: int = 0
+    """The tokens that all rows start with."""
 
 
 COMPARISONS = {
     "sft-1b": Workload("1b", False, 0, 32),
     "dpo-1b": Workload("1b", True, 0, 16),
+    "shared-1b": Workload("1b", False, 0, 32, system_prompt=1000),
     "sft-8b": Workload("8b", False, 16, 16),
     "dpo-8b": Workload("8b", True, 16, 8),
 }
@@ -107,7 +110,7 @@ def run_tests(folder: Path, parsed: argparse.Namespace, deadline: float) -> Resu
 def _write_workload(work: Workload, folder: Path, parsed: argparse.Namespace) -> list[str]:
     """Returns the flags that name it."""
     write_model(folder / "model", "tiny" if parsed.tiny else work.shape)
-    write_data(folder / "data.jsonl", work.pairs, 8 if parsed.tiny else 200)
+    write_data(folder / "data.jsonl", work.pairs, 8 if parsed.tiny else 200, system_prompt=work.system_prompt)
     flags = {
         "model_name": folder / "model",
         "dataset_name": folder / "data.jsonl",
@@ -148,6 +151,7 @@ def run_defaults(folder: Path, parsed: argparse.Namespace, deadline: float) -> R
 def run_comparison(work: Workload, folder: Path, parsed: argparse.Namespace, deadline: float) -> Results:
     sizes = [2] if parsed.tiny else [work.examples_per_rank, work.examples_per_rank // 4]
     words = ["-m", "bench.compare", *_write_workload(work, folder, parsed), "--micro_batches", *sizes]
+    words += ["--max_length", 2048 + work.system_prompt, "--always_checkpoint", "--no_defaults"]
     words += ["--ranks", parsed.ranks, "--repeats", parsed.repeats, "--warmup_steps=2", "--steps=6"]
     words += ["--no_baseline"] * (work.shape == "8b")
     (file := folder / "results.json").unlink(missing_ok=True)
@@ -176,7 +180,9 @@ def run_part(part: str, parsed: argparse.Namespace) -> Results:
 
 
 def _host() -> Results:
-    installed = {each.name.lower().replace("-", "_"): each.version for each in importlib.metadata.distributions()}
+    installed = {
+        package.name.lower().replace("-", "_"): package.version for package in importlib.metadata.distributions()
+    }
     return {
         "gpus": [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())],
         "cuda": torch.version.cuda,

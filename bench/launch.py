@@ -6,11 +6,6 @@ import sys
 from pathlib import Path
 
 
-def for_stock_collectives() -> dict[str, object]:
-    """The ZeRO-3 settings that are faster without zerotune's direct sends: few, large gathers, and each only once."""
-    return {"stage3_max_reuse_distance": 10**9, "stage3_allgather_sequential": False}
-
-
 def launch(log: Path, ranks: int, module: str, *words: object, huge_pages: bool = True) -> bool:
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"]
     threads = str(max(1, (os.cpu_count() or 1) // ranks))

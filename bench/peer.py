@@ -1,10 +1,12 @@
 """One run of a peer, under a launcher: TRL, or the baseline that pads every row to the maximum length.
 
 Both get zerotune's tokens, in zerotune's order, and its DeepSpeed sizes, fused optimizer and allocator settings.
+With --defaults, TRL gets only the tokens, the order, the precision and the learning rate schedule.
 """
 
 import argparse
 import json
+import math
 import os
 import shutil
 import time
@@ -88,20 +90,20 @@ def run_trl(work: Workload, config: Json, variant: argparse.Namespace, clock: Cl
     import trl
 
     on_gpu = clock.device.type == "cuda"
-    # On a CPU, TRL sends unlabelled positions through the head. Make it choose them first, as it does on a GPU.
-    trl.trainer.utils._use_triton = lambda device: True
+    share = work.batch_size // work.ranks
+    if variant.defaults:  # Its default micro-batch, reduced if it does not divide a rank's share of the step.
+        variant.micro_batch = math.gcd(share, trl.SFTConfig.per_device_train_batch_size)
+    else:  # On a CPU, TRL sends unlabelled positions through the head. Make it choose them first, as on a GPU.
+        trl.trainer.utils._use_triton = lambda device: True
     arguments = {
         "output_dir": variant.output.parent / "trl",
         "deepspeed": config,
         "use_cpu": not on_gpu,
         "bf16": work.precision == "bf16",
         "fp16": work.precision == "fp16",
-        "tf32": on_gpu or None,
         "per_device_train_batch_size": variant.micro_batch,
-        "gradient_accumulation_steps": work.batch_size // work.ranks // variant.micro_batch,
+        "gradient_accumulation_steps": share // variant.micro_batch,
         "max_steps": work.warmup_steps + work.steps,
-        "gradient_checkpointing": work.checkpointing,
-        "optim": "adamw_torch_fused",
         "learning_rate": work.learning_rate,
         "lr_scheduler_type": "constant",
         "weight_decay": 0.0,
@@ -113,16 +115,20 @@ def run_trl(work: Workload, config: Json, variant: argparse.Namespace, clock: Cl
         "report_to": [],
         "disable_tqdm": True,
     }
+    checkpointing = work.checkpointing and not variant.no_checkpointing
+    tuned: Json = {"tf32": on_gpu or None, "gradient_checkpointing": checkpointing, "optim": "adamw_torch_fused"}
+    if work.has_pairs:
+        # With LoRA under ZeRO-3, TRL's precomputing fails on sharded weights; it switches the adapter off instead.
+        tuned["precompute_ref_log_probs"] = not work.lora_r
+        # Larger batches save gathers, which pays on a GPU. On a CPU their padding costs more.
+        tuned["precompute_ref_batch_size"] = share if on_gpu else None
+    arguments |= {} if variant.defaults else tuned
     reference_calls: list[float] = []
     if not work.has_pairs:
         arguments |= {"padding_free": variant.padding_free, "dataset_kwargs": {"skip_prepare_dataset": True}}
         args, kind = trl.SFTConfig(**arguments), trl.SFTTrainer
         rows = [{"input_ids": ids, "labels": labels} for ((ids, labels),) in work.rows]
     else:
-        # With LoRA under ZeRO-3, TRL's precomputing fails on sharded weights; it switches the adapter off instead.
-        arguments["precompute_ref_log_probs"] = not work.lora_r
-        # Larger batches save gathers, which pays on a GPU. On a CPU their padding costs more.
-        arguments["precompute_ref_batch_size"] = work.batch_size // work.ranks if on_gpu else None
         args, kind = trl.DPOConfig(**arguments), dpo_trainer(clock, reference_calls)
         rows = []
         for sides in work.rows:
@@ -191,12 +197,13 @@ def main() -> None:
     parser.add_argument("--attention", default="sdpa")
     parser.add_argument("--padding_free", action="store_true")
     parser.add_argument("--liger", action="store_true")
-    parser.add_argument("--own_allocator", action="store_true")
+    parser.add_argument("--defaults", action="store_true")
+    parser.add_argument("--no_checkpointing", action="store_true")
     variant = parser.parse_args()
     work, config = Workload.load(variant.workload), json.loads(variant.config.read_text())
 
     clock = Clock(devices.claim())
-    if clock.device.type == "cpu" and not variant.own_allocator:
+    if clock.device.type == "cpu" and not variant.defaults:
         devices.keep_freed_memory()
     start_deepspeed(clock.device)
     result = run_trl(work, config, variant, clock) if variant.peer == "trl" else run_padded(work, config, clock)

@@ -58,12 +58,17 @@ def write_model(folder: Path, shape: str, **changes: object) -> None:
     PreTrainedTokenizerFast.from_pretrained(folder).save_pretrained(folder / "tokenizer")
 
 
-def write_data(path: Path, pairs: bool, median: int, rows: int = 2000) -> None:
-    """Prompts and answers of log-normal lengths, as real ones have. `median` is in tokens, for each of them."""
+def write_data(path: Path, pairs: bool, median: int, rows: int = 2000, system_prompt: int = 0) -> None:
+    """Prompts and answers of log-normal lengths, as real ones have. `median` is in tokens, for each of them.
+
+    Every prompt is preceded by the same `system_prompt` tokens.
+    """
     rng = random.Random(0)
+    system = "".join(f"{word} " for word in rng.choices(_WORDS, k=system_prompt))
 
     def text() -> str:
         return " ".join(rng.choices(_WORDS, k=min(900, 1 + int(median * rng.lognormvariate(0, 0.7))))) + " "
 
     answers = ("chosen", "rejected") if pairs else ("completion",)
-    path.write_text("".join(json.dumps({name: text() for name in ("prompt", *answers)}) + "\n" for _ in range(rows)))
+    lines = ({"prompt": system + text()} | {name: text() for name in answers} for _ in range(rows))
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines))

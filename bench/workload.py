@@ -39,7 +39,10 @@ class Workload:
 
 
 def choose_rows(source: str, settings: Settings, count: int, longest: int, destination: Path) -> None:
-    """Write a seeded sample of a data set's rows, unchanged, without those that any contender would truncate."""
+    """Write a seeded sample of a data set's rows, unchanged, without those that any contender would truncate.
+
+    If there are too few, they repeat, as in further epochs.
+    """
     from zerotune.data.corpus import load_corpus
     from zerotune.data.sources import Source, open_source
     from zerotune.data.tokenizer import load_tokenizer
@@ -49,15 +52,11 @@ def choose_rows(source: str, settings: Settings, count: int, longest: int, desti
     if len(corpus.pool.parts) > 1:
         raise SystemExit(f"{source} is several files. Name one of them.")
 
-    rows = corpus.pool.column("row")
-    wanted = []
-    for key in np.random.RandomState(0).permutation(corpus.train):
-        if corpus.pool[key].longest < longest:
-            wanted.append(int(rows[key]))
-        if len(wanted) == count:
-            break
-    else:
-        raise SystemExit(f"{source} has {len(wanted)} rows under {longest} tokens, and the steps need {count}.")
+    keys = np.random.RandomState(0).permutation(corpus.train)
+    keys = keys[corpus.pool.column("longest")[keys] < longest]
+    if len(keys) < settings.general.batch_size:  # A row would share all its tokens with its own repeat.
+        raise SystemExit(f"{source} has {len(keys)} rows under {longest} tokens, which is less than one step.")
+    wanted = np.resize(corpus.pool.column("row")[keys], count).tolist()
     records = open_source(Source.parse(source))[0][0].records(settings.data.encoding, COLUMNS, print)
     found = {index: record.value for index, record in enumerate(records) if index in set(wanted)}
     destination.write_text("".join(json.dumps(found[index]) + "\n" for index in wanted))

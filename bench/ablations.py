@@ -1,0 +1,75 @@
+"""One rank of zerotune with one technique switched off, for `bench.compare --ablate`."""
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+from unittest.mock import patch
+
+from zerotune import cli, console
+
+
+def _replace(target: str, new: Callable[..., object]) -> None:
+    patch(f"zerotune.{target}", new).start()
+
+
+def _change_path(**changes: Any) -> None:
+    from zerotune.model.selfcheck import choose_path
+
+    _replace("model.selfcheck.choose_path", lambda *args: replace(choose_path(*args), **changes))
+
+
+def _no_sharing() -> None:
+    from zerotune.options.resolved import Execution
+
+    resolved = Execution.of
+    _replace(
+        "options.resolved.Execution.of", lambda *args, **named: replace(resolved(*args, **named), shares_prefixes=False)
+    )
+
+
+def _no_balance() -> None:
+    from zerotune.packing.balance import Rounds, balance
+    from zerotune.packing.work import Bin, Work
+
+    def in_turn(work: Sequence[Work], ranks: int, *limits: int) -> Rounds:
+        count = len(balance(work, ranks, *limits)) * ranks
+        bins = [Bin(work, list(range(start, len(work), count))) for start in range(count)]
+        return [bins[start : start + ranks] for start in range(0, count, ranks)]
+
+    _replace("engine.runner.balance", in_turn)
+
+
+def _whole_recomputation() -> None:
+    import torch
+
+    _replace("model.layers._plain_linear", torch.nn.Linear.forward)
+
+
+def _stock_zero() -> None:
+    _change_path(leaf_layers=False)
+    _replace(
+        "engine.config.ZeroSettings.derived_sizes", lambda *_: {"reduce_bucket_size": 500_000_000}
+    )  # DeepSpeed's own
+
+
+def _stock_host() -> None:
+    _replace("distributed.patches.use_direct_sends", lambda: None)
+    _replace("distributed.device.keep_freed_memory", lambda: None)
+
+
+ON_STOCK_HOST = "direct sends and the allocator settings"
+WITHOUT: dict[str, Callable[[], None]] = {
+    "prefix sharing": _no_sharing,
+    "packing": lambda: _change_path(backends=()),
+    "packing and the chunked head": lambda: _change_path(backends=(), chunked_head=False),
+    "balance between ranks": _no_balance,
+    "recomputation that stops early": _whole_recomputation,
+    "leaf layers and derived sizes": _stock_zero,
+    ON_STOCK_HOST: _stock_host,
+}
+
+if __name__ == "__main__":
+    console.quiet_libraries()
+    WITHOUT[sys.argv[1]]()
+    cli.main(sys.argv[2:])
