@@ -1,7 +1,6 @@
 """Prefix sharing changes what is computed, and never the result."""
 
 import json
-import re
 
 import numpy as np
 import pytest
@@ -106,16 +105,16 @@ def test_a_prefix_longer_than_the_usual_budget_is_shared_and_every_tool_says_how
     fraction = 1 - distinct / sum(map(len, sequences))
     assert min(map(len, sequences)) > 2048
 
-    said = f"{fraction:.0%} of the tokens are shared"
+    said = f"saves {fraction:.0%} of the tokens"
     assert said in zerotune("preview", **flags) and said in train(1, **flags, bench_start=0, bench_steps=1)
     assert metrics(flags["output_dir"])[0]["computed_tokens"] == distinct
     bench = json.loads((flags["output_dir"] / "bench.json").read_text())
     plan = json.loads(zerotune("plan", json=True, **flags).splitlines()[-1])
     assert (bench["shared_fraction"], plan["shared_fraction"]) == pytest.approx([fraction] * 2)
     assert bench["padding_fraction"] == 0
-    assert re.search(
-        r"leaves little room.*--micro_batch_tokens \d+", zerotune("plan", micro_batch_tokens=2048, **flags)
-    )
+    assert not plan["notes"] and "Prefix sharing" not in zerotune("preview", layout="padded", **flags)
+    assert f"--micro_batch_tokens 32768 would save {fraction:.0%}" in zerotune("plan", micro_batch_tokens=2048, **flags)
+    assert "has few examples" in zerotune("plan", "--ranks", 4, **flags)
 
 
 def test_mfu_credits_a_repeated_row_once(flags, tmp_path):

@@ -45,7 +45,7 @@ def test_ranks_budget_and_resuming_change_nothing(flags, files, tmp_path, kind, 
     train(**flags | {"micro_batch_tokens": 50})
     for ours, theirs in zip(metrics(flags["output_dir"]), metrics(tmp_path / "unbroken"), strict=True):
         for name in theirs:
-            if "seconds" not in name and "memory" not in name:
+            if not any(word in name for word in ("seconds", "memory", "computed_tokens")):
                 assert math.isfinite(ours[name]) and ours[name] == pytest.approx(theirs[name], rel=1e-4, abs=2e-5), name
     assert column(flags["output_dir"], "eval_loss")[-1] == pytest.approx(
         column(tmp_path / "unbroken", "eval_loss")[-1], abs=2e-5

@@ -92,7 +92,7 @@ def main(words: Sequence[str]) -> None:
     with contextlib.redirect_stdout(sys.stderr if parsed.json else sys.stdout):
         console.say(_histogram(corpus.pool.column("tokens")) + "\n")
         corpus.announce(settings.objective_name or objectives.default_for(corpus.kind).name)
-        if settings.speed.prefix_sharing:
+        if settings.speed.prefix_sharing and settings.speed.layout != "padded":
             order = DataOrder(corpus.train, settings.general, not settings.data.no_shuffle)
             saving = in_words(Overlap.of(sampled_steps(corpus, order)).shared_fraction)
-            console.say(f"Prefix sharing: at batch size {order.batch_size} on one rank, {saving}")
+            console.say(f"Prefix sharing: with {order.batch_size} examples in a packed micro-batch, it {saving}")

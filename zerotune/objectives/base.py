@@ -19,6 +19,10 @@ if TYPE_CHECKING:
     from zerotune.data.corpus import Corpus
     from zerotune.model.outputs import Output, Outputs
 
+TIE = 1e-5
+"""An accuracy counts a margin up to this as a tie. A model that equals its reference has margins of pure rounding,
+whose signs depend on the packing."""
+
 
 @dataclass(frozen=True)
 class Needs:

@@ -12,7 +12,7 @@ from zerotune import console
 from zerotune.data.example import Example, TokenSequence
 from zerotune.data.needs import DataNeeds
 from zerotune.errors import UserError
-from zerotune.objectives.base import Models, Needs, Objective, ReferenceOptions, Term, Terms, Update
+from zerotune.objectives.base import TIE, Models, Needs, Objective, ReferenceOptions, Term, Terms, Update
 from zerotune.options.fields import OnResume, option
 
 if TYPE_CHECKING:
@@ -122,7 +122,7 @@ class KTO(Objective):
             weights = good * options.desirable_weight + (1 - good) * options.undesirable_weight
             return {
                 "loss": Term((weights * (-margins).sigmoid()).sum(), count, weight=1.0),
-                "accuracy": Term((margins > 0).sum(), count),
+                "accuracy": Term((margins > TIE).sum(), count),
                 "kl": Term(good.new_full(good.shape, baseline).sum(), count),
                 "reward_desirable": Term(options.beta * (log_ratios * good).sum(), desirable),
                 "reward_undesirable": Term(options.beta * (log_ratios * (1 - good)).sum(), count - desirable),

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from zerotune.objectives.base import Term, Terms
+from zerotune.objectives.base import TIE, Term, Terms
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -41,7 +41,7 @@ PairLoss = Callable[[PairScores, float], "Tensor"]
 def ranking_terms(chosen: Tensor, rejected: Tensor, pairs: int) -> Terms:
     """The metrics of a step of this many pairs, from the rewards of one micro-batch."""
     return {
-        "accuracy": Term((chosen > rejected).sum(), pairs),
+        "accuracy": Term((chosen - rejected > TIE).sum(), pairs),
         "reward_margin": Term((chosen - rejected).sum(), pairs),
         "reward_chosen": Term(chosen.sum(), pairs),
         "reward_rejected": Term(rejected.sum(), pairs),

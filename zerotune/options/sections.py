@@ -31,9 +31,7 @@ class General(Section):
     num_train_epochs: float = option(3, FREE, "Passes over the training data.", gt=0, le=10**15)
     max_steps: int = option(-1, FREE, "Optimizer steps to run. With -1, --num_train_epochs decides.", ge=-1)
     eval_steps: int = option(0, FREE, "Evaluate every N steps, as well as before the first and after the last.", ge=0)
-    eval_batch_size: int | None = option(
-        None, FREE, "The most eval examples in one micro-batch. Default: the token budget decides.", ge=1
-    )
+    eval_batch_size: int = option(4, FREE, "The most eval examples in one micro-batch.", ge=1)
     verbose: bool = option(False, FREE, "Show the libraries' warnings and logs.")
 
 

@@ -53,4 +53,5 @@ class Overlap(NamedTuple):
 
 def in_words(shared_fraction: float) -> str:
     """The saving, for a message."""
-    return f"{shared_fraction:.0%} of the tokens are shared, so {1 / (1 - shared_fraction):.1f}x fewer are computed"
+    saving = f"saves {shared_fraction:.0%} of the tokens"
+    return f"{saving}, so {1 / (1 - shared_fraction):.1f}x fewer are computed" if shared_fraction >= 0.1 else saving

@@ -21,8 +21,8 @@ WITHOUT_OPTIMIZER_STATE = (
     "a resume keeps the weights, the step, the learning rate schedule and the order of the data, but the optimizer's "
     "moments start again from zero, so the result differs from an uninterrupted run's"
 )
-_WORTH_SHARING = 0.5
-"""A prefix that is not shared gets a notice if it is at least this fraction of a mean example."""
+_WORTH_A_NOTICE = 1.25
+"""Sharing that is lost gets a notice if this many times as many tokens are computed."""
 _LAST_RESORT = "a device with more memory, or a smaller model"
 
 
@@ -71,16 +71,29 @@ def _about_quantizing(scenario: Scenario) -> None:
         )
 
 
-def _about_sharing(scenario: Scenario) -> None:
-    prefix, budget = scenario.data.overlap.typical_prefix, scenario.budget
-    if prefix < _WORTH_SHARING * scenario.data.mean_length or not scenario.execution.shares_prefixes:
+def _about_sharing(job: Job) -> None:
+    """Say what keeps a run from the sharing that its data allows."""
+    scenario, possible = job.scenario, job.scenario.data.overlap.shared_fraction
+
+    def is_much_less(fraction: float, than: float) -> bool:
+        return 1 - fraction >= _WORTH_A_NOTICE * (1 - than)
+
+    if not scenario.execution.shares_prefixes or not is_much_less(0, possible):
         return
     if scenario.is_padded:
-        console.notice(f"the examples share about {prefix:,.0f} tokens, which the padded layout computes for each")
-    elif budget < 2 * prefix:
+        console.notice(f"prefix sharing would save {possible:.0%} of the tokens, but the padded layout shares nothing")
+        return
+    larger = 1 << (PREFIXES_PER_BUDGET * scenario.data.longest - 1).bit_length()
+    now, then = (PackedSample.of(job, "tree", budget).shared_fraction for budget in (scenario.budget, larger))
+    if is_much_less(now, then):
         console.notice(
-            f"the examples share about {prefix:,.0f} tokens, which a token budget of {budget:,} leaves little room to "
-            f"compute once. If memory allows, --micro_batch_tokens {round(PREFIXES_PER_BUDGET * prefix)} is faster"
+            f"prefix sharing saves {now:.0%} of the tokens at a token budget of {scenario.budget:,}. If memory allows, "
+            f"--micro_batch_tokens {larger} would save {then:.0%}"
+        )
+    elif is_much_less(now, possible):
+        console.notice(
+            f"prefix sharing saves {now:.0%} of the tokens and not {possible:.0%}, because each micro-batch has few "
+            "examples. More of them per rank, with a larger --batch_size, would save more, but change the result"
         )
 
 
@@ -107,7 +120,7 @@ def before_loading(job: Job, is_here: bool = True) -> None:
         console.notice("fp32 matmuls run as TF32, with 10 bits of precision (NVIDIA_TF32_OVERRIDE=0 turns that off)")
     _about_quantizing(job.scenario)
     _about_idling(job)
-    _about_sharing(job.scenario)
+    _about_sharing(job)
     if settings.saving.save_only_model and not settings.benchmarking.is_on:
         console.notice(f"with --save_only_model, {WITHOUT_OPTIMIZER_STATE}")
     room.give_notice(job, is_here)
@@ -128,7 +141,8 @@ def announce(job: Job, runner: Runner) -> None:
         f"gradient checkpointing on {execution.checkpointed_layers} of {sizes.layers} layers"
     )
     if runner.model.path.layout == "tree":
-        console.say(f"Prefix sharing: {in_words(PackedSample.of(job, 'tree').shared_fraction)}")
+        sample = PackedSample.of(job, "tree", execution.token_budget)
+        console.say(f"Prefix sharing: {in_words(sample.shared_fraction)}")
 
 
 @contextlib.contextmanager

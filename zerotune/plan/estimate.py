@@ -34,7 +34,7 @@ def estimate(job: Job, matmul_throughput: float, notes: list[str], changes: list
     """What `zerotune plan --json` prints. Each range is [low, high]."""
     scenario, execution, sizes, steps = job.scenario, job.setup.execution, job.setup.sizes, job.order.total
     footprint, tokens = memory.footprint(scenario), _total_tokens(job)
-    work, shared_fraction = PackedSample.of(job, scenario.layout)
+    work, shared_fraction = PackedSample.of(job, scenario.layout, scenario.budget)
     seconds = steps * speed.step_seconds(scenario, work, matmul_throughput, _extra_passes(job))
     checked = "rehearsed without a GPU, and not measured on one" if job.device.is_gpu else "checked against CPU runs"
     return {

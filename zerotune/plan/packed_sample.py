@@ -18,8 +18,8 @@ class PackedSample(NamedTuple):
     """The fraction of the sequences' tokens that prefix sharing saves."""
 
     @classmethod
-    def of(cls, job: Job, layout: Layout) -> "PackedSample":
-        """Pack the sample in this layout."""
+    def of(cls, job: Job, layout: Layout, budget: int) -> "PackedSample":
+        """Pack the sample in this layout, at this token budget."""
         scenario, steps = job.scenario, sampled_steps(job.corpus, job.order)
         flops, rounds, computed, whole = 0.0, 0, 0, 0
         for examples in steps:
@@ -28,7 +28,7 @@ class PackedSample(NamedTuple):
             def with_padding(bin: Bin, lengths: list[int] = lengths) -> float:
                 return bin.flops * max(1, bin.tokens / (sum(lengths[index] for index in bin.members) or 1))
 
-            plan = balance(work_of(examples, layout, scenario.sizes), scenario.ranks, scenario.budget, scenario.cap)
+            plan = balance(work_of(examples, layout, scenario.sizes), scenario.ranks, budget, scenario.cap)
             flops += sum(max(map(with_padding, bins)) for bins in plan)
             rounds += len(plan)
             computed += sum(bin.tokens for bins in plan for bin in bins)

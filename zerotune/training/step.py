@@ -183,7 +183,7 @@ class Trainer:
             allocator_retries=max(result.memory.allocator_retries for result in results),
         )
 
-    def evaluate(self, examples: Sequence[Example], eval_batch_size: int | None) -> dict[str, float]:
+    def evaluate(self, examples: Sequence[Example], eval_batch_size: int) -> dict[str, float]:
         """The metrics of the eval set, taken as one large step so that each example counts once on any rank count."""
         update = self.objective.prepare(examples, self.models)
         parts = [
