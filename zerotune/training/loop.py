@@ -55,8 +55,8 @@ class Loop:
             # A signal or a timer may have reached only one rank, but all ranks must stop or save together.
             # `first_of` all-gathers the ranks' values, and returns the first truthy one.
             self._stop_if_asked(step, ranks.first_of(self.stop.reason()))
-            # Saving comes before evaluation and generation, which may fail. The last step's save is synchronous,
-            # unless one of those can overlap with it.
+            # Saving comes before evaluation and generation, which may fail. The save may run in the background
+            # if training, evaluation or generation follows it.
             if saver and ranks.first_of(is_last or saver.is_due()):
                 saver.save(background=needs_evaluation or not is_last)
             if needs_evaluation:

@@ -19,7 +19,7 @@ class Contribution(NamedTuple):
 def checked(terms: Terms) -> Terms:
     """What an objective's loss returned, if it keeps to the contract."""
     if not isinstance(terms, Mapping) or not all(isinstance(term, Term) for term in terms.values()):
-        raise TypeError('an objective\'s loss must return a dict such as {"loss": Term(total, count, weight=1.0)}')
+        raise TypeError('an objective\'s loss must return a dict such as {"loss": Term(total, divisor, weight=1.0)}')
     if not any(term.weight for term in terms.values()):
         raise ValueError("none of the objective's terms has a weight, so nothing would be trained")
     for name, term in terms.items():
