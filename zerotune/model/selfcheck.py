@@ -34,7 +34,9 @@ def _probe(vocabulary: int) -> list[Example]:
 
     system, question = ids(9), ids(2)
     prompt = np.concatenate([system, question])
-    return [Example.of(ids(3), ids(4)), Example.of(prompt, ids(3), ids(2)), *(Example.of(system, ids(2)) for _ in "ab")]
+    single = Example.of(ids(3), ids(4))
+    single.sequences[0].input_ids[0] = vocabulary // 2  # No other sequence can start with this, so there are two trees.
+    return [single, Example.of(prompt, ids(3), ids(2)), *(Example.of(system, ids(2)) for _ in "ab")]
 
 
 def run_packed(
