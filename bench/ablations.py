@@ -19,15 +19,6 @@ def _change_path(**changes: Any) -> None:
     _replace("model.selfcheck.choose_path", lambda *args: replace(choose_path(*args), **changes))
 
 
-def _no_sharing() -> None:
-    from zerotune.options.resolved import Execution
-
-    resolved = Execution.of
-    _replace(
-        "options.resolved.Execution.of", lambda *args, **named: replace(resolved(*args, **named), shares_prefixes=False)
-    )
-
-
 def _no_balance() -> None:
     from zerotune.packing.balance import Rounds, balance
     from zerotune.packing.work import Bin, Work
@@ -60,7 +51,6 @@ def _stock_host() -> None:
 
 ON_STOCK_HOST = "direct sends and the allocator settings"
 WITHOUT: dict[str, Callable[[], None]] = {
-    "prefix sharing": _no_sharing,
     "packing": lambda: _change_path(backends=()),
     "packing and the chunked head": lambda: _change_path(backends=(), chunked_head=False),
     "balance between ranks": _no_balance,

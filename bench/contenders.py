@@ -118,7 +118,7 @@ class Arena:
         """zerotune without each of its techniques."""
         config = {"bf16": {"enabled": "auto"}, "zero_optimization": {"stage": 3, **_FOR_STOCK_COLLECTIVES}}
         changes = {ablations.ON_STOCK_HOST: {"deepspeed_config": str(self._write("stock_host.json", config))}}
-        return {
+        return {"without prefix sharing": functools.partial(self._zerotune, changes={"prefix_sharing": False})} | {
             f"without {name}": functools.partial(self._zerotune, changes=changes.get(name, {}), without=name)
             for name in ablations.WITHOUT
         }

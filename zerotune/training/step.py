@@ -19,7 +19,7 @@ from zerotune.engine.runner import MicroBatch, Runner
 from zerotune.errors import ZerotuneError
 from zerotune.hooks.base import StepReport
 from zerotune.objectives.base import Models, Objective, Term, Update
-from zerotune.training.terms import Contribution, Shares, checked, summed
+from zerotune.training.terms import Contribution, PendingContribution, checked, summed
 
 
 class LoadedStep(NamedTuple):
@@ -92,10 +92,10 @@ class Trainer:
                 coming = pool.submit(load_next)
                 yield loaded
 
-    def _accumulate(self, update: Update, micro: MicroBatch, phase: meters.Phases) -> Shares | None:
+    def _accumulate(self, update: Update, micro: MicroBatch, phase: meters.Phases) -> PendingContribution | None:
         """One micro-batch's forward and backward pass. Its autograd graph is freed on return."""
         with phase("forward"):
-            outputs, shares = self.runner.forward(micro), None
+            outputs, pending = self.runner.forward(micro), None
             # Every output takes part in the backward pass, even a dummy batch's. Otherwise the ranks would reduce
             # the gradients of different parameters, and hang.
             loss = torch.stack([output.sum() * 0.0 for output in outputs.tensors.values()]).sum()
@@ -104,11 +104,11 @@ class Trainer:
                 if "router_loss" in outputs.tensors:
                     weight = self.runner.model.router_weight
                     terms["router_loss"] = Term(outputs["router_loss"], len(update.examples), weight)
-                shares = Shares.of(terms)
-                loss = loss + shares.values["loss"].float()
+                pending = PendingContribution.of(terms)
+                loss = loss + pending.values["loss"].float()
         with phase("backward"):
             self.runner.training_engine.backward(loss)
-        return shares and shares.detached()
+        return pending and pending.detached()
 
     def step(
         self, loaded: LoadedStep, learning_rate: float, before_update: Callable[[], None] = lambda: None
@@ -136,7 +136,7 @@ class Trainer:
         computed = sum(micro.batch.input_ids.numel() for micro in micro_batches)
         useful = [micro.batch for micro in micro_batches if micro.indices]
         result = _RankResult(
-            contributions=[(indices, shares.on_host()) for indices, shares in parts if shares],
+            contributions=[(indices, pending.on_host()) for indices, pending in parts if pending],
             seconds=time.perf_counter() - started,
             phases=phase.seconds(),
             memory=meters.memory(device),
@@ -187,9 +187,9 @@ class Trainer:
         """The metrics of the eval set, taken as one large step so that each example counts once on any rank count."""
         update = self.objective.prepare(examples, self.models)
         parts = [
-            Shares.of(checked(update.loss(outputs)))
+            PendingContribution.of(checked(update.loss(outputs)))
             for block in self.runner.blocks(len(update.examples))
             for _, outputs in self.runner.forward_without_gradients(update.examples[block], eval_batch_size)
         ]
-        everyone = self.runner.ranks.gather([shares.on_host() for shares in parts])
+        everyone = self.runner.ranks.gather([pending.on_host() for pending in parts])
         return {f"eval_{name}": value for name, value in summed([part for mine in everyone for part in mine]).items()}

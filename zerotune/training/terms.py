@@ -28,7 +28,7 @@ def checked(terms: Terms) -> Terms:
     return terms
 
 
-class Shares(NamedTuple):
+class PendingContribution(NamedTuple):
     """A `Contribution` that is still on the device."""
 
     values: dict[str, Tensor]
