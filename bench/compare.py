@@ -28,7 +28,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--repeats", type=int, default=3, help="rounds")
     parser.add_argument("--max_length", type=int, default=2048, help="as zerotune's; the baseline pads to it")
     parser.add_argument("--longest", type=int, help="take only rows under this many tokens; --max_length if not given")
-    parser.add_argument("--chat_template", help="as zerotune's")
+    parser.add_argument("--chat_template", help="as zerotune's; TRL gets each of a chat's sequences as a row")
     parser.add_argument(
         "--micro_batches", type=int, nargs="+", help="TRL's to try; all that divide a rank's share if not given"
     )
@@ -74,6 +74,8 @@ def prepare(parsed: argparse.Namespace) -> tuple[Arena, int]:
     examples = job.corpus.examples(job.corpus.train)
     if job.corpus.kind not in ("single", "pair"):
         raise SystemExit("The comparison takes single answers or pairs.")
+    if (has_pairs := job.corpus.kind == "pair") and any(len(example.sequences) > 2 for example in examples):
+        raise SystemExit("TRL takes one sequence for each side of a pair, and this chat template makes more.")
     work = Workload(
         model=parsed.model_name,
         objective=job.objective.name,
@@ -88,6 +90,7 @@ def prepare(parsed: argparse.Namespace) -> tuple[Arena, int]:
         max_length=parsed.max_length,
         learning_rate=job.settings.optimizer_spec.learning_rate,
         rows=[[sequence.as_lists() for sequence in example.sequences] for example in examples],
+        has_pairs=has_pairs,
     )
     work.save(folder / "workload.json")
     timed, sizes = examples[parsed.warmup_steps * parsed.batch_size :], job.setup.sizes
@@ -125,7 +128,7 @@ def main() -> None:
                 for name, contender in (arena.ours() | rivals).items():
                     run(arena.without_checkpointing(name, contender))
             run({} if parsed.no_defaults else arena.at_defaults())
-            run({} if parsed.no_baseline or arena.work.has_pairs else arena.padded_baseline())
+            run({} if parsed.no_baseline or any(len(row) > 1 for row in arena.work.rows) else arena.padded_baseline())
         peak_flops = statistics.median(arena.matmul_throughputs) * arena.work.ranks
         table, agree = write_results(arena.folder, arena.work, measured, tokens, peak_flops)
     print(f"\n{table}")

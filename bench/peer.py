@@ -95,6 +95,9 @@ def run_trl(work: Workload, config: Json, variant: argparse.Namespace, clock: Cl
         variant.micro_batch = math.gcd(share, trl.SFTConfig.per_device_train_batch_size)
     else:  # On a CPU, TRL sends unlabelled positions through the head. Make it choose them first, as on a GPU.
         trl.trainer.utils._use_triton = lambda device: True
+    if not work.has_pairs:
+        sequences, count = work.one_row_per_sequence(work.ranks * variant.micro_batch)
+        share = count // work.ranks
     arguments = {
         "output_dir": variant.output.parent / "trl",
         "deepspeed": config,
@@ -127,7 +130,7 @@ def run_trl(work: Workload, config: Json, variant: argparse.Namespace, clock: Cl
     if not work.has_pairs:
         arguments |= {"padding_free": variant.padding_free, "dataset_kwargs": {"skip_prepare_dataset": True}}
         args, kind = trl.SFTConfig(**arguments), trl.SFTTrainer
-        rows = [{"input_ids": ids, "labels": labels} for ((ids, labels),) in work.rows]
+        rows = [{"input_ids": ids, "labels": labels} for ids, labels in sequences]
     else:
         args, kind = trl.DPOConfig(**arguments), dpo_trainer(clock, reference_calls)
         rows = []

@@ -1,6 +1,7 @@
 """The rows that every contender trains on: tokenized once, and in one order."""
 
 import json
+import math
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -25,10 +26,21 @@ class Workload:
     learning_rate: float
     rows: list[list[tuple[list[int], list[int]]]]
     """For each example, the `input_ids` and `labels` of each of its sequences."""
+    has_pairs: bool
 
-    @property
-    def has_pairs(self) -> bool:
-        return len(self.rows[0]) == 2
+    def one_row_per_sequence(self, multiple: int) -> tuple[list[tuple[list[int], list[int]]], int]:
+        """The rows for a trainer that takes each turn of a chat as a row, and their number per step.
+
+        Rows without targets fill each step up to the same number, so that it has the same loss as zerotune's.
+        """
+        starts = range(0, len(self.rows), self.batch_size)
+        steps = [[one for row in self.rows[start : start + self.batch_size] for one in row] for start in starts]
+        if all(len(step) == self.batch_size for step in steps):
+            return [one for step in steps for one in step], self.batch_size
+        count = math.ceil(max(map(len, steps)) / multiple) * multiple
+        filler = ([0, 0], [-100, -100])  # Rows of similar length run at the same time, so that no rank waits long.
+        full = [sorted(step + [filler] * (count - len(step)), key=lambda one: -len(one[0])) for step in steps]
+        return [one for step in full for one in step], count
 
     def save(self, path: Path) -> None:
         path.write_text(json.dumps(asdict(self)))

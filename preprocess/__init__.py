@@ -4,6 +4,7 @@ To add a format, write its `FORMAT` and list it in `TIERS`.
 """
 
 from . import alpaca, alpaca_pairs, completion, labelled, magicoder, messages, openai_pairs, pairs, sharegpt, text
+from .fields import TEMPLATE_KWARGS
 
 _CHATS = (messages.FORMAT, sharegpt.FORMAT)
 _INSTRUCTIONS = (alpaca.FORMAT, magicoder.FORMAT, completion.FORMAT)
@@ -19,4 +20,5 @@ TIERS = (
     (text.FORMAT,),
 )
 FORMATS = {format.name: format for tier in TIERS for format in tier}
-COLUMNS = frozenset(name for format in FORMATS.values() for names in format.spellings.values() for name in names)
+_SPELLINGS = (name for format in FORMATS.values() for names in format.spellings.values() for name in names)
+COLUMNS = frozenset({*_SPELLINGS, TEMPLATE_KWARGS})

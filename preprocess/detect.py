@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from . import FORMATS, TIERS
-from .fields import BadRow, Format, Row
+from .fields import TEMPLATE_KWARGS, BadRow, Format, Row
 
 
 class UnclearColumns(ValueError):
@@ -31,7 +31,7 @@ class Converter:
         """The row in one of the standard shapes."""
         renamed = {self.fields[name]: value for key, value in row.items() if (name := tidy(key)) in self.fields}
         try:
-            return self.format.convert(renamed)
+            return self.format.convert(renamed) | {TEMPLATE_KWARGS: renamed.get(TEMPLATE_KWARGS)}
         except BadRow as error:
             raise self.in_their_words(error) from None
 
@@ -86,7 +86,9 @@ def detect(header: Sequence[str], renames: Mapping[str, str], name: str = "auto"
     columns = {column: column for column in present if column not in hidden} | named
     format = _choose(columns, set(named), found) if name == "auto" else FORMATS[name]
 
-    fields = {}
+    fields = (
+        {columns.get(TEMPLATE_KWARGS, TEMPLATE_KWARGS): TEMPLATE_KWARGS} if renames.get(TEMPLATE_KWARGS) != "" else {}
+    )
     for ours, candidates in _matches(format, columns).items():
         candidates = [column for column in candidates if column in named] or candidates
         if len(candidates) > 1:

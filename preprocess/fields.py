@@ -7,12 +7,16 @@ from typing import Any
 Row = dict[str, Any]
 Message = dict[str, Any]
 
+TEMPLATE_KWARGS = "chat_template_kwargs"
+"""The column of a chat template's variables, which goes with any format."""
 MAX_DEPTH = 64
 TOO_DEEP = f"the row nests deeper than the limit of {MAX_DEPTH} levels"
 
 
 class BadRow(ValueError):
     """A row that cannot be read. The message names the field; whoever catches it adds the file and row."""
+
+    advice = "Mend the row"
 
 
 @dataclass(frozen=True)
@@ -68,6 +72,11 @@ def kind(value: object) -> str:
     return names.get(type(value), "a number" if isinstance(value, int | float) else f"a {type(value).__name__}")
 
 
+def value_of(part: Row) -> Any:
+    """What a typed part holds: under `text` as OpenAI writes it, under `value` as LLaMA-Factory does, or its type."""
+    return next((part[key] for key in ("text", "value", str(part["type"])) if part.get(key) is not None), None)
+
+
 def as_text(value: object, name: str) -> str:
     """Text, a number as it was spelled, or a list of typed text parts."""
     if isinstance(value, str):
@@ -79,7 +88,7 @@ def as_text(value: object, name: str) -> str:
     if isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value):
         if other := [part["type"] for part in value if part["type"] not in ("text", "input_text", "output_text")]:
             raise BadRow(f"field '{name}' holds a part of type '{other[0]}', and only text can be trained on")
-        return "".join(as_text(part.get("text"), name) for part in value)
+        return "".join(as_text(value_of(part), name) for part in value)
     raise BadRow(f"field '{name}' is {'NaN' if value != value else kind(value)}, not text")
 
 

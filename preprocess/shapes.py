@@ -2,9 +2,9 @@
 
 from typing import Any, Literal, NamedTuple
 
-from .fields import BadRow, Message, Prompt, Row, as_text, kind
+from .fields import TEMPLATE_KWARGS, BadRow, Message, Prompt, Row, as_text, kind
 from .labelled import as_label
-from .turns import messages, text_or_messages, tool_schemas
+from .turns import from_json, messages, text_or_messages, tool_schemas
 
 Kind = Literal["single", "pair", "labelled"]
 Content = str | list[Message]
@@ -27,6 +27,7 @@ class ParsedRow(NamedTuple):
     answers: list[Any]
     tools: list[Row]
     label: bool | None = None
+    template_kwargs: Row | None = None
 
 
 def as_turns(value: str | list[Message], role: str) -> list[Message]:
@@ -36,21 +37,30 @@ def as_turns(value: str | list[Message], role: str) -> list[Message]:
     return [{"role": role, "content": value}] if isinstance(value, str) else value
 
 
+def _template_kwargs(value: object) -> Row | None:
+    kwargs = from_json(value, TEMPLATE_KWARGS) if value == value else None  # pandas writes a missing value as NaN.
+    if kwargs and not isinstance(kwargs, dict):
+        raise BadRow(f"field '{TEMPLATE_KWARGS}' is {kind(kwargs)}, not an object")
+    # Arrow gives each row every key that any row has, with null for those that it lacked.
+    return {str(name): one for name, one in kwargs.items() if one is not None} if kwargs else None
+
+
 def parse_row(example: object, chat: bool) -> ParsedRow:
     """Check a preprocessor's result. With `chat`, or if any part is a message, strings become turns."""
     if not isinstance(example, dict):
         raise BadRow(f"the preprocessor returned {kind(example)}, not a dict")
-    shape = SHAPES.get(frozenset(example) - {"tools"})
+    shape = SHAPES.get(frozenset(example) - {"tools", TEMPLATE_KWARGS})
     if shape is None:
         wanted = "; ".join(", ".join(sorted(keys)) for keys in SHAPES)
         raise BadRow(
             f"the preprocessor returned the keys {', '.join(map(str, example))}. It must return one of: {wanted}"
         )
     tools = tool_schemas(example["tools"]) if example.get("tools") else []
+    kwargs = _template_kwargs(example.get(TEMPLATE_KWARGS))
     if "text" in example:
         return ParsedRow(shape, None, [as_text(example["text"], "text")], [])
     if "messages" in example:
-        return ParsedRow(shape, [], [messages(example["messages"], "messages")], tools)
+        return ParsedRow(shape, [], [messages(example["messages"], "messages")], tools, None, kwargs)
     prompt = [] if example["prompt"] == [] else text_or_messages(example["prompt"], "prompt")
     names = ("chosen", "rejected") if shape == "pair" else ("completion",)
     answers = [text_or_messages(example[name], name) for name in names]
@@ -58,4 +68,4 @@ def parse_row(example: object, chat: bool) -> ParsedRow:
         prompt, answers = as_turns(prompt, "user"), [as_turns(answer, "assistant") for answer in answers]
         # An answer may repeat its prompt.
         answers = [answer[len(prompt) :] if answer[: len(prompt)] == prompt else answer for answer in answers]
-    return ParsedRow(shape, prompt, answers, tools, as_label(example["label"]) if shape == "labelled" else None)
+    return ParsedRow(shape, prompt, answers, tools, as_label(example["label"]) if shape == "labelled" else None, kwargs)

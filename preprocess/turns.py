@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from .fields import TOO_DEEP, BadRow, Message, Row, as_text, characters, kind, optional_text
+from .fields import TOO_DEEP, BadRow, Message, Row, as_text, characters, kind, optional_text, value_of
 
 _ROLES = {
     "system": ("system", "developer"),
@@ -12,6 +12,7 @@ _ROLES = {
     "tool": ("tool", "observation", "function", "function_response", "ipython"),
     "call": ("function_call", "tool_call"),
 }
+_REASONING_PARTS = ("reasoning", "thinking")
 _ROLE_OF = {spelling: role for role, spellings in _ROLES.items() for spelling in spellings}
 
 
@@ -45,6 +46,21 @@ def _tool_calls(calls: Any, name: str) -> list[Row]:
     return found
 
 
+def _from_typed_parts(parts: list[Row], name: str) -> tuple[Message, list[Row]]:
+    """The reasoning and the tool calls among a message's typed parts, as its keys, and the remaining parts."""
+    reasoning = [as_text(value_of(part), name) for part in parts if part["type"] in _REASONING_PARTS]
+    calls = [
+        call
+        for part in parts
+        if part["type"] == "tool_call"
+        for call in _tool_calls(from_json(value_of(part), name), name)
+    ]
+    keys: Row = {"reasoning_content": "".join(reasoning), "tool_calls": calls}
+    keys["from_typed_parts"] = bool(reasoning or calls or any(part.get("text") is None for part in parts))
+    rest = [part for part in parts if part["type"] not in (*_REASONING_PARTS, "tool_call")]
+    return {key: value for key, value in keys.items() if value}, rest
+
+
 def message(turn: Any, name: str) -> Message:
     """One turn, with its role, content and tool calls in the spelling of chat templates."""
     if not is_message(turn):
@@ -59,6 +75,9 @@ def message(turn: Any, name: str) -> Message:
         calls = _tool_calls(from_json(content, name), name)
         spelled = {"calls_as_written": content} if isinstance(content, str) else {}
         return {**turn, "role": "assistant", "content": "", "tool_calls": calls, **spelled}
+    if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
+        keys, content = _from_typed_parts(content, f"{name}.content")
+        turn |= keys
     if calls := turn.pop("tool_calls", None) or turn.pop("function_call", None):
         turn["tool_calls"] = _tool_calls(from_json(calls, name), name)
         content = content or ""

@@ -19,6 +19,7 @@ COMMANDS = {
     "plan": "Estimate memory, time and checkpoint size before a run.",
     "tune": "Find the fastest settings by short benchmark runs.",
     "evaluate": "Compute eval metrics for a run's checkpoints, or for models.",
+    "chat": "Talk to a model, an adapter or a run's result.",
     "export": "Turn a checkpoint into a Hugging Face folder.",
     "report": "Draw one or more runs as a web page.",
 }

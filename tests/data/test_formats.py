@@ -173,6 +173,7 @@ def test_what_is_dropped_is_counted(load):
         "empty_answer": [2],
         "identical_once_cut": [3],
         "answer_cut": [4],
+        "not_templated": [0, 4, 6],
         "too_long": [5],
     }
     assert (corpus.summary()["train_examples"], corpus.summary()["duplicates"]) == (3, 1)

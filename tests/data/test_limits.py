@@ -11,12 +11,12 @@ import pytest
 
 from tests.support import tiny
 from zerotune.data import cache, records
-from zerotune.data.chat import ChatTemplate
+from zerotune.data.chat.date import prints_date
+from zerotune.data.chat.template import ChatTemplate, Conversation
 from zerotune.data.corpus import load_corpus
 from zerotune.data.prompts import load_prompts
 from zerotune.data.rows import RowRules, Rows
 from zerotune.data.sources import FilePart, Source
-from zerotune.data.template_date import prints_date
 from zerotune.errors import UserError
 from zerotune.settings import Settings
 
@@ -63,7 +63,7 @@ def test_the_format_of_huge_rows_is_detected_from_a_few(tmp_path):
     path = endless(tmp_path / "d.jsonl.gz", "", row)
     tracemalloc.start()
     try:
-        assert next(iter(rows_of(path)))[2].answers == ["b"]
+        assert next(iter(rows_of(path)))[-1].answers == ["b"]
         assert tracemalloc.get_traced_memory()[1] < 10 * len(row)
     finally:
         tracemalloc.stop()
@@ -132,9 +132,9 @@ def test_a_stopped_clock_changes_nothing_but_the_date_in_real_templates():
     chat, tokenizer = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}], tiny.tokenizer()
     differing = 0
     for tokenizer.chat_template in dated:
-        today = ChatTemplate(tokenizer, datetime.date.today()).render(chat)
+        today = ChatTemplate(tokenizer, datetime.date.today()).render(Conversation(chat))
         assert today == tokenizer.apply_chat_template(chat, tokenize=False)
-        differing += ChatTemplate(tokenizer, datetime.date(2020, 2, 2)).render(chat) != today
+        differing += ChatTemplate(tokenizer, datetime.date(2020, 2, 2)).render(Conversation(chat)) != today
     assert differing >= 5
 
 

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import tiny
+from zerotune.data.chat.sources import DEFAULT_TEMPLATE
 from zerotune.data.encode import Encoder
-from zerotune.data.tokenizer import DEFAULT_TEMPLATE
 from zerotune.preprocess.shapes import parse_row
 
 TEMPLATES = {
@@ -52,7 +52,7 @@ def learned_parts(text):
 def test_strings_keep_the_prompts_ids_and_every_space(kind, parts, data):
     tokenizer, cut = TOKENIZERS[kind], data.draw(st.integers(0, len(parts) - 1))
     prompt, answer, encoder = "a" + "".join(parts[:cut]), "".join(parts[cut:]), Encoder(tokenizer)
-    [[(ids, [(start, stop)])]] = encoder.encode(
+    [[[(ids, [(start, stop)])]]] = encoder.encode(
         [encoder.render(parse_row({"prompt": prompt, "completion": answer}, chat=False))]
     )
     joint = tokenizer(prompt + answer)["input_ids"]
@@ -79,14 +79,16 @@ def test_a_cut_answer_gets_no_eos_and_a_cut_prompt_keeps_its_bos(shown, kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("template", TEMPLATES)
-def test_every_assistant_turn_is_learned_and_nothing_else(load, shown, kind, template):
+@pytest.mark.parametrize("sequences", ["per_turn", "whole"])
+def test_every_assistant_turn_is_learned_and_nothing_else(load, shown, kind, template, sequences):
     tokenizer = tiny.tokenizer(*kind, pad="</s>", template=TEMPLATES[template])
     turns = conversation("yes", "yes", "assistant", "the cat" + " " * ("trim" in TEMPLATES[template]))
-    assert learned_parts(shown([{"messages": turns}], tokenizer=tokenizer)[0]) == ["yes<|im_end|>", "the cat<|im_end|>"]
-    ids, _ = load([{"messages": turns}], tokenizer=tokenizer).pool[0].sequences[0].as_lists()
+    options = {"tokenizer": tokenizer, "chat_sequences": sequences}
+    assert learned_parts("".join(shown([{"messages": turns}], **options))) == ["yes<|im_end|>", "the cat<|im_end|>"]
+    ids, _ = load([{"messages": turns}], **options).pool[0].sequences[-1].as_lists()
     assert ids == tokenizer.apply_chat_template(turns)["input_ids"]
     pair = {"prompt": turns[:3], "chosen": "one", "rejected": "two"}
-    assert [learned_parts(text) for text in shown([pair], tokenizer=tokenizer)] == [
+    assert [learned_parts(text) for text in shown([pair], **options)] == [
         ["one<|im_end|>"],
         ["two<|im_end|>"],
     ]
@@ -96,8 +98,9 @@ def test_every_assistant_turn_is_learned_and_nothing_else(load, shown, kind, tem
 def test_stripped_reasoning_and_special_strings_are_reported(load, shown, kind):
     tokenizer = tiny.tokenizer(*kind, template=STRIPS_REASONING)
     rows = [{"messages": conversation("a", "<think>no</think>one", "a</s>", "<think>yes</think>two")}]
-    assert learned_parts(shown(rows, tokenizer=tokenizer)[0]) == ["one<|im_end|>", "<think>yes</think>two<|im_end|>"]
-    assert set(load(rows, tokenizer=tokenizer).pool.parts[0].counts.remarks) == {"answer_stripped", "special_strings"}
+    options = {"tokenizer": tokenizer, "chat_sequences": "whole"}
+    assert learned_parts(shown(rows, **options)[0]) == ["one<|im_end|>", "<think>yes</think>two<|im_end|>"]
+    assert set(load(rows, **options).pool.parts[0].counts.remarks) == {"reasoning_lost", "special_strings"}
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -129,16 +132,22 @@ def test_tool_calls_are_learned_and_their_results_are_not(load, shown, template)
     )
 
 
-def test_a_header_that_opens_the_reasoning(load, shown):
+@pytest.mark.parametrize(
+    ("sequences", "closing", "remark"), [("whole", "", "header_differs"), ("per_turn", "</think>", "reasoning_block")]
+)
+def test_a_header_that_opens_the_reasoning(load, shown, sequences, closing, remark):
     tokenizer = tiny.tokenizer(template=tiny.CHATML.replace("assistant{{ '\\n' }}", "assistant\n<think>"))
-    earlier = conversation("a", "<think>no</think>one", "b")
+    earlier, options = (
+        conversation("a", "<think>no</think>one", "b"),
+        {"tokenizer": tokenizer, "chat_sequences": sequences},
+    )
     rows = [{"prompt": earlier, "completion": answer} for answer in ("<think>yes</think>two", "two")]
-    assert [learned_parts(text) for text in shown(rows, tokenizer=tokenizer)] == [
+    assert [learned_parts(text) for text in shown(rows, **options)] == [
         ["yes</think>two<|im_end|>"],
-        ["two<|im_end|>"],
+        [closing + "two<|im_end|>"],
     ]
-    remarks = load(rows, tokenizer=tokenizer).pool.parts[0].counts.remarks
-    assert {what: tally.rows for what, tally in remarks.items()} == {"header_differs": [1]}
+    remarks = load(rows, **options).pool.parts[0].counts.remarks
+    assert {what: tally.rows for what, tally in remarks.items()} == {remark: [1]}
 
 
 def test_system_text_goes_into_the_question_where_the_template_refuses_it(shown):

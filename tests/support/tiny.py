@@ -37,6 +37,12 @@ def sentence(rng, low, high):
     return " ".join(rng.choices(WORDS, k=rng.randint(low, high)))
 
 
+def trainer(alphabet=None):
+    special = ["<unk>", "<s>", "</s>", "<pad>", "<|im_start|>", "<|im_end|>"]
+    alphabet = alphabet or pre_tokenizers.ByteLevel.alphabet()
+    return trainers.BpeTrainer(vocab_size=340, special_tokens=special, initial_alphabet=alphabet, show_progress=False)
+
+
 def tokenizer(style="bytes", bos=False, pad="<pad>", template=CHATML):
     """`bytes` is GPT-2's kind. `pieces` is SentencePiece's: it puts a space in front of a text."""
     rng = random.Random(0)
@@ -50,11 +56,7 @@ def tokenizer(style="bytes", bos=False, pad="<pad>", template=CHATML):
         core, alphabet = Tokenizer(models.BPE(unk_token="<unk>")), [chr(code) for code in range(33, 127)] + ["\n", "é"]
         core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
         core.decoder = decoders.Metaspace(prepend_scheme="first")
-    special = ["<unk>", "<s>", "</s>", "<pad>", "<|im_start|>", "<|im_end|>"]
-    core.train_from_iterator(
-        corpus,
-        trainers.BpeTrainer(vocab_size=340, special_tokens=special, initial_alphabet=alphabet, show_progress=False),
-    )
+    core.train_from_iterator(corpus, trainer(alphabet))
     if bos:
         core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
     return PreTrainedTokenizerFast(

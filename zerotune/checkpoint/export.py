@@ -122,8 +122,11 @@ def _merge(
         ) from None
     grow_vocabulary(model, len(AutoTokenizer.from_pretrained(adapter, trust_remote_code=options["trust_remote_code"])))
     model = PeftModel.from_pretrained(model, adapter).merge_and_unload()
-    if extras:
-        model.config.get_text_config().pad_token_id = AutoConfig.from_pretrained(target).get_text_config().pad_token_id
+    described, merged = (
+        config.get_text_config()
+        for config in (AutoConfig.from_pretrained(target, trust_remote_code=options["trust_remote_code"]), model.config)
+    )
+    merged.update({name: getattr(described, name, None) for name in ("pad_token_id", "eos_token_id")})
     generation = (target / "generation_config.json").read_bytes() if not extras else None
     model.save_pretrained(target, max_shard_size=limit)
     if generation:

@@ -82,8 +82,11 @@ def main(words: Sequence[str]) -> None:
             print(json.dumps(line | ({} if example.label is None else {"label": example.label})))
             continue
         label = {None: "", True: "desirable", False: "undesirable"}[example.label]
-        for sequence, (ids, labels) in zip(example.sequences, sequences, strict=True):
-            side = f", {name}" if (name := sequence.side or label) else ""
+        sides = [sequence.side for sequence in example.sequences]
+        for index, (ids, labels) in enumerate(sequences):
+            side = f", {name}" if (name := sides[index] or label) else ""
+            if (count := sides.count(sides[index])) > 1:
+                side += f", sequence {index - sides.index(sides[index]) + 1} of {count}"
             console.say(
                 f"--- {example.origin}{side}: {len(ids)} tokens, {sum(label != -100 for label in labels)} in the loss"
             )

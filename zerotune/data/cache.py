@@ -15,8 +15,9 @@ from pydantic import TypeAdapter
 
 from zerotune import console, disk
 from zerotune.data import store
+from zerotune.data.chat.encoder import ChatRules
 from zerotune.data.counts import Counts
-from zerotune.data.encode import Encoded, Encoder, RenderedRow
+from zerotune.data.encode import Answer, Encoder, RenderedRow
 from zerotune.data.example import Example
 from zerotune.data.fit import Dropped, Limits, check_answers
 from zerotune.data.rows import RowRules, Rows
@@ -39,16 +40,14 @@ class Tokenization:
     answers: str
     control_tokens: tuple[str, ...]
     """`DataNeeds` describes this field and the one before."""
-    date: str | None = None
-    """The date that the chat template prints, if it prints one."""
+    chat: ChatRules
 
 
 @functools.cache
 def _own_source() -> str:
     """The cache needs no version number: any change to the code that fills it changes the key."""
-    files = [
-        file for package in ("zerotune.preprocess", "zerotune.data") for file in resources.files(package).iterdir()
-    ]
+    packages = ("zerotune.preprocess", "zerotune.data", "zerotune.data.chat")
+    files = [file for package in packages for file in resources.files(package).iterdir()]
     sources = [file.read_bytes() for file in sorted(files, key=str) if file.name.endswith(".py")]
     return xxhash.xxh3_64_hexdigest(b"".join(sources))
 
@@ -67,9 +66,9 @@ class _Builder:
         check_answers(parsed)
         return parsed
 
-    def _rendered(self) -> Iterator[list[tuple[int, RenderedRow]]]:
+    def _rendered(self) -> Iterator[list[tuple[int, int, RenderedRow]]]:
         batch, characters = [], 0
-        for row, line, parsed in self.rows:
+        for row, item, line, parsed in self.rows:
             try:
                 rendered = self.encoder.render(self._used_answers(parsed, row))
             except Dropped as reason:
@@ -77,14 +76,14 @@ class _Builder:
             except BadRow as error:
                 self.rows.reject(row, line, error)
             else:
-                batch.append((row, rendered))
+                batch.append((row, item, rendered))
                 characters += sum(map(len, rendered.texts))
             if len(batch) == _BATCH_ROWS or characters > _BATCH_CHARACTERS:
                 yield batch
                 batch, characters = [], 0
         yield batch
 
-    def _examples(self, rendered: RenderedRow, answers: list[Encoded]) -> list[Example]:
+    def _examples(self, rendered: RenderedRow, answers: list[Answer]) -> list[Example]:
         groups = [(answers, rendered.parsed.label)]
         if self.tokenization.answers == "labelled" and len(answers) == 2 and answers[0] != answers[1]:
             groups = [(answers[:1], True), (answers[1:], False)]
@@ -99,23 +98,22 @@ class _Builder:
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         for batch in self._rendered():
-            rows: list[int] = []
+            places: list[tuple[int, int]] = []
             examples: list[Example] = []
-            for (row, rendered), answers in zip(
-                batch, self.encoder.encode([rendered for _, rendered in batch]), strict=True
-            ):
+            encoded = self.encoder.encode([rendered for _, _, rendered in batch])
+            for (row, item, rendered), answers in zip(batch, encoded, strict=True):
                 try:
                     made = self._examples(rendered, answers)
                 except Dropped as reason:
                     self.counts.add(str(reason), row)
                     continue
-                rows += [row] * len(made)
+                places += [(row, item)] * len(made)
                 examples += made
                 for remark in sorted(rendered.remarks):
                     self.counts.add(remark, row)
             self.counts.examples += len(examples)
             if examples:
-                yield store.to_batch(rows, examples)
+                yield store.to_batch(places, examples)
 
 
 def _checksums(path: Path) -> bytes:
@@ -146,7 +144,7 @@ def tokenized(
 ) -> tuple[store.Store, Counts]:
     """The part's examples and counts, from the cache in `folder`. That must be writable only if they are missing."""
     reading: Json = vars(rules) | {"plugin": rules.plugin and rules.plugin.digest}
-    key = json.dumps([_own_source(), part.digest(), reading, limit, asdict(tokenization)], sort_keys=True)
+    key = json.dumps([_own_source(), part.digest(), reading, limit, asdict(tokenization)], sort_keys=True, default=str)
     path = folder / f"{xxhash.xxh3_128_hexdigest(key.encode())}.arrow"
     try:
         if not _is_intact(path):

@@ -12,6 +12,8 @@ import xxhash
 
 from zerotune import console, disk
 from zerotune.data.cache import Tokenization, tokenized
+from zerotune.data.chat.date import prints_date
+from zerotune.data.chat.encoder import ChatRules
 from zerotune.data.counts import Counts
 from zerotune.data.encode import Encoder
 from zerotune.data.example import Example
@@ -21,11 +23,11 @@ from zerotune.data.order import Keys, shuffled
 from zerotune.data.rows import RowRules
 from zerotune.data.sources import Part, Source, open_source
 from zerotune.data.store import Store
-from zerotune.data.template_date import prints_date
-from zerotune.data.tokenizer import fingerprint
+from zerotune.data.tokenizer import check_stop_tokens, fingerprint, model_stop_tokens
 from zerotune.errors import UserError
 from zerotune.formats import DataSummary
-from zerotune.options.sections import Data
+from zerotune.options.resolved import UsedTokens
+from zerotune.options.sections import DATA_VERSION, Data
 from zerotune.preprocess.detect import tidy
 
 if TYPE_CHECKING:
@@ -47,17 +49,32 @@ class TokenizedPart:
         return np.arange(self.start, self.start + len(self.store))
 
 
+def _chat_rules(spec: DataSpec, tokenizer: "PreTrainedTokenizerBase") -> ChatRules:
+    options, sequences = spec.options, spec.options.chat_sequences
+    check_stop_tokens(options.stop_tokens, tokenizer)
+    return ChatRules(
+        sequences="whole" if options.data_version == 1 else "scored" if spec.needs.is_scored else sequences,
+        date=(options.chat_template_date or datetime.date.today()) if prints_date(tokenizer.chat_template) else None,
+        kwargs=options.chat_template_kwargs,
+        stop_tokens=options.stop_tokens,
+        model_stop_tokens=model_stop_tokens(spec.model, tokenizer) if spec.model else (),
+        max_length=options.max_length,
+        max_prompt_length=options.max_prompt_length,
+        data_version=options.data_version,
+    )
+
+
 class ExamplePool:
     """Every example that was read, by key."""
 
     def __init__(self, spec: DataSpec, tokenizer: "PreTrainedTokenizerBase", cache: Path) -> None:
         options, needs = spec.options, spec.needs
-        date = (options.chat_template_date or datetime.date.today()) if prints_date(tokenizer.chat_template) else None
-        self.spec, self.encoder, self.cache = spec, Encoder(tokenizer, date), cache
-        limits = Limits(options.max_length, options.max_prompt_length, tokenizer.bos_token_id)
-        self.tokenization = Tokenization(
-            fingerprint(tokenizer), limits, needs.answers, needs.control_tokens, str(date) if date else None
+        rules = _chat_rules(spec, tokenizer)
+        self.spec, self.encoder, self.cache = spec, Encoder(tokenizer, rules), cache
+        limits = Limits(
+            options.max_length, options.max_prompt_length, tokenizer.bos_token_id, rules.sequences == "per_turn"
         )
+        self.tokenization = Tokenization(fingerprint(tokenizer), limits, needs.answers, needs.control_tokens, rules)
         self.parts: list[TokenizedPart] = []
 
     def add(self, source: Source, parts: Iterable[Part], limit: int | None) -> Keys:
@@ -114,9 +131,19 @@ class Corpus:
         return int(self.pool.column("longest")[np.concatenate([self.train, self.eval])].max())
 
     @property
-    def stop_token(self) -> str | None:
-        """The chat template's end-of-turn token, if any of the data is conversations."""
-        return self.pool.encoder.template.stop_token if any(part.counts.chat for part in self.pool.parts) else None
+    def has_chats(self) -> bool:
+        return any(part.counts.chat for part in self.pool.parts)
+
+    @property
+    def stop_tokens(self) -> tuple[str, ...]:
+        """The tokens that a server must stop at. With conversations, the first is the one that ends an answer."""
+        return self.pool.encoder.chat.stop_tokens if self.has_chats else self.pool.spec.options.stop_tokens
+
+    def used_tokens(self) -> UsedTokens:
+        """The tokenizer's added tokens that occur in the data. This reads all of its tokens."""
+        added = self.pool.encoder.tokenizer.added_tokens_decoder
+        found = zip(*(part.store.added_token_ids(added) for part in self.pool.parts), strict=True)
+        return UsedTokens(*(tuple(sorted(set().union(*ids))) for ids in found))
 
     def summary(self) -> DataSummary:
         """The statistics that run.json records."""
@@ -156,6 +183,15 @@ class Corpus:
     def announce(self, objective: str) -> None:
         """Print the sources, the statistics, and the notices about both."""
         self.announce_sources()
+        if self.pool.spec.options.data_version < DATA_VERSION and (
+            self.has_chats or self.pool.encoder.text.appends_eos
+        ):
+            console.notice(
+                "this run keeps the tokens and loss masks of the release that it began with (--data_version 1). "
+                "A new run may get others, since it trains each turn as it is served"
+            )
+        if self.has_chats and self.stop_tokens:
+            console.say(f"Stop tokens: {' '.join(self.stop_tokens)}")
         summary = self.summary()
         lengths = ", ".join(f"{name} {value:,}" for name, value in summary["lengths"].items())
         console.say(

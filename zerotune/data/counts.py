@@ -12,19 +12,44 @@ DROPS = {
     "identical_once_cut": "whose chosen and rejected answers differ only beyond --max_length (raise it)",
     "too_long": "whose prompt leaves no room for an answer (raise --max_length, or set --max_prompt_length)",
     "no_prompt": "whose two answers share no prompt",
-    "filtered": "for which the preprocessor returned None",
+    "filtered": "for which the preprocessor returned None or an empty list",
     "undesirable": "labelled undesirable, which sft does not train on (--objective kto and csft do)",
 }
 REMARKS = {
     "answer_cut": "truncated the answer of {rows} on the right, with no EOS (raise --max_length)",
     "prompt_cut": "truncated the prompt of {rows} on the left (raise --max_prompt_length)",
+    "turns_dropped": "left out the assistant turns of {rows} that end beyond --max_length (raise it)",
     "empty_prompt": "kept {rows} with an empty prompt",
     "answer_stripped": (
         "the chat template strips assistant text from {rows}, so it is not trained on (see --chat_template)"
     ),
+    "reasoning_lost": "the chat template drops reasoning from {rows}, so it is not trained on (see --chat_template)",
+    "call_lost": "the chat template drops a tool call from {rows}, so it is not trained on (see --chat_template)",
     "prompt_stripped": "the chat template leaves out system or user text of {rows} (see --chat_template)",
     "no_end_of_turn": (
         "there is no end-of-turn token in {rows}, so the model will not learn to stop (see --chat_template)"
+    ),
+    "stop_appended": (
+        "the chat template ends the turns of {rows} with no stop token, so one is appended to each "
+        "(if the template has its own, add it with --special_tokens)"
+    ),
+    "thinking_on": "turned thinking on for the turns with reasoning in {rows} (see --chat_template_kwargs)",
+    "thinking_off": "turned thinking off for the turns without reasoning in {rows} (see --chat_template_kwargs)",
+    "reasoning_block": (
+        "the generation prompt opens a reasoning block that the chat template omits from the turns of {rows}, "
+        "so each turn's reasoning is written there, even if it is empty, and the block is closed"
+    ),
+    "unused_key": "nothing uses the message key '{name}' in {rows} (a turn is masked with \"weight\": 0)",
+    "unused_variable": "the chat template has no variable '{name}', which chat_template_kwargs sets for {rows}",
+    "weight_ignored": "a turn's weight is neither 0 nor 1 in {rows}, and counts as 1",
+    "prompt_weighted": "a turn that is not the assistant's is marked for the loss in {rows}, and is not trained on",
+    "null_arguments": (
+        "a tool call has null arguments in {rows}, which are trained on as they are "
+        "(`datasets` adds them where calls differ in their arguments; store arguments as JSON text to avoid that)"
+    ),
+    "not_templated": (
+        "the model has a chat template, which is not applied to the plain text of {rows} "
+        "(pass --apply_chat_template if the model will be used for chat)"
     ),
     "system_folded": (
         "the chat template has no system turn, so the system text of {rows} goes before the first question"
@@ -37,6 +62,7 @@ REMARKS = {
     "rejected_unused": "sft does not use the rejected answer of {rows} (--objective dpo does)",
 }
 LISTED_BAD_ROWS = 1000
+_MOST_REMARKS = 100
 
 
 @dataclass
@@ -74,7 +100,9 @@ class Counts:
     file_remarks: list[str] = field(default_factory=list)
 
     def add(self, what: str, row: int) -> None:
-        """Count a row under a key of `DROPS` or `REMARKS`."""
+        """Count a row under a key of `DROPS` or `REMARKS`. A remark may have a name after a colon."""
+        if ":" in what and what not in self.remarks and len(self.remarks) >= _MOST_REMARKS:
+            return
         rows = (self.dropped if what in DROPS else self.remarks).setdefault(what, RowCount())
         rows.count += 1
         if len(rows.rows) < 5:
@@ -88,7 +116,8 @@ class Counts:
         for what, rows in self.dropped.items():
             yield f"dropped {rows.amount} {DROPS[what]}: {rows}"
         for what, rows in self.remarks.items():
-            yield f"{REMARKS[what].format(rows=rows.amount)}: {rows}"
+            remark, _, name = what.partition(":")
+            yield f"{REMARKS[remark].format(rows=rows.amount, name=name)}: {rows}"
         if self.bad:
             lines = [f"skipped {self.bad:,} bad rows:", *self.bad_rows[:20]]
             if self.bad > 20:

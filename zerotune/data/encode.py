@@ -1,26 +1,22 @@
 """Tokenize parsed rows, a batch at a time, and find the tokens that count in the loss."""
 
-import bisect
-import datetime
 import functools
 import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from zerotune.data.chat import ChatTemplate, Rendered
+from zerotune.data.chat.encoder import ChatEncoder, ChatRules
+from zerotune.data.chat.template import Rendered, any_of
+from zerotune.data.text import Encoded, TextTokenizer
+from zerotune.data.tokenizer import has_own_template
 from zerotune.preprocess.fields import BadRow
 from zerotune.preprocess.shapes import ParsedRow, as_turns
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-
-class Encoded(NamedTuple):
-    """The tokens of one answer with its prompt, before truncation."""
-
-    ids: list[int]
-    spans: list[tuple[int, int]]
-    """The ranges of tokens that count in the loss, in order."""
+Answer = list[Encoded]
+"""The sequences of one answer. Only a chat may have more than one."""
 
 
 class RenderedRow(NamedTuple):
@@ -28,7 +24,8 @@ class RenderedRow(NamedTuple):
 
     parsed: ParsedRow
     texts: list[str]
-    chats: list[Rendered]
+    chats: list[list[Rendered]]
+    """For a conversation, the sequences of each answer."""
     remarks: set[str]
 
 
@@ -43,111 +40,56 @@ def _check_encodable(text: str) -> str:
 class Encoder:
     """Turns parsed rows into tokens, with one tokenizer and its chat template."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", date: datetime.date | None = None) -> None:
-        self.tokenizer, self.date = tokenizer, date
-        self.eos, self.bos = tokenizer.eos_token_id, tokenizer.bos_token_id
-        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-        self._special = re.compile("|".join(map(re.escape, special)) or "(?!)")
-        tokenizer("")  # A call resets the padding and truncation that a saved tokenizer may carry.
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", rules: ChatRules | None = None) -> None:
+        rules = rules or ChatRules()
+        self.tokenizer, self.rules, self.text = tokenizer, rules, TextTokenizer(tokenizer, rules.data_version)
+        self._special = re.compile(
+            any_of(one.content for one in tokenizer.added_tokens_decoder.values() if one.special)
+        )
+        self._has_template = has_own_template(tokenizer)
 
     @functools.cached_property
-    def template(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer, self.date)
+    def chat(self) -> ChatEncoder:
+        """It is made only for conversations, so that a broken chat template does not stop a run on strings."""
+        return ChatEncoder(self.text, self.rules)
 
     def render(self, parsed: ParsedRow) -> RenderedRow:
         """Make the row's texts. Everything that can fail for one row happens here, before rows are batched."""
-        chats = []
-        if isinstance(parsed.prompt, list):
-            chats = [self.template.locate(parsed.prompt, answer, parsed.tools) for answer in parsed.answers]
-            texts = [chat.text for chat in chats]
-            written = [turn["content"] for turns in (parsed.prompt, *parsed.answers) for turn in turns]
+        chats, remarks = [], set[str]()
+        if is_chat := isinstance(parsed.prompt, list):
+            parsed = self.chat.within_prompt_limit(parsed, remarks)
+            chats = [self.chat.render(parsed, answer, remarks) for answer in parsed.answers]
+            texts, written = [one.text for chat in chats for one in chat], self.chat.written_by_users(parsed)
         else:
             prompt = [] if parsed.prompt is None else [str(parsed.prompt)]
             texts = written = prompt + ["".join([*prompt, answer]) for answer in parsed.answers]
         _check_encodable("".join(texts))
-        remarks = set().union(*(chat.remarks for chat in chats))
         asked = [] if parsed.prompt is None else as_turns(parsed.prompt, "user")
         if asked and not asked[-1]["content"].strip():
             remarks.add("empty_prompt")
         if any(map(self._special.search, written)):
             remarks.add("special_strings")
+        elif asked and not is_chat and self._has_template:  # With special tokens, the user has applied a template.
+            remarks.add("not_templated")
         return RenderedRow(parsed, texts, chats, remarks)
 
-    def string_ids(self, texts: list[str]) -> list[list[int]]:
-        """The tokens of each text, with the special tokens that the tokenizer adds."""
-        if self.tokenizer.is_fast:  # The Python wrapper would take as long as the tokenizing itself.
-            rows = [encoding.ids for encoding in self.tokenizer.backend_tokenizer.encode_batch_fast(texts)]
-        else:
-            rows = [self.tokenizer(text)["input_ids"] for text in texts]
-        # A text that spells its BOS out must not get a second one.
+    def _strings(self, parsed: ParsedRow, rows: list[list[int]]) -> list[Answer]:
+        prompt, joints = [] if parsed.prompt is None else rows[0], rows[-len(parsed.answers) :]
+        return [[self.text.completion(prompt, *both)] for both in zip(joints, parsed.answers, strict=True)]
+
+    def encode(self, rendered: Sequence[RenderedRow]) -> list[list[Answer]]:
+        """The answers of each row."""
+        strings = iter(self.text.from_the_start([text for row in rendered if not row.chats for text in row.texts]))
+        sequences = [one for row in rendered for chat in row.chats for one in chat]
+        encoded = iter(self.chat.encode(sequences) if sequences else [])
         return [
-            ids[1:] if ids[:2] == [self.bos, self.bos] and not text.startswith(2 * self.tokenizer.bos_token) else ids
-            for ids, text in zip(rows, texts, strict=True)
-        ]
-
-    def _bare(self, text: str) -> list[int]:
-        return self.tokenizer(text, add_special_tokens=False)["input_ids"]
-
-    def _answer_alone(self, prompt: list[int], joint: list[int], answer: str) -> list[int]:
-        """The answer's tokens, where tokenizing it with its prompt merges tokens across the boundary.
-
-        SentencePiece puts a space before a bare answer, so the answer is also tried after some anchor text.
-        """
-        wanted = self._spelled(joint)
-        for anchor in ("", "\n", "§", self.tokenizer.eos_token):
-            lead, ids = self._bare(anchor), self._bare(anchor + answer)
-            if ids[: len(lead)] == lead and self._spelled(prompt + ids[len(lead) :]) == wanted:
-                return ids[len(lead) :]
-        return self._bare(answer)
-
-    def _spelled(self, ids: list[int]) -> str:
-        return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-
-    def _strings(self, parsed: ParsedRow, rows: list[list[int]]) -> list[Encoded]:
-        prompt = [] if parsed.prompt is None else rows[0]
-        encoded = []
-        for answer, ids in zip(parsed.answers, rows[-len(parsed.answers) :], strict=True):
-            if ids[: len(prompt)] != prompt:
-                ids = prompt + self._answer_alone(prompt, ids, answer)
-            if len(ids) == len(prompt) or ids[-1] != self.eos:
-                ids = [*ids, self.eos]
-            encoded.append(Encoded(ids, [(len(prompt), len(ids))]))
-        return encoded
-
-    def _chats(self, chats: list[Rendered]) -> list[Encoded]:
-        if not self.tokenizer.is_fast:  # There are no offsets, so count the tokens before each boundary.
-            return [
-                Encoded(self._bare(text), [(len(self._bare(text[:a])), len(self._bare(text[:b]))) for a, b in spans])
-                for text, spans, _ in chats
-            ]
-        encodings = self.tokenizer.backend_tokenizer.encode_batch(
-            [chat.text for chat in chats], add_special_tokens=False
-        )
-        encoded = []
-        for chat, encoding in zip(chats, encodings, strict=True):
-            offsets = encoding.offsets
-            spans = [
-                (
-                    bisect.bisect_right(offsets, start, key=lambda at: at[1]),
-                    bisect.bisect_left(offsets, stop, key=lambda at: at[0]),
-                )
-                for start, stop in chat.spans
-            ]
-            encoded.append(Encoded(encoding.ids, spans))
-        return encoded
-
-    def encode(self, rendered: Sequence[RenderedRow]) -> list[list[Encoded]]:
-        """For each row, one `Encoded` per answer."""
-        strings = iter(self.string_ids([text for row in rendered if not row.chats for text in row.texts]))
-        chats = iter(self._chats([chat for row in rendered for chat in row.chats]))
-        return [
-            [next(chats) for _ in row.chats] or self._strings(row.parsed, [next(strings) for _ in row.texts])
+            [[sequence for _ in chat for sequence in next(encoded)] for chat in row.chats]
+            or self._strings(row.parsed, [next(strings) for _ in row.texts])
             for row in rendered
         ]
 
     def prompt_ids(self, parsed: ParsedRow) -> list[int]:
         """What the model is given at inference, in the form that it was trained on."""
         if isinstance(parsed.prompt, list):
-            turns, tools, _ = self.template.adapt(parsed.prompt, parsed.tools)
-            return self._bare(_check_encodable(self.template.render(turns, tools, generation=True)))
-        return self.string_ids([_check_encodable(str(parsed.prompt))])[0] or [self.eos]
+            return self.text.bare([_check_encodable(self.chat.prompt_text(parsed))])[0]
+        return self.text.from_the_start([_check_encodable(str(parsed.prompt))])[0] or [self.text.eos]

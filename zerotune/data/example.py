@@ -1,5 +1,6 @@
 """The record that every objective trains on. It knows nothing of packing or padding."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -8,7 +9,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-Ids = NDArray[np.int32]
+from zerotune.data.prefixes import Ids, depth_first
+
 CHOSEN, REJECTED = "chosen", "rejected"
 
 
@@ -38,17 +40,19 @@ class TokenSequence:
 
 @dataclass(frozen=True, eq=False)
 class Example:
-    """Any number of sequences that count as one in the batch size: an answer, a pair, or a group of answers."""
+    """Any number of sequences that count as one in the batch size: an answer, a pair, or the turns of a chat."""
 
     sequences: tuple[TokenSequence, ...]
     prompt_length: int
-    """All sequences start with this many identical tokens, at least one, none of which is a target."""
+    """All sequences start with this many identical tokens, none of which is a target."""
     label: bool | None = None
     """Whether the answer is desirable, where the data says."""
     key: int = 0
     """The example's index in the run's `ExamplePool`."""
     origin: str = ""
     """The file and row, for messages."""
+    fraction: float = 1.0
+    """For one of the `parts` of an example, how much of that example it is."""
 
     @classmethod
     def of(cls, prompt: Ids, *completions: Ids) -> Self:
@@ -56,10 +60,14 @@ class Example:
         joined = (np.concatenate([prompt, completion]).astype(np.int32) for completion in completions)
         return cls(tuple(TokenSequence(ids, np.arange(len(ids)) >= len(prompt)) for ids in joined), len(prompt))
 
-    @property
+    @functools.cached_property
     def tokens(self) -> int:
-        """The prompt counts once."""
-        return self.prompt_length + sum(len(sequence) - self.prompt_length for sequence in self.sequences)
+        """The prompt counts once, and so does any history that the turns of a chat have in common."""
+        sides: dict[str, list[Ids]] = {}
+        for sequence in self.sequences:
+            sides.setdefault(sequence.side, []).append(sequence.input_ids)
+        shared = sum(length for side in sides.values() if len(side) > 1 for _, length in depth_first(side))
+        return self.unshared_tokens - shared - self.prompt_length * (len(sides) - 1)
 
     @property
     def unshared_tokens(self) -> int:
@@ -86,6 +94,10 @@ class Example:
             parts += [sequence.input_ids[start:], sequence.loss_mask[start:]]
         lengths = np.array([len(part) for part in parts], np.int32)
         return xxhash.xxh3_64_intdigest(b"".join(part.tobytes() for part in (lengths, *parts)))
+
+    def parts(self) -> list[Self]:
+        """An example for each of its sequences."""
+        return [replace(self, sequences=(one,), fraction=self.fraction / len(self.sequences)) for one in self.sequences]
 
     def with_extras(self, **arrays: np.ndarray) -> Self:
         """A copy with more extras. Each array covers the targets of all sequences, in order."""

@@ -1,11 +1,14 @@
 """Truncate a row's tokens to the length limits and make an example of them, or say why the row is dropped."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from zerotune.data.encode import Encoded
+from zerotune.data.encode import Answer
 from zerotune.data.example import CHOSEN, REJECTED, Example, TokenSequence
+from zerotune.data.prefixes import common_length
+from zerotune.data.text import Encoded
 from zerotune.preprocess.shapes import ParsedRow, as_turns
 
 
@@ -28,49 +31,84 @@ def truncated_on_the_left(ids: list[int], limit: int, bos: int | None) -> list[i
     return ids if len(ids) <= limit else kept + ids[len(ids) - limit + len(kept) :]
 
 
+def _as_arrays(encoded: Encoded, side: str) -> TokenSequence:
+    mask = np.zeros(len(encoded.ids), bool)
+    for start, end in encoded.spans:
+        mask[start:end] = True
+    return TokenSequence(np.array(encoded.ids, np.int32), mask, side)
+
+
+def _shared_length(sequences: Sequence[Encoded], most: int) -> int:
+    """The number of tokens, up to `most`, that all the sequences start with."""
+    first = sequences[0].ids[:most]
+    different = (other.ids[:most] for other in sequences[1:] if other.ids[:most] != first)
+    return min((common_length(np.array(first), np.array(ids)) for ids in different), default=most)
+
+
 @dataclass(frozen=True)
 class Limits:
-    """The limits on an example's length, in tokens."""
+    """The limits on a sequence's length, in tokens."""
 
     max_length: int
     max_prompt_length: int | None
     bos: int | None
+    per_turn: bool = True
+    """Whether the turns of a chat are kept whole, and may each have a prompt of their own."""
 
-    def _prompt(self, answers: list[Encoded], remarks: set[str]) -> tuple[list[int], int]:
-        """The prompt after truncation, and its length before that."""
-        length = max(1, min(answer.spans[0][0] for answer in answers))  # Nothing can predict the very first token.
-        # The chat template may have written the end of the prompt differently for different answers.
-        while any(answer.ids[:length] != answers[0].ids[:length] for answer in answers[1:]):
-            length -= 1
-        if length == 0:
-            raise Dropped("no_prompt")
-        prompt = answers[0].ids[:length]
-        if self.max_prompt_length and length > self.max_prompt_length:
-            remarks.add("prompt_cut")
-            return truncated_on_the_left(prompt, self.max_prompt_length, self.bos), length
-        return prompt, length
+    def _with_prompt(self, sequence: Encoded, length: int, control: list[int]) -> Encoded:
+        """Truncate the first `length` tokens on the left, and put the control tokens before the first target."""
+        ids, first = sequence.ids, max(length, sequence.spans[0][0])
+        removed = max(0, length - (self.max_prompt_length or length))
+        if removed or control:
+            ids = (
+                truncated_on_the_left(ids[:length], length - removed, self.bos)
+                + ids[length:first]
+                + control
+                + ids[first:]
+            )
+        shift = len(control) - removed
+        return Encoded(
+            ids, [(max(start, first) + shift, end + shift) for start, end in sequence.spans if end > max(start, first)]
+        )
 
-    def fit(self, answers: list[Encoded], label: bool | None, control: list[int], remarks: set[str]) -> Example:
-        """One example with a sequence for each answer. The `control` tokens go between the prompt and the answer."""
+    def _truncated(self, answer: Answer, remarks: set[str]) -> Answer:
+        """Leave out the turns that do not fit. Only if none fits is the first one truncated."""
+        limit, answer = self.max_length, [sequence for sequence in answer if sequence.spans]
+        if not answer:
+            raise Dropped("empty_answer")
+        if all(spans[-1][1] <= limit for _, spans in answer):
+            return [Encoded(ids[:limit], spans) for ids, spans in answer]
+        fitting = [Encoded(ids, [span for span in spans if span[1] <= limit]) for ids, spans in answer]
+        if self.per_turn and any(spans for _, spans in fitting):
+            remarks.add("turns_dropped")
+            return [Encoded(ids[: spans[-1][1]], spans) for ids, spans in fitting if spans]
+        if answer[0].spans[0][0] >= limit:
+            raise Dropped("too_long")
+        remarks.add("answer_cut")
+        return [Encoded(answer[0].ids[:limit], answer[0].spans)]
+
+    def fit(self, answers: list[Answer], label: bool | None, control: list[int], remarks: set[str]) -> Example:
+        """One example with the sequences of all answers. The `control` tokens go between the prompt and the answer."""
         is_pair = len(answers) == 2
         if is_pair and answers[0] == answers[1]:
             raise Dropped("identical_pair")
-        if not all(answer.spans for answer in answers):
+        if not all(answer and answer[0].spans for answer in answers):
             raise Dropped("empty_answer")
-        prompt, start = self._prompt(answers, remarks)
-        prompt += control
-        stop = start + max(0, self.max_length - len(prompt))
-        sequences = []
-        for answer, side in zip(answers, (CHOSEN, REJECTED) if is_pair else [""] * len(answers), strict=True):
-            mask = bytearray(len(answer.ids))
-            for first, end in answer.spans:
-                mask[first:end] = b"\1" * (end - first)
-            if 1 not in mask[start:stop]:
-                raise Dropped("too_long" if 1 in mask[stop:] else "empty_answer")
-            if 1 in mask[stop:]:
-                remarks.add("answer_cut")
-            loss_mask = np.frombuffer(bytearray(len(prompt)) + mask[start:stop], bool)
-            sequences.append(TokenSequence(np.array(prompt + answer.ids[start:stop], np.int32), loss_mask, side))
-        if is_pair and answers[0].ids[start:stop] == answers[1].ids[start:stop]:
+        every = [sequence for answer in answers for sequence in answer]
+        length = max(1, min(sequence.spans[0][0] for sequence in every))  # Nothing can predict the very first token.
+        if not self.per_turn or length == 1:
+            # The chat template may have written the end of the prompt differently for different answers.
+            length = _shared_length(every, length)
+        if length == 0:
+            raise Dropped("no_prompt")
+        if self.max_prompt_length and length > self.max_prompt_length:
+            remarks.add("prompt_cut")
+        answers = [
+            self._truncated([self._with_prompt(one, length, control) for one in answer], remarks) for answer in answers
+        ]
+        if is_pair and [one.ids for one in answers[0]] == [one.ids for one in answers[1]]:
             raise Dropped("identical_once_cut")
-        return Example(tuple(sequences), len(prompt), label)
+        sides = zip(answers, (CHOSEN, REJECTED) if is_pair else [""] * len(answers), strict=True)
+        every = [sequence for answer in answers for sequence in answer]
+        prompt_length = _shared_length(every, min(length, self.max_prompt_length or length) + len(control))
+        return Example(tuple(_as_arrays(one, side) for answer, side in sides for one in answer), prompt_length, label)

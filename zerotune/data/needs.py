@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from zerotune.options.resolved import ModelSpec
 from zerotune.options.sections import Data
 from zerotune.preprocess.shapes import Kind
 
@@ -19,6 +20,8 @@ class DataNeeds:
     makes an example of each answer, so a pair becomes a desirable and an undesirable one."""
     control_tokens: tuple[str, str] | tuple[()] = ()
     """New tokens to put between the prompt and a desirable or an undesirable answer, in that order."""
+    is_scored: bool = False
+    """Whether a score head reads each answer at its end, so that a chat must be one sequence."""
 
 
 @dataclass(frozen=True)
@@ -30,3 +33,5 @@ class DataSpec:
     seed: int
     objective: str | None
     """The objective's name, for messages. It is None if the data is to choose the objective."""
+    model: ModelSpec | None = None
+    """The model whose generation config names stop tokens."""

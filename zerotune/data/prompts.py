@@ -102,7 +102,7 @@ def load_prompts(location: str, corpus: Corpus) -> list[SamplePrompt]:
                 raise UserError(f"--sample_prompts: {part.name}, {place(index, line)}: {error}.") from None
             truncated += len(ids) > limit
             prompts.append(
-                SamplePrompt(_shown(asked), truncated_on_the_left(ids, limit, encoder.bos) + control, parsed)
+                SamplePrompt(_shown(asked), truncated_on_the_left(ids, limit, encoder.text.bos) + control, parsed)
             )
     if truncated:
         console.notice(f"{truncated} sample prompts are truncated on the left to {limit} tokens")

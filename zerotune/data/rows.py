@@ -1,7 +1,7 @@
 """Parse the rows of one file or split, with a detected format or with the user's preprocessor."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from zerotune import plugins
@@ -12,7 +12,7 @@ from zerotune.errors import UserError, first_line
 from zerotune.options.sections import Data
 from zerotune.preprocess import COLUMNS, FORMATS
 from zerotune.preprocess.detect import Converter, UnclearColumns, detect, tidy
-from zerotune.preprocess.fields import BadRow, Row, characters
+from zerotune.preprocess.fields import TEMPLATE_KWARGS, BadRow, Row, characters
 from zerotune.preprocess.shapes import ParsedRow, parse_row
 
 ENTRY_POINTS = "zerotune.preprocessors"
@@ -29,6 +29,7 @@ class RowRules:
     chat: bool
     encoding: str
     skip_bad_rows: bool
+    data_version: int
     plugin: plugins.Plugin | None = field(repr=False)
 
     @classmethod
@@ -45,7 +46,15 @@ class RowRules:
             if unknown := [ours for ours, theirs in columns.items() if theirs and ours not in COLUMNS]:
                 ours = sorted({name for format in FORMATS.values() for name in format.spellings})
                 raise UserError(f"--columns is OURS=THEIRS, and {unknown[0]} is not one of ours: {', '.join(ours)}.")
-        return cls(name, columns, options.apply_chat_template, options.encoding, options.skip_bad_rows, plugin)
+        return cls(
+            name,
+            columns,
+            options.apply_chat_template,
+            options.encoding,
+            options.skip_bad_rows,
+            options.data_version,
+            plugin,
+        )
 
 
 def place(row: int, line: int | None) -> str:
@@ -54,7 +63,7 @@ def place(row: int, line: int | None) -> str:
 
 
 class Rows:
-    """Iterates over (row index, line, parsed row), and keeps the counts."""
+    """Iterates over (row index, item, line, parsed row), and keeps the counts. An item is one example of a row."""
 
     def __init__(self, part: Part, rules: RowRules, limit: int | None = None) -> None:
         self.part, self.rules, self.counts = part, rules, Counts()
@@ -80,7 +89,7 @@ class Rows:
         """Stop at a bad row or, with --skip_bad_rows, count it."""
         where = place(row, line)
         if not self.rules.skip_bad_rows:
-            raise UserError(f"{self.part.name}, {where}: {error}. Mend the row, or pass --skip_bad_rows.") from None
+            raise UserError(f"{self.part.name}, {where}: {error}. {error.advice}, or pass --skip_bad_rows.") from None
         self.counts.bad += 1
         if self.counts.bad <= LISTED_BAD_ROWS:
             self.counts.bad_rows.append(f"{where}: {error}")
@@ -110,7 +119,18 @@ class Rows:
         self.counts.format = converter.format.name
         return converter
 
-    def __iter__(self) -> Iterator[tuple[int, int | None, ParsedRow]]:
+    def _parsed(self, converted: object) -> list[ParsedRow]:
+        """The examples that were made of one row."""
+        is_list = isinstance(converted, list | tuple) and self.rules.data_version > 1
+        examples = converted if is_list and isinstance(converted, Iterable) else [converted]
+        items = [parse_row(example, self.rules.chat) for example in examples if example is not None]
+        for parsed in items:
+            self.counts.kind = kind = self.counts.kind or parsed.kind
+            if parsed.kind != kind:
+                raise BadRow(f"the row has {_KINDS[parsed.kind]}, and the rows before it {_KINDS[kind]}")
+        return items
+
+    def __iter__(self) -> Iterator[tuple[int, int, int | None, ParsedRow]]:
         convert, counts = self.converter(), self.counts
         columns = dict.fromkeys(counts.columns)
         for index, (line, row) in enumerate(self.records):
@@ -119,19 +139,17 @@ class Rows:
                 if isinstance(row, BadRow):
                     raise row
                 columns.update(dict.fromkeys(row))
-                if (example := convert(row)) is None:
-                    counts.add("filtered", index)
-                    continue
-                parsed = parse_row(example, self.rules.chat)
-                counts.kind = counts.kind or parsed.kind
-                if parsed.kind != counts.kind:
-                    raise BadRow(f"the row has {_KINDS[parsed.kind]}, and the rows before it {_KINDS[counts.kind]}")
+                items = self._parsed(convert(row))
             except BadRow as error:
                 self.reject(index, line, error)
                 continue
-            counts.chat |= isinstance(parsed.prompt, list)
-            yield index, line, parsed
+            if not items:
+                counts.add("filtered", index)
+            for item, parsed in enumerate(items):
+                counts.chat |= isinstance(parsed.prompt, list)
+                yield index, item, line, parsed
         counts.columns = list(columns)
         if isinstance(convert, Converter):
             known = {*convert.fields, *(ours for ours, theirs in self.rules.columns.items() if not theirs)}
+            known -= set() if counts.chat and self.rules.data_version > 1 else {TEMPLATE_KWARGS}
             counts.unused_columns = [name for name in columns if tidy(name) not in known]

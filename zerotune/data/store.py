@@ -1,7 +1,7 @@
 """Tokenized examples in an Arrow file: written a batch at a time, read memory-mapped."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -19,12 +19,14 @@ SCHEMA = pa.schema(
         "lengths": pa.list_(pa.int32()),
         "sides": pa.list_(pa.string()),
         "row": pa.int64(),
+        "item": pa.int32(),  # It counts the examples that a preprocessor made of one row.
         "label": pa.int8(),  # It is -1 where there is none.
         # The remaining columns give statistics without reading the tokens.
         "prompt_length": pa.int32(),
         "sequences": pa.int32(),
         "longest": pa.int32(),
         "tokens": pa.int32(),
+        "unshared_tokens": pa.int32(),
         "targets": pa.int32(),
         "digest": pa.uint64(),
         "prompt_digest": pa.uint64(),
@@ -44,8 +46,8 @@ def _digest(example: Example) -> int:
     return xxhash.xxh3_64_intdigest(b"".join(part.tobytes() for part in (*ids, *masks)), _label(example) + 1)
 
 
-def to_batch(rows: Sequence[int], examples: Sequence[Example]) -> pa.RecordBatch:
-    """The examples, of which there must be at least one, with the index of the row that each came from."""
+def to_batch(places: Sequence[tuple[int, int]], examples: Sequence[Example]) -> pa.RecordBatch:
+    """The examples, of which there must be at least one, with the row and the item that each came from."""
     sequences = [sequence for example in examples for sequence in example.sequences]
     lengths = [list(map(len, example.sequences)) for example in examples]
     offsets = np.cumsum([0, *map(sum, lengths)], dtype=np.int32)
@@ -56,12 +58,14 @@ def to_batch(rows: Sequence[int], examples: Sequence[Example]) -> pa.RecordBatch
         pa.ListArray.from_arrays(offsets, masks),
         lengths,
         [[sequence.side for sequence in example.sequences] for example in examples],
-        rows,
+        [row for row, _ in places],
+        [item for _, item in places],
         list(map(_label, examples)),
         [example.prompt_length for example in examples],
         list(map(len, lengths)),
         list(map(max, lengths)),
         [example.tokens for example in examples],
+        np.diff(offsets),
         np.add.reduceat(masks, offsets[:-1], dtype=np.int32),
         list(map(_digest, examples)),
         [xxhash.xxh3_64_intdigest(prompt.tobytes()) for prompt in prompts],
@@ -83,6 +87,16 @@ class Store:
     def column(self, name: str) -> NDArray[np.int64]:
         """One of the numeric columns of `SCHEMA`."""
         return self._columns[name].to_numpy().astype(np.int64)
+
+    def added_token_ids(self, added: Collection[int]) -> tuple[set[int], set[int]]:
+        """Those of the ids that occur in any example, and those that occur as a target."""
+        anywhere, as_target = set[int](), set[int]()
+        for batch in self._table.select(["input_ids", "loss_mask"]).to_batches():
+            ids, mask = (column.values.to_numpy() for column in batch.columns)
+            is_added = np.isin(ids, list(added))
+            anywhere.update(np.unique(ids[is_added]).tolist())
+            as_target.update(np.unique(ids[is_added & mask.view(bool)]).tolist())
+        return anywhere, as_target
 
     def example(self, index: int, key: int) -> Example:
         """The example at this index of the file, whose index in the whole pool is `key`."""

@@ -1,26 +1,23 @@
 """Load the tokenizer as the run will use and save it."""
 
+import contextlib
 import json
+import os
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import xxhash
 
+from zerotune.data.chat import sources
 from zerotune.errors import UserError, first_line
 from zerotune.options.resolved import ModelSpec
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-# This template needs no new token, because a turn ends with the tokenizer's own EOS.
-DEFAULT_TEMPLATE = (
-    "{% if bos_token and bos_token != eos_token %}{{ bos_token }}{% endif %}"
-    "{% for message in messages %}"
-    "{{ '### ' + message['role'] | capitalize + ':\\n' + message['content'] }}"
-    "{% if message['role'] == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n\\n' }}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}{{ '### Assistant:\\n' }}{% endif %}"
-)
+_TAG = re.compile(r"([<\[])/?(\w+[>\]])")
 
 
 def not_loadable(flag: str, name: str, error: Exception) -> UserError:
@@ -46,11 +43,9 @@ def _home(spec: ModelSpec) -> tuple[str, str]:
     return spec.flag, spec.name
 
 
-def load_tokenizer(spec: ModelSpec) -> "PreTrainedTokenizerBase":
-    """The tokenizer with the added tokens and the chat template that the run uses."""
+def _from_pretrained(flag: str, name: str, spec: ModelSpec) -> "PreTrainedTokenizerBase":
     from transformers import AutoTokenizer
 
-    flag, name = _home(spec)
     revision = spec.revision if name == spec.name else None
     no_files = UserError(f"{flag} {name} has no tokenizer files. Name a tokenizer with --tokenizer_name.")
     try:
@@ -59,22 +54,103 @@ def load_tokenizer(spec: ModelSpec) -> "PreTrainedTokenizerBase":
         raise (no_files if "backend tokenizer" in str(error) else not_loadable(flag, name, error)) from None
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # Some families make an empty one from a config.
         raise no_files
+    return tokenizer
+
+
+def _add_tokens(tokenizer: "PreTrainedTokenizerBase", tokens: Sequence[str]) -> None:
+    """A pair of tags, such as <think> and </think>, is not made special: servers parse it out of the decoded text."""
+    from transformers import AddedToken
+
+    own = {token.content: token.special for token in tokenizer.added_tokens_decoder.values()}
+    for token in tokens:
+        tag = _TAG.fullmatch(token)
+        is_markup = tag and {tag[1] + tag[2], f"{tag[1]}/{tag[2]}"} <= {*tokens, *own} and not own.get(token)
+        tokenizer.add_tokens(AddedToken(token, special=not is_markup, normalized=False), special_tokens=not is_markup)
+
+
+def _borrow_template(tokenizer: "PreTrainedTokenizerBase", name: str, spec: ModelSpec) -> None:
+    """Take another model's chat template, and those of its added tokens that the template writes."""
+    other = _from_pretrained("--chat_template", name, spec)
+    if not other.chat_template:
+        raise UserError(f"--chat_template {name} is a model without a chat template.")
+    tokenizer.chat_template = other.chat_template
+    # A template may build a token from its parts, as '<|' + role + '|>', so it is also run.
+    turns = [{"role": role, "content": "a"} for role in ("system", "user", "assistant")]
+    written = str(other.chat_template)
+    for start in (0, 1):
+        with contextlib.suppress(Exception):  # A template may raise anything.
+            written += tokenizer.apply_chat_template(turns[start:], tokenize=False)
+    own = tokenizer.get_added_vocab()
+    used = [one for one in other.added_tokens_decoder.values() if one.content.strip() and one.content in written]
+    tokenizer.add_tokens([token for token in used if token.content not in own])
+
+
+def _set_template(tokenizer: "PreTrainedTokenizerBase", value: str, spec: ModelSpec) -> None:
+    if os.path.exists(value) and not os.path.isdir(value):
+        tokenizer.chat_template = sources.read_file(value)
+    elif sources.is_text(value):
+        tokenizer.chat_template = value
+    elif value.lower() == "chatml":
+        tokenizer.chat_template, own = sources.CHATML, tokenizer.get_added_vocab()
+        _add_tokens(tokenizer, [token for token in sources.CHATML_TOKENS if token not in own])
+    else:
+        _borrow_template(tokenizer, value, spec)
+
+
+def load_tokenizer(spec: ModelSpec) -> "PreTrainedTokenizerBase":
+    """The tokenizer with the added tokens and the chat template that the run uses."""
+    flag, name = _home(spec)
+    tokenizer = _from_pretrained(flag, name, spec)
     if tokenizer.eos_token_id is None:
         raise UserError(f"the tokenizer of {name} has no EOS token, so an answer could not end. Use --tokenizer_name.")
-    if added := list(spec.added_tokens):
-        tokenizer.add_tokens(added, special_tokens=True)
+    _add_tokens(tokenizer, spec.added_tokens)
     if spec.chat_template:
-        try:
-            tokenizer.chat_template = Path(spec.chat_template).read_text("utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise UserError(f"--chat_template: cannot read {spec.chat_template} as UTF-8 text: {error}") from None
-    tokenizer.chat_template = tokenizer.chat_template or DEFAULT_TEMPLATE
+        _set_template(tokenizer, spec.chat_template, spec)
+    tokenizer.chat_template = tokenizer.chat_template or sources.DEFAULT_TEMPLATE
     return tokenizer
+
+
+def has_own_template(tokenizer: "PreTrainedTokenizerBase") -> bool:
+    """False if `load_tokenizer` had to supply the plain template. A model that was saved with that one has its own."""
+    return bool(tokenizer.chat_template) and tokenizer.chat_template is not sources.DEFAULT_TEMPLATE
+
+
+def _configured_stop_ids(name: str, revision: str | None) -> list[int] | None:
+    from transformers.utils import cached_file
+
+    for file in ("generation_config.json", "config.json"):
+        with contextlib.suppress(OSError, ValueError):  # Loading the model reports a file that cannot be read.
+            config = json.loads(Path(cached_file(name, file, revision=revision) or "").read_bytes())
+            ids = config.get("eos_token_id", config.get("text_config", {}).get("eos_token_id"))
+            if ids is not None:
+                return ids if isinstance(ids, list) else [ids]
+    return None
+
+
+def model_stop_tokens(spec: ModelSpec, tokenizer: "PreTrainedTokenizerBase") -> tuple[str, ...]:
+    """The stop tokens of the model's generation config. An id that is ordinary text for this tokenizer is left out."""
+    of_adapter = _configured_stop_ids(spec.stored_lora, None) if spec.stored_lora else None
+    ids, added = of_adapter or _configured_stop_ids(spec.name, spec.revision) or [], tokenizer.added_tokens_decoder
+    return tuple(added[index].content for index in ids if index in added)
+
+
+def check_stop_tokens(tokens: Sequence[str], tokenizer: "PreTrainedTokenizerBase") -> None:
+    """Refuse a stop token that the tokenizer may split, or merge with its neighbours."""
+    if unknown := [token for token in tokens if token not in tokenizer.get_added_vocab()]:
+        raise UserError(
+            f"--stop_tokens {unknown[0]} is not one of the tokenizer's added tokens. Add it with --special_tokens."
+        )
 
 
 def fingerprint(tokenizer: "PreTrainedTokenizerBase") -> str:
     """A digest of all that decides which ids a text gets. The folder's name is not part of it."""
     tokenizer("")  # A call resets the padding and truncation that a saved tokenizer may carry.
     rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else sorted(tokenizer.get_vocab().items())
-    parts = [rules, tokenizer("a b")["input_ids"], tokenizer.special_tokens_map, tokenizer.chat_template]
+    parts = [
+        rules,
+        tokenizer("a b")["input_ids"],
+        tokenizer.special_tokens_map,
+        tokenizer.chat_template,
+        has_own_template(tokenizer),
+    ]
     return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True, default=str).encode())

@@ -16,7 +16,7 @@ from zerotune.model.sizes import ModelSizes
 from zerotune.model.wrapper import ModelWithHead
 from zerotune.packing.balance import balance
 from zerotune.packing.batch import Batch, collate
-from zerotune.packing.work import work_of
+from zerotune.packing.work import divided, work_of
 
 INFERENCE_BUDGET = 2
 """A pass without gradients keeps no activations, so its token budget is this many times that of training."""
@@ -72,6 +72,14 @@ class Runner:
             micro_batches.append(MicroBatch(indices, mine, collate(mine, self.model.path.layout, self.model.pad_id)))
         return micro_batches
 
+    def pack_divisible(
+        self, examples: Sequence[Example], budget: int | None = None, limit: int | None = None
+    ) -> list[MicroBatch]:
+        """`pack` for a loss that is a sum over sequences. An example over the budget spans several micro-batches."""
+        owners, parts = divided(examples, self.model.path.layout, budget or self.token_budget)
+        micro_batches = self.pack(parts, self.split(parts, budget, limit))
+        return [micro._replace(indices=[owners[index] for index in micro.indices]) for micro in micro_batches]
+
     def forward(self, micro: MicroBatch, per_target: bool = False) -> Outputs:
         """The model's outputs. With `per_target`, it returns `logps` in place of `total_logp`."""
         batch = micro.batch.to(self.ranks.device)
@@ -88,11 +96,17 @@ class Runner:
 
     @torch.no_grad()
     def forward_without_gradients(
-        self, examples: Sequence[Example], limit: int | None = None, per_target: bool = False
+        self, examples: Sequence[Example], limit: int | None = None, per_target: bool = False, divides: bool = False
     ) -> Iterator[tuple[list[int], Outputs]]:
         """The indices and outputs of this rank's micro-batches, without dropout. Every rank must run it to its end."""
         self.model.set_mode(training=False, dropout=False)
-        for micro in self.pack(examples, self.split(examples, INFERENCE_BUDGET * self.token_budget, limit)):
+        budget = INFERENCE_BUDGET * self.token_budget
+        packed = (
+            self.pack_divisible(examples, budget, limit)
+            if divides
+            else self.pack(examples, self.split(examples, budget, limit))
+        )
+        for micro in packed:
             outputs = self.forward(micro, per_target)
             if micro.indices:
                 yield micro.indices, outputs

@@ -64,10 +64,12 @@ def reward_setup(name: str, trained: ModelSetup) -> ModelSetup:
 def retokenized(corpus: Corpus, setup: ModelSetup) -> tuple[Callable[[Example], Example], int]:
     """A function from an example to the same row as the reward model reads it, and the length of the longest row."""
     spec = corpus.pool.spec
-    limits = {"max_length": setup.longest, "max_prompt_length": None}
-    theirs = load_corpus(replace(spec, options=spec.options.model_copy(update=limits)), setup.tokenizer)
+    own = {"max_length": setup.longest, "max_prompt_length": None, "chat_template_kwargs": None, "stop_tokens": ()}
+    needs, options = replace(spec.needs, is_scored=True), spec.options.model_copy(update=own)
+    theirs = load_corpus(replace(spec, options=options, needs=needs, model=None), setup.tokenizer)
     our_rows, their_rows = (
-        zip(pool.row_ids().tolist(), pool.column("label").tolist(), strict=True) for pool in (corpus.pool, theirs.pool)
+        zip(pool.row_ids().tolist(), pool.column("item").tolist(), pool.column("label").tolist(), strict=True)
+        for pool in (corpus.pool, theirs.pool)
     )
     their_key = {row: key for key, row in enumerate(their_rows)}
     keys = np.array([their_key.get(row, -1) for row in our_rows])

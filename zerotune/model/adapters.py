@@ -32,6 +32,11 @@ def stored_config(name: str) -> LoraConfig:
     return config
 
 
+def trained_rows(indices: list[int] | dict[str, list[int]] | None) -> set[int]:
+    """The tokens in the `trainable_token_indices` of an adapter's config, which may list them by module."""
+    return {row for rows in (indices.values() if isinstance(indices, dict) else [indices or []]) for row in rows}
+
+
 def with_base_model(spec: ModelSpec) -> ModelSpec:
     """A spec that names an adapter's folder becomes that adapter on its base model. Any other is returned as it is."""
     folder = Path(spec.name)
@@ -100,9 +105,7 @@ def _load(model: PreTrainedModel, spec: ModelSpec, new_tokens: list[int]) -> Pef
     config = stored_config(name)
     if spec.has_score_head:
         config.task_type = "SEQ_CLS"  # This adds the score head to what trains.
-    rows = config.trainable_token_indices or []
-    covered = {row for indices in (rows.values() if isinstance(rows, dict) else [rows]) for row in indices}
-    if set(new_tokens) - covered and not config.modules_to_save:
+    if set(new_tokens) - trained_rows(config.trainable_token_indices) and not config.modules_to_save:
         raise UserError(f"{name} has no embeddings for the tokens added now. Merge it first: zerotune export --merge.")
     try:
         return PeftModel.from_pretrained(model, name, config=config, is_trainable=True, autocast_adapter_dtype=False)

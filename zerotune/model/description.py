@@ -1,17 +1,47 @@
 """What a saved model holds besides its weights."""
 
+import contextlib
 import copy
+import json
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from huggingface_hub.errors import StrictDataclassError
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.dynamic_module_utils import custom_object_save
 
-from zerotune import disk
+from zerotune import console, disk
+from zerotune.data.corpus import Corpus
 
 if TYPE_CHECKING:
     from peft import LoraConfig
+
+
+def _name_stop_tokens(
+    folder: Path, config: PreTrainedConfig, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, corpus: Corpus
+) -> None:
+    """Servers differ in where they look: in the generation config, in the model's config or at the tokenizer's EOS."""
+    generation, stops = copy.deepcopy(model.generation_config), stop_ids(model, tokenizer, corpus)
+    generation.eos_token_id = stops if len(stops) > 1 else stops[0]
+    generation.to_json_file(folder / "generation_config.json")  # save_pretrained refuses many real ones.
+    if not (corpus.has_chats and corpus.stop_tokens):
+        return
+    end_of_turn = corpus.stop_tokens[0]
+    stops = list(dict.fromkeys([tokenizer.convert_tokens_to_ids(end_of_turn), *stops]))
+    set_eos_ids(config, stops)
+    if stops[0] not in _own_stop_ids(model) and corpus.pool.encoder.chat.can_be_eos(end_of_turn):
+        file = folder / "tokenizer_config.json"
+        disk.write_json(file, json.loads(file.read_bytes()) | {"eos_token": end_of_turn})
+
+
+def set_eos_ids(config: PreTrainedConfig, ids: list[int]) -> None:
+    """Put the stop tokens into a model's config, or only the first if its class allows no list."""
+    text = config.get_text_config()
+    text.eos_token_id = ids[0]
+    if len(ids) > 1:
+        with contextlib.suppress(StrictDataclassError):
+            text.eos_token_id = ids
 
 
 def _save(
@@ -19,7 +49,7 @@ def _save(
     model: PreTrainedModel,
     adapter: "LoraConfig | None",
     tokenizer: PreTrainedTokenizerBase,
-    stop_token: str | None,
+    corpus: Corpus,
 ) -> None:
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
@@ -28,33 +58,42 @@ def _save(
     if getattr(config, "auto_map", None) and "transformers_modules" in type(model).__module__:
         folder.mkdir(parents=True, exist_ok=True)
         custom_object_save(model, folder)
-    config.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    if model.can_generate():
+        _name_stop_tokens(folder, config, model, tokenizer, corpus)
+    config.save_pretrained(folder)
     if adapter is not None:
+        if (
+            model.can_generate()
+            and corpus.has_chats
+            and {*tokenizer.convert_tokens_to_ids(list(corpus.stop_tokens[:1]))} - {*_own_stop_ids(model)}
+        ):
+            console.notice(
+                f"the base model does not stop at {corpus.stop_tokens[0]}, and transformers loads an adapter with its "
+                "base's generation config. Use the adapter's generation_config.json, or run `zerotune export --merge`"
+            )
         adapter = copy.deepcopy(adapter)
         adapter.inference_mode = True
         adapter.save_pretrained(folder)
-    if model.can_generate():
-        generation = copy.deepcopy(model.generation_config)
-        stops = stop_ids(model, tokenizer, stop_token)
-        generation.eos_token_id = stops if len(stops) > 1 else stops[0]
-        generation.to_json_file(folder / "generation_config.json")  # save_pretrained refuses many real ones.
 
 
 def description_files(
-    model: PreTrainedModel, adapter: "LoraConfig | None", tokenizer: PreTrainedTokenizerBase, stop_token: str | None
+    model: PreTrainedModel, adapter: "LoraConfig | None", tokenizer: PreTrainedTokenizerBase, corpus: Corpus
 ) -> dict[str, bytes]:
     """The config, the tokenizer's files and the like, by name. They do not change during a run."""
     with tempfile.TemporaryDirectory() as name, disk.writing(folder := Path(name)):
-        _save(folder, model, adapter, tokenizer, stop_token)
+        _save(folder, model, adapter, tokenizer, corpus)
         files = (path for path in sorted(folder.rglob("*")) if path.is_file())
         return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
-def stop_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, stop_token: str | None) -> list[int]:
-    """The ids that end generation: the model's own, and those that training teaches it to end with."""
+def _own_stop_ids(model: PreTrainedModel) -> list[int]:
     own = model.generation_config.eos_token_id
-    taught = [tokenizer.eos_token_id, tokenizer.convert_tokens_to_ids(stop_token) if stop_token else None]
-    return list(
-        dict.fromkeys(token for token in [*(own if isinstance(own, list) else [own]), *taught] if token is not None)
-    )
+    return own if isinstance(own, list) else [] if own is None else [own]
+
+
+def stop_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, corpus: Corpus) -> list[int]:
+    """The ids that end generation: those that training teaches, and the model's own unless the user named any."""
+    own = [] if corpus.pool.spec.options.stop_tokens else _own_stop_ids(model)
+    taught = [tokenizer.eos_token_id, *map(tokenizer.convert_tokens_to_ids, corpus.stop_tokens)]
+    return list(dict.fromkeys([*own, *taught]))

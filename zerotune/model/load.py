@@ -14,8 +14,9 @@ from zerotune.distributed.parameters import gathered, is_sharded, shape_of
 from zerotune.errors import UserError, first_line, is_out_of_memory
 from zerotune.formats import Json
 from zerotune.model import quantized
-from zerotune.model.adapters import add_adapter
+from zerotune.model.adapters import add_adapter, stored_config, trained_rows
 from zerotune.model.skeleton import freeze_unmatched, model_class
+from zerotune.model.untrained import untrained_tokens
 from zerotune.options.resolved import ModelSpec
 
 if TYPE_CHECKING:
@@ -133,6 +134,30 @@ def grow_vocabulary(model: PreTrainedModel, size: int) -> list[int]:
     return list(range(old, size))
 
 
+def _trainable_rows(
+    model: PreTrainedModel, spec: ModelSpec, tokenizer: PreTrainedTokenizerBase, new_tokens: list[int]
+) -> list[int]:
+    """The tokens whose embeddings an adapter must train: the new ones, and those that the model has never trained."""
+    added = {*new_tokens, *tokenizer.convert_tokens_to_ids(list(spec.added_tokens))}
+    untrained = untrained_tokens(model, spec.used_tokens) - added
+    settled = spec.recorded_rows
+    if spec.stored_lora:
+        config = stored_config(spec.stored_lora)
+        settled = tuple(untrained if config.modules_to_save else trained_rows(config.trainable_token_indices))
+    frozen = untrained if settled is None else untrained - set(settled)
+    names = console.some(tokenizer.convert_ids_to_tokens(sorted(frozen)[:10]), len(frozen))
+    if frozen and settled is None:
+        console.notice(f"{spec.name} has never trained the tokens {names}, so the adapter trains their embeddings too")
+    elif frozen:
+        console.notice(
+            f"{spec.name} has never trained the tokens {names}, and their embeddings stay frozen, as they were when "
+            "this adapter began. A new adapter would train them"
+        )
+    if spec.stored_lora:
+        return sorted(added)
+    return sorted(added | (untrained if settled is None else set(settled)))
+
+
 def load_model(
     config: PreTrainedConfig,
     spec: ModelSpec,
@@ -162,9 +187,9 @@ def load_model(
 
     adapter = None
     if spec.uses_lora:
-        added = tokenizer.convert_tokens_to_ids(list(spec.added_tokens))
+        rows = _trainable_rows(model, spec, tokenizer, new_tokens)
         torch.manual_seed(spec.seed)
-        adapter = add_adapter(model, spec, sorted({*new_tokens, *added}))
+        adapter = add_adapter(model, spec, rows)
     elif spec.trainable:
         freeze_unmatched(model, spec.trainable)
     for parameter in model.parameters():

@@ -22,9 +22,9 @@ def loss_weight(config: PreTrainedConfig, override: float | None) -> float:
 
 
 def balancing_loss(router_logits: Sequence[Tensor], batch: Batch, config: PreTrainedConfig) -> Tensor:
-    """The sum of the examples' losses. For one example it equals transformers' `load_balancing_loss_func`.
+    """The sum of the examples' losses. For one sequence it equals transformers' `load_balancing_loss_func`.
 
-    A token that several examples share counts in each of them.
+    A chat's loss is the mean over its sequences. A token that several sequences share counts in each of them.
     """
     chosen = config.get_text_config().num_experts_per_tok
     weights, picks = [], []
@@ -32,7 +32,7 @@ def balancing_loss(router_logits: Sequence[Tensor], batch: Batch, config: PreTra
         weights.append(logits.reshape(batch.input_ids.numel(), -1).float().softmax(-1))
         picks.append(torch.zeros_like(weights[-1]).scatter_(1, weights[-1].topk(chosen).indices, 1.0))
 
-    def mean_by_example(layers: list[Tensor]) -> Tensor:  # [examples, experts]
-        return F.embedding_bag(batch.example_slots, torch.stack(layers).mean(0), batch.example_starts, mode="mean")
+    def mean_by_group(layers: list[Tensor]) -> Tensor:  # [groups, experts]
+        return F.embedding_bag(batch.groups.slots, torch.stack(layers).mean(0), batch.groups.starts, mode="mean")
 
-    return weights[0].shape[1] * (mean_by_example(weights) * mean_by_example(picks)).sum()
+    return weights[0].shape[1] * ((mean_by_group(weights) * mean_by_group(picks)).sum(1) * batch.groups.weights).sum()

@@ -14,7 +14,8 @@ from zerotune.attention import interface
 from zerotune.attention.base import AttentionVariant
 from zerotune.attention.check import close
 from zerotune.attention.interface import Packing, Unsupported
-from zerotune.data.example import Example, Ids
+from zerotune.data.example import Example
+from zerotune.data.prefixes import Ids
 from zerotune.errors import UserError, first_line
 from zerotune.model.head import ChunkedLMHead, LogitTransform
 from zerotune.model.layers import runnable
@@ -127,7 +128,7 @@ class _Check:
         return seen["hidden"] if known else None, leaves
 
     def _agrees(self, hidden: Tensor, batch: Batch, own: Tensor) -> bool:
-        return close(hidden.flatten(0, 1)[batch.example_slots], own.flatten(0, 1)[self.padded.example_slots])
+        return close(hidden.flatten(0, 1)[batch.groups.slots], own.flatten(0, 1)[self.padded.groups.slots])
 
     def head_splits(self, own: Tensor) -> bool:
         outputs = self.model.base_model(

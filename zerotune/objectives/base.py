@@ -45,6 +45,8 @@ class Needs:
     """How often `prepare` calls `Models.infer`. With none, a step is prepared while the previous one trains."""
     reads_training_data: bool = False
     """Whether the loss of an eval example depends on the training examples too."""
+    sums_over_sequences: bool = False
+    """Whether the loss is a sum over sequences, so that those of one example may run in different micro-batches."""
 
     @property
     def has_score_head(self) -> bool:

@@ -91,11 +91,15 @@ class KTO(Objective):
         start = xxhash.xxh3_64_intdigest(example.digest.to_bytes(8, "little"), self.seed)
         drawn = (keys[(start + offset) % len(keys)] for offset in range(len(keys)))
         partner = self.corpus.pool[next(key for key in drawn if self.prompts[key] != self.prompts[example.key])]
-        (own,), (other,) = example.sequences, partner.sequences
-        prompt, answer = slice(example.prompt_length), slice(partner.prompt_length, None)
-        input_ids = np.concatenate([own.input_ids[prompt], other.input_ids[answer]])[: self.max_length]
-        loss_mask = np.concatenate([own.loss_mask[prompt], other.loss_mask[answer]])[: self.max_length]
-        return Example((TokenSequence(input_ids, loss_mask),), example.prompt_length)
+        prompt, answer = example.sequences[0].input_ids[: example.prompt_length], slice(partner.prompt_length, None)
+        sequences = (
+            TokenSequence(
+                np.concatenate([prompt, other.input_ids[answer]])[: self.max_length],
+                np.concatenate([np.zeros(len(prompt), bool), other.loss_mask[answer]])[: self.max_length],
+            )
+            for other in partner.sequences
+        )
+        return Example(tuple(sequences), example.prompt_length)
 
     def needing_reference(self, example: Example) -> list[Example]:
         """The baseline needs the reference log-probs of the mismatched example too."""

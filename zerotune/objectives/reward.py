@@ -18,7 +18,7 @@ class RewardModeling(Objective):
     """Minimises -log sigmoid(reward of chosen - reward of rejected), as a mean over the pairs."""
 
     name = "reward"
-    needs = Needs(DataNeeds(kinds=("pair",)), outputs=("rewards",), learning_rate=1e-5)
+    needs = Needs(DataNeeds(kinds=("pair",), is_scored=True), outputs=("rewards",), learning_rate=1e-5)
 
     def prepare(self, examples: Sequence[Example], models: Models) -> Update:
         """The examples are used as they are."""

@@ -13,7 +13,9 @@ class SFT(Objective):
 
     name = "sft"
     default_for: ClassVar[str | None] = "single"
-    needs = Needs(DataNeeds(answers="best"), outputs=("total_logp",), learning_rate=2e-5, dropout=True)
+    needs = Needs(
+        DataNeeds(answers="best"), outputs=("total_logp",), learning_rate=2e-5, dropout=True, sums_over_sequences=True
+    )
 
     def prepare(self, examples: Sequence[Example], models: Models) -> Update:
         """Every target token of the step has the same weight."""

@@ -1,10 +1,11 @@
 """How an option is declared. Its flag, YAML key, entry in docs/options.md and rule for resuming all come from that."""
 
 import enum
+import json
 import typing
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
 from pydantic.fields import FieldInfo
 
 
@@ -44,6 +45,17 @@ def rules(field: FieldInfo) -> Rules:
     return next(item for item in field.metadata if isinstance(item, Rules))
 
 
+def _from_json_text(value: object) -> object:
+    try:
+        value = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise ValueError("""it should be a JSON object, such as '{"enable_thinking": false}'""")
+    return value
+
+
+JsonObject = Annotated[dict[str, JsonValue], BeforeValidator(_from_json_text)]
 Words = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 

@@ -1,7 +1,7 @@
 """Options once the objective, the device and the memory plan have decided every default and every "auto"."""
 
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 from zerotune.options.deepspeed_json import DeepSpeedJson, JsonClass
 from zerotune.options.sections import Adapters, Model, Optimizer, Precision, Speed
@@ -21,6 +21,13 @@ class NewLora:
     """If empty, every linear layer except the LM head."""
 
 
+class UsedTokens(NamedTuple):
+    """The ids of the added tokens that a run's data holds."""
+
+    anywhere: tuple[int, ...] = ()
+    as_target: tuple[int, ...] = ()
+
+
 @dataclass(frozen=True)
 class ModelSpec:
     """All that is needed to load any model of a run: the one that trains, a reference model or a reward model."""
@@ -38,10 +45,14 @@ class ModelSpec:
     tokenizer_name: str | None = None
     added_tokens: tuple[str, ...] = ()
     chat_template: str | None = None
-    """A file that replaces the tokenizer's own template."""
+    """What replaces the tokenizer's own template, as `--chat_template` names it."""
     new_lora: NewLora | None = None
     stored_lora: str | None = None
     """The folder or hub id of an adapter to load."""
+    used_tokens: UsedTokens = UsedTokens()
+    """A new adapter also trains the embeddings of those that the model has never trained."""
+    recorded_rows: tuple[int, ...] | None = None
+    """The tokens whose embeddings a stored run's adapter trains, which then decide in place of `used_tokens`."""
     load_in_4bit: bool = False
     trainable: str | None = None
     """A regular expression for the parameters that train, if not all do."""

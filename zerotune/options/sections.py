@@ -5,11 +5,12 @@ from typing import Literal
 
 from pydantic import NonNegativeInt, field_validator
 
-from zerotune.options.fields import Fraction, OnResume, Section, Words, option
+from zerotune.options.fields import Fraction, JsonObject, OnResume, Section, Words, option
 
 FREE, FIXED, DELIBERATE = OnResume.FREE, OnResume.FIXED, OnResume.DELIBERATE
 SAME_DATA, SAME_WEIGHTS = OnResume.SAME_DATA, OnResume.SAME_WEIGHTS
 
+DATA_VERSION = 2
 Precision = Literal["bf16", "fp16", "fp32"]
 
 
@@ -78,7 +79,25 @@ class Data(Section):
         (), SAME_DATA, "OURS=THEIRS reads zerotune's field OURS from your column THEIRS. OURS= ignores a column."
     )
     chat_template: str | None = option(
-        None, SAME_DATA, "A Jinja file to use in place of the tokenizer's chat template.", is_path=True
+        None,
+        SAME_DATA,
+        "A chat template in place of the tokenizer's: a Jinja file, its text, another model's id or folder, or chatml.",
+        is_path=True,
+    )
+    chat_template_kwargs: JsonObject | None = option(
+        None,
+        SAME_DATA,
+        'Variables for the chat template, as JSON, such as {"enable_thinking": false}. A column of this name '
+        "overrides them for its row.",
+    )
+    chat_sequences: Literal["per_turn", "whole"] = option(
+        "per_turn",
+        SAME_DATA,
+        "per_turn trains each assistant turn after the prompt that it has at inference. whole renders a "
+        "conversation once, so earlier turns are trained as the template shows them in the history.",
+    )
+    stop_tokens: Words = option(
+        (), SAME_DATA, "The tokens that end a turn, besides EOS. Default: the model's and the chat template's."
     )
     chat_template_date: datetime.date | None = option(
         None,
@@ -101,6 +120,13 @@ class Data(Section):
     no_shuffle: bool = option(False, FIXED, "Train in file order.")
     skip_bad_rows: bool = option(False, SAME_DATA, "List the rows that cannot be read, and train without them.")
     encoding: str = option("utf-8", SAME_DATA, "The text encoding of data files.")
+    data_version: int = option(
+        DATA_VERSION,
+        SAME_DATA,
+        "The version of the rules that turn rows into tokens. A resumed run keeps its own; the first release had 1.",
+        ge=1,
+        le=DATA_VERSION,
+    )
 
 
 class Optimizer(Section):

@@ -14,6 +14,15 @@ from zerotune.packing.tree import Branch, Layout, Slots, place
 
 
 @dataclass(frozen=True)
+class TokenGroups(Movable):
+    """The tokens that a router's load is measured over: each sequence, or both sides of a pair with its prompt once."""
+
+    slots: Tensor  # The slots of each group in turn.
+    starts: Tensor  # [groups]: where each begins in `slots`
+    weights: Tensor  # [groups]: they add up to 1 for each whole example
+
+
+@dataclass(frozen=True)
 class Batch(Movable):
     """A micro-batch as tensors. A slot is an index into the flattened `input_ids`.
 
@@ -33,8 +42,7 @@ class Batch(Movable):
     example_of_sequence: Tensor  # [sequences]
     sequences_of_side: dict[str, Tensor]
     score_slots: Tensor  # [sequences]: where a score head reads the hidden state
-    example_slots: Tensor  # The slots of each example's tokens in turn, with its prompt once.
-    example_starts: Tensor  # [examples]: where each begins in `example_slots`
+    groups: TokenGroups
     branches: list[Branch]
 
 
@@ -49,9 +57,16 @@ def _by_side(sequences: list[TokenSequence]) -> dict[str, Tensor]:
     return {str(side): torch.from_numpy(np.flatnonzero(sides == side)) for side in np.unique(sides)}
 
 
-def _example_slots(examples: Sequence[Example], slots: list[Slots]) -> Tensor:
-    skipped = (example.prompt_length * (index > 0) for example in examples for index in range(len(example.sequences)))
-    return joined([where[start:] for where, start in zip(slots, skipped, strict=True)])
+def _token_groups(examples: Sequence[Example], slots: list[Slots]) -> TokenGroups:
+    groups, weights, remaining = list[Slots](), list[float](), iter(slots)
+    for example in examples:
+        own = [next(remaining) for _ in example.sequences]
+        if example.sequences[0].side:
+            own = [np.concatenate([own[0], *(where[example.prompt_length :] for where in own[1:])])]
+        groups += own
+        weights += [example.fraction / len(own)] * len(own)
+    starts = np.cumsum([0, *map(len, groups[:-1])])
+    return TokenGroups(joined(groups), torch.from_numpy(starts), torch.tensor(weights))
 
 
 def collate(examples: Sequence[Example], layout: Layout, pad_id: int | None = None) -> Batch:
@@ -85,7 +100,6 @@ def collate(examples: Sequence[Example], layout: Layout, pad_id: int | None = No
         example_of_sequence=torch.repeat_interleave(torch.tensor([len(example.sequences) for example in examples])),
         sequences_of_side=_by_side(sequences),
         score_slots=torch.tensor(np.array(score_slots)),
-        example_slots=_example_slots(examples, slots),
-        example_starts=torch.from_numpy(np.cumsum([0, *(example.tokens for example in examples[:-1])])),
+        groups=_token_groups(examples, slots),
         branches=branches,
     )

@@ -9,7 +9,7 @@ import numpy as np
 from zerotune.data.corpus import Corpus
 from zerotune.data.example import Example
 from zerotune.data.order import DataOrder
-from zerotune.packing.tree import depth_first
+from zerotune.data.prefixes import depth_first
 
 _MOST_STEPS, _MOST_EXAMPLES, _MOST_TOKENS = 50, 1024, 2_000_000
 _STEPS_TO_CHOOSE_FROM = 5_000

@@ -9,13 +9,13 @@ that it does not have in common with the one before it:
                                                   F G    at depth 2
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from zerotune.data.example import Ids
+from zerotune.data.prefixes import Ids, depth_first
 
 Layout = Literal["tree", "flat", "padded"]
 """One row with shared prefixes, one row with every sequence whole, or a rectangle with a row for each sequence."""
@@ -48,20 +48,6 @@ class Placement(NamedTuple):
     branches: list[Branch]
     size: int
     """The number of slots, including any padding."""
-
-
-def _common_length(first: Ids, second: Ids) -> int:
-    length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
-    return int(differences[0]) if len(differences) else length
-
-
-def depth_first(sequences: Sequence[Ids]) -> Iterator[tuple[int, int]]:
-    """Each sequence's index in depth-first order, with the length of the prefix that it shares with the one before."""
-    previous = sequences[0][:0]
-    for index in sorted(range(len(sequences)), key=lambda index: np.asarray(sequences[index], np.int32).tobytes()):
-        yield index, _common_length(previous, sequences[index])
-        previous = sequences[index]
 
 
 def place(sequences: Sequence[Ids], layout: Layout) -> Placement:

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from zerotune.data.example import Example
-from zerotune.packing.tree import Layout, depth_first
+from zerotune.data.prefixes import depth_first
+from zerotune.packing.tree import Layout
 
 
 class FlopCounter(Protocol):
@@ -101,6 +102,19 @@ def work_of(examples: Sequence[Example], layout: Layout, counter: FlopCounter) -
         flops = sum(counter.layer_flops(0, length) for length in lengths) + counter.head_flops(example.targets)
         work.append(Work(longest * len(lengths) if layout == "padded" else sum(lengths), round(flops), order=order))
     return work
+
+
+def divided(examples: Sequence[Example], layout: Layout, budget: int) -> tuple[list[int], list[Example]]:
+    """Take each example that is over the budget apart into its sequences, which the packer then regroups.
+
+    Returns the index of the example that each part came from, and the parts.
+    """
+    longest, owners, parts = max(example.longest for example in examples), list[int](), list[Example]()
+    for index, example in enumerate(examples):
+        sizes = {"tree": example.tokens, "flat": example.unshared_tokens, "padded": longest * len(example.sequences)}
+        parts += example.parts() if sizes[layout] > budget else [example]
+        owners += [index] * (len(parts) - len(owners))
+    return owners, parts
 
 
 @dataclass

@@ -38,6 +38,8 @@ def _budgets(scenario: Scenario) -> list[int]:
     data, prefix = scenario.computed, scenario.computed.overlap.typical_prefix
     # Even if only a few of the examples share a long prefix, the longest must leave room for branches.
     most = max(PREFIXES_PER_BUDGET * prefix, 2 * data.longest) if prefix >= _SOME_SHARING * data.mean_length else 0
+    if scenario.layout == "tree" and data.longest > data.smallest_budget:  # A chat that is split repeats its history.
+        most = max(most, 2 * data.longest)
     return [*(budget for budget in _LARGER_BUDGETS if usual[0] < budget <= most), *usual]
 
 

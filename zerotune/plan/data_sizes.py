@@ -35,7 +35,7 @@ class DataSizes:
     starts: Keys
     """The index of each step's first example."""
     longest: int
-    """Tokens in the largest example of the whole run, which runs whole whatever the budget."""
+    """Tokens in the largest example of the whole run."""
     target_share: float
     examples: int
     """The number of training examples."""
@@ -43,26 +43,35 @@ class DataSizes:
     """The fraction of `lengths` that is computed again if the sequences of an example do not share their prompt."""
     overlap: Overlap = Overlap()
     """What a micro-batch saves by computing the examples' common prefixes once."""
+    longest_part: int | None = None
+    """Tokens in the longest sequence of the whole run, if an example over the budget is taken apart."""
 
     @classmethod
-    def of(cls, corpus: Corpus, order: DataOrder) -> "DataSizes":
+    def of(cls, corpus: Corpus, order: DataOrder, is_divisible: bool = False) -> "DataSizes":
         """Collect the sizes from the corpus's statistics. Tokens are read only for a sample of the steps."""
         lengths, widths, sequences, targets = map(corpus.pool.column, ("tokens", "longest", "sequences", "targets"))
         count = max(1, min(_MOST_STEPS, _MOST_EXAMPLES // order.batch_size))
         steps = [step.keys for step in itertools.islice(order.steps(), count)]
         keys = np.concatenate(steps)
-        repeated_prompts = corpus.pool.column("prompt_length")[keys] * (sequences[keys] - 1)
+        repeated_prompts = (corpus.pool.column("unshared_tokens") - lengths)[keys]
+        visited = keys if len(steps) == order.total else corpus.train
         return cls(
             lengths=lengths[keys],
             widths=widths[keys],
             sequences=sequences[keys],
             starts=np.cumsum([0, *map(len, steps[:-1])]),
-            longest=int(lengths[keys if len(steps) == order.total else corpus.train].max()),
+            longest=int(lengths[visited].max()),
             target_share=float(targets[corpus.train].sum() / lengths[corpus.train].sum()),
             examples=len(corpus.train),
             prompt_share=float(repeated_prompts.sum() / lengths[keys].sum()),
             overlap=Overlap.of(sampled_steps(corpus, order)),
+            longest_part=int(widths[visited].max()) if is_divisible else None,
         )
+
+    @property
+    def smallest_budget(self) -> int:
+        """The most tokens that must run together, whatever the budget."""
+        return self.longest_part or self.longest
 
     def rebatched(self, batch_size: int) -> "DataSizes":
         """The same examples in whole steps of another size."""
@@ -75,9 +84,15 @@ class DataSizes:
         """The same examples, truncated to this many tokens per sequence."""
         lengths = np.minimum(self.lengths, limit * self.sequences)
         longest = min(self.longest, limit * int(self.sequences.max()))
-        fraction, *prefixes = self.overlap
-        overlap = Overlap(fraction, min(prefixes[0], limit), int(min(prefixes[1], limit)))
-        return replace(self, lengths=lengths, widths=np.minimum(self.widths, limit), longest=longest, overlap=overlap)
+        fraction, typical, universal = self.overlap
+        return replace(
+            self,
+            lengths=lengths,
+            widths=np.minimum(self.widths, limit),
+            longest=longest,
+            overlap=Overlap(fraction, min(typical, limit), min(universal, limit)),
+            longest_part=self.longest_part and min(self.longest_part, limit),
+        )
 
     def _inflated(self, lengths: Keys, widths: Keys) -> "DataSizes":
         """The same examples with more tokens to compute, none of which are shared."""
@@ -152,7 +167,7 @@ class DataSizes:
         parts, prefix = ranks * self._rounds(budget, ranks, cap), self.overlap.universal_prefix
         own = self.step_tokens - prefix * self._sizes
         tokens = prefix + own / parts + (parts > 1) * own / self._sizes / 2
-        return float(max(self.longest, min(budget, tokens.max())))
+        return float(max(self.smallest_budget, min(budget, max(self.longest, tokens.max()))))
 
     def share(self, budget: int, ranks: int, cap: int | None) -> Share:
         """The busiest rank's part of a mean step."""

@@ -116,7 +116,7 @@ def what_would_lower(job: Job) -> Iterator[str]:
     scenario = job.scenario
     if scenario.execution.checkpointed_layers < scenario.sizes.layers:
         yield "--gradient_checkpointing all"
-    if scenario.micro_batch > scenario.computed.longest:  # An example runs whole, whatever the budget.
+    if scenario.micro_batch > scenario.computed.smallest_budget:
         yield f"--micro_batch_tokens {max(1, round(min(scenario.budget, scenario.micro_batch) / 2))}"
     limit = _WORTH_ADVISING * memory.footprint(scenario).peak
     for kind in _KINDS:

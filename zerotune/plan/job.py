@@ -1,15 +1,15 @@
 """Everything about a run that can be known, and found to be wrong, before any weight loads."""
 
 import datetime
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 
 from zerotune import console, objectives
+from zerotune.data.chat.date import prints_date
 from zerotune.data.corpus import Corpus, load_corpus
 from zerotune.data.order import DataOrder, Keys
-from zerotune.data.template_date import prints_date
 from zerotune.data.tokenizer import load_tokenizer
 from zerotune.distributed import device as devices
 from zerotune.distributed.ranks import Ranks
@@ -102,14 +102,13 @@ def prepare(
     order = DataOrder(corpus.train, settings.general, not settings.data.no_shuffle, settings.benchmarking)
     smallest = Execution.of(settings.speed, device.precision, device.is_gpu, token_budget=1, layers=sizes.layers)
     tried = dry_run(config, spec, corpus.longest, device.is_gpu, smallest.fuses_kernels)
-    scenario = choose_execution(
-        Scenario(settings, smallest, sizes, tried, DataSizes.of(corpus, order), device, node_size)
-    )
+    data = DataSizes.of(corpus, order, objective.needs.sums_over_sequences)
+    scenario = choose_execution(Scenario(settings, smallest, sizes, tried, data, device, node_size))
 
     limits = (objective.longest_sequence(corpus), settings.data.max_length, positions(config))
     longest = max(corpus.longest, min(filter(None, limits)))
     setup = ModelSetup(
-        spec,
+        replace(spec, used_tokens=corpus.used_tokens()) if spec.uses_lora and not spec.random_init else spec,
         config,
         sizes,
         tokenizer,

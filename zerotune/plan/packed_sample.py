@@ -5,7 +5,7 @@ from typing import NamedTuple
 from zerotune.packing.balance import balance
 from zerotune.packing.overlap import sampled_steps
 from zerotune.packing.tree import Layout
-from zerotune.packing.work import Bin, work_of
+from zerotune.packing.work import Bin, divided, work_of
 from zerotune.plan import speed
 from zerotune.plan.job import Job
 
@@ -23,6 +23,8 @@ class PackedSample(NamedTuple):
         scenario, steps = job.scenario, sampled_steps(job.corpus, job.order)
         flops, rounds, computed, whole = 0.0, 0, 0, 0
         for examples in steps:
+            if job.objective.needs.sums_over_sequences:
+                examples = divided(examples, layout, budget)[1]
             lengths = [example.unshared_tokens for example in examples]
 
             def with_padding(bin: Bin, lengths: list[int] = lengths) -> float:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from zerotune import objectives
+from zerotune.data.chat import sources
 from zerotune.objectives.base import Needs, Unused
 from zerotune.options.fields import rules
 from zerotune.options.sections import Data
@@ -96,7 +97,7 @@ def _data(data: Data) -> Iterator[str]:
     for pair in data.columns:
         if "=" not in pair:
             yield f"--columns {pair} must be OURS=THEIRS, such as prompt=question."
-    if data.chat_template and not Path(data.chat_template).exists():
+    if data.chat_template and sources.names_a_missing_file(data.chat_template):
         yield f"--chat_template: {data.chat_template} does not exist."
     try:
         "".encode(data.encoding)

@@ -19,8 +19,10 @@ from zerotune.settings.schema import all_fields, all_sections
 _ALIASES = {"learning_rate": ["--lr"]}
 _LAUNCHER_FLAGS = {"--num_gpus", "--num_accelerators", "--nproc_per_node", "--nproc-per-node", "--num_processes"}
 _MAX_YAML_BYTES = 1 << 18
+_TEMPLATE_KWARGS = "chat_template_kwargs"
 # A token may hold a comma, so only one that stands between two bracketed tokens separates them.
-_SEPARATORS = {"special_tokens": r"(?<=[>\]])(?:\s*,\s*| +)(?=[<\[])", "lora_targets": r"\s*,\s*| +"}
+_BETWEEN_TOKENS = r"(?<=[>\]])(?:\s*,\s*| +)(?=[<\[])"
+_SEPARATORS = {"special_tokens": _BETWEEN_TOKENS, "stop_tokens": _BETWEEN_TOKENS, "lora_targets": r"\s*,\s*| +"}
 
 
 def suggestion(word: str, known: Collection[str]) -> str:
@@ -110,6 +112,11 @@ def _is_plain(value: object) -> bool:
     return all(isinstance(word, str) for word in words) and sum(len(str(word)) for word in words) <= _MAX_YAML_BYTES
 
 
+def _typed_mapping(node: yaml.MappingNode) -> Json:
+    """A flat mapping with YAML's own types, because a template can tell false from "false"."""
+    return {key.value: value.value if value.style else yaml.safe_load(value.value) for key, value in node.value}
+
+
 def read_yaml(file: str) -> Json:
     """The options in a YAML file. Every value stays text, as a flag's value does."""
     try:
@@ -128,8 +135,16 @@ def read_yaml(file: str) -> Json:
     known = all_fields()
     unknown = [key for key in values if key not in known][:100]
     problems += [f"{file}: unknown key {key}.{suggestion(key, known)}" for key in unknown]
-    nested = (key for key, value in values.items() if key in known and not _is_plain(value))
+    mapping = values.get(_TEMPLATE_KWARGS)
+    is_flat = isinstance(mapping, dict) and _is_plain(list(mapping.values()))
+    nested = (
+        key for key in values if key in known and not (_is_plain(values[key]) or (is_flat and key == _TEMPLATE_KWARGS))
+    )
     problems += [f"{file}: {key} must be one value or a short, flat list, with nothing nested in it." for key in nested]
     if problems:
         raise UserError("\n".join(problems))
+    if is_flat and document:
+        values[_TEMPLATE_KWARGS] = next(
+            _typed_mapping(node) for key, node in document.value if key.value == _TEMPLATE_KWARGS
+        )
     return {key: value for key, value in values.items() if value not in ("", "null", "~")}

@@ -20,7 +20,7 @@ from zerotune.settings import schema
 from zerotune.settings.flags import suggestion
 from zerotune.settings.schema import S
 
-_BEFORE_THEY_EXISTED = {"eval_split": "test"}
+_BEFORE_THEY_EXISTED = {"eval_split": "test", "chat_sequences": "whole", "data_version": 1}
 """How runs behaved that did not record these options, where that differs from the default."""
 
 
@@ -135,17 +135,17 @@ class Settings:
 
     @cached_property
     def data_spec(self) -> DataSpec:
-        return DataSpec(
-            self.data, self.needs.data if self.needs else DataNeeds(), self.general.seed, self.objective_name
+        needs, model = (
+            self.needs.data if self.needs else DataNeeds(),
+            self.model_spec if self.model.model_name else None,
         )
+        return DataSpec(self.data, needs, self.general.seed, self.objective_name, model)
 
     @cached_property
     def model_spec(self) -> ModelSpec:
         """The model that trains."""
-        has_score_head, control_tokens = (
-            bool(self.needs and self.needs.has_score_head),
-            self.data_spec.needs.control_tokens,
-        )
+        has_score_head = bool(self.needs and self.needs.has_score_head)
+        control_tokens = self.needs.data.control_tokens if self.needs else ()
         return ModelSpec.of(
             self.model, self.adapters, self.general.seed, self.data.chat_template, has_score_head, control_tokens
         )

@@ -1,21 +1,24 @@
 """A resumed run follows the choices that it recorded, and not today's date, defaults or number of ranks."""
 
 import datetime
+import json
 import tempfile
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from zerotune import console, disk, ownership
 from zerotune.checkpoint import folder, identity
 from zerotune.checkpoint.examples import ExampleList
-from zerotune.checkpoint.stored import STATE, Checkpoint
+from zerotune.checkpoint.stored import ADAPTER_CONFIG, DESCRIPTION, STATE, Checkpoint
+from zerotune.data.chat.date import prints_date
 from zerotune.data.corpus import load_corpus
 from zerotune.data.order import Keys
-from zerotune.data.template_date import prints_date
 from zerotune.data.tokenizer import load_tokenizer
 from zerotune.formats import Json, Lineage
 from zerotune.model import adapters
+from zerotune.plan.job import Job
 from zerotune.settings import Settings
 from zerotune.settings.flags import split_words
 
@@ -42,7 +45,7 @@ def _search_for_date(settings: Settings, record: Lineage, file: Path) -> datetim
             corpus = load_corpus(settings.with_options(chat_template_date=date).data_spec, tokenizer, cache=Path(cache))
             if identity.data_identity(corpus) == record["identity"][identity.TRAINING_DATA]:
                 return date
-            if not any(part.counts.chat for part in corpus.pool.parts):
+            if not corpus.has_chats:
                 return None
     console.notice("no date that was tried gives this run's data. If you know its first day, pass --chat_template_date")
     return None
@@ -57,6 +60,13 @@ def recorded_choices(settings: Settings, start: Checkpoint | None) -> dict[str, 
         return {}
     before = Settings.recorded(record["options"])
     choices = {name: before.values[name] for name in ("eval_split", "chat_template_date") if name not in given}
+    if not given & {"data_version", "chat_sequences"}:
+        choices["chat_sequences"] = before.data.chat_sequences
+    if (
+        "data_version" not in given
+        and (choices.get("chat_sequences") or settings.data.chat_sequences) == before.data.chat_sequences
+    ):
+        choices["data_version"] = before.data.data_version
     if settings.deepspeed.batch_follows_ranks:
         choices["batch_size"] = before.general.batch_size
     tokens = before.model.special_tokens  # The first release took "<a>,<b>" for one token.
@@ -67,6 +77,15 @@ def recorded_choices(settings: Settings, start: Checkpoint | None) -> dict[str, 
         file = start.path / STATE if start else output / ownership.RUN
         choices["chat_template_date"] = _search_for_date(settings.with_options(**choices), record, file)
     return choices
+
+
+def with_recorded_rows(job: Job, start: Checkpoint) -> Job:
+    """The job with the trainable embedding rows that the checkpoint's adapter has."""
+    if not start.holds_adapter:
+        return job
+    config = json.loads((start.path / DESCRIPTION / ADAPTER_CONFIG).read_bytes())
+    rows = tuple(sorted(adapters.trained_rows(config.get("trainable_token_indices"))))
+    return replace(job, setup=replace(job.setup, spec=replace(job.setup.spec, recorded_rows=rows)))
 
 
 def pinned_eval_rows(settings: Settings, start: Checkpoint) -> Keys | None:

@@ -10,6 +10,7 @@ import numpy as np
 from zerotune import console
 from zerotune.checkpoint import identity, live_state, shards
 from zerotune.checkpoint.stored import Checkpoint
+from zerotune.data.chat.encoder import ChatRules
 from zerotune.data.encode import Encoder
 from zerotune.data.example import Example
 from zerotune.data.prompts import SamplePrompt, load_prompts
@@ -22,7 +23,7 @@ from zerotune.inference.frozen import RunModels
 from zerotune.plan.job import Job, prepare_on_ranks
 from zerotune.settings import Settings, schema
 from zerotune.training import observers
-from zerotune.training.continuation import pinned_eval_rows
+from zerotune.training.continuation import pinned_eval_rows, with_recorded_rows
 from zerotune.training.step import Trainer
 
 
@@ -58,7 +59,7 @@ def _mean_rewards(
 ) -> dict[str, float]:
     def example(prompt: SamplePrompt, answer: str) -> Example:
         said = [{"role": "assistant", "content": answer}] if isinstance(prompt.row.prompt, list) else answer
-        ((encoded,),) = encoder.encode([encoder.render(prompt.row._replace(answers=[said]))])
+        [[[encoded]]] = encoder.encode([encoder.render(prompt.row._replace(answers=[said], template_kwargs=None))])
         ids = np.array(encoded.ids[-setup.longest :], np.int32)
         return Example.of(ids[:1], ids[1:])
 
@@ -107,7 +108,7 @@ def evaluate_target(target: EvalTarget, judges: Judges, ranks: Ranks) -> dict[st
     checkpoints = target.checkpoints
     pinned = ranks.on_first(lambda: pinned_eval_rows(target.settings, checkpoints[-1])) if checkpoints else None
     job = prepare_on_ranks(target.settings, ranks, pinned)
-    job = job if checkpoints else _without_own_reference(job, ranks)
+    job = with_recorded_rows(job, checkpoints[-1]) if checkpoints else _without_own_reference(job, ranks)
     general, examples = job.settings.general, job.corpus.examples(job.corpus.eval)
     with ranks.together():
         _check_and_announce(target, job, judges)
@@ -138,7 +139,7 @@ def evaluate_target(target: EvalTarget, judges: Judges, ranks: Ranks) -> dict[st
                 rows[name]["score"] = _mean_score(judges.function, prompts, answers[name])
     release(loaded)
     if judge:
-        encoder = Encoder(judge.tokenizer, job.settings.data.chat_template_date)
+        encoder = Encoder(judge.tokenizer, ChatRules("scored", job.settings.data.chat_template_date))
         for name, reward in _mean_rewards(judge, encoder, ranks, prompts, answers).items():
             rows[name]["sample_reward"] = reward
     return rows

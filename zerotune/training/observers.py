@@ -61,7 +61,7 @@ def benchmarking_hooks(job: Job, ranks: Ranks, reference_seconds: float) -> list
 def generate_answers(job: Job, runner: Runner, prompts: Sequence[SamplePrompt]) -> list[str]:
     """The model's greedy answer to each prompt, on every rank."""
     tokenizer, limit = job.setup.tokenizer, job.settings.samples.sample_max_new_tokens
-    stops = stop_ids(runner.model.model, tokenizer, job.corpus.stop_token)
+    stops = stop_ids(runner.model.model, tokenizer, job.corpus)
     return generate(runner, tokenizer, [prompt.ids for prompt in prompts], limit, stops)
 
 

@@ -54,7 +54,8 @@ class Run:
 
         settings = settings.with_options(**ranks.on_first(lambda: continuation.recorded_choices(settings, start)))
         self.pinned = ranks.on_first(lambda: continuation.pinned_eval_rows(settings, start)) if start else None
-        self.job = job = prepare_on_ranks(settings, ranks, self.pinned)
+        job = prepare_on_ranks(settings, ranks, self.pinned)
+        self.job = job = continuation.with_recorded_rows(job, start) if start else job
         prompts = settings.samples.sample_prompts
         with ranks.together():
             inputs = [*(part.store.name for part in job.corpus.pool.parts), settings.deepspeed.file]
@@ -146,7 +147,7 @@ class Run:
         with ranks.together():
             if ranks.is_first:
                 model, tokenizer = loaded.runner.model.model, job.setup.tokenizer
-                description = description_files(model, loaded.adapter, tokenizer, job.corpus.stop_token)
+                description = description_files(model, loaded.adapter, tokenizer, job.corpus)
                 files = {f"{DESCRIPTION}/{name}": content for name, content in description.items()}
                 files[EXAMPLES] = ExampleList.of(job.corpus, job.order, self.pinned).as_file()
         own_state = self.state if self.start and self.start.is_in(self.output) else None

@@ -71,6 +71,11 @@ class Trainer:
     models: Models
     seed: int
 
+    def _pack(self, examples: Sequence[Example], split: list[list[int]] | None = None) -> list[MicroBatch]:
+        if self.objective.needs.sums_over_sequences:
+            return self.runner.pack_divisible(examples)
+        return self.runner.pack(examples, split)
+
     def prefetched(self, steps: Iterator[Step], corpus: Corpus) -> Iterator[LoadedStep]:
         """Read each step on another thread while the previous one trains, and pack it there too if that is possible."""
 
@@ -81,7 +86,7 @@ class Trainer:
             if self.objective.needs.inference_passes:  # Preparing it needs the weights that the previous step leaves.
                 return LoadedStep(step, examples, split=self.runner.split(examples))
             update = self.objective.prepare(examples, self.models)
-            return LoadedStep(step, examples, (update, self.runner.pack(update.examples)))
+            return LoadedStep(step, examples, (update, self._pack(update.examples)))
 
         with ThreadPoolExecutor(1) as pool:
             coming = pool.submit(load_next)
@@ -122,7 +127,7 @@ class Trainer:
             update = loaded.packed[0] if loaded.packed else self.objective.prepare(loaded.examples, self.models)
         with phase("data"):
             split = loaded.split if loaded.split and _have_same_tokens(loaded.examples, update.examples) else None
-            micro_batches = loaded.packed[1] if loaded.packed else runner.pack(update.examples, split)
+            micro_batches = loaded.packed[1] if loaded.packed else self._pack(update.examples, split)
             micro_batches = [micro._replace(batch=micro.batch.to(device)) for micro in micro_batches]
 
         runner.model.set_mode(training=True, dropout=self.objective.needs.dropout)
@@ -155,7 +160,7 @@ class Trainer:
         if faulty := [
             index for indices, part in micro_batches if not math.isfinite(part.values["loss"]) for index in indices
         ]:
-            raise _not_finite("loss", step, [examples[index] for index in sorted(faulty)])
+            raise _not_finite("loss", step, [examples[index] for index in sorted(set(faulty))])
         norm = engine.grad_norm()
         # In fp16 an overflow is expected now and then: the step is skipped, and the loss scale is lowered.
         if not engine.uses_fp16 and (norm is None or not 0 <= norm < math.inf):
@@ -189,7 +194,9 @@ class Trainer:
         parts = [
             PendingContribution.of(checked(update.loss(outputs)))
             for block in self.runner.blocks(len(update.examples))
-            for _, outputs in self.runner.forward_without_gradients(update.examples[block], eval_batch_size)
+            for _, outputs in self.runner.forward_without_gradients(
+                update.examples[block], eval_batch_size, divides=self.objective.needs.sums_over_sequences
+            )
         ]
         everyone = self.runner.ranks.gather([pending.on_host() for pending in parts])
         return {f"eval_{name}": value for name, value in summed([part for mine in everyone for part in mine]).items()}

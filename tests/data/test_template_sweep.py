@@ -1,0 +1,114 @@
+"""Every chat template in trl: each turn follows its serving prompt, teaches only the assistant's text, and stops."""
+
+import json
+
+import pytest
+
+from tests.support import templates
+from tests.support.templates import TOOLS, agent_round, chat, said, turns_of
+from zerotune.data.chat.template import Conversation
+from zerotune.errors import UserError
+
+# The tokens that each family's servers stop at. No generation config is given, so zerotune must find them itself.
+STOPS = {
+    "cohere": ["<|END_OF_TURN_TOKEN|>"],
+    "deepseek": ["<｜end▁of▁sentence｜>"],
+    "diffusion_gemma": ["<turn|>", "<|tool_response>"],
+    "gemma4": ["<turn|>", "<|tool_response>"],
+    "gemma": ["<end_of_turn>"],
+    "glm": ["<|user|>", "<|observation|>"],
+    "gptoss": ["<|return|>", "<|call|>"],
+    "idefics": ["<end_of_utterance>"],
+    "inkling": ["<|content_model_end_sampling|>"],
+    "laguna": ["</assistant>"],
+    "llama3": ["<|eot_id|>", "<|eom_id|>"],
+    "llava": ["</s>"],
+    "mistral": ["</s>"],
+    "muse": ["<|eot|>"],
+    "olmo3": ["</s>", "<|im_end|>"],
+    "phi3": ["<|end|>"],
+    "phi4_mini": ["<|end|>"],
+    "smolvlm": ["<end_of_utterance>"],
+    "": ["<|im_end|>"],
+}
+SYSTEM = [said("system", "GIVEN system")]
+PLAIN = chat("GIVEN one", "Answer 1.", "GIVEN two", "Answer 2.", "GIVEN three", "Answer 3.")
+ROWS = {
+    "plain": {"messages": SYSTEM + PLAIN},
+    "pair": {"prompt": PLAIN[:3], "chosen": [said("assistant", "Good.")], "rejected": [said("assistant", "Bad.")]},
+    "agent": {"messages": SYSTEM + agent_round(1, calls=2) + agent_round(2), "tools": TOOLS},
+    "single calls": {"messages": agent_round(1, reasoning=False) + agent_round(2, reasoning=False), "tools": TOOLS},
+}
+
+
+def rendered(tokenizer, turns, tools, **kwargs):
+    """As transformers renders it, in the first form of the messages that the template takes. None if it takes none."""
+
+    def with_text_arguments(turn):
+        calls = [
+            one | {"function": one["function"] | {"arguments": json.dumps(one["function"]["arguments"])}}
+            for one in turn.get("tool_calls", [])
+            if isinstance(one["function"]["arguments"], dict)
+        ]
+        return turn | {"tool_calls": calls} if calls else turn
+
+    with_parts = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
+    for form in (turns, list(map(with_text_arguments, turns)), with_parts):
+        try:
+            text = tokenizer.apply_chat_template(form, tools=tools or None, tokenize=False, **kwargs)
+        except Exception:
+            continue
+        if "GIVEN" in text:
+            return text
+    return None
+
+
+def serving_prompts(tokenizer, turns, tools):
+    switches = [{}, *({name: value} for name in ("enable_thinking", "thinking") for value in (True, False))]
+    for switch in switches:
+        if text := rendered(tokenizer, turns, tools, add_generation_prompt=True, **switch):
+            yield tokenizer(text, add_special_tokens=False)["input_ids"]
+
+
+def check_side(corpus, tokenizer, stops, turns, first, tools, side=""):
+    remarks = set(corpus.pool.parts[0].counts.remarks)
+    if remarks & {"tools_as_text", "system_folded"}:  # The template has no place for these, so they were rewritten.
+        adaptation = corpus.pool.encoder.chat.adaptation
+        served, tools, _ = adaptation.apply(Conversation(turns, tools), set())
+    else:
+        served = turns
+    shift = len(served) - len(turns)
+    wanted = [index for index in range(first, len(turns)) if turns[index]["role"] == "assistant"]
+    found = turns_of(corpus.pool[0], side)
+    assert len(found) == len(wanted)
+    for index, (prompt, target) in zip(wanted, found, strict=True):
+        turn, text = turns[index], tokenizer.decode(target)
+        assert prompt in serving_prompts(tokenizer, served[: index + shift], tools), tokenizer.decode(prompt)
+        assert "GIVEN" not in text and turn["content"] in text
+        tokens = tokenizer.convert_ids_to_tokens(target)
+        assert [token for token in tokens if token in stops] == tokens[-1:] and tokens[-1] in corpus.stop_tokens, text
+        assert not set(tokens[:-1]) & set(corpus.stop_tokens)
+        assert turn.get("reasoning_content", "") in text or "reasoning_lost" in remarks
+        ports = [one["function"]["arguments"]["port"] for one in turn.get("tool_calls", [])]
+        assert all(port in text for port in ports) or "call_lost" in remarks
+
+
+def test_there_are_over_a_hundred():
+    assert len([name for name in templates.NAMES if "training" not in name]) > 100
+
+
+@pytest.mark.parametrize("name", templates.NAMES)
+def test_each_turn_is_trained_as_it_is_served(load, name):
+    tokenizer, stops = templates.tokenizer(name), next(STOPS[family] for family in STOPS if name.startswith(family))
+    for kind, row in ROWS.items():
+        tools = row.get("tools", [])
+        try:
+            corpus = load([row], tokenizer=tokenizer, max_length=8192)
+        except UserError as error:
+            assert kind == "agent" and rendered(tokenizer, row["messages"], tools) is None, error
+            assert "The limit is the template's" in str(error)
+            continue
+        if kind != "pair":
+            check_side(corpus, tokenizer, stops, row["messages"], 0, tools)
+        for side in ("chosen", "rejected") if kind == "pair" else ():
+            check_side(corpus, tokenizer, stops, row["prompt"] + row[side], len(row["prompt"]), tools, side)

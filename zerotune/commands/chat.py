@@ -1,0 +1,96 @@
+"""`zerotune chat`: talk to a model, an adapter or a run's result in the terminal."""
+
+import contextlib
+import os
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from zerotune import console, ownership
+from zerotune.checkpoint import folder
+from zerotune.checkpoint.stored import Checkpoint, checkpoints_in
+from zerotune.errors import UserError
+from zerotune.formats import Json
+from zerotune.settings import Settings
+from zerotune.settings.flags import Parser, with_words_split
+
+_OF_THE_RUN = ("chat_template_kwargs", "stop_tokens", "trust_remote_code")
+
+
+def _parser() -> Parser:
+    about = "Talk to a model with its own chat template and stop tokens. Each line is a message; /clear starts anew."
+    parser = Parser("chat", about, "MODEL_OR_RUN [flags]")
+    add = parser.add_argument
+    add("target", type=os.path.expanduser, metavar="MODEL_OR_RUN", help="A run, a checkpoint, a model or an adapter.")
+    add("--system", metavar="TEXT", help="A system message.")
+    add("--max_new_tokens", type=int, default=1024, metavar="N", help="The most tokens per answer. (default: 1024)")
+    add("--temperature", type=float, metavar="T", help="0 is greedy. Default: the model's generation config.")
+    add("--chat_template", type=os.path.expanduser, metavar="X", help="As for training. Default: the model's own.")
+    add("--chat_template_kwargs", metavar="JSON", help="As for training. Default: the run's.")
+    add("--stop_tokens", nargs="+", metavar="TOKEN", help="As for training. Default: the model's and the template's.")
+    add("--trust_remote_code", action="store_true", default=None, help="Run the Python code that comes with the model.")
+    return parser
+
+
+@contextlib.contextmanager
+def _model_of(target: str) -> Iterator[tuple[str, Json]]:
+    """The name of a model to load, and the options of the run that made it. A checkpoint is exported for a while."""
+    path = Path(target)
+    newest = [Checkpoint(path), *checkpoints_in(path)][-1]
+    run = folder.read_run(path.parent if path.name == ownership.FINAL else path)
+    if not newest.is_ours:
+        is_run = run is not None and path.name != ownership.FINAL
+        if is_run and not (path / ownership.FINAL).is_dir():
+            raise UserError(f"{path} has no checkpoint yet.")
+        yield str(path / ownership.FINAL) if is_run else target, run["options"] if run else {}
+        return
+    from zerotune.checkpoint.export import export, is_export_of
+
+    if is_export_of(path / ownership.FINAL, newest):
+        yield str(path / ownership.FINAL), newest.state()["options"]
+        return
+    if fault := newest.fault():
+        raise UserError(f"{newest.path} is damaged: {fault}. Name another checkpoint.")
+    with tempfile.TemporaryDirectory() as temporary:
+        console.say(f"Loading {newest.path}")
+        export(newest, Path(temporary) / "model")
+        yield f"{temporary}/model", newest.state()["options"]
+
+
+def _messages() -> Iterator[str]:
+    """The lines that the user types, or pipes in."""
+    if sys.stdin.isatty():
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  Importing it gives `input` line editing and a history.
+        console.say("Type a message. /clear starts a new conversation, and Ctrl-D ends.")
+    with contextlib.suppress(EOFError):
+        while (line := input("> " if sys.stdin.isatty() else "")).strip() not in ("/exit", "/quit"):
+            if line.strip():
+                yield line
+
+
+def main(words: Sequence[str]) -> None:
+    """Load the model, and answer each line of the standard input."""
+    parser = _parser()
+    parsed = parser.read(words)
+    if parsed.max_new_tokens < 1 or not 0 <= (parsed.temperature or 0) < 100:
+        parser.error("--max_new_tokens must be 1 or more, and --temperature from 0 to 100")
+    given = {name: value for name in (*_OF_THE_RUN, "chat_template") if (value := getattr(parsed, name)) is not None}
+    Settings.of(given := with_words_split(given))
+    console.quiet_libraries()
+    from zerotune.inference.session import ChatSession
+
+    with _model_of(parsed.target) as (name, recorded):
+        if recorded and Settings.recorded(recorded).model_spec.has_score_head:
+            raise UserError(f"{parsed.target} is a reward model, which scores answers and cannot write them.")
+        settings = Settings.of({key: recorded.get(key) for key in _OF_THE_RUN} | given | {"model_name": name})
+        session = ChatSession(
+            settings.model_spec, settings.data, parsed.system, parsed.max_new_tokens, parsed.temperature
+        )
+        for message in _messages():
+            if message.strip() == "/clear":
+                session.clear()
+            else:
+                session.answer(message, lambda text: print(console.printable(text), end="", flush=True))
+                print(flush=True)

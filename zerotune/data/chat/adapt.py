@@ -1,0 +1,79 @@
+"""Rewrite what a chat template would leave out or refuse, such as tools or a system message, into what it prints."""
+
+import itertools
+import json
+from collections.abc import Sequence
+
+from zerotune.data.chat.template import MARK, USER, ChatTemplate, Conversation, calling, result
+from zerotune.preprocess.fields import Message, Row
+
+_SCHEMA = {"name": MARK, "description": "f", "parameters": {"type": "object", "properties": {}, "required": []}}
+
+
+def _calls_as_text(turn: Message) -> str:
+    written = turn.get("calls_as_written")
+    calls = written or "\n".join(json.dumps(call["function"], ensure_ascii=False) for call in turn["tool_calls"])
+    return "\n".join(filter(None, (turn["content"], calls)))
+
+
+def _with_arguments_as_text(turn: Message) -> Message:
+    calls = []
+    for call in turn["tool_calls"]:
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
+    return turn | {"tool_calls": calls}
+
+
+def _with_call_ids(turns: list[Message]) -> list[Message]:
+    """ShareGPT has no ids, and Mistral's templates insist on one of nine characters for each call and its result."""
+    numbers, waiting, named = itertools.count(), [], []
+    for turn in turns:
+        if turn.get("tool_calls"):
+            turn = turn | {"tool_calls": [{"id": f"call{next(numbers):05}"} | call for call in turn["tool_calls"]]}
+            waiting = [call["id"] for call in turn["tool_calls"]]
+        elif turn["role"] == "tool" and waiting:
+            turn = {"tool_call_id": waiting.pop(0)} | turn
+        named.append(turn)
+    return named
+
+
+class Adaptation:
+    """The rewriting that one template needs."""
+
+    def __init__(self, template: ChatTemplate, data_version: int) -> None:
+        self.keeps_other_keys = data_version > 1
+        self.arguments_as_text = data_version > 1 and template.needs_arguments_as_text
+        none, some = ("{}", '{"a": 1}') if self.arguments_as_text else ({}, {"a": 1})
+        self.knows_system = template.prints([{"role": "system", "content": MARK}, USER])
+        self.knows_schemas = template.prints([USER], [{"type": "function", "function": _SCHEMA}])
+        self.knows_calls = template.prints([USER, calling(some, name=MARK)])
+        self.knows_results = template.prints([USER, calling(none), result(MARK)])
+
+    def _spell_out_tools(self, turns: list[Message], tools: Sequence[Row]) -> tuple[list[Message], Sequence[Row]]:
+        """Write as JSON text whatever about tools the template would leave out."""
+        plain = []
+        for turn in turns:
+            if turn.get("tool_calls") and not self.knows_calls:
+                kept = turn.keys() - {"tool_calls"} if self.keeps_other_keys else turn.keys() & {"role", "weight"}
+                turn = {key: turn[key] for key in turn if key in kept} | {"content": _calls_as_text(turn)}
+            elif turn["role"] == "tool" and not self.knows_results:
+                turn = {"role": "user", "content": turn["content"]}
+            plain.append(turn)
+        if not tools or self.knows_schemas:
+            return plain, tools
+        listing = "Tools that you can call:\n" + json.dumps([tool["function"] for tool in tools], ensure_ascii=False)
+        if plain and plain[0]["role"] == "system":
+            return [plain[0] | {"content": f"{plain[0]['content']}\n\n{listing}"}, *plain[1:]], []
+        return [{"role": "system", "content": listing}, *plain], []
+
+    def apply(self, given: Conversation, remarks: set[str]) -> Conversation:
+        """The conversation as the template can print it. What was rewritten is added to the remarks."""
+        turns, tools = self._spell_out_tools(given.turns, given.tools)
+        if (turns, tools) != (given.turns, given.tools):
+            remarks.add("tools_as_text")
+        if not self.knows_system and [turn["role"] for turn in turns[:2]] == ["system", "user"]:
+            turns = [turns[1] | {"content": f"{turns[0]['content']}\n\n{turns[1]['content']}"}, *turns[2:]]
+            remarks.add("system_folded")
+        if self.arguments_as_text:
+            turns = [_with_arguments_as_text(turn) if turn.get("tool_calls") else turn for turn in turns]
+        return Conversation(_with_call_ids(turns), tools, given.kwargs)

@@ -1,0 +1,174 @@
+"""The steps from a parsed conversation to its tokens, in order."""
+
+import bisect
+import datetime
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from zerotune.data.chat.adapt import Adaptation
+from zerotune.data.chat.messages import has_null, standardized
+from zerotune.data.chat.per_turn import PerTurnChats
+from zerotune.data.chat.served import ServedTurns
+from zerotune.data.chat.stops import Stops
+from zerotune.data.chat.template import (
+    ANSWER,
+    USER,
+    ChatTemplate,
+    Conversation,
+    Rendered,
+    TemplateLimit,
+    reserved_kwargs,
+)
+from zerotune.data.chat.tokens import TurnTokenizer
+from zerotune.data.chat.whole import WholeChats
+from zerotune.data.text import Encoded, TextTokenizer
+from zerotune.options.sections import DATA_VERSION
+from zerotune.preprocess.fields import BadRow, Message, Row
+from zerotune.preprocess.shapes import ParsedRow
+
+_CHARACTERS_PER_TOKEN = 6
+"""Few texts have more, so a shorter text is not worth tokenizing just to see whether it is over a limit."""
+_MOST_REPORTED = 20
+
+
+@dataclass(frozen=True)
+class ChatRules:
+    """All that decides a conversation's tokens, apart from the tokenizer."""
+
+    sequences: Literal["per_turn", "whole", "scored"] = "per_turn"
+    """`scored` is `whole` for a reward model, which reads the end of the text and needs no loss mask."""
+    date: datetime.date | None = None
+    kwargs: Row | None = None
+    stop_tokens: tuple[str, ...] = ()
+    """The user's, which replace the model's and the template's."""
+    model_stop_tokens: tuple[str, ...] = ()
+    max_length: int | None = None
+    max_prompt_length: int | None = None
+    data_version: int = DATA_VERSION
+
+
+def _is_in_order(parts: list[str], text: str) -> bool:
+    """Whether the text has all the parts. Each is first looked for after the one before, which takes linear time."""
+    position = 0
+    for part in parts:
+        if (position := text.find(part, position)) < 0 and (position := text.find(part)) < 0:
+            return False
+    return True
+
+
+class ChatEncoder:
+    """Renders and tokenizes conversations with one tokenizer and its chat template."""
+
+    def __init__(self, text: TextTokenizer, rules: ChatRules) -> None:
+        self.text, self.rules = text, rules
+        self.template = template = ChatTemplate(text.tokenizer, rules.date, rules.kwargs)
+        self.adaptation, self.whole = Adaptation(template, rules.data_version), WholeChats(template, text)
+        self.stops = Stops.of(template, rules.model_stop_tokens, rules.stop_tokens)
+        self.per_turn = PerTurnChats(ServedTurns(template, self.stops, self.whole))
+        self.longest = None if rules.max_prompt_length else rules.max_length
+        self.turn_tokenizer = TurnTokenizer(text, template, self.stops, self.longest)
+
+    @property
+    def stop_tokens(self) -> tuple[str, ...]:
+        """The tokens that a server must stop at. The first is the one that ends an answer."""
+        if self.rules.sequences == "per_turn":
+            return self.stops.tokens
+        return tuple(filter(None, (self.whole.stop_token, *self.rules.stop_tokens)))
+
+    def can_be_eos(self, token: str) -> bool:
+        """Whether making this token the tokenizer's EOS leaves the template's prompts as they are."""
+        turns = [USER, ANSWER, USER]
+        return self.template.probe(turns, generation=True) == self.template.probe(turns, (), True, eos_token=token)
+
+    def _is_longer(self, text: str, limit: int) -> bool:
+        return len(text) > limit and len(self.text.bare([text])[0]) > limit
+
+    def _is_too_long(self, prompt: str) -> bool:
+        limit = self.longest
+        return limit is not None and len(prompt) > _CHARACTERS_PER_TOKEN * limit and self._is_longer(prompt, limit)
+
+    def conversation(self, turns: list[Message], parsed: ParsedRow, remarks: set[str]) -> Conversation:
+        """The turns with the row's tools and variables, as the template is given them."""
+        if self.rules.data_version == 1:
+            if any("from_typed_parts" in turn for turn in turns):
+                raise BadRow("--data_version 1 reads no typed parts except OpenAI's text parts")
+            return self.adaptation.apply(Conversation(turns, parsed.tools), remarks)
+        kwargs = parsed.template_kwargs or {}
+        if kwargs and (reserved := sorted(kwargs.keys() & reserved_kwargs())):
+            raise BadRow(f"field 'chat_template_kwargs' sets {reserved[0]}, which is not a template's variable")
+        unused = [name for name in (*self.template.kwargs, *kwargs) if not self.template.reads_variable(name)]
+        remarks.update(f"unused_variable:{name:.40}" for name in unused[:_MOST_REPORTED])
+        if any(has_null(turn["tool_calls"]) for turn in turns if "tool_calls" in turn):
+            remarks.add("null_arguments")
+        turns = [standardized(turn, self.template, remarks) for turn in turns]
+        return self.adaptation.apply(Conversation(turns, parsed.tools, kwargs), remarks)
+
+    def within_prompt_limit(self, parsed: ParsedRow, remarks: set[str]) -> ParsedRow:
+        """The row without as few of its oldest exchanges as `max_prompt_length` requires. The system message stays."""
+        limit, prompt = self.rules.max_prompt_length, parsed.prompt
+        questions = [index for index, turn in enumerate(prompt) if turn["role"] == "user"]
+        if not limit or len(questions) < 2 or self.rules.sequences != "per_turn":
+            return parsed
+        system = [turn for turn in prompt[: questions[0]] if turn["role"] == "system"]
+
+        def since(question: int) -> ParsedRow:
+            return parsed if question == questions[0] else parsed._replace(prompt=system + prompt[question:])
+
+        def fits(question: int) -> bool:
+            return not self._is_longer(self.prompt_text(since(question)), limit)
+
+        if fits(questions[0]):
+            return parsed
+        remarks.add("prompt_cut")
+        return since(questions[bisect.bisect_left(questions, True, 1, len(questions) - 1, key=fits)])
+
+    def prompt_text(self, parsed: ParsedRow) -> str:
+        """What the model is given at inference for the row's prompt."""
+        return self.template.render(self.conversation(parsed.prompt, parsed, set()), generation=True)
+
+    def _scored(self, conversation: Conversation, learn: list[int], remarks: set[str]) -> Rendered:
+        try:
+            return self.whole.render(conversation, learn, remarks)
+        except TemplateLimit:
+            text, prompt = map(self.template.render, (conversation, conversation.with_turns(conversation.turns[:1])))
+            return Rendered(text, [(len(os.path.commonprefix([text, prompt])), len(text))])
+
+    def render(self, parsed: ParsedRow, answer: list[Message], remarks: set[str]) -> list[Rendered]:
+        """The sequences that teach the assistant turns of one of the row's answers, except those that are masked."""
+        conversation = self.conversation(parsed.prompt + answer, parsed, remarks)
+        turns = conversation.turns
+        learn = [
+            index
+            for index in range(max(0, len(turns) - len(answer)), len(turns))
+            if turns[index]["role"] == "assistant" and turns[index].get("weight") != 0
+        ]
+        if self.rules.sequences == "per_turn":
+            sequences = self.per_turn.render(conversation, learn, remarks, self._is_too_long)
+            if not all(text.endswith(self.stops.tokens, 0, end) for text, spans in sequences for _, end in spans):
+                remarks.add("stop_appended")
+        else:
+            render = self._scored if self.rules.sequences == "scored" else self.whole.render
+            sequences = [render(conversation, learn, remarks)]
+        if learn and "turns_dropped" not in remarks:
+            asked = [turn["content"].strip() for turn in turns[: learn[-1]] if turn["role"] in ("system", "user")]
+            if not _is_in_order(asked, sequences[-1].text):
+                remarks.add("prompt_stripped")
+        return sequences
+
+    def written_by_users(self, parsed: ParsedRow) -> list[str]:
+        """All of the row's own text, in which a special token's string would become that token."""
+        turns = [turn for turns in (parsed.prompt, *parsed.answers) for turn in turns]
+        nested = [part for part in (parsed.tools, *(turn for turn in turns if len(turn) > 2)) if part]
+        return [
+            *(turn["content"] for turn in turns),
+            json.dumps(nested, ensure_ascii=False, default=str) if nested else "",
+        ]
+
+    def encode(self, chats: Sequence[Rendered]) -> list[list[Encoded]]:
+        """The tokens of each text, which may make several sequences."""
+        if self.rules.sequences == "per_turn":
+            return self.turn_tokenizer.encode(chats)
+        return [[encoded] for encoded in self.whole.encode(chats)]

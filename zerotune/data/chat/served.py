@@ -1,0 +1,106 @@
+"""One assistant turn as it is served: the prompt that the model is given, and the text that it should generate."""
+
+import os
+import re
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from zerotune.data.chat.messages import split_reasoning
+from zerotune.data.chat.stops import Stops
+from zerotune.data.chat.template import MARK, USER, ChatTemplate, Conversation, TemplateLimit
+from zerotune.data.chat.whole import WholeChats
+from zerotune.preprocess.fields import Message
+
+_REASONING = "zerotuneReason3f9a"
+_HALF_A_TAG = re.compile(r"[<\[][^<>\[\]]*$")
+_OPENING_TAG = re.compile(r"([<\[])(\w+[>\]])(\s*)$")
+
+
+class Served(NamedTuple):
+    """`text[:start]` is the serving prompt, and `text[start:end]` is the target. The template may write more."""
+
+    text: str
+    start: int
+    end: int
+    remarks: frozenset[str] = frozenset()
+
+    @property
+    def target(self) -> str:
+        return self.text[self.start : self.end]
+
+
+@dataclass(frozen=True)
+class ServedTurns:
+    """Renders a turn twice: without it, for the prompt, and with it as the last turn, for the target."""
+
+    template: ChatTemplate
+    stops: Stops
+    whole: WholeChats
+
+    def _after_prompt(self, conversation: Conversation, index: int) -> tuple[str, frozenset[str]]:
+        """The text that should follow the prompt, where the rendered turn does not begin with the prompt.
+
+        Only what follows the previous message is compared, because the two renderings may differ in their history.
+        """
+        turns, turn = conversation.turns, conversation.turns[index]
+        *earlier, previous = [USER] if turns[index - 1]["role"] == "assistant" else turns[:index]
+
+        def after_previous(*last: Message) -> str:
+            marked = conversation.with_turns([*earlier, previous | {"content": MARK}, *last])
+            return self.template.render(marked, generation=not last).rpartition(MARK)[2]
+
+        prompt, written = after_previous(), after_previous(turn)
+        if written.startswith(prompt):
+            return written[len(prompt) :], frozenset()
+
+        # If the prompt opens a reasoning block, the template may know how to continue it once there is reasoning.
+        reasoning, bare = split_reasoning(turn)
+        in_block = frozenset({"reasoning_block"})
+        written = after_previous(bare | {self.template.reasoning_key: _REASONING})
+        if written.startswith(prompt) and written[len(prompt) :].lstrip().startswith(_REASONING):
+            return written[len(prompt) :].replace(_REASONING, reasoning, 1), in_block
+
+        written = after_previous(bare)
+        header = len(_HALF_A_TAG.sub("", os.path.commonprefix([prompt, written])))
+        written = written[header:]
+        if not (tag := _OPENING_TAG.search(prompt, header)):  # The prompt leaves no room for reasoning.
+            return written, frozenset()
+        closing, space = f"{tag[1]}/{tag[2]}", tag[3]
+        return reasoning + (
+            "" if written.lstrip().startswith(closing) else space + closing + 2 * space
+        ) + written, in_block
+
+    def _with_same_switch(self, conversation: Conversation, index: int) -> Served:
+        turns, remarks = conversation.turns, frozenset[str]()
+        try:
+            prompt = self.template.render(conversation.with_turns(turns[:index]), generation=True)
+            text = self.template.render(conversation.with_turns(turns[: index + 1]))
+        except TemplateLimit:
+            if any(turn["role"] == "user" for turn in turns[:index]):
+                raise
+            # No request is answered by a greeting that opens the chat, so it is learned as the history shows it.
+            text = self.template.render(conversation)
+            start, end = self.whole.find_one(conversation, index, text) or (0, 0)
+            prompt, text = text[:start], text[:end]
+        if not text.startswith(prompt):
+            written, remarks = self._after_prompt(conversation, index)
+            text = prompt + written
+        text, end = self.stops.end_turn(text, len(prompt), turns[index])
+        return Served(text, len(prompt), end, remarks)
+
+    def render(self, conversation: Conversation, index: int) -> Served:
+        """The turn at this index. Unless the user has set the thinking switch, it is set to agree with the turn."""
+        template, switch = self.template, self.template.thinking_switch
+        if not switch or switch in conversation.kwargs or switch in template.kwargs:
+            return self._with_same_switch(conversation, index)
+
+        def switched(value: bool) -> Served:
+            return self._with_same_switch(conversation._replace(kwargs={**conversation.kwargs, switch: value}), index)
+
+        reasoning = split_reasoning(conversation.turns[index])[0]
+        if reasoning and not template.thinks_by_default and reasoning in (on := switched(True)).target:
+            return on._replace(remarks=on.remarks | {"thinking_on"})
+        served = self._with_same_switch(conversation, index)
+        if served.remarks and not reasoning and template.thinks_by_default and not (off := switched(False)).remarks:
+            return off._replace(remarks=frozenset({"thinking_off"}))
+        return served

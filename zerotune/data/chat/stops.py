@@ -1,0 +1,101 @@
+"""The tokens that stop generation: the model's own, and those with which its chat template ends a turn."""
+
+import functools
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from zerotune.data.chat.template import ANSWER, MARK, USER, ChatTemplate, any_of, calling, result
+from zerotune.preprocess.fields import Message
+
+_NEXT = "zerotuneNext5b2d"
+
+
+class _Endings:
+    """Reads a template's end-of-turn tokens off a few small conversations."""
+
+    def __init__(self, template: ChatTemplate, known: Sequence[str]) -> None:
+        self.template, self.known = template, list(known)
+        self.added = re.compile(any_of(template.added_tokens))
+
+    def _after(self, turn: Message, following: Message) -> tuple[str, str]:
+        """What follows the turn's text when it is the last, and when the other message comes after it."""
+        last = self.template.probe([USER, turn]).rpartition(MARK)[2]
+        return last, self.template.probe([USER, turn, following]).partition(_NEXT)[0].rpartition(MARK)[2]
+
+    def _opener(self, last: str, earlier: str) -> str:
+        """The token that opens the next message, with any whitespace before it."""
+        rest = earlier.removeprefix(last)
+        token = self.added.match(rest, len(rest) - len(rest.lstrip()))
+        return rest[: token.end()] if token else ""
+
+    def _closing_token(self, last: str, earlier: str) -> str:
+        """Of the tokens that close a turn, the one that ends it. Those before it close only a part, such as a text."""
+        tokens, shared = list(self.added.finditer(last)), len(os.path.commonprefix([last, earlier]))
+        # Some templates add an EOS to the last turn only. Others, like gpt-oss's, end it with a token of its own.
+        tokens = [token for token in tokens if token.end() <= shared] or tokens
+        if known := [token.group() for token in tokens if token.group() in self.known]:
+            return known[0]
+        for token, following in zip(tokens, tokens[1:], strict=False):
+            is_adjacent = not last[token.end() : following.start()].strip()
+            opens_a_header = self.added.split(last[following.end() :])[0].strip()
+            if not is_adjacent or opens_a_header:
+                return token.group()
+        return tokens[-1].group() if tokens else ""
+
+    def of_answer(self) -> tuple[str, str]:
+        """The token that ends an answer, and the text that must be appended to a last turn to get it."""
+        last, earlier = self._after(ANSWER, USER | {"content": _NEXT})
+        opener = self._opener(last, earlier)
+        return (token, "") if (token := self._closing_token(last, earlier)) else (opener.strip(), opener)
+
+    def of_call(self, of_answer: str) -> tuple[str, str]:
+        """The same for a turn with tool calls."""
+        arguments = f'{{"a": "{MARK}"}}' if self.template.needs_arguments_as_text else {"a": MARK}
+        if not self.template.prints([USER, calling(arguments)]):
+            return "", ""
+        last, earlier = self._after(calling(arguments), result(_NEXT))
+        tokens = self.added.findall(last)
+        if known := [token for token in tokens if token in (*self.known, of_answer)]:
+            return known[0], ""
+        # A token that also stands between two calls, such as </tool_call>, cannot stop generation.
+        between = self.template.probe([USER, calling(arguments, arguments)]).partition(MARK)[2].rpartition(MARK)[0]
+        if tokens and last.rstrip().endswith(tokens[-1]) and tokens[-1] not in between:
+            return tokens[-1], ""
+        opener = self._opener(last, earlier)
+        return opener.strip(), opener
+
+
+@dataclass(frozen=True)
+class Stops:
+    """The stop tokens of a run's conversations."""
+
+    tokens: tuple[str, ...]
+    """The first is the one that ends an answer."""
+    after_answer: str = ""
+    after_call: str = ""
+    """Where a turn has no stop token of its own, as with GLM, the start of the next message, which has one."""
+
+    @classmethod
+    def of(cls, template: ChatTemplate, of_model: Sequence[str], given: Sequence[str]) -> Self:
+        """EOS, and the user's stop tokens if any are `given`, or else the model's and the template's."""
+        known = [*(given or of_model), template.tokenizer.eos_token]
+        endings = _Endings(template, known)
+        of_answer, after_answer = endings.of_answer()
+        of_call, after_call = endings.of_call(of_answer)
+        found = [token for token in (of_answer, of_call) if token and (not given or token in known)]
+        tokens = tuple(dict.fromkeys([*given, *found, template.tokenizer.eos_token, *known]))
+        return cls(tokens, *(text if text.strip() in tokens else "" for text in (after_answer, after_call)))
+
+    @functools.cached_property
+    def pattern(self) -> re.Pattern[str]:
+        return re.compile(any_of(self.tokens))
+
+    def end_turn(self, text: str, start: int, turn: Message) -> tuple[str, int]:
+        """The text with a stop token appended if its last turn has none after `start`, and where that turn ends."""
+        if stop := self.pattern.search(text, start):
+            return text, stop.end()
+        text += self.after_call if turn.get("tool_calls") else self.after_answer
+        return text, max(start, len(text.rstrip()))

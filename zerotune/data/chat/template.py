@@ -1,0 +1,189 @@
+"""Render conversations with a tokenizer's chat template, and find out by probing what the template can print."""
+
+import datetime
+import functools
+import inspect
+import itertools
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from zerotune.data.chat.date import on_date
+from zerotune.errors import UserError, first_line
+from zerotune.preprocess.fields import BadRow, Message, Row
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+MARK = "zerotuneMark7c1e"
+"""A word that no data holds. Put in place of a text, it shows where the template prints that text."""
+USER, ANSWER = {"role": "user", "content": "a"}, {"role": "assistant", "content": MARK}
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "reasoning_text", "thought")
+_CALL_ID = "a1b2c3d4e"
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
+
+
+class TemplateLimit(BadRow):
+    """A row that is sound, but that the chat template cannot render."""
+
+    advice = "The limit is the template's, not the row's. Choose another with --chat_template"
+
+
+class Conversation(NamedTuple):
+    """All that a chat template is given."""
+
+    turns: list[Message]
+    tools: Sequence[Row] = ()
+    kwargs: Mapping[str, object] = {}
+    """The template's variables, beyond those that the run sets for every row."""
+
+    def with_turns(self, turns: list[Message]) -> "Conversation":
+        """Other turns, with the same tools and variables."""
+        return Conversation(turns, self.tools, self.kwargs)
+
+
+class Rendered(NamedTuple):
+    """The text of one sequence."""
+
+    text: str
+    spans: list[tuple[int, int]]
+    """The ranges of characters that count in the loss, one for each assistant turn."""
+
+
+def any_of(words: Iterable[str]) -> str:
+    """A regular expression for the longest of the words that matches."""
+    return "|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)"
+
+
+def calling(*arguments: object, name: str = "f") -> Message:
+    """An assistant turn for probing, with a tool call for each of the arguments."""
+    calls = [{"id": _CALL_ID, "type": "function", "function": {"name": name, "arguments": one}} for one in arguments]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
+
+
+def result(content: str) -> Message:
+    """The tool's answer to a call of `calling`."""
+    return {"role": "tool", "content": content, "tool_call_id": _CALL_ID}
+
+
+@functools.cache
+def reserved_kwargs() -> frozenset[str]:
+    """The names that cannot be template variables, because transformers takes them for its own arguments."""
+    from transformers import PreTrainedTokenizerBase
+
+    own = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters
+    return frozenset({*own, "messages", "conversations"} - {"documents"})
+
+
+class ChatTemplate:
+    """A tokenizer's chat template. A template is a program, so all that is known of it comes from running it."""
+
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerBase", date: datetime.date | None = None, kwargs: Row | None = None
+    ) -> None:
+        """`date` takes the place of the clock in a template that prints today's date. `kwargs` are its variables."""
+        self.tokenizer, self.date, self.kwargs = tokenizer, date, kwargs or {}
+        if reserved := sorted(self.kwargs.keys() & reserved_kwargs()):
+            raise UserError(f"--chat_template_kwargs cannot set {reserved[0]}, which is not a template's variable.")
+        self._reads_key: dict[tuple[str, str], bool] = {}
+        self._needs_typed_parts = False
+        self._needs_typed_parts = not self.prints([USER, ANSWER])  # A vision model's template may take no plain string.
+        try:
+            self.render(Conversation([USER]), generation=True)
+            self.render(Conversation([USER, ANSWER]))
+        except TemplateLimit as error:
+            raise UserError(f"{error}. Give a working template with --chat_template FILE.") from None
+        if not self.prints([USER, ANSWER]):
+            raise UserError(
+                "the chat template does not print the assistant's text. Give another with --chat_template FILE."
+            )
+
+    def render(self, conversation: Conversation, generation: bool = False) -> str:
+        """The conversation as text. With `generation`, it ends with the generation prompt."""
+        turns, tools = conversation.turns, list(conversation.tools) or None
+        if self._needs_typed_parts:
+            turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
+        try:
+            return self.tokenizer.apply_chat_template(
+                turns,
+                tools=tools,
+                chat_template=on_date(self.tokenizer.get_chat_template(tools=tools), self.date) if self.date else None,
+                add_generation_prompt=generation,
+                tokenize=False,
+                **{**self.kwargs, **conversation.kwargs},
+            )
+        except Exception as error:  # A template may raise anything.
+            raise TemplateLimit(f"the chat template refuses the conversation: {first_line(error)}") from None
+
+    def probe(self, turns: list[Message], tools: Sequence[Row] = (), generation: bool = False, **kwargs: object) -> str:
+        """Like `render`, but the text is empty if the template refuses the conversation."""
+        try:
+            return self.render(Conversation(turns, tools, kwargs), generation)
+        except TemplateLimit:
+            return ""
+
+    def prints(self, turns: list[Message], tools: Sequence[Row] = (), **kwargs: bool) -> bool:
+        """Whether the `MARK` in the conversation appears in its text."""
+        return MARK in self.probe(turns, tools, False, **kwargs)
+
+    @functools.cached_property
+    def added_tokens(self) -> list[str]:
+        """The tokens that the tokenizer always keeps whole, apart from whitespace."""
+        return [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.content.strip()]
+
+    @functools.cached_property
+    def control_tokens(self) -> list[str]:
+        """The added tokens that the template writes."""
+        written = f"{self.tokenizer.chat_template}{self.probe([USER, ANSWER])}"
+        return [token for token in self.added_tokens if token in written]
+
+    @functools.cached_property
+    def thinking_switch(self) -> str | None:
+        """The variable that turns reasoning on and off, if the template has one."""
+        for name in _THINKING_SWITCHES:
+            on, off = (self.probe([USER], (), True, **{name: value}) for value in (True, False))
+            if on and off and on != off:
+                return name
+        return None
+
+    @functools.cached_property
+    def thinks_by_default(self) -> bool:
+        """Whether reasoning is on while the switch is not set."""
+        on = {self.thinking_switch: True} if self.thinking_switch else {}
+        return self.probe([USER], generation=True) == self.probe([USER], (), True, **on)
+
+    @functools.cached_property
+    def reasoning_key(self) -> str:
+        """The key of a message under which the template looks for reasoning. Some print it only before a tool call."""
+        on = {self.thinking_switch: True} if self.thinking_switch else {}
+        for key, turn in itertools.product(REASONING_KEYS, (USER | {"role": "assistant"}, calling({}))):
+            if self.prints([USER, turn | {key: MARK}], (), **on):
+                return key
+        return REASONING_KEYS[0]
+
+    @functools.cached_property
+    def needs_arguments_as_text(self) -> bool:
+        """Whether a call's arguments must be JSON text. Given a dict, such a template fails or prints Python syntax."""
+        arguments = {"a": MARK}
+        as_dict = self.probe([USER, calling(arguments)])
+        is_wrong = MARK not in as_dict or str(arguments) in as_dict
+        return is_wrong and self.prints([USER, calling(json.dumps(arguments))])
+
+    def reads_key(self, turn: Message, key: str) -> bool:
+        """Whether a key of the message changes what the template prints. One message decides for its role."""
+        role = turn["role"]
+        if (role, key) not in self._reads_key:
+            before = {"assistant": [USER], "tool": [USER, calling({})]}.get(role, [])
+            without = {name: value for name, value in turn.items() if name != key}
+            texts = {self.probe([*before, one, *[USER] * (role == "system")]) for one in (turn, without)}
+            self._reads_key[role, key] = len(texts) > 1
+        return self._reads_key[role, key]
+
+    def reads_variable(self, name: str) -> bool:
+        """Whether the template's source mentions the variable."""
+        return name in self._words
+
+    @functools.cached_property
+    def _words(self) -> frozenset[str]:
+        return frozenset(re.findall(r"\w+", str(self.tokenizer.chat_template)))

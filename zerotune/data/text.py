@@ -1,0 +1,67 @@
+"""Tokenize plain text: a prompt as it is tokenized at inference, and an answer so that it continues the prompt."""
+
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+class Encoded(NamedTuple):
+    """The tokens of one sequence, before truncation."""
+
+    ids: list[int]
+    spans: list[tuple[int, int]]
+    """The ranges of tokens that count in the loss, in order."""
+
+
+class TextTokenizer:
+    """A tokenizer, called in batches and without its Python wrapper, which would take as long as the tokenizing."""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", data_version: int) -> None:
+        self.tokenizer, self.eos, self.bos = tokenizer, tokenizer.eos_token_id, tokenizer.bos_token_id
+        # The call also resets the padding and truncation that a saved tokenizer may carry.
+        self.appends_eos = tokenizer("a")["input_ids"][-1:] == [self.eos]
+        self._removes_eos = self.appends_eos and data_version > 1
+
+    def _encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
+        if not self.tokenizer.is_fast:
+            return [self.tokenizer(text, add_special_tokens=add_special_tokens)["input_ids"] for text in texts]
+        encodings = self.tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+        return [encoding.ids for encoding in encodings]
+
+    def bare(self, texts: list[str]) -> list[list[int]]:
+        """The tokens of each text, and no others."""
+        return self._encode(texts, add_special_tokens=False)
+
+    def from_the_start(self, texts: list[str]) -> list[list[int]]:
+        """The tokens of each text, after the BOS that the tokenizer adds. An EOS that it adds would end the prompt."""
+        rows = self._encode(texts, add_special_tokens=True)
+        if self._removes_eos:
+            rows = [ids[:-1] for ids in rows]
+        # A text that spells its BOS out must not get a second one.
+        return [
+            ids[1:] if ids[:2] == [self.bos, self.bos] and not text.startswith(2 * self.tokenizer.bos_token) else ids
+            for ids, text in zip(rows, texts, strict=True)
+        ]
+
+    def answer_alone(self, prompt: list[int], joint: list[int], answer: str) -> list[int]:
+        """The answer's tokens, where tokenizing it with its prompt merges tokens across the boundary.
+
+        SentencePiece puts a space before a bare answer, so the answer is also tried after some anchor text.
+        """
+        wanted = self._spelled(joint)
+        for anchor in ("", "\n", "§", self.tokenizer.eos_token):
+            lead, ids = self.bare([anchor, anchor + answer])
+            if ids[: len(lead)] == lead and self._spelled(prompt + ids[len(lead) :]) == wanted:
+                return ids[len(lead) :]
+        return self.bare([answer])[0]
+
+    def _spelled(self, ids: list[int]) -> str:
+        return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def completion(self, prompt: list[int], joint: list[int], answer: str) -> Encoded:
+        """The prompt's tokens, then the answer's and one EOS. `joint` are the tokens of the two texts together."""
+        ids = joint if joint[: len(prompt)] == prompt else prompt + self.answer_alone(prompt, joint, answer)
+        if len(ids) == len(prompt) or ids[-1] != self.eos:
+            ids = [*ids, self.eos]
+        return Encoded(ids, [(len(prompt), len(ids))])

@@ -1,0 +1,110 @@
+"""A conversation with one model in one process, rendered and stopped as in training."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
+
+from zerotune import console
+from zerotune.data.chat.encoder import ChatRules
+from zerotune.data.encode import Encoder
+from zerotune.data.tokenizer import check_stop_tokens, has_own_template, load_tokenizer, model_stop_tokens
+from zerotune.errors import UserError
+from zerotune.model import adapters, base_weights
+from zerotune.model.download import download_weights, weight_files
+from zerotune.model.load import load_config, load_model, positions
+from zerotune.options.resolved import ModelSpec
+from zerotune.options.sections import Data
+from zerotune.preprocess.fields import BadRow, Message
+from zerotune.preprocess.shapes import ParsedRow
+
+
+class _Streamer(TextStreamer):
+    """Passes on the answer's text as it is generated, with any control tokens but without the stop token."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, stops: list[int], show: Callable[[str], None]) -> None:
+        super().__init__(tokenizer, skip_prompt=True, clean_up_tokenization_spaces=False)
+        self.stops, self.show = stops, show
+
+    def put(self, value: torch.Tensor) -> None:
+        if self.next_tokens_are_prompt or int(value) not in self.stops:
+            super().put(value)
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        self.show(text)
+
+
+def _load(config: PreTrainedConfig, spec: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> PreTrainedModel:
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    download_weights(spec)
+    if spec.stored_lora:
+        digest = base_weights.digest([base_weights.hash_share(weight_files(spec.name, spec.revision))])
+        base_weights.check_adapter(spec.stored_lora, spec.name, digest)
+    dtype = (config.dtype if device.type == "cuda" else None) or torch.float32
+    return load_model(config, spec, tokenizer, device, dtype, {"zero_optimization": {"stage": 0}})[0].eval()
+
+
+class ChatSession:
+    """The model and the conversation so far."""
+
+    def __init__(
+        self, spec: ModelSpec, options: Data, system: str | None, max_new_tokens: int, temperature: float | None
+    ) -> None:
+        """Without a `temperature`, the model's generation config decides how to sample."""
+        spec = adapters.with_base_model(replace(spec, flag="the model"))
+        config, tokenizer = load_config(spec), load_tokenizer(spec)
+        self.tokenizer = tokenizer
+        if not has_own_template(tokenizer):
+            console.notice("the model has no chat template of its own, so zerotune's plain one is used")
+        check_stop_tokens(options.stop_tokens, tokenizer)
+        rules = ChatRules(
+            kwargs=options.chat_template_kwargs,
+            stop_tokens=options.stop_tokens,
+            model_stop_tokens=model_stop_tokens(spec, tokenizer),
+        )
+        self.encoder = Encoder(tokenizer, rules)
+        self.stops: list[int] = tokenizer.convert_tokens_to_ids(list(self.encoder.chat.stop_tokens))
+        self.model, self.max_new_tokens = _load(config, spec, tokenizer), max_new_tokens
+        self.sampling: dict[str, float] = {} if temperature is None else {"do_sample": temperature > 0}
+        self.sampling |= {"temperature": temperature} if temperature else {}
+        self.opening: list[Message] = [{"role": "system", "content": system}] if system else []
+        self.clear()
+        torch.seed()  # Loading the model has fixed the seed, which would make every session sample alike.
+
+    def clear(self) -> None:
+        """Forget the conversation, apart from the system message."""
+        self.turns = list(self.opening)
+
+    def answer(self, message: str, show: Callable[[str], None]) -> None:
+        """Generate the answer to the user's message, and pass its text to `show` piece by piece."""
+        turns = [*self.turns, {"role": "user", "content": message}]
+        try:
+            prompt = self.encoder.prompt_ids(ParsedRow("single", turns, [], []))
+        except BadRow as error:
+            raise UserError(f"{error}.") from None
+        most = positions(self.model.config) or len(prompt) + self.max_new_tokens
+        if (room := min(self.max_new_tokens, most - len(prompt))) < 1:
+            console.notice(f"the conversation is longer than the model's {most} positions. Start anew with /clear")
+            return
+        ids = torch.tensor([prompt], device=self.model.device)
+        generated = self.model.generate(
+            input_ids=ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=room,
+            eos_token_id=self.stops,
+            pad_token_id=self.stops[0],
+            num_beams=1,
+            use_cache=True,
+            streamer=_Streamer(self.tokenizer, self.stops, show),
+            **self.sampling,
+        )[0, len(prompt) :].tolist()
+        if generated[-1] in self.stops:
+            generated.pop()
+        else:
+            show("\n")
+            console.notice(f"the answer had no stop token within {room} tokens (see --max_new_tokens)")
+        self.turns = [
+            *turns,
+            {"role": "assistant", "content": self.tokenizer.decode(generated, skip_special_tokens=True)},
+        ]

@@ -1,0 +1,42 @@
+"""Find the added tokens whose embeddings a model has never trained, such as a base model's chat tokens.
+
+A token that never occurs in pretraining gets the same gradient as every other such token, so their rows end up almost
+equal. LoRA cannot teach a model to tell them apart, because it leaves the rows frozen.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from zerotune.distributed.parameters import gathered
+from zerotune.options.resolved import UsedTokens
+
+_TWIN_DISTANCE = 0.2
+"""A row has a twin if another is closer than this fraction of the typical distance between a row and its nearest."""
+_TYPICAL_ROWS, _ROWS_AT_ONCE = 64, 8192
+
+
+def _to_nearest_row(weight: Tensor, rows: Sequence[int]) -> Tensor:
+    """The distance from each of these rows to the nearest other row."""
+    chosen, distances = weight[list(rows)].float(), []
+    for block in weight.split(_ROWS_AT_ONCE):  # The whole matrix in fp32 could take gigabytes.
+        distances.append(torch.cdist(chosen, block.float()))
+    return torch.cat(distances, 1).topk(2, largest=False).values[:, 1]
+
+
+def _with_twins(weight: Tensor, rows: Sequence[int]) -> set[int]:
+    if not rows:
+        return set()
+    with torch.no_grad(), gathered([weight]):
+        spread = range(0, len(weight), max(1, len(weight) // _TYPICAL_ROWS))
+        own, typical = _to_nearest_row(weight, [*rows, *spread]).split([len(rows), len(spread)])
+    return {row for row, distance in zip(rows, own, strict=True) if distance < _TWIN_DISTANCE * typical.median()}
+
+
+def untrained_tokens(model: PreTrainedModel, used: UsedTokens) -> set[int]:
+    """Those of the tokens that the model cannot tell from another token, where it reads them or predicts them."""
+    head = model.get_output_embeddings()
+    predicted = _with_twins(head.weight, used.as_target) if head is not None else set()
+    return predicted | _with_twins(model.get_input_embeddings().weight, used.anywhere)
