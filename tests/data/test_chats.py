@@ -387,7 +387,7 @@ def test_the_shortcuts_give_what_rendering_and_tokenizing_each_turn_does(name, s
         ]
         served = [per_turn.served.render(conversation, index) for index in learned]
         [[answer]] = encoder.encode([encoder.render(parsed)])
-        found = [(ids[:start], ids[:end]) for ids, spans in answer for start, end in spans]
+        found = [(ids[:start].tolist(), ids[:end].tolist()) for ids, spans in answer for start, end in spans]
         assert len(found) == len(served)
         for (prompt, whole), turn in zip(found, served, strict=True):
             assert prompt == encoder.text.bare([turn.text[: turn.start]])[0]

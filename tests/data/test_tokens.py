@@ -55,7 +55,7 @@ def test_strings_keep_the_prompts_ids_and_every_space(kind, parts, data):
     [[[(ids, [(start, stop)])]]] = encoder.encode(
         [encoder.render(parse_row({"prompt": prompt, "completion": answer}, chat=False))]
     )
-    joint = tokenizer(prompt + answer)["input_ids"]
+    ids, joint = ids.tolist(), tokenizer(prompt + answer)["input_ids"]
     assert ids[:start] == tokenizer(prompt)["input_ids"]
     assert tokenizer.decode(ids) == tokenizer.decode(joint) + "</s>"
     assert stop == len(ids) and (joint[:start] != ids[:start] or ids[:-1] == joint)

@@ -1,6 +1,5 @@
 """The record that every objective trains on. It knows nothing of packing or padding."""
 
-import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -60,9 +59,11 @@ class Example:
         joined = (np.concatenate([prompt, completion]).astype(np.int32) for completion in completions)
         return cls(tuple(TokenSequence(ids, np.arange(len(ids)) >= len(prompt)) for ids in joined), len(prompt))
 
-    @functools.cached_property
+    @property
     def tokens(self) -> int:
         """The prompt counts once, and so does any history that the turns of a chat have in common."""
+        if len(self.sequences) == 1:
+            return len(self.sequences[0])
         sides: dict[str, list[Ids]] = {}
         for sequence in self.sequences:
             sides.setdefault(sequence.side, []).append(sequence.input_ids)

@@ -1,5 +1,6 @@
 """Truncate a row's tokens to the length limits and make an example of them, or say why the row is dropped."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -35,7 +36,7 @@ def _as_arrays(encoded: Encoded, side: str) -> TokenSequence:
     mask = np.zeros(len(encoded.ids), bool)
     for start, end in encoded.spans:
         mask[start:end] = True
-    return TokenSequence(np.array(encoded.ids, np.int32), mask, side)
+    return TokenSequence(np.frombuffer(encoded.ids, np.int32), mask, side)
 
 
 def _shared_length(sequences: Sequence[Encoded], most: int) -> int:
@@ -60,12 +61,10 @@ class Limits:
         ids, first = sequence.ids, max(length, sequence.spans[0][0])
         removed = max(0, length - (self.max_prompt_length or length))
         if removed or control:
-            ids = (
-                truncated_on_the_left(ids[:length], length - removed, self.bos)
-                + ids[length:first]
-                + control
-                + ids[first:]
-            )
+            prompt = truncated_on_the_left(ids[:length].tolist(), length - removed, self.bos)
+            ids = array("i", prompt) + ids[length:first] + array("i", control) + ids[first:]
+        elif first == sequence.spans[0][0] < sequence.spans[0][1]:
+            return sequence
         shift = len(control) - removed
         return Encoded(
             ids, [(max(start, first) + shift, end + shift) for start, end in sequence.spans if end > max(start, first)]
@@ -77,7 +76,7 @@ class Limits:
         if not answer:
             raise Dropped("empty_answer")
         if all(spans[-1][1] <= limit for _, spans in answer):
-            return [Encoded(ids[:limit], spans) for ids, spans in answer]
+            return [Encoded(ids[:limit] if len(ids) > limit else ids, spans) for ids, spans in answer]
         fitting = [Encoded(ids, [span for span in spans if span[1] <= limit]) for ids, spans in answer]
         if self.per_turn and any(spans for _, spans in fitting):
             remarks.add("turns_dropped")

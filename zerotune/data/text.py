@@ -1,5 +1,6 @@
 """Tokenize plain text: a prompt as it is tokenized at inference, and an answer so that it continues the prompt."""
 
+from array import array
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -9,7 +10,8 @@ if TYPE_CHECKING:
 class Encoded(NamedTuple):
     """The tokens of one sequence, before truncation."""
 
-    ids: list[int]
+    ids: "array[int]"
+    """32-bit, and so quick to copy: a chat's sequences each repeat its history."""
     spans: list[tuple[int, int]]
     """The ranges of tokens that count in the loss, in order."""
 
@@ -64,4 +66,4 @@ class TextTokenizer:
         ids = joint if joint[: len(prompt)] == prompt else prompt + self.answer_alone(prompt, joint, answer)
         if len(ids) == len(prompt) or ids[-1] != self.eos:
             ids = [*ids, self.eos]
-        return Encoded(ids, [(len(prompt), len(ids))])
+        return Encoded(array("i", ids), [(len(prompt), len(ids))])

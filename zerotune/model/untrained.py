@@ -13,8 +13,9 @@ from transformers import PreTrainedModel
 from zerotune.distributed.parameters import gathered
 from zerotune.options.resolved import UsedTokens
 
-_TWIN_DISTANCE = 0.2
-"""A row has a twin if another is closer than this fraction of the typical distance between a row and its nearest."""
+_TWIN_DISTANCE = 0.1
+"""A row has a twin if another is closer than this fraction of the typical distance between a row and its nearest.
+For the ChatML tokens, the fraction is at most 0.04 in SmolLM2-135M, and at least 0.19 in its Instruct version."""
 _TYPICAL_ROWS, _ROWS_AT_ONCE = 64, 8192
 
 

@@ -5,16 +5,19 @@ the history, so the turns are first looked for in one rendering of the whole cha
 of the same kind has been found to be served exactly as the whole chat shows it.
 """
 
+import functools
+import itertools
 import json
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
+from zerotune.data.chat.direct import is_plain
 from zerotune.data.chat.messages import losses, split_reasoning
 from zerotune.data.chat.served import ServedTurns
 from zerotune.data.chat.template import MARK, Conversation, Rendered, TemplateLimit
 from zerotune.preprocess.fields import Message
 
-_MOST_KINDS = 10_000
+_MOST_KINDS, _MOST_CACHED_TURNS = 10_000, 100
 
 
 class _Frame(NamedTuple):
@@ -51,10 +54,21 @@ class PerTurnChats:
         self.served, self.template, self.stops = served, served.template, served.stops
         self._frames: dict[Hashable, _Frame | None] = {}
         """None for a kind of turn that the template rewrites."""
+        self._between_texts = functools.lru_cache(_MOST_CACHED_TURNS)(self._markup)
+
+    def _markup(self, roles: tuple[str, ...]) -> list[str]:
+        return self.template.probe([{"role": role, "content": MARK} for role in roles]).split(MARK)
 
     def _ends_of_messages(self, conversation: Conversation, text: str, indices: list[int]) -> dict[int, int] | None:
         """Where the texts of these messages end in the rendering. None if they cannot be told from the rest."""
         turns = list(conversation.turns)
+        if len(turns) <= _MOST_CACHED_TURNS and not conversation.tools and not conversation.kwargs and is_plain(turns):
+            # If the template prints every text unchanged, what stands between them is known from the roles alone.
+            *between, last = self._between_texts(tuple(turn["role"] for turn in turns))
+            parts = [markup + turn["content"] for markup, turn in zip(between, turns, strict=False)]
+            if len(between) == len(turns) and "".join(parts) + last == text:
+                every = list(itertools.accumulate(map(len, parts)))
+                return {index: every[index] for index in indices}
         for index in indices:
             turns[index] = turns[index] | {"content": MARK}
         first, *pieces = self.template.render(conversation.with_turns(turns)).split(MARK)

@@ -1,5 +1,6 @@
 """Render conversations with a tokenizer's chat template, and find out by probing what the template can print."""
 
+import contextlib
 import datetime
 import functools
 import inspect
@@ -10,6 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from zerotune.data.chat.date import on_date
+from zerotune.data.chat.direct import DirectTemplate, is_plain
 from zerotune.errors import UserError, first_line
 from zerotune.preprocess.fields import BadRow, Message, Row
 
@@ -88,6 +90,7 @@ class ChatTemplate:
             raise UserError(f"--chat_template_kwargs cannot set {reserved[0]}, which is not a template's variable.")
         self._reads_key: dict[tuple[str, str], bool] = {}
         self._needs_typed_parts = False
+        self._direct: DirectTemplate | None = None
         self._needs_typed_parts = not self.prints([USER, ANSWER])  # A vision model's template may take no plain string.
         try:
             self.render(Conversation([USER]), generation=True)
@@ -98,6 +101,20 @@ class ChatTemplate:
             raise UserError(
                 "the chat template does not print the assistant's text. Give another with --chat_template FILE."
             )
+        self._direct = self._checked_direct()
+
+    def _source(self, tools: list[Row] | None) -> str:
+        source = self.tokenizer.get_chat_template(tools=tools)
+        return on_date(source, self.date) if self.date else source
+
+    def _checked_direct(self) -> DirectTemplate | None:
+        """The faster way to render, if it agrees with the tokenizer's, which a tokenizer's own code may override."""
+        turns = [USER, ANSWER, USER]
+        with contextlib.suppress(Exception):  # It relies on a private function of transformers.
+            direct = DirectTemplate(self.tokenizer, self._source(None), self.kwargs)
+            if all(direct.render(turns, flag) == self.probe(turns, (), flag) for flag in (True, False)):
+                return direct
+        return None
 
     def render(self, conversation: Conversation, generation: bool = False) -> str:
         """The conversation as text. With `generation`, it ends with the generation prompt."""
@@ -105,10 +122,12 @@ class ChatTemplate:
         if self._needs_typed_parts:
             turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
         try:
+            if self._direct and not tools and not conversation.kwargs and is_plain(turns):
+                return self._direct.render(turns, generation)
             return self.tokenizer.apply_chat_template(
                 turns,
                 tools=tools,
-                chat_template=on_date(self.tokenizer.get_chat_template(tools=tools), self.date) if self.date else None,
+                chat_template=self._source(tools),
                 add_generation_prompt=generation,
                 tokenize=False,
                 **{**self.kwargs, **conversation.kwargs},

@@ -7,6 +7,7 @@ piece that recurs, such as a system prompt, is tokenized once per batch.
 
 import os
 import re
+from array import array
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -57,7 +58,9 @@ class TurnTokenizer:
 
     def _join(self, chat: Rendered, pieces: list[_Piece], ids: dict[str, list[int]]) -> list[Encoded]:
         """One sequence, and one more for each turn whose tokens are not those that it has in the history."""
-        sequences, history, spans = list[Encoded](), list[int](), list[tuple[int, int]]()
+        sequences: list[Encoded] = []
+        spans: list[tuple[int, int]] = []
+        history = array("i")
         for piece in pieces:
             lead_in, joint, start = ids[piece.lead_in], ids[piece.text], len(history)
             is_clean = joint[: len(lead_in)] == lead_in
@@ -68,14 +71,14 @@ class TurnTokenizer:
                 stop = [] if target and target[-1] in self.stop_ids else self.stop_ids[:1]
                 spans.append((start, start + len(target) + len(stop)))
                 if stop or not is_clean:
-                    sequences.append(Encoded(history + target + stop, spans))
+                    sequences.append(Encoded(history + array("i", target + stop), spans))
                     spans = []
             if is_clean:
-                history += joint[kept:]
-            elif history[kept - len(lead_in) :] == lead_in[kept:]:
-                history[kept - len(lead_in) :] = joint[kept:]
+                history.fromlist(joint[kept:])
+            elif history[kept - len(lead_in) :].tolist() == lead_in[kept:]:
+                history[kept - len(lead_in) :] = array("i", joint[kept:])
             else:  # The tokens merge further back than the lead-in shows.
-                history = self.text.bare([chat.text[: piece.end]])[0]
+                history = array("i", self.text.bare([chat.text[: piece.end]])[0])
             if piece.is_target and self.longest and start >= self.longest:
                 break
         return [*sequences, Encoded(history, spans)] if spans else sequences

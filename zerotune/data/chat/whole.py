@@ -7,6 +7,7 @@ resume with this, so the tokens and loss masks that it gives cannot change.
 import bisect
 import os
 import re
+from array import array
 from collections.abc import Sequence
 
 from zerotune.data.chat.messages import losses
@@ -114,7 +115,10 @@ class WholeChats:
         tokenizer, bare = self.text.tokenizer, self.text.bare
         if not tokenizer.is_fast:  # There are no offsets, so count the tokens before each boundary.
             return [
-                Encoded(bare([text])[0], [(len(bare([text[:a]])[0]), len(bare([text[:b]])[0])) for a, b in spans])
+                Encoded(
+                    array("i", bare([text])[0]),
+                    [(len(bare([text[:a]])[0]), len(bare([text[:b]])[0])) for a, b in spans],
+                )
                 for text, spans in chats
             ]
         encodings = tokenizer.backend_tokenizer.encode_batch([chat.text for chat in chats], add_special_tokens=False)
@@ -128,5 +132,5 @@ class WholeChats:
                 )
                 for start, stop in chat.spans
             ]
-            encoded.append(Encoded(encoding.ids, spans))
+            encoded.append(Encoded(array("i", encoding.ids), spans))
         return encoded
