@@ -33,11 +33,15 @@ def test_a_wheel_trains_under_deepspeed_beside_a_decoy(flags, tmp_path):
     )
     with zipfile.ZipFile(next(source.glob("dist/*.whl"))) as wheel:
         assert {name.split("/")[0].partition("-")[0] for name in wheel.namelist()} == {"zerotune"}
+        # An editable install would supply whatever the wheel lacks, so the run below cannot show that it is whole.
+        files = [path for path in (source / "zerotune").rglob("*.*") if path.suffix != ".pyc"]
+        assert {str(path.relative_to(source)) for path in files} <= set(wheel.namelist())
         wheel.extractall(tmp_path / "site")
     (tmp_path / "preprocess.py").write_text("raise SystemExit('the decoy was imported')")
     line = [*deepspeed(), "--module", "zerotune"]
     environment = os.environ | ON_CPU | {"PYTHONPATH": str(tmp_path / "site"), "CXX": "false"}
     demo_data = {"dataset_name": tmp_path / "site" / "zerotune" / "demo" / "pairs.jsonl", "deepspeed_config": None}
+    demo_data |= {"apply_chat_template": True}
     done = subprocess.run(
         [*line, *words(**flags | demo_data)], cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300
     )

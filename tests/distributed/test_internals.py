@@ -89,7 +89,8 @@ def logging_to(file, options):
 
 
 def test_a_program_can_route_the_messages(flags, tmp_path):
-    result = Launch(logging_to, tmp_path / "log", flags | {"max_steps": 1, "save_only_model": True}, ranks=1).finish()
+    flags |= {"max_steps": 1, "save_only_model": True, "apply_chat_template": True}
+    result = Launch(logging_to, tmp_path / "log", flags, ranks=1).finish()
     assert (result.statuses, result.output) == ([0], "")
     assert (tmp_path / "log").read_text().startswith("with --save_only_model")
     assert len((tmp_path / "log").read_text().splitlines()) == 1

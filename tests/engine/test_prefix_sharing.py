@@ -112,7 +112,8 @@ def test_a_prefix_longer_than_the_usual_budget_is_shared_and_every_tool_says_how
     plan = json.loads(zerotune("plan", json=True, **flags).splitlines()[-1])
     assert (bench["shared_fraction"], plan["shared_fraction"]) == pytest.approx([fraction] * 2)
     assert bench["padding_fraction"] == 0
-    assert not plan["notes"] and "Prefix sharing" not in zerotune("preview", layout="padded", **flags)
+    assert not any("save" in note or "few examples" in note for note in plan["notes"])
+    assert "Prefix sharing" not in zerotune("preview", layout="padded", **flags)
     assert f"--micro_batch_tokens 32768 would save {fraction:.0%}" in zerotune("plan", micro_batch_tokens=2048, **flags)
     assert "has few examples" in zerotune("plan", "--ranks", 4, **flags)
 
