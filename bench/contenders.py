@@ -118,7 +118,10 @@ class Arena:
         """zerotune without each of its techniques."""
         config = {"bf16": {"enabled": "auto"}, "zero_optimization": {"stage": 3, **_FOR_STOCK_COLLECTIVES}}
         changes = {ablations.ON_STOCK_HOST: {"deepspeed_config": str(self._write("stock_host.json", config))}}
-        return {"without prefix sharing": functools.partial(self._zerotune, changes={"prefix_sharing": False})} | {
+        flags = {"prefix sharing": "prefix_sharing", "sharing across ranks": "prefix_across_ranks"}
+        return {
+            f"without {name}": functools.partial(self._zerotune, changes={flag: False}) for name, flag in flags.items()
+        } | {
             f"without {name}": functools.partial(self._zerotune, changes=changes.get(name, {}), without=name)
             for name in ablations.WITHOUT
         }

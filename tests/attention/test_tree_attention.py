@@ -17,6 +17,7 @@ from zerotune.attention.base import AttentionVariant, Operands
 from zerotune.attention.tree import tree_attention
 from zerotune.packing.schedule import KEYS_PER_TOKEN, Schedule
 from zerotune.packing.tree import place
+from zerotune.packing.trunk import Piece
 
 CPU = torch.device("cpu")
 windows = st.sampled_from([None, None, 1, 3, 14])
@@ -67,14 +68,16 @@ def test_equals_each_sequence_alone(sequences, window, kind, has_sinks):
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
 
 
-@settings(max_examples=200)
-@given(trees.sequences(most=16), windows)
-def test_the_flash_kernels_arguments_describe_each_pair_once(sequences, window):
+@settings(max_examples=300)
+@given(trees.sequences(most=16), windows, st.none() | st.lists(st.integers(0, 30), min_size=3, max_size=3).map(sorted))
+def test_the_flash_kernels_arguments_describe_each_pair_once(sequences, window, cuts):
     """Reads the tensors as flash attention documents them: a causal mask is aligned at the bottom right."""
-    slots, branches, size = placed(sequences)
+    piece = cuts and Piece(*cuts)
+    slots, branches, size = placed([[0] * (piece.trunk + 1) + tokens for tokens in sequences] if piece else sequences)
     seen, expected = np.zeros((size, size), int), np.zeros((size, size), int)
-    for call in Schedule.of(branches).calls(window):
-        queries, keys = (torch.arange(size)[index].numpy() for index in (call.queries, call.keys))
+    computed = piece.of(np.arange(size)) if piece else np.arange(size)
+    for call in Schedule.of(branches, piece).calls(window):
+        queries, keys = torch.tensor(computed)[call.queries].numpy(), torch.arange(size)[call.keys].numpy()
         assert call.cu_seqlens_q.dtype == call.cu_seqlens_k.dtype == torch.int32
         assert len(set(queries)) == len(queries) and len(keys) <= KEYS_PER_TOKEN * size
         bounds = (itertools.pairwise(starts.tolist()) for starts in (call.cu_seqlens_q, call.cu_seqlens_k))
@@ -85,7 +88,7 @@ def test_the_flash_kernels_arguments_describe_each_pair_once(sequences, window):
                 seen[queries[query], keys[max(k0, end - (window or end)) : end]] += 1
     for path in slots:
         for position, slot in enumerate(path):
-            expected[slot, path[max(0, position + 1 - (window or size)) : position + 1]] = 1
+            expected[slot, path[max(0, position + 1 - (window or size)) : position + 1]] = slot in computed
     assert (seen == expected).all()
 
 

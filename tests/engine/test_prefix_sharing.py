@@ -115,7 +115,8 @@ def test_a_prefix_longer_than_the_usual_budget_is_shared_and_every_tool_says_how
     assert not any("save" in note or "few examples" in note for note in plan["notes"])
     assert "Prefix sharing" not in zerotune("preview", layout="padded", **flags)
     assert f"--micro_batch_tokens 32768 would save {fraction:.0%}" in zerotune("plan", micro_batch_tokens=2048, **flags)
-    assert "has few examples" in zerotune("plan", "--ranks", 4, **flags)
+    assert "has few examples" in zerotune("plan", "--ranks", 4, prefix_across_ranks="false", **flags)
+    assert "has few examples" not in zerotune("plan", "--ranks", 4, **flags)
 
 
 def test_mfu_credits_a_repeated_row_once(flags, tmp_path):

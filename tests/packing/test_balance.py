@@ -1,3 +1,4 @@
+import itertools
 import sys
 
 import numpy as np
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 from tests.support import trees
 from zerotune.data.example import Example
 from zerotune.packing.balance import balance
+from zerotune.packing.trunk import shares_of, trunk_length
 from zerotune.packing.work import Work, work_of
 
 
@@ -50,6 +52,23 @@ def test_the_budget_counts_computed_tokens(examples, ranks, budget, cap):
     for bin in (bin for round in plan for bin in round):
         assert bin.tokens == trees.distinct_tokens([examples[index] for index in bin.members])
     assert len(plan) == 1 or cap or trees.distinct_tokens(examples) > budget
+
+
+@given(
+    st.lists(st.integers(2, 300), min_size=1, max_size=20), st.integers(0, 400), st.integers(1, 5), st.integers(1, 2000)
+)
+def test_the_pieces_cover_the_trunk_and_never_slow_a_round_down(lengths, prefix, ranks, budget):
+    examples = [Example.of(np.zeros(prefix + 1), np.full(length, index + 1)) for index, length in enumerate(lengths)]
+    trunk, one_token = trunk_length(examples), Counter().layer_flops(800, 801)
+    for bins in balance(work_of(examples, "tree", Counter()), ranks, budget):
+        shares = shares_of(bins, trunk, Counter())
+        assert max(share.tokens for share in shares) <= max(bin.tokens for bin in bins)
+        assert max(share.flops for share in shares) <= max(bin.flops for bin in bins)
+        if pieces := [share.piece for share in shares if share.piece]:
+            assert len(pieces) == ranks > 1 and (pieces[0].start, pieces[-1].end) == (0, trunk)
+            assert all(left.start <= left.end == right.start for left, right in itertools.pairwise(pieces))
+            helping = [share.flops for share in shares if share.piece.end - share.piece.start > 1]
+            assert max(helping) <= min(share.flops for share in shares) + 2 * one_token
 
 
 def test_ranks_are_evened_out_where_longest_first_is_not_enough():

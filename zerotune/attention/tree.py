@@ -71,7 +71,8 @@ class _TreeAttention(torch.autograd.Function):
             own = _of_call(operands, call)
             return ctx.backend.backward(_take(upstream, call.queries), own, merged, call, ctx.variant)
 
-        if len(ctx.calls) == 1 and isinstance(ctx.calls[0].keys, slice):
+        keys = ctx.calls[0].keys
+        if len(ctx.calls) == 1 and isinstance(keys, slice) and keys == slice(0, len(operands.key)):
             totals = gradients_of(ctx.calls[0], ctx.rng[0])
         else:
             totals = [torch.zeros_like(operand, dtype=torch.float32) for operand in operands]
@@ -99,5 +100,8 @@ def tree_attention(
         variant = variant._replace(window=None)
     if sinks is not None:
         sinks = sinks.to(torch.float32, copy=True)  # ZeRO-3 empties the parameter itself between the two passes.
+    if schedule.piece:
+        sizes = [operand.shape[-1] for operand in operands[1:]]
+        operands = Operands(operands.query, *schedule.piece.whole(torch.cat(operands[1:], -1)).split(sizes, -1))
     tensors = (operand.contiguous() for operand in operands)
     return _TreeAttention.apply(backend, schedule.calls(variant.window), variant, sinks, *tensors)

@@ -7,7 +7,7 @@ import os
 import torch
 import torch.distributed as dist
 
-from zerotune.distributed import compatibility, gloo, patches
+from zerotune.distributed import compatibility, gloo, patches, sums
 from zerotune.distributed import device as devices
 from zerotune.distributed.ranks import Ranks
 
@@ -30,6 +30,7 @@ def _connect(device: torch.device) -> Ranks:
     # On a GPU the output stays visible, because NCCL_DEBUG writes there too.
     with gloo.native_output_hidden() if device.type == "cpu" else contextlib.nullcontext():
         start_deepspeed(device)
+    sums.group()  # Groups are matched by their order of creation, so it is made before any other thread runs.
     return Ranks(dist.get_rank(), dist.get_world_size(), device, gloo.new_group())
 
 

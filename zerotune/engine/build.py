@@ -108,6 +108,9 @@ def build(
         model, execution.layouts, backends, device, setup.longest, ranks.first_of, spec.has_score_head
     )
     path = replace(path, shares_prefixes=execution.shares_prefixes)
+    path = replace(
+        path, divides_trunk=execution.divides_trunk and path.layout == "tree" and not path.runs_examples_alone
+    )
     router_weight = routing.loss_weight(model.config, spec.router_loss_weight) if optimizer else 0.0
     wrapped = ModelWithHead(model, path, outputs, router_weight)
     if optimizer:

@@ -16,6 +16,8 @@ from zerotune.model.sizes import ModelSizes
 from zerotune.model.wrapper import ModelWithHead
 from zerotune.packing.balance import balance
 from zerotune.packing.batch import Batch, collate
+from zerotune.packing.tree import Branch
+from zerotune.packing.trunk import Share, dummy_example, shares_of, trunk_length
 from zerotune.packing.work import divided, work_of
 
 INFERENCE_BUDGET = 2
@@ -32,6 +34,11 @@ class MicroBatch(NamedTuple):
     ZeRO-3 every rank must take part in every pass."""
     examples: list[Example]
     batch: Batch
+
+    @property
+    def useful_branches(self) -> list[Branch]:
+        """Of a dummy batch, only a piece of the trunk is of use. Its own tokens are the last branch."""
+        return self.batch.branches if self.indices else self.batch.branches[:-1]
 
 
 @dataclass
@@ -51,10 +58,8 @@ class Runner:
         assert self.engine is not None
         return self.engine
 
-    def split(
-        self, examples: Sequence[Example], budget: int | None = None, limit: int | None = None
-    ) -> list[list[int]]:
-        """The indices of this rank's examples, by micro-batch. Every rank computes the same split into equally many.
+    def split(self, examples: Sequence[Example], budget: int | None = None, limit: int | None = None) -> list[Share]:
+        """This rank's share of the examples, by micro-batch. Every rank computes the same split into equally many.
 
         `budget` replaces the token budget, and `limit` is a further limit on the examples in a micro-batch.
         """
@@ -62,14 +67,16 @@ class Runner:
         limits = [count for count in (limit, self.examples_per_micro_batch, int(path.runs_examples_alone)) if count]
         work = work_of(examples, path.layout, self.sizes)
         rounds = balance(work, self.ranks.count, budget or self.token_budget, min(limits, default=None))
-        return [sorted(bins[self.ranks.index].members) for bins in rounds]
+        trunk = trunk_length(examples) if path.divides_trunk else 0
+        return [shares_of(bins, trunk, self.sizes)[self.ranks.index] for bins in rounds]
 
-    def pack(self, examples: Sequence[Example], split: list[list[int]] | None = None) -> list[MicroBatch]:
+    def pack(self, examples: Sequence[Example], split: list[Share] | None = None) -> list[MicroBatch]:
         """This rank's micro-batches, on the host. The default `split` is the one for training."""
-        micro_batches, token = [], examples[0].sequences[0].input_ids[:1]
-        for indices in split or self.split(examples):
-            mine = [examples[index] for index in indices] or [Example.of(token, token)]
-            micro_batches.append(MicroBatch(indices, mine, collate(mine, self.model.path.layout, self.model.pad_id)))
+        micro_batches = []
+        for share in split or self.split(examples):
+            mine = [examples[index] for index in share.members] or [dummy_example(examples, share.piece)]
+            batch = collate(mine, self.model.path.layout, self.model.pad_id, share.piece)
+            micro_batches.append(MicroBatch(share.members, mine, batch))
         return micro_batches
 
     def pack_divisible(

@@ -33,6 +33,7 @@ def balancing_loss(router_logits: Sequence[Tensor], batch: Batch, config: PreTra
         picks.append(torch.zeros_like(weights[-1]).scatter_(1, weights[-1].topk(chosen).indices, 1.0))
 
     def mean_by_group(layers: list[Tensor]) -> Tensor:  # [groups, experts]
-        return F.embedding_bag(batch.groups.slots, torch.stack(layers).mean(0), batch.groups.starts, mode="mean")
+        over_layers = batch.by_slot(torch.stack(layers).mean(0))
+        return F.embedding_bag(batch.groups.slots, over_layers, batch.groups.starts, mode="mean")
 
     return weights[0].shape[1] * ((mean_by_group(weights) * mean_by_group(picks)).sum(1) * batch.groups.weights).sum()

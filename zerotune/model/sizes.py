@@ -1,6 +1,7 @@
 """A model's sizes, from its config alone: for FLOP counts, bucket sizes and the memory plan."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from transformers import PreTrainedConfig
@@ -10,7 +11,7 @@ from zerotune.formats import Json
 from zerotune.model import adapters
 from zerotune.model.skeleton import decoder_layers, has_recurrent_state, skeleton
 from zerotune.options.resolved import ModelSpec
-from zerotune.packing.batch import Batch
+from zerotune.packing.tree import Branch
 
 
 def _first(config: PreTrainedConfig, *names: str, default: int = 0) -> int:
@@ -126,10 +127,9 @@ class ModelSizes:
         """The head's FLOPs in both passes."""
         return self._flops(0, predictions, 0)
 
-    def flops(self, batch: Batch) -> float:
-        """The FLOPs that training on a micro-batch takes. Padding does not count, and a shared prefix counts once."""
-        layers = sum(self.layer_flops(depth, len(path)) for path, depth in batch.branches)
-        return layers + self.head_flops(len(batch.predictors))
+    def flops(self, branches: Iterable[Branch], predictions: int) -> float:
+        """The FLOPs that training on these branches takes. Padding does not count, and a shared prefix counts once."""
+        return sum(self.layer_flops(depth, len(path)) for path, depth in branches) + self.head_flops(predictions)
 
     def flops_per_token(self, length: float, target_share: float) -> float:
         """The mean FLOPs per token, in sequences of this length."""

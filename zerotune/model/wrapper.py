@@ -32,6 +32,8 @@ class ForwardPath:
     runs_examples_alone: bool = False
     """Whether an example's length affects the others in its micro-batch, so that each needs its own."""
     shares_prefixes: bool = True
+    divides_trunk: bool = False
+    """Whether the ranks may each compute a piece of the prefix that a whole step shares."""
 
     @property
     def layout(self) -> Layout:
@@ -120,29 +122,29 @@ class ModelWithHead(nn.Module):
         inputs, only_total = self._inputs(batch, has_router_loss), "total_logp" in self.outputs and not per_target
         if self.head is None:
             states = self.model(**inputs, output_hidden_states="values" in self.outputs)
-            hidden = states.hidden_states and states.hidden_states[-1]
+            hidden = states.hidden_states and states.hidden_states[-1].flatten(0, 1)
         else:
             states = self.model.base_model(**inputs)
-            hidden = states.last_hidden_state
+            hidden = batch.by_slot(states.last_hidden_state.flatten(0, 1))
 
         result: dict[Output, Tensor] = {}
         if "rewards" in self.outputs and self.head is None:
             result["rewards"] = states.logits.float().squeeze(-1)
         elif "rewards" in self.outputs and self.head is not None:
-            result["rewards"] = self.head(hidden.flatten(0, 1)[batch.score_slots])
+            result["rewards"] = self.head(hidden[batch.score_slots])
         elif only_total and self.head is not None:
-            predicting = hidden.flatten(0, 1).index_select(0, batch.predictors)
+            predicting = hidden.index_select(0, batch.predictors)
             result["total_logp"] = self.head(predicting, batch.predicted_ids, batch.multiplicity)
         else:
             if self.head is None:
                 logits = states.logits.flatten(0, 1)[batch.predictors].float()
                 logps = -nn.functional.cross_entropy(logits, batch.predicted_ids, reduction="none")
             else:
-                logps = self.head(hidden.flatten(0, 1).index_select(0, batch.predictors), batch.predicted_ids)
+                logps = self.head(hidden.index_select(0, batch.predictors), batch.predicted_ids)
             logps = logps.index_select(0, batch.prediction_of_target)
             result |= {"total_logp": logps.sum()} if only_total else {"logps": logps}
         if "values" in self.outputs:
-            values = self.value_head(hidden.flatten(0, 1).index_select(0, batch.predictors))
+            values = self.value_head(hidden.index_select(0, batch.predictors))
             result["values"] = values.index_select(0, batch.prediction_of_target)
         if has_router_loss and states.router_logits:
             result["router_loss"] = routing.balancing_loss(states.router_logits, batch, self.model.config)

@@ -114,6 +114,7 @@ class Execution:
     layouts: tuple[Literal["packed", "padded"], ...] = ("packed", "padded")
     """Likewise, the layouts that are allowed."""
     shares_prefixes: bool = True
+    divides_trunk: bool = True
 
     @classmethod
     def of(cls, speed: Speed, default_precision: Precision, on_gpu: bool, token_budget: int, layers: int) -> Self:
@@ -126,6 +127,7 @@ class Execution:
             attention=cls.attention if speed.attention == "auto" else (speed.attention,),
             layouts=cls.layouts if speed.layout == "auto" else (speed.layout,),
             shares_prefixes=speed.prefix_sharing,
+            divides_trunk=speed.prefix_across_ranks,
         )
 
 

@@ -179,6 +179,11 @@ class Speed(Section):
         FREE,
         "Compute a prefix once if several sequences of a micro-batch start with it, such as a system prompt.",
     )
+    prefix_across_ranks: bool = option(
+        True,
+        FREE,
+        "Divide the prefix that a whole step shares among the ranks, which then exchange its keys and values.",
+    )
     kernels: Literal["auto", "compiled", "off"] = option(
         "auto", FREE, "Fuse RMS norm, rotary embeddings and the MLP's gate with torch.compile. auto does so on a GPU."
     )

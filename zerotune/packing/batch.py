@@ -1,5 +1,6 @@
 """The collator, which turns examples into the tensors of a micro-batch. Objectives never see its layout."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from zerotune.data.example import Example, TokenSequence
 from zerotune.packing.schedule import Schedule
 from zerotune.packing.tensors import Movable, joined
 from zerotune.packing.tree import Branch, Layout, Slots, place
+from zerotune.packing.trunk import Piece
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class TokenGroups(Movable):
 
 @dataclass(frozen=True)
 class Batch(Movable):
-    """A micro-batch as tensors. A slot is an index into the flattened `input_ids`.
+    """A micro-batch as tensors. A slot is an index into the flattened `input_ids`, or into the result of `by_slot`.
 
     Where sequences share a target token, the LM head predicts it once. So there may be fewer predictions than targets.
     """
@@ -44,6 +46,11 @@ class Batch(Movable):
     score_slots: Tensor  # [sequences]: where a score head reads the hidden state
     groups: TokenGroups
     branches: list[Branch]
+    """The tokens that this rank computes."""
+
+    def by_slot(self, per_token: Tensor) -> Tensor:
+        """[computed tokens, ...] -> [slots, ...]. If the ranks have divided the trunk, this is a collective."""
+        return self.schedule.piece.whole(per_token) if self.schedule and self.schedule.piece else per_token
 
 
 def _extra(name: str, sequences: list[TokenSequence]) -> Tensor:
@@ -69,7 +76,9 @@ def _token_groups(examples: Sequence[Example], slots: list[Slots]) -> TokenGroup
     return TokenGroups(joined(groups), torch.from_numpy(starts), torch.tensor(weights))
 
 
-def collate(examples: Sequence[Example], layout: Layout, pad_id: int | None = None) -> Batch:
+def collate(
+    examples: Sequence[Example], layout: Layout, pad_id: int | None = None, piece: Piece | None = None
+) -> Batch:
     """Lay the examples out. As in transformers, a sequence's score is read at its last token that is not `pad_id`."""
     sequences = [sequence for example in examples for sequence in example.sequences]
     slots, branches, size = place([sequence.input_ids for sequence in sequences], layout)
@@ -87,10 +96,10 @@ def collate(examples: Sequence[Example], layout: Layout, pad_id: int | None = No
     is_padded = layout == "padded"
     rows = len(sequences) if is_padded else 1
     return Batch(
-        input_ids=torch.from_numpy(ids).view(rows, -1),
-        position_ids=None if is_padded else torch.from_numpy(positions)[None],
+        input_ids=torch.from_numpy(piece.of(ids) if piece else ids).view(rows, -1),
+        position_ids=None if is_padded else torch.from_numpy(piece.of(positions) if piece else positions)[None],
         attention_mask=torch.from_numpy(is_token).view(rows, -1) if is_padded else None,
-        schedule=None if is_padded else Schedule.of(branches),
+        schedule=None if is_padded else Schedule.of(branches, piece),
         predictors=joined(predictors)[first],
         predicted_ids=torch.from_numpy(ids[predicted]),
         multiplicity=torch.from_numpy(multiplicity).float(),
@@ -101,5 +110,5 @@ def collate(examples: Sequence[Example], layout: Layout, pad_id: int | None = No
         sequences_of_side=_by_side(sequences),
         score_slots=torch.tensor(np.array(score_slots)),
         groups=_token_groups(examples, slots),
-        branches=branches,
+        branches=list(itertools.chain(*piece.trees(branches))) if piece else branches,
     )

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from zerotune.packing.tensors import Movable
 from zerotune.packing.tree import Branch, Slots
+from zerotune.packing.trunk import Piece
 
 KEYS_PER_TOKEN = 2
 """No call copies more keys than this many times the row's tokens, which bounds the memory of attention."""
@@ -91,7 +92,8 @@ def _long_prefixes(branches: Sequence[Branch]) -> tuple[list[int], list[list[_Sp
     return first_copied.tolist(), list(levels.values())
 
 
-def _schedule(branches: Sequence[Branch], window: int | None) -> tuple[Call, ...]:
+def _spans(branches: Sequence[Branch], window: int | None) -> list[list[_Span]]:
+    """The causal spans, and then the non-causal ones by their nesting level."""
     if window:
         # A kernel derives its window from a token's index in the span, which is its position only within one branch.
         first_copied = [max(0, branch.depth - window + 1) for branch in branches]
@@ -99,8 +101,16 @@ def _schedule(branches: Sequence[Branch], window: int | None) -> tuple[Call, ...
     else:
         first_copied, levels = _long_prefixes(branches)
     own = [_Span(path[depth:], path[first:]) for (path, depth), first in zip(branches, first_copied, strict=True)]
+    return [own, *levels]
+
+
+def _schedule(branches: Sequence[Branch], piece: Piece | None, window: int | None) -> tuple[Call, ...]:
+    levels: dict[int, list[_Span]] = defaultdict(list)
+    for tree in piece.trees(branches) if piece else [branches]:
+        for level, spans in enumerate(_spans(tree, window)):
+            levels[level] += [_Span(piece.places(span.queries), span.keys) if piece else span for span in spans]
     most_keys = KEYS_PER_TOKEN * sum(branch.tokens for branch in branches)
-    return (*_calls(own, True, most_keys), *(call for spans in levels for call in _calls(spans, False, most_keys)))
+    return tuple(call for level, spans in levels.items() for call in _calls(spans, level == 0, most_keys))
 
 
 @dataclass(frozen=True)
@@ -108,18 +118,21 @@ class Schedule(Movable):
     """The kernel calls for one packed row. The causal ones come first, and cover each query exactly once."""
 
     branches: list[Branch]
+    piece: Piece | None
+    """With a piece of the trunk, the queries are this rank's tokens, and the keys are those of the whole row."""
     longest: int
     """The number of tokens in the longest sequence."""
     by_window: dict[int | None, tuple[Call, ...]]
 
     @classmethod
-    def of(cls, branches: list[Branch]) -> Self:
+    def of(cls, branches: list[Branch], piece: Piece | None = None) -> Self:
         """The calls for full attention are prepared now, and those for a sliding window when a layer first asks."""
-        return cls(branches, max(len(branch.path) for branch in branches), {None: _schedule(branches, None)})
+        longest = max(len(branch.path) for branch in branches)
+        return cls(branches, piece, longest, {None: _schedule(branches, piece, None)})
 
     def calls(self, window: int | None) -> tuple[Call, ...]:
         """The calls for a layer with this sliding window, which includes the query's own token."""
         if window not in self.by_window:
             device = self.by_window[None][0].cu_seqlens_q.device
-            self.by_window[window] = tuple(call.to(device) for call in _schedule(self.branches, window))
+            self.by_window[window] = tuple(call.to(device) for call in _schedule(self.branches, self.piece, window))
         return self.by_window[window]

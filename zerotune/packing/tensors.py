@@ -12,7 +12,7 @@ from torch import Tensor
 def _moved(value: object, device: torch.device) -> object:
     if isinstance(value, dict):
         return {key: _moved(item, device) for key, item in value.items()}
-    if isinstance(value, tuple):
+    if type(value) is tuple:
         return tuple(_moved(item, device) for item in value)
     if isinstance(value, Tensor) and value.is_cpu and device.type == "cuda":
         return value.pin_memory().to(device, non_blocking=True)  # Only a copy from pinned memory is asynchronous.

@@ -46,8 +46,8 @@ def _about_idling(job: Job) -> None:
         )
     elif batch_size < scenario.ranks:
         console.notice(
-            f"--batch_size {batch_size} leaves {scenario.ranks - batch_size} of the {scenario.ranks} ranks idle in "
-            f"every step; --batch_size {scenario.ranks} would give each an example"
+            f"--batch_size {batch_size} leaves {scenario.ranks - batch_size} of the {scenario.ranks} ranks without "
+            f"an example in every step; --batch_size {scenario.ranks} would give each one"
         )
 
 

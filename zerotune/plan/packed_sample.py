@@ -1,11 +1,13 @@
 """What a run's steps come to when they are packed as the run will pack them."""
 
+import math
 from typing import NamedTuple
 
 from zerotune.packing.balance import balance
 from zerotune.packing.overlap import sampled_steps
 from zerotune.packing.tree import Layout
-from zerotune.packing.work import Bin, divided, work_of
+from zerotune.packing.trunk import Share, shares_of, trunk_length
+from zerotune.packing.work import divided, work_of
 from zerotune.plan import speed
 from zerotune.plan.job import Job
 
@@ -27,12 +29,16 @@ class PackedSample(NamedTuple):
                 examples = divided(examples, layout, budget)[1]
             lengths = [example.unshared_tokens for example in examples]
 
-            def with_padding(bin: Bin, lengths: list[int] = lengths) -> float:
-                return bin.flops * max(1, bin.tokens / (sum(lengths[index] for index in bin.members) or 1))
+            def with_padding(share: Share, lengths: list[int] = lengths) -> float:
+                return share.flops * max(1, share.tokens / (sum(lengths[index] for index in share.members) or math.inf))
 
-            plan = balance(work_of(examples, layout, scenario.sizes), scenario.ranks, budget, scenario.cap)
-            flops += sum(max(map(with_padding, bins)) for bins in plan)
+            trunk = trunk_length(examples) if layout == "tree" and scenario.execution.divides_trunk else 0
+            work = work_of(examples, layout, scenario.sizes)
+            plan = [
+                shares_of(bins, trunk, scenario.sizes) for bins in balance(work, scenario.ranks, budget, scenario.cap)
+            ]
+            flops += sum(max(map(with_padding, shares)) for shares in plan)
             rounds += len(plan)
-            computed += sum(bin.tokens for bins in plan for bin in bins)
+            computed += sum(share.tokens for shares in plan for share in shares)
             whole += sum(lengths)
         return cls(speed.Work(flops / len(steps), rounds / len(steps)), max(0.0, 1 - computed / whole))

@@ -19,6 +19,7 @@ from zerotune.engine.runner import MicroBatch, Runner
 from zerotune.errors import ZerotuneError
 from zerotune.hooks.base import StepReport
 from zerotune.objectives.base import Models, Objective, Term, Update
+from zerotune.packing.trunk import Share
 from zerotune.training.terms import Contribution, PendingContribution, checked, summed
 
 
@@ -29,7 +30,7 @@ class LoadedStep(NamedTuple):
     examples: list[Example]
     packed: tuple[Update, list[MicroBatch]] | None = None
     """Its update and this rank's micro-batches, if the objective could prepare them ahead of time."""
-    split: list[list[int]] | None = None
+    split: list[Share] | None = None
     """Otherwise, the split of the examples as they were read. It holds if the objective keeps their tokens."""
 
 
@@ -71,7 +72,7 @@ class Trainer:
     models: Models
     seed: int
 
-    def _pack(self, examples: Sequence[Example], split: list[list[int]] | None = None) -> list[MicroBatch]:
+    def _pack(self, examples: Sequence[Example], split: list[Share] | None = None) -> list[MicroBatch]:
         if self.objective.needs.sums_over_sequences:
             return self.runner.pack_divisible(examples)
         return self.runner.pack(examples, split)
@@ -139,15 +140,16 @@ class Trainer:
         # The losses are read only now, so that the host can queue one micro-batch while the device runs another.
         meters.synchronize(device)
         computed = sum(micro.batch.input_ids.numel() for micro in micro_batches)
-        useful = [micro.batch for micro in micro_batches if micro.indices]
+        useful = [branch for micro in micro_batches for branch in micro.useful_branches]
+        predictions = sum(len(micro.batch.predictors) for micro in micro_batches if micro.indices)
         result = _RankResult(
             contributions=[(indices, pending.on_host()) for indices, pending in parts if pending],
             seconds=time.perf_counter() - started,
             phases=phase.seconds(),
             memory=meters.memory(device),
             computed_tokens=computed,
-            padding_tokens=computed - sum(branch.tokens for batch in useful for branch in batch.branches),
-            flops=sum(map(runner.sizes.flops, useful)),
+            padding_tokens=computed - sum(branch.tokens for branch in useful),
+            flops=runner.sizes.flops(useful, predictions),
         )
         return self._report(loaded, update.examples, learning_rate, runner.ranks.gather(result))
 

@@ -1,0 +1,109 @@
+"""Divide a step's trunk, the prefix that all of its sequences have, among the ranks, so that it is computed once.
+
+Each rank computes one piece of the trunk in front of its own tokens. Slots still count the whole row, and the ranks
+exchange whatever is needed of the other pieces: each layer's keys and values, and the last hidden states.
+
+    whole row   T T T T a a b        rank 0 computes   T . . . a a b
+                T T T T c            rank 1 computes   . T T T c
+"""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from zerotune.data.example import Example
+from zerotune.data.prefixes import common_length
+from zerotune.distributed.sums import summed_over_ranks
+from zerotune.packing.tree import Branch, Slots
+from zerotune.packing.work import Bin, FlopCounter
+
+_SHORTEST_TRUNK, _LEAST_SAVING = 64, 0.05
+"""An exchange in every layer must be paid for: by this many tokens, and this fraction of the slowest rank's FLOPs."""
+_OWN_TOKENS = 2
+"""No row is shorter than this, because compiled kernels are specialized for a length of one."""
+
+
+class Piece(NamedTuple):
+    """The positions from `start` up to `end` of a trunk of `trunk` tokens. It may be empty."""
+
+    start: int
+    end: int
+    trunk: int
+
+    @property
+    def skipped(self) -> int:
+        """The number of tokens that other ranks compute."""
+        return self.trunk - (self.end - self.start)
+
+    def of(self, row: np.ndarray) -> np.ndarray:
+        """The entries of a whole row that this rank computes."""
+        return np.concatenate([row[self.start : self.end], row[self.trunk :]])
+
+    def places(self, slots: Slots) -> Slots:
+        """Where these slots of the whole row lie among those that this rank computes."""
+        return slots - np.where(slots < self.trunk, self.start, self.skipped)
+
+    def trees(self, branches: Sequence[Branch]) -> list[list[Branch]]:
+        """What this rank computes of a row's branches: its piece, unless that is empty, and all after the trunk."""
+        path = branches[0].path
+        below = [Branch(path, self.trunk), *branches[1:]]
+        return [[Branch(path[: self.end], self.start)], below] if self.start < self.end else [below]
+
+    def whole(self, computed: Tensor) -> Tensor:
+        """[computed tokens, ...] -> [the whole row's tokens, ...]. It is a collective, in both passes."""
+        own, below = computed.split([self.end - self.start, len(computed) - (self.end - self.start)])
+        before, after = (own.new_zeros(count, *own.shape[1:]) for count in (self.start, self.trunk - self.end))
+        return torch.cat([summed_over_ranks(torch.cat([before, own, after])), below])
+
+
+class Share(NamedTuple):
+    """What one rank computes in one micro-batch."""
+
+    members: list[int]
+    tokens: int
+    flops: float
+    piece: Piece | None = None
+
+
+def trunk_length(examples: Sequence[Example]) -> int:
+    """The length of the examples' trunk, or 0 if it is too short to divide."""
+    trunk = examples[0].sequences[0].input_ids
+    for sequence in (sequence for example in examples for sequence in example.sequences):
+        trunk = trunk[: common_length(trunk, sequence.input_ids[:-_OWN_TOKENS])]
+        if len(trunk) < _SHORTEST_TRUNK:
+            return 0
+    return len(trunk)
+
+
+def dummy_example(examples: Sequence[Example], piece: Piece | None) -> Example:
+    """The least that a rank without examples can run, which includes the trunk if it has a piece to compute."""
+    ids = examples[0].sequences[0].input_ids
+    return Example.of(ids[: piece.trunk + 1 if piece else 1], ids[:1])
+
+
+def _level(loads: Sequence[float], extra: float) -> float:
+    """The level to which `extra` fills the lowest loads up."""
+    return min((extra + total) / count for count, total in enumerate(itertools.accumulate(sorted(loads)), 1))
+
+
+def shares_of(bins: Sequence[Bin], trunk: int, counter: FlopCounter) -> list[Share]:
+    """Each rank's share of one round. Ranks with less work of their own get more of the trunk, which evens them out."""
+    members, trunk_flops = [sorted(bin.members) for bin in bins], counter.layer_flops(0, trunk)
+    loads = [bin.flops - trunk_flops if bin.members else 0 for bin in bins]
+    level = _level(loads, trunk_flops)
+    if not trunk or max(level, *loads) > (1 - _LEAST_SAVING) * max(bin.flops for bin in bins):
+        return [Share(own, bin.tokens, bin.flops) for own, bin in zip(members, bins, strict=True)]
+    cuts = [
+        bisect.bisect_left(range(trunk), flops, key=lambda end: counter.layer_flops(0, end))
+        for flops in itertools.accumulate(max(0, level - load) for load in loads[:-1])
+    ]
+    pieces = [Piece(start, end, trunk) for start, end in itertools.pairwise([0, *cuts, trunk])]
+    return [
+        Share(own, max(bin.tokens, trunk) - piece.skipped, load + counter.layer_flops(piece.start, piece.end), piece)
+        for own, bin, load, piece in zip(members, bins, loads, pieces, strict=True)
+    ]
