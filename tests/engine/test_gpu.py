@@ -82,6 +82,7 @@ def test_windows_soft_caps_experts_and_state_follow_plain_pytorch(flags, tmp_pat
 @pytest.mark.parametrize("family", ["llama", "gpt_oss"])
 def test_a_prefix_tree_follows_plain_pytorch(flags, tmp_path, family, attention):
     folder, rows = tiny.save(tmp_path / "model", family), trees.rows("single", 14, seed=0)
+    rows = [row | {"prompt": "the cat sees a dog " * 30 + "\n" + row["prompt"]} for row in rows]  # Two GPUs divide it.
     flags |= {"model_name": folder, "dataset_name": tiny.write_jsonl(tmp_path / "rows.jsonl", rows), "batch_size": 14}
     flags |= {"micro_batch_tokens": None, "attention": attention, "router_loss_weight": 0, "max_steps": 2}
     assert "is not used" not in run(flags)

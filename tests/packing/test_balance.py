@@ -61,14 +61,16 @@ def test_the_pieces_cover_the_trunk_and_never_slow_a_round_down(lengths, prefix,
     examples = [Example.of(np.zeros(prefix + 1), np.full(length, index + 1)) for index, length in enumerate(lengths)]
     trunk, one_token = trunk_length(examples), Counter().layer_flops(800, 801)
     for bins in balance(work_of(examples, "tree", Counter()), ranks, budget):
-        shares = shares_of(bins, trunk, Counter())
+        shares = shares_of(bins, examples, trunk, Counter())
         assert max(share.tokens for share in shares) <= max(bin.tokens for bin in bins)
         assert max(share.flops for share in shares) <= max(bin.flops for bin in bins)
         if pieces := [share.piece for share in shares if share.piece]:
             assert len(pieces) == ranks > 1 and (pieces[0].start, pieces[-1].end) == (0, trunk)
             assert all(left.start <= left.end == right.start for left, right in itertools.pairwise(pieces))
-            helping = [share.flops for share in shares if share.piece.end - share.piece.start > 1]
-            assert max(helping) <= min(share.flops for share in shares) + 2 * one_token
+            heads = (Counter().head_flops(sum(lengths[index] for index in share.members)) for share in shares)
+            loads = [share.flops - head for share, head in zip(shares, heads, strict=True)]
+            helping = [load for load, piece in zip(loads, pieces, strict=True) if piece.end - piece.start > 1]
+            assert max(helping) <= min(loads) + 2 * one_token
 
 
 def test_ranks_are_evened_out_where_longest_first_is_not_enough():

@@ -68,7 +68,7 @@ class Runner:
         work = work_of(examples, path.layout, self.sizes)
         rounds = balance(work, self.ranks.count, budget or self.token_budget, min(limits, default=None))
         trunk = trunk_length(examples) if path.divides_trunk else 0
-        return [shares_of(bins, trunk, self.sizes)[self.ranks.index] for bins in rounds]
+        return [shares_of(bins, examples, trunk, self.sizes)[self.ranks.index] for bins in rounds]
 
     def pack(self, examples: Sequence[Example], split: list[Share] | None = None) -> list[MicroBatch]:
         """This rank's micro-batches, on the host. The default `split` is the one for training."""

@@ -91,19 +91,24 @@ def _level(loads: Sequence[float], extra: float) -> float:
     return min((extra + total) / count for count, total in enumerate(itertools.accumulate(sorted(loads)), 1))
 
 
-def shares_of(bins: Sequence[Bin], trunk: int, counter: FlopCounter) -> list[Share]:
+def shares_of(bins: Sequence[Bin], examples: Sequence[Example], trunk: int, counter: FlopCounter) -> list[Share]:
     """Each rank's share of one round. Ranks with less work of their own get more of the trunk, which evens them out."""
-    members, trunk_flops = [sorted(bin.members) for bin in bins], counter.layer_flops(0, trunk)
-    loads = [bin.flops - trunk_flops if bin.members else 0 for bin in bins]
+    undivided = [Share(sorted(bin.members), bin.tokens, bin.flops) for bin in bins]
+    if not trunk:
+        return undivided
+    # The ranks meet in every layer, so it is the work in the layers that must be even, whatever their heads have to do.
+    heads = [counter.head_flops(sum(examples[index].targets for index in bin.members)) for bin in bins]
+    trunk_flops = counter.layer_flops(0, trunk)
+    loads = [bin.flops - head - trunk_flops if bin.members else 0 for bin, head in zip(bins, heads, strict=True)]
     level = _level(loads, trunk_flops)
-    if not trunk or max(level, *loads) > (1 - _LEAST_SAVING) * max(bin.flops for bin in bins):
-        return [Share(own, bin.tokens, bin.flops) for own, bin in zip(members, bins, strict=True)]
+    if max(level, *loads) + max(heads) > (1 - _LEAST_SAVING) * max(bin.flops for bin in bins):
+        return undivided
     cuts = [
         bisect.bisect_left(range(trunk), flops, key=lambda end: counter.layer_flops(0, end))
         for flops in itertools.accumulate(max(0, level - load) for load in loads[:-1])
     ]
-    pieces = [Piece(start, end, trunk) for start, end in itertools.pairwise([0, *cuts, trunk])]
-    return [
-        Share(own, max(bin.tokens, trunk) - piece.skipped, load + counter.layer_flops(piece.start, piece.end), piece)
-        for own, bin, load, piece in zip(members, bins, loads, pieces, strict=True)
-    ]
+    shares = []
+    for share, load, head, span in zip(undivided, loads, heads, itertools.pairwise([0, *cuts, trunk]), strict=True):
+        piece, flops = Piece(*span, trunk), load + head + counter.layer_flops(*span)
+        shares.append(Share(share.members, max(share.tokens, trunk) - piece.skipped, flops, piece))
+    return shares

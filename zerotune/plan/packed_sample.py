@@ -33,10 +33,8 @@ class PackedSample(NamedTuple):
                 return share.flops * max(1, share.tokens / (sum(lengths[index] for index in share.members) or math.inf))
 
             trunk = trunk_length(examples) if layout == "tree" and scenario.execution.divides_trunk else 0
-            work = work_of(examples, layout, scenario.sizes)
-            plan = [
-                shares_of(bins, trunk, scenario.sizes) for bins in balance(work, scenario.ranks, budget, scenario.cap)
-            ]
+            packed = balance(work_of(examples, layout, scenario.sizes), scenario.ranks, budget, scenario.cap)
+            plan = [shares_of(bins, examples, trunk, scenario.sizes) for bins in packed]
             flops += sum(max(map(with_padding, shares)) for shares in plan)
             rounds += len(plan)
             computed += sum(share.tokens for shares in plan for share in shares)
