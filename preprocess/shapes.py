@@ -48,7 +48,7 @@ def _template_kwargs(value: object) -> Row | None:
 def parse_row(example: object, chat: bool) -> ParsedRow:
     """Check a preprocessor's result. With `chat`, or if any part is a message, strings become turns."""
     if not isinstance(example, dict):
-        raise BadRow(f"the preprocessor returned {kind(example)}, not a dict")
+        raise BadRow(f"the preprocessor returned {kind(example)}, not a dict or a list of dicts")
     shape = SHAPES.get(frozenset(example) - {"tools", TEMPLATE_KWARGS})
     if shape is None:
         wanted = "; ".join(", ".join(sorted(keys)) for keys in SHAPES)

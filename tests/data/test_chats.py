@@ -188,6 +188,30 @@ def test_reasoning_under_any_key_is_learned_or_reported(trained, key):
     assert trained(row, "qwen2_5") == ["b<|im_end|>"] and trained.remarks == {"reasoning_lost"}
 
 
+@pytest.mark.parametrize(
+    ("keys", "is_reported"),
+    [({"thinking": "Two."}, True), ({"content": "<think>Two.</think>b"}, True), ({"thinking": "One."}, False)],
+)
+def test_reasoning_in_two_places_is_reported_unless_it_is_a_copy(trained, keys, is_reported):
+    trained({"messages": [said("user", "a"), said("assistant", "b", reasoning="One.") | keys]}, "qwen3")
+    assert ("two_reasonings" in trained.remarks) == is_reported
+
+
+def test_a_quoted_boolean_among_the_variables_is_reported(trained):
+    trained(THOUGHT, "qwen3", chat_template_kwargs='{"enable_thinking": "false"}')
+    assert "sets 'enable_thinking' to text for 1 row" in trained.notices
+
+
+def test_a_chat_whose_turns_are_all_masked_is_dropped_as_such(load):
+    rows = [TWO_TURNS, {"messages": [said("user", "a"), said("assistant", "b", weight=0)]}]
+    assert list(load(rows).pool.parts[0].counts.dropped) == ["all_masked"]
+
+
+def test_a_syntax_error_in_the_template_names_its_line(load):
+    with pytest.raises(UserError, match="not valid Jinja, at line 2"):
+        load([TWO_TURNS], tokenizer=tiny.tokenizer(template="{{ bos_token }}\n{% for m in messages %}"))
+
+
 def test_a_dropped_call_or_system_message_is_reported(trained):
     trained({"messages": agent_round(1, calls=2), "tools": TOOLS}, "gptoss")
     assert trained.remarks == {"call_lost"}
@@ -314,6 +338,10 @@ def test_a_preprocessor_may_return_a_list(load, shown, tmp_path):
     assert shown(rows, **options) == ["a⟦ b</s>⟧", "c⟦ d</s>⟧", "e⟦ f</s>⟧"]
     pool = load(rows, **options).pool
     assert pool.column("row").tolist() == [0, 0, 2] and pool.parts[0].counts.dropped["filtered"].rows == [1]
+    assert (
+        str(load([{"texts": ["a <s> b", "c <s> d"]}], **options).pool.parts[0].counts.remarks["special_strings"])
+        == "row 0"
+    )
 
 
 ORDINARY = ["qwen2_5", "llama3_1", "gemma3", "phi3", "smollm2", "mistral_large_4", "lfm2", "qwen3_instruct_2507"]

@@ -105,13 +105,13 @@ def test_labelled_chats_of_several_sequences_train_alike_on_any_budget(flags, tm
 def _piped(text, line):
     import sys
 
-    sys.stdin = io.StringIO(text)
+    sys.stdin = io.TextIOWrapper(io.BytesIO(text.encode(errors="surrogateescape")), newline="\n")
     command(line)
 
 
-def talk(text, *line):
+def talk(text, *line, status=0):
     result = Launch(_piped, text, ["chat", *map(str, line)], ranks=1).finish()
-    assert result.statuses == [0], result.output
+    assert result.statuses == [status], result.output
     return result.output
 
 
@@ -196,3 +196,30 @@ def test_chat_takes_a_checkpoint_and_says_when_an_answer_does_not_end(flags, tmp
     output = talk("the cat\n", flags["output_dir"] / "step_1", "--max_new_tokens", 3, "--system", "Be kind.")
     assert "no stop token within 3 tokens" in output
     assert "cannot be loaded" in zerotune("chat", tmp_path, status=2)
+
+
+def test_chat_reads_a_windows_file_like_a_clean_one_and_names_mistakes(llama):
+    line = (llama, "--max_new_tokens", 6, "--temperature", 0)
+    assert talk("\ufeffthe cat\r\na dog\r\n", *line) == talk("the cat\na dog\n", *line)
+    output = talk("/clera\n", *line, "--chat_template_kwargs", '{"enable_thinkng": false}')
+    assert "/clera is not a command" in output and "no variable 'enable_thinkng'" in output
+    assert "not UTF-8" in talk("caf\udce9\n", *line, status=2)
+
+
+def test_a_template_is_read_out_of_a_json_file(flags, tmp_path):
+    flags |= {"dataset_name": tiny.write_jsonl(tmp_path / "chats.jsonl", YES)}
+    template, file = "Note\n" + tiny.CHATML, tmp_path / "chat_template.json"
+    expected = zerotune("preview", **flags, chat_template=template)
+    for value in (template, [{"name": "default", "template": template}]):
+        file.write_text(json.dumps({"chat_template": value}))
+        assert zerotune("preview", **flags, chat_template=file) == expected
+    file.write_text("{}")
+    assert "a template under 'chat_template'" in zerotune("preview", **flags, chat_template=file, status=2)
+
+
+def test_an_export_says_which_template_variables_a_server_must_set(flags, tmp_path):
+    flags |= {"model_name": save_with(tmp_path / "model", "qwen3"), "max_steps": 1}
+    flags |= {"dataset_name": tiny.write_jsonl(tmp_path / "chats.jsonl", YES)}
+    said = 'trained with the chat_template_kwargs {"enable_thinking": false}'
+    assert said in train(1, **flags, chat_template_kwargs='{"enable_thinking": false}')
+    assert said in zerotune("export", flags["output_dir"], tmp_path / "exported")

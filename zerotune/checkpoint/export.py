@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 from transformers.core_model_loading import revert_weight_conversion
 
-from zerotune import disk, ownership
+from zerotune import console, disk, ownership
 from zerotune.checkpoint import shards, stored
 from zerotune.checkpoint.base_model import Base, verified_base
 from zerotune.checkpoint.stored import ADAPTER_CONFIG, Checkpoint
@@ -171,6 +171,15 @@ def export(
         disk.write_json(target / ownership.ORIGIN, origin | {"files": ownership.list_files(target)})
         earlier = ownership.read_origin(destination)
         ownership.move_out_foreign(destination, earlier.get("files", {}) if earlier else {}, [ownership.ORIGIN])
+
+
+def mention_template_kwargs(checkpoint: Checkpoint) -> None:
+    """A Hugging Face folder has no place for a chat template's variables, so whoever serves it must set them."""
+    if kwargs := checkpoint.state()["options"].get("chat_template_kwargs"):
+        console.notice(
+            f"the model was trained with the chat_template_kwargs {json.dumps(kwargs, ensure_ascii=False)}, which an "
+            "export cannot hold. Give the same to whatever serves it"
+        )
 
 
 def is_export_of(folder: Path, checkpoint: Checkpoint) -> bool:

@@ -1,7 +1,9 @@
 """`zerotune chat`: talk to a model, an adapter or a run's result in the terminal."""
 
 import contextlib
+import io
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -16,10 +18,11 @@ from zerotune.settings import Settings
 from zerotune.settings.flags import Parser, with_words_split
 
 _OF_THE_RUN = ("chat_template_kwargs", "stop_tokens", "trust_remote_code")
+_COMMANDS = "/clear starts a new conversation, and /exit or Ctrl-D ends."
 
 
 def _parser() -> Parser:
-    about = "Talk to a model with its own chat template and stop tokens. Each line is a message; /clear starts anew."
+    about = f"Talk to a model with its own chat template and stop tokens. Each line is a message. {_COMMANDS}"
     parser = Parser("chat", about, "MODEL_OR_RUN [flags]")
     add = parser.add_argument
     add("target", type=os.path.expanduser, metavar="MODEL_OR_RUN", help="A run, a checkpoint, a model or an adapter.")
@@ -63,11 +66,19 @@ def _messages() -> Iterator[str]:
     if sys.stdin.isatty():
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  Importing it gives `input` line editing and a history.
-        console.say("Type a message. /clear starts a new conversation, and Ctrl-D ends.")
-    with contextlib.suppress(EOFError):
+        console.say(f"Type a message. {_COMMANDS}")
+    elif isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
+    try:
         while (line := input("> " if sys.stdin.isatty() else "")).strip() not in ("/exit", "/quit"):
-            if line.strip():
+            if line.strip() != "/clear" and re.fullmatch(r"/\w+", line.strip()):
+                console.notice(f"{line.strip()} is not a command, and was not sent. {_COMMANDS}")
+            elif line.strip():
                 yield line
+    except EOFError:
+        return
+    except UnicodeDecodeError as error:
+        raise UserError(f"the input is not UTF-8 text: {error}") from None
 
 
 def main(words: Sequence[str]) -> None:

@@ -48,9 +48,10 @@ def main(words: Sequence[str]) -> None:
         raise UserError(f"{checkpoint.path} is damaged: {fault}. Choose another.")
 
     console.quiet_libraries()
-    from zerotune.checkpoint.export import export
+    from zerotune.checkpoint.export import export, mention_template_kwargs
     from zerotune.model.load import DTYPES
 
     limit = int(parsed.shard_gib * 2**30)
     export(checkpoint, parsed.destination.resolve(), parsed.merge, DTYPES.get(parsed.dtype), limit, parsed.base)
     console.say(f"Exported {checkpoint.path} to {parsed.destination}")
+    mention_template_kwargs(checkpoint)

@@ -8,7 +8,8 @@ from zerotune import console
 # The keys of these two are stored in run.json.
 DROPS = {
     "empty_answer": "with an empty answer",
-    "identical_pair": "whose chosen and rejected answers are identical",
+    "all_masked": "in which no assistant turn counts in the loss",
+    "identical_pair": "whose chosen and rejected answers are identical once tokenized",
     "identical_once_cut": "whose chosen and rejected answers differ only beyond --max_length (raise it)",
     "too_long": "whose prompt leaves no room for an answer (raise --max_length, or set --max_prompt_length)",
     "no_prompt": "whose two answers share no prompt",
@@ -21,10 +22,20 @@ REMARKS = {
     "turns_dropped": "left out the assistant turns of {rows} that end beyond --max_length (raise it)",
     "empty_prompt": "kept {rows} with an empty prompt",
     "answer_stripped": (
-        "the chat template strips assistant text from {rows}, so it is not trained on (see --chat_template)"
+        "the chat template strips assistant text from {rows}, or a stop token inside an answer cuts it off, "
+        "so that text is not trained on (see --chat_template)"
     ),
-    "reasoning_lost": "the chat template drops reasoning from {rows}, so it is not trained on (see --chat_template)",
-    "call_lost": "the chat template drops a tool call from {rows}, so it is not trained on (see --chat_template)",
+    "reasoning_lost": (
+        "the chat template drops reasoning from {rows}, so that reasoning is not trained on "
+        "(see --chat_template and --chat_template_kwargs)"
+    ),
+    "two_reasonings": (
+        "a turn has reasoning in two places in {rows}: only one key is used, and <think> tags stay in the text "
+        "(keep one of the two)"
+    ),
+    "call_lost": (
+        "the chat template drops a tool call from {rows}, so that call is not trained on (see --chat_template)"
+    ),
     "prompt_stripped": "the chat template leaves out system or user text of {rows} (see --chat_template)",
     "no_end_of_turn": (
         "there is no end-of-turn token in {rows}, so the model will not learn to stop (see --chat_template)"
@@ -41,6 +52,10 @@ REMARKS = {
     ),
     "unused_key": "nothing uses the message key '{name}' in {rows} (a turn is masked with \"weight\": 0)",
     "unused_variable": "the chat template has no variable '{name}', which chat_template_kwargs sets for {rows}",
+    "quoted_boolean": (
+        "chat_template_kwargs sets '{name}' to text for {rows}, which a template does not read as true or false "
+        "(remove the quotes)"
+    ),
     "weight_ignored": "a turn's weight is neither 0 nor 1 in {rows}, and counts as 1",
     "prompt_weighted": "a turn that is not the assistant's is marked for the loss in {rows}, and is not trained on",
     "null_arguments": (
@@ -57,7 +72,10 @@ REMARKS = {
     "header_differs": (
         "the answer of {rows} does not begin as the template's generation prompt does, such as with <think>"
     ),
-    "tools_as_text": "the chat template ignores the tools or tool calls of {rows}, so they are written as JSON text",
+    "tools_as_text": (
+        "the chat template ignores the tools or tool calls of {rows}, so they are written as JSON text. A server will "
+        "not write that text, so clients must (`zerotune preview` shows it; or choose a --chat_template with tools)"
+    ),
     "special_strings": "special-token strings in {rows} become those tokens (remove them if they are meant as text)",
     "rejected_unused": "sft does not use the rejected answer of {rows} (--objective dpo does)",
 }
@@ -99,10 +117,16 @@ class Counts:
     remarks: dict[str, RowCount] = field(default_factory=dict)
     file_remarks: list[str] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        self._last_row: dict[str, int] = {}
+
     def add(self, what: str, row: int) -> None:
         """Count a row under a key of `DROPS` or `REMARKS`. A remark may have a name after a colon."""
         if ":" in what and what not in self.remarks and len(self.remarks) >= _MOST_REMARKS:
             return
+        if what not in DROPS and self._last_row.get(what) == row:  # One row may make several examples.
+            return
+        self._last_row[what] = row
         rows = (self.dropped if what in DROPS else self.remarks).setdefault(what, RowCount())
         rows.count += 1
         if len(rows.rows) < 5:

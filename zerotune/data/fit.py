@@ -89,10 +89,10 @@ class Limits:
     def fit(self, answers: list[Answer], label: bool | None, control: list[int], remarks: set[str]) -> Example:
         """One example with the sequences of all answers. The `control` tokens go between the prompt and the answer."""
         is_pair = len(answers) == 2
+        if not all(answer and answer[0].spans for answer in answers):
+            raise Dropped("all_masked")
         if is_pair and answers[0] == answers[1]:
             raise Dropped("identical_pair")
-        if not all(answer and answer[0].spans for answer in answers):
-            raise Dropped("empty_answer")
         every = [sequence for answer in answers for sequence in answer]
         length = max(1, min(sequence.spans[0][0] for sequence in every))  # Nothing can predict the very first token.
         if not self.per_turn or length == 1:

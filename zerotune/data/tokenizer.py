@@ -1,6 +1,7 @@
 """Load the tokenizer as the run will use and save it."""
 
 import contextlib
+import difflib
 import json
 import os
 import re
@@ -137,8 +138,10 @@ def model_stop_tokens(spec: ModelSpec, tokenizer: "PreTrainedTokenizerBase") -> 
 def check_stop_tokens(tokens: Sequence[str], tokenizer: "PreTrainedTokenizerBase") -> None:
     """Refuse a stop token that the tokenizer may split, or merge with its neighbours."""
     if unknown := [token for token in tokens if token not in tokenizer.get_added_vocab()]:
+        close = difflib.get_close_matches(unknown[0], tokenizer.get_added_vocab(), n=1, cutoff=0.85)
+        advice = f"Did you mean {close[0]}? If not, add" if close else "Add"
         raise UserError(
-            f"--stop_tokens {unknown[0]} is not one of the tokenizer's added tokens. Add it with --special_tokens."
+            f"--stop_tokens {unknown[0]} is not one of the tokenizer's added tokens. {advice} it with --special_tokens."
         )
 
 

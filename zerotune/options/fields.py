@@ -46,12 +46,13 @@ def rules(field: FieldInfo) -> Rules:
 
 
 def _from_json_text(value: object) -> object:
+    cause = ""
     try:
         value = json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        value = None
+    except (ValueError, RecursionError) as error:
+        cause = f", with double quotes and with true and false in lower case ({error})"
     if not isinstance(value, dict):
-        raise ValueError("""it should be a JSON object, such as '{"enable_thinking": false}'""")
+        raise ValueError(f"""it should be a JSON object, such as '{{"enable_thinking": false}}'{cause}""")
     return value
 
 

@@ -2,7 +2,7 @@
 
 from zerotune import console, disk, ownership
 from zerotune.checkpoint import folder, identity
-from zerotune.checkpoint.export import export, has_all_files, is_export_of
+from zerotune.checkpoint.export import export, has_all_files, is_export_of, mention_template_kwargs
 from zerotune.checkpoint.retention import Retention
 from zerotune.checkpoint.stored import Checkpoint
 from zerotune.errors import UserError
@@ -60,6 +60,7 @@ def finish(last: Checkpoint, saving: Saving) -> None:
         ownership.move_aside(final)  # A mount point cannot be renamed, so the export moves its files out instead.
     if is_new := not is_export_of(final, last):
         export(last, final)
+        mention_template_kwargs(last)
     if folder.read_run(output) and (is_new or is_rewound or not report.exists()):
         write_report([output], report)
     evaluations = [line for line in folder.read_metrics(output) if line.get("eval_loss") is not None]

@@ -31,7 +31,6 @@ from zerotune.preprocess.shapes import ParsedRow
 
 _CHARACTERS_PER_TOKEN = 6
 """Few texts have more, so a shorter text is not worth tokenizing just to see whether it is over a limit."""
-_MOST_REPORTED = 20
 
 
 @dataclass(frozen=True)
@@ -99,8 +98,7 @@ class ChatEncoder:
         kwargs = parsed.template_kwargs or {}
         if kwargs and (reserved := sorted(kwargs.keys() & reserved_kwargs())):
             raise BadRow(f"field 'chat_template_kwargs' sets {reserved[0]}, which is not a template's variable")
-        unused = [name for name in (*self.template.kwargs, *kwargs) if not self.template.reads_variable(name)]
-        remarks.update(f"unused_variable:{name:.40}" for name in unused[:_MOST_REPORTED])
+        remarks.update(self.template.remarks_on_variables(kwargs))
         if any(has_null(turn["tool_calls"]) for turn in turns if "tool_calls" in turn):
             remarks.add("null_arguments")
         turns = [standardized(turn, self.template, remarks) for turn in turns]

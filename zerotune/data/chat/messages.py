@@ -44,6 +44,8 @@ def standardized(turn: Message, template: ChatTemplate, remarks: set[str]) -> Me
     remarks.update(f"unused_key:{key:.40}" for key in unknown[:_MOST_KEYS] if not template.reads_key(standard, key))
     if reasoning := next(filter(None, reasonings), None):
         standard[template.reasoning_key] = reasoning
+        if {*reasonings} - {"", reasoning} or _END_OF_REASONING in turn["content"]:
+            remarks.add("two_reasonings")
     return standard
 
 

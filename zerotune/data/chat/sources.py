@@ -1,5 +1,6 @@
 """Where a chat template comes from: a file, the flag's own text, another model, or zerotune."""
 
+import json
 import os
 from pathlib import Path
 
@@ -32,14 +33,21 @@ def is_text(value: str) -> bool:
 def names_a_missing_file(value: str) -> bool:
     """Whether the value can only be meant as a path, and there is nothing there."""
     looks_like_a_path = (
-        value.startswith((".", "/")) or value.count("/") > 1 or value.endswith((".jinja", ".j2", ".txt"))
+        value.startswith((".", "/")) or value.count("/") > 1 or value.endswith((".jinja", ".j2", ".txt", ".json"))
     )
     return not is_text(value) and looks_like_a_path and not os.path.exists(value)
 
 
-def read_file(path: str) -> str:
-    """The template in a Jinja file."""
+def read_file(path: str) -> str | dict[str, str]:
+    """The template in a Jinja file, or in a chat_template.json or tokenizer_config.json, which may name several."""
     try:
-        return Path(path).read_text("utf-8-sig")
+        text = Path(path).read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise UserError(f"--chat_template: cannot read {path} as UTF-8 text: {error}") from None
+    if not path.lower().endswith(".json"):
+        return text
+    try:
+        template = json.loads(text)["chat_template"]
+        return template if isinstance(template, str) else {one["name"]: one["template"] for one in template}
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise UserError(f"--chat_template {path} is not a JSON object with a template under 'chat_template'.") from None

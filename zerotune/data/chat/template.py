@@ -7,8 +7,10 @@ import inspect
 import itertools
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
+
+import jinja2
 
 from zerotune.data.chat.date import on_date
 from zerotune.data.chat.direct import DirectTemplate, is_plain
@@ -22,6 +24,7 @@ MARK = "zerotuneMark7c1e"
 """A word that no data holds. Put in place of a text, it shows where the template prints that text."""
 USER, ANSWER = {"role": "user", "content": "a"}, {"role": "assistant", "content": MARK}
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "reasoning_text", "thought")
+_MOST_REPORTED = 20
 _CALL_ID = "a1b2c3d4e"
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 
@@ -132,6 +135,8 @@ class ChatTemplate:
                 tokenize=False,
                 **{**self.kwargs, **conversation.kwargs},
             )
+        except jinja2.TemplateSyntaxError as error:
+            raise UserError(f"the chat template is not valid Jinja, at line {error.lineno}: {error.message}") from None
         except Exception as error:  # A template may raise anything.
             raise TemplateLimit(f"the chat template refuses the conversation: {first_line(error)}") from None
 
@@ -199,9 +204,13 @@ class ChatTemplate:
             self._reads_key[role, key] = len(texts) > 1
         return self._reads_key[role, key]
 
-    def reads_variable(self, name: str) -> bool:
-        """Whether the template's source mentions the variable."""
-        return name in self._words
+    def remarks_on_variables(self, of_row: Row) -> Iterator[str]:
+        """A remark for each variable that the template's source never mentions, or whose value is surely a mistake."""
+        for name, value in itertools.islice((self.kwargs | of_row).items(), _MOST_REPORTED):
+            if name not in self._words:
+                yield f"unused_variable:{name:.40}"
+            elif isinstance(value, str) and value.lower() in ("true", "false"):
+                yield f"quoted_boolean:{name:.40}"
 
     @functools.cached_property
     def _words(self) -> frozenset[str]:
