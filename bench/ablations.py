@@ -8,6 +8,16 @@ from unittest.mock import patch
 
 from zerotune import cli, console
 
+_DEEPSPEEDS_SIZES = {
+    "reduce_bucket_size": 500_000_000,
+    "allgather_bucket_size": 500_000_000,
+    "sub_group_size": 1_000_000_000,
+    "stage3_prefetch_bucket_size": 50_000_000,
+    "stage3_param_persistence_threshold": 100_000,
+    "stage3_max_live_parameters": 1_000_000_000,
+    "stage3_max_reuse_distance": 1_000_000_000,
+}
+
 
 def _replace(target: str, new: Callable[..., object]) -> None:
     patch(f"zerotune.{target}", new).start()
@@ -39,9 +49,7 @@ def _whole_recomputation() -> None:
 
 def _stock_zero() -> None:
     _change_path(leaf_layers=False)
-    _replace(
-        "engine.config.ZeroSettings.derived_sizes", lambda *_: {"reduce_bucket_size": 500_000_000}
-    )  # DeepSpeed's own
+    _replace("engine.config.ZeroSettings.derived_sizes", lambda *_: _DEEPSPEEDS_SIZES)
 
 
 def _stock_host() -> None:
