@@ -1,8 +1,12 @@
 """What zerotune assumes of other libraries, and what it leaves behind in them."""
 
+import atexit
+import contextlib
 import csv
+import gc
 import logging
 import pkgutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -94,3 +98,24 @@ def test_a_program_can_route_the_messages(flags, tmp_path):
     assert (result.statuses, result.output) == ([0], "")
     assert (tmp_path / "log").read_text().startswith("with --save_only_model")
     assert len((tmp_path / "log").read_text().splitlines()) == 1
+
+
+def gloo_workers():
+    names = []
+    for file in Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError):  # Another thread may end meanwhile.
+            names.append(file.read_text().strip())
+    return names.count("pt_gloo_runloop")
+
+
+def training_and_exiting(options):
+    zerotune.train(**options)
+    gc.collect()
+    before = gloo_workers()
+    atexit._run_exitfuncs()
+    assert gloo_workers() == before - 2
+
+
+def test_the_threads_of_the_last_collective_end_before_python_shuts_down(flags):
+    result = Launch(training_and_exiting, flags | {"max_steps": 1}).finish()
+    assert result.statuses == [0, 0], result.output

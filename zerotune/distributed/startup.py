@@ -1,7 +1,9 @@
 """Join the other ranks, and start DeepSpeed's communication."""
 
+import atexit
 import contextlib
 import functools
+import gc
 import os
 
 import torch
@@ -31,7 +33,20 @@ def _connect(device: torch.device) -> Ranks:
     with gloo.native_output_hidden() if device.type == "cpu" else contextlib.nullcontext():
         start_deepspeed(device)
     sums.group()  # Groups are matched by their order of creation, so it is made before any other thread runs.
-    return Ranks(dist.get_rank(), dist.get_world_size(), device, gloo.new_group())
+    if (group := gloo.new_group()) is not None:
+        atexit.register(_end_own_group, device)
+    return Ranks(dist.get_rank(), dist.get_world_size(), device, group)
+
+
+def _end_own_group(device: torch.device) -> None:
+    """Free the group of a run's last collective, which joins its threads and waits for no other rank.
+
+    A thread that is still releasing that collective's tensors when Python shuts down would abort the process.
+    """
+    if dist.is_initialized():
+        dist.destroy_process_group(_connect(device).group)
+    _connect.cache_clear()
+    gc.collect()
 
 
 def join() -> Ranks:
