@@ -43,6 +43,15 @@ def kto_loss(folder, file, rows):
     return formulas.kto(folder, lambda row: rows[partners[rows.index(row)]])
 
 
+def with_router_loss(folder):
+    def loss(model, rows):
+        outputs = (model(torch.tensor([ids]), output_router_logits=True) for ids in sequences_of(folder, rows))
+        balance = torch.stack([load_balancing_loss_func(output.router_logits, 4, 2) for output in outputs])
+        return plain.sft(folder)(model, rows) + 0.5 * balance.mean()
+
+    return loss
+
+
 def sequences_of(folder, rows):
     encode, sides = plain.encoder(folder), ("completion", "chosen", "rejected")
     return [encode(row["prompt"], row[side])[0] for row in rows for side in sides if side in row]
@@ -84,19 +93,12 @@ def test_turning_it_off_changes_only_the_computed_tokens(flags, llama, tmp_path,
 def test_an_moes_router_loss_counts_a_shared_token_in_every_example(flags, tmp_path):
     folder, rows = tiny.save(tmp_path / "model", "mixtral", router_aux_loss_coef=0.5), trees.rows("single", 9, seed=0)
     train(**flags | {"model_name": folder, "dataset_name": tiny.write_jsonl(tmp_path / "rows.jsonl", rows)})
-
-    def loss(model, rows):
-        logits = (
-            model(torch.tensor([ids]), output_router_logits=True).router_logits for ids in sequences_of(folder, rows)
-        )
-        balance = torch.stack([load_balancing_loss_func(layers, 4, 2) for layers in logits])
-        return plain.sft(folder)(model, rows) + 0.5 * balance.mean()
-
-    plain.assert_same_steps(flags["output_dir"], plain.train(plain.load(folder), loss, rows, flags))
+    expected = plain.train(plain.load(folder), with_router_loss(folder), rows, flags)
+    plain.assert_same_steps(flags["output_dir"], expected)
 
 
 def test_a_prefix_longer_than_the_usual_budget_is_shared_and_every_tool_says_how_much(flags, tmp_path):
-    folder = tiny.save(tmp_path / "model", max_position_embeddings=4096)
+    folder = tiny.save(tmp_path / "model", words=tiny.tokenizer(template=None), max_position_embeddings=4096)
     rows = [row | {"prompt": "the cat " * 1100 + row["prompt"]} for row in tiny.rows("single", 6)]
     flags |= {"model_name": folder, "dataset_name": tiny.write_jsonl(tmp_path / "rows.jsonl", rows), "batch_size": 6}
     flags |= {"max_length": 4096, "max_steps": 1}
@@ -112,8 +114,7 @@ def test_a_prefix_longer_than_the_usual_budget_is_shared_and_every_tool_says_how
     plan = json.loads(zerotune("plan", json=True, **flags).splitlines()[-1])
     assert (bench["shared_fraction"], plan["shared_fraction"]) == pytest.approx([fraction] * 2)
     assert bench["padding_fraction"] == 0
-    assert not any("save" in note or "few examples" in note for note in plan["notes"])
-    assert "Prefix sharing" not in zerotune("preview", layout="padded", **flags)
+    assert not plan["notes"] and "Prefix sharing" not in zerotune("preview", layout="padded", **flags)
     assert f"--micro_batch_tokens 32768 would save {fraction:.0%}" in zerotune("plan", micro_batch_tokens=2048, **flags)
     assert "has few examples" in zerotune("plan", "--ranks", 4, prefix_across_ranks="false", **flags)
     assert "has few examples" not in zerotune("plan", "--ranks", 4, **flags)

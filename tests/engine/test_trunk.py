@@ -3,10 +3,8 @@
 import json
 
 import pytest
-import torch
-from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
-from tests.engine.test_prefix_sharing import KINDS, kto_loss, sequences_of
+from tests.engine.test_prefix_sharing import KINDS, kto_loss, sequences_of, with_router_loss
 from tests.support import plain, tiny, trees
 from tests.support.ranks import column, train, zerotune
 
@@ -41,26 +39,18 @@ def test_equals_plain_pytorch(flags, llama, tmp_path, objective, ranks, budget):
 
 @pytest.mark.parametrize("family", ["mistral", "gemma2", "gpt_oss", "gpt2"])
 def test_windows_soft_capping_sinks_and_learned_positions(flags, tmp_path, family):
-    folder, rows = tiny.save(tmp_path / "model", family), with_a_trunk(flags, tmp_path, "single")
-    if family == "gpt2":
-        folder = tiny.save(folder, family, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+    no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0) if family == "gpt2" else {}
+    folder, rows = tiny.save(tmp_path / "model", family, **no_dropout), with_a_trunk(flags, tmp_path, "single")
     train(**flags | {"model_name": folder}, router_loss_weight=0, gradient_checkpointing="none")
     plain.assert_same_steps(flags["output_dir"], plain.train(plain.load(folder), plain.sft(folder), rows, flags))
 
 
 def test_the_router_loss_counts_the_other_ranks_pieces(flags, tmp_path):
-    folder, rows = (
-        tiny.save(tmp_path / "model", "mixtral", router_aux_loss_coef=0.5),
-        with_a_trunk(flags, tmp_path, "single"),
-    )
+    folder = tiny.save(tmp_path / "model", "mixtral", router_aux_loss_coef=0.5)
+    rows = with_a_trunk(flags, tmp_path, "single")
     train(**flags | {"model_name": folder})
-
-    def loss(model, rows):
-        outputs = (model(torch.tensor([ids]), output_router_logits=True) for ids in sequences_of(folder, rows))
-        balance = torch.stack([load_balancing_loss_func(output.router_logits, 4, 2) for output in outputs])
-        return plain.sft(folder)(model, rows) + 0.5 * balance.mean()
-
-    plain.assert_same_steps(flags["output_dir"], plain.train(plain.load(folder), loss, rows, flags))
+    expected = plain.train(plain.load(folder), with_router_loss(folder), rows, flags)
+    plain.assert_same_steps(flags["output_dir"], expected)
 
 
 @pytest.mark.parametrize(
