@@ -35,10 +35,12 @@ def _no_balance() -> None:
 
     def in_turn(work: Sequence[Work], ranks: int, *limits: int) -> Rounds:
         count = len(balance(work, ranks, *limits)) * ranks
-        bins = [Bin(work, list(range(start, len(work), count))) for start in range(count)]
+        bins = [Bin(work) for _ in range(count)]
+        for index in range(len(work)):
+            bins[index % count].add(index)
         return [bins[start : start + ranks] for start in range(0, count, ranks)]
 
-    _replace("engine.runner.balance", in_turn)
+    _replace("packing.trunk.balance", in_turn)
 
 
 def _whole_recomputation() -> None:

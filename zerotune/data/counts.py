@@ -83,6 +83,12 @@ LISTED_BAD_ROWS = 1000
 _MOST_REMARKS = 100
 
 
+def remark_in_words(what: str, rows: str) -> str:
+    """The message for a key of `REMARKS`, which may have a name after a colon. `rows` says what it applies to."""
+    remark, _, name = what.partition(":")
+    return REMARKS[remark].format(rows=rows, name=name)
+
+
 @dataclass
 class RowCount:
     """How many rows something happened to."""
@@ -140,8 +146,7 @@ class Counts:
         for what, rows in self.dropped.items():
             yield f"dropped {rows.amount} {DROPS[what]}: {rows}"
         for what, rows in self.remarks.items():
-            remark, _, name = what.partition(":")
-            yield f"{REMARKS[remark].format(rows=rows.amount, name=name)}: {rows}"
+            yield f"{remark_in_words(what, rows.amount)}: {rows}"
         if self.bad:
             lines = [f"skipped {self.bad:,} bad rows:", *self.bad_rows[:20]]
             if self.bad > 20:

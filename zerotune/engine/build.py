@@ -107,10 +107,8 @@ def build(
     path = selfcheck.choose_path(
         model, execution.layouts, backends, device, setup.longest, ranks.first_of, spec.has_score_head
     )
-    path = replace(path, shares_prefixes=execution.shares_prefixes)
-    path = replace(
-        path, divides_trunk=execution.divides_trunk and path.layout == "tree" and not path.runs_examples_alone
-    )
+    divides_trunk = execution.divides_trunk and not path.runs_examples_alone
+    path = replace(path, shares_prefixes=execution.shares_prefixes, divides_trunk=divides_trunk)
     router_weight = routing.loss_weight(model.config, spec.router_loss_weight) if optimizer else 0.0
     wrapped = ModelWithHead(model, path, outputs, router_weight)
     if optimizer:

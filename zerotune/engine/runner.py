@@ -14,11 +14,10 @@ from zerotune.distributed.zero_engine import ZeroEngine
 from zerotune.model.outputs import Output, Outputs
 from zerotune.model.sizes import ModelSizes
 from zerotune.model.wrapper import ModelWithHead
-from zerotune.packing.balance import balance
 from zerotune.packing.batch import Batch, collate
 from zerotune.packing.tree import Branch
-from zerotune.packing.trunk import Share, dummy_example, shares_of, trunk_length
-from zerotune.packing.work import divided, work_of
+from zerotune.packing.trunk import Share, dummy_example, split_step
+from zerotune.packing.work import divided
 
 INFERENCE_BUDGET = 2
 """A pass without gradients keeps no activations, so its token budget is this many times that of training."""
@@ -65,10 +64,9 @@ class Runner:
         """
         path = self.model.path
         limits = [count for count in (limit, self.examples_per_micro_batch, int(path.runs_examples_alone)) if count]
-        work = work_of(examples, path.layout, self.sizes)
-        rounds = balance(work, self.ranks.count, budget or self.token_budget, min(limits, default=None))
-        trunk = trunk_length(examples) if path.divides_trunk else 0
-        return [shares_of(bins, examples, trunk, self.sizes)[self.ranks.index] for bins in rounds]
+        budget, cap = budget or self.token_budget, min(limits, default=None)
+        rounds = split_step(examples, path.layout, self.sizes, self.ranks.count, budget, cap, path.divides_trunk)
+        return [shares[self.ranks.index] for shares in rounds]
 
     def pack(self, examples: Sequence[Example], split: list[Share] | None = None) -> list[MicroBatch]:
         """This rank's micro-batches, on the host. The default `split` is the one for training."""

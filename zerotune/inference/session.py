@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from zerotune import console
 from zerotune.data.chat.encoder import ChatRules
-from zerotune.data.counts import REMARKS
+from zerotune.data.counts import remark_in_words
 from zerotune.data.encode import Encoder
 from zerotune.data.tokenizer import check_stop_tokens, has_own_template, load_tokenizer, model_stop_tokens
 from zerotune.errors import UserError
@@ -65,8 +65,8 @@ class ChatSession:
             model_stop_tokens=model_stop_tokens(spec, tokenizer),
         )
         self.encoder = Encoder(tokenizer, rules)
-        for remark, _, name in (one.partition(":") for one in self.encoder.chat.template.remarks_on_variables({})):
-            console.notice(REMARKS[remark].format(rows="this conversation", name=name))
+        for remark in self.encoder.chat.template.remarks_on_variables({}):
+            console.notice(remark_in_words(remark, "this conversation"))
         self.stops: list[int] = tokenizer.convert_tokens_to_ids(list(self.encoder.chat.stop_tokens))
         self.model, self.max_new_tokens = _load(config, spec, tokenizer), max_new_tokens
         self.sampling: dict[str, float] = {} if temperature is None else {"do_sample": temperature > 0}

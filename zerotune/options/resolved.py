@@ -115,6 +115,7 @@ class Execution:
     """Likewise, the layouts that are allowed."""
     shares_prefixes: bool = True
     divides_trunk: bool = True
+    """Whether the ranks may divide the trunk, which is the prefix that a whole step shares."""
 
     @classmethod
     def of(cls, speed: Speed, default_precision: Precision, on_gpu: bool, token_budget: int, layers: int) -> Self:

@@ -19,8 +19,9 @@ from torch import Tensor
 from zerotune.data.example import Example
 from zerotune.data.prefixes import common_length
 from zerotune.distributed.sums import summed_over_ranks
-from zerotune.packing.tree import Branch, Slots
-from zerotune.packing.work import Bin, FlopCounter
+from zerotune.packing.balance import balance
+from zerotune.packing.tree import Branch, Layout, Slots
+from zerotune.packing.work import Bin, FlopCounter, work_of
 
 _SHORTEST_TRUNK, _LEAST_SAVING = 64, 0.05
 """An exchange in every layer must be paid for: by this many tokens, and this fraction of the slowest rank's FLOPs."""
@@ -112,3 +113,18 @@ def shares_of(bins: Sequence[Bin], examples: Sequence[Example], trunk: int, coun
         piece, flops = Piece(*span, trunk), load + head + counter.layer_flops(*span)
         shares.append(Share(share.members, max(share.tokens, trunk) - piece.skipped, flops, piece))
     return shares
+
+
+def split_step(
+    examples: Sequence[Example],
+    layout: Layout,
+    counter: FlopCounter,
+    ranks: int,
+    budget: int,
+    cap: int | None,
+    divides_trunk: bool,
+) -> list[list[Share]]:
+    """What each rank computes in each micro-batch, as `result[round][rank]`. The limits are those of `balance`."""
+    trunk = trunk_length(examples) if divides_trunk and layout == "tree" else 0
+    rounds = balance(work_of(examples, layout, counter), ranks, budget, cap)
+    return [shares_of(bins, examples, trunk, counter) for bins in rounds]

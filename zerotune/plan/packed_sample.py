@@ -3,11 +3,10 @@
 import math
 from typing import NamedTuple
 
-from zerotune.packing.balance import balance
 from zerotune.packing.overlap import sampled_steps
 from zerotune.packing.tree import Layout
-from zerotune.packing.trunk import Share, shares_of, trunk_length
-from zerotune.packing.work import divided, work_of
+from zerotune.packing.trunk import Share, split_step
+from zerotune.packing.work import divided
 from zerotune.plan import speed
 from zerotune.plan.job import Job
 
@@ -32,9 +31,8 @@ class PackedSample(NamedTuple):
             def with_padding(share: Share, lengths: list[int] = lengths) -> float:
                 return share.flops * max(1, share.tokens / (sum(lengths[index] for index in share.members) or math.inf))
 
-            trunk = trunk_length(examples) if layout == "tree" and scenario.execution.divides_trunk else 0
-            packed = balance(work_of(examples, layout, scenario.sizes), scenario.ranks, budget, scenario.cap)
-            plan = [shares_of(bins, examples, trunk, scenario.sizes) for bins in packed]
+            divides_trunk = scenario.execution.divides_trunk
+            plan = split_step(examples, layout, scenario.sizes, scenario.ranks, budget, scenario.cap, divides_trunk)
             flops += sum(max(map(with_padding, shares)) for shares in plan)
             rounds += len(plan)
             computed += sum(share.tokens for shares in plan for share in shares)
