@@ -1,7 +1,7 @@
 """zerotune against TRL: the same rows, model, ranks, precision and gradient checkpointing, in interleaved runs.
 
 The first round tries each of TRL's settings, then both programs without gradient checkpointing, and then both at their
-own defaults. The later rounds repeat zerotune and TRL's fastest setting.
+own defaults. The later rounds repeat zerotune, with and without checkpointing, and TRL's fastest setting.
 """
 
 import argparse
@@ -118,17 +118,19 @@ def main() -> None:
         return results
 
     rivals = arena.ablations() if parsed.ablate else arena.trl_settings(parsed.micro_batches)
+    spends_memory = not (parsed.no_checkpointing or parsed.always_checkpoint or parsed.ablate)
     for round in range(parsed.repeats):
         if not run(arena.ours()) or not (results := run(rivals)):
             raise SystemExit(f"The comparison needs a run of {OURS} and one of a rival.")
         if round == 0 and not parsed.ablate:
             fastest = min(results, key=lambda result: result.seconds).name
             rivals = {fastest: rivals[fastest]}
-            if not (parsed.no_checkpointing or parsed.always_checkpoint):
-                for name, contender in (arena.ours() | rivals).items():
-                    run(arena.without_checkpointing(name, contender))
+            if spends_memory:
+                run(arena.without_checkpointing(rivals))
             run({} if parsed.no_defaults else arena.at_defaults())
             run({} if parsed.no_baseline or any(len(row) > 1 for row in arena.work.rows) else arena.padded_baseline())
+        if spends_memory:
+            run(arena.without_checkpointing(arena.ours()))
         peak_flops = statistics.median(arena.matmul_throughputs) * arena.work.ranks
         table, agree = write_results(arena.folder, arena.work, measured, tokens, peak_flops)
     print(f"\n{table}")

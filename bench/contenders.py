@@ -97,11 +97,13 @@ class Arena:
             for name, words in settings.items()
         }
 
-    def without_checkpointing(self, name: str, contender: Contender) -> Contenders:
-        """zerotune or one of TRL's settings again, spending memory to save the recomputation."""
-        if name == OURS:
-            return {name + UNCHECKPOINTED: functools.partial(contender, changes={"gradient_checkpointing": "none"})}
-        return {name + UNCHECKPOINTED: functools.partial(contender, more=["--no_checkpointing"])}
+    def without_checkpointing(self, contenders: Contenders) -> Contenders:
+        """zerotune or TRL's settings again, spending memory to save the recomputation."""
+        ours, theirs = {"changes": {"gradient_checkpointing": "none"}}, {"more": ["--no_checkpointing"]}
+        return {
+            name + UNCHECKPOINTED: functools.partial(contender, **(ours if name == OURS else theirs))
+            for name, contender in contenders.items()
+        }
 
     def at_defaults(self) -> Contenders:
         """Both programs with nothing tuned. They still take the same steps, so that their losses can be compared."""

@@ -1,6 +1,9 @@
 """A sum over all ranks that autograd can differentiate, for use in the middle of a forward pass."""
 
+import contextlib
 import functools
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -26,10 +29,33 @@ def _all_reduced(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return total.to(tensor.dtype)
 
 
+_forward_sum = ContextVar[Callable[[Tensor, torch.dtype], Tensor]]("forward_sum", default=_all_reduced)
+
+
+@contextlib.contextmanager
+def _summing_with(function: Callable[[Tensor, torch.dtype], Tensor]) -> Iterator[None]:
+    token = _forward_sum.set(function)
+    try:
+        yield
+    finally:
+        _forward_sum.reset(token)
+
+
+def recorded_and_replayed() -> tuple[contextlib.AbstractContextManager[None], contextlib.AbstractContextManager[None]]:
+    """Contexts for a checkpointed layer's forward pass and its recomputation, which then waits for no other rank."""
+    totals: list[Tensor] = []
+
+    def record(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        totals.append(_all_reduced(tensor, dtype))
+        return totals[-1].detach()
+
+    return _summing_with(record), _summing_with(lambda *_: totals.pop(0))
+
+
 class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        return _all_reduced(tensor, tensor.dtype)
+        return _forward_sum.get()(tensor, tensor.dtype)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Tensor:

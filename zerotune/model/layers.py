@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from zerotune.distributed import patches
 from zerotune.distributed.parameters import gathered, is_sharded
+from zerotune.distributed.sums import recorded_and_replayed
 from zerotune.model.skeleton import decoder_layers
 
 
@@ -38,7 +39,8 @@ def _checkpointed(forward: Callable[..., object], *args: object, **kwargs: objec
         return forward(*args, **kwargs)
     # Reentrant checkpointing would detach an MoE's router loss. The check is off because it compares the shapes of
     # saved weights, which ZeRO-3 empties between uses.
-    return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False, determinism_check="none")
+    layer = functools.partial(forward, **kwargs)
+    return checkpoint(layer, *args, use_reentrant=False, determinism_check="none", context_fn=recorded_and_replayed)
 
 
 def _plain_linear(module: nn.Linear, hidden: torch.Tensor) -> torch.Tensor:
