@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-slow test-floors test-faults rehearse lint format options gpu-check
+.PHONY: demo test test-slow test-floors test-faults families rehearse lint format options gpu-check
 
 demo: .venv/.runtime
 	$(BIN)/python finetune.py
@@ -31,6 +31,10 @@ lint: .venv/.dev
 format: .venv/.dev
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+
+# Every model type in transformers, against its own forward pass. It rewrites docs/model-types.md.
+families: .venv/.dev
+	$(BIN)/python -m tests.model.sweep
 
 # Large runs as one rank of a fake process group, held against the memory plan. CASES picks some.
 rehearse: .venv/.dev

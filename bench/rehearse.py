@@ -42,8 +42,9 @@ from zerotune.formats import Json
 from zerotune.hardware import GIB, known_gpu
 from zerotune.inference.frozen import RunModels
 from zerotune.model import head, kernels, selfcheck
-from zerotune.model.skeleton import skeleton
+from zerotune.model.blueprint import skeleton
 from zerotune.model.wrapper import ForwardPath
+from zerotune.options.resolved import ModelSpec
 from zerotune.plan.job import Job, prepare
 from zerotune.plan.memory import footprint
 from zerotune.settings import resolve
@@ -66,6 +67,7 @@ class Case(NamedTuple):
 
 
 _QLORA = {"lora_r": 16, "load_in_4bit": True}
+_ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 CASES = {
     "8b-full": Case("8b", {"batch_size": 128}),
     "70b-qlora": Case("70b", {"batch_size": 32, "optimizer": "adamw_8bit", **_QLORA}, pairs=True),
@@ -79,6 +81,8 @@ CASES = {
     "8b-qlora-24gb": Case("8b", {"batch_size": 16, **_QLORA}, ranks=1, gpu="4090"),
     "1b-dpo": Case("1b", {"batch_size": 64}, pairs=True),
     "1.5b-zero2": Case("qwen2.5-1.5b", {"batch_size": 128, "deepspeed_config": "zero2"}),
+    "30b-moe-qlora-attention": Case("qwen3-30b-a3b", _QLORA | {"lora_targets": _ATTENTION}, ranks=1, gpu="4090"),
+    "30b-moe-qlora": Case("qwen3-30b-a3b", _QLORA, ranks=1, gpu="a100-40gb"),
     "gemma3-4b": Case("gemma3-4b", {"batch_size": 64}, gpu="l40s"),
 }
 
@@ -105,7 +109,7 @@ class _LikeRanks(Ranks):
 def _write_empty_weights(folder: Path) -> None:
     """Sparse safetensors files, one for each tensor, since 4-bit loading needs files to read."""
     files = {}
-    for name, parameter in skeleton(AutoConfig.from_pretrained(folder), False, False).named_parameters():
+    for name, parameter in skeleton(AutoConfig.from_pretrained(folder), ModelSpec(str(folder))).named_parameters():
         size = 2 * parameter.numel()
         header = json.dumps({name: {"dtype": "BF16", "shape": parameter.shape, "data_offsets": [0, size]}}).encode()
         header = header.ljust(8 * math.ceil(len(header) / 8))

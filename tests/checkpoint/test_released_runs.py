@@ -37,7 +37,9 @@ def assert_schemas_hold(folder):
     return {path.name for path in files}
 
 
-@pytest.mark.parametrize("name", ["chat_sft", "lora_dpo", "kto", "reward", "ppo"])
+@pytest.mark.parametrize(
+    "name", ["chat_sft", "lora_dpo", "kto", "reward", "ppo", "qwen3_5", "qwen3_5_lora", "gemma3_lora"]
+)
 def test_it_exports_and_resumes_to_that_releases_own_result(project, name):
     stored, run = Path(name), Path(name) / "run"
     zerotune("export", run / "step_2", "exported")
@@ -45,7 +47,8 @@ def test_it_exports_and_resumes_to_that_releases_own_result(project, name):
 
     output = train(config=stored / "options.yaml")
     assert "Resuming" in output and "Reference pass" not in output and "Reward pass" not in output
-    plain.assert_same_weights(plain.weights(run / "final"), plain.weights(stored / "unbroken"), 1e-5)
+    tolerance = 1e-4 if "qwen3_5" in name else 1e-5  # That release padded it, which rounds differently.
+    plain.assert_same_weights(plain.weights(run / "final"), plain.weights(stored / "unbroken"), tolerance)
     for ours, theirs in zip(metrics(run, "step"), metrics(stored / "unbroken", "step"), strict=True):
         exact = {key: value for key, value in theirs.items() if "seconds" not in key and "memory" not in key}
         assert {key: ours[key] for key in exact} == pytest.approx(exact, rel=1e-4, abs=1e-6)

@@ -13,7 +13,7 @@ from zerotune.model.selfcheck import _probe, choose_path
 from zerotune.model.wrapper import ModelWithHead
 from zerotune.packing.batch import collate
 
-LEAKY = ("bloom", "lfm2", "qwen3_next")
+LEAKY = ("bloom",)
 
 
 def examples():
@@ -93,8 +93,10 @@ def test_an_unknown_attention_keyword_is_refused(capsys):
 
 
 def test_packing_by_force_is_refused_for_a_model_that_fails():
+    model = tiny.model()
+    model.model.layers[0].mlp.register_forward_hook(lambda _, __, output: output + 1e-6 * output.cumsum(1))
     with pytest.raises(UserError, match="fails the self-check: state passes"):
-        path_of(tiny.model("lfm2"), layouts=("packed",))
+        path_of(model, layouts=("packed",))
 
 
 def test_a_rotary_scale_that_follows_the_batch_runs_long_examples_alone():

@@ -16,6 +16,8 @@ class AttentionVariant(NamedTuple):
     window: int | None = None
     """The size of the sliding window, including the query's own token."""
     softcap: float | None = None
+    chunk: int | None = None
+    """The size of the blocks of positions that attention stays within. The schedule sees to it, not the kernel."""
 
 
 class Operands(NamedTuple):

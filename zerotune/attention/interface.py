@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from zerotune.attention.backends import BACKENDS, first_accepting
 from zerotune.attention.base import AttentionVariant, Operands
@@ -37,10 +40,29 @@ class Packing:
     """The layout of a packed row. It reaches every attention layer through the model's keyword arguments."""
 
     schedule: Schedule
+    position_ids: Tensor
     backends: Sequence[str]
     """Each layer uses the first of these that supports it."""
     seen: list[tuple[AttentionVariant, str]] = field(default_factory=list)
     """What each layer asked for and the back end that it got, for the self-check to read."""
+
+
+def _chunk_size(module: Any) -> int | None:
+    """transformers has chunked attention only in the mask, so it is read from the config."""
+    types = getattr(getattr(module, "config", None), "layer_types", None) or ()
+    is_chunked = "chunked_attention" in types and types[module.layer_idx] == "chunked_attention"
+    return module.config.attention_chunk_size if is_chunked else None
+
+
+def _tempered(module: Any, query: Tensor, position_ids: Tensor) -> Tensor:
+    """Llama 4 scales a query by its index in the row, which is its position only if the row is one sequence."""
+    if not getattr(module, "attn_temperature_tuning", False) or module.use_rope:
+        return query
+    by_position, by_index = (
+        ((positions + 1) // module.floor_scale).log1p() * module.attn_scale + 1
+        for positions in (position_ids[0], torch.arange(query.shape[2], device=query.device))
+    )
+    return (query * (by_position / by_index)[:, None]).to(query.dtype)
 
 
 def packed_attention(
@@ -56,9 +78,12 @@ def packed_attention(
     s_aux: Tensor | None = None,
     is_causal: bool | None = None,
     packing: Packing | None = None,
+    is_one_sequence: bool = False,
     **others: object,
 ) -> tuple[Tensor, None]:
     """The function that is registered with `AttentionInterface`. It raises `Unsupported` for what it cannot do."""
+    if is_one_sequence:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, dropout=dropout, scaling=scaling)
     if packing is None:
         raise Unsupported("its layers do not pass keyword arguments on to attention")
     if attention_mask is not None:
@@ -67,9 +92,11 @@ def packed_attention(
         raise Unsupported("its attention is not causal")
     if unknown := [name for name, value in others.items() if name not in _HARMLESS and value is not None]:
         raise Unsupported(f"its attention takes {', '.join(unknown)}")
-    variant = AttentionVariant(
-        query.shape[-1] ** -0.5 if scaling is None else scaling, dropout, sliding_window, softcap
+    scale, query = (
+        query.shape[-1] ** -0.5 if scaling is None else scaling,
+        _tempered(module, query, packing.position_ids),
     )
+    variant = AttentionVariant(scale, dropout, sliding_window, softcap, _chunk_size(module))
     operands = Operands(*(tensor.squeeze(0).transpose(0, 1).to(value.dtype) for tensor in (query, key, value)))
     backend = first_accepting(packing.backends, operands, variant)
     packing.seen.append((variant, backend))

@@ -98,10 +98,12 @@ def tree_attention(
     """
     if variant.window and variant.window >= schedule.longest:
         variant = variant._replace(window=None)
+    if variant.chunk and variant.chunk >= schedule.longest:
+        variant = variant._replace(chunk=None)
     if sinks is not None:
         sinks = sinks.to(torch.float32, copy=True)  # ZeRO-3 empties the parameter itself between the two passes.
     if schedule.piece:
         sizes = [operand.shape[-1] for operand in operands[1:]]
         operands = Operands(operands.query, *schedule.piece.whole(torch.cat(operands[1:], -1)).split(sizes, -1))
     tensors = (operand.contiguous() for operand in operands)
-    return _TreeAttention.apply(backend, schedule.calls(variant.window), variant, sinks, *tensors)
+    return _TreeAttention.apply(backend, schedule.calls(variant.window, variant.chunk), variant, sinks, *tensors)

@@ -1,85 +1,68 @@
 """Export a checkpoint as a Hugging Face folder, in one CPU process that holds one output shard at a time."""
 
-import itertools
+import functools
 import json
 import math
 import re
 import shutil
-from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
-from transformers.core_model_loading import revert_weight_conversion
 
 from zerotune import console, disk, ownership
-from zerotune.checkpoint import shards, stored
+from zerotune.checkpoint import carried, shards, stored, weights_files
 from zerotune.checkpoint.base_model import Base, verified_base
+from zerotune.checkpoint.live_state import stored_tensors
 from zerotune.checkpoint.stored import ADAPTER_CONFIG, Checkpoint
-from zerotune.errors import UserError, first_line, is_out_of_memory
+from zerotune.checkpoint.weights_files import Unread
+from zerotune.errors import UserError
 from zerotune.formats import CheckpointState, ExportOrigin
-from zerotune.model.load import DTYPES, grow_vocabulary
-from zerotune.model.skeleton import model_class, skeleton
+from zerotune.model import adapters, side_files
+from zerotune.model.blueprint import has_same_type, skeleton
+from zerotune.model.layout import SourceLayout
+from zerotune.model.load import DTYPES, load_base, load_config
+from zerotune.model.source import Source
 from zerotune.settings import Settings
 
 _MODEL = "model."
 """The prefix of the transformers model's tensors. The others, such as a value head's, are not exported."""
 
 
-def _tensors(state: CheckpointState, dtype: torch.dtype | None) -> dict[str, tuple[list[int], torch.dtype]]:
-    own = {
-        name: (entry["shape"], getattr(torch, entry["dtype"]))
-        for name, entry in state["tensors"].items()
-        if name.startswith(_MODEL)
-    }
-    return {name: (shape, dtype if dtype and kind.is_floating_point else kind) for name, (shape, kind) in own.items()}
+def _tensors(
+    reader: shards.Reader, state: CheckpointState, prefix: str, dtype: torch.dtype | None
+) -> dict[str, Unread]:
+    """The checkpoint's tensors whose names start with the prefix, by the rest of their names."""
+    tensors = {}
+    for name, entry in state["tensors"].items():
+        if name.startswith(prefix):
+            kind = getattr(torch, entry["dtype"])
+            kind = dtype if dtype and kind.is_floating_point else kind
+            read = functools.partial(reader.whole, name, entry["shape"], kind)
+            tensors[name.removeprefix(prefix)] = Unread(math.prod(entry["shape"]) * kind.itemsize, read)
+    return tensors
 
 
-def _output_shards(tensors: dict[str, tuple[list[int], torch.dtype]], limit: int) -> Iterator[list[str]]:
-    """A layer's tensors stay together, because converting back to the hub's layout may join some of them."""
-    shard: list[str] = []
-    size = 0
-    for _, group in itertools.groupby(tensors, lambda name: re.sub(r"(\.\d+)\..*", r"\1", name)):
-        names = list(group)
-        needed = sum(math.prod(tensors[name][0]) * tensors[name][1].itemsize for name in names)
-        if shard and size + needed > limit:
-            yield shard
-            shard, size = [], 0
-        shard, size = shard + names, size + needed
-    yield shard
+def _edit_config(target: Path, dtype: torch.dtype, unties: bool = False) -> None:
+    config = side_files.with_dtype(json.loads((target / "config.json").read_bytes()), str(dtype).removeprefix("torch."))
+    for part in (config, config.get("text_config") or {}) if unties else ():
+        part["tie_word_embeddings"] = False
+    disk.write_json(target / "config.json", config)
 
 
 def _write_model(
-    reader: shards.Reader, state: CheckpointState, target: Path, dtype: torch.dtype | None, limit: int
+    reader: shards.Reader, checkpoint: Checkpoint, target: Path, dtype: torch.dtype | None, limit: int
 ) -> None:
-    trusted = state["options"]["trust_remote_code"]
-    config = AutoConfig.from_pretrained(target, trust_remote_code=trusted)
-    config.dtype = dtype or DTYPES[state["options"]["precision"]]
-    config.save_pretrained(target)
-    model, tensors = (
-        skeleton(config, Settings.recorded(state["options"]).model_spec.has_score_head, trusted),
-        _tensors(state, dtype),
-    )
-    groups = list(_output_shards(tensors, limit))
-    files: dict[str, str] = {}
-    total = 0
-    for number, names in enumerate(groups, 1):
-        weights = {name.removeprefix(_MODEL): reader.whole(name, *tensors[name]) for name in names}
-        # transformers fuses an MoE's experts as it loads them; other programs expect them as the hub has them.
-        weights = {
-            name: tensor.contiguous() if tensor._base is None else tensor.clone(memory_format=torch.contiguous_format)
-            for name, tensor in revert_weight_conversion(model, weights).items()
-        }
-        file = "model.safetensors" if len(groups) == 1 else f"model-{number:05}-of-{len(groups):05}.safetensors"
-        save_file(weights, target / file, {"format": "pt"})
-        files |= dict.fromkeys(weights, file)
-        total += sum(tensor.nbytes for tensor in weights.values())
-    if len(groups) > 1:
-        disk.write_json(
-            target / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": files}
-        )
+    state, keys = checkpoint.state(), checkpoint.path / stored.SOURCE_KEYS
+    spec = Settings.recorded(state["options"]).model_spec
+    _edit_config(target, dtype or DTYPES[state["options"]["precision"]])
+    model = skeleton(AutoConfig.from_pretrained(target, trust_remote_code=spec.trust_remote_code), spec)
+    layout = SourceLayout(model, json.loads(keys.read_bytes()) if keys.exists() else None)
+    own, unchanged = (_tensors(reader, state, prefix, dtype) for prefix in (_MODEL, carried.PREFIX))
+    weights_files.write(target, layout, own, unchanged, limit)
 
 
 def _write_adapter(
@@ -92,8 +75,8 @@ def _write_adapter(
         config |= {"base_model_name_or_path": base.name, "revision": base.revision}
         disk.write_json(target / ADAPTER_CONFIG, config)
     weights: dict[str, Tensor] = {
-        "base_model." + re.sub(r"(\.modules_to_save)?\.default\b", "", name): reader.whole(name, *kind)
-        for name, kind in _tensors(state, dtype).items()
+        "base_model.model." + re.sub(r"(\.modules_to_save)?\.default\b", "", name): tensor.read()
+        for name, tensor in _tensors(reader, state, _MODEL, dtype).items()
     }
     save_file(weights, target / "adapter_model.safetensors", {"format": "pt"})
     return str(config["base_model_name_or_path"])
@@ -102,35 +85,31 @@ def _write_adapter(
 def _merge(
     state: CheckpointState, base: Base, adapter: Path, target: Path, dtype: torch.dtype | None, limit: int
 ) -> None:
-    from peft import PeftModel
-
-    options = state["options"]
-    extras = {"num_labels": 1} if Settings.recorded(options).model_spec.has_score_head else {}
-    try:
-        model = model_class(bool(extras)).from_pretrained(
-            base.name,
-            revision=base.revision,
-            dtype=dtype or DTYPES[options["precision"]],
-            trust_remote_code=options["trust_remote_code"],
-            **extras,
-        )
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
-        raise UserError(
-            f"--merge needs the base model {base.name}, which cannot be loaded: {first_line(error)}"
-        ) from None
-    grow_vocabulary(model, len(AutoTokenizer.from_pretrained(adapter, trust_remote_code=options["trust_remote_code"])))
-    model = PeftModel.from_pretrained(model, adapter).merge_and_unload()
-    described, merged = (
-        config.get_text_config()
-        for config in (AutoConfig.from_pretrained(target, trust_remote_code=options["trust_remote_code"]), model.config)
+    precision, spec = dtype or DTYPES[state["options"]["precision"]], Settings.recorded(state["options"]).model_spec
+    spec = replace(
+        spec,
+        name=base.name,
+        revision=base.revision,
+        flag="the base model",
+        stored_lora=str(adapter),
+        load_in_4bit=False,
     )
-    merged.update({name: getattr(described, name, None) for name in ("pad_token_id", "eos_token_id")})
-    generation = (target / "generation_config.json").read_bytes() if not extras else None
-    model.save_pretrained(target, max_shard_size=limit)
-    if generation:
-        (target / "generation_config.json").write_bytes(generation)
+    config, tokenizer = (
+        load_config(spec),
+        AutoTokenizer.from_pretrained(adapter, trust_remote_code=spec.trust_remote_code),
+    )
+    model = load_base(config, spec, len(tokenizer), torch.device("cpu"), precision, None)[0]
+    _edit_config(target, precision, unties=adapters.merge(model, adapter))
+
+    source = Source(base.name, base.revision, config, precision)
+    layout = SourceLayout(model, source if has_same_type(model, config) else None)
+
+    def unread(tensor: Tensor, dtype: torch.dtype | None) -> Unread:
+        return Unread(tensor.nbytes, lambda: tensor.data.to(dtype) if tensor.is_floating_point() else tensor.data)
+
+    own = {name: unread(tensor, dtype) for name, tensor in stored_tensors(model, with_frozen=True).items()}
+    unchanged = {key: unread(source[key], dtype) for key in carried.names(layout, spec.has_score_head)}
+    weights_files.write(target, layout, own, unchanged, limit)
 
 
 def export(
@@ -155,7 +134,7 @@ def export(
         shutil.copytree(description, target, dirs_exist_ok=True, copy_function=shutil.copyfile)
         target.chmod(target.stat().st_mode | 0o700)
         if not is_adapter:
-            _write_model(reader, state, target, dtype, limit)
+            _write_model(reader, checkpoint, target, dtype, limit)
         elif merge and verified:
             shutil.copytree(description, adapter := target / "adapter", copy_function=shutil.copyfile)
             (target / ADAPTER_CONFIG).unlink()

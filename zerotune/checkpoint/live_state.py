@@ -9,6 +9,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor, nn
 
+from zerotune.checkpoint.carried import Carried
 from zerotune.checkpoint.shards import Buffer, Reader
 from zerotune.distributed import experts
 from zerotune.distributed.optimizer_state import OptimizerState
@@ -17,7 +18,7 @@ from zerotune.engine.runner import Runner
 from zerotune.formats import OptimizerEntry, TensorEntry
 
 
-def _stored_tensors(model: nn.Module, with_frozen: bool) -> dict[str, Tensor]:
+def stored_tensors(model: nn.Module, with_frozen: bool) -> dict[str, Tensor]:
     """The parameters that train and, `with_frozen`, the other parameters and the persistent buffers too."""
     if not with_frozen:
         return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
@@ -30,15 +31,17 @@ def _stored_tensors(model: nn.Module, with_frozen: bool) -> dict[str, Tensor]:
 class LiveState:
     """What a checkpoint takes from a model that is training."""
 
-    def __init__(self, runner: Runner, with_frozen: bool, with_optimizer: bool) -> None:
+    def __init__(self, runner: Runner, with_frozen: bool, with_optimizer: bool, carried: Carried) -> None:
         self.is_first_rank, self.with_optimizer = runner.ranks.is_first, with_optimizer
         self.optimizer = OptimizerState(runner.training_engine)
-        stored = _stored_tensors(runner.model, with_frozen)
+        stored = stored_tensors(runner.model, with_frozen)
         self.frozen = {name: tensor for name, tensor in stored.items() if not tensor.requires_grad}
         self.tensors: dict[str, TensorEntry] = {}
         for name, tensor in stored.items():
             own_name, shape = experts.own_form(runner.model, name, list(shape_of(tensor)))
             self.tensors[own_name] = {"shape": shape, "dtype": str(tensor.dtype).removeprefix("torch.")}
+        self.carried = carried.mine
+        self.tensors |= carried.entries
 
     def capture(self) -> tuple[list[Buffer], OptimizerEntry]:
         """Views of this rank's tensors, and the rest of the optimizer's state, which is the same on every rank."""
@@ -53,6 +56,8 @@ class LiveState:
         for name, tensor in self.frozen.items():
             values, start = local_part(tensor, takes_unsharded=self.is_first_rank)
             buffers.append(Buffer([Fragment(name, start, len(values), 0)], {"weight": values}))
+        for name, tensor in self.carried.items():
+            buffers.append(Buffer([Fragment(name, 0, tensor.numel(), 0)], {"weight": tensor.flatten()}))
         return buffers, entry
 
     @torch.no_grad()

@@ -16,6 +16,7 @@ FORMAT_VERSION = 1
 EXPORT_SHARD_GIB = 4
 MANIFEST, STATE, DESCRIPTION, EXAMPLES = "manifest.json", "state.json", "model", "examples.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
+SOURCE_KEYS = "source_keys.json"
 
 
 class Damaged(Exception):

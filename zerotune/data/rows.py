@@ -16,6 +16,7 @@ from zerotune.preprocess.fields import TEMPLATE_KWARGS, BadRow, Row, characters
 from zerotune.preprocess.shapes import ParsedRow, parse_row
 
 ENTRY_POINTS = "zerotune.preprocessors"
+_MEDIA = frozenset(("image", "images", "video", "videos", "audio", "audios"))
 _ROWS_FOR_DETECTION = 100
 _KINDS = {"single": "one answer", "pair": "a pair of answers", "labelled": "a labelled answer"}
 
@@ -130,6 +131,18 @@ class Rows:
                 raise BadRow(f"the row has {_KINDS[parsed.kind]}, and the rows before it {_KINDS[kind]}")
         return items
 
+    def _refuse_media(self, row: Row) -> None:
+        """An answer about an image that the model is not shown would teach it to make things up."""
+        if self.rules.plugin or self.rules.data_version == 1:
+            return
+        for column, value in row.items():
+            is_media = str(column).lower() in _MEDIA and value
+            if is_media and tidy(column) not in map(tidy, (*self.rules.columns, *self.rules.columns.values())):
+                raise BadRow(
+                    f"the column '{column}' holds an image, a video or audio, and only text can be trained on "
+                    f"(--columns {tidy(column)}= trains on the text without it)"
+                )
+
     def __iter__(self) -> Iterator[tuple[int, int, int | None, ParsedRow]]:
         convert, counts = self.converter(), self.counts
         columns = dict.fromkeys(counts.columns)
@@ -139,6 +152,7 @@ class Rows:
                 if isinstance(row, BadRow):
                     raise row
                 columns.update(dict.fromkeys(row))
+                self._refuse_media(row)
                 items = self._parsed(convert(row))
             except BadRow as error:
                 self.reject(index, line, error)

@@ -98,6 +98,12 @@ def _set_template(tokenizer: "PreTrainedTokenizerBase", value: str, spec: ModelS
         _borrow_template(tokenizer, value, spec)
 
 
+def as_stored(spec: ModelSpec) -> tuple[str, str | None, "PreTrainedTokenizerBase"]:
+    """The name and revision of the tokenizer's source, and the tokenizer without the run's changes."""
+    flag, name = _home(spec)
+    return name, spec.revision if name == spec.name else None, _from_pretrained(flag, name, spec)
+
+
 def load_tokenizer(spec: ModelSpec) -> "PreTrainedTokenizerBase":
     """The tokenizer with the added tokens and the chat template that the run uses."""
     flag, name = _home(spec)

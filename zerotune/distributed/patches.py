@@ -3,8 +3,10 @@
 import contextlib
 import csv
 import functools
+import os
 from collections.abc import Callable, Iterator
 from types import ModuleType
+from typing import Any
 from unittest import mock
 
 import torch
@@ -63,6 +65,29 @@ def use_rotary_embedding(modeling: ModuleType, function: Callable[..., object]) 
     _replace(modeling, "apply_rotary_pos_emb", function)
 
 
+def wrap_function(modeling: ModuleType, name: str, wrapper: Callable[..., object]) -> None:
+    """If one of transformers' modeling files has this function, call `wrapper` with it as the first argument."""
+    own = getattr(modeling, name, None)
+    if own is not None and getattr(own, "func", None) is not wrapper:
+        _replace(modeling, name, functools.partial(wrapper, own))
+
+
+def once_built(kind: type[nn.Module], edit: Callable[[Any], None]) -> contextlib.AbstractContextManager[object]:
+    """Wraps `from_pretrained`, to edit a model of this class after it is built and before its weights load."""
+    own = kind.post_init  # type: ignore[attr-defined]
+
+    def post_init(model: nn.Module) -> None:
+        edit(model)
+        own(model)
+
+    return mock.patch.object(kind, "post_init", post_init)
+
+
+def one_tensor_at_a_time() -> contextlib.AbstractContextManager[object]:
+    """Wraps `from_pretrained`, whose threads would read all tensors ahead of their being sharded."""
+    return mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")
+
+
 def without_allocator_warmup() -> contextlib.AbstractContextManager[object]:
     """Wraps `from_pretrained`, which would allocate room for the whole model on the GPU before it reads a weight."""
     return mock.patch("transformers.modeling_utils.caching_allocator_warmup", lambda *_: None)
@@ -87,3 +112,10 @@ def only_parameter(
 def replace_forward(module: nn.Module, function: Callable[..., object], *first_arguments: object) -> None:
     """Change one module of a model that zerotune has loaded. Its class is untouched, so there is nothing to undo."""
     module.forward = functools.partial(function, *first_arguments)
+
+
+def forward_replaced(
+    module: nn.Module, function: Callable[..., object], *first_arguments: object
+) -> contextlib.AbstractContextManager[object]:
+    """`replace_forward` for the length of a block."""
+    return mock.patch.object(module, "forward", functools.partial(function, *first_arguments))

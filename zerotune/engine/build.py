@@ -102,12 +102,12 @@ def build(
             download_weights(spec)
     base_digest = _verified_base(spec, ranks) if verifies_base else None
     backends = choose_backends(execution.attention, device, dtype)
-    model, adapter = load_model(setup.config, spec, setup.tokenizer, device, dtype, config, setup.sizes.is_recurrent)
+    model, adapter = load_model(setup.config, spec, setup.tokenizer, device, dtype, config)
 
     path = selfcheck.choose_path(
         model, execution.layouts, backends, device, setup.longest, ranks.first_of, spec.has_score_head
     )
-    divides_trunk = execution.divides_trunk and not path.runs_examples_alone
+    divides_trunk = execution.divides_trunk and not (path.runs_examples_alone or path.has_unshared_modules)
     path = replace(path, shares_prefixes=execution.shares_prefixes, divides_trunk=divides_trunk)
     router_weight = routing.loss_weight(model.config, spec.router_loss_weight) if optimizer else 0.0
     wrapped = ModelWithHead(model, path, outputs, router_weight)

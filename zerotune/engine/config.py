@@ -52,7 +52,7 @@ class ZeroSettings:
         """Bucket sizes in elements. DeepSpeed's defaults suit the largest models, and cost others time and memory."""
         # 4-bit weights are packed into elements of the run's dtype, and ZeRO-3 counts those.
         per_element = 1 if not is_4bit else 8 if self.precision == "fp32" else 4
-        saved_by_packing = sizes.linear_parameters - sizes.linear_parameters // per_element
+        saved_by_packing = sizes.quantizable - sizes.quantizable // per_element
         layer = sizes.layer_parameters + (sizes.adapter - saved_by_packing) // max(1, sizes.layers)
         unpacked = max(sizes.layer_parameters, 1 << 20)
         bucket = min(2 * unpacked, 500_000_000) if self.on_gpu else min(unpacked, 1 << 23)

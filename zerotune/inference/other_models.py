@@ -17,7 +17,9 @@ from zerotune.options.resolved import Execution, ModelSpec
 
 
 def _spec(name: str, flag: str, trained: ModelSpec) -> ModelSpec:
-    spec = ModelSpec(name, flag=flag, trust_remote_code=trained.trust_remote_code, seed=trained.seed)
+    spec = ModelSpec(
+        name, flag=flag, trust_remote_code=trained.trust_remote_code, seed=trained.seed, version=trained.version
+    )
     return adapters.with_base_model(spec)
 
 

@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from huggingface_hub.errors import StrictDataclassError
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.dynamic_module_utils import custom_object_save
 
 from zerotune import console, disk
 from zerotune.data.corpus import Corpus
+from zerotune.model import side_files
+from zerotune.options.resolved import ModelSpec
 
 if TYPE_CHECKING:
     from peft import LoraConfig
@@ -31,8 +33,8 @@ def _name_stop_tokens(
     stops = list(dict.fromkeys([tokenizer.convert_tokens_to_ids(end_of_turn), *stops]))
     set_eos_ids(config, stops)
     if stops[0] not in _own_stop_ids(model) and corpus.pool.encoder.chat.can_be_eos(end_of_turn):
-        file = folder / "tokenizer_config.json"
-        disk.write_json(file, json.loads(file.read_bytes()) | {"eos_token": end_of_turn})
+        for file in filter(Path.exists, (folder / "tokenizer_config.json", folder / "special_tokens_map.json")):
+            disk.write_json(file, json.loads(file.read_bytes()) | {"eos_token": end_of_turn})
 
 
 def set_eos_ids(config: PreTrainedConfig, ids: list[int]) -> None:
@@ -44,24 +46,43 @@ def set_eos_ids(config: PreTrainedConfig, ids: list[int]) -> None:
             text.eos_token_id = ids
 
 
+def _files_in(folder: Path) -> dict[str, bytes]:
+    return {
+        path.relative_to(folder).as_posix(): path.read_bytes() for path in sorted(folder.rglob("*")) if path.is_file()
+    }
+
+
+def _write_config(folder: Path, config: PreTrainedConfig, spec: ModelSpec) -> None:
+    """The source's config.json is already in the folder, unless it could not be fetched."""
+    file = folder / "config.json"
+    source = AutoConfig.from_pretrained(spec.name, revision=spec.revision, trust_remote_code=spec.trust_remote_code)
+    if file.exists() and source.model_type == config.model_type:
+        disk.write_json(
+            file, side_files.edited_config(json.loads(file.read_bytes()), source.to_dict(), config.to_dict())
+        )
+    else:
+        vars(config).pop("quantization_config", None)
+        config.save_pretrained(folder)
+
+
 def _save(
     folder: Path,
     model: PreTrainedModel,
+    spec: ModelSpec,
     adapter: "LoraConfig | None",
     tokenizer: PreTrainedTokenizerBase,
     corpus: Corpus,
 ) -> None:
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
-    if hasattr(config, "quantization_config"):
-        del config.quantization_config
-    if getattr(config, "auto_map", None) and "transformers_modules" in type(model).__module__:
-        folder.mkdir(parents=True, exist_ok=True)
-        custom_object_save(model, folder)
     tokenizer.save_pretrained(folder)
+    for name, content in side_files.of_the_source(spec, tokenizer, _files_in(folder)).items():
+        (folder / name).write_bytes(content)
+    if getattr(config, "auto_map", None) and "transformers_modules" in type(model).__module__:
+        custom_object_save(model, folder)
     if model.can_generate():
         _name_stop_tokens(folder, config, model, tokenizer, corpus)
-    config.save_pretrained(folder)
+    _write_config(folder, config, spec)
     if adapter is not None:
         if (
             model.can_generate()
@@ -78,13 +99,16 @@ def _save(
 
 
 def description_files(
-    model: PreTrainedModel, adapter: "LoraConfig | None", tokenizer: PreTrainedTokenizerBase, corpus: Corpus
+    model: PreTrainedModel,
+    spec: ModelSpec,
+    adapter: "LoraConfig | None",
+    tokenizer: PreTrainedTokenizerBase,
+    corpus: Corpus,
 ) -> dict[str, bytes]:
     """The config, the tokenizer's files and the like, by name. They do not change during a run."""
     with tempfile.TemporaryDirectory() as name, disk.writing(folder := Path(name)):
-        _save(folder, model, adapter, tokenizer, corpus)
-        files = (path for path in sorted(folder.rglob("*")) if path.is_file())
-        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+        _save(folder, model, spec, adapter, tokenizer, corpus)
+        return _files_in(folder)
 
 
 def _own_stop_ids(model: PreTrainedModel) -> list[int]:

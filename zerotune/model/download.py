@@ -13,7 +13,7 @@ from zerotune.options.resolved import ModelSpec
 
 # Each list is in the order in which the loader looks for the files.
 _MODEL_FILES = (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME)
-_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def _fetch(name: str, revision: str | None, files: Sequence[str], local_files_only: bool) -> list[Path]:
@@ -54,4 +54,4 @@ def download_weights(spec: ModelSpec) -> None:
     if not spec.random_init:
         weight_files(spec.name, spec.revision, _MODEL_FILES)
     if spec.stored_lora:
-        weight_files(spec.stored_lora, None, _ADAPTER_FILES)
+        weight_files(spec.stored_lora, None, ADAPTER_FILES)

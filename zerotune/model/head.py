@@ -168,6 +168,11 @@ def _without_gradients(head: _Chunks) -> Tensor:
     return head.logps
 
 
+def _trained_copy(head: Any) -> Any:
+    """For a module that trains in full beside an adapter, peft keeps the original and a copy."""
+    return head.modules_to_save["default"] if hasattr(head, "modules_to_save") else head
+
+
 class ChunkedLMHead(nn.Module):
     """Computes the targets' log-probs. It shares the parameters of the model's LM head, as tied weights do.
 
@@ -178,6 +183,7 @@ class ChunkedLMHead(nn.Module):
     def __init__(self, head: Any, transform: LogitTransform) -> None:
         super().__init__()
         self.transform = transform
+        head = _trained_copy(head)
         self.row_ids: Tensor | None = None
         self.rows = self.lora_a = self.lora_b = None
         if tokens := getattr(head, "token_adapter", None):  # These are peft's trainable rows for added tokens.
@@ -193,6 +199,7 @@ class ChunkedLMHead(nn.Module):
     @staticmethod
     def fits(head: Any) -> bool:
         """Whether the head is a linear layer, bare or under one of the adapters above."""
+        head = _trained_copy(head)
         inner = getattr(getattr(head, "token_adapter", head), "base_layer", head)
         return type(inner) is nn.Linear and not getattr(head, "lora_variant", None)
 

@@ -1,21 +1,26 @@
 """Load a model's config and weights. Under ZeRO-3 each rank keeps only its shard of them, from the start."""
 
 import contextlib
+import copy
+import importlib.util
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import torch
-from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from zerotune import console
 from zerotune.data.tokenizer import not_loadable
+from zerotune.distributed import patches
 from zerotune.distributed.parameters import gathered, is_sharded, shape_of
 from zerotune.errors import UserError, first_line, is_out_of_memory
 from zerotune.formats import Json
-from zerotune.model import quantized
+from zerotune.model import experts, quantized, towers
 from zerotune.model.adapters import add_adapter, stored_config, trained_rows
-from zerotune.model.skeleton import freeze_unmatched, model_class
+from zerotune.model.blueprint import Blueprint, blueprint, has_same_type
+from zerotune.model.skeleton import freeze_unmatched
+from zerotune.model.source import BNB_4BIT, READABLE, Source, stored_format
 from zerotune.model.untrained import untrained_tokens
 from zerotune.options.resolved import ModelSpec
 
@@ -32,10 +37,13 @@ def load_config(spec: ModelSpec) -> PreTrainedConfig:
         config = AutoConfig.from_pretrained(name, revision=spec.revision, trust_remote_code=spec.trust_remote_code)
     except Exception as error:
         raise not_loadable(flag, name, error) from None
-    if getattr(config, "quantization_config", None) and not spec.random_init:
+    if (stored := stored_format(config)) and stored not in READABLE and not spec.random_init:
         raise UserError(
-            f"{flag} {name} is stored quantized. Name the unquantized model, with --load_in_4bit if it is too large."
+            f"{flag} {name} is stored quantized with {stored}, and only {', '.join(READABLE)} can be read. Name the "
+            "unquantized model, with --load_in_4bit if it is too large."
         )
+    if stored == BNB_4BIT and not importlib.util.find_spec("bitsandbytes"):
+        raise UserError(f"{flag} {name} is stored in 4 bits, which needs bitsandbytes: pip install bitsandbytes.")
     if spec.has_score_head:
         config.num_labels = 1
     return config
@@ -72,36 +80,77 @@ def _zero_init(deepspeed_config: Json) -> Iterator[None]:
         unset_hf_deepspeed_config()
 
 
-def _sharding(deepspeed_config: Json, spec: ModelSpec) -> contextlib.AbstractContextManager[None]:
-    if deepspeed_config["zero_optimization"]["stage"] != 3:
-        return contextlib.nullcontext()
-    return quantized.sharded_on_arrival(deepspeed_config) if spec.load_in_4bit else _zero_init(deepspeed_config)
-
-
 def _draw_scalar_head(weight: torch.Tensor, seed: int) -> None:
     """The values are drawn on the host, so that they are the same on any device."""
     with torch.no_grad(), gathered([weight], writes=True):
         weight.copy_(torch.randn(weight.shape, generator=torch.Generator().manual_seed(seed)) / weight.shape[1])
 
 
+def quantizes_experts(config: PreTrainedConfig, spec: ModelSpec) -> bool:
+    """Whether fused experts are quantized as they load. A model that is stored in 4 bits stays as it is."""
+    return spec.load_in_4bit and spec.version > 1 and stored_format(config) != BNB_4BIT
+
+
+def _unquantized(config: PreTrainedConfig) -> PreTrainedConfig:
+    config = copy.deepcopy(config)
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+    return config
+
+
+def _read_weights(
+    form: Blueprint,
+    config: PreTrainedConfig,
+    spec: ModelSpec,
+    dtype: torch.dtype,
+    device: torch.device,
+    zero: Json | None,
+) -> tuple[PreTrainedModel, Json]:
+    """The model, and transformers' report on what it has loaded."""
+    stored, built = stored_format(config), form.skeleton(config, spec.trust_remote_code)
+    arrivals, is_kept = (
+        quantized.Arrivals(dtype, quantizes_experts(config, spec), zero),
+        stored == BNB_4BIT and spec.load_in_4bit,
+    )
+    # Kernels from the hub would replace zerotune's at every change between training and evaluation.
+    extras: Json = {"dtype": dtype, "output_loading_info": True, "use_kernels": False}
+    if spec.load_in_4bit and not is_kept:
+        extras["quantization_config"] = quantized.nf4_config(dtype)
+
+    def edit(model: PreTrainedModel) -> None:
+        towers.remove(model, form.towers)
+        arrivals.expect(model)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(patches.once_built(type(built), edit))
+        if stored or spec.load_in_4bit:
+            stack.enter_context(arrivals.receiving())
+            extras["device_map"] = {"": device}
+        elif zero:
+            stack.enter_context(_zero_init(zero))
+        if not stored or is_kept:
+            return form.auto_class.from_pretrained(
+                spec.name, config=config, revision=spec.revision, trust_remote_code=spec.trust_remote_code, **extras
+            )
+        weights = Source(spec.name, spec.revision, config, dtype).slices()
+        plain = _unquantized(config if has_same_type(built, config) else config.get_text_config())
+        model, loading = type(built).from_pretrained(None, config=plain, state_dict=weights, **extras)
+    with contextlib.suppress(OSError):
+        model.generation_config = GenerationConfig.from_pretrained(spec.name, revision=spec.revision)
+    return model, loading
+
+
 def _from_pretrained(
-    config: PreTrainedConfig, spec: ModelSpec, dtype: torch.dtype, device: torch.device, use_kernels: bool
+    form: Blueprint,
+    config: PreTrainedConfig,
+    spec: ModelSpec,
+    dtype: torch.dtype,
+    device: torch.device,
+    zero: Json | None,
 ) -> PreTrainedModel:
-    extras: Json = {}
-    if spec.load_in_4bit:
-        extras = {"device_map": {"": device}, "quantization_config": quantized.nf4_config(dtype)}
     scalar = spec.has_score_head
     try:
-        model, loading = model_class(scalar).from_pretrained(
-            spec.name,
-            config=config,
-            dtype=dtype,
-            revision=spec.revision,
-            trust_remote_code=spec.trust_remote_code,
-            output_loading_info=True,
-            use_kernels=use_kernels,
-            **extras,
-        )
+        model, loading = _read_weights(form, config, spec, dtype, device, zero)
     except Exception as error:
         if is_out_of_memory(error):
             raise
@@ -158,6 +207,32 @@ def _trainable_rows(
     return sorted(added | (untrained if settled is None else set(settled)))
 
 
+def load_base(
+    config: PreTrainedConfig,
+    spec: ModelSpec,
+    vocabulary: int,
+    device: torch.device,
+    dtype: torch.dtype,
+    zero: Json | None,
+) -> tuple[PreTrainedModel, list[int]]:
+    """The model without its adapter, and the ids of the tokens that it has grown by.
+
+    `zero` is DeepSpeed's config if the weights are to be sharded.
+    """
+    form = blueprint(config, spec)
+    is_sharded_early = zero and (spec.random_init or not (spec.load_in_4bit or stored_format(config)))
+    torch.manual_seed(spec.seed)
+    model = None if spec.random_init else _from_pretrained(form, config, spec, dtype, device, zero)
+    with _zero_init(zero) if zero and is_sharded_early else contextlib.nullcontext():
+        if model is None:
+            model = form.auto_class.from_config(config, dtype=dtype, trust_remote_code=spec.trust_remote_code)
+            towers.remove(model, form.towers)
+        new_tokens = grow_vocabulary(model, vocabulary)
+    if form.freezes_remains:
+        towers.freeze_remains(model)
+    return model, new_tokens
+
+
 def load_model(
     config: PreTrainedConfig,
     spec: ModelSpec,
@@ -165,22 +240,10 @@ def load_model(
     device: torch.device,
     dtype: torch.dtype,
     deepspeed_config: Json,
-    use_kernels: bool = False,
 ) -> tuple[PreTrainedModel, "LoraConfig | None"]:
-    """The model with its adapter, and the adapter's config if it has one.
-
-    `use_kernels` lets transformers fetch kernels from the hub, which it puts in place of zerotune's at every change
-    between training and evaluation. Only recurrent layers need them, since their PyTorch code is many times slower.
-    """
-    torch.manual_seed(spec.seed)
-    with _sharding(deepspeed_config, spec):
-        if spec.random_init:
-            model = model_class(spec.has_score_head).from_config(
-                config, dtype=dtype, trust_remote_code=spec.trust_remote_code
-            )
-        else:
-            model = _from_pretrained(config, spec, dtype, device, use_kernels)
-        new_tokens = grow_vocabulary(model, len(tokenizer))
+    """The model with its adapter, and the adapter's config if it has one."""
+    zero = deepspeed_config if deepspeed_config["zero_optimization"]["stage"] == 3 else None
+    model, new_tokens = load_base(config, spec, len(tokenizer), device, dtype, zero)
     if spec.has_score_head:
         text = model.config.get_text_config()
         text.pad_token_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
@@ -192,6 +255,7 @@ def load_model(
         adapter = add_adapter(model, spec, rows)
     elif spec.trainable:
         freeze_unmatched(model, spec.trainable)
+    experts.use_own_forward(model)
     for parameter in model.parameters():
         if not is_sharded(parameter) and not quantized.is_quantized(parameter):
             parameter.data = parameter.data.to(device, dtype)

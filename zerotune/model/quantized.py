@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,6 +11,7 @@ from transformers import BitsAndBytesConfig
 
 from zerotune.distributed import parameters, patches
 from zerotune.formats import Json
+from zerotune.model.skeleton import decoder_layers, fused_weights, weight_shape
 
 if TYPE_CHECKING:
     from bitsandbytes.nn import Linear4bit, Params4bit
@@ -31,23 +33,86 @@ def is_quantized(parameter: Tensor | None) -> bool:
     return getattr(parameter, "quant_state", None) is not None
 
 
-@contextlib.contextmanager
-def sharded_on_arrival(deepspeed_config: Json) -> Iterator[None]:
-    """Shard each 4-bit weight when `from_pretrained` puts it into the model, so that no rank ever holds them all.
+def dequantized(weight: Any) -> Tensor:
+    """A 4-bit parameter's values, in the shape that the model knows it by."""
+    from bitsandbytes.functional import dequantize_4bit
 
-    transformers does not use `zero.Init` for a quantized model, but it quantizes one tensor at a time, in the same
-    order on every rank.
+    return dequantize_4bit(weight.data, weight.quant_state)
+
+
+def _quantize(weight: Tensor, dtype: torch.dtype) -> "Params4bit":
+    from bitsandbytes.nn import Params4bit
+
+    return Params4bit(weight.data.to(dtype), False, quant_type="nf4", quant_storage=dtype).to(weight.device)
+
+
+def _compute_in(dtype: torch.dtype, weight: Any) -> None:
+    """Weights that were stored in 4 bits keep their values, but must be packed and unpacked as the run's are."""
+    if weight.numel() * weight.element_size() % dtype.itemsize == 0:
+        weight.data, weight.quant_storage = weight.data.view(-1).view(dtype)[:, None], dtype
+    weight.quant_state.dtype = dtype
+
+
+@dataclass
+class Arrivals:
+    """Quantizes and shards each of the layers' matrices as `from_pretrained` puts it into the model.
+
+    transformers does not use `zero.Init` for a quantized model, but it loads one tensor at a time, in the same order on
+    every rank. So no rank ever holds them all.
     """
 
-    def shard(module: nn.Module, _: str, parameter: nn.Parameter | None) -> None:
-        if parameter is not None and is_quantized(parameter) and not isinstance(module, nn.ParameterList):
-            parameters.shard(parameter, deepspeed_config)
+    dtype: torch.dtype
+    quantizes_experts: bool
+    deepspeed_config: Json | None
+    """None if nothing is sharded."""
+    in_layers: set[nn.Module] = field(default_factory=set)
 
-    with (
-        nn.modules.module.register_module_parameter_registration_hook(shard),
-        patches.without_allocator_warmup(),
-    ):
-        yield
+    def expect(self, model: nn.Module) -> None:
+        """Call this once the model is built."""
+        self.in_layers = {module for layer in decoder_layers(model) for module in layer.modules()}
+
+    def _receive(self, module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
+        if parameter is None or parameter.is_meta or parameter.dim() < 2 or parameters.is_sharded(parameter):
+            return None
+        if is_quantized(parameter) and not isinstance(module, nn.ParameterList):
+            _compute_in(self.dtype, parameter)
+        elif module not in self.in_layers:
+            return None
+        elif self.quantizes_experts and name in fused_weights(module):
+            parameter = _quantize(parameter, self.dtype)
+            vars(parameter)["_is_hf_initialized"] = True
+        else:
+            parameter.data = parameter.data.to(self.dtype)
+        if self.deepspeed_config:
+            parameters.shard(parameter, self.deepspeed_config)
+        return parameter
+
+    @contextlib.contextmanager
+    def receiving(self) -> Iterator[None]:
+        """Wraps `from_pretrained`."""
+        hook: Any = self._receive  # PyTorch's annotation leaves out that a hook may return a replacement.
+        with (
+            nn.modules.module.register_module_parameter_registration_hook(hook),
+            patches.without_allocator_warmup(),
+            patches.one_tensor_at_a_time(),
+        ):
+            yield
+
+
+@contextlib.contextmanager
+def with_true_shapes(model: nn.Module) -> Iterator[None]:
+    """peft reads the sizes of fused experts from their parameter, so 4-bit ones get a stand-in that takes no memory."""
+    packed = [
+        (module, name, weight)
+        for module in model.modules()
+        for name in fused_weights(module)
+        if is_quantized(weight := module.get_parameter(name))
+    ]
+    for module, name, weight in packed:
+        setattr(module, name, nn.Parameter(weight.data.new_zeros(()).expand(weight_shape(weight)), False))
+    yield
+    for module, name, weight in packed:
+        setattr(module, name, weight)
 
 
 class _Matmul(torch.autograd.Function):
@@ -63,22 +128,20 @@ class _Matmul(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, None, Tensor | None]:
-        from bitsandbytes.functional import dequantize_4bit
-
         to_hidden, _, to_bias = ctx.needs_input_grad
         return (
-            upstream @ dequantize_4bit(ctx.weight.data, ctx.weight.quant_state) if to_hidden else None,
+            upstream @ dequantized(ctx.weight) if to_hidden else None,
             None,
             upstream.flatten(0, -2).sum(0) if to_bias else None,
         )
 
 
 def _forward(module: "Linear4bit", hidden: Tensor) -> Tensor:
-    return _Matmul.apply(hidden.to(module.compute_dtype), module.weight, module.bias).to(hidden.dtype)
+    return _Matmul.apply(hidden.to(module.weight.quant_state.dtype), module.weight, module.bias).to(hidden.dtype)
 
 
 def use_releasing_matmul(model: nn.Module) -> None:
     """Replace the forward of each 4-bit linear module. On a CPU, its own would also repack the weight for good."""
     for module in model.modules():
-        if is_quantized(module._parameters.get("weight")):
+        if isinstance(module, nn.Linear) and is_quantized(module.weight):
             patches.replace_forward(module, _forward, module)

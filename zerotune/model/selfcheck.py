@@ -1,12 +1,15 @@
 """At start-up, prove on a small probe that the fast path computes what the model's own forward does."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from zerotune import console
@@ -16,10 +19,12 @@ from zerotune.attention.check import close
 from zerotune.attention.interface import Packing, Unsupported
 from zerotune.data.example import Example
 from zerotune.data.prefixes import Ids
-from zerotune.errors import UserError, first_line
+from zerotune.distributed import patches
+from zerotune.errors import UserError, first_line, is_out_of_memory
+from zerotune.model import recurrent, unshared
 from zerotune.model.head import ChunkedLMHead, LogitTransform
 from zerotune.model.layers import runnable
-from zerotune.model.skeleton import decoder_layers
+from zerotune.model.skeleton import body, decoder_layers, layer_configs, recurrent_modules
 from zerotune.model.wrapper import ForwardPath
 from zerotune.packing.batch import Batch, collate
 
@@ -44,10 +49,16 @@ def run_packed(
     model: PreTrainedModel, batch: Batch, backends: Sequence[str]
 ) -> tuple[Tensor, list[tuple[AttentionVariant, str]]]:
     """The last hidden state, and for each layer what it asked of attention and the back end that it got."""
-    assert batch.schedule is not None
-    packing = Packing(batch.schedule, backends)
+    assert batch.schedule is not None and batch.position_ids is not None
+    packing = Packing(batch.schedule, batch.position_ids, backends)
     inputs = {"input_ids": batch.input_ids, "position_ids": batch.position_ids, "use_cache": False}
-    return model.base_model(**inputs, packing=packing).last_hidden_state, packing.seen
+    return body(model)(**inputs, packing=packing).last_hidden_state, packing.seen
+
+
+def prepare_for_trees(model: PreTrainedModel) -> None:
+    """Make the modules that mix tokens outside attention follow a packed row. Call it once for a model."""
+    recurrent.follow_trees(model)
+    unshared.bypass_indexers(model)
 
 
 def try_packed(model: PreTrainedModel, batch: Batch, backends: Sequence[str], longest: int) -> tuple[Tensor, set[str]]:
@@ -56,13 +67,18 @@ def try_packed(model: PreTrainedModel, batch: Batch, backends: Sequence[str], lo
     Raises Unsupported for each obstacle that shows without reading a value.
     """
     text = model.config.get_text_config()
-    if longest > (getattr(text, "attention_chunk_size", None) or longest):
-        raise Unsupported("it attends in chunks")
     model.set_attn_implementation(interface.NAME)
-    if model.config._attn_implementation != interface.NAME or not (result := run_packed(model, batch, backends))[1]:
+    if text._attn_implementation != interface.NAME and not recurrent_modules(model):
         raise Unsupported("it does not use transformers' attention interface")
+    result = run_packed(model, batch, backends)
+    if not result[1] and not recurrent_modules(model):
+        raise Unsupported("it does not use transformers' attention interface")
+    chunk = getattr(text, "attention_chunk_size", None)
+    is_chunked = "chunked_attention" in (getattr(text, "layer_types", None) or ["chunked_attention"])
+    if is_chunked and chunk and chunk < longest and not any(variant.chunk for variant, _ in result[1]):
+        raise Unsupported("its attention's chunks are only in the mask")
     slides = "sliding_attention" in (getattr(text, "layer_types", None) or ["sliding_attention"])
-    window = getattr(text, "sliding_window", None)
+    window = min(filter(None, (getattr(layer, "sliding_window", None) for layer in layer_configs(model))), default=None)
     if slides and window and window < longest and not any(variant.window for variant, _ in result[1]):
         raise Unsupported("its sliding window is only in the mask")
     return result[0], {backend for _, backend in result[1]}
@@ -86,6 +102,7 @@ class _Check:
             collate(examples, "tree", pad).to(device),
             collate(examples, "padded", pad).to(device),
         )
+        self.second_tree = next(branch.start for branch in self.packed.branches[1:] if branch.depth == 0)
         self.head = getattr(model, "score", None) if scalar else model.get_output_embeddings()
 
     def own_forward(self) -> tuple[Tensor | None, bool]:
@@ -131,22 +148,52 @@ class _Check:
         return close(hidden.flatten(0, 1)[batch.groups.slots], own.flatten(0, 1)[self.padded.groups.slots])
 
     def head_splits(self, own: Tensor) -> bool:
-        outputs = self.model.base_model(
+        outputs = body(self.model)(
             input_ids=self.padded.input_ids, attention_mask=self.padded.attention_mask, use_cache=False
         )
         return hasattr(outputs, "last_hidden_state") and self._agrees(outputs.last_hidden_state, self.padded, own)
 
+    def leaky_kinds(self) -> set[str]:
+        """The classes of the recurrent modules that do not follow the tree, judging by the first of each."""
+        leaky = set()
+
+        def compare(kind: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> object:
+            expected, tokens = unshared.by_sequence(forward, *args, **kwargs), self.packed.input_ids.shape
+
+            def poisoned(value: Tensor) -> Tensor:
+                return self._poisoned(value) if value.is_floating_point() and value.shape[:2] == tokens else value
+
+            try:
+                bad_args, bad_kwargs = tree_map_only(Tensor, poisoned, (args, kwargs))
+                results = (expected, forward(*args, **kwargs), forward(*bad_args, **bad_kwargs))
+                theirs, ours, bad = (tree_leaves(result)[0][0] for result in results)
+                if bad[self.second_tree :].isnan().any() or not all(map(close, ours, theirs)):
+                    leaky.add(kind)
+            except (TypeError, KeyError, ValueError):  # It calls the wrapped functions in another way.
+                leaky.add(kind)
+            return expected
+
+        with contextlib.ExitStack() as stack:
+            checked = set[str]()
+            for module in recurrent_modules(self.model):
+                kind = type(module).__name__
+                function = unshared.by_sequence if kind in checked else functools.partial(compare, kind)
+                stack.enter_context(patches.forward_replaced(module, function, module.forward))
+                checked.add(kind)
+            if checked:
+                self.model.set_attn_implementation(interface.NAME)
+                run_packed(self.model, self.packed, ["eager"])
+        return leaky
+
+    def _poisoned(self, hidden: Tensor) -> Tensor:
+        """NaN in the first tree reaches whatever depends on it, however faintly and in any precision."""
+        return hidden.index_fill(1, torch.arange(self.second_tree, device=hidden.device), torch.nan)
+
     def packs(self, own: Tensor, backends: Sequence[str], longest: int) -> set[str]:
         """The back ends that the layers got. Raises Unsupported, with the reason, if the model cannot be packed."""
         hidden, used = try_packed(self.model, self.packed, backends, longest)
-        second_tree = next(branch.start for branch in self.packed.branches[1:] if branch.depth == 0)
-
-        # NaN in the first tree reaches whatever depends on it, however faintly and in any precision.
-        def poison(_: nn.Module, inputs: object, embeddings: Tensor) -> Tensor:
-            return embeddings.index_fill(1, torch.arange(second_tree, device=embeddings.device), torch.nan)
-
-        with self.model.get_input_embeddings().register_forward_hook(poison):
-            if run_packed(self.model, self.packed, ["eager"])[0][0, second_tree:].isnan().any():
+        with self.model.get_input_embeddings().register_forward_hook(lambda *args: self._poisoned(args[-1])):
+            if run_packed(self.model, self.packed, ["eager"])[0][0, self.second_tree :].isnan().any():
                 raise Unsupported(STATE_OUTSIDE_ATTENTION)
         if not self._agrees(hidden, self.packed, own):
             raise Unsupported("its packed output differs from its own")
@@ -167,19 +214,34 @@ def _rope_depends_on_length(text: PreTrainedConfig, longest: int) -> bool:
     return rope.get("rope_type") in ("dynamic", "longrope") and longest > trained
 
 
+def _reason(error: Exception) -> str:
+    if isinstance(error, torch.OutOfMemoryError):
+        raise error
+    return str(error) if isinstance(error, Unsupported) else raised_when_packed(error)
+
+
+def _unshare_leaky(check: _Check, any_rank: Callable[[object], Any]) -> list[str]:
+    """Make the recurrent modules that cannot follow a tree run by sequence, and return their classes' names."""
+    leaky: set[str] = set()
+    with contextlib.suppress(Exception):  # The next check meets the same error, and reports it.
+        leaky = check.leaky_kinds()
+    kinds = sorted(any_rank(leaky) or ())
+    for module in recurrent_modules(check.model):
+        if type(module).__name__ in kinds:
+            unshared.run_by_sequence(module)
+    return kinds
+
+
 def _why_not_packed(check: _Check, own: Tensor, backends: Sequence[str], longest: int) -> str | None:
     try:
         used = check.packs(own, backends, longest)
-    except Unsupported as refusal:
-        return str(refusal)
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:
-        return raised_when_packed(error)
+        return _reason(error)
     if slower := sorted(used - {backends[0]}):
+        where = "some layers" if backends[0] in used else "this model"
         console.notice(
-            f"{backends[0]} attention does not support this model's soft-capping or head size, so the slower "
-            f"{' and '.join(slower)} attention runs in its place"
+            f"{backends[0]} attention does not support the soft-capping or the head size of {where}, so the slower "
+            f"{' and '.join(slower)} attention runs there"
         )
     return None
 
@@ -200,7 +262,7 @@ def choose_path(
     check, name = _Check(model, device, has_score_head), type(model).__name__
     capped = getattr(check.text, "attn_logit_softcapping", None)  # The SDPA path of transformers ignores it.
     path = ForwardPath(
-        "eager" if capped else model.config._attn_implementation,
+        "eager" if capped else check.text._attn_implementation,
         runs_examples_alone=_rope_depends_on_length(check.text, longest),
     )
     if path.runs_examples_alone:
@@ -210,12 +272,25 @@ def choose_path(
         )
     with _undisturbed(model, device):
         model.set_attn_implementation(path.own_attention)
-        own, leaves = check.own_forward()
+        prepare_for_trees(model)
+        try:
+            own, leaves = check.own_forward()
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            raise UserError(
+                f"{name} cannot train on text, as its own forward pass fails: {first_line(error)}"
+            ) from None
         own, path = None if any_rank(own is None) else own, replace(path, leaf_layers=leaves)
         reason = "its logits do not come from its last hidden state through a plain head"
         if own is not None and "packed" in layouts:
+            # Ranks have different numbers of sequences, so a module that runs on each must not gather any weights.
+            kinds = _unshare_leaky(check, any_rank) if leaves else []
             if not (reason := str(any_rank(_why_not_packed(check, own, backends, longest)) or "")):
-                return replace(path, backends=backends, chunked_head=True)
+                kinds += ["sparse attention"] * unshared.selects_keys(model, longest)
+                if kinds:
+                    console.say(f"Computed for each sequence, without prefix sharing: {', '.join(kinds)}")
+                return replace(path, backends=backends, chunked_head=True, has_unshared_modules=bool(kinds))
             model.set_attn_implementation(path.own_attention)
         if "padded" not in layouts:
             raise UserError(f"--layout packed: {name} fails the self-check: {reason}. Use --layout auto.")

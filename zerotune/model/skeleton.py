@@ -1,25 +1,13 @@
 """A model's structure, which can be inspected on the meta device without any weights."""
 
-import copy
 import re
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from zerotune.distributed.parameters import size_of
+from zerotune.distributed.parameters import shape_of, size_of
 from zerotune.errors import UserError
-
-
-def model_class(has_score_head: bool) -> type[AutoModelForCausalLM] | type[AutoModelForSequenceClassification]:
-    """The auto class of transformers that loads a model with this kind of head."""
-    return AutoModelForSequenceClassification if has_score_head else AutoModelForCausalLM
-
-
-def skeleton(config: PreTrainedConfig, has_score_head: bool, trust_remote_code: bool) -> PreTrainedModel:
-    """The model on the meta device. It has every parameter's name and shape, and takes no memory."""
-    with torch.device("meta"):
-        return model_class(has_score_head).from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
 
 
 def decoder_layers(model: nn.Module) -> list[nn.Module]:
@@ -28,15 +16,49 @@ def decoder_layers(model: nn.Module) -> list[nn.Module]:
     return list(max(stacks, key=lambda stack: sum(map(size_of, stack.parameters())), default=[]))
 
 
-def has_recurrent_state(model: nn.Module) -> bool:
-    """Whether any layer is recurrent, judging by its modules: every known kind of recurrent layer has a convolution."""
-    convolves = any(isinstance(module, nn.Conv1d) for layer in decoder_layers(model) for module in layer.modules())
-    return convolves or getattr(model, "_is_stateful", False)
+def layer_configs(model: PreTrainedModel) -> list[PreTrainedConfig]:
+    """The config of each decoder layer. In some models they differ, in the head size for one."""
+    text = model.config.get_text_config()
+    return list(text.per_layer_config) if text.is_heterogeneous else [text] * len(decoder_layers(model))
+
+
+def text_decoder(model: PreTrainedModel) -> PreTrainedModel:
+    """The innermost model that has the token embeddings."""
+    embedding = model.get_input_embeddings()
+    return [inner for inner in model.modules() if isinstance(inner, PreTrainedModel) and holds(inner, embedding)][-1]
+
+
+def holds(module: nn.Module, part: nn.Module | None) -> bool:
+    """Whether `part` is the module or is inside it."""
+    return any(inner is part for inner in module.modules())
+
+
+def body(model: PreTrainedModel) -> PreTrainedModel:
+    """The model without its head."""
+    return text_decoder(model) if model.base_model is model else model.base_model
+
+
+def recurrent_modules(model: nn.Module) -> list[nn.Module]:
+    """The modules that mix tokens outside attention. Every known kind has a convolution."""
+    modules = (module for layer in decoder_layers(model) for module in layer.modules())
+    return [module for module in modules if any(isinstance(child, nn.Conv1d) for child in module.children())]
+
+
+def weight_shape(parameter: torch.Tensor) -> torch.Size:
+    """The shape that the parameter has in the model's maths, however it is sharded or quantized."""
+    return state.shape if (state := getattr(parameter, "quant_state", None)) is not None else shape_of(parameter)
+
+
+def fused_weights(module: nn.Module) -> list[str]:
+    """The names of the module's own parameters that hold one matrix for each of an MoE's experts."""
+    if "expert" not in type(module).__name__.lower():
+        return []
+    return [name for name, parameter in module.named_parameters(recurse=False) if len(weight_shape(parameter)) == 3]
 
 
 def freeze_unmatched(model: nn.Module, pattern: str) -> None:
     """Freeze every parameter whose name has no match of the regular expression."""
-    named = list(model.named_parameters(remove_duplicate=False))
+    named = [item for item in model.named_parameters(remove_duplicate=False) if item[1].requires_grad]
     wanted = {id(parameter) for name, parameter in named if re.search(pattern, name)}
     if not wanted:
         kinds = ", ".join(dict.fromkeys(re.sub(r"\.\d+\.", ".N.", name) for name, _ in named))

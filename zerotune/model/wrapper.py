@@ -13,6 +13,7 @@ from zerotune.distributed.parameters import shape_of, size_of
 from zerotune.model import routing
 from zerotune.model.head import ChunkedLMHead, LogitTransform
 from zerotune.model.outputs import Output
+from zerotune.model.skeleton import body
 from zerotune.packing.batch import Batch
 from zerotune.packing.tree import Layout, layout_of
 
@@ -34,6 +35,8 @@ class ForwardPath:
     shares_prefixes: bool = True
     divides_trunk: bool = False
     """Whether the ranks may each compute a piece of the prefix that a whole step shares."""
+    has_unshared_modules: bool = False
+    """Whether some module may run on each sequence of a packed row separately."""
 
     @property
     def layout(self) -> Layout:
@@ -107,12 +110,12 @@ class ModelWithHead(nn.Module):
 
     def _inputs(self, batch: Batch, with_router_logits: bool) -> dict[str, object]:
         inputs: dict[str, object] = {"input_ids": batch.input_ids, "use_cache": False}
-        if batch.schedule is not None:
+        if batch.schedule is not None and batch.position_ids is not None:
             inputs["position_ids"] = batch.position_ids
-            inputs["packing"] = interface.Packing(batch.schedule, self.path.backends)
+            inputs["packing"] = interface.Packing(batch.schedule, batch.position_ids, self.path.backends)
         else:
             inputs["attention_mask"] = batch.attention_mask
-        if with_router_logits or getattr(self.model.config, "output_router_logits", False):
+        if with_router_logits or getattr(self.model.config.get_text_config(), "output_router_logits", False):
             inputs["output_router_logits"] = with_router_logits
         return inputs
 
@@ -124,7 +127,7 @@ class ModelWithHead(nn.Module):
             states = self.model(**inputs, output_hidden_states="values" in self.outputs)
             hidden = states.hidden_states and states.hidden_states[-1].flatten(0, 1)
         else:
-            states = self.model.base_model(**inputs)
+            states = body(self.model)(**inputs)
             hidden = batch.by_slot(states.last_hidden_state.flatten(0, 1))
 
         result: dict[Output, Tensor] = {}

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, Self
 
 from zerotune.options.deepspeed_json import DeepSpeedJson, JsonClass
-from zerotune.options.sections import Adapters, Model, Optimizer, Precision, Speed
+from zerotune.options.sections import MODEL_VERSION, Adapters, Model, Optimizer, Precision, Speed
 
 LOSS_TOLERANCE = {"fp32": 1e-3, "bf16": 3e-2, "fp16": 3e-2}
 """For each precision, the relative difference that rounding leaves between the losses of two short, equivalent runs."""
@@ -18,7 +18,10 @@ class NewLora:
     alpha: float
     dropout: float = 0.0
     targets: tuple[str, ...] = ()
-    """If empty, every linear layer except the LM head."""
+    """If empty, every linear layer and expert."""
+    is_rank_stabilized: bool = False
+    whole_modules: tuple[str, ...] = ()
+    """The modules that train in full beside it."""
 
 
 class UsedTokens(NamedTuple):
@@ -58,6 +61,8 @@ class ModelSpec:
     """A regular expression for the parameters that train, if not all do."""
     router_loss_weight: float | None = None
     """An override of the coefficient in the model's config."""
+    version: int = MODEL_VERSION
+    """With 1, the class is always the causal LM's, peft chooses the adapter's targets, and no expert is quantized."""
 
     @classmethod
     def of(
@@ -72,7 +77,14 @@ class ModelSpec:
         """The model that trains. The last two arguments come from the objective's needs."""
         assert model.model_name is not None
         alpha = adapters.lora_alpha or 2 * adapters.lora_r
-        lora = NewLora(adapters.lora_r, alpha, adapters.lora_dropout, adapters.lora_targets)
+        lora = NewLora(
+            adapters.lora_r,
+            alpha,
+            adapters.lora_dropout,
+            adapters.lora_targets,
+            adapters.use_rslora,
+            adapters.modules_to_save,
+        )
         return cls(
             name=model.model_name,
             revision=model.model_revision,
@@ -88,6 +100,7 @@ class ModelSpec:
             load_in_4bit=adapters.load_in_4bit,
             trainable=model.trainable,
             router_loss_weight=model.router_loss_weight,
+            version=model.model_version,
         )
 
     @property

@@ -11,6 +11,7 @@ FREE, FIXED, DELIBERATE = OnResume.FREE, OnResume.FIXED, OnResume.DELIBERATE
 SAME_DATA, SAME_WEIGHTS = OnResume.SAME_DATA, OnResume.SAME_WEIGHTS
 
 DATA_VERSION = 2
+MODEL_VERSION = 2
 Precision = Literal["bf16", "fp16", "fp32"]
 
 
@@ -50,6 +51,13 @@ class Model(Section):
     )
     router_loss_weight: float | None = option(
         None, FIXED, "The weight of an MoE's load-balancing loss. Default: the model's.", ge=0
+    )
+    model_version: int = option(
+        MODEL_VERSION,
+        FIXED,
+        "The version of the rules for loading a model. A resumed run keeps its own; the first release had 1.",
+        ge=1,
+        le=MODEL_VERSION,
     )
 
 
@@ -201,8 +209,12 @@ class Adapters(Section):
     lora_alpha: float | None = option(None, FIXED, "LoRA's scale is alpha / r. Default: twice the rank.", gt=0)
     lora_dropout: Fraction = option(0.0, FIXED, "Dropout on the adapter's input.")
     lora_targets: Words = option(
-        (), FIXED, "The names of the modules to adapt. Default: every linear layer except the LM head."
+        (),
+        FIXED,
+        "The names of the modules to adapt. Default: every linear layer and expert, but no router or LM head.",
     )
+    use_rslora: bool = option(False, FIXED, "Scale LoRA by alpha / sqrt(r), which keeps high ranks stable.")
+    modules_to_save: Words = option((), FIXED, "The names of modules that train in full beside the adapter.")
     load_lora_from: str | None = option(
         None, SAME_WEIGHTS, "A peft adapter to continue training. The reference model includes it.", is_path=True
     )

@@ -8,17 +8,19 @@ reach those earlier keys:
   together in a non-causal call, whose result is merged with the others by log-sum-exp.
 """
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from zerotune.packing.tensors import Movable
+from zerotune.packing.scan import Gather, Scan, with_context
+from zerotune.packing.tensors import Movable, joined
 from zerotune.packing.tree import Branch, Slots
 from zerotune.packing.trunk import Piece
 
@@ -92,8 +94,17 @@ def _long_prefixes(branches: Sequence[Branch]) -> tuple[list[int], list[list[_Sp
     return first_copied.tolist(), list(levels.values())
 
 
-def _spans(branches: Sequence[Branch], window: int | None) -> list[list[_Span]]:
+def _in_chunks(branches: Sequence[Branch], chunk: int) -> Iterator[_Span]:
+    """With chunked attention, a token sees only the positions in its own multiple of `chunk`."""
+    for path, depth in branches:
+        for start in range(depth - depth % chunk, len(path), chunk):
+            yield _Span(path[max(start, depth) : start + chunk], path[start : start + chunk])
+
+
+def _spans(branches: Sequence[Branch], window: int | None, chunk: int | None) -> list[list[_Span]]:
     """The causal spans, and then the non-causal ones by their nesting level."""
+    if chunk:
+        return [list(_in_chunks(branches, chunk))]
     if window:
         # A kernel derives its window from a token's index in the span, which is its position only within one branch.
         first_copied = [max(0, branch.depth - window + 1) for branch in branches]
@@ -104,10 +115,12 @@ def _spans(branches: Sequence[Branch], window: int | None) -> list[list[_Span]]:
     return [own, *levels]
 
 
-def _schedule(branches: Sequence[Branch], piece: Piece | None, window: int | None) -> tuple[Call, ...]:
+def _schedule(
+    branches: Sequence[Branch], piece: Piece | None, window: int | None, chunk: int | None
+) -> tuple[Call, ...]:
     levels: dict[int, list[_Span]] = defaultdict(list)
     for tree in piece.trees(branches) if piece else [branches]:
-        for level, spans in enumerate(_spans(tree, window)):
+        for level, spans in enumerate(_spans(tree, window, chunk)):
             levels[level] += [_Span(piece.places(span.queries), span.keys) if piece else span for span in spans]
     most_keys = KEYS_PER_TOKEN * sum(branch.tokens for branch in branches)
     return tuple(call for level, spans in levels.items() for call in _calls(spans, level == 0, most_keys))
@@ -122,17 +135,40 @@ class Schedule(Movable):
     """With a piece of the trunk, the queries are this rank's tokens, and the keys are those of the whole row."""
     longest: int
     """The number of tokens in the longest sequence."""
-    by_window: dict[int | None, tuple[Call, ...]]
+    by_reach: dict[tuple[int | None, int | None], tuple[Call, ...]]
+    """The calls for each sliding window and chunk size."""
+    by_context: dict[int, Gather] = field(default_factory=dict)
 
     @classmethod
     def of(cls, branches: list[Branch], piece: Piece | None = None) -> Self:
-        """The calls for full attention are prepared now, and those for a sliding window when a layer first asks."""
+        """The calls for full attention are prepared now, and everything else when a layer first asks."""
         longest = max(len(branch.path) for branch in branches)
-        return cls(branches, piece, longest, {None: _schedule(branches, piece, None)})
+        return cls(branches, piece, longest, {(None, None): _schedule(branches, piece, None, None)})
 
-    def calls(self, window: int | None) -> tuple[Call, ...]:
-        """The calls for a layer with this sliding window, which includes the query's own token."""
-        if window not in self.by_window:
-            device = self.by_window[None][0].cu_seqlens_q.device
-            self.by_window[window] = tuple(call.to(device) for call in _schedule(self.branches, self.piece, window))
-        return self.by_window[window]
+    @property
+    def _device(self) -> torch.device:
+        return self.by_reach[None, None][0].cu_seqlens_q.device
+
+    def calls(self, window: int | None, chunk: int | None = None) -> tuple[Call, ...]:
+        """The calls for a layer with this sliding window, which includes the query's own token, or these chunks."""
+        if (window, chunk) not in self.by_reach:
+            calls = _schedule(self.branches, self.piece, window, chunk)
+            self.by_reach[window, chunk] = tuple(call.to(self._device) for call in calls)
+        return self.by_reach[window, chunk]
+
+    def with_context(self, context: int) -> Gather:
+        """The whole row for a convolution that looks back by this many tokens."""
+        if context not in self.by_context:
+            self.by_context[context] = with_context(self.branches, context).to(self._device)
+        return self.by_context[context]
+
+    @functools.cached_property
+    def scan(self) -> Scan:
+        """The whole row for a recurrent layer's scan."""
+        return Scan.of(self.branches).to(self._device)
+
+    @functools.cached_property
+    def paths(self) -> tuple[Tensor, ...]:
+        """The path of each branch, on the device."""
+        paths = [branch.path for branch in self.branches]
+        return joined(paths).to(self._device).split(list(map(len, paths)))

@@ -20,6 +20,7 @@ from zerotune.data.example import Example
 from zerotune.data.prefixes import common_length
 from zerotune.distributed.sums import summed_over_ranks
 from zerotune.packing.balance import balance
+from zerotune.packing.padded import padded_rounds, padded_tokens
 from zerotune.packing.tree import Branch, Layout, Slots
 from zerotune.packing.work import Bin, FlopCounter, work_of
 
@@ -125,6 +126,14 @@ def split_step(
     divides_trunk: bool,
 ) -> list[list[Share]]:
     """What each rank computes in each micro-batch, as `result[round][rank]`. The limits are those of `balance`."""
+    if layout == "padded":
+        work = work_of(examples, "flat", counter)
+
+        def share(members: list[int]) -> Share:
+            tokens = padded_tokens([examples[index] for index in members])
+            return Share(sorted(members), tokens, sum(work[index].flops for index in members))
+
+        return [list(map(share, bins)) for bins in padded_rounds(examples, ranks, budget, cap)]
     trunk = trunk_length(examples) if divides_trunk and layout == "tree" else 0
     rounds = balance(work_of(examples, layout, counter), ranks, budget, cap)
     return [shares_of(bins, examples, trunk, counter) for bins in rounds]

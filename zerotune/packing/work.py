@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 
 from zerotune.data.example import Example
 from zerotune.data.prefixes import depth_first
+from zerotune.packing.padded import padded_tokens
 from zerotune.packing.tree import Layout
 
 
@@ -92,15 +93,14 @@ def _work_in_a_tree(examples: Sequence[Example], counter: FlopCounter) -> list[W
 
 
 def work_of(examples: Sequence[Example], layout: Layout, counter: FlopCounter) -> list[Work]:
-    """The work of each of a step's examples. A padded sequence counts as long as the step's longest."""
+    """The work of each of a step's examples. Padding does not count."""
     if layout == "tree":
         return _work_in_a_tree(examples, counter)
-    longest = max(example.longest for example in examples)
     work = []
     for order, example in enumerate(examples):
         lengths = [len(sequence) for sequence in example.sequences]
         flops = sum(counter.layer_flops(0, length) for length in lengths) + counter.head_flops(example.targets)
-        work.append(Work(longest * len(lengths) if layout == "padded" else sum(lengths), round(flops), order=order))
+        work.append(Work(sum(lengths), round(flops), order=order))
     return work
 
 
@@ -109,9 +109,9 @@ def divided(examples: Sequence[Example], layout: Layout, budget: int) -> tuple[l
 
     Returns the index of the example that each part came from, and the parts.
     """
-    longest, owners, parts = max(example.longest for example in examples), list[int](), list[Example]()
+    owners, parts = list[int](), list[Example]()
     for index, example in enumerate(examples):
-        sizes = {"tree": example.tokens, "flat": example.unshared_tokens, "padded": longest * len(example.sequences)}
+        sizes = {"tree": example.tokens, "flat": example.unshared_tokens, "padded": padded_tokens([example])}
         parts += example.parts() if sizes[layout] > budget else [example]
         owners += [index] * (len(parts) - len(owners))
     return owners, parts

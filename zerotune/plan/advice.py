@@ -1,6 +1,7 @@
 """What a run says about its own size and settings."""
 
 import contextlib
+import importlib.util
 from collections.abc import Iterator
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from zerotune import console
 from zerotune.engine.runner import Runner
 from zerotune.errors import ZerotuneError, is_out_of_memory
+from zerotune.model.source import BNB_4BIT, stored_format
 from zerotune.packing.overlap import in_words
 from zerotune.plan import host, memory, room
 from zerotune.plan.choices import PREFIXES_PER_BUDGET, busier_batch
@@ -66,8 +68,21 @@ def _about_quantizing(scenario: Scenario) -> None:
     if scenario.spec.load_in_4bit and quantized < in_layers / 2:
         console.notice(
             f"--load_in_4bit quantizes only {quantized / scenario.sizes.parameters:.0%} of this model's weights, those "
-            f"of its linear modules. The rest, such as fused experts, stay in {scenario.execution.precision}, and are "
-            "whole on every rank while the model loads"
+            f"of its linear modules. The rest, such as fused experts, stay in {scenario.execution.precision}"
+        )
+
+
+def _about_the_model(job: Job) -> None:
+    sizes, spec, stored = job.setup.sizes, job.setup.spec, stored_format(job.setup.config)
+    if stored and not spec.random_init and not (stored == BNB_4BIT and spec.load_in_4bit):
+        console.notice(f"{spec.name} is stored in {stored}, so it is dequantized as it loads, and is exported that way")
+    if sizes.skipped_targets:
+        console.notice(f"--lora_targets: this model has no {' or '.join(sizes.skipped_targets)} that can be adapted")
+    missing = [package for module, package in sizes.kernel_packages if not importlib.util.find_spec(module)]
+    if missing and job.device.is_gpu:
+        console.notice(
+            "this model's recurrent layers run in plain PyTorch, which on a GPU is much slower than their kernels: "
+            f"pip install {' '.join(missing)}"
         )
 
 
@@ -118,6 +133,7 @@ def before_loading(job: Job, is_here: bool = True) -> None:
         )
     if job.device.has_bf16 and job.setup.execution.precision == "fp32":
         console.notice("fp32 matmuls run as TF32, with 10 bits of precision (NVIDIA_TF32_OVERRIDE=0 turns that off)")
+    _about_the_model(job)
     _about_quantizing(job.scenario)
     _about_idling(job)
     _about_sharing(job)
@@ -127,12 +143,16 @@ def before_loading(job: Job, is_here: bool = True) -> None:
 
 
 def announce(job: Job, runner: Runner) -> None:
-    """Print the `Model:`, `Run:` and `Prefix sharing:` lines."""
+    """Print the lines that describe the model and the run."""
     execution, sizes, ranks = job.setup.execution, job.setup.sizes, runner.ranks.count
     console.say(
         f"Model: {job.setup.spec.name}: {sizes.parameters:,} parameters, {runner.model.trainable:,} trainable; "
         f"{runner.model.path}"
     )
+    if sizes.tower_parameters:
+        console.say(f"Towers: {sizes.tower_parameters:,} more parameters are not loaded, and are exported unchanged")
+    if sizes.adapted:
+        console.say(f"Adapter: LoRA on {sizes.adapted}")
     console.say(
         f"Run: {job.order.total:,} steps, batch size {job.order.batch_size}, on {ranks} x {job.device.name}, "
         f"ZeRO-{runner.training_engine.stage}, {execution.precision}; "

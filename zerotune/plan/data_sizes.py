@@ -113,7 +113,7 @@ class DataSizes:
 
     @functools.cached_property
     def padded(self) -> "DataSizes":
-        """As the padded path counts tokens: every sequence may be as long as its step's longest."""
+        """The most that the padded path can compute, which is if every sequence runs beside its step's longest."""
         widths = np.repeat(np.maximum.reduceat(self.widths, self.starts), self._sizes)
         return self._inflated(widths * self.sequences, widths)
 

@@ -19,8 +19,9 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from zerotune.attention import interface
 from zerotune.data.example import Example
 from zerotune.distributed import patches
-from zerotune.model import adapters, kernels, selfcheck
-from zerotune.model.skeleton import decoder_layers, has_recurrent_state, skeleton
+from zerotune.model import adapters, experts, kernels, selfcheck
+from zerotune.model.blueprint import skeleton
+from zerotune.model.skeleton import body, decoder_layers, recurrent_modules
 from zerotune.options.resolved import ModelSpec
 from zerotune.packing.batch import Batch, collate
 
@@ -107,8 +108,10 @@ def _save_as_if_fused(module: Any) -> None:
 
 @contextlib.contextmanager
 def _trainable_skeleton(config: PreTrainedConfig, spec: ModelSpec) -> Iterator[PreTrainedModel]:
-    model = skeleton(config, spec.has_score_head, spec.trust_remote_code)
+    model = skeleton(config, spec)
     adapters.mark_trainable(model, spec)
+    experts.use_own_forward(model)
+    selfcheck.prepare_for_trees(model)
     # Below every layer but the first, something trains.
     model.get_input_embeddings().register_forward_hook(lambda _, __, embeddings: embeddings.requires_grad_())
     with torch.enable_grad():
@@ -124,18 +127,19 @@ def dry_run(
     """
     why_padded = None
     with contextlib.suppress(Exception), _trainable_skeleton(config, spec) as model:
-        why_padded = selfcheck.STATE_OUTSIDE_ATTENTION if has_recurrent_state(model) else None
+        has_unknown_state = getattr(model, "_is_stateful", False) and not recurrent_modules(model)
+        why_padded = selfcheck.STATE_OUTSIDE_ATTENTION if has_unknown_state else None
         if why_padded and not measures:
             return DryRun(why_padded)
         counter, own_attention = (
             _SavedTensorCounter(model, spec.load_in_4bit, fuses_kernels),
-            model.config._attn_implementation,
+            model.config.get_text_config()._attn_implementation,
         )
 
         def run(batch: Batch) -> object:
-            if model.config._attn_implementation == interface.NAME:
+            if model.config.get_text_config()._attn_implementation == interface.NAME:
                 return selfcheck.run_packed(model, batch, _BACKENDS)
-            return model.base_model(input_ids=batch.input_ids, use_cache=False)
+            return body(model)(input_ids=batch.input_ids, use_cache=False)
 
         try:
             selfcheck.try_packed(model, _batch(16), _BACKENDS, longest)

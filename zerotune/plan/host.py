@@ -16,7 +16,11 @@ _EXPORT = 8 * GIB  # One shard of the export, and its copy while it is written.
 def checkpoint_bytes(scenario: Scenario) -> int:
     """fp32 weights and optimizer state for what trains. Frozen weights are stored too, except under an adapter."""
     options, sizes = scenario.settings.saving, scenario.sizes
-    frozen = 0 if scenario.spec.uses_lora else (sizes.parameters - sizes.trainable) * scenario.element_bytes
+    frozen = (
+        0
+        if scenario.spec.uses_lora
+        else (sizes.parameters + sizes.tower_parameters - sizes.trainable) * scenario.element_bytes
+    )
     name, params = scenario.settings.optimizer_spec.optimizer
     moments = {"sgd": 0, "adagrad": 1, "rmsprop": 1}.get(name.lower(), 2)
     moments += sum(bool(params.get(switch)) for switch in ("momentum", "centered", "amsgrad"))
@@ -25,7 +29,9 @@ def checkpoint_bytes(scenario: Scenario) -> int:
 
 def export_bytes(scenario: Scenario) -> int:
     """The size of `final/`."""
-    return (scenario.sizes.adapter or scenario.sizes.parameters) * scenario.element_bytes
+    return (
+        scenario.sizes.adapter or scenario.sizes.parameters + scenario.sizes.tower_parameters
+    ) * scenario.element_bytes
 
 
 def memory_bytes(scenario: Scenario) -> int:

@@ -23,6 +23,7 @@ from zerotune.hardware import Device
 from zerotune.model import adapters
 from zerotune.model.load import check_positions, load_config, positions
 from zerotune.model.sizes import ModelSizes
+from zerotune.model.source import BNB_4BIT, stored_format
 from zerotune.objectives.base import Objective
 from zerotune.options.resolved import Execution
 from zerotune.plan.choices import choose_execution
@@ -71,7 +72,14 @@ def _with_base_model(settings: Settings) -> Settings:
     if (spec := adapters.with_base_model(settings.model_spec)) == settings.model_spec:
         return settings
     console.say(f"Model: {spec.stored_lora} is an adapter for {spec.name}")
-    no_new_lora = {"lora_r": 0, "lora_alpha": None, "lora_dropout": 0.0, "lora_targets": ()}
+    no_new_lora = {
+        "lora_r": 0,
+        "lora_alpha": None,
+        "lora_dropout": 0.0,
+        "lora_targets": (),
+        "use_rslora": False,
+        "modules_to_save": (),
+    }
     return settings.with_options(
         model_name=spec.name, model_revision=spec.revision, load_lora_from=spec.stored_lora, **no_new_lora
     )
@@ -88,6 +96,8 @@ def prepare(
         raise UserError(f"the {device.name} has no bf16. Pass --precision auto, which uses fp16 with loss scaling.")
     settings = _with_base_model(settings)
     config, tokenizer = load_config(settings.model_spec), load_tokenizer(settings.model_spec)
+    if stored_format(config) == BNB_4BIT and settings.adapters.uses_lora and not settings.model.random_init:
+        settings = settings.with_options(load_in_4bit=True)
     if prints_date(tokenizer.chat_template) and not settings.data.chat_template_date:
         settings = settings.with_options(chat_template_date=today or datetime.date.today())
     corpus = load_corpus(settings.data_spec, tokenizer, pinned)

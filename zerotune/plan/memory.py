@@ -117,7 +117,7 @@ def _gpu_working_memory(scenario: Scenario) -> tuple[str, float, float]:
     inputs = scenario.execution.checkpointed_layers * tokens * hidden
     in_layer = max(kept, inputs + max(saved, default=0)) + tokens * (2 * hidden + 2 * mlp)
     layer_gradients = sizes.layer_parameters * width * sizes.trainable / (sizes.parameters + sizes.adapter)
-    dequantized = spec.load_in_4bit * sizes.hidden * sizes.mlp_width * width
+    dequantized = spec.load_in_4bit * sizes.largest_quantizable * width
     embedding = sizes.largest_parameter * width * (sizes.head_trains or bool(spec.added_tokens))
     unsaved = min(INFERENCE_BUDGET * scenario.budget, BLOCK_PER_RANK * scenario.computed.mean_length)
 

@@ -110,7 +110,7 @@ class Scenario:
     @property
     def quantized(self) -> int:
         """The number of 4-bit weights."""
-        return self.sizes.linear_parameters if self.spec.load_in_4bit else 0
+        return self.sizes.quantizable if self.spec.load_in_4bit else 0
 
     @property
     def weight_bytes(self) -> float:

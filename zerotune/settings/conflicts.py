@@ -52,7 +52,10 @@ def ignored(settings: Settings) -> list[str]:
 
 
 def _adapters(settings: Settings) -> Iterator[str]:
-    adapters, of_new_lora = settings.adapters, ("lora_alpha", "lora_dropout", "lora_targets")
+    adapters, of_new_lora = (
+        settings.adapters,
+        ("lora_alpha", "lora_dropout", "lora_targets", "use_rslora", "modules_to_save"),
+    )
     for name in ("lora_r", *of_new_lora) if adapters.load_lora_from else ():
         if _is_changed(settings, name):
             yield f"--{name} is set by the adapter of --load_lora_from. Leave it out."

@@ -20,7 +20,7 @@ from zerotune.settings import schema
 from zerotune.settings.flags import suggestion
 from zerotune.settings.schema import S
 
-_BEFORE_THEY_EXISTED = {"eval_split": "test", "chat_sequences": "whole", "data_version": 1}
+_BEFORE_THEY_EXISTED = {"eval_split": "test", "chat_sequences": "whole", "data_version": 1, "model_version": 1}
 """How runs behaved that did not record these options, where that differs from the default."""
 
 

@@ -59,7 +59,9 @@ def recorded_choices(settings: Settings, start: Checkpoint | None) -> dict[str, 
     if not (record := start.state() if start else folder.read_run(output) if is_finished else None):
         return {}
     before = Settings.recorded(record["options"])
-    choices = {name: before.values[name] for name in ("eval_split", "chat_template_date") if name not in given}
+    choices = {
+        name: before.values[name] for name in ("eval_split", "chat_template_date", "model_version") if name not in given
+    }
     if not given & {"data_version", "chat_sequences"}:
         choices["chat_sequences"] = before.data.chat_sequences
     if (

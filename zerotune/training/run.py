@@ -8,6 +8,7 @@ import numpy as np
 
 from zerotune import console, ownership
 from zerotune.checkpoint import folder, identity, live_state, resume, shards
+from zerotune.checkpoint.carried import Carried
 from zerotune.checkpoint.examples import ExampleList, continue_on_changed_data
 from zerotune.checkpoint.rescue import Rescue
 from zerotune.checkpoint.retention import Retention
@@ -144,11 +145,13 @@ class Run:
 
     def _make_saver(self, loaded: LoadedModel, lineage: Lineage, ranks: Ranks) -> Saver:
         job, saving, files = self.job, self.job.settings.saving, {}
+        spec, dtype = job.setup.spec, DTYPES[job.setup.execution.precision]
+        carried = Carried.of(job.setup.config, spec, dtype, ranks)
         with ranks.together():
             if ranks.is_first:
                 model, tokenizer = loaded.runner.model.model, job.setup.tokenizer
-                description = description_files(model, loaded.adapter, tokenizer, job.corpus)
-                files = {f"{DESCRIPTION}/{name}": content for name, content in description.items()}
+                description = description_files(model, spec, loaded.adapter, tokenizer, job.corpus)
+                files = {f"{DESCRIPTION}/{name}": content for name, content in description.items()} | carried.files
                 files[EXAMPLES] = ExampleList.of(job.corpus, job.order, self.pinned).as_file()
         own_state = self.state if self.start and self.start.is_in(self.output) else None
         eval_set = job.corpus.digest(job.corpus.eval)
@@ -160,8 +163,8 @@ class Run:
         return Saver(
             folder=self.output,
             options=saving,
-            dtype=DTYPES[job.setup.execution.precision],
-            live=live_state.LiveState(loaded.runner, not job.setup.spec.uses_lora, not saving.save_only_model),
+            dtype=dtype,
+            live=live_state.LiveState(loaded.runner, not spec.uses_lora, not saving.save_only_model, carried),
             ranks=ranks,
             lineage=lineage,
             base_digest=loaded.base_digest,

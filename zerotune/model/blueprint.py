@@ -1,0 +1,77 @@
+"""The class that a checkpoint is loaded as, and the parts of it that are left out."""
+
+import copy
+import re
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.modeling_utils import load_state_dict
+
+from zerotune.model import towers
+from zerotune.model.download import ADAPTER_FILES, weight_files
+from zerotune.options.resolved import ModelSpec
+
+_GENERATING = ("AutoModelForImageTextToText", "AutoModelForMultimodalLM", "AutoModelForCausalLM")
+
+
+class Blueprint(NamedTuple):
+    """How to build a model."""
+
+    auto_class: Any
+    towers: tuple[str, ...] = ()
+    """The modules that are left out."""
+    freezes_remains: bool = False
+
+    def skeleton(self, config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
+        """The model on the meta device. It has every parameter's name and shape, and takes no memory."""
+        with torch.device("meta"):
+            model = self.auto_class.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
+        towers.remove(model, self.towers)
+        if self.freezes_remains:
+            towers.freeze_remains(model)
+        return model
+
+
+def _own_class(config: PreTrainedConfig) -> Any:
+    """The auto class that builds the architecture which the config names."""
+    causal, remote = transformers.AutoModelForCausalLM, getattr(config, "auto_map", None) or {}
+    if causal.__name__ in remote or config.is_encoder_decoder:
+        return causal
+    classes = [getattr(transformers, name) for name in _GENERATING]
+    known = [auto for auto in classes if type(config) in auto._model_mapping]
+    named = [auto for auto in known if auto._model_mapping[type(config)].__name__ in (config.architectures or ())]
+    return next(iter([*named, *known, *(auto for auto in classes if auto.__name__ in remote)]), causal)
+
+
+def _adapted_modules(adapter: str) -> set[str]:
+    keys = (key for file in weight_files(adapter, None, ADAPTER_FILES) for key in load_state_dict(str(file), "meta"))
+    return {re.sub(r"^base_model\.model\.|\.(lora_|token_adapter|base_layer|weight$).*", "", key) for key in keys}
+
+
+def blueprint(config: PreTrainedConfig, spec: ModelSpec) -> Blueprint:
+    """The checkpoint's own class without its towers, unless a stored run or adapter was made for another form."""
+    scoring = transformers.AutoModelForSequenceClassification
+    causal = Blueprint(scoring if spec.has_score_head else transformers.AutoModelForCausalLM)
+    if spec.version == 1 or not config.sub_configs:
+        return causal if spec.version == 1 or spec.has_score_head else Blueprint(_own_class(config))
+    whole = causal if spec.has_score_head else Blueprint(_own_class(config))
+    text = Blueprint(whole.auto_class, towers.find(whole.skeleton(config, spec.trust_remote_code)), True)
+    if not spec.stored_lora:
+        return text
+    adapted = _adapted_modules(spec.stored_lora)
+    forms = [text, whole, *[causal] * (type(config) in causal.auto_class._model_mapping)]
+    return max(
+        forms, key=lambda form: len(adapted & {*dict(form.skeleton(config, spec.trust_remote_code).named_modules())})
+    )
+
+
+def skeleton(config: PreTrainedConfig, spec: ModelSpec) -> PreTrainedModel:
+    """The spec's model on the meta device."""
+    return blueprint(config, spec).skeleton(config, spec.trust_remote_code)
+
+
+def has_same_type(model: PreTrainedModel, source: PreTrainedConfig) -> bool:
+    """It does not if a stored run or adapter has taken only the text model out of a multimodal checkpoint."""
+    return bool(model.config.model_type == source.model_type)

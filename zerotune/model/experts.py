@@ -1,0 +1,107 @@
+"""An MoE's fused experts with LoRA, in 4 bits, or both.
+
+peft would add the adapter's product to every expert's weights in each pass, and compute their full gradient. Here the
+adapter is two narrow grouped matmuls on the routed tokens, which also allows dropout.
+"""
+
+import copy
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.integrations.moe import _grouped_mm as grouped_mm
+
+from zerotune.distributed import patches
+from zerotune.model.quantized import dequantized, is_quantized
+from zerotune.model.skeleton import fused_weights
+
+_ALIGNMENT = 8
+"""A grouped matmul needs rows of a multiple of 16 bytes, so an adapter's rank is padded to a multiple of this."""
+
+
+def _matrices(weight: Tensor, is_transposed: bool) -> Tensor:
+    """[experts, inputs, outputs]"""
+    plain = dequantized(weight) if is_quantized(weight) else weight
+    return plain if is_transposed else plain.mT
+
+
+class _QuantizedMatmul(torch.autograd.Function):
+    """Keeps the 4-bit parameter for the backward pass, and not its dequantized copy."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, ends: Tensor, is_transposed: bool) -> Tensor:
+        ctx.weight, ctx.ends, ctx.is_transposed = weight, ends, is_transposed
+        return grouped_mm(hidden, _matrices(weight, is_transposed), ends)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return (
+            grouped_mm(upstream.contiguous(), _matrices(ctx.weight, ctx.is_transposed).mT, ctx.ends),
+            None,
+            None,
+            None,
+        )
+
+
+def _low_rank(adapter: Any, hidden: Tensor, ends: Tensor) -> Tensor:
+    """peft stores A as [experts x rank, inputs] and B as [outputs, rank x experts]."""
+    down = adapter.lora_A["default"].weight.unflatten(0, (len(ends), -1))
+    up = adapter.lora_B["default"].weight.unflatten(1, (-1, len(ends))).permute(2, 1, 0)
+    down, up = (F.pad(factor, (0, 0, 0, -down.shape[1] % _ALIGNMENT)).contiguous() for factor in (down, up))
+    narrow = grouped_mm(adapter.lora_dropout["default"](hidden), down.mT, ends)
+    return grouped_mm(narrow * adapter.scaling["default"], up, ends)
+
+
+def _routed(
+    experts: Any, adapters: dict[str, Any], hidden: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    """For experts that follow transformers' experts interface."""
+    owners, order = top_k_index.flatten().sort(stable=True)
+    ends = torch.searchsorted(owners, torch.arange(experts.num_experts, device=owners.device), right=True).int()
+
+    def linear(name: str, inputs: Tensor) -> Tensor:
+        weight = getattr(experts, name)
+        if is_quantized(weight):
+            outputs = _QuantizedMatmul.apply(inputs, weight, ends, experts.is_transposed)
+        else:
+            outputs = grouped_mm(inputs, _matrices(weight, experts.is_transposed), ends)
+        outputs = outputs + _low_rank(adapters[name], inputs, ends) if name in adapters else outputs
+        return outputs + getattr(experts, f"{name}_bias")[owners] if experts.has_bias else outputs
+
+    routed = hidden.index_select(0, order // top_k_index.shape[-1])
+    if experts.has_gate:
+        routed = linear("down_proj", experts._apply_gate(linear("gate_up_proj", routed)))
+    else:
+        routed = linear("down_proj", experts.act_fn(linear("up_proj", routed)))
+    if experts.has_post_expert_norm:
+        routed = experts._apply_post_expert_norm(routed, owners)
+    by_token = routed.index_select(0, order.argsort()).unflatten(0, top_k_index.shape)
+    return (by_token * top_k_weights[..., None]).sum(1).to(hidden.dtype)
+
+
+def _with_plain_weights(experts: nn.Module, adapters: dict[str, Any], *args: object, **kwargs: object) -> object:
+    """For any other experts, their own forward gets the dequantized weights with the adapter added."""
+    weights: dict[str, Any] = dict(experts.named_parameters(recurse=False))
+    weights = {name: dequantized(weight) if is_quantized(weight) else weight for name, weight in weights.items()}
+    for name, adapter in adapters.items():
+        left, right, scale = adapter.get_delta_factors("default")
+        weights[name] = torch.baddbmm(weights[name], left, right, alpha=scale)
+    stand_in = copy.copy(experts)
+    stand_in._parameters = weights
+    return type(experts).forward(stand_in, *args, **kwargs)
+
+
+def use_own_forward(model: nn.Module) -> None:
+    """Take over the experts that have an adapter or 4-bit weights."""
+    inner: set[nn.Module] = set()
+    for outermost in model.modules():
+        experts, adapters = outermost, {}
+        while hasattr(experts, "parameter_name"):  # peft has one wrapper around the module for each parameter.
+            adapters[str(experts.parameter_name)] = experts
+            experts = experts.get_submodule("base_layer")
+        names = fused_weights(experts)
+        if experts not in inner and names and (adapters or any(is_quantized(getattr(experts, name)) for name in names)):
+            is_standard = hasattr(experts, "has_gate") and set(adapters) <= set(names)
+            patches.replace_forward(outermost, _routed if is_standard else _with_plain_weights, experts, adapters)
+        inner.add(experts)

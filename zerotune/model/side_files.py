@@ -1,0 +1,89 @@
+"""The source's config, tokenizer and processor files, edited only where training has changed something.
+
+transformers would write them in its newest format, which older versions and other programs misread.
+"""
+
+import fnmatch
+import json
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from transformers import PreTrainedTokenizerBase
+
+from zerotune import console, disk
+from zerotune.data.tokenizer import as_stored
+from zerotune.errors import first_line
+from zerotune.formats import Json
+from zerotune.options.resolved import ModelSpec
+
+_OF_THE_MODEL = ("config.json", "*processor_config.json", "LICENSE*", "NOTICE*")
+_OF_THE_VOCABULARY = (
+    *("tokenizer*.json", "tokenizer.model*", "*.model", "*.tiktoken", "tekken.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
+)
+_OF_THE_TEMPLATE = ("chat_template.jinja", "chat_template.json")
+_NOT_FROM_TRAINING = ("transformers_version", "_name_or_path", "dtype", "use_cache")
+
+
+def read_files(name: str, revision: str | None, patterns: tuple[str, ...]) -> dict[str, bytes]:
+    """The files of a folder or a hub model whose names match."""
+    try:
+        folder = Path(
+            name if Path(name).is_dir() else snapshot_download(name, revision=revision, allow_patterns=[*patterns])
+        )
+    except Exception as error:
+        console.notice(f"the export will lack the processor files of {name}, if it has any: {first_line(error)}")
+        return {}
+    files = (path for path in sorted(folder.iterdir()) if path.is_file())
+    return {path.name: path.read_bytes() for path in files if any(fnmatch.fnmatch(path.name, one) for one in patterns)}
+
+
+def edited_config(stored: Json, before: Json, after: Json) -> Json:
+    """Apply to a stored config the changes from `before` to `after`, which are as transformers has parsed it."""
+    edited = {key: value for key, value in stored.items() if key != "quantization_config"}
+    for key, value in after.items():
+        if key in _NOT_FROM_TRAINING or key == "quantization_config" or value == before.get(key):
+            continue
+        if not (isinstance(value, dict) and "model_type" in value):
+            edited[key] = value
+        elif isinstance(stored.get(key), dict):
+            edited[key] = edited_config(stored[key], before[key], value)
+        else:  # An older format has the text model's keys at the top.
+            edited = edited_config(edited, before[key], value)
+    return edited
+
+
+def with_dtype(config: Json, dtype: str) -> Json:
+    """The config with this dtype under whichever names it has for it, also in its parts."""
+    parts = {key: part for key, part in config.items() if isinstance(part, dict) and {"dtype", "torch_dtype"} & {*part}}
+    keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"]
+    return config | {key: with_dtype(part, dtype) for key, part in parts.items()} | dict.fromkeys(keys, dtype)
+
+
+def _tokenizer_files(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase, saved: dict[str, bytes]) -> dict[str, bytes]:
+    name, revision, original = as_stored(spec)
+    code = ("tokenization_*.py",) * spec.trust_remote_code
+    files = read_files(name, revision, (*_OF_THE_VOCABULARY, *_OF_THE_TEMPLATE, *code))
+    if "tokenizer_config.json" not in files:
+        return files | saved
+    config = stored = json.loads(files["tokenizer_config.json"])
+    if original.chat_template != tokenizer.chat_template:
+        files = {name: content for name, content in files.items() if name not in _OF_THE_TEMPLATE}
+        files |= {name: content for name, content in saved.items() if name.endswith(".jinja")}
+        config = config | {"chat_template": tokenizer.chat_template} if "chat_template" in config else config
+    if original.added_tokens_decoder != tokenizer.added_tokens_decoder:
+        if "tokenizer.json" not in saved:
+            return files | saved
+        files["tokenizer.json"] = saved["tokenizer.json"]
+        added = {str(index): token.__getstate__() for index, token in tokenizer.added_tokens_decoder.items()}
+        config = config | {"added_tokens_decoder": added} if "added_tokens_decoder" in config else config
+        if "added_tokens.json" in files:
+            new = {token: index for token, index in tokenizer.get_added_vocab().items() if index >= len(original)}
+            files["added_tokens.json"] = disk.as_json(json.loads(files["added_tokens.json"]) | new)
+    return saved | files | ({} if config is stored else {"tokenizer_config.json": disk.as_json(config)})
+
+
+def of_the_source(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase, saved: dict[str, bytes]) -> dict[str, bytes]:
+    """The source's files by name, with the run's tokenizer. `saved` is what `tokenizer.save_pretrained` writes."""
+    code = ("*.py",) * spec.trust_remote_code
+    return read_files(spec.name, spec.revision, (*_OF_THE_MODEL, *code)) | _tokenizer_files(spec, tokenizer, saved)

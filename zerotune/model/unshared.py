@@ -1,0 +1,85 @@
+"""Run a module on each sequence of a packed row, for those that mix tokens in a way that cannot follow a tree.
+
+Such a module computes a shared prefix again for every branch. The rest of the model still computes it once.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint
+
+from zerotune.attention.interface import Packing
+from zerotune.distributed import patches
+from zerotune.model.skeleton import decoder_layers
+
+Forward = Callable[..., Any]
+
+
+def by_sequence(forward: Forward, *args: Any, packing: Packing | None = None, **kwargs: Any) -> Any:
+    """Call `forward` on the path of each branch, and keep the outputs of the branch's own tokens."""
+    if packing is None:
+        return forward(*args, **kwargs)
+    tokens = packing.position_ids.shape[1]
+
+    def along(slots: Tensor, value: Tensor) -> Tensor:
+        if value.shape[:2] == (1, tokens + 1):  # A running count of the tokens, which is an indexer's mask.
+            return value[:, : len(slots) + 1]
+        return value.index_select(1, slots) if value.shape[:2] == (1, tokens) else value
+
+    def run(slots: Tensor, depth: int) -> tuple[Tensor, int]:
+        own_args, own_kwargs = tree_map_only(Tensor, functools.partial(along, slots), (args, kwargs))
+        output = forward(*own_args, **own_kwargs)
+        hidden, others = (output[0], len(output) - 1) if isinstance(output, tuple) else (output, 0)
+        return hidden[:, depth:].clone(), others
+
+    # A repeated prefix is not saved for the backward pass, or memory would grow with branches x prefix.
+    unsaved = functools.partial(checkpoint, run, use_reentrant=False, determinism_check="none")
+    parts = []
+    for slots, (_, depth) in zip(packing.schedule.paths, packing.schedule.branches, strict=True):
+        part, others = (unsaved if depth and torch.is_grad_enabled() else run)(slots, depth)
+        parts.append(part)
+    return (torch.cat(parts, 1), *[None] * others) if others else torch.cat(parts, 1)
+
+
+def run_by_sequence(module: nn.Module) -> None:
+    """Make the module run on one sequence at a time whenever the row is packed."""
+    patches.replace_forward(module, by_sequence, module.forward)
+
+
+def _sparse_attention(budget: int, forward: Forward, *args: Any, **kwargs: Any) -> Any:
+    is_sparse = "packing" in kwargs and kwargs["packing"].schedule.longest > budget
+    return by_sequence(forward, *args, **kwargs, is_one_sequence=True) if is_sparse else forward(*args, **kwargs)
+
+
+def _indices(forward: Forward, *args: Any, **kwargs: Any) -> Tensor | None:
+    return None if "packing" in kwargs else forward(*args, **kwargs)
+
+
+def _mask(own: Forward, *args: Any, **kwargs: Any) -> Tensor | None:
+    return None if kwargs.get("topk_indices", args) is None else own(*args, **kwargs)
+
+
+def _with_indexer(model: nn.Module) -> list[Any]:
+    modules = (module for layer in decoder_layers(model) for module in layer.modules())
+    return [module for module in modules if hasattr(getattr(module, "indexer", None), "token_budget")]
+
+
+def selects_keys(model: nn.Module, longest: int) -> bool:
+    """Whether an indexer leaves out some keys in a sequence of this length."""
+    return any(longest > module.indexer.token_budget for module in _with_indexer(model))
+
+
+def bypass_indexers(model: nn.Module) -> None:
+    """Sparse attention has an indexer, which picks a number of keys for each query.
+
+    Where no sequence is longer than that number it picks them all, so the layer is ordinary attention on the tree.
+    """
+    for module in _with_indexer(model):
+        patches.wrap_function(sys.modules[type(module).__module__], "build_attention_mask_from_topk", _mask)
+        patches.replace_forward(module.indexer, _indices, module.indexer.forward)
+        patches.replace_forward(module, _sparse_attention, module.indexer.token_budget, module.forward)

@@ -1,0 +1,132 @@
+"""How recurrent layers run over a prefix tree: a convolution's context, and a scan's order.
+
+A scan cuts the tree into nodes at its forks. Each node starts from the final state of its parent, and nodes of the same
+level and of similar length run as one padded batch.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from zerotune.packing.tensors import Movable, joined
+from zerotune.packing.tree import Branch, Slots
+
+CHUNK = 64
+"""Scans work in chunks of at least this many tokens. A prefix under half as long is cheaper to repeat than to share."""
+_LEAST_FILL = 0.75
+"""A node joins a batch if it fills more than this fraction of the batch's chunks."""
+
+
+@dataclass(frozen=True)
+class Gather(Movable):
+    """A rearrangement of the row's tokens, with padding and repeats, and the way back."""
+
+    slots: Tensor
+    """The token at each place. Padding has the slot after the row's last."""
+    places: Tensor
+    """For each slot, the place whose result it takes."""
+
+    @classmethod
+    def of(cls, slots: Sequence[Slots], tokens: int) -> Self:
+        """A token that is repeated has the same result everywhere, provided that its first place has its context."""
+        flat = joined(slots)
+        return cls(flat, torch.from_numpy(np.unique(flat.numpy(), return_index=True)[1][:tokens]))
+
+    def spread(self, row: Tensor) -> Tensor:
+        """[tokens, ...] -> [places, ...], with zeros as the padding."""
+        return torch.cat([row, row.new_zeros(1, *row.shape[1:])]).index_select(0, self.slots)
+
+    def collect(self, results: Tensor) -> Tensor:
+        """[places, ...] -> [tokens, ...]"""
+        return results.index_select(0, self.places)
+
+
+def with_context(branches: Sequence[Branch], context: int) -> Gather:
+    """The branches one after another, each preceded by this many tokens of its path, or by padding."""
+    tokens = sum(branch.tokens for branch in branches)
+    parts = []
+    for path, depth in branches:
+        parts += [np.full(max(0, context - depth), tokens), path[max(0, depth - context) :]]
+    return Gather.of(parts, tokens)
+
+
+class _Node(NamedTuple):
+    slots: Slots
+    parent: int | None
+    level: int
+
+
+def _nodes(branches: Sequence[Branch]) -> list[_Node]:
+    forks = {int(path[depth - 1]) for path, depth in branches if depth}
+    nodes: list[_Node] = []
+    resume: dict[int, tuple[int, int | None]] = {}  # For a fork: the position and node of the last state before it.
+
+    def add(slots: Slots, parent: int | None) -> int:
+        nodes.append(_Node(slots, parent, 0 if parent is None else nodes[parent].level + 1))
+        return len(nodes) - 1
+
+    for path, depth in branches:
+        begin, parent = resume[int(path[depth - 1])] if depth else (0, None)
+        for end, slot in enumerate(path[depth:].tolist(), depth + 1):
+            if slot in forks:
+                if end - begin >= CHUNK // 2:
+                    begin, parent = end, add(path[begin:end], parent)
+                resume[slot] = begin, parent
+        if begin < len(path):
+            add(path[begin:], parent)
+    return nodes
+
+
+def _similar(members: list[int], nodes: Sequence[_Node]) -> Iterator[list[int]]:
+    chunks = {member: math.ceil(len(nodes[member].slots) / CHUNK) for member in members}
+    batch: list[int] = []
+    for member in sorted(members, key=lambda member: -len(nodes[member].slots)):
+        if batch and chunks[member] <= _LEAST_FILL * chunks[batch[0]]:
+            yield batch
+            batch = []
+        batch.append(member)
+    yield batch
+
+
+@dataclass(frozen=True)
+class NodeBatch(Movable):
+    """Nodes that one call of a scan computes."""
+
+    count: int
+    width: int
+    parents: Tensor | None
+    """For each node, the index of its initial state among the final states of the level before. Roots have none."""
+
+
+@dataclass(frozen=True)
+class Scan(Movable):
+    """The calls of a scan, level by level. Their inputs lie one after another in `gather`."""
+
+    levels: tuple[tuple[NodeBatch, ...], ...]
+    gather: Gather
+
+    @classmethod
+    def of(cls, branches: Sequence[Branch]) -> Self:
+        """Cut the branches into nodes, and batch them."""
+        nodes, tokens = _nodes(branches), sum(branch.tokens for branch in branches)
+        by_level: dict[int, list[int]] = defaultdict(list)
+        for index, node in enumerate(nodes):
+            by_level[node.level].append(index)
+        levels, parts, state_of = [], list[Slots](), dict[int | None, int]()
+        for level, members in by_level.items():
+            batches, calls = list(_similar(members, nodes)), []
+            for batch in batches:
+                width = len(nodes[batch[0]].slots)
+                for member in batch:
+                    parts += [nodes[member].slots, np.full(width - len(nodes[member].slots), tokens)]
+                parents = torch.tensor([state_of[nodes[member].parent] for member in batch]) if level else None
+                calls.append(NodeBatch(len(batch), width, parents))
+            state_of = {member: index for index, member in enumerate(member for batch in batches for member in batch)}
+            levels.append(tuple(calls))
+        return cls(tuple(levels), Gather.of(parts, tokens))
