@@ -7,6 +7,7 @@ import json
 import re
 import sys
 import tempfile
+import textwrap
 import traceback
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -116,14 +117,14 @@ def table(groups):
     order = sorted(groups, key=lambda group: (group == NOT_BUILT, group))
     rows = [f"| {group.rstrip('.')} | {len(groups[group])} | {', '.join(groups[group])} |" for group in order]
     head = (
-        "# Model types\n\n`make families` writes this page. For each causal and image-text model type in transformers "
-        f"{transformers.__version__}, it\nshrinks the default config, trains the random model for two DPO steps on "
-        "one ZeRO-3 rank on a CPU, and exports it. Every\ntype that is listed as packed or padded has the "
-        "losses and "
-        "gradient norms of its own forward pass in plain PyTorch, and\nan export with the source's tensor names and the "
-        "trained outputs. [Models](models.md) explains the results.\n"
+        f"`make families` writes this page. For each causal and image-text model type in transformers "
+        f"{transformers.__version__}, it shrinks the default config, trains the random model for two DPO steps on one "
+        "ZeRO-3 rank on a CPU, and exports it. Every type that is listed as packed or padded has the losses and "
+        "gradient norms of its own forward pass in plain PyTorch, and an export with the source's tensor names and the "
+        "trained outputs. [Models](models.md) explains the results."
     )
-    return "\n".join([head, "| Result | Types | Names |", "| --- | --- | --- |", *rows, ""])
+    lines = ["# Model types", "", textwrap.fill(head, 120), "", "| Result | Types | Names |", "| --- | --- | --- |"]
+    return "\n".join([*lines, *rows, ""])
 
 
 def main(names):

@@ -74,12 +74,18 @@ def test_a_lower_max_length_is_advised_where_it_fits(inputs, tmp_path):
     assert memory.fits(long(max_length=limit).scenario) and not memory.fits(long(max_length=2 * limit).scenario)
 
 
-def test_4_bits_are_said_to_miss_fused_experts_and_the_advice_drops_them(job):
-    experts = job("qwen3-30b-a3b", ranks=1, gpu="4090", lora_r=16, load_in_4bit=True)
+def test_qlora_of_a_30b_moe_fits_one_gpu(job):
+    def peak(**options):
+        return memory.footprint(job("qwen3-30b-a3b", ranks=1, lora_r=16, load_in_4bit=True, **options).scenario).peak
+
+    assert peak(gpu="4090", lora_targets=["q_proj", "k_proj", "v_proj", "o_proj"]) < 24 * 2**30
+    assert peak(gpu="a100-40gb") < 40 * 2**30
+
+
+def test_4_bits_are_said_to_miss_fused_experts_under_the_first_releases_rules(job):
+    experts = job("qwen3-30b-a3b", ranks=1, gpu="4090", lora_r=16, load_in_4bit=True, model_version=1)
     assert "quantizes only 3% of this model's weights" in notices(experts)
-    assert "quantizes only" not in notices(job("1b", lora_r=16, load_in_4bit=True))
-    (ranks,) = (int(re.fullmatch(r"--load_in_4bit false on (\d+) ranks", way)[1]) for way in advised(experts))
-    assert memory.fits(job("qwen3-30b-a3b", ranks=ranks, gpu="4090", lora_r=16).scenario)
+    assert "quantizes only" not in notices(job("qwen3-30b-a3b", lora_r=16, load_in_4bit=True))
 
 
 def test_advice_to_offload_comes_with_the_host_memory_that_it_needs(job, inputs, tmp_path):
@@ -102,8 +108,14 @@ def test_the_plan_has_rates_hours_and_the_runs_notices(inputs, tmp_path):
 
 
 def test_the_plan_says_when_a_model_will_be_padded(flags, tmp_path):
-    output = zerotune("plan", gpu="h100", **flags | {"model_name": tiny.save(tmp_path / "model", "lfm2")})
-    assert "bf16, padded" in output and "note: Lfm2ForCausalLM" in output
+    output = zerotune("plan", gpu="h100", **flags | {"model_name": tiny.save(tmp_path / "model", "bloom")})
+    assert "bf16, padded" in output and "note: BloomForCausalLM" in output
+
+
+def test_the_plan_packs_a_hybrid_measures_its_layers_and_names_its_kernels(flags, tmp_path):
+    output = zerotune("plan", gpu="h100", **flags | {"model_name": tiny.save(tmp_path / "model", "qwen3_next")})
+    assert "bf16, packed" in output and "gradient checkpointing on 0 of 2" in output
+    assert "pip install causal-conv1d flash-linear-attention" in output
 
 
 def test_bf16_is_refused_on_a_card_that_would_emulate_it(job):

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
 
 CHUNK_ELEMENTS = {"cpu": 1 << 25, "cuda": 1 << 28}
 ALIGNMENT = {"cpu": 1, "cuda": 64}
 """cuBLAS's fast kernels need aligned sizes, so the unaligned remainder of a vocabulary has its own matmul."""
+_TINY, _HUGE = 2.0**-30, 2.0**40
 
 
 class LogitTransform(NamedTuple):
@@ -22,11 +22,18 @@ class LogitTransform(NamedTuple):
     softcap: float | None = None
 
     @classmethod
-    def of(cls, config: PreTrainedConfig) -> "LogitTransform":
-        """Read the scale and the soft cap from the model's config."""
-        text = config.get_text_config()
-        scale = (getattr(text, "logit_scale", None) or 1.0) / (getattr(text, "logits_scaling", None) or 1.0)
-        return cls(scale, getattr(text, "final_logit_softcapping", None))
+    def probe(cls, logits: Tensor) -> Tensor:
+        """What to put in place of the head's output. Wide-ranging logits show any cap or scale."""
+        probe = 50 * torch.randn(logits.shape, dtype=torch.float64, device=logits.device)
+        probe.view(-1)[:2] = probe.new_tensor([_TINY, _HUGE])
+        return probe
+
+    @classmethod
+    def measured(cls, logits: Tensor) -> "LogitTransform":
+        """From the logits that the model has made of the probe. Families differ in how their configs name the two."""
+        tiny, huge = logits.flatten()[:2].tolist()
+        scale = 1.0 if abs(tiny / _TINY - 1) < 1e-6 else tiny / _TINY
+        return cls(scale, huge if huge < 1e-3 * scale * _HUGE else None)
 
     def apply_(self, logits: Tensor) -> Tensor:
         """Scale and soft-cap the logits in place."""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from zerotune import console
@@ -51,7 +52,7 @@ def load_config(spec: ModelSpec) -> PreTrainedConfig:
 
 def positions(config: PreTrainedConfig) -> int | None:
     """The longest sequence that the model was made for, if its config says."""
-    return getattr(config.get_text_config(), "max_position_embeddings", None)
+    return max(0, getattr(config.get_text_config(), "max_position_embeddings", None) or 0) or None
 
 
 def check_positions(config: PreTrainedConfig, longest: int, name: str) -> None:
@@ -70,9 +71,9 @@ def check_positions(config: PreTrainedConfig, longest: int, name: str) -> None:
 
 
 @contextlib.contextmanager
-def _zero_init(deepspeed_config: Json) -> Iterator[None]:
+def _zero_init(deepspeed_config: Json | None) -> Iterator[None]:
     # transformers holds this object by a weak reference: were it dropped, the model would load unsharded.
-    alive = HfDeepSpeedConfig(deepspeed_config)
+    alive = deepspeed_config and HfDeepSpeedConfig(deepspeed_config)
     try:
         yield
     finally:
@@ -123,10 +124,11 @@ def _read_weights(
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(patches.once_built(type(built), edit))
-        if stored or spec.load_in_4bit:
+        # Under `zero.Init`, transformers gets the tensors of some families wrong that it has to rename or convert.
+        if stored or spec.load_in_4bit or (zero and get_model_conversion_mapping(built, add_legacy=False)):
             stack.enter_context(arrivals.receiving())
             extras["device_map"] = {"": device}
-        elif zero:
+        else:
             stack.enter_context(_zero_init(zero))
         if not stored or is_kept:
             return form.auto_class.from_pretrained(
@@ -220,13 +222,14 @@ def load_base(
     `zero` is DeepSpeed's config if the weights are to be sharded.
     """
     form = blueprint(config, spec)
-    is_sharded_early = zero and (spec.random_init or not (spec.load_in_4bit or stored_format(config)))
     torch.manual_seed(spec.seed)
-    model = None if spec.random_init else _from_pretrained(form, config, spec, dtype, device, zero)
-    with _zero_init(zero) if zero and is_sharded_early else contextlib.nullcontext():
-        if model is None:
+    if spec.random_init:
+        with _zero_init(zero):
             model = form.auto_class.from_config(config, dtype=dtype, trust_remote_code=spec.trust_remote_code)
-            towers.remove(model, form.towers)
+        towers.remove(model, form.towers)
+    else:
+        model = _from_pretrained(form, config, spec, dtype, device, zero)
+    with _zero_init(zero if is_sharded(model.get_input_embeddings().weight) else None):
         new_tokens = grow_vocabulary(model, vocabulary)
     if form.freezes_remains:
         towers.freeze_remains(model)

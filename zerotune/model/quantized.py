@@ -57,8 +57,8 @@ def _compute_in(dtype: torch.dtype, weight: Any) -> None:
 class Arrivals:
     """Quantizes and shards each of the layers' matrices as `from_pretrained` puts it into the model.
 
-    transformers does not use `zero.Init` for a quantized model, but it loads one tensor at a time, in the same order on
-    every rank. So no rank ever holds them all.
+    It stands in for `zero.Init`, which transformers does not use for a quantized model. Tensors load one at a time, in
+    the same order on every rank, so no rank ever holds them all.
     """
 
     dtype: torch.dtype
@@ -109,10 +109,10 @@ def with_true_shapes(model: nn.Module) -> Iterator[None]:
         if is_quantized(weight := module.get_parameter(name))
     ]
     for module, name, weight in packed:
-        setattr(module, name, nn.Parameter(weight.data.new_zeros(()).expand(weight_shape(weight)), False))
+        module.register_parameter(name, nn.Parameter(weight.data.new_zeros(()).expand(weight_shape(weight)), False))
     yield
     for module, name, weight in packed:
-        setattr(module, name, weight)
+        module.register_parameter(name, weight)
 
 
 class _Matmul(torch.autograd.Function):

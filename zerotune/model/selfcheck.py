@@ -102,6 +102,7 @@ class _Check:
             collate(examples, "tree", pad).to(device),
             collate(examples, "padded", pad).to(device),
         )
+        self.transform = LogitTransform()
         self.second_tree = next(branch.start for branch in self.packed.branches[1:] if branch.depth == 0)
         self.head = getattr(model, "score", None) if scalar else model.get_output_embeddings()
 
@@ -114,20 +115,19 @@ class _Check:
         calls: list[bool] = []
 
         def swap_logits(_: nn.Module, inputs: tuple[Tensor, ...], logits: Tensor) -> Tensor:
-            # Wide-ranging logits show a cap or a scale that the real ones may be too small to show.
-            seen["hidden"], seen["logits"] = inputs[0], (50 * torch.randn_like(logits))
+            seen["hidden"], seen["logits"] = inputs[0], LogitTransform.probe(logits)
             return seen["logits"].clone()
+
+        def note_call(_: nn.Module, args: tuple[object, ...], output: object) -> None:
+            # A leaf's gradients are reduced in a backward hook, which PyTorch runs only for such inputs and outputs.
+            calls.append(bool(args) and isinstance(args[0], Tensor) and isinstance(output, Tensor | tuple))
 
         layers = decoder_layers(self.model)
         with contextlib.ExitStack() as hooks:
             if self.head is not None:
                 hooks.enter_context(self.head.register_forward_hook(swap_logits))
             for layer in layers:
-                hooks.enter_context(
-                    layer.register_forward_pre_hook(
-                        lambda _, args: calls.append(bool(args) and isinstance(args[0], Tensor))
-                    )
-                )
+                hooks.enter_context(layer.register_forward_hook(note_call))
             logits = self.model(
                 input_ids=self.padded.input_ids, attention_mask=self.padded.attention_mask, use_cache=False
             ).logits
@@ -138,11 +138,18 @@ class _Check:
         if self.scalar:
             expected = seen["logits"].flatten(0, 1)[self.padded.score_slots]
         else:
-            expected = LogitTransform.of(self.model.config).apply_(seen["logits"].float())
+            self.transform = LogitTransform.measured(logits)
+            expected = self.transform.apply_(seen["logits"])
         known = expected.shape == logits.shape and torch.allclose(
             expected.float(), logits.float(), rtol=0.02, atol=0.02
         )
         return seen["hidden"] if known else None, leaves
+
+    def is_causal(self) -> bool:
+        """Whether the start of a padded row has the same logits without what comes after it."""
+        ids, mask = self.padded.input_ids, self.padded.attention_mask
+        whole = self.model(input_ids=ids, attention_mask=mask, use_cache=False).logits
+        return close(self.model(input_ids=ids[:1, :5], use_cache=False).logits, whole[:1, :5])
 
     def _agrees(self, hidden: Tensor, batch: Batch, own: Tensor) -> bool:
         return close(hidden.flatten(0, 1)[batch.groups.slots], own.flatten(0, 1)[self.padded.groups.slots])
@@ -281,7 +288,10 @@ def choose_path(
             raise UserError(
                 f"{name} cannot train on text, as its own forward pass fails: {first_line(error)}"
             ) from None
-        own, path = None if any_rank(own is None) else own, replace(path, leaf_layers=leaves)
+        own, path = (
+            None if any_rank(own is None) else own,
+            replace(path, leaf_layers=leaves, logit_transform=check.transform),
+        )
         reason = "its logits do not come from its last hidden state through a plain head"
         if own is not None and "packed" in layouts:
             # Ranks have different numbers of sequences, so a module that runs on each must not gather any weights.
@@ -294,6 +304,8 @@ def choose_path(
             model.set_attn_implementation(path.own_attention)
         if "padded" not in layouts:
             raise UserError(f"--layout packed: {name} fails the self-check: {reason}. Use --layout auto.")
+        if not has_score_head and any_rank(not check.is_causal()):
+            raise UserError(f"{name} cannot be trained, because a token's logits depend on later tokens or on padding.")
         if "packed" in layouts:
             console.notice(padding_notice(name, reason))
         return replace(path, chunked_head=own is not None and not any_rank(not check.head_splits(own)))

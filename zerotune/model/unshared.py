@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from zerotune.attention.interface import Packing
@@ -31,19 +31,17 @@ def by_sequence(forward: Forward, *args: Any, packing: Packing | None = None, **
             return value[:, : len(slots) + 1]
         return value.index_select(1, slots) if value.shape[:2] == (1, tokens) else value
 
-    def run(slots: Tensor, depth: int) -> tuple[Tensor, int]:
+    def run(slots: Tensor, depth: int) -> object:
         own_args, own_kwargs = tree_map_only(Tensor, functools.partial(along, slots), (args, kwargs))
-        output = forward(*own_args, **own_kwargs)
-        hidden, others = (output[0], len(output) - 1) if isinstance(output, tuple) else (output, 0)
-        return hidden[:, depth:].clone(), others
+        return tree_map_only(Tensor, lambda output: output[:, depth:].clone(), forward(*own_args, **own_kwargs))
 
     # A repeated prefix is not saved for the backward pass, or memory would grow with branches x prefix.
     unsaved = functools.partial(checkpoint, run, use_reentrant=False, determinism_check="none")
-    parts = []
-    for slots, (_, depth) in zip(packing.schedule.paths, packing.schedule.branches, strict=True):
-        part, others = (unsaved if depth and torch.is_grad_enabled() else run)(slots, depth)
-        parts.append(part)
-    return (torch.cat(parts, 1), *[None] * others) if others else torch.cat(parts, 1)
+    parts = [
+        (unsaved if depth and torch.is_grad_enabled() else run)(slots, depth)
+        for slots, (_, depth) in zip(packing.schedule.paths, packing.schedule.branches, strict=True)
+    ]
+    return tree_map(lambda *outputs: None if outputs[0] is None else torch.cat(outputs, 1), *parts)
 
 
 def run_by_sequence(module: nn.Module) -> None:

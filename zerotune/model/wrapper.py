@@ -32,6 +32,7 @@ class ForwardPath:
     """Whether ZeRO-3 can treat each decoder layer as one unit."""
     runs_examples_alone: bool = False
     """Whether an example's length affects the others in its micro-batch, so that each needs its own."""
+    logit_transform: LogitTransform = LogitTransform()
     shares_prefixes: bool = True
     divides_trunk: bool = False
     """Whether the ranks may each compute a piece of the prefix that a whole step shares."""
@@ -76,7 +77,7 @@ class ModelWithHead(nn.Module):
         if path.chunked_head and "rewards" in outputs:
             self.head = _ScalarHead(model.score.weight, model.score.bias)
         elif path.chunked_head:
-            self.head = ChunkedLMHead(model.get_output_embeddings(), LogitTransform.of(model.config))
+            self.head = ChunkedLMHead(model.get_output_embeddings(), path.logit_transform)
         if "values" in outputs:
             like = model.get_input_embeddings().weight
             width = shape_of(like)[1] if path.chunked_head else model.config.get_text_config().hidden_size
