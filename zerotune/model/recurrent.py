@@ -5,6 +5,8 @@ where one is installed. Only these functions mix tokens, so they are wrapped, an
 once on the whole row.
 """
 
+import functools
+import importlib.util
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,6 +17,7 @@ from torch import Tensor, nn
 
 from zerotune.attention.interface import Packing
 from zerotune.distributed import patches
+from zerotune.model.delta_rule import gated_delta_rule
 from zerotune.model.skeleton import decoder_layers, recurrent_modules
 from zerotune.packing.schedule import Schedule
 
@@ -75,6 +78,17 @@ def _delta_rule(own: Function, *args: Tensor, packing: Packing | None = None, **
     return _scan(packing, run, [*args, kwargs["g"], kwargs["beta"]]), None
 
 
+def _gated_delta_rule(own: Function, *args: Tensor, packing: Packing | None = None, **kwargs: Any) -> object:
+    if packing is None or not kwargs.get("use_qk_l2norm_in_kernel") or (args[0].is_cuda and _has_fla()):
+        return _delta_rule(own, *args, packing=packing, **kwargs)
+    return _scan(packing, gated_delta_rule, [*args, kwargs["g"], kwargs["beta"]]), None
+
+
+@functools.cache
+def _has_fla() -> bool:
+    return importlib.util.find_spec("fla") is not None
+
+
 def _mamba2(own: Function, *args: Tensor, packing: Packing | None = None, **kwargs: Any) -> object:
     if packing is None:
         return own(*args, **kwargs)
@@ -96,7 +110,7 @@ def _not_fused(*_: object, **__: object) -> None:
 
 _WRAPPERS: dict[str, Function] = {
     "causal_conv1d_fn": _convolve,
-    "torch_chunk_gated_delta_rule": _delta_rule,
+    "torch_chunk_gated_delta_rule": _gated_delta_rule,
     "chunk_kimi_delta_attention": _delta_rule,
     "mamba2_chunk_scan": _mamba2,
     "mamba2_split_conv1d_scan_combined": _not_fused,
