@@ -7,7 +7,8 @@ import re
 import pytest
 import torch
 
-from tests.support import plain, tiny, trees
+from tests.model import sweep
+from tests.support import families, plain, tiny, trees
 from tests.support.ranks import Launch, column, train, words, zerotune
 from tests.support.stuck import stuck_in
 
@@ -88,6 +89,24 @@ def test_a_prefix_tree_follows_plain_pytorch(flags, tmp_path, family, attention)
     assert "is not used" not in run(flags)
     assert column(flags["output_dir"], "computed_tokens")[0] < 0.7 * column(flags["output_dir"], "tokens")[0]
     plain.assert_same_steps(flags["output_dir"], plain.train(plain.load(folder), plain.sft(folder), rows, flags), 0.05)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma4", "nemotron_h"])
+def test_a_current_family_gives_the_losses_of_the_cpu(flags, tmp_path, family):
+    families.save(tmp_path / "model", family)
+    flags = sweep.flags_for(tmp_path) | {"objective": "sft", "layout": "packed", "precision": flags["precision"]}
+    run(flags)
+    train(1, **flags | {"precision": "fp32", "output_dir": tmp_path / "cpu"})
+    assert column(flags["output_dir"], "loss") == pytest.approx(column(tmp_path / "cpu", "loss"), rel=0.03)
+
+
+def test_4bit_experts_stay_near_the_unquantized_model(flags, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    flags |= {"model_name": families.save(tmp_path / "model", "qwen3_moe", moe_intermediate_size=64), "lora_r": 4}
+    flags |= {"tokenizer_name": tmp_path / "model" / "tokenizer", "max_steps": 2}
+    run(flags | {"load_in_4bit": True})
+    run(flags | {"output_dir": tmp_path / "plain"})
+    assert column(flags["output_dir"], "loss") == pytest.approx(column(tmp_path / "plain", "loss"), rel=0.05)
 
 
 @pytest.mark.parametrize("objective", ["kto", "reward", "ppo"])

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from tests.support import plain, tiny
+from tests.support import families, plain, tiny
 from tests.support.ranks import Launch, command, words
 from zerotune.model.kernels import _Fuser
 
@@ -49,3 +49,19 @@ def test_a_module_that_only_looks_alike_is_left_alone():
     with torch.compiler.set_stance("force_eager"):
         assert fuser.mlp_agrees(layer.mlp)
         assert not fuser.norm_agrees(layer.input_layernorm)  # it subtracts the mean
+
+
+def fused_and_own_outputs_are_equal(folder, family):
+    from zerotune.model import kernels
+
+    model, ids = families.load(families.save(folder, family), family), list(range(100, 120))
+    own = plain.token_logps(model, ids, 1)
+    with torch.compiler.set_stance("force_eager"):
+        kernels.fuse(model, torch.device("cpu"), torch.float32)
+        torch.testing.assert_close(plain.token_logps(model, ids, 1), own)
+
+
+@pytest.mark.parametrize("family", ["nemotron_h", "granitemoehybrid", "falcon_h1", "qwen3_5", "gemma4"])
+def test_a_norm_with_a_gate_keeps_its_own_code(tmp_path, family):
+    result = Launch(fused_and_own_outputs_are_equal, tmp_path, family, ranks=1).finish()
+    assert result.statuses == [0], result.output

@@ -1,7 +1,7 @@
 """The gated delta rule in plain PyTorch, for where the fla package does not run.
 
 It is the chunked form of Yang et al., "Gated Delta Networks" (2024). Each token decays the state S by exp(g), and adds
-k u', where u = beta (v - S' k) corrects what S has stored for the key. Within a chunk, the u solve one triangular system.
+k u', where u = beta (v - S' k) corrects what S has stored for the key. One triangular solve gives a chunk's u.
 """
 
 import torch

@@ -6,6 +6,7 @@ and a new length compiles nothing. Each replaces the model's own code only after
 
 import copy
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -134,9 +135,14 @@ def _rotary(own: Kernel, *args: Tensor, **kwargs: object) -> object:
     return rotate(*args) if plain and args[0].shape[-1] == args[2].shape[-1] else own(*args, **kwargs)
 
 
+def _has_one_input(module: nn.Module) -> bool:
+    """An optional second input, such as a norm's gate, would be missed by comparing the results for one."""
+    return len(inspect.signature(type(module).forward).parameters) == 2
+
+
 def is_norm(module: nn.Module) -> bool:
     """Whether the module looks like Llama's RMS norm."""
-    return hasattr(module, "variance_epsilon") and list(module._parameters) == ["weight"]
+    return hasattr(module, "variance_epsilon") and list(module._parameters) == ["weight"] and _has_one_input(module)
 
 
 def is_gated_mlp(module: nn.Module) -> bool:
@@ -145,6 +151,7 @@ def is_gated_mlp(module: nn.Module) -> bool:
     return (
         children.keys() == {"gate_proj", "up_proj", "down_proj", "act_fn"}
         and "silu" in type(children["act_fn"]).__name__.lower()
+        and _has_one_input(module)
     )
 
 
