@@ -42,6 +42,7 @@ rehearse: .venv/.dev
 
 options: .venv/.runtime
 	$(BIN)/python -m zerotune.settings.docs_page > docs/options.md
+	$(BIN)/python -m zerotune.settings.recipes.page > docs/migrating.md
 
 # Installs nothing and downloads nothing: it runs in the host's own Python. PARTS picks some, as in PARTS=sft-1b.
 gpu-check:
@@ -55,11 +56,11 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev: setup.cfg constraints.txt | $(BIN)/python
-	$(INSTALL) '.[dev,bench,quant]'
+	$(INSTALL) '.[dev,bench,quant,tensorboard,mlflow]'
 	touch $@ .venv/.runtime
 
 .venv-floors/.dev: setup.cfg
 	$(PYTHON) -m venv .venv-floors
 	grep -oE '[a-z]+>=[0-9.]+' setup.cfg | sed 's/>=/==/' > .venv-floors/floors.txt
-	.venv-floors/bin/python -m pip install --quiet --constraint .venv-floors/floors.txt --editable '.[dev,bench,quant]'
+	.venv-floors/bin/python -m pip install --quiet --constraint .venv-floors/floors.txt --editable '.[dev,bench,quant,tensorboard,mlflow]'
 	touch $@

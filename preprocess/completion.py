@@ -4,6 +4,7 @@ from .fields import Format, Message, Prompt, Row, optional_text, required
 from .turns import text_or_messages, with_system
 
 PROMPT = ("question", "instruction", "query", "input", "context")
+ANSWER = ("response", "answer", "output")
 OPTIONAL = {"system": ("system_prompt",), "tools": ()}
 
 
@@ -23,6 +24,6 @@ def convert(row: Row) -> Row:
 FORMAT = Format(
     "completion",
     convert,
-    required={"prompt": PROMPT, "completion": ("response", "answer", "output")},
+    required={"prompt": PROMPT, "completion": ANSWER},
     optional=OPTIONAL,
 )

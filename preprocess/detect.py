@@ -1,12 +1,15 @@
 """Choose a format from a file's columns, or say what is unclear about them."""
 
+import copy
 import functools
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from . import FORMATS, TIERS
+from . import FORMATS, TIERS, pairs
 from .fields import TEMPLATE_KWARGS, BadRow, Format, Row
+
+_MOST_LISTED = 30
 
 
 class UnclearColumns(ValueError):
@@ -19,6 +22,12 @@ def tidy(column: str) -> str:
     return "_".join(column.lower().replace("-", " ").split())
 
 
+def listed(columns: Sequence[str]) -> str:
+    """The columns' names for a message. A file that is laid out in an unknown way may seem to have thousands."""
+    more = f" and {len(columns) - _MOST_LISTED:,} more" if len(columns) > _MOST_LISTED else ""
+    return ", ".join(f"{name:.40}" for name in columns[:_MOST_LISTED]) + more or "(none)"
+
+
 @dataclass(frozen=True)
 class Converter:
     """A format, and the column that each of its fields comes from."""
@@ -26,12 +35,15 @@ class Converter:
     format: Format
     fields: Mapping[str, str]
     """The format's name for each column, by the column's `tidy` name."""
+    hidden: frozenset[str]
+    """The `tidy` names of the columns that the user has settled, although nothing reads them."""
 
-    def __call__(self, row: Row) -> Row:
-        """The row in one of the standard shapes."""
+    def __call__(self, row: Row) -> Row | list[Row]:
+        """The row in one of the standard shapes, or several examples in them."""
         renamed = {self.fields[name]: value for key, value in row.items() if (name := tidy(key)) in self.fields}
         try:
-            return self.format.convert(renamed) | {TEMPLATE_KWARGS: renamed.get(TEMPLATE_KWARGS)}
+            converted, kwargs = self.format.convert(renamed), {TEMPLATE_KWARGS: renamed.get(TEMPLATE_KWARGS)}
+            return [example | kwargs for example in converted] if isinstance(converted, list) else converted | kwargs
         except BadRow as error:
             raise self.in_their_words(error) from None
 
@@ -41,6 +53,8 @@ class Converter:
         theirs.setdefault("completion", theirs.get("output", "completion"))
         message = str(error)
         ours = next((name for name in theirs if message.startswith(f"field '{name}'")), None)
+        if ours == "rating":
+            message += f" (to ignore it, pass --columns {shlex.quote(theirs[ours])}=)"
         return BadRow(message.replace(ours, theirs[ours], 1)) if ours else error
 
 
@@ -49,20 +63,20 @@ def _matches(format: Format, columns: Mapping[str, str]) -> dict[str, list[str]]
     return {name: [column for column in spellings if column in columns] for name, spellings in format.spellings.items()}
 
 
-def _choose(columns: Mapping[str, str], named: set[str], found: str) -> Format:
+def _choose(columns: Mapping[str, str], named: set[str], found: str, data_version: int) -> Format:
     fitting = [
         (tier, format, {column for found in matches.values() for column in found})
         for tier, formats in enumerate(TIERS)
         for format in formats
         if (matches := _matches(format, columns)) and all(matches[name] for name in format.required)
-        if format.accepts(columns)
+        if format.accepts(columns) and format.since <= data_version
     ]
     fitting = [fit for fit in fitting if named <= fit[2]] or fitting  # What --columns names is meant to be used.
     if not fitting:
-        first, second = (shlex.quote(name) for name in [*columns.values(), "YOUR_PROMPT", "YOUR_ANSWER"][:2])
+        # Nothing tells which column is the answer, and a guess could train the model on the questions.
         raise UnclearColumns(
-            f"no known format has the columns {found}. Say which is which, as in --columns prompt={first} "
-            f"completion={second} (or chosen=, rejected=, label=, messages=, text=), "
+            f"no known format has the columns {found}. Say which is which, as in --columns prompt=YOUR_PROMPT "
+            "completion=YOUR_ANSWER (or chosen=, rejected=, label=, rating=, messages=, text=), "
             "or pass --preprocessor FILE.py:FUNCTION"
         )
     rivals = [(format, used) for tier, format, used in fitting if tier == fitting[0][0]]
@@ -77,14 +91,17 @@ def _choose(columns: Mapping[str, str], named: set[str], found: str) -> Format:
     )
 
 
-def detect(header: Sequence[str], renames: Mapping[str, str], name: str = "auto") -> Converter:
+def detect(header: Sequence[str], renames: Mapping[str, str], name: str, data_version: int) -> Converter:
     """The converter for a file with these columns. `renames` maps our names to the file's, or to "" to hide one."""
-    found = ", ".join(header) or "(none)"
+    found = listed(header)
     present = list(dict.fromkeys(map(tidy, header)))
     named = {ours: tidy(theirs) for ours, theirs in renames.items() if tidy(theirs) in present and theirs}
     hidden = {*named.values(), *(ours for ours, theirs in renames.items() if not theirs)}
+    if named.keys() & {"completion", "output"} and data_version > 1:  # The user has picked one of the answers.
+        hidden |= {"rejected", *pairs.MORE_SIDES["rejected"]}
     columns = {column: column for column in present if column not in hidden} | named
-    format = _choose(columns, set(named), found) if name == "auto" else FORMATS[name]
+    format = _choose(columns, set(named), found, data_version) if name == "auto" else FORMATS[name]
+    format = replace(format, convert=copy.deepcopy(format.convert)) if format.has_memory else format
 
     fields = (
         {columns.get(TEMPLATE_KWARGS, TEMPLATE_KWARGS): TEMPLATE_KWARGS} if renames.get(TEMPLATE_KWARGS) != "" else {}
@@ -106,4 +123,4 @@ def detect(header: Sequence[str], renames: Mapping[str, str], name: str = "auto"
             )
         elif ours not in hidden and ours not in present:
             fields[ours] = ours  # An optional field may first appear far down a JSON file.
-    return Converter(format, fields)
+    return Converter(format, fields, frozenset(hidden))

@@ -1,5 +1,7 @@
 """What a format is, and how it reads a text field from a row."""
 
+import contextlib
+import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +11,9 @@ Message = dict[str, Any]
 
 TEMPLATE_KWARGS = "chat_template_kwargs"
 """The column of a chat template's variables, which goes with any format."""
+REMARK = "remark"
+"""Under this key, a format may name one of `counts.REMARKS` for its row."""
+_BLANKS = ("", "[]", "{}", "null")
 MAX_DEPTH = 64
 TOO_DEEP = f"the row nests deeper than the limit of {MAX_DEPTH} levels"
 
@@ -19,16 +24,28 @@ class BadRow(ValueError):
     advice = "Mend the row"
 
 
+class Dropped(Exception):
+    """A readable row that would teach nothing. The argument is a key of `counts.DROPS`."""
+
+
+Convert = Callable[[Row], Any]
+"""It makes one of the standard shapes of a row, or a list of them."""
+
+
 @dataclass(frozen=True)
 class Format:
     """A layout of columns. `required` and `optional` map the name that `convert` reads to its other spellings."""
 
     name: str
-    convert: Callable[[Row], Row]
+    convert: Convert
     required: Mapping[str, tuple[str, ...]]
     optional: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     accepts: Callable[[Collection[str]], bool] = lambda columns: True
     """A further condition on the columns, for detection only."""
+    since: int = 1
+    """The first --data_version that detects it."""
+    has_memory: bool = False
+    """Whether `convert` keeps something of earlier rows, so that each file needs its own copy of it."""
 
     @property
     def spellings(self) -> dict[str, tuple[str, ...]]:
@@ -78,13 +95,15 @@ def value_of(part: Row) -> Any:
 
 
 def as_text(value: object, name: str) -> str:
-    """Text, a number as it was spelled, or a list of typed text parts."""
+    """Text, a number as it was spelled, or a list of text parts."""
     if isinstance(value, str):
         return value
     if isinstance(value, Decimal):
         return value.spelling
     if isinstance(value, int | float) and not isinstance(value, bool) and value == value:
         return str(value)
+    if isinstance(value, list) and value and all(isinstance(part, dict) and [*part] == ["text"] for part in value):
+        return "".join(as_text(part["text"], name) for part in value)
     if isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value):
         if other := [part["type"] for part in value if part["type"] not in ("text", "input_text", "output_text")]:
             raise BadRow(f"field '{name}' holds a part of type '{other[0]}', and only text can be trained on")
@@ -102,6 +121,26 @@ def required(row: Row, name: str) -> Any:
 def text(row: Row, name: str) -> str:
     """A field that the row must have, as text."""
     return as_text(required(row, name), name)
+
+
+def is_blank(value: object) -> bool:
+    """Whether a field holds nothing, as JSON, pandas or a spreadsheet writes that."""
+    return value is None or value != value or value in ([], {}) or (isinstance(value, str) and value.strip() in _BLANKS)
+
+
+def as_number(value: object, name: str) -> float:
+    """A number, which a table holds as text and perhaps with a decimal comma."""
+    with contextlib.suppress(ValueError):
+        if math.isfinite(number := float(str(value).replace(",", "."))):
+            return number
+    raise BadRow(f"field '{name}' is {value!r:.40}, not a number")
+
+
+def zero_or_one(row: Row, name: str) -> int:
+    """A field that says which of two answers is meant."""
+    if (number := as_number(required(row, name), name)) not in (0, 1):
+        raise BadRow(f"field '{name}' is {number:g}, not 0 or 1")
+    return int(number)
 
 
 def optional_text(row: Row, name: str) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import replace
 
 from . import completion
 from .fields import BadRow, Format, Message, Row, required
@@ -9,6 +10,11 @@ from .shapes import as_turns
 from .turns import messages, text_or_messages, with_system
 
 SIDES = {"chosen": ("chosen_response", "response_chosen"), "rejected": ("rejected_response", "response_rejected")}
+_NOUNS = ("messages", "conversation", "conversations", "answer", "completion", "output", "text")
+MORE_SIDES = {
+    side: (*SIDES[side], *(f"{side}_{noun}" for noun in _NOUNS), *others)
+    for side, others in (("chosen", ("response_j",)), ("rejected", ("response_k",)))
+}
 _HH_ANSWER = "\n\nAssistant:"
 
 
@@ -73,3 +79,5 @@ FORMAT = Format(
     required=SIDES,
     optional={"prompt": completion.PROMPT, "conversations": ("messages", "conversation"), **completion.OPTIONAL},
 )
+# These spellings have a later tier, so that a file with both `chosen` and `chosen_messages` is not ambiguous.
+RESPELLED = replace(FORMAT, name="respelled_pairs", required=MORE_SIDES, since=2)

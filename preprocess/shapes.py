@@ -1,10 +1,10 @@
-"""Check what a preprocessor returned, and bring its five shapes into one."""
+"""Check what a preprocessor returned, and bring its shapes into one."""
 
 from typing import Any, Literal, NamedTuple
 
-from .fields import TEMPLATE_KWARGS, BadRow, Message, Prompt, Row, as_text, kind
-from .labelled import as_label
-from .turns import from_json, messages, text_or_messages, tool_schemas
+from .fields import REMARK, TEMPLATE_KWARGS, BadRow, Message, Prompt, Row, as_number, as_text, kind
+from .parts import standard_tools
+from .turns import from_json, messages, text_or_messages, tool_schemas, with_calls_joined
 
 Kind = Literal["single", "pair", "labelled"]
 Content = str | list[Message]
@@ -17,10 +17,25 @@ SHAPES: dict[frozenset[str], Kind] = {
     frozenset({"prompt", "chosen", "rejected"}): "pair",
     frozenset({"prompt", "completion", "label"}): "labelled",
 }
+_BESIDE_A_SHAPE = frozenset({"tools", "rating", TEMPLATE_KWARGS, REMARK})
+_LABELS = {
+    **dict.fromkeys(("true", "1", "1.0", "yes", "good", "desirable"), True),
+    **dict.fromkeys(("false", "0", "0.0", "-1", "-1.0", "no", "bad", "undesirable"), False),
+}
+
+
+class Tokens(NamedTuple):
+    """A whole sequence that came tokenized."""
+
+    ids: list[int]
+    loss_mask: list[bool]
 
 
 class ParsedRow(NamedTuple):
-    """A prompt, which never counts in the loss, and one or two answers. All are strings, or all are message lists."""
+    """A prompt, which never counts in the loss, and one or two answers.
+
+    All are strings, or all are message lists. A document has no prompt, and neither have `Tokens`.
+    """
 
     kind: Kind
     prompt: Any
@@ -28,6 +43,37 @@ class ParsedRow(NamedTuple):
     tools: list[Row]
     label: bool | None = None
     template_kwargs: Row | None = None
+    rating: float | None = None
+    remark: str | None = None
+
+    @property
+    def is_tokenized(self) -> bool:
+        return isinstance(self.answers[0], Tokens)
+
+    @property
+    def is_document(self) -> bool:
+        """Whether it is one sequence, all of which is learned."""
+        return self.prompt is None and (not self.is_tokenized or all(self.answers[0].loss_mask))
+
+
+def label_or_none(value: object) -> bool | None:
+    """Whether a label, in any of its usual spellings, means desirable."""
+    return _LABELS.get(str(value).strip().lower())
+
+
+def as_label(value: object) -> bool:
+    """The same, for a value that must be a label."""
+    if (label := label_or_none(value)) is None:
+        raise BadRow(f"field 'label' is {value!r:.40}, not true or false (to ignore it, pass --columns label=)")
+    return label
+
+
+def split_last_answer(example: Row) -> Row:
+    """A conversation as a prompt and its last turn, which is the one that a label or a rejected answer is about."""
+    if "messages" not in example:
+        return example
+    turns, rest = example["messages"], {key: value for key, value in example.items() if key != "messages"}
+    return rest | {"prompt": turns[:-1], "completion": turns[-1:]} if turns else example
 
 
 def as_turns(value: str | list[Message], role: str) -> list[Message]:
@@ -45,11 +91,10 @@ def _template_kwargs(value: object) -> Row | None:
     return {str(name): one for name, one in kwargs.items() if one is not None} if kwargs else None
 
 
-def parse_row(example: object, chat: bool) -> ParsedRow:
-    """Check a preprocessor's result. With `chat`, or if any part is a message, strings become turns."""
-    if not isinstance(example, dict):
-        raise BadRow(f"the preprocessor returned {kind(example)}, not a dict or a list of dicts")
-    shape = SHAPES.get(frozenset(example) - {"tools", TEMPLATE_KWARGS})
+def _parse_shape(example: Row, chat: bool) -> ParsedRow:
+    if isinstance(sides := example.get("tokens"), list) and sides and all(isinstance(side, Tokens) for side in sides):
+        return ParsedRow("pair" if len(sides) == 2 else "single", None, sides, [])
+    shape = SHAPES.get(frozenset(example) - _BESIDE_A_SHAPE)
     if shape is None:
         wanted = "; ".join(", ".join(sorted(keys)) for keys in SHAPES)
         raise BadRow(
@@ -69,3 +114,16 @@ def parse_row(example: object, chat: bool) -> ParsedRow:
         # An answer may repeat its prompt.
         answers = [answer[len(prompt) :] if answer[: len(prompt)] == prompt else answer for answer in answers]
     return ParsedRow(shape, prompt, answers, tools, as_label(example["label"]) if shape == "labelled" else None, kwargs)
+
+
+def parse_row(example: object, chat: bool, data_version: int) -> ParsedRow:
+    """Check a preprocessor's result. With `chat`, or if any part is a message, strings become turns."""
+    if not isinstance(example, dict):
+        raise BadRow(f"the preprocessor returned {kind(example)}, not a dict or a list of dicts")
+    parsed = _parse_shape(example, chat)
+    if isinstance(parsed.prompt, list) and data_version > 1:
+        prompt, *answers = map(with_calls_joined, (parsed.prompt, *parsed.answers))
+        parsed = parsed._replace(prompt=prompt, answers=answers, tools=standard_tools(parsed.tools))
+    if "rating" in example and parsed.kind == "single":
+        parsed = parsed._replace(rating=as_number(example["rating"], "rating"))
+    return parsed._replace(remark=example[REMARK]) if REMARK in example else parsed

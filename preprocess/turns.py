@@ -3,15 +3,21 @@
 import json
 from typing import Any
 
+from . import parts
 from .fields import TOO_DEEP, BadRow, Message, Row, as_text, characters, kind, optional_text, value_of
 
+NEW_SPELLING = "has_new_spelling"
+"""This key marks a message that --data_version 1 could not read, and so may have skipped."""
+_TOOL_RESPONSE = "tool_response"
 _ROLES = {
     "system": ("system", "developer"),
     "user": ("user", "human"),
     "assistant": ("assistant", "gpt", "chatgpt", "bot", "model", "bard", "bing"),
-    "tool": ("tool", "observation", "function", "function_response", "ipython"),
+    "tool": ("tool", "observation", "function", "function_response", "ipython", _TOOL_RESPONSE),
     "call": ("function_call", "tool_call"),
 }
+_SIDES = dict.fromkeys(("input", "question", "prompt", "query"), "user")
+_SIDES |= dict.fromkeys(("output", "answer", "response"), "assistant")
 _REASONING_PARTS = ("reasoning", "thinking")
 _ROLE_OF = {spelling: role for role, spellings in _ROLES.items() for spelling in spellings}
 
@@ -46,18 +52,18 @@ def _tool_calls(calls: Any, name: str) -> list[Row]:
     return found
 
 
-def _from_typed_parts(parts: list[Row], name: str) -> tuple[Message, list[Row]]:
+def _from_typed_parts(typed: list[Row], name: str) -> tuple[Message, list[Row]]:
     """The reasoning and the tool calls among a message's typed parts, as its keys, and the remaining parts."""
-    reasoning = [as_text(value_of(part), name) for part in parts if part["type"] in _REASONING_PARTS]
+    reasoning = [as_text(value_of(part), name) for part in typed if part["type"] in _REASONING_PARTS]
     calls = [
         call
-        for part in parts
+        for part in typed
         if part["type"] == "tool_call"
         for call in _tool_calls(from_json(value_of(part), name), name)
     ]
     keys: Row = {"reasoning_content": "".join(reasoning), "tool_calls": calls}
-    keys["from_typed_parts"] = bool(reasoning or calls or any(part.get("text") is None for part in parts))
-    rest = [part for part in parts if part["type"] not in (*_REASONING_PARTS, "tool_call")]
+    keys[NEW_SPELLING] = bool(reasoning or calls or any(part.get("text") is None for part in typed))
+    rest = [part for part in typed if part["type"] not in (*_REASONING_PARTS, "tool_call")]
     return {key: value for key, value in keys.items() if value}, rest
 
 
@@ -71,6 +77,8 @@ def message(turn: Any, name: str) -> Message:
     role = _ROLE_OF.get(str(speaker).strip().lower())
     if role is None:
         raise BadRow(f"field '{name}' has the role {speaker!r}; the roles are system, user, assistant and tool")
+    if speaker == _TOOL_RESPONSE:
+        turn[NEW_SPELLING] = True
     if role == "call":
         calls = _tool_calls(from_json(content, name), name)
         spelled = {"calls_as_written": content} if isinstance(content, str) else {}
@@ -86,18 +94,46 @@ def message(turn: Any, name: str) -> Message:
     return {**turn, "role": role, "content": as_text(content, f"{name}.content")}
 
 
+def _exchange(turn: Row) -> list[Row] | None:
+    """An object such as {"human": ..., "assistant": ...} or XTuner's {"input": ..., "output": ...}, as turns."""
+    roles = {key: _ROLE_OF.get(str(key).lower()) or _SIDES.get(key) for key in turn}
+    if not {"user", "assistant"} <= set(roles.values()):
+        return None
+    said = [(role, turn[key]) for role in ("system", "user", "assistant") for key in turn if roles[key] == role]
+    return [{"role": role, "content": content} for role, content in said if content or role == "assistant"]
+
+
+def _turns(turn: object, name: str) -> list[Message]:
+    if not isinstance(turn, dict) or isinstance(turn.get("content"), str):
+        return [message(turn, name)]
+    turns = parts.respelled(turn) or (not is_message(turn) and _exchange(turn))
+    return [message(one, name) | {NEW_SPELLING: True} for one in turns] if turns else [message(turn, name)]
+
+
 def messages(value: object, name: str) -> list[Message]:
     """A conversation, from a list of turns or from its JSON text."""
     value = from_json(value, name)
     if not isinstance(value, list):
         raise BadRow(f"field '{name}' is {kind(value)}, not a list of messages")
-    return [message(turn, f"{name}[{index}]") for index, turn in enumerate(value)]
+    return [one for index, turn in enumerate(value) for one in _turns(turn, f"{name}[{index}]")]
+
+
+def with_calls_joined(turns: list[Message]) -> list[Message]:
+    """ms-swift gives each tool call a message of its own, which belongs to the assistant turn before it."""
+    joined: list[Message] = []
+    for turn in turns:
+        if "calls_as_written" in turn and joined and joined[-1]["role"] == "assistant":
+            before = joined.pop()
+            turn = turn | before | {"tool_calls": [*before.get("tool_calls", ()), *turn["tool_calls"]]}
+            del turn["calls_as_written"]
+        joined.append(turn)
+    return joined
 
 
 def text_or_messages(value: object, name: str) -> str | list[Message]:
     """A field that may hold text, one message or a list of messages."""
     if is_message(value):
-        return [message(value, name)]
+        return _turns(value, name)
     if isinstance(value, list) and any(map(is_message, value)):
         return messages(value, name)
     return as_text(value, name)

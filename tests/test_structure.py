@@ -20,9 +20,10 @@ def outside(prefix):
 
 
 def test_no_objectives_name_is_a_string_outside_its_folder():
+    namesakes = ("bench/gpu_check.py", "preprocess/rated.py")  # One names its parts, and one a column, after them.
     found = [
         f"{name}:{node.lineno}"
-        for name, text in outside(("zerotune/objectives/", "bench/gpu_check.py")).items()  # That one names its parts.
+        for name, text in outside(("zerotune/objectives/", *namesakes)).items()
         for node in ast.walk(ast.parse(text))
         if isinstance(node, ast.Constant) and node.value in objectives.REGISTERED
     ]

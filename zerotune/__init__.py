@@ -30,9 +30,9 @@ def train(*, config: str | os.PathLike[str] | None = None, hooks: Sequence[Hook]
     """
     from zerotune.commands.train import launch
     from zerotune.settings import resolve
-    from zerotune.settings.flags import read_yaml, with_words_split
+    from zerotune.settings.flags import with_file
 
-    settings = resolve(with_words_split((read_yaml(os.fspath(config)) if config else {}) | options))
+    settings = resolve(with_file(os.fspath(config) if config else None, options))
     launch(settings, hooks, called_at=time.time())
     return settings.output
 

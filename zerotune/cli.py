@@ -34,7 +34,11 @@ def run(words: Sequence[str]) -> None:
         print(f"zerotune {VERSION}")
         return
     if words and not words[0].startswith("-") and words[0] not in COMMANDS:
-        raise UserError(f"{words[0]} is not a command. The commands are {', '.join(COMMANDS)}.")
+        from zerotune.objectives import REGISTERED
+
+        if words[0] not in REGISTERED:
+            raise UserError(f"{words[0]} is not a command. The commands are {', '.join(COMMANDS)}.")
+        words.insert(0, "--objective")  # `zerotune sft` stands for `trl sft`.
     if words[:1] in (["-h"], ["--help"]):
         print(
             "Commands, each with its own --help:",

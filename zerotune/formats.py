@@ -31,12 +31,22 @@ class Best(TypedDict):
     """The digest of the eval examples on which it is the best."""
 
 
+class Plateau(TypedDict):
+    """The lowest eval loss so far, for early stopping."""
+
+    eval_loss: float
+    eval_set: str
+    evaluations: int
+    """How many have followed it."""
+
+
 class Retained(TypedDict):
-    """The checkpoints that rotation leaves alone."""
+    """The checkpoints that rotation leaves alone, and how long the eval loss has not fallen."""
 
     best: Best | None
     former_bests: NotRequired[list[int]]
     """The steps that were the best on an earlier eval set."""
+    plateau: NotRequired[Plateau | None]
 
 
 class EvaluatedState(Retained):
@@ -149,6 +159,8 @@ class RunRecord(Lineage):
     format_version: int
     mode: Literal["train", "measure"]
     steps: int
+    planned_steps: NotRequired[int]
+    """The steps that the run would have had, if it stopped early."""
     deepspeed: Json
     model: ModelEntry
     versions: dict[str, str]

@@ -16,7 +16,9 @@ from zerotune import console, disk
 from zerotune.formats import ExportOrigin, FileEntry, Listing
 
 RUN, METRICS, REPORT, BENCH, EVALUATION = "run.json", "metrics.jsonl", "report.html", "bench.json", "evaluation.csv"
-FINAL, SAMPLES, REFERENCE = "final", "samples", "reference"
+FINAL, BEST, SAMPLES, REFERENCE, TENSORBOARD = "final", "best", "samples", "reference", "tensorboard"
+EXPORTS = (FINAL, BEST)
+EVENT_FILES = f"{TENSORBOARD}/events.out.tfevents.*.zerotune"
 ORIGIN = "zerotune.json"
 """In an export: the checkpoint that it came from, and its files."""
 TRACE_MARK = "zerotune_trace"
@@ -24,7 +26,7 @@ TRACE_MARK = "zerotune_trace"
 # These are paths relative to an output folder.
 _OF_TRAINING = r"run\.json|metrics\.jsonl|report\.html|samples/samples_epoch_\d+\.\w+"
 _OF_MEASURING = r"run\.json|metrics\.jsonl|report\.html|bench\.json|trace(_rank\d+)?\.json"
-_FOLDERS = r"(damaged_|other_|kept_from_)?(step_\d+|final)(_\d+)?|previous(_\d+)?|wandb"
+_FOLDERS = r"(damaged_|other_|kept_from_)?(step_\d+|final|best)(_\d+)?|previous(_\d+)?|wandb"
 _OF_TUNING = r"(other_)?tuned_deepspeed(_\d+)?\.json|tune/(planned_deepspeed\.json|trial_\d+/.*)"
 
 

@@ -38,7 +38,7 @@ def assert_schemas_hold(folder):
 
 
 @pytest.mark.parametrize(
-    "name", ["chat_sft", "lora_dpo", "kto", "reward", "ppo", "qwen3_5", "qwen3_5_lora", "gemma3_lora"]
+    "name", ["chat_sft", "text", "lora_dpo", "kto", "reward", "ppo", "qwen3_5", "qwen3_5_lora", "gemma3_lora"]
 )
 def test_it_exports_and_resumes_to_that_releases_own_result(project, name):
     stored, run = Path(name), Path(name) / "run"

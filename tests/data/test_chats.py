@@ -373,7 +373,7 @@ def test_renderings_do_not_grow_with_the_number_of_turns(name, monkeypatch):
             turns += agent_round(number % 4, reasoning=False) + chat("a", "Ends in a newline.\n")
         assert encoder.chat
         characters.clear()
-        [[answer]] = encoder.encode([encoder.render(parse_row({"messages": turns, "tools": TOOLS}, chat=False))])
+        [[answer]] = encoder.encode([encoder.render(parse_row({"messages": turns, "tools": TOOLS}, False, 2))])
         assert [len(sequence.spans) for sequence in answer] == [3 * rounds]
         totals.append(sum(characters))
     assert totals[1] < 5 * totals[0]
@@ -408,7 +408,7 @@ def test_the_shortcuts_give_what_rendering_and_tokenizing_each_turn_does(name, s
     @settings(max_examples=25)
     @given(conversations())
     def check(turns):
-        parsed = parse_row({"messages": turns, "tools": TOOLS}, chat=False)
+        parsed = parse_row({"messages": turns, "tools": TOOLS}, False, 2)
         conversation = encoder.chat.conversation(parsed.answers[0], parsed, set())
         learned = [
             i for i, turn in enumerate(conversation.turns) if turn["role"] == "assistant" and "weight" not in turn

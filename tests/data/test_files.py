@@ -144,7 +144,8 @@ def test_a_bad_row_is_named_or_skipped(load, name, content, message):
         ("d.json", b"", "holds no rows"),
         ("d.parquet", GOOD, "cannot read"),
         ("d.jsonl.gz", gzip.compress(GOOD * 99, mtime=0)[:-9], "cannot read"),
-        ("d.xlsx", GOOD, "Readable are"),
+        ("d.docx", GOOD, "Readable are"),
+        ("d.xlsx", GOOD, "as an Excel workbook"),
     ],
 )
 def test_a_broken_file_is_named(load, name, content, message):

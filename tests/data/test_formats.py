@@ -120,7 +120,7 @@ def test_apply_chat_template_makes_turns_of_strings(shown):
     [
         (
             {"frage": "q\n", "antwort": "a"},
-            "columns frage, antwort.*--columns prompt=frage completion=antwort",
+            "columns frage, antwort.*--columns prompt=YOUR_PROMPT completion=YOUR_ANSWER",
             ["prompt=frage", "completion=antwort"],
         ),
         (

@@ -14,9 +14,10 @@ from zerotune.data import cache, records
 from zerotune.data.chat.date import prints_date
 from zerotune.data.chat.template import ChatTemplate, Conversation
 from zerotune.data.corpus import load_corpus
+from zerotune.data.parts import FilePart
 from zerotune.data.prompts import load_prompts
 from zerotune.data.rows import RowRules, Rows
-from zerotune.data.sources import FilePart, Source
+from zerotune.data.sources import Source
 from zerotune.errors import UserError
 from zerotune.settings import Settings
 

@@ -1,5 +1,6 @@
 """A stand-in for the Hugging Face hub on this machine, which serves files from memory and logs what is asked of it."""
 
+import base64
 import contextlib
 import hashlib
 import json
@@ -10,6 +11,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
 _API = re.compile(r"/api/(?:datasets|models)/([^/]+/[^/]+)(?:/(revision|tree|paths-info)/([^/]+)/?(.*))?")
+_WRITE = re.compile(r"/api/models/([^/]+/[^/]+)/(preupload|commit)/main")
+TOKEN = "hf_stand_in"
 _FILE = re.compile(r"(?:/datasets)?/([^/]+/[^/]+)/resolve/([^/]+)/(.+)")
 
 
@@ -35,9 +38,39 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(b"" if self.command == "HEAD" else body)
 
+    def _write(self, path, body):
+        """Create a repository or commit to it. Every file is taken inline, as the hub takes small ones."""
+        hub = self.server.hub
+        if path == "/api/validate-yaml":
+            return self._reply({})
+        if self.headers.get("Authorization") != f"Bearer {TOKEN}":
+            return self._reply({"error": "Invalid credentials"}, 401)
+        if path == "/api/repos/create":
+            asked = json.loads(body)
+            name = f"{asked.get('organization') or 'me'}/{asked['name']}"
+            if name not in hub.repositories:
+                hub.created[name] = asked
+                hub.commit(name, {})
+            return self._reply({"url": f"{hub.url}/{name}"})
+        name, verb = _WRITE.fullmatch(path).groups()
+        if verb == "preupload":
+            modes = {"uploadMode": "regular", "shouldIgnore": False}
+            return self._reply({"files": [modes | {"path": file["path"]} for file in json.loads(body)["files"]]})
+        files = dict(hub.files(name))
+        for line in map(json.loads, body.splitlines()):
+            if line["key"] == "file":
+                files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+            elif line["key"] == "deletedFile":
+                del files[line["value"]["path"]]
+        hub.commit(name, files)
+        return self._reply({"commitOid": "0" * 40, "commitUrl": f"{hub.url}/{name}/commit/{'0' * 40}"})
+
     def _answer(self):
         hub, url = self.server.hub, urlsplit(self.path)
-        form = parse_qs(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode())
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
+        if url.path in ("/api/repos/create", "/api/validate-yaml") or _WRITE.fullmatch(url.path):
+            return self._write(url.path, body)
+        form = parse_qs(body)
         if match := _API.fullmatch(url.path):
             name, verb, revision, path = match.groups()
         elif match := _FILE.fullmatch(url.path):
@@ -69,7 +102,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 class Hub:
     def __init__(self, url, home):
-        self.repositories, self.requests, self.delays = {}, [], {}
+        self.url, self.repositories, self.requests, self.delays, self.created = url, {}, [], {}, {}
         self.environment = {
             "HF_ENDPOINT": url,
             "HF_HOME": str(home / "hf"),
@@ -85,6 +118,9 @@ class Hub:
         """Make these files the repository's main branch."""
         commit = _sha(repr(files).encode())
         self.repositories.setdefault(name, {}).update(dict.fromkeys(("main", commit, tag), (commit, files)))
+
+    def files(self, name):
+        return self.repositories[name]["main"][1]
 
     def downloads(self, suffix):
         return sorted(path for method, _, _, path in self.requests if method == "GET" and path.endswith(suffix))

@@ -15,6 +15,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 os.environ |= {"WANDB_MODE": "offline", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+# No test may find the developer's token, with which an upload would reach the real hub.
+os.environ |= {"HF_TOKEN": "", "HUGGING_FACE_HUB_TOKEN": "", "HF_TOKEN_PATH": os.devnull}
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["tests.support.preload"])
 
@@ -67,8 +69,10 @@ class Launch:
         os.close(descriptor)
         shared = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
         shared = {**os.environ, "DS_ACCELERATOR": "cpu", **shared, **(environment or {})}
-        # The fork server's libraries have chosen the CPU, and CUDA does not survive a fork.
-        context = _FORKS if shared["DS_ACCELERATOR"] == "cpu" else multiprocessing.get_context("spawn")
+        # The fork server's libraries have chosen the CPU and the hub's address, and CUDA does not survive a fork.
+        may_fork = shared["DS_ACCELERATOR"] == "cpu" and "HF_ENDPOINT" not in (environment or {})
+        assert not shared["HF_TOKEN"] or shared["HF_ENDPOINT"].startswith("http://127.0.0.1:")
+        context = _FORKS if may_fork else multiprocessing.get_context("spawn")
         self.processes = [
             context.Process(
                 target=_rank, args=(shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}, self.log, function, args)

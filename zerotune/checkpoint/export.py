@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
 from zerotune import console, disk, ownership
-from zerotune.checkpoint import carried, shards, stored, weights_files
+from zerotune.checkpoint import card, carried, shards, stored, weights_files
 from zerotune.checkpoint.base_model import Base, verified_base
 from zerotune.checkpoint.live_state import stored_tensors
 from zerotune.checkpoint.stored import ADAPTER_CONFIG, Checkpoint
@@ -145,6 +145,7 @@ def export(
             name = _write_adapter(reader, state, target, dtype, verified)
             if digest := state.get("base_digest"):
                 origin["base"] = {"name": name, "digest": digest}
+        (target / card.NAME).write_bytes(card.model_card(checkpoint, is_adapter and not merge))
         for path in target.glob("*.safetensors"):  # safetensors makes files that only their owner can read.
             path.chmod(target.stat().st_mode & 0o666)
         disk.write_json(target / ownership.ORIGIN, origin | {"files": ownership.list_files(target)})

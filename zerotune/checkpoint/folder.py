@@ -64,8 +64,9 @@ def locked(folder: Path) -> Iterator[None]:
             ) from None
         except OSError as error:
             console.notice(f"{folder} cannot be locked ({error.strerror}), so nothing keeps a second run out of it")
-        for leftover in (*folder.glob(disk.temporary_name(Path("step_*")).name), disk.temporary_name(folder / FINAL)):
-            shutil.rmtree(leftover, ignore_errors=True)
+        for name in ("step_*", *ownership.EXPORTS):
+            for leftover in folder.glob(disk.temporary_name(Path(name)).name):
+                shutil.rmtree(leftover, ignore_errors=True)
         ensure_writable(folder)
         yield
 
@@ -119,7 +120,9 @@ def move_aside(folder: Path, checkpoints: Iterable[stored.Checkpoint], in_use: I
     paths = [
         folder / FINAL,
         *(checkpoint.path for checkpoint in checkpoints),
+        *filter(ownership.read_origin, [folder / ownership.BEST]),
         *samples,
+        *folder.glob(ownership.EVENT_FILES),
         *(folder / name for name in (REPORT, METRICS, RUN)),
     ]
     paths = [path for path in paths if disk.is_occupied(path)]

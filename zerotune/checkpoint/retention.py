@@ -6,7 +6,7 @@ from pathlib import Path
 
 from zerotune import console
 from zerotune.checkpoint.stored import checkpoints_in
-from zerotune.formats import Best, CheckpointState, Json, Retained
+from zerotune.formats import Best, CheckpointState, Json, Plateau, Retained
 
 _CHOOSES_EVAL_SET = ("eval_dataset", "eval_fraction", "max_eval_examples")
 
@@ -17,16 +17,17 @@ class Retention:
 
     best: Best | None = None
     former_bests: tuple[int, ...] = ()
+    plateau: Plateau | None = None
 
     @classmethod
     def of(cls, state: Retained) -> "Retention":
         """Read the record from a checkpoint's state."""
-        return cls(state.get("best"), tuple(state.get("former_bests", ())))
+        return cls(state.get("best"), tuple(state.get("former_bests", ())), state.get("plateau"))
 
     @classmethod
     def resumed(cls, state: CheckpointState, folder: Path, options: Json, eval_set: str) -> "Retention":
         """The record to resume with. A best checkpoint that can no longer be compared is kept permanently."""
-        recorded = cls.of(state)
+        recorded = cls.of(state).on_eval_set(eval_set)
         if not recorded.best or not (path := folder / f"step_{recorded.best['step']}").exists():
             return replace(recorded, best=None)
         # The first release did not record the digest, so the options that choose the eval set stand in for it.
@@ -44,9 +45,23 @@ class Retention:
             return replace(self, best={"step": step, "eval_loss": eval_loss, "eval_set": eval_set})
         return self
 
+    def on_eval_set(self, eval_set: str) -> "Retention":
+        """A copy without a plateau that was measured on other examples."""
+        return self if self.plateau and self.plateau["eval_set"] == eval_set else replace(self, plateau=None)
+
+    def with_plateau(self, eval_loss: float, eval_set: str) -> "Retention":
+        """A copy that has counted one more evaluation. One that is not finite is no improvement."""
+        if eval_loss < (self.plateau["eval_loss"] if self.plateau else math.inf):
+            return replace(self, plateau={"eval_loss": eval_loss, "eval_set": eval_set, "evaluations": 0})
+        return replace(self, plateau=self.plateau and self.plateau | {"evaluations": self.plateau["evaluations"] + 1})
+
+    def has_run_out_of(self, patience: int) -> bool:
+        """Whether `--early_stopping_patience` ends the run."""
+        return self.plateau is not None and 0 < patience <= self.plateau["evaluations"]
+
     def as_state(self) -> Retained:
         """The keys that a checkpoint's state has for it."""
-        return {"best": self.best, "former_bests": list(self.former_bests)}
+        return {"best": self.best, "former_bests": list(self.former_bests), "plateau": self.plateau}
 
     def prune(self, folder: Path, keep: int) -> None:
         """Delete all but the newest `keep` checkpoints and the best ones."""

@@ -94,12 +94,14 @@ class Saver:
             assert self.position is not None
             self.position = position = self.position._replace(is_evaluated=True)
             self.history += (line := metrics_line({"step": position.step, **metrics}) if metrics else b"")
-            before = self.retention
-            if metrics and self.options.keep_best and position.step:
-                self.retention = before.after_evaluation(position.step, metrics["eval_loss"], self.eval_set)
+            best = self.retention.best
+            if metrics and position.step:
+                self.retention = self.retention.with_plateau(metrics["eval_loss"], self.eval_set)
+                if self.options.keep_best:
+                    self.retention = self.retention.after_evaluation(position.step, metrics["eval_loss"], self.eval_set)
             if position.step and position.step == self.saved_step:
                 self._in_background(functools.partial(self._amend, position.step, line, self.retention))
-            elif self.retention != before:
+            elif self.retention.best != best:
                 self.save(background=True)
 
     def _periods(self) -> list[tuple[float, float]]:

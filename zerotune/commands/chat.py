@@ -41,9 +41,9 @@ def _model_of(target: str) -> Iterator[tuple[str, Json]]:
     """The name of a model to load, and the options of the run that made it. A checkpoint is exported for a while."""
     path = Path(target)
     newest = [Checkpoint(path), *checkpoints_in(path)][-1]
-    run = folder.read_run(path.parent if path.name == ownership.FINAL else path)
+    run = folder.read_run(path.parent if path.name in ownership.EXPORTS else path)
     if not newest.is_ours:
-        is_run = run is not None and path.name != ownership.FINAL
+        is_run = run is not None and path.name not in ownership.EXPORTS
         if is_run and not (path / ownership.FINAL).is_dir():
             raise UserError(f"{path} has no checkpoint yet.")
         yield str(path / ownership.FINAL) if is_run else target, run["options"] if run else {}

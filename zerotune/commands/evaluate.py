@@ -13,6 +13,7 @@ from zerotune.formats import Json
 from zerotune.options import sections
 from zerotune.settings import Settings, conflicts, resolve, schema
 from zerotune.settings.flags import Parser, given_values
+from zerotune.settings.recipes.translation import translate
 
 
 def _of_data_and_loss(recorded: Json) -> Json:
@@ -62,7 +63,7 @@ def _targets(names: Sequence[str], given: Json) -> Iterator[tuple[str, Settings,
         if found:
             values = _of_the_run(recorded[name])
         else:  # A model takes the options of a run that is named beside it, or else of the run whose final/ it is.
-            run = folder.read_run(Path(name).parent) if Path(name).name == ownership.FINAL else None
+            run = folder.read_run(Path(name).parent) if Path(name).name in ownership.EXPORTS else None
             has_data = "dataset_name" in given or "eval_dataset" in given
             own = _recorded(run["options"]) if run and not has_data else None
             values = _for_a_model(name, next(iter(recorded.values()), own))
@@ -102,7 +103,9 @@ def main(words: Sequence[str]) -> None:
         help="A run's folder, a checkpoint, or a model.",
     )
     parser.add_argument(
-        "--scorer", metavar="FILE.py:FUNCTION", help="A function that scores each generated (prompt, response)."
+        "--scorer",
+        metavar="FILE.py:FUNCTION",
+        help="Scores each answer, given (prompt, response) and any columns that it names.",
     )
     parser.add_argument(
         "--output",
@@ -111,7 +114,7 @@ def main(words: Sequence[str]) -> None:
         help="Default: evaluation.csv, in the run's folder if there is one run.",
     )
     parsed = parser.add_options().read(words)
-    given = given_values(parsed)
+    given = translate(given_values(parsed), 1).options
     reward_model = given.pop("reward_model", None)
     targets = list(_targets(parsed.targets, given))
     if not targets[0][1].general.verbose:

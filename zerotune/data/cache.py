@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import json
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from importlib import resources
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import xxhash
 from filelock import FileLock
@@ -19,12 +21,12 @@ from zerotune.data.chat.encoder import ChatRules
 from zerotune.data.counts import Counts
 from zerotune.data.encode import Answer, Encoder, RenderedRow
 from zerotune.data.example import Example
-from zerotune.data.fit import Dropped, Limits, check_answers
+from zerotune.data.fit import Limits, check_answers
+from zerotune.data.parts import Part
 from zerotune.data.rows import RowRules, Rows
-from zerotune.data.sources import Part
 from zerotune.errors import UserError, WriteFailed
 from zerotune.formats import Json
-from zerotune.preprocess.fields import BadRow
+from zerotune.preprocess.fields import BadRow, Dropped
 from zerotune.preprocess.shapes import ParsedRow
 
 _BATCH_ROWS, _BATCH_CHARACTERS = 1024, 1 << 20
@@ -67,8 +69,9 @@ class _Builder:
         return parsed
 
     def _rendered(self) -> Iterator[list[tuple[int, int, RenderedRow]]]:
-        batch, characters = [], 0
-        for row, item, line, parsed in self.rows:
+        batch, characters, item, last_row = [], 0, 0, -1
+        for row, line, parsed in self.rows:
+            item, last_row = item + 1 if row == last_row else 0, row
             try:
                 rendered = self.encoder.render(self._used_answers(parsed, row))
             except Dropped as reason:
@@ -77,20 +80,32 @@ class _Builder:
                 self.rows.reject(row, line, error)
             else:
                 batch.append((row, item, rendered))
-                characters += sum(map(len, rendered.texts))
+                characters += rendered.size
             if len(batch) == _BATCH_ROWS or characters > _BATCH_CHARACTERS:
                 yield batch
                 batch, characters = [], 0
         yield batch
 
     def _examples(self, rendered: RenderedRow, answers: list[Answer]) -> list[Example]:
-        groups = [(answers, rendered.parsed.label)]
+        parsed, limits = rendered.parsed, self.tokenization.limits
+        groups = [(answers, parsed.label)]
         if self.tokenization.answers == "labelled" and len(answers) == 2 and answers[0] != answers[1]:
             groups = [(answers[:1], True), (answers[1:], False)]
-        return [
-            self.tokenization.limits.fit(group, label, self._control(label), rendered.remarks)
-            for group, label in groups
-        ]
+        elif parsed.is_document and len(answers[0][0].ids) > limits.max_length and self.rows.rules.data_version > 1:
+            groups = [([[piece]], None) for piece in limits.pieces(answers[0][0])]
+            rendered.remarks.add("document_split")
+        examples = [limits.fit(group, label, self._control(label), rendered.cuts) for group, label in groups]
+        if rendered.chats and ("turns_dropped" in rendered.cuts or "turns_dropped" in rendered.remarks):
+            rendered.cuts["turns_dropped"] = self._tokens_of_dropped_turns(parsed, examples)
+        return examples
+
+    def _tokens_of_dropped_turns(self, parsed: ParsedRow, examples: list[Example]) -> int:
+        kept: Counter[tuple[int, str]] = Counter()  # For each answer, the number of its turns that are learned.
+        for index, example in enumerate(examples):
+            for one in example.sequences:
+                kept[index, one.side] += int(np.count_nonzero(one.loss_mask[1:] & ~one.loss_mask[:-1]))
+        answers = zip(parsed.answers, kept.values(), strict=True)
+        return sum(self.encoder.chat.tokens_after(parsed, answer, count) for answer, count in answers)
 
     def _control(self, label: bool | None) -> list[int]:
         tokens = self.tokenization.control_tokens
@@ -109,8 +124,8 @@ class _Builder:
                     continue
                 places += [(row, item)] * len(made)
                 examples += made
-                for remark in sorted(rendered.remarks):
-                    self.counts.add(remark, row)
+                for remark in sorted(rendered.remarks.union(rendered.cuts)):
+                    self.counts.add(remark, row, rendered.cuts.get(remark, 0))
             self.counts.examples += len(examples)
             if examples:
                 yield store.to_batch(places, examples)

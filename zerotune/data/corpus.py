@@ -3,7 +3,7 @@
 import datetime
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,15 +20,16 @@ from zerotune.data.example import Example
 from zerotune.data.fit import Limits
 from zerotune.data.needs import DataSpec
 from zerotune.data.order import Keys, shuffled
+from zerotune.data.parts import Part
 from zerotune.data.rows import RowRules
-from zerotune.data.sources import Part, Source, open_source
+from zerotune.data.sources import Source, open_source, short_names
 from zerotune.data.store import Store
 from zerotune.data.tokenizer import check_stop_tokens, fingerprint, model_stop_tokens
 from zerotune.errors import UserError
 from zerotune.formats import DataSummary
 from zerotune.options.resolved import UsedTokens
 from zerotune.options.sections import DATA_VERSION, Data
-from zerotune.preprocess.detect import tidy
+from zerotune.preprocess.detect import listed, tidy
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -79,7 +80,7 @@ class ExamplePool:
 
     def add(self, source: Source, parts: Iterable[Part], limit: int | None) -> Keys:
         """Tokenize these parts of a source, up to `limit` rows in all, and return their examples' keys."""
-        keys, rules = [np.empty(0, np.int64)], RowRules.of(self.spec.options, source)
+        keys, rules = [np.empty(0, np.int64)], RowRules.of(self.spec.options, source, self.spec.needs)
         for part in parts:
             if limit == 0:
                 break
@@ -112,6 +113,8 @@ class Corpus:
     """What the rows are: single, pair or labelled."""
     train: Keys
     eval: Keys
+    eval_sources: dict[str, int] = field(default_factory=dict)
+    """How many of the eval examples each source has, in their order, by a name that can be part of a metric's."""
 
     def examples(self, keys: Iterable[int]) -> list[Example]:
         """Read the examples with these keys."""
@@ -184,11 +187,13 @@ class Corpus:
         """Print the sources, the statistics, and the notices about both."""
         self.announce_sources()
         if self.pool.spec.options.data_version < DATA_VERSION and (
-            self.has_chats or self.pool.encoder.text.appends_eos
+            self.has_chats
+            or self.pool.encoder.text.appends_eos
+            or any(part.counts.format == "text" and "answer_cut" in part.counts.remarks for part in self.pool.parts)
         ):
             console.notice(
                 "this run keeps the tokens and loss masks of the release that it began with (--data_version 1). "
-                "A new run may get others, since it trains each turn as it is served"
+                "A new run may get others, since it trains each turn as it is served and splits long documents"
             )
         if self.has_chats and self.stop_tokens:
             console.say(f"Stop tokens: {' '.join(self.stop_tokens)}")
@@ -211,7 +216,7 @@ class Corpus:
 def _check_named(renames: dict[str, str], columns: list[str], where: str) -> None:
     for ours, theirs in renames.items():
         if theirs and tidy(theirs) not in map(tidy, columns):
-            raise UserError(f"--columns {ours}={theirs}: {where} has no column {theirs}, only {', '.join(columns)}.")
+            raise UserError(f"--columns {ours}={theirs}: {where} has no column {theirs}, only {listed(columns)}.")
 
 
 def _kind(spec: DataSpec, parts: list[TokenizedPart]) -> str:
@@ -240,12 +245,15 @@ def _sample(keys: Keys, share: float, *seed: int) -> Keys:
     return keys[np.sort(shuffled(len(keys), *seed)[: round(share * len(keys))])]
 
 
-def _hold_out(pool: ExamplePool, keys: Keys, pinned: Keys | None) -> tuple[Keys, Keys]:
+def _hold_out(pool: ExamplePool, keys: Keys, pinned: Keys | None, count: int | None) -> tuple[Keys, Keys]:
+    """The training and the eval examples. `count` is this source's share of --eval_rows."""
     options, rows = pool.spec.options, pool.row_ids()[keys]
     if pinned is not None and (held := np.isin(rows, rows[np.isin(pool.column("digest")[keys], pinned)])).any():
         return keys[~held], keys[held]
     distinct = np.unique(rows)
-    count = min(math.ceil(round(options.eval_fraction * len(distinct), 6)), len(distinct) - 1)
+    count = min(
+        math.ceil(round(options.eval_fraction * len(distinct), 6)) if count is None else count, len(distinct) - 1
+    )
     count = count if options.max_eval_examples is None else min(count, options.max_eval_examples)
     held = np.isin(rows, distinct[shuffled(len(distinct), pool.spec.seed, 1)[: max(0, count)]])
     return keys[~held], keys[held]
@@ -280,21 +288,35 @@ def load_corpus(
     `pinned` are the digests of the examples to hold out, in place of a random --eval_fraction of the rows.
     """
     options, pool = spec.options, ExamplePool(spec, tokenizer, cache or disk.cache_folder())
-    train, evaluated = [], []
+    holds_out, opened = bool(options.eval_fraction or options.eval_rows) and not options.eval_dataset, []
     for source in map(Source.parse, options.dataset_name):
-        parts, own_split = open_source(source, options.eval_split)
+        parts, own_split = open_source(source, options.eval_split, False, options.data_version)
         keys = pool.add(source, parts, source.limit)
-        if options.eval_fraction and not options.eval_dataset:
-            keys, held = (keys, pool.add(source, own_split, None)) if own_split else _hold_out(pool, keys, pinned)
-            evaluated.append(held)
+        opened.append((source, keys, pool.add(source, own_split, None) if holds_out and own_split else None))
+
+    train, evaluated = [], list[tuple[Source, Keys]]()
+    rows = [np.unique(pool.row_ids()[keys if held is None else keys[:0]]) for _, keys, held in opened]
+    for (source, keys, held), share in zip(opened, _first(rows, options.eval_rows), strict=True):
+        if holds_out and held is None:
+            keys, held = _hold_out(pool, keys, pinned, options.eval_rows and len(share))
+        if held is not None:
+            evaluated.append((source, held))
         train.append(_training_share(pool, keys, source.weight))
+        if len(keys) and not len(train[-1]):
+            console.notice(
+                f"{source.location}: at weight={source.weight:g}, none of its {len(keys):,} examples is trained on "
+                "(raise the weight, or lower those of the other sources)"
+            )
     for source in map(Source.parse, options.eval_dataset):
-        evaluated.append(pool.add(source, open_source(source, options.eval_split, held_out=True)[0], source.limit))
+        parts = open_source(source, options.eval_split, True, options.data_version)[0]
+        evaluated.append((source, pool.add(source, parts, source.limit)))
 
     columns = list(dict.fromkeys(name for part in pool.parts for name in part.counts.columns))
     _check_named(dict(pair.split("=", 1) for pair in options.columns), columns, "the data")
     kind = _kind(spec, pool.parts)
     if not sum(map(len, train)):
         raise UserError("there is nothing to train on, because no example is left." + "".join(_why_empty(pool.parts)))
-    evaluated = [np.empty(0, np.int64), *_first(evaluated, options.max_eval_examples)]
-    return Corpus(pool, kind, np.concatenate(_first(train, options.max_examples)), np.concatenate(evaluated))
+    groups = _first([keys for _, keys in evaluated], options.max_eval_examples)
+    sizes = dict(zip(short_names([source for source, _ in evaluated]), map(len, groups), strict=True))
+    held_out = np.concatenate([np.empty(0, np.int64), *groups])
+    return Corpus(pool, kind, np.concatenate(_first(train, options.max_examples)), held_out, sizes)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from zerotune import console
+from zerotune.preprocess.detect import listed
 
 # The keys of these two are stored in run.json.
 DROPS = {
@@ -14,12 +15,21 @@ DROPS = {
     "too_long": "whose prompt leaves no room for an answer (raise --max_length, or set --max_prompt_length)",
     "no_prompt": "whose two answers share no prompt",
     "filtered": "for which the preprocessor returned None or an empty list",
+    "low_rating": "with a rating below --min_rating",
+    "tie": "whose answers are rated alike",
+    "no_partner": "with only one answer to its prompt (the answers to a prompt must be in adjacent rows)",
+    "no_best_reply": "with no best-ranked assistant message (such a row may still be part of other rows' prompts)",
     "undesirable": "labelled undesirable, which sft does not train on (--objective kto and csft do)",
 }
 REMARKS = {
     "answer_cut": "truncated the answer of {rows} on the right, with no EOS (raise --max_length)",
     "prompt_cut": "truncated the prompt of {rows} on the left (raise --max_prompt_length)",
     "turns_dropped": "left out the assistant turns of {rows} that end beyond --max_length (raise it)",
+    "document_split": "split {rows} longer than --max_length into consecutive examples, with no token lost",
+    "less_safe": (
+        "the more helpful answer of {rows} is chosen although the other is safer "
+        "(--columns better_response_id=safer_response_id chooses the safer one)"
+    ),
     "empty_prompt": "kept {rows} with an empty prompt",
     "answer_stripped": (
         "the chat template strips assistant text from {rows}, or a stop token inside an answer cuts it off, "
@@ -96,13 +106,16 @@ class RowCount:
     count: int = 0
     rows: list[int] = field(default_factory=list)
     """The indices of the first few."""
+    tokens: int = 0
+    """How many tokens were truncated."""
 
     @property
     def amount(self) -> str:
         return f"{self.count:,} {'rows' if self.count > 1 else 'row'}"
 
     def __str__(self) -> str:
-        return f"{'rows' if self.count > 1 else 'row'} {console.some(self.rows, self.count)}"
+        lost = f"; {self.tokens:,} {'tokens are' if self.tokens > 1 else 'token is'} left out" if self.tokens else ""
+        return f"{'rows' if self.count > 1 else 'row'} {console.some(self.rows, self.count)}{lost}"
 
 
 @dataclass
@@ -126,14 +139,16 @@ class Counts:
     def __post_init__(self) -> None:
         self._last_row: dict[str, int] = {}
 
-    def add(self, what: str, row: int) -> None:
+    def add(self, what: str, row: int, tokens: int = 0) -> None:
         """Count a row under a key of `DROPS` or `REMARKS`. A remark may have a name after a colon."""
         if ":" in what and what not in self.remarks and len(self.remarks) >= _MOST_REMARKS:
             return
+        tally = self.dropped if what in DROPS else self.remarks
+        rows = tally.get(what) or tally.setdefault(what, RowCount())
+        rows.tokens += tokens
         if what not in DROPS and self._last_row.get(what) == row:  # One row may make several examples.
             return
         self._last_row[what] = row
-        rows = (self.dropped if what in DROPS else self.remarks).setdefault(what, RowCount())
         rows.count += 1
         if len(rows.rows) < 5:
             rows.rows.append(row)
@@ -142,7 +157,7 @@ class Counts:
         """One message for each thing that the user should know."""
         yield from self.file_remarks[:5]
         if self.unused_columns:
-            yield f"columns not used: {', '.join(self.unused_columns)} (see --columns)"
+            yield f"columns not used: {listed(self.unused_columns)} (see --columns)"
         for what, rows in self.dropped.items():
             yield f"dropped {rows.amount} {DROPS[what]}: {rows}"
         for what, rows in self.remarks.items():

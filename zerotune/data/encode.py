@@ -1,7 +1,10 @@
 """Tokenize parsed rows, a batch at a time, and find the tokens that count in the loss."""
 
 import functools
+import itertools
 import re
+from array import array
+from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -10,7 +13,7 @@ from zerotune.data.chat.template import Rendered, any_of
 from zerotune.data.text import Encoded, TextTokenizer
 from zerotune.data.tokenizer import has_own_template
 from zerotune.preprocess.fields import BadRow
-from zerotune.preprocess.shapes import ParsedRow, as_turns
+from zerotune.preprocess.shapes import ParsedRow, Tokens, as_turns
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -27,6 +30,23 @@ class RenderedRow(NamedTuple):
     chats: list[list[Rendered]]
     """For a conversation, the sequences of each answer."""
     remarks: set[str]
+    cuts: Counter[str]
+    """The number of tokens that were truncated, by the remark that reports them."""
+
+    @property
+    def size(self) -> int:
+        """Its characters, or its tokens if it came with them."""
+        return sum(map(len, self.texts)) or sum(
+            len(side.ids) for side in self.parsed.answers if isinstance(side, Tokens)
+        )
+
+
+def _as_given(tokens: Tokens) -> Answer:
+    spans, end = [], 0
+    for is_target, run in itertools.groupby(tokens.loss_mask):
+        start, end = end, end + len(list(run))
+        spans += [(start, end)] * is_target
+    return [Encoded(array("i", tokens.ids), spans)]
 
 
 def _check_encodable(text: str) -> str:
@@ -53,11 +73,26 @@ class Encoder:
         """It is made only for conversations, so that a broken chat template does not stop a run on strings."""
         return ChatEncoder(self.text, self.rules)
 
+    @functools.cached_property
+    def _vocabulary(self) -> range:
+        return range(max(self.tokenizer.get_vocab().values()) + 1)
+
+    def _check_ids(self, parsed: ParsedRow) -> None:
+        for token in (bound(side.ids) for side in parsed.answers for bound in (min, max)):
+            if token not in self._vocabulary:
+                raise BadRow(
+                    f"the token id {token} is not among the tokenizer's {len(self._vocabulary):,}, "
+                    "so the row was tokenized for another model"
+                )
+
     def render(self, parsed: ParsedRow) -> RenderedRow:
         """Make the row's texts. Everything that can fail for one row happens here, before rows are batched."""
-        chats, remarks = [], set[str]()
+        chats, remarks, cuts = [], {parsed.remark} if parsed.remark else set[str](), Counter[str]()
+        if parsed.is_tokenized:
+            self._check_ids(parsed)
+            return RenderedRow(parsed, [], [], remarks, cuts)
         if is_chat := isinstance(parsed.prompt, list):
-            parsed = self.chat.within_prompt_limit(parsed, remarks)
+            parsed = self.chat.within_prompt_limit(parsed, cuts)
             chats = [self.chat.render(parsed, answer, remarks) for answer in parsed.answers]
             texts, written = [one.text for chat in chats for one in chat], self.chat.written_by_users(parsed)
         else:
@@ -71,9 +106,11 @@ class Encoder:
             remarks.add("special_strings")
         elif asked and not is_chat and self._has_template:  # With special tokens, the user has applied a template.
             remarks.add("not_templated")
-        return RenderedRow(parsed, texts, chats, remarks)
+        return RenderedRow(parsed, texts, chats, remarks, cuts)
 
     def _strings(self, parsed: ParsedRow, rows: list[list[int]]) -> list[Answer]:
+        if parsed.is_tokenized:
+            return list(map(_as_given, parsed.answers))
         prompt, joints = [] if parsed.prompt is None else rows[0], rows[-len(parsed.answers) :]
         return [[self.text.completion(prompt, *both)] for both in zip(joints, parsed.answers, strict=True)]
 

@@ -1,6 +1,7 @@
 """Truncate a row's tokens to the length limits and make an example of them, or say why the row is dropped."""
 
 from array import array
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,19 +11,20 @@ from zerotune.data.encode import Answer
 from zerotune.data.example import CHOSEN, REJECTED, Example, TokenSequence
 from zerotune.data.prefixes import common_length
 from zerotune.data.text import Encoded
-from zerotune.preprocess.shapes import ParsedRow, as_turns
-
-
-class Dropped(Exception):
-    """A readable row that would teach nothing. The argument is a key of `counts.DROPS`."""
+from zerotune.preprocess.fields import Dropped
+from zerotune.preprocess.shapes import ParsedRow
 
 
 def check_answers(sample: ParsedRow) -> None:
     """Raise `Dropped` if one of the row's answers is empty."""
     for answer in sample.answers:
-        turns = as_turns(answer, "assistant")
-        said = [turn["content"].strip() or turn.get("tool_calls") for turn in turns if turn["role"] == "assistant"]
-        if not any(said):
+        if isinstance(answer, list):
+            said = any(
+                turn["content"].strip() or turn.get("tool_calls") for turn in answer if turn["role"] == "assistant"
+            )
+        else:
+            said = bool(answer.strip() if isinstance(answer, str) else answer.ids)
+        if not said:
             raise Dropped("empty_answer")
 
 
@@ -70,7 +72,7 @@ class Limits:
             ids, [(max(start, first) + shift, end + shift) for start, end in sequence.spans if end > max(start, first)]
         )
 
-    def _truncated(self, answer: Answer, remarks: set[str]) -> Answer:
+    def _truncated(self, answer: Answer, cuts: Counter[str]) -> Answer:
         """Leave out the turns that do not fit. Only if none fits is the first one truncated."""
         limit, answer = self.max_length, [sequence for sequence in answer if sequence.spans]
         if not answer:
@@ -79,15 +81,24 @@ class Limits:
             return [Encoded(ids[:limit] if len(ids) > limit else ids, spans) for ids, spans in answer]
         fitting = [Encoded(ids, [span for span in spans if span[1] <= limit]) for ids, spans in answer]
         if self.per_turn and any(spans for _, spans in fitting):
-            remarks.add("turns_dropped")
-            return [Encoded(ids[: spans[-1][1]], spans) for ids, spans in fitting if spans]
+            kept = [Encoded(ids[: spans[-1][1]], spans) for ids, spans in fitting if spans]
+            cuts["turns_dropped"] += max(len(one.ids) for one in answer) - max(len(one.ids) for one in kept)
+            return kept
         if answer[0].spans[0][0] >= limit:
             raise Dropped("too_long")
-        remarks.add("answer_cut")
+        cuts["answer_cut"] += max(len(one.ids) for one in answer) - limit
         return [Encoded(answer[0].ids[:limit], answer[0].spans)]
 
-    def fit(self, answers: list[Answer], label: bool | None, control: list[int], remarks: set[str]) -> Example:
-        """One example with the sequences of all answers. The `control` tokens go between the prompt and the answer."""
+    def pieces(self, document: Encoded) -> list[Encoded]:
+        """A document in consecutive pieces. Each begins with the last token of the one before, unlearned."""
+        starts = range(0, len(document.ids) - 1, self.max_length - 1)
+        return [Encoded(ids := document.ids[start : start + self.max_length], [(0, len(ids))]) for start in starts]
+
+    def fit(self, answers: list[Answer], label: bool | None, control: list[int], cuts: Counter[str]) -> Example:
+        """One example with the sequences of all answers.
+
+        The `control` tokens go between the prompt and the answer. `cuts` counts the truncated tokens by their remark.
+        """
         is_pair = len(answers) == 2
         if not all(answer and answer[0].spans for answer in answers):
             raise Dropped("all_masked")
@@ -101,9 +112,9 @@ class Limits:
         if length == 0:
             raise Dropped("no_prompt")
         if self.max_prompt_length and length > self.max_prompt_length:
-            remarks.add("prompt_cut")
+            cuts["prompt_cut"] += length - self.max_prompt_length
         answers = [
-            self._truncated([self._with_prompt(one, length, control) for one in answer], remarks) for answer in answers
+            self._truncated([self._with_prompt(one, length, control) for one in answer], cuts) for answer in answers
         ]
         if is_pair and [one.ids for one in answers[0]] == [one.ids for one in answers[1]]:
             raise Dropped("identical_once_cut")

@@ -1,16 +1,20 @@
-"""JSON arrays and JSON lines, a row at a time.
+"""JSON arrays, JSON lines and objects keyed by id, a row at a time.
 
 Arrow's reader is not used for these: it gives a column one type, so it retypes text, turns dates into timestamps,
 and blames row 0 for a change further down. Nor is ijson: it refuses the NaN that Python and pandas write, and the raw
 line breaks in hand-edited strings, and it silently turns half of a surrogate pair into a question mark.
 """
 
+import contextlib
+import itertools
 import json
 import re
 from collections.abc import Iterator
 from typing import TextIO
 
 from zerotune.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenFile, Padding, Record, record
+from zerotune.preprocess import COLUMNS
+from zerotune.preprocess.detect import tidy
 from zerotune.preprocess.fields import TOO_DEEP, BadRow, Decimal
 
 _DECODER = json.JSONDecoder(parse_float=Decimal, strict=False)
@@ -101,20 +105,50 @@ def _values(window: _Window, in_list: bool, wrapped: bool = False) -> Iterator[R
         raise BrokenFile(f"line {window.line}: more follows the list of rows")
 
 
+def _members(window: _Window) -> Iterator[tuple[str, Record]]:
+    """The keys and values of an object whose opening brace has been read."""
+    while window.next_character() == '"':
+        key = str(window.value())
+        if window.next_character() != ":":
+            break
+        window.move_to(window.at + 1)
+        window.next_character()
+        yield key, record(window.line, window.value())
+    if window.next_character() != "}":
+        raise BrokenFile(f"line {window.line}: not valid JSON, or the file ends before its object of rows is closed")
+    window.move_to(window.at + 1)
+    if window.next_character():
+        raise BrokenFile(f"line {window.line}: more follows the object of rows")
+
+
+def _is_keyed_by_id(file: TextIO, skip: int) -> bool:
+    """Whether the first two members of the file's object are rows of the same kind, and are not columns of one row."""
+    first: list[tuple[str, Record]] = []
+    with contextlib.suppress(BrokenFile):
+        first = list(itertools.islice(_members(_Window(file, skip)), 2))
+    file.seek(0)
+    rows = [set(entry.value) for key, entry in first if isinstance(entry.value, dict) and tidy(key) not in COLUMNS]
+    return bool(first) and len(rows) == len(first) and bool(set.intersection(*rows))
+
+
 def _has_a_row_per_line(file: TextIO) -> bool:
     start = file.read(MAX_ROW_CHARACTERS + _BLOCK)
     file.seek(0)
-    return bool(re.match(r"\s*\{.*\}\s*\n\s*\{", start))
+    return bool(re.match(r"\s*(\{.*\}[^\S\n]*\n\s*\{|\[.*\][^\S\n]*\n\s*\[)", start))
 
 
 def read(file: TextIO) -> Iterator[Record]:
-    """The rows of a JSON file. Its content decides the layout, because .json and .jsonl are each used for both."""
+    """The rows of a JSON file. Its content decides the layout, because .json and .jsonl are each used for all."""
     start = file.read(_BLOCK)
     file.seek(0)
+    if _has_a_row_per_line(file):
+        return lines(file)
     if opening := re.match(r"\s*\[", start):
         return _values(_Window(file, opening.end()), in_list=True)
-    if (opening := _WRAPPED.match(start)) and not _has_a_row_per_line(file):
+    if opening := _WRAPPED.match(start):
         return _values(_Window(file, opening.end()), in_list=True, wrapped=True)
+    if (opening := re.match(r"\s*\{", start)) and _is_keyed_by_id(file, opening.end()):
+        return (entry for _, entry in _members(_Window(file, opening.end())))
     if re.match(r"\s*\{ *\n", start):  # These are indented objects, one after another.
         return _values(_Window(file, 0), in_list=False)
     return lines(file)

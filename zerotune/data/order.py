@@ -38,6 +38,7 @@ class DataOrder:
     ) -> None:
         self.keys, self.batch_size = keys, options.batch_size
         self.seed = options.seed if shuffles else None
+        self.follows_trainer = options.follow_trainer
         self.rearranged: dict[int, Keys] = {}
         """For an epoch during which the data changed, its order as positions in `keys`."""
         self.steps_per_epoch = math.ceil(len(keys) / options.batch_size)  # The last, smaller step is kept.
@@ -54,7 +55,7 @@ class DataOrder:
 
     def of_other_examples(self, count: int, rearranged: dict[int, Keys]) -> "DataOrder":
         """The order that the same seed and batch size give to this many examples, whose keys count from 0."""
-        other = DataOrder(np.arange(count), General(batch_size=self.batch_size))
+        other = DataOrder(np.arange(count), General(batch_size=self.batch_size, follow_trainer=self.follows_trainer))
         other.seed, other.rearranged = self.seed, rearranged
         return other
 
@@ -62,7 +63,14 @@ class DataOrder:
         """The keys in the order in which this epoch, counted from 0, takes them."""
         if epoch in self.rearranged:
             return self.keys[self.rearranged[epoch]]
-        return self.keys if self.seed is None else self.keys[shuffled(len(self.keys), self.seed, 0, epoch)]
+        if self.seed is None:
+            return self.keys
+        if self.follows_trainer:
+            import torch
+
+            generator = torch.Generator().manual_seed(self.seed + epoch)  # This is accelerate's SeedableRandomSampler.
+            return self.keys[torch.randperm(len(self.keys), generator=generator).numpy()]
+        return self.keys[shuffled(len(self.keys), self.seed, 0, epoch)]
 
     def steps(self, after: int = 0) -> Iterator[Step]:
         """The steps that follow step `after`."""

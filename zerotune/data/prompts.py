@@ -10,12 +10,14 @@ from zerotune.data.fit import truncated_on_the_left
 from zerotune.data.rows import RowRules, Rows, place
 from zerotune.data.sources import Source, open_source
 from zerotune.errors import UserError
-from zerotune.preprocess import FORMATS, alpaca
-from zerotune.preprocess.detect import UnclearColumns, detect, tidy
-from zerotune.preprocess.fields import BadRow, Row
+from zerotune.preprocess import FORMATS, alpaca, rated
+from zerotune.preprocess.detect import Converter, UnclearColumns, detect, tidy
+from zerotune.preprocess.fields import BadRow, Dropped, Row
 from zerotune.preprocess.shapes import Content, ParsedRow, as_turns, parse_row
 
 _ANSWERS = ("output", "solution", "completion")
+_WITHOUT_ONE_PROMPT = ("text", "tokenized", "tokenized_pairs", "rated_list", "ranked_list")
+"""With a column of answers added, a file of these formats may still give a prompt."""
 _WITH_HEADINGS = {name for name in FORMATS if "alpaca" in name or "magicoder" in name}
 """The formats that put "### Instruction:" in front of a prompt."""
 
@@ -27,10 +29,13 @@ class SamplePrompt(NamedTuple):
     ids: list[int]
     row: ParsedRow
     """The row with its prompt in the training data's form, for a reward model that has another tokenizer."""
+    columns: Row
+    """The row as the file has it, for a scorer."""
 
 
-def _with_blank_answer(convert: Callable[[Row], Row], blank: Row, row: Row) -> Row:
-    return convert(row | blank)
+def _with_blank_answer(convert: Converter, blank: Row, row: Row) -> Row | None:
+    converted = convert(row | blank)
+    return next(iter(converted), None) if isinstance(converted, list) else converted
 
 
 def _converter(rows: Rows) -> tuple[Callable[[Row], object], str]:
@@ -39,12 +44,14 @@ def _converter(rows: Rows) -> tuple[Callable[[Row], object], str]:
     if rows.rules.plugin:
         return rows.converter(), ""
     renames = {ours: theirs for ours, theirs in renames.items() if tidy(theirs) in map(tidy, columns)}
+    # A prompt's rating or reference answer is for a scorer, and says nothing of the format.
+    renames = dict.fromkeys(("rating", *rated.RATING), "") | renames
     for blank in ({}, *({name: ""} for name in _ANSWERS)):
         try:
-            converter = detect([*columns, *blank], renames)
+            converter = detect([*columns, *blank], renames, "auto", rows.rules.data_version)
         except UnclearColumns:
             continue
-        if converter.format.name != "text":
+        if converter.format.name not in _WITHOUT_ONE_PROMPT:
             return functools.partial(_with_blank_answer, converter, blank), converter.format.name
     raise UserError(
         f"--sample_prompts: {rows.part.name} has the columns {', '.join(columns)}. Name one of them 'prompt'."
@@ -94,15 +101,19 @@ def load_prompts(location: str, corpus: Corpus) -> list[SamplePrompt]:
             try:
                 if isinstance(row, BadRow):
                     raise row
-                parsed = parse_row(convert(row), chat=False)
+                if (converted := convert(row)) is None:
+                    continue
+                parsed = parse_row(converted, False, rules.data_version)
                 asked = _prompt_of(parsed)
                 parsed = parsed._replace(prompt=_in_training_form(asked, format, corpus))
                 ids = encoder.prompt_ids(parsed)
+            except Dropped:
+                continue
             except BadRow as error:
                 raise UserError(f"--sample_prompts: {part.name}, {place(index, line)}: {error}.") from None
             truncated += len(ids) > limit
             prompts.append(
-                SamplePrompt(_shown(asked), truncated_on_the_left(ids, limit, encoder.text.bos) + control, parsed)
+                SamplePrompt(_shown(asked), truncated_on_the_left(ids, limit, encoder.text.bos) + control, parsed, row)
             )
     if truncated:
         console.notice(f"{truncated} sample prompts are truncated on the left to {limit} tokens")

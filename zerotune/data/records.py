@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from zerotune.preprocess.fields import BadRow, Row, characters, kind
+from zerotune.preprocess.turns import is_message
 
 MAX_ROW_CHARACTERS = 8_000_000
 _MAX_BLANK_LINES, _MAX_BLANK_CHARACTERS = 2_000_000, 100_000_000  # A spreadsheet has up to 1,048,576 rows.
@@ -46,6 +47,8 @@ def record(line: int | None, value: object) -> Record:
     try:
         if characters(value) > MAX_ROW_CHARACTERS:
             raise BadRow(TOO_LARGE)
+        if isinstance(value, list) and value and all(map(is_message, value)):
+            value = {"messages": value}
         if not isinstance(value, dict):
             raise BadRow(f"the row is {kind(value)}, not an object with named fields")
     except BadRow as error:

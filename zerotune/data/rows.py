@@ -1,22 +1,39 @@
 """Parse the rows of one file or split, with a detected format or with the user's preprocessor."""
 
+import functools
 import itertools
+import shlex
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from zerotune import plugins
 from zerotune.data.counts import LISTED_BAD_ROWS, Counts
+from zerotune.data.needs import DataNeeds
+from zerotune.data.parts import Part, Reading
+from zerotune.data.ratings import Item, RatingRules
 from zerotune.data.records import MAX_ROW_CHARACTERS, Record
-from zerotune.data.sources import Part, Source
+from zerotune.data.sources import Source
 from zerotune.errors import UserError, first_line
 from zerotune.options.sections import Data
 from zerotune.preprocess import COLUMNS, FORMATS
 from zerotune.preprocess.detect import Converter, UnclearColumns, detect, tidy
-from zerotune.preprocess.fields import TEMPLATE_KWARGS, BadRow, Row, characters
+from zerotune.preprocess.fields import TEMPLATE_KWARGS, BadRow, Dropped, Row, characters
+from zerotune.preprocess.overlooked import Overlooked
 from zerotune.preprocess.shapes import ParsedRow, parse_row
 
 ENTRY_POINTS = "zerotune.preprocessors"
-_MEDIA = frozenset(("image", "images", "video", "videos", "audio", "audios"))
+_COMMON_FIELDS = (
+    "prompt",
+    "completion",
+    "messages",
+    "text",
+    "chosen",
+    "rejected",
+    "label",
+    "rating",
+    "system",
+    "tools",
+)
 _ROWS_FOR_DETECTION = 100
 _KINDS = {"single": "one answer", "pair": "a pair of answers", "labelled": "a labelled answer"}
 
@@ -29,12 +46,16 @@ class RowRules:
     columns: dict[str, str]
     chat: bool
     encoding: str
+    checks_encoding: bool
+    """Whether the encoding was set for all sources, and so may not be this one's."""
+    only: tuple[str, ...]
+    ratings: RatingRules
     skip_bad_rows: bool
     data_version: int
     plugin: plugins.Plugin | None = field(repr=False)
 
     @classmethod
-    def of(cls, options: Data, source: Source) -> "RowRules":
+    def of(cls, options: Data, source: Source, needs: DataNeeds | None = None) -> "RowRules":
         """From the data options and the source's own settings, which override them."""
         name, plugin = source.format or options.preprocessor, None
         if plugins.names_a_file(name):
@@ -45,13 +66,20 @@ class RowRules:
         if plugin is None:
             columns = {tidy(ours): theirs for ours, theirs in columns.items()}
             if unknown := [ours for ours, theirs in columns.items() if theirs and ours not in COLUMNS]:
-                ours = sorted({name for format in FORMATS.values() for name in format.spellings})
-                raise UserError(f"--columns is OURS=THEIRS, and {unknown[0]} is not one of ours: {', '.join(ours)}.")
+                raise UserError(
+                    f"--columns is OURS=THEIRS, and {unknown[0]} is not one of ours, "
+                    f"such as {', '.join(_COMMON_FIELDS)}."
+                )
         return cls(
             name,
             columns,
             options.apply_chat_template,
-            options.encoding,
+            source.encoding or options.encoding,
+            not source.encoding and options.data_version > 1,
+            source.only,
+            RatingRules.of(
+                options.min_rating if source.min_rating is None else source.min_rating, needs or DataNeeds()
+            ),
             options.skip_bad_rows,
             options.data_version,
             plugin,
@@ -63,13 +91,22 @@ def place(row: int, line: int | None) -> str:
     return f"row {row} (line {line})" if line else f"row {row}"
 
 
+def _with_only(columns: set[str], entry: Record) -> Record:
+    if isinstance(entry.value, BadRow):
+        return entry
+    return Record(entry.line, {name: value for name, value in entry.value.items() if tidy(name) in columns})
+
+
 class Rows:
-    """Iterates over (row index, item, line, parsed row), and keeps the counts. An item is one example of a row."""
+    """Iterates over the examples of the rows, and keeps the counts."""
 
     def __init__(self, part: Part, rules: RowRules, limit: int | None = None) -> None:
         self.part, self.rules, self.counts = part, rules, Counts()
         known = COLUMNS | {tidy(theirs) for theirs in rules.columns.values()}
-        records = itertools.islice(part.records(rules.encoding, known, self.counts.file_remarks.append), limit)
+        reading = Reading(rules.encoding, rules.checks_encoding, known, self.counts.file_remarks.append)
+        records: Iterator[Record] = itertools.islice(part.records(reading), limit)
+        if rules.only:
+            records = map(functools.partial(_with_only, set(map(tidy, rules.only))), records)
         start: list[Record] = []
         held = 0
         for entry in records:
@@ -114,7 +151,9 @@ class Rows:
         if self.rules.plugin:
             return self._users_function(self.rules.plugin.function)
         try:
-            converter = detect(self.counts.columns, self.rules.columns, self.rules.preprocessor)
+            converter = detect(
+                self.counts.columns, self.rules.columns, self.rules.preprocessor, self.rules.data_version
+            )
         except UnclearColumns as error:
             raise UserError(f"{self.part.name}: {error}") from None
         self.counts.format = converter.format.name
@@ -124,46 +163,49 @@ class Rows:
         """The examples that were made of one row."""
         is_list = isinstance(converted, list | tuple) and self.rules.data_version > 1
         examples = converted if is_list and isinstance(converted, Iterable) else [converted]
-        items = [parse_row(example, self.rules.chat) for example in examples if example is not None]
-        for parsed in items:
-            self.counts.kind = kind = self.counts.kind or parsed.kind
-            if parsed.kind != kind:
-                raise BadRow(f"the row has {_KINDS[parsed.kind]}, and the rows before it {_KINDS[kind]}")
-        return items
+        return [parse_row(one, self.rules.chat, self.rules.data_version) for one in examples if one is not None]
 
-    def _refuse_media(self, row: Row) -> None:
-        """An answer about an image that the model is not shown would teach it to make things up."""
-        if self.rules.plugin or self.rules.data_version == 1:
-            return
-        for column, value in row.items():
-            is_media = str(column).lower() in _MEDIA and value
-            if is_media and tidy(column) not in map(tidy, (*self.rules.columns, *self.rules.columns.values())):
-                raise BadRow(
-                    f"the column '{column}' holds an image, a video or audio, and only text can be trained on "
-                    f"(--columns {tidy(column)}= trains on the text without it)"
-                )
-
-    def __iter__(self) -> Iterator[tuple[int, int, int | None, ParsedRow]]:
-        convert, counts = self.converter(), self.counts
-        columns = dict.fromkeys(counts.columns)
+    def _items(self, convert: Callable[[Row], object]) -> Iterator[Item]:
+        counts, columns, overlooked = self.counts, dict.fromkeys(self.counts.columns), None
+        if isinstance(convert, Converter) and self.rules.data_version > 1:
+            overlooked = Overlooked(convert, self.rules.preprocessor == "auto")
         for index, (line, row) in enumerate(self.records):
             counts.rows += 1
             try:
                 if isinstance(row, BadRow):
                     raise row
                 columns.update(dict.fromkeys(row))
-                self._refuse_media(row)
-                items = self._parsed(convert(row))
+                examples = self._parsed(convert(row))
+                if overlooked and examples:
+                    overlooked.check(row, examples[0])
             except BadRow as error:
                 self.reject(index, line, error)
-                continue
-            if not items:
-                counts.add("filtered", index)
-            for item, parsed in enumerate(items):
-                counts.chat |= isinstance(parsed.prompt, list)
-                yield index, item, line, parsed
+            except Dropped as reason:
+                counts.add(str(reason), index)
+            else:
+                if not examples:
+                    counts.add("filtered" if self.rules.plugin else "empty_answer", index)
+                for parsed in examples:
+                    yield Item(index, line, parsed)
         counts.columns = list(columns)
+
+    def __iter__(self) -> Iterator[Item]:
+        convert, counts = self.converter(), self.counts
+        fields = convert.fields if isinstance(convert, Converter) else {}
+        rating_column = next((shlex.quote(column) for column, ours in fields.items() if ours == "rating"), None)
+        has_ratings = False
+        for item in self.rules.ratings.apply(self._items(convert), counts, rating_column, self.part.name):
+            counts.kind = kind = counts.kind or item.parsed.kind
+            if item.parsed.kind != kind:
+                problem = f"the row has {_KINDS[item.parsed.kind]}, and the rows before it {_KINDS[kind]}"
+                self.reject(item.row, item.line, BadRow(problem))
+                continue
+            counts.chat |= isinstance(item.parsed.prompt, list)
+            has_ratings |= item.parsed.rating is not None
+            yield item
+        if counts.kind and not has_ratings and self.rules.ratings.threshold is not None:
+            counts.file_remarks.append("--min_rating has no effect, since no answer is rated (see --columns rating=)")
         if isinstance(convert, Converter):
-            known = {*convert.fields, *(ours for ours, theirs in self.rules.columns.items() if not theirs)}
+            known = {*fields, *(ours for ours, theirs in self.rules.columns.items() if not theirs)}
             known -= set() if counts.chat and self.rules.data_version > 1 else {TEMPLATE_KWARGS}
-            counts.unused_columns = [name for name in columns if tidy(name) not in known]
+            counts.unused_columns = [name for name in counts.columns if tidy(name) not in known]

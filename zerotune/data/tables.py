@@ -8,7 +8,7 @@ import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import TextIO
 
 from zerotune.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenFile, Padding, Record, record
@@ -16,16 +16,19 @@ from zerotune.preprocess.detect import tidy
 from zerotune.preprocess.fields import BadRow, Row
 from zerotune.preprocess.turns import is_message
 
+DELIMITERS = ",\t;|"
 _HEADER_WITHIN = 20
 _MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 
-def _find_header(start: str, known: Collection[str]) -> tuple[str, int]:
-    """The delimiter, and how many rows are above the header: the first row to name the most columns that we know."""
+def find_header(readings: Mapping[str, Iterable[list[str]]], known: Collection[str]) -> tuple[str, int]:
+    """The delimiter, and how many rows are above the header: the first row to name the most columns that we know.
+
+    `readings` are the first rows, as each delimiter would split them.
+    """
     candidates = []
-    for delimiter in ",\t;|":
+    for delimiter, rows in readings.items():
         with contextlib.suppress(csv.Error):
-            rows = csv.reader(io.StringIO(start), delimiter=delimiter, skipinitialspace=True)
             for above, cells in enumerate(itertools.islice(rows, _HEADER_WITHIN)):
                 names = {tidy(cell) for cell in cells if len(cell) < 100} - {""}
                 if names and not delimiter.join(cells).lower().startswith("sep="):
@@ -90,35 +93,34 @@ def _row(header: list[str], cells: list[str], line: int) -> Record:
         return Record(line, error)
 
 
-def read(file: TextIO, known: Collection[str], remark: Callable[[str], None]) -> Iterator[Record]:
-    """The rows of a table. `known` are column names by which to find its header, and `remark` takes notices."""
-    csv.field_size_limit(MAX_ROW_CHARACTERS)
-    delimiter, above = _find_header(file.read(1 << 16), known)
-    file.seek(0)
-    # Where every delimiter in the header is followed by a space, that space is part of the delimiter.
-    first = next(itertools.islice(csv.reader(io.StringIO(file.read(1 << 16)), delimiter=delimiter), above, None), [])
-    spaced = len(first) > 1 and all(cell.startswith(" ") and not cell.endswith(" ") for cell in first[1:])
-    file.seek(0)
-    lines, padding = _BoundedLines(file), Padding()
+def records(
+    rows: Iterator[tuple[int, list[str], int]], above: int, delimiter: str, remark: Callable[[str], None]
+) -> Iterator[Record]:
+    """The records of rows that each come as their line, their cells and their number of characters."""
+    if titles := [cells for _, cells, _ in itertools.islice(rows, above) if any(cells)]:
+        remark(f"skipped {len(titles)} rows above the header, from {delimiter.join(titles[0])[:60]!r}")
+    header = [name.strip() for name in next((cells for _, cells, _ in rows), [])]
+    names = [tidy(name) for name in header if name]
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise BrokenFile(f"the header has two columns named {repeated[0]}. Rename one")
+    padding, repeats = Padding(), 0
+    for line, cells, characters in rows:
+        stripped = list(map(str.strip, cells))
+        if stripped == header and (repeats := repeats + 1) <= 5:
+            remark(f"skipped the header where it is repeated, on line {line}")
+        if stripped == header or not any(stripped):
+            padding.skip(1, characters, line)
+        else:
+            padding.found_row()
+            yield _row(header, [delimiter.join(cells)] if len(header) == 1 else cells, line)
+
+
+def _csv_rows(file: TextIO, delimiter: str, spaced: bool) -> Iterator[tuple[int, list[str], int]]:
+    lines, line = _BoundedLines(file), 1
     rows = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced)
-    line = 1
     try:
-        if titles := [cells for cells in itertools.islice(rows, above) if any(cells)]:
-            remark(f"skipped {len(titles)} rows above the header, from {delimiter.join(titles[0])[:60]!r}")
-        header = [name.strip() for name in next(rows, [])]
-        names = [tidy(name) for name in header if name]
-        if repeated := [name for name, count in Counter(names).items() if count > 1]:
-            raise BrokenFile(f"the header has two columns named {repeated[0]}. Rename one")
-        line, lines.characters, repeats = rows.line_num + 1, 0, 0
         for cells in rows:
-            stripped = list(map(str.strip, cells))
-            if stripped == header and (repeats := repeats + 1) <= 5:
-                remark(f"skipped the header where it is repeated, on line {line}")
-            if stripped == header or not any(stripped):
-                padding.skip(1, lines.characters, line)
-            else:
-                padding.found_row()
-                yield _row(header, [delimiter.join(cells)] if len(header) == 1 else cells, line)
+            yield line, cells, lines.characters
             line, lines.characters = rows.line_num + 1, 0
     except csv.Error as error:
         if "limit" in str(error):
@@ -126,3 +128,16 @@ def read(file: TextIO, known: Collection[str], remark: Callable[[str], None]) ->
         raise BrokenFile(
             f'line {line}: a double quote is not closed, or not doubled inside a cell as "" ({error})'
         ) from None
+
+
+def read(file: TextIO, known: Collection[str], remark: Callable[[str], None]) -> Iterator[Record]:
+    """The rows of a table. `known` are column names by which to find its header, and `remark` takes notices."""
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    start = file.read(1 << 16)
+    file.seek(0)
+    readings = {one: csv.reader(io.StringIO(start), delimiter=one, skipinitialspace=True) for one in DELIMITERS}
+    delimiter, above = find_header(readings, known)
+    # Where every delimiter in the header is followed by a space, that space is part of the delimiter.
+    first = next(itertools.islice(csv.reader(io.StringIO(start), delimiter=delimiter), above, None), [])
+    spaced = len(first) > 1 and all(cell.startswith(" ") and not cell.endswith(" ") for cell in first[1:])
+    return records(_csv_rows(file, delimiter, spaced), above, delimiter, remark)

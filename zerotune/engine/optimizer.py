@@ -51,10 +51,11 @@ def _deepspeed_schedule(scheduler: JsonClass, spec: OptimizerSpec, warmup: int, 
         raise UserError(f"{spec.json_file}: scheduler.params: {first_line(error)}") from None
 
 
-def lr_schedule(spec: OptimizerSpec, total: int) -> Callable[[int], float]:
+def lr_schedule(spec: OptimizerSpec, total: int, starts_at_zero: bool = False) -> Callable[[int], float]:
     """The learning rate of each step, counted from 1, in a run of `total` steps.
 
-    Warm-up reaches the peak on its last step, so that no step is wasted at a learning rate of 0.
+    Warm-up reaches the peak on its last step, so that no step is wasted at a learning rate of 0. With
+    `starts_at_zero` it is one step later, as in transformers' Trainer.
     """
     scheduler, peak = spec.scheduler, spec.learning_rate
     warmup = math.ceil(round(spec.warmup * total, 6)) if spec.warmup < 1 else int(spec.warmup)
@@ -63,7 +64,7 @@ def lr_schedule(spec: OptimizerSpec, total: int) -> Callable[[int], float]:
 
     def learning_rate(step: int) -> float:
         if step <= warmup:
-            return peak * step / warmup
+            return peak * (step - starts_at_zero) / warmup
         progress = (step - 1 - warmup) / (total - warmup)
         factors = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
         return spec.min_lr + (peak - spec.min_lr) * factors[scheduler]

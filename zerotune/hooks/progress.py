@@ -15,12 +15,12 @@ _LINES_FOR_EVERY_STEP_UP_TO, _SECONDS_BETWEEN_LINES = 100, 10
 
 
 class Progress(Hook):
-    """Shows the loss, the throughput, the memory and the time that remains."""
+    """Shows the loss, learning rate, gradient norm, epoch, throughput, memory and remaining time."""
 
     def __init__(self, done: int, total: int) -> None:
         self.total, self.recent = total, deque[StepReport](maxlen=20)
         self.printed_at, self.told_of_skips, self.told_of_retries = 0.0, False, False
-        layout = "{n_fmt}/{total_fmt} |{bar}| {desc}"
+        layout = "{n_fmt}/{total_fmt} {desc} |{bar}|"
         self.bar = (
             tqdm(initial=done, total=total, bar_format=layout, dynamic_ncols=True, leave=False)
             if sys.stderr.isatty()
@@ -33,6 +33,9 @@ class Progress(Hook):
         seconds = sum(recent.seconds for recent in self.recent)
         parts = [
             *(f"{name} {report.metrics[name]:.4f}" for name in ("loss", "accuracy") if name in report.metrics),
+            f"lr {report.lr:.3g}",
+            *([] if report.grad_norm is None else [f"grad norm {report.grad_norm:.3g}"]),
+            f"epoch {report.epoch:.2f}",
             f"{sum(recent.tokens for recent in self.recent) / seconds:,.0f} tokens/s",
             console.size(report.peak_memory),
             f"{tqdm.format_interval((self.total - report.step) * seconds / len(self.recent))} left",

@@ -64,6 +64,8 @@ class _Chunks:
         self.operands, self.transform = operands, transform
         hidden, vocabulary = operands.hidden, len(operands.weight)
         self.logps = hidden.new_empty(len(hidden), dtype=torch.float32)
+        self.is_likeliest: Tensor | None = None
+        """If it is set, `compute` fills in whether each target is the model's first choice."""
         self.gradients: list[Tensor | None] = [None] * 4
         size = max(1, CHUNK_ELEMENTS[hidden.device.type] // vocabulary)
         # The short chunk comes first, so that the last one, which may be kept for the backward pass, is full.
@@ -93,6 +95,8 @@ class _Chunks:
         cap, chosen = self.transform.softcap, self.operands.targets[rows, None]
         logits = self.transform.apply_(self._logits(self.operands.hidden[rows]))
         cap_derivative = (logits / cap).square_().neg_().add_(1) if cap and with_gradients else None
+        if self.is_likeliest is not None:
+            self.is_likeliest[rows] = logits.argmax(-1) == chosen.squeeze(1)
         logits = torch.log_softmax(logits, -1, out=logits)
         self.logps[rows] = logits.gather(1, chosen).squeeze(1)
         if not with_gradients:
@@ -169,7 +173,8 @@ class _TotalLogProb(torch.autograd.Function):
         return None, None, *scaled, None, None
 
 
-def _without_gradients(head: _Chunks) -> Tensor:
+def _without_gradients(head: _Chunks, is_likeliest: Tensor | None) -> Tensor:
+    head.is_likeliest = is_likeliest
     for rows in head.chunks:
         head.compute(rows, False)
     return head.logps
@@ -210,8 +215,13 @@ class ChunkedLMHead(nn.Module):
         inner = getattr(getattr(head, "token_adapter", head), "base_layer", head)
         return type(inner) is nn.Linear and not getattr(head, "lora_variant", None)
 
-    def forward(self, hidden: Tensor, targets: Tensor, weights: Tensor | None = None) -> Tensor:
-        """The log-prob of each target, or with `weights` only their weighted sum."""
+    def forward(
+        self, hidden: Tensor, targets: Tensor, weights: Tensor | None = None, is_likeliest: Tensor | None = None
+    ) -> Tensor:
+        """The log-prob of each target, or with `weights` only their weighted sum.
+
+        A pass without gradients fills `is_likeliest`, [targets], with whether each target has the highest logit.
+        """
         weight, rows = self.weight, self.rows
         if self.row_ids is not None:
             self.row_ids = self.row_ids.to(hidden.device)  # Only the first call copies, and waits for the device.
@@ -221,7 +231,7 @@ class ChunkedLMHead(nn.Module):
             rows = None if rows is None else torch.cat([rows, self.lora_b[self.row_ids]], dim=1)
         operands = _Operands(hidden.to(weight.dtype), weight, self.bias, rows, self.row_ids, targets)
         if not torch.is_grad_enabled():
-            logps = _without_gradients(_Chunks(operands, self.transform))
+            logps = _without_gradients(_Chunks(operands, self.transform), is_likeliest)
         elif weights is not None and weight.dtype != torch.float16:  # fp16 would underflow without the loss scale.
             return _TotalLogProb.apply(self.transform, weights, *operands)
         else:

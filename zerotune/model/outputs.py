@@ -10,9 +10,10 @@ from torch import Tensor
 from zerotune.data.example import Example
 from zerotune.packing.batch import Batch
 
-Output = Literal["total_logp", "logps", "values", "rewards", "router_loss"]
+Output = Literal["total_logp", "correct_tokens", "logps", "values", "rewards", "router_loss"]
 """
 - `total_logp`, a scalar: the sum of the targets' log-probs. It costs one matmul less than `logps`.
+- `correct_tokens`, a scalar: how many targets have the highest logit. It comes with `total_logp` in evaluation.
 - `logps`, [targets]: each target's log-prob.
 - `values`, [targets]: a value head's estimate at the position before each target.
 - `rewards`, [sequences]: a score head's output at the end of each sequence.

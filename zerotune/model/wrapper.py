@@ -132,21 +132,27 @@ class ModelWithHead(nn.Module):
             hidden = batch.by_slot(states.last_hidden_state.flatten(0, 1))
 
         result: dict[Output, Tensor] = {}
+        is_likeliest = None
+        if only_total and not torch.is_grad_enabled():
+            is_likeliest = torch.empty_like(batch.predicted_ids, dtype=torch.bool)
         if "rewards" in self.outputs and self.head is None:
             result["rewards"] = states.logits.float().squeeze(-1)
         elif "rewards" in self.outputs and self.head is not None:
             result["rewards"] = self.head(hidden[batch.score_slots])
         elif only_total and self.head is not None:
             predicting = hidden.index_select(0, batch.predictors)
-            result["total_logp"] = self.head(predicting, batch.predicted_ids, batch.multiplicity)
+            result["total_logp"] = self.head(predicting, batch.predicted_ids, batch.multiplicity, is_likeliest)
         else:
             if self.head is None:
                 logits = states.logits.flatten(0, 1)[batch.predictors].float()
                 logps = -nn.functional.cross_entropy(logits, batch.predicted_ids, reduction="none")
+                is_likeliest = None if is_likeliest is None else logits.argmax(-1) == batch.predicted_ids
             else:
                 logps = self.head(hidden.index_select(0, batch.predictors), batch.predicted_ids)
             logps = logps.index_select(0, batch.prediction_of_target)
             result |= {"total_logp": logps.sum()} if only_total else {"logps": logps}
+        if is_likeliest is not None:
+            result["correct_tokens"] = is_likeliest[batch.prediction_of_target].sum()
         if "values" in self.outputs:
             values = self.value_head(hidden.index_select(0, batch.predictors))
             result["values"] = values.index_select(0, batch.prediction_of_target)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple, Protocol
 
@@ -146,6 +146,10 @@ class Objective(ABC):
     def needing_reference(self, example: Example) -> list[Example]:
         """The examples that `prepare` passes to `Models.with_reference` in a step that holds this one."""
         return [example]
+
+    def derived_metrics(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        """Eval metrics that are not means, and are computed from those that are."""
+        return {}
 
     def unused_options(self) -> dict[str, Unused]:
         """Those of its own options that have no effect in this run."""

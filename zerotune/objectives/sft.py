@@ -1,11 +1,19 @@
 """Supervised fine-tuning: the mean negative log-prob of the step's target tokens."""
 
-from collections.abc import Sequence
-from typing import ClassVar
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, ClassVar
 
 from zerotune.data.example import Example
 from zerotune.data.needs import DataNeeds
-from zerotune.objectives.base import Models, Needs, Objective, Term, Update
+from zerotune.objectives.base import Models, Needs, Objective, Term, Terms, Update
+
+if TYPE_CHECKING:
+    from zerotune.model.outputs import Outputs
+
+_LARGEST_EXPONENT = 700
 
 
 class SFT(Objective):
@@ -20,4 +28,15 @@ class SFT(Objective):
     def prepare(self, examples: Sequence[Example], models: Models) -> Update:
         """Every target token of the step has the same weight."""
         targets = sum(example.targets for example in examples)
-        return Update(examples, lambda outputs: {"loss": Term(-outputs["total_logp"], targets, weight=1.0)})
+
+        def loss(outputs: Outputs) -> Terms:
+            terms = {"loss": Term(-outputs["total_logp"], targets, weight=1.0)}
+            if "correct_tokens" in outputs.tensors:
+                terms["mean_token_accuracy"] = Term(outputs["correct_tokens"], targets)
+            return terms
+
+        return Update(examples, loss)
+
+    def derived_metrics(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        """The perplexity per target token."""
+        return {"perplexity": math.inf if metrics["loss"] > _LARGEST_EXPONENT else math.exp(metrics["loss"])}

@@ -12,6 +12,7 @@ SAME_DATA, SAME_WEIGHTS = OnResume.SAME_DATA, OnResume.SAME_WEIGHTS
 
 DATA_VERSION = 2
 MODEL_VERSION = 2
+TRACKERS = ("wandb", "tensorboard", "mlflow")
 Precision = Literal["bf16", "fp16", "fp32"]
 
 
@@ -33,7 +34,17 @@ class General(Section):
     num_train_epochs: float = option(3, FREE, "Passes over the training data.", gt=0, le=10**15)
     max_steps: int = option(-1, FREE, "Optimizer steps to run. With -1, --num_train_epochs decides.", ge=-1)
     eval_steps: int = option(0, FREE, "Evaluate every N steps, as well as before the first and after the last.", ge=0)
+    eval_epochs: int = option(0, FREE, "Evaluate every N epochs.", ge=0)
+    early_stopping_patience: int = option(
+        0, FREE, "End the run once N evaluations in a row have not lowered the eval loss. 0 turns this off.", ge=0
+    )
     eval_batch_size: int = option(4, FREE, "The most eval examples in one micro-batch.", ge=1)
+    follow_trainer: bool = option(
+        False,
+        FIXED,
+        "Take the order of examples, the warm-up and LoRA's defaults from TRL and transformers' Trainer. "
+        "Their recipes turn this on.",
+    )
     verbose: bool = option(False, FREE, "Show the libraries' warnings and logs.")
 
 
@@ -72,13 +83,16 @@ class Data(Section):
     eval_dataset: Words = option(
         (), SAME_DATA, "The eval data. Default: a source's own eval split if it has one, and otherwise --eval_fraction."
     )
-    eval_split: Literal["validation", "test"] = option(
-        "validation", SAME_DATA, "The split to evaluate on where a source has both."
+    eval_split: Literal["validation", "test", "none"] = option(
+        "validation", SAME_DATA, "The split to evaluate on where a source has both. With none, --eval_fraction applies."
     )
     eval_fraction: Fraction = option(
         0.05,
         SAME_DATA,
         "The fraction of rows held out for evaluation. With 0, a source's own split is not used either.",
+    )
+    eval_rows: int | None = option(
+        None, SAME_DATA, "The number of rows held out for evaluation, in place of --eval_fraction.", ge=1
     )
     preprocessor: str = option(
         "auto", SAME_DATA, "auto, the name of a format or of an entry point, or FILE.py:FUNCTION."
@@ -116,7 +130,10 @@ class Data(Section):
         False, SAME_DATA, "Treat string prompts and answers as user and assistant turns."
     )
     max_length: int = option(
-        2048, SAME_DATA, "The most tokens in a prompt and its answer. A longer answer is truncated on the right.", ge=2
+        2048,
+        SAME_DATA,
+        "The most tokens in a sequence. A longer answer is truncated, and a longer document is split.",
+        ge=2,
     )
     max_prompt_length: int | None = option(
         None, SAME_DATA, "The most tokens in a prompt. A longer one is truncated on the left.", ge=1
@@ -125,9 +142,12 @@ class Data(Section):
     max_eval_examples: int | None = option(None, SAME_DATA, "Use at most N eval examples.", ge=0)
     desirable_share: float = option(1.0, FIXED, "Train on this fraction of the desirable rows.", ge=0, le=1)
     undesirable_share: float = option(1.0, FIXED, "Train on this fraction of the undesirable rows.", ge=0, le=1)
+    min_rating: float | None = option(
+        None, SAME_DATA, "Of rated answers, those with at least this rating are the good ones."
+    )
     no_shuffle: bool = option(False, FIXED, "Train in file order.")
     skip_bad_rows: bool = option(False, SAME_DATA, "List the rows that cannot be read, and train without them.")
-    encoding: str = option("utf-8", SAME_DATA, "The text encoding of data files.")
+    encoding: str = option("utf-8", SAME_DATA, "The text encoding of all data files. FILE::encoding=NAME sets one's.")
     data_version: int = option(
         DATA_VERSION,
         SAME_DATA,
@@ -234,7 +254,7 @@ class Saving(Section):
     checkpoint_epochs: int = option(0, FREE, "Save every N epochs.", ge=0)
     checkpoint_minutes: float = option(30.0, FREE, "Save every N minutes; 0 turns this off.", ge=0)
     keep_checkpoints: int = option(2, FREE, "How many of the newest checkpoints to keep.", ge=1)
-    keep_best: bool = option(False, FREE, "Also keep the checkpoint with the lowest eval loss.")
+    keep_best: bool = option(False, FREE, "Also keep the checkpoint with the lowest eval loss, and export it to best/.")
     background_save: bool = option(
         True,
         FREE,
@@ -247,6 +267,10 @@ class Saving(Section):
     resume_from: str | None = option(None, FREE, "A checkpoint to resume from, in place of the newest.", is_path=True)
     override_checkpoints: bool = option(False, FREE, "Start from scratch, and move the folder's earlier run aside.")
     max_minutes: float | None = option(None, FREE, "Save and exit with status 75 after this many minutes.", gt=0)
+    push_to_hub: str | None = option(
+        None, FREE, "Upload the result to this Hugging Face repository when the run ends.", min_length=1
+    )
+    hub_private_repo: bool = option(True, FREE, "Whether a repository that --push_to_hub creates is private.")
 
 
 class Samples(Section):
@@ -279,8 +303,16 @@ class Benchmarking(Section):
 
 
 class Logging(Section):
-    """Weights & Biases."""
+    """Experiment trackers."""
 
+    report_to: Words = option((), FREE, f"Where to log, besides metrics.jsonl: any of {', '.join(TRACKERS)}, or none.")
+    run_name: str | None = option(None, FREE, "The run's name in W&B and MLflow.")
     wandb_name: str | None = option(None, FREE, "Log to Weights & Biases, as a run with this name.")
     wandb_project: str | None = option(None, FREE, "Log to this W&B project. Default: $WANDB_PROJECT, or zerotune.")
     wandb_entity: str | None = option(None, FREE, "The W&B team or user.")
+
+    @property
+    def trackers(self) -> set[str]:
+        """Those that are asked for. Any of W&B's options asks for it."""
+        names_wandb = bool(self.wandb_name or self.wandb_project or self.wandb_entity)
+        return set() if self.report_to == ("none",) else {*self.report_to, *["wandb"] * names_wandb} - {"none"}

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 import torch
 
 from zerotune import console
+from zerotune.checkpoint import upload
 from zerotune.engine.runner import Runner
 from zerotune.errors import ZerotuneError, is_out_of_memory
 from zerotune.model.source import BNB_4BIT, stored_format
 from zerotune.packing.overlap import in_words
-from zerotune.plan import host, memory, room
+from zerotune.plan import host, memory, recipe_notes, room
 from zerotune.plan.choices import PREFIXES_PER_BUDGET, busier_batch
 from zerotune.plan.fitting import Change, what_would_fit, what_would_lower
 from zerotune.plan.job import Job
@@ -112,6 +113,20 @@ def _about_sharing(job: Job) -> None:
         )
 
 
+def _about_the_tools(job: Job) -> None:
+    settings = job.settings
+    for name in sorted(settings.logging.trackers):
+        if not importlib.util.find_spec(name):
+            console.notice(
+                f"--report_to {name} has no effect, because it is not installed: pip install 'zerotune[{name}]'"
+            )
+    if settings.saving.push_to_hub and not settings.benchmarking.is_on and not upload.has_token():
+        console.notice(f"{upload.NO_TOKEN} Until then, the result is only saved in {settings.output}")
+    for name in () if len(job.corpus.eval) else ("keep_best", "early_stopping_patience", "eval_steps", "eval_epochs"):
+        if settings.values[name]:
+            console.notice(f"--{name} has no effect, because there are no eval examples (see --eval_dataset)")
+
+
 def before_loading(job: Job, is_here: bool = True) -> None:
     """Give the other notices that need no weights. `is_here` says whether the job is for this machine."""
     settings, json = job.settings, job.settings.deepspeed
@@ -133,6 +148,8 @@ def before_loading(job: Job, is_here: bool = True) -> None:
         )
     if job.device.has_bf16 and job.setup.execution.precision == "fp32":
         console.notice("fp32 matmuls run as TF32, with 10 bits of precision (NVIDIA_TF32_OVERRIDE=0 turns that off)")
+    recipe_notes.give(job)
+    _about_the_tools(job)
     _about_the_model(job)
     _about_quantizing(job.scenario)
     _about_idling(job)

@@ -48,14 +48,15 @@ def memory_bytes(scenario: Scenario) -> int:
 
 def disk_bytes(scenario: Scenario, steps: int, steps_per_epoch: int, seconds: float) -> int:
     """The most that the output folder holds. A new checkpoint is complete before an old one is deleted."""
-    options = scenario.settings.saving
+    options, general = scenario.settings.saving, scenario.settings.general
     if scenario.settings.benchmarking.is_on:
         return 0
     periods = (
         (steps, options.checkpoint_steps),
         (steps, options.checkpoint_epochs * steps_per_epoch),
         (seconds, options.checkpoint_minutes * 60),
-        (steps, options.keep_best * scenario.settings.general.eval_steps),
+        (steps, options.keep_best * general.eval_steps),
+        (steps, options.keep_best * general.eval_epochs * steps_per_epoch),
     )
     saves = min(steps, 1 + sum(math.ceil(length / period) - 1 for length, period in periods if period))
     return more_disk_bytes(scenario, saves, 0, options.keep_checkpoints + options.keep_best)
@@ -65,7 +66,8 @@ def more_disk_bytes(scenario: Scenario, saves: int, present: int, kept: int) -> 
     """How much the folder grows by at its fullest, from `present` checkpoints, through these saves and the export."""
     size = checkpoint_bytes(scenario)
     while_saving = max(1, min(saves, kept + 1 - present)) * size
-    return max(while_saving, min(saves, kept - present) * size + export_bytes(scenario))
+    exports = (1 + scenario.settings.saving.keep_best) * export_bytes(scenario)
+    return max(while_saving, min(saves, kept - present) * size + exports)
 
 
 def free_on_disk(output: Path) -> int:

@@ -29,6 +29,7 @@ from zerotune.options.resolved import Execution
 from zerotune.plan.choices import choose_execution
 from zerotune.plan.data_sizes import DataSizes
 from zerotune.plan.dry_run import dry_run
+from zerotune.plan.recipe_defaults import with_intervals, with_trainer_defaults
 from zerotune.plan.scenario import Scenario
 from zerotune.settings import Settings
 from zerotune.settings.resolution import checked
@@ -101,15 +102,15 @@ def prepare(
     if prints_date(tokenizer.chat_template) and not settings.data.chat_template_date:
         settings = settings.with_options(chat_template_date=today or datetime.date.today())
     corpus = load_corpus(settings.data_spec, tokenizer, pinned)
-    settings = checked(
-        settings.with_options(objective=settings.objective_name or objectives.default_for(corpus.kind).name)
-    )
+    settings = settings.with_options(objective=settings.objective_name or objectives.default_for(corpus.kind).name)
+    settings = checked(with_trainer_defaults(settings, config))
 
     objective, spec = settings.make_objective(), settings.model_spec
     check_expert_parallel(settings.deepspeed, settings.ranks, spec, config)
     check_positions(config, corpus.longest, spec.name)
     sizes = ModelSizes.of(config, spec)
     order = DataOrder(corpus.train, settings.general, not settings.data.no_shuffle, settings.benchmarking)
+    settings = with_intervals(settings, order.total)
     smallest = Execution.of(settings.speed, device.precision, device.is_gpu, token_budget=1, layers=sizes.layers)
     tried = dry_run(config, spec, corpus.longest, device.is_gpu, smallest.fuses_kernels)
     data = DataSizes.of(corpus, order, objective.needs.sums_over_sequences)

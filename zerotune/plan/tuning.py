@@ -84,7 +84,8 @@ class Tuner:
             "micro_batch_tokens": choice.budget,
             "gradient_checkpointing": choice.checkpointed,
         }
-        text = yaml.safe_dump(self.values | chosen | extras, sort_keys=False)
+        kept = {key: value for key, value in self.values.items() if key not in (*chosen, *extras, "deepspeed")}
+        text = yaml.safe_dump(kept | chosen | extras, sort_keys=False)
         for path, content in ((json_file, disk.as_json(config)), (yaml_file, text.encode())):
             # An earlier result may have been edited. The trials' own files are in `home`.
             if not path.is_relative_to(self.home) and path.exists() and path.read_bytes() != content:
@@ -103,7 +104,8 @@ class Tuner:
         unused = dict.fromkeys(
             ("wandb_name", "wandb_project", "wandb_entity", "resume_from", "max_minutes", "max_steps", "profile_start")
         )
-        options = self.write(choice, home / "options", output_dir=str(home), **self.window, **unused)
+        quiet = {"output_dir": str(home), "report_to": "none", "push_to_hub": None}
+        options = self.write(choice, home / "options", **quiet, **self.window, **unused)
         ranks = self.job.settings.ranks
         launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"] if ranks > 1 else []
         with (log := home / "log.txt").open("w") as file:

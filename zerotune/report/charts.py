@@ -1,26 +1,31 @@
-"""The report's charts, as inline SVG. No text of the user's goes into them: the page names the runs' colours."""
+"""The report's charts, as inline SVG. No text of the user's goes into them but metrics' names."""
 
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from zerotune.formats import Json
+from zerotune.hooks.tracker import with_throughput
 
 Lines = list[Json]
 
 # The palette of Okabe and Ito, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
-_FIRST = {"loss": "Loss", "eval_loss": "Eval loss", "lr": "Learning rate", "grad_norm": "Gradient norm"}
+_FIRST = {"loss": "Loss", "lr": "Learning rate", "grad_norm": "Gradient norm", "tokens_per_second": "Tokens per second"}
+_REWARDS = ("reward_chosen", "reward_rejected", "reward_desirable", "reward_undesirable")
+_EVAL, _OF_A_SOURCE = "eval_", "eval_loss_"
+_DASHES, _MARKERS = ("-", ":", "-.", (0, (5, 1, 1, 1, 1, 1))), "os^D"
 _PHASES = {"data": "#999999", "forward": "#56b4e9", "backward": "#0072b2", "optimizer": "#e69f00"}
-_BOOKKEEPING = ("step", "epoch", "tokens", "samples_seen", "seconds", "peak_memory_bytes")
-_MOST_POINTS = 400
+_BOOKKEEPING = ("step", "epoch", "tokens", "computed_tokens", "samples_seen", "seconds", "peak_memory_bytes")
+_MOST_POINTS, _MOST_LABELS = 400, 4
 _STYLE: Any = {
     "svg.fonttype": "none",
     "font.size": 9,
@@ -57,23 +62,35 @@ def _axes() -> tuple[Figure, Axes]:
     return figure, figure.subplots()
 
 
-def _curves(runs: Sequence[Lines], key: str) -> str:
+def _plot(axes: Axes, steps: list[int], values: list[float], style: Json, is_smooth: bool) -> None:
+    is_noisy = len(steps) > 60 and not is_smooth
+    thick: Json = style | {"marker": "", "linewidth": 1.6}
+    style = style | {"marker": style["marker"] if len(steps) <= 40 else ""}
+    axes.plot(_means(steps, _MOST_POINTS), _means(values, _MOST_POINTS), alpha=0.25 if is_noisy else 1, **style)
+    if is_noisy:
+        axes.plot(_means(steps, 25), _means(values, 25), **thick)
+
+
+def _curves(runs: Sequence[Lines], curves: Mapping[str, str]) -> str:
+    """`curves` are the metrics' labels by their keys. Colours tell runs apart or, with only one, the metrics."""
     figure, axes = _axes()
-    for index, lines in enumerate(runs):
-        steps, values = series(lines, key)
-        noisy = len(steps) > 60 and key != "lr" and not key.startswith("eval_")
-        if steps:
-            style: Json = {"color": colour(index), "marker": "o" if len(steps) <= 20 else "", "markersize": 3}
-            axes.plot(
-                _means(steps, _MOST_POINTS),
-                _means(values, _MOST_POINTS),
-                alpha=0.25 if noisy else 1,
-                linewidth=1.2,
-                **style,
-            )
-        if noisy:
-            axes.plot(_means(steps, 25), _means(values, 25), color=colour(index), linewidth=1.6)
-    if key == "tokens_per_second":
+    kinds, legend = list(dict.fromkeys(key.removeprefix(_EVAL) for key in curves)), []
+    for position, (key, label) in enumerate(curves.items()):
+        kind, is_eval = kinds.index(key.removeprefix(_EVAL)), key.startswith(_EVAL)
+        dashes = "--" if is_eval and len(kinds) < len(curves) else _DASHES[kind % 4 if len(runs) > 1 else 0]
+        style: Json = {"linestyle": dashes, "marker": _MARKERS[kind % 4] * is_eval, "markersize": 3.5, "linewidth": 1.2}
+        own = colour(kind if len(kinds) > 1 else position) if len(runs) == 1 else None
+        legend.append(Line2D([], [], color=own or "#333333", label=label, **style))
+        for index, lines in enumerate(runs):
+            if (points := series(lines, key))[0]:
+                lone = {"marker": "o"} if len(points[0]) == 1 else {}
+                _plot(axes, *points, style | lone | {"color": own or colour(index)}, is_eval or key == "lr")
+    if len(curves) > 1:
+        figure.subplots_adjust(top=0.88 if len(curves) == 2 else 0.82)
+        axes.legend(
+            handles=legend[:_MOST_LABELS], ncols=2, frameon=False, loc="lower center", bbox_to_anchor=(0.5, 0.97)
+        )
+    if "tokens_per_second" in curves:
         axes.set_ylim(bottom=0, top=1.1 * axes.get_ylim()[1])
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     axes.set_xlabel("step")
@@ -96,24 +113,31 @@ def _phases(runs: Sequence[Lines]) -> str:
     return _svg(figure)
 
 
+def _charts(keys: Sequence[str]) -> dict[str, dict[str, str]]:
+    """For each chart's title, the labels of its metrics. A metric shares its chart with its eval counterpart."""
+    sources = [key for key in keys if key.startswith(_OF_A_SOURCE)]
+    charts: dict[str, dict[str, str]] = {title: {} for title in _FIRST.values()}
+    for key in sorted(keys, key=lambda key: key.startswith(_EVAL)):
+        name, label = key.removeprefix(_EVAL), "eval" if key.startswith(_EVAL) else "training"
+        if key in sources:
+            page = sources.index(key) // _MOST_LABELS
+            title, label = f"Eval loss by source{f' ({page + 1})' * bool(page)}", key.removeprefix(_OF_A_SOURCE)[:24]
+        elif name in _REWARDS:
+            title, label = "Rewards", f"{name.removeprefix('reward_')}, {label}"
+        else:
+            title = _FIRST.get(name) or (name if name in keys else key).replace("_", " ").capitalize()
+        charts.setdefault(title, {})[key] = label
+    return {title: curves for title, curves in charts.items() if curves}
+
+
 def draw(runs: Sequence[Lines]) -> Iterator[tuple[str, str]]:
     """Each chart's title and SVG."""
-    runs = [
-        [line | {"tokens_per_second": line["tokens"] / line["seconds"]} if "tokens" in line else line for line in lines]
-        for lines in runs
-    ]
+    runs = [list(map(with_throughput, lines)) for lines in runs]
     present = dict.fromkeys(key for lines in runs for line in lines for key in line)
-    others = [
-        key
-        for key in present
-        if key not in (*_FIRST, *_BOOKKEEPING, "tokens_per_second") and not key.endswith("_seconds")
+    keys = [
+        key for key in present if key not in _BOOKKEEPING and (key.startswith(_EVAL) or not key.endswith("_seconds"))
     ]
-    others.sort(key=lambda key: (key.removeprefix("eval_"), key.startswith("eval_")))
     with matplotlib.rc_context(_STYLE):
-        yield from ((title, _curves(runs, key)) for key, title in _FIRST.items() if key in present)
+        yield from ((title, _curves(runs, curves)) for title, curves in _charts(keys).items())
         if "tokens" in present:
-            yield "Tokens per second", _curves(runs, "tokens_per_second")
             yield "Where a step's time goes", _phases(runs)
-        yield from (
-            (key.replace("eval_", "eval ").replace("_", " ").capitalize(), _curves(runs, key)) for key in others
-        )

@@ -16,6 +16,21 @@ from zerotune.report import charts
 from zerotune.settings import Settings
 
 _SAMPLES_SHOWN = 50
+_SUMMARIZED = {
+    "loss": "Loss",
+    "eval_loss": "Eval loss",
+    "eval_accuracy": "Eval accuracy",
+    "eval_mean_token_accuracy": "Eval token accuracy",
+    "eval_perplexity": "Eval perplexity",
+}
+
+
+def _adapter(settings: Settings) -> str:
+    spec = settings.model_spec
+    kind = "QLoRA" if spec.load_in_4bit else "LoRA"
+    if lora := spec.new_lora:
+        return f"{kind}, rank {lora.rank}, alpha {lora.alpha:g}, on {', '.join(lora.targets) or 'all linear layers'}"
+    return f"{kind}, continued from {spec.stored_lora}" if spec.stored_lora else "none"
 
 
 @dataclass(frozen=True)
@@ -54,15 +69,20 @@ class RunFiles:
         """The rows of the table at the top of the page."""
         options, hardware = self.record["options"], self.record["hardware"]
         steps = [line for line in self.lines if "loss" in line]
+        settings, planned = Settings.recorded(options), self.record.get("planned_steps")
         rows = {
             "Model": options["model_name"],
-            "Objective": str(Settings.recorded(options).make_objective()),
+            "Data": "\n".join(settings.data.dataset_name),
+            "Objective": str(settings.make_objective()),
+            "Learning rate": f"{options['learning_rate']:g}, {options['lr_scheduler']}, "
+            f"batch size {options['batch_size']}",
+            "Adapter": _adapter(settings),
             "Hardware": f"{hardware['ranks']} × {hardware['device']}, {options['precision']}",
             "Forward pass": self.record["model"]["path"],
             "Trainable parameters": f"{self.record['model']['trainable']:,}",
-            "Steps": f"{len(steps):,} of {self.record['steps']:,}",
+            "Steps": f"{len(steps):,} of {planned or self.record['steps']:,}" + ", stopped early" * bool(planned),
         }
-        for key, title in (("loss", "Loss"), ("eval_loss", "Eval loss"), ("eval_accuracy", "Eval accuracy")):
+        for key, title in _SUMMARIZED.items():
             if values := charts.series(self.lines, key)[1]:
                 rows[title] = f"{values[0]:.4f} → {values[-1]:.4f}"
         if steps:
@@ -85,10 +105,9 @@ class RunFiles:
             (source["name"], TypeAdapter(Counts).validate_python(source)) for source in self.record["data"]["sources"]
         ]
 
-    def changed_options(self) -> Json:
-        """The options that differ from their defaults."""
-        defaults = Settings.of({}).as_json()
-        return {f"--{name}": value for name, value in self.record["options"].items() if value != defaults.get(name)}
+    def options(self) -> Json:
+        """Every option, including those that did not exist yet when the run was made."""
+        return Settings.recorded(self.record["options"]).as_json()
 
     def sample_rows(self) -> dict[str, list[str]]:
         """Each prompt's response in each epoch. The starting model may have answered other prompts."""

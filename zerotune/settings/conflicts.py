@@ -9,7 +9,7 @@ from zerotune import objectives
 from zerotune.data.chat import sources
 from zerotune.objectives.base import Needs, Unused
 from zerotune.options.fields import rules
-from zerotune.options.sections import Data
+from zerotune.options.sections import TRACKERS, Data
 from zerotune.settings import schema
 from zerotune.settings.values import Settings
 
@@ -127,8 +127,13 @@ def find(settings: Settings) -> Iterator[str]:
         yield "--attention flash works on packed rows, so it cannot be used with --layout padded."
     if saving.resume_from and settings.benchmarking.is_on:
         yield "--resume_from cannot be used in a benchmark or profile run, which never resumes."
-    if saving.keep_best and not general.eval_steps:
-        yield "--keep_best chooses among evaluations. Add --eval_steps N."
+    for name in () if general.eval_steps or general.eval_epochs else ("keep_best", "early_stopping_patience"):
+        if settings.values[name]:
+            yield f"--{name} chooses among evaluations. Add --eval_steps N or --eval_epochs N."
+    for name in sorted(settings.logging.trackers - set(TRACKERS)):
+        yield f"--report_to {name} is unknown. Choose among {', '.join(TRACKERS)}, or none."
+    if saving.push_to_hub and not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", saving.push_to_hub, re.ASCII):
+        yield f"--push_to_hub {saving.push_to_hub} is not a repository's id, such as my-name/my-model."
     # With an output folder the checkpoint may be missing: a restarted run may have rotated out the one it began from.
     if saving.resume_from and not general.output_dir and not Path(saving.resume_from).exists():
         yield f"--resume_from: {saving.resume_from} does not exist."

@@ -6,7 +6,7 @@ import re
 import typing
 from collections import Counter
 from collections.abc import Collection, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import yaml
 
@@ -14,10 +14,14 @@ from zerotune import disk
 from zerotune.errors import UserError
 from zerotune.formats import Json
 from zerotune.options.fields import choices, default_text
+from zerotune.settings.recipes.counterparts import COUNTERPARTS
+from zerotune.settings.recipes.reading import NULLS
+from zerotune.settings.recipes.table import KEYS
 from zerotune.settings.schema import all_fields, all_sections
 
 _ALIASES = {"learning_rate": ["--lr"]}
 _LAUNCHER_FLAGS = {"--num_gpus", "--num_accelerators", "--nproc_per_node", "--nproc-per-node", "--num_processes"}
+_MAY_BE_BARE = ("gradient_checkpointing", "push_to_hub")
 _MAX_YAML_BYTES = 1 << 18
 _TEMPLATE_KWARGS = "chat_template_kwargs"
 # A token may hold a comma, so only one that stands between two bracketed tokens separates them.
@@ -29,6 +33,35 @@ def suggestion(word: str, known: Collection[str]) -> str:
     """A sentence that names the closest known word, or nothing if none is close."""
     close = difflib.get_close_matches(word, known, n=1)
     return f" Did you mean {close[0]}?" if close else ""
+
+
+def _known_keys() -> list[str]:
+    return [*all_fields(), *KEYS]
+
+
+def hint(key: str) -> str:
+    """A sentence about an unknown key: its counterpart if it is another trainer's, or else the closest known key."""
+    if key in COUNTERPARTS:
+        return " It is {}'s. In its place, use {}.".format(*COUNTERPARTS[key])
+    return suggestion(key, _known_keys())
+
+
+def _in_our_spelling(word: str) -> str:
+    """transformers' parser also takes dashes for underscores, and --no_NAME for false."""
+    flag, equals, value = word.partition("=")
+    name = flag.removeprefix("--").replace("-", "_")
+    if not flag.startswith("--"):
+        return word
+    if name in _known_keys():
+        return f"--{name}{equals}{value}"
+    return f"--{name[3:]}=false" if name.startswith("no_") and name[3:] in _known_keys() and not equals else word
+
+
+class _RecipeValue(argparse.Action):
+    """A recipe's flag is a switch if no word follows it, and a list if several do."""
+
+    def __call__(self, parser: object, namespace: argparse.Namespace, words: Any, flag: object = None) -> None:
+        vars(namespace)[self.dest] = "true" if not words else words[0] if len(words) == 1 else words
 
 
 class Parser(argparse.ArgumentParser):
@@ -56,13 +89,22 @@ class Parser(argparse.ArgumentParser):
                 shape: Json = {"metavar": "|".join(choices(field)) or "X"}
                 if field.annotation is bool:
                     shape = {"nargs": "?", "const": True, "metavar": "true|false"}
+                elif name in _MAY_BE_BARE:
+                    shape |= {"nargs": "?", "const": "true"}
                 elif typing.get_origin(field.annotation) is tuple:
                     shape |= {"nargs": "+", "action": "extend"}
                 help = f"{field.description} (default: {text})" if (text := default_text(field)) else field.description
                 group.add_argument(f"--{name}", *_ALIASES.get(name, []), default=argparse.SUPPRESS, help=help, **shape)
+        for key in KEYS:
+            if f"--{key}" not in self._option_string_actions:
+                self.add_argument(
+                    f"--{key}", nargs="*", action=_RecipeValue, default=argparse.SUPPRESS, help=argparse.SUPPRESS
+                )
         return self
 
     def _hint(self, flag: str) -> str:
+        if flag.removeprefix("--") in COUNTERPARTS and "--config" in self._option_string_actions:
+            return hint(flag.removeprefix("--"))
         if flag not in _LAUNCHER_FLAGS:
             return suggestion(flag, self._option_string_actions)
         if "--ranks" in self._option_string_actions:
@@ -71,7 +113,8 @@ class Parser(argparse.ArgumentParser):
 
     def read(self, words: Sequence[str]) -> argparse.Namespace:
         """Parse the words. The error for an unknown flag suggests a known one."""
-        parsed, unknown = self.parse_known_args(words)
+        takes_options = "--config" in self._option_string_actions
+        parsed, unknown = self.parse_known_args(list(map(_in_our_spelling, words)) if takes_options else words)
         if unknown:
             flags = [word.partition("=")[0] for word in unknown if word.startswith("--")] or unknown
             problems = (f"unknown flag {flag}.{self._hint(flag)}" for flag in flags)
@@ -81,10 +124,17 @@ class Parser(argparse.ArgumentParser):
 
 def given_values(parsed: argparse.Namespace) -> Json:
     """The options from the `--config` file, overridden by those from flags."""
-    flags = {name: value for name, value in vars(parsed).items() if name in all_fields()}
+    known = set(_known_keys()) - {"deepspeed", "local_rank"}
+    flags = {name: value for name, value in vars(parsed).items() if name in known}
     if parsed.deepspeed:
         flags.setdefault("deepspeed_config", parsed.deepspeed)
-    return with_words_split((read_yaml(parsed.config) if parsed.config else {}) | flags)
+    return with_file(parsed.config, flags)
+
+
+def with_file(file: str | None, overrides: Json) -> Json:
+    """The options of a YAML file, and after them those that override it."""
+    kept = {key: value for key, value in (read_yaml(file) if file else {}).items() if key not in overrides}
+    return with_words_split(kept | overrides)
 
 
 def split_words(name: str, value: str | Sequence[str]) -> list[str]:
@@ -112,13 +162,24 @@ def _is_plain(value: object) -> bool:
     return all(isinstance(word, str) for word in words) and sum(len(str(word)) for word in words) <= _MAX_YAML_BYTES
 
 
+def _is_small(value: object) -> bool:
+    """The same bound for a recipe's nested value."""
+    size, pending = 0, [value]
+    while pending and size <= _MAX_YAML_BYTES:
+        item = pending.pop()
+        inner = [*item, *item.values()] if isinstance(item, dict) else item if isinstance(item, list) else []
+        size += len(item if isinstance(item, str) else inner)
+        pending += inner
+    return size <= _MAX_YAML_BYTES
+
+
 def _typed_mapping(node: yaml.MappingNode) -> Json:
     """A flat mapping with YAML's own types, because a template can tell false from "false"."""
     return {key.value: value.value if value.style else yaml.safe_load(value.value) for key, value in node.value}
 
 
 def read_yaml(file: str) -> Json:
-    """The options in a YAML file. Every value stays text, as a flag's value does."""
+    """The options in a YAML file. Every value stays text, as a flag's value does, and an empty one is None."""
     try:
         content = _read_bounded(file)
         # BaseLoader leaves every scalar as text, like a flag: `model_revision: 007` and `kernels: off` survive.
@@ -133,18 +194,23 @@ def read_yaml(file: str) -> Json:
     keys = Counter(key.value for key, _ in document.value) if document and values else Counter()
     problems = [f"{file}: the key {key} appears twice. Keep one." for key in values if keys[key] > 1]
     known = all_fields()
-    unknown = [key for key in values if key not in known][:100]
-    problems += [f"{file}: unknown key {key}.{suggestion(key, known)}" for key in unknown]
+    unknown = [key for key in values if key not in known and key not in KEYS][:100]
+    problems += [f"{file}: unknown key {key}.{hint(key)}" for key in unknown]
     mapping = values.get(_TEMPLATE_KWARGS)
     is_flat = isinstance(mapping, dict) and _is_plain(list(mapping.values()))
     nested = (
         key for key in values if key in known and not (_is_plain(values[key]) or (is_flat and key == _TEMPLATE_KWARGS))
     )
     problems += [f"{file}: {key} must be one value or a short, flat list, with nothing nested in it." for key in nested]
+    problems += [
+        f"{file}: {key} is too large."
+        for key in values
+        if key in KEYS and key not in known and not _is_small(values[key])
+    ]
     if problems:
         raise UserError("\n".join(problems))
     if is_flat and document:
         values[_TEMPLATE_KWARGS] = next(
             _typed_mapping(node) for key, node in document.value if key.value == _TEMPLATE_KWARGS
         )
-    return {key: value for key, value in values.items() if value not in ("", "null", "~")}
+    return {key: None if value in NULLS else value for key, value in values.items()}

@@ -12,6 +12,8 @@ from zerotune.errors import UserError
 from zerotune.options import deepspeed_json
 from zerotune.options.fields import rules
 from zerotune.settings import conflicts, schema
+from zerotune.settings.flags import with_words_split
+from zerotune.settings.recipes.translation import translate
 from zerotune.settings.values import Settings
 
 
@@ -59,7 +61,9 @@ def resolve(values: Mapping[str, object], ranks: int | None = None) -> Settings:
     """`values` come from flags and the YAML file. They override the DeepSpeed JSON, which overrides the defaults."""
     ranks = ranks or int(os.environ.get("WORLD_SIZE", "1"))
     paths = {name for name, field in schema.all_fields().items() if rules(field).is_path}
-    values = {name: _plain(value, name in paths) for name, value in values.items() if value is not None}
+    translated = translate({name: _plain(value, False) for name, value in values.items()}, ranks)
+    split = with_words_split({name: translated.options.get(name) for name in translated.origins})
+    values = {name: _plain(value, name in paths) for name, value in (translated.options | split).items()}
     json = deepspeed_json.read(str(values.get("deepspeed_config", "zero3")), ranks)
     if "optimizer" in values and json.optimizer:
         json = replace(json, optimizer=None, replaced=("optimizer",))
@@ -68,6 +72,7 @@ def resolve(values: Mapping[str, object], ranks: int | None = None) -> Settings:
     if "batch_size" in values:
         json = replace(json, batch_follows_ranks=False)
     defaults = {} if "model_name" in values or "dataset_name" in values else _demo(values)
-    origins = {name: json.file for name in json.options if name not in values}
-    settings = checked(Settings.of(defaults | json.options | values, json, ranks, origins))
+    origins = {name: json.file for name in json.options if name not in values} | translated.origins
+    settings = Settings.of(defaults | translated.defaults | json.options | values, json, ranks, origins)
+    settings = checked(replace(settings, recipe=translated.recipe))
     return settings if settings.general.output_dir else settings.with_options(output_dir=_default_folder(settings))

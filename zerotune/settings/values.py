@@ -1,7 +1,7 @@
 """A command's options as the user gave them, handed out section by section."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Self, cast
@@ -17,7 +17,8 @@ from zerotune.options import deepspeed_json, sections
 from zerotune.options.deepspeed_json import DeepSpeedJson
 from zerotune.options.resolved import ModelSpec, OptimizerSpec
 from zerotune.settings import schema
-from zerotune.settings.flags import suggestion
+from zerotune.settings.flags import hint
+from zerotune.settings.recipes.reading import Recipe
 from zerotune.settings.schema import S
 
 _BEFORE_THEY_EXISTED = {"eval_split": "test", "chat_sequences": "whole", "data_version": 1, "model_version": 1}
@@ -34,6 +35,7 @@ class Settings:
     """The names of the options that did not come from a default."""
     deepspeed: DeepSpeedJson
     ranks: int
+    recipe: Recipe = field(default_factory=Recipe)
 
     @classmethod
     def of(
@@ -45,7 +47,7 @@ class Settings:
     ) -> Self:
         """Validate each value on its own. `resolve` also checks that they work together."""
         values, known = {name: value for name, value in values.items() if value is not None}, schema.all_fields()
-        problems = [f"unknown option {name}.{suggestion(name, known)}" for name in values if name not in known]
+        problems = [f"unknown option {name}.{hint(name)}" for name in values if name not in known]
         converted: dict[str, object] = {}
         for section in schema.all_sections():
             try:
@@ -154,7 +156,7 @@ class Settings:
     def optimizer_spec(self) -> OptimizerSpec:
         """The objective must be known by now, because the default learning rate is its own."""
         assert self.needs is not None
-        default = self.needs.learning_rate * (10 if self.adapters.uses_lora else 1)
+        default = self.needs.learning_rate * (10 if self.adapters.uses_lora and not self.general.follow_trainer else 1)
         return OptimizerSpec.of(self.optimizer, self.deepspeed, default)
 
     @property

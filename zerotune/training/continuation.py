@@ -71,6 +71,11 @@ def recorded_choices(settings: Settings, start: Checkpoint | None) -> dict[str, 
         choices["data_version"] = before.data.data_version
     if settings.deepspeed.batch_follows_ranks:
         choices["batch_size"] = before.general.batch_size
+    if settings.recipe.batch_follows_ranks and (size := before.general.batch_size) != settings.general.batch_size:
+        console.notice(
+            f"this run keeps its batch size of {size}, where a new one would have {settings.general.batch_size}"
+        )
+        choices["batch_size"] = size
     tokens = before.model.special_tokens  # The first release took "<a>,<b>" for one token.
     if tokens != settings.model.special_tokens == tuple(split_words("special_tokens", tokens)):
         console.notice(f"this run keeps the special tokens that it began with: {list(tokens)}")
@@ -93,7 +98,8 @@ def with_recorded_rows(job: Job, start: Checkpoint) -> Job:
 def pinned_eval_rows(settings: Settings, start: Checkpoint) -> Keys | None:
     """The digests of the eval examples to keep after the data has changed, when --eval_fraction would draw others."""
     state, before = start.state(), ExampleList.read(start)
-    same_split = all(settings.values[name] == state["options"][name] for name in ("eval_fraction", "max_eval_examples"))
+    sizes = ("eval_fraction", "eval_rows", "max_eval_examples")
+    same_split = all(settings.values[name] == state["options"].get(name) for name in sizes)
     if before is None or not same_split:
         return None
     if settings.saving.allow_changed_data and not before.is_pinned:

@@ -1,5 +1,6 @@
 """Eval metrics, and scores of generated answers, for the checkpoints of a run or for any model."""
 
+import inspect
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -21,6 +22,7 @@ from zerotune.errors import UserError, first_line
 from zerotune.inference import other_models
 from zerotune.inference.frozen import RunModels
 from zerotune.plan.job import Job, prepare_on_ranks
+from zerotune.preprocess.detect import tidy
 from zerotune.settings import Settings, schema
 from zerotune.training import observers
 from zerotune.training.continuation import pinned_eval_rows, with_recorded_rows
@@ -38,18 +40,31 @@ class EvalTarget(NamedTuple):
 class Judges(NamedTuple):
     """What scores the generated answers: the user's function of a prompt and a response, and a reward model."""
 
-    function: Callable[[str, str], float] | None
+    function: Callable[..., float] | None
     reward_model: str | None
 
 
-def _mean_score(function: Callable[[str, str], float], prompts: list[SamplePrompt], answers: list[str]) -> float:
+def _wanted_columns(function: Callable[..., float], prompt: SamplePrompt) -> dict[str, object]:
+    """The row's columns that the scorer's further parameters name, or with **kwargs all. `row` is the whole row."""
+    parameters = list(inspect.signature(function).parameters.values())
+    offered = {tidy(name): value for name, value in prompt.columns.items()} | prompt.columns
+    taken = {parameter.name for parameter in parameters[:2] if parameter.kind is not parameter.VAR_KEYWORD}
+    offered = {"row": prompt.columns} | offered
+    named = {one.name: offered[one.name] for one in parameters[2:] if one.name in offered}
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+    return {name: value for name, value in prompt.columns.items() if takes_all and name not in taken} | named
+
+
+def _mean_score(function: Callable[..., float], prompts: list[SamplePrompt], answers: list[str]) -> float:
     try:
         return statistics.fmean(
-            float(function(prompt.shown, answer)) for prompt, answer in zip(prompts, answers, strict=True)
+            float(function(prompt.shown, answer, **_wanted_columns(function, prompt)))
+            for prompt, answer in zip(prompts, answers, strict=True)
         )
     except Exception as error:
         raise UserError(
-            f"--scorer takes (prompt, response) and returns a number. It gave {type(error).__name__}: "
+            "--scorer takes (prompt, response) and any of the row's columns by name, and returns a number. "
+            f"It gave {type(error).__name__}: "
             f"{first_line(error)}"
         ) from None
 
@@ -109,7 +124,7 @@ def evaluate_target(target: EvalTarget, judges: Judges, ranks: Ranks) -> dict[st
     pinned = ranks.on_first(lambda: pinned_eval_rows(target.settings, checkpoints[-1])) if checkpoints else None
     job = prepare_on_ranks(target.settings, ranks, pinned)
     job = with_recorded_rows(job, checkpoints[-1]) if checkpoints else _without_own_reference(job, ranks)
-    general, examples = job.settings.general, job.corpus.examples(job.corpus.eval)
+    general = job.settings.general
     with ranks.together():
         _check_and_announce(target, job, judges)
         prompts = load_prompts(str(job.settings.samples.sample_prompts), job.corpus) if any(judges) else []
@@ -131,7 +146,7 @@ def evaluate_target(target: EvalTarget, judges: Judges, ranks: Ranks) -> dict[st
             name = str(checkpoint.path)
             with shards.Reader(checkpoint.path) as reader:
                 live_state.load_weights(loaded.runner, reader, checkpoint.state()["tensors"])
-        rows[name] = trainer.evaluate(examples, general.eval_batch_size) if examples else {}
+        rows[name] = trainer.evaluate(job.corpus, general.eval_batch_size) if len(job.corpus.eval) else {}
         if prompts:
             answers[name] = observers.generate_answers(job, loaded.runner, prompts)
         if judges.function:

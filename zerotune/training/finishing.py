@@ -1,13 +1,14 @@
 """The end of a run: its export and its report, and recognising a run that has already ended."""
 
+from pathlib import Path
+
 from zerotune import console, disk, ownership
-from zerotune.checkpoint import folder, identity
+from zerotune.checkpoint import folder, identity, upload
 from zerotune.checkpoint.export import export, has_all_files, is_export_of, mention_template_kwargs
 from zerotune.checkpoint.retention import Retention
 from zerotune.checkpoint.stored import Checkpoint
-from zerotune.errors import UserError
-from zerotune.formats import Json, Lineage
-from zerotune.options.sections import Saving
+from zerotune.errors import UserError, ZerotuneError
+from zerotune.formats import Best, Json, Lineage
 from zerotune.plan.job import Job
 from zerotune.report.page import write_report
 
@@ -28,7 +29,10 @@ def is_finished_without_checkpoints(job: Job, run_identity: Json) -> bool:
     if settings.benchmarking.is_on or settings.saving.override_checkpoints or not disk.is_occupied(final):
         return False
     record = folder.read_run(settings.output)
-    if not record or record["steps"] != job.order.total or names_another_model(record, job) or not has_all_files(final):
+    steps = record and record.get(
+        "planned_steps" if settings.general.early_stopping_patience else "steps", record["steps"]
+    )
+    if not record or steps != job.order.total or names_another_model(record, job) or not has_all_files(final):
         raise UserError(
             f"{final} exists, but it is not this run's whole result, and there is no checkpoint to resume from. "
             "Choose another --output_dir, or pass --override_checkpoints, which moves it aside."
@@ -38,28 +42,51 @@ def is_finished_without_checkpoints(job: Job, run_identity: Json) -> bool:
     return True
 
 
-def _rewind_records(last: Checkpoint) -> bool:
-    """A run that was killed and then shortened has logged steps that were lost. Returns whether it had."""
+def _rewind_records(last: Checkpoint, planned_steps: int) -> bool:
+    """Make the records end at the last step, if the run stopped early or was killed and then shortened.
+
+    Returns whether they had more steps.
+    """
     output, step = last.path.parent, last.state()["step"]
     if not (record := folder.read_run(output)) or record["steps"] <= step:
         return False
     ownership.make_way(output / ownership.METRICS)
     disk.write_bytes(output / ownership.METRICS, last.metrics())
-    disk.write_json(output / ownership.RUN, record | {"steps": step})
+    disk.write_json(
+        output / ownership.RUN,
+        record | {"steps": step} | ({"planned_steps": planned_steps} if step < planned_steps else {}),
+    )
     return True
 
 
-def finish(last: Checkpoint, saving: Saving) -> None:
-    """Export the last checkpoint and write the report, unless that has been done. Only the first rank calls this."""
-    output, state = last.path.parent, last.state()
+def _export_once(checkpoint: Checkpoint, destination: Path) -> bool:
+    """Returns whether the export had yet to be made."""
+    if disk.is_occupied(destination) and not ownership.read_origin(destination) and not destination.is_mount():
+        ownership.move_aside(destination)  # A mount point cannot be renamed, so the export moves its files out instead.
+    if is_new := not is_export_of(destination, checkpoint):
+        export(checkpoint, destination)
+    return is_new
+
+
+def _export_best(output: Path, best: Best) -> Path | None:
+    checkpoint, destination = Checkpoint(output / f"step_{best['step']}"), output / ownership.BEST
+    console.say(f"The best checkpoint is {checkpoint.path}, with eval loss {best['eval_loss']:.4f}")
+    if fault := checkpoint.fault():
+        console.notice(f"the best checkpoint cannot be exported: {fault}")
+        return None
+    _export_once(checkpoint, destination)
+    console.say(f"Its export is in {destination}")
+    return destination
+
+
+def finish(last: Checkpoint, job: Job) -> None:
+    """Write the exports and the report, unless that has been done, and upload the result. The first rank calls this."""
+    output, state, saving = last.path.parent, last.state(), job.settings.saving
     final, report = output / ownership.FINAL, output / ownership.REPORT
     with disk.writing(output):
         Retention.of(state).prune(output, state["options"]["keep_checkpoints"])
-    is_rewound = _rewind_records(last)
-    if disk.is_occupied(final) and not ownership.read_origin(final) and not final.is_mount():
-        ownership.move_aside(final)  # A mount point cannot be renamed, so the export moves its files out instead.
-    if is_new := not is_export_of(final, last):
-        export(last, final)
+    is_rewound = _rewind_records(last, job.order.total)
+    if is_new := _export_once(last, final):
         mention_template_kwargs(last)
     if folder.read_run(output) and (is_new or is_rewound or not report.exists()):
         write_report([output], report)
@@ -69,6 +96,10 @@ def finish(last: Checkpoint, saving: Saving) -> None:
             f"{line['eval_loss']:.4f} at step {line['step']}" for line in (evaluations[0], evaluations[-1])
         )
         console.say(f"Eval loss: {first}, and {newest}")
-    if saving.keep_best and (best := state["best"]):
-        console.say(f"The best checkpoint is {output}/step_{best['step']}, with eval loss {best['eval_loss']:.4f}")
+    best = _export_best(output, state["best"]) if saving.keep_best and state["best"] else None
     console.say(f"The {'adapter' if last.holds_adapter else 'model'} is in {final}, and a report in {report}")
+    if saving.push_to_hub:
+        try:
+            upload.push(best or final, upload.repository(saving.push_to_hub, saving.hub_private_repo))
+        except ZerotuneError as error:
+            console.notice(f"{error} The run itself is complete, and the same command tries the upload again")

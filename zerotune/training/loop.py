@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from zerotune import console
 from zerotune.checkpoint.saver import Saver
 from zerotune.data.corpus import Corpus
 from zerotune.data.order import DataOrder
@@ -29,8 +30,8 @@ class Loop:
     generate_samples: Callable[[int, int], None] | None
     """Given the step and the epoch, it generates answers to the sample prompts."""
 
-    def run(self, finished_steps: int, is_evaluated: bool) -> None:
-        """Train from the step after `finished_steps` to the end.
+    def run(self, finished_steps: int, is_evaluated: bool) -> int:
+        """Train from the step after `finished_steps` to the end or to an early stop, and return the last step.
 
         `is_evaluated` is false if evaluation or sample generation is still due at `finished_steps`, which is the case
         at the start of a run and after an interruption.
@@ -41,7 +42,10 @@ class Loop:
             # Stopping is not allowed here, so that even a very short --max_minutes trains at least one step.
             self._sample_and_evaluate(finished_steps, may_stop=False)
 
+        step = finished_steps
         for loaded in self.trainer.prefetched(self.order.steps(finished_steps), self.corpus):
+            if self._stops_early(step):
+                break
             step = loaded.step.number
             is_last = step == self.order.total
             needs_evaluation = self._is_sampling_due(step) or self._is_eval_due(step)
@@ -64,6 +68,16 @@ class Loop:
 
         if saver:
             saver.wait()
+        return step
+
+    def _stops_early(self, step: int) -> bool:
+        """All ranks have the same eval losses, so they decide alike."""
+        patience = self.options.early_stopping_patience
+        if not (self.saver and self.saver.retention.has_run_out_of(patience)):
+            return False
+        console.say(f"Stopping early at step {step}: the last {patience} evaluations did not lower the eval loss")
+        self.saver.save()
+        return True
 
     def _stop_if_asked(self, step: int, reason: str | None) -> None:
         if reason and step < self.order.total:
@@ -76,8 +90,8 @@ class Loop:
         return ends_an_epoch and self.generate_samples is not None
 
     def _is_eval_due(self, step: int) -> bool:
-        every = self.options.eval_steps
-        is_due = step in (0, self.order.total) or (every > 0 and step % every == 0)
+        periods = (self.options.eval_steps, self.options.eval_epochs * self.order.steps_per_epoch)
+        is_due = step in (0, self.order.total) or any(step % period == 0 for period in periods if period)
         return is_due and self.saver is not None and len(self.corpus.eval) > 0
 
     def _sample_and_evaluate(self, step: int, may_stop: bool = True) -> None:
@@ -86,7 +100,7 @@ class Loop:
         if self.generate_samples and self._is_sampling_due(step):
             self.generate_samples(step, math.ceil(step / self.order.steps_per_epoch))
         if self._is_eval_due(step):
-            metrics = self.trainer.evaluate(self.corpus.examples(self.corpus.eval), self.options.eval_batch_size)
+            metrics = self.trainer.evaluate(self.corpus, self.options.eval_batch_size)
             self.hooks.after_evaluation(step, metrics)
         # This collective is also a barrier. If a hook has just raised on rank 0, the other ranks wait here, and so do
         # not mark the step as evaluated in its checkpoint.

@@ -2,21 +2,26 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 
 from zerotune import console, ownership
+from zerotune.checkpoint.folder import read_metrics
 from zerotune.data.prompts import SamplePrompt
 from zerotune.distributed import meters
 from zerotune.distributed.ranks import Ranks
 from zerotune.engine.runner import Runner
-from zerotune.hooks import wandb
+from zerotune.formats import Lineage
 from zerotune.hooks.base import Hook, Hooks
 from zerotune.hooks.bench import StepTimer
 from zerotune.hooks.files import MetricsFile, SampleFiles
+from zerotune.hooks.mlflow import MLflow
 from zerotune.hooks.profiler import Profiler
 from zerotune.hooks.progress import Progress
+from zerotune.hooks.tensorboard import TensorBoard
+from zerotune.hooks.wandb import WandB
 from zerotune.inference.generation import generate
 from zerotune.model.description import stop_ids
 from zerotune.model.load import DTYPES
@@ -24,16 +29,20 @@ from zerotune.plan.job import Job
 from zerotune.plan.speedups import likeliest_speedup
 
 
-def logging_hooks(job: Job, folder: Path, finished_steps: int, run_id: str) -> list[Hook]:
-    """The first rank's hooks: the progress display, the files in `folder`, and W&B if it was asked for."""
-    hooks = [
+def logging_hooks(job: Job, folder: Path, finished_steps: int, lineage: Lineage) -> list[Hook]:
+    """The first rank's hooks: the progress display, the files in `folder`, and the trackers that were asked for."""
+    options = job.settings.logging
+    trackers: dict[str, Callable[[], Hook]] = {
+        "wandb": lambda: WandB(options, job.recorded_options, folder, lineage["run_id"]),
+        "tensorboard": lambda: TensorBoard(folder, read_metrics(folder)),
+        "mlflow": lambda: MLflow(options.run_name or folder.resolve().name, lineage, read_metrics(folder)),
+    }
+    return [
         Progress(finished_steps, job.order.total),
         MetricsFile(folder / ownership.METRICS),
         SampleFiles(folder / ownership.SAMPLES),
+        *(start() for name, start in trackers.items() if name in options.trackers and find_spec(name)),
     ]
-    if wandb.is_wanted(job.settings.logging):
-        hooks.append(wandb.WandB(job.settings.logging, job.recorded_options, folder, run_id))
-    return hooks
 
 
 def _matmul_throughput(job: Job, ranks: Ranks) -> float:

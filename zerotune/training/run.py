@@ -60,6 +60,9 @@ class Run:
         prompts = settings.samples.sample_prompts
         with ranks.together():
             inputs = [*(part.store.name for part in job.corpus.pool.parts), settings.deepspeed.file]
+            inputs += [
+                Source.parse(name).location for name in (*settings.data.dataset_name, *settings.data.eval_dataset)
+            ]
             folder.refuse_to_overwrite(
                 [*inputs, prompts and Source.parse(prompts).location], self.output, self.is_benchmark
             )
@@ -67,7 +70,9 @@ class Run:
             advice.before_loading(job)
             advice.about_device_memory(job, what_would_fit(job))
             self.prompts = load_prompts(prompts, job.corpus) if prompts else []
-            self.lr_schedule = lr_schedule(job.settings.optimizer_spec, job.order.total)
+            self.lr_schedule = lr_schedule(
+                job.settings.optimizer_spec, job.order.total, settings.general.follow_trainer
+            )
             cache = None if self.is_benchmark else self.output / ownership.REFERENCE
             self.models = RunModels(job.objective, job.setup, job.corpus, ranks, stop, cache)
 
@@ -95,8 +100,13 @@ class Run:
         job, start, done, advice = self.job, self.start, self.position.step, "raise --max_steps or --num_train_epochs"
         if start is None or self.state is None:
             return finishing.is_finished_without_checkpoints(job, self.identity)
-        if done < job.order.total:
+        retention = Retention.of(self.state).on_eval_set(job.corpus.digest(job.corpus.eval))
+        has_stopped = start.is_in(self.output) and retention.has_run_out_of(
+            job.settings.general.early_stopping_patience
+        )
+        if done < job.order.total and not has_stopped:
             return False
+        advice = "raise --early_stopping_patience" if done < job.order.total else advice
         is_rewound = (
             job.settings.saving.resume_from and start.is_in(self.output) and checkpoints_in(self.output)[-1].step > done
         )
@@ -108,7 +118,7 @@ class Run:
             with frozen(job.setup, self.ranks, job.objective.needs.outputs) as loaded:
                 self._check_identity("model", loaded.fingerprint)
         console.say(f"This run is already finished: {start.path} is step {done}. To train further, {advice}.")
-        self.ranks.on_first(lambda: finishing.finish(start, job.settings.saving))
+        self.ranks.on_first(lambda: finishing.finish(start, job))
         return True
 
     def _examples_to_visit(self) -> list[Keys]:
@@ -176,12 +186,12 @@ class Run:
             retention=retention,
         )
 
-    def _run_loop(self, loaded: LoadedModel, log_folder: Path, lineage: Lineage, own_hooks: Sequence[Hook]) -> None:
+    def _run_loop(self, loaded: LoadedModel, log_folder: Path, lineage: Lineage, own_hooks: Sequence[Hook]) -> int:
         job, general, runner, ranks = self.job, self.job.settings.general, loaded.runner, self.ranks
         benchmarking = observers.benchmarking_hooks(job, ranks, self.models.reference_seconds)
         logging = []
         if ranks.is_first:
-            logging = [*observers.logging_hooks(job, log_folder, self.position.step, lineage["run_id"]), *own_hooks]
+            logging = [*observers.logging_hooks(job, log_folder, self.position.step, lineage), *own_hooks]
         ranks.barrier()  # Starting W&B takes the first rank a while, which must not count towards the first step.
         with contextlib.ExitStack() as stack:
             hooks, saver = stack.enter_context(contextlib.closing(Hooks([*logging, *benchmarking]))), None
@@ -192,20 +202,18 @@ class Run:
             sampler = observers.sampler(job, runner, self.prompts, hooks) if self.prompts and saver else None
             trainer = Trainer(runner, job.objective, self.models, general.seed)
             loop = Loop(trainer, job.corpus, job.order, self.lr_schedule, general, hooks, self.stop, saver, sampler)
-            loop.run(self.position.step, self.position.is_evaluated)
+            return loop.run(self.position.step, self.position.is_evaluated)
 
     def train(self, loaded: LoadedModel, own_hooks: Sequence[Hook]) -> None:
         """Run the remaining steps, and then write the export and the report."""
         job, ranks = self.job, self.ranks
         log_folder, lineage = ranks.on_first(lambda: open_records(job, loaded.runner, self.start, self.identity))
-        self._run_loop(loaded, log_folder, lineage, own_hooks)
+        last_step = self._run_loop(loaded, log_folder, lineage, own_hooks)
         release(loaded)
         if self.is_benchmark:
             ranks.on_first(lambda: write_report([log_folder], log_folder / ownership.REPORT))
         else:
-            ranks.on_first(
-                lambda: finishing.finish(Checkpoint(self.output / f"step_{job.order.total}"), job.settings.saving)
-            )
+            ranks.on_first(lambda: finishing.finish(Checkpoint(self.output / f"step_{last_step}"), job))
 
 
 def train(settings: Settings, stop: StopRequest, hooks: Sequence[Hook] = ()) -> None:

@@ -1,5 +1,6 @@
 """One optimizer step, and one evaluation."""
 
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -18,9 +19,9 @@ from zerotune.distributed import meters
 from zerotune.engine.runner import MicroBatch, Runner
 from zerotune.errors import ZerotuneError
 from zerotune.hooks.base import StepReport
-from zerotune.objectives.base import Models, Objective, Term, Update
+from zerotune.objectives.base import Models, Objective, Term, Terms, Update
 from zerotune.packing.trunk import Share
-from zerotune.training.terms import Contribution, PendingContribution, checked, summed
+from zerotune.training.terms import Contribution, PendingContribution, checked, means, summed
 
 
 class LoadedStep(NamedTuple):
@@ -190,15 +191,30 @@ class Trainer:
             allocator_retries=max(result.memory.allocator_retries for result in results),
         )
 
-    def evaluate(self, examples: Sequence[Example], eval_batch_size: int) -> dict[str, float]:
-        """The metrics of the eval set, taken as one large step so that each example counts once on any rank count."""
+    def _eval_terms(self, examples: Sequence[Example], eval_batch_size: int) -> list[Terms]:
+        """The terms of every rank's micro-batches, with the examples taken as one large step."""
         update = self.objective.prepare(examples, self.models)
         parts = [
-            PendingContribution.of(checked(update.loss(outputs)))
+            checked(update.loss(outputs))
             for block in self.runner.blocks(len(update.examples))
             for _, outputs in self.runner.forward_without_gradients(
                 update.examples[block], eval_batch_size, divides=self.objective.needs.sums_over_sequences
             )
         ]
-        everyone = self.runner.ranks.gather([pending.on_host() for pending in parts])
-        return {f"eval_{name}": value for name, value in summed([part for mine in everyone for part in mine]).items()}
+        on_host = [{name: term._replace(total=term.total.cpu()) for name, term in terms.items()} for terms in parts]
+        return [terms for theirs in self.runner.ranks.gather(on_host) for terms in theirs]
+
+    def evaluate(self, corpus: Corpus, eval_batch_size: int) -> dict[str, float]:
+        """The eval set's metrics, and each source's loss. An example counts once on any number of ranks."""
+        examples = iter(corpus.examples(corpus.eval))
+        sources = {
+            name: list(itertools.islice(examples, count)) for name, count in corpus.eval_sources.items() if count
+        }
+        terms = {name: self._eval_terms(own, eval_batch_size) for name, own in sources.items()}
+        groups = list(terms.values())
+        if len(groups) > 1 and self.objective.needs.inference_passes:  # An example's loss may depend on the others.
+            groups = [self._eval_terms(sum(sources.values(), []), eval_batch_size)]
+        metrics = means(groups)
+        metrics |= self.objective.derived_metrics(metrics)
+        metrics |= {f"loss_{name}": means([own])["loss"] for name, own in terms.items() if len(terms) > 1}
+        return {f"eval_{name}": value for name, value in metrics.items()}

@@ -1,5 +1,6 @@
 """From an objective's terms to the loss and the metrics. Only here are its sums divided by their counts."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
@@ -61,3 +62,16 @@ def summed(parts: Sequence[Contribution]) -> dict[str, float]:
                 f"the divisor of the term {name} differs between micro-batches: it must count the whole step"
             )
     return {name: sum(part.values.get(name, 0.0) for part in parts) for name in names}
+
+
+def means(groups: Sequence[Sequence[Terms]]) -> dict[str, float]:
+    """The metrics over several groups of micro-batches together. Each group's divisors count only that group."""
+    divisors: Counter[str] = Counter()
+    for group in groups:
+        divisors.update({name: term.divisor for terms in group for name, term in terms.items()})
+    rescaled = (
+        {name: term._replace(divisor=divisors[name]) for name, term in terms.items()}
+        for group in groups
+        for terms in group
+    )
+    return summed([PendingContribution.of(terms).on_host() for terms in rescaled])

@@ -4,6 +4,7 @@ import bisect
 import datetime
 import json
 import os
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -28,6 +29,7 @@ from zerotune.data.text import Encoded, TextTokenizer
 from zerotune.options.sections import DATA_VERSION
 from zerotune.preprocess.fields import BadRow, Message, Row
 from zerotune.preprocess.shapes import ParsedRow
+from zerotune.preprocess.turns import NEW_SPELLING
 
 _CHARACTERS_PER_TOKEN = 6
 """Few texts have more, so a shorter text is not worth tokenizing just to see whether it is over a limit."""
@@ -56,6 +58,12 @@ def _is_in_order(parts: list[str], text: str) -> bool:
         if (position := text.find(part, position)) < 0 and (position := text.find(part)) < 0:
             return False
     return True
+
+
+def _learned(turns: list[Message], answer: list[Message]) -> list[int]:
+    """The indices of the assistant turns that belong to the answer and are not masked."""
+    indices = range(max(0, len(turns) - len(answer)), len(turns))
+    return [index for index in indices if turns[index]["role"] == "assistant" and turns[index].get("weight") != 0]
 
 
 class ChatEncoder:
@@ -92,8 +100,8 @@ class ChatEncoder:
     def conversation(self, turns: list[Message], parsed: ParsedRow, remarks: set[str]) -> Conversation:
         """The turns with the row's tools and variables, as the template is given them."""
         if self.rules.data_version == 1:
-            if any("from_typed_parts" in turn for turn in turns):
-                raise BadRow("--data_version 1 reads no typed parts except OpenAI's text parts")
+            if any(NEW_SPELLING in turn for turn in turns):
+                raise BadRow("--data_version 1 reads no typed parts except OpenAI's text parts, and no newer layouts")
             return self.adaptation.apply(Conversation(turns, parsed.tools), remarks)
         kwargs = parsed.template_kwargs or {}
         if kwargs and (reserved := sorted(kwargs.keys() & reserved_kwargs())):
@@ -104,7 +112,7 @@ class ChatEncoder:
         turns = [standardized(turn, self.template, remarks) for turn in turns]
         return self.adaptation.apply(Conversation(turns, parsed.tools, kwargs), remarks)
 
-    def within_prompt_limit(self, parsed: ParsedRow, remarks: set[str]) -> ParsedRow:
+    def within_prompt_limit(self, parsed: ParsedRow, cuts: Counter[str]) -> ParsedRow:
         """The row without as few of its oldest exchanges as `max_prompt_length` requires. The system message stays."""
         limit, prompt = self.rules.max_prompt_length, parsed.prompt
         questions = [index for index, turn in enumerate(prompt) if turn["role"] == "user"]
@@ -120,8 +128,22 @@ class ChatEncoder:
 
         if fits(questions[0]):
             return parsed
-        remarks.add("prompt_cut")
-        return since(questions[bisect.bisect_left(questions, True, 1, len(questions) - 1, key=fits)])
+        shorter = since(questions[bisect.bisect_left(questions, True, 1, len(questions) - 1, key=fits)])
+        before, after = self.text.bare([self.prompt_text(parsed), self.prompt_text(shorter)])
+        cuts["prompt_cut"] += len(before) - len(after)
+        return shorter
+
+    def tokens_after(self, parsed: ParsedRow, answer: list[Message], kept: int) -> int:
+        """The tokens of the messages after the answer's first `kept` learned turns, without the template's markup.
+
+        Rendering and tokenizing stop soon after the limit on the length, so these are not in any sequence.
+        """
+        turns = self.conversation(parsed.prompt + answer, parsed, set()).turns
+        learn = _learned(turns, answer)
+        left = turns[learn[kept - 1] + 1 : learn[-1] + 1] if kept < len(learn) else []
+        parts = (turn.get(key) for turn in left for key in ("content", self.template.reasoning_key, "tool_calls"))
+        texts = [part if isinstance(part, str) else json.dumps(part, default=str) for part in parts if part]
+        return sum(map(len, self.text.bare([text.encode(errors="replace").decode() for text in texts])))
 
     def prompt_text(self, parsed: ParsedRow) -> str:
         """What the model is given at inference for the row's prompt."""
@@ -138,11 +160,7 @@ class ChatEncoder:
         """The sequences that teach the assistant turns of one of the row's answers, except those that are masked."""
         conversation = self.conversation(parsed.prompt + answer, parsed, remarks)
         turns = conversation.turns
-        learn = [
-            index
-            for index in range(max(0, len(turns) - len(answer)), len(turns))
-            if turns[index]["role"] == "assistant" and turns[index].get("weight") != 0
-        ]
+        learn = _learned(turns, answer)
         if self.rules.sequences == "per_turn":
             sequences = self.per_turn.render(conversation, learn, remarks, self._is_too_long)
             if not all(text.endswith(self.stops.tokens, 0, end) for text, spans in sequences for _, end in spans):

@@ -4,12 +4,13 @@ import math
 
 from zerotune.data.chat.template import REASONING_KEYS, ChatTemplate
 from zerotune.preprocess.fields import BadRow, Message
+from zerotune.preprocess.turns import NEW_SPELLING
 
 _WEIGHT_KEYS = ("weight", "loss_weight", "loss_scale", "loss", "loss_mask", "train", "training", "trainable")
 _MASK_KEY = "masked"
 """torchtune's spelling, which is true for a turn that is not learned."""
 _WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
-_STANDARD_KEYS = {"role", "content", "tool_calls", "tool_call_id", "calls_as_written", "from_typed_parts"}
+_STANDARD_KEYS = {"role", "content", "tool_calls", "tool_call_id", "calls_as_written", NEW_SPELLING}
 _MOST_KEYS = 20
 _END_OF_REASONING = "</think>"
 

@@ -1,0 +1,34 @@
+"""ms-swift's `query` and `response` after a `history` of earlier exchanges, which makes each row a conversation."""
+
+from . import completion, pairs
+from .fields import Format, Message, Row, is_blank, required
+from .shapes import as_turns
+from .turns import from_json, messages, text_or_messages, with_system
+
+_ASKED = {"prompt": completion.PROMPT, "history": ("chat_history", "conversation_history")}
+
+
+def _prompt(row: Row) -> list[Message]:
+    history = [] if is_blank(row.get("history")) else from_json(row["history"], "history")
+    if isinstance(history, list):
+        history = [
+            dict(zip(("user", "assistant"), turn, strict=True)) if isinstance(turn, list) and len(turn) == 2 else turn
+            for turn in history
+        ]
+    asked = as_turns(text_or_messages(required(row, "prompt"), "prompt"), "user")
+    return with_system(messages(history, "history") + asked, row)
+
+
+def convert(row: Row) -> Row:
+    """Make a conversation of the row. As in ms-swift, the earlier answers are learned too."""
+    answer = as_turns(text_or_messages(required(row, "completion"), "completion"), "assistant")
+    return {"messages": _prompt(row) + answer, "tools": row.get("tools")}
+
+
+def convert_pair(row: Row) -> Row:
+    """Make a prompt, a chosen answer and a rejected answer of the row."""
+    return {"prompt": _prompt(row), "tools": row.get("tools"), **{side: required(row, side) for side in pairs.SIDES}}
+
+
+FORMAT = Format("history", convert, {**_ASKED, "completion": completion.ANSWER}, completion.OPTIONAL, since=2)
+PAIRS = Format("history_pairs", convert_pair, {**_ASKED, **pairs.SIDES}, completion.OPTIONAL, since=2)

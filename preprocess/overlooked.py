@@ -1,0 +1,103 @@
+"""Columns that a row's format does not read, although training without them would learn the wrong text."""
+
+import re
+import shlex
+from collections.abc import Callable
+from typing import NamedTuple
+
+from . import completion, pairs, rated
+from .detect import Converter, tidy
+from .fields import BadRow, Row, is_blank
+from .shapes import ParsedRow, label_or_none
+
+
+class _Risk(NamedTuple):
+    names: str
+    """A regular expression for the columns' `tidy` names."""
+    applies: Callable[[object, ParsedRow], bool]
+    """Given the column's value, which is not blank, and what the format has made of the row."""
+    problem: str
+    way_to_use: str = ""
+
+
+def _is_lone_answer(parsed: ParsedRow) -> bool:
+    return parsed.kind == "single" and parsed.prompt is not None and parsed.rating is None
+
+
+def _is_lost_answer(value: object, parsed: ParsedRow) -> bool:
+    [answer, *_] = parsed.answers
+    if isinstance(answer, list):
+        return bool(answer) and answer[-1]["role"] == "user"
+    return parsed.prompt is None and isinstance(answer, str) and str(value).strip() not in answer
+
+
+def _is_lost_context(value: object, parsed: ParsedRow) -> bool:
+    """A whole conversation or document may repeat its context in another column."""
+    return bool(parsed.prompt) and not (isinstance(value, str) and value.strip() in str(parsed.prompt))
+
+
+_MEDIA = _Risk(
+    "(image|video|audio)s?",
+    lambda value, parsed: True,
+    "holds an image, a video or audio, and only text can be trained on",
+)
+_RISKS = (
+    _Risk(
+        "|".join(("rejected", *pairs.MORE_SIDES["rejected"])),
+        lambda value, parsed: _is_lone_answer(parsed),
+        "holds a rejected answer, so the row is meant as a pair",
+        "Name both sides with --columns chosen=YOUR_COLUMN rejected={column}",
+    ),
+    _Risk(
+        "label|kto_tag|thumbs_up|(is_)?(chosen|correct|good|accepted|passed|resolved|success)",
+        lambda value, parsed: _is_lone_answer(parsed) and label_or_none(value) is False,
+        "marks this answer as a bad one",
+        "Use it with --columns label={column}",
+    ),
+    _Risk(
+        "|".join(("rating", *rated.RATING)),
+        lambda value, parsed: _is_lone_answer(parsed),
+        "rates this answer, but the first rows have no such column",
+        "Give every row a rating",
+    ),
+    _Risk(
+        "((chat|conversation)_)?history|system(_prompt)?|tools",
+        lambda value, parsed: isinstance(parsed.prompt, str) and _is_lost_context(value, parsed),
+        "belongs to the prompt, and the answer would be learned without it",
+        "Choose a format that reads it with --preprocessor",
+    ),
+    _Risk(
+        "|".join(("completion", *completion.ANSWER)),
+        _is_lost_answer,
+        "holds an answer that would not be learned",
+        "Name the question's column with --columns prompt=YOUR_COLUMN",
+    ),
+    _Risk(
+        "role|replies",
+        lambda value, parsed: parsed.is_document,
+        "shows that the text is one message of a conversation, and each would be learned alone",
+        "Join them into a `messages` list for each conversation",
+    ),
+)
+
+
+class Overlooked:
+    """Checks the rows of one file."""
+
+    def __init__(self, converter: Converter, is_detected: bool) -> None:
+        """A user who has named the format has settled which columns count, so then only media are refused."""
+        self.settled, self.risks = {*converter.fields, *converter.hidden}, (_MEDIA, *(_RISKS if is_detected else ()))
+        self.harmless: set[str] = set()
+
+    def check(self, row: Row, parsed: ParsedRow) -> None:
+        """Raise `BadRow` if one of the row's unused columns matters."""
+        for column in sorted(row.keys() - self.harmless):
+            name = tidy(column)
+            risk = next((risk for risk in self.risks if re.fullmatch(risk.names, name)), None)
+            if risk is None or name in self.settled:
+                self.harmless.add(column)
+            elif not is_blank(row[column]) and risk.applies(row[column], parsed):
+                error = BadRow(f"the column '{column}' {risk.problem}")
+                ways = (risk.way_to_use.format(column=shlex.quote(name)), f"--columns {shlex.quote(name)}=")
+                error.advice = f"{ways[0]}, or ignore it with {ways[1]}" if ways[0] else f"Ignore it with {ways[1]}"
+                raise error

@@ -1,0 +1,52 @@
+"""The model card of an export, and its upload to a stand-in for the hub."""
+
+import pytest
+from huggingface_hub import ModelCard
+
+from tests.support import hub as hubs
+from tests.support import tiny
+from tests.support.ranks import column, train, zerotune
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with hubs.serving(tmp_path) as hub:
+        yield hub
+
+
+def with_token(hub, token=hubs.TOKEN):
+    return hub.environment | {"HF_TOKEN": token}
+
+
+def content(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_the_card_has_the_data_the_settings_and_the_results(flags, tmp_path):
+    data = tiny.write_jsonl(tmp_path / "<b>my|`chats`.jsonl", tiny.rows("single", 11))
+    train(1, **flags | {"dataset_name": data, "eval_fraction": 0.2, "lora_r": 2})
+    card = ModelCard.load(flags["output_dir"] / "final" / "README.md")
+    assert card.data.library_name == "peft" and card.data.tags == ["zerotune", "sft", "lora"]
+    first, last = column(flags["output_dir"], "eval_loss")
+    assert f"| `eval_loss` | {first:.4f} | {last:.4f} |" in card.text
+    assert "| learning_rate | `0.001` |" in card.text and "| lora_r | `2` |" in card.text
+    assert r"- `<b>my\|'chats'.jsonl`" in card.text and str(tmp_path.parent) not in str(card)
+
+
+def test_a_run_is_uploaded_and_a_later_export_replaces_its_weights(flags, hub):
+    run = flags["output_dir"]
+    train(1, **flags, lora_r=2, push_to_hub="mine", environment=with_token(hub))
+    assert hub.files("me/mine") == content(run / "final")
+    assert hub.created["me/mine"].get("private") or hub.created["me/mine"]["visibility"] == "private"
+
+    zerotune("export", run, merge=True, push_to_hub="me/mine", environment=with_token(hub))
+    assert {name for name in hub.files("me/mine") if "safetensors" in name or "adapter" in name} == {
+        "model.safetensors"
+    }
+
+
+def test_a_failed_upload_costs_a_notice_and_the_same_command_tries_again(flags, hub):
+    output = train(1, **flags, push_to_hub="me/mine", environment=with_token(hub, "hf_expired"))
+    assert "The run itself is complete" in output and "hf_expired" not in output and not hub.repositories
+    train(1, **flags, push_to_hub="me/mine", environment=with_token(hub))
+    assert hub.files("me/mine") == content(flags["output_dir"] / "final")

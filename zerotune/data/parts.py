@@ -1,0 +1,245 @@
+"""The parts that a source is read in. Each is tokenized and cached as a whole."""
+
+import codecs
+import contextlib
+import gzip
+import itertools
+import json
+import re
+import zlib
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TextIO
+
+import pyarrow
+import pyarrow.parquet
+import xxhash
+from backports import zstd
+
+from zerotune import disk
+from zerotune.data import hub, json_files, tables, workbooks
+from zerotune.data.records import MAX_ROW_CHARACTERS, BrokenFile, Record, record
+from zerotune.errors import UserError, first_line
+from zerotune.preprocess.detect import tidy
+from zerotune.preprocess.fields import BadRow
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+JSON, TABLES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".zst": zstd.open}
+_ARROW_ROWS = 32  # A batch is small, because each row may be as large as the limit on a row.
+
+
+class Reading(NamedTuple):
+    """How to read a file."""
+
+    encoding: str
+    checks_encoding: bool
+    """Whether to refuse a file that is plainly in UTF-8, if the encoding is another."""
+    known: Collection[str]
+    """Column names by which to tell a table's header from a title above it."""
+    remark: Callable[[str], None]
+
+
+class Part(Protocol):
+    """A file, a sheet, a split or a slice of these."""
+
+    @property
+    def name(self) -> str:
+        """What messages call it."""
+
+    def digest(self) -> str:
+        """What identifies its content, for the token cache."""
+
+    def records(self, reading: Reading) -> Iterator[Record]:
+        """Its rows."""
+
+
+def suffix(path: Path) -> str:
+    """The suffix that says what a file holds, which comes before that of any compression."""
+    return (Path(path.stem) if path.suffix.lower() in _OPENERS else path).suffix.lower()
+
+
+def _without_fill(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _without_fill(item) for key, item in value.items() if item is not None}
+    return list(map(_without_fill, value)) if isinstance(value, list) else value
+
+
+def _with_json_parsed(value: Any, kind: pyarrow.DataType) -> object:
+    """`datasets` stores values of mixed types as JSON text, under Arrow's extension type for that."""
+    if value is None or isinstance(kind, pyarrow.JsonType):
+        return value and json.loads(value)
+    if pyarrow.types.is_struct(kind):
+        return {key: _with_json_parsed(item, kind.field(key).type) for key, item in value.items()}
+    is_list = isinstance(value, list) and hasattr(kind, "value_type")
+    return [_with_json_parsed(item, kind.value_type) for item in value] if is_list else value
+
+
+def _arrow_records(batch: pyarrow.RecordBatch | pyarrow.Table) -> Iterator[Record]:
+    """Arrow gives each nested object every key that any has, as null: a tool call would learn all tools' arguments."""
+    with_json = {field.name: field.type for field in batch.schema if "arrow.json" in str(field.type)}
+    for stored in batch.to_pylist():
+        row = {name: _without_fill(value) for name, value in stored.items()}
+        try:
+            yield record(None, row | {name: _with_json_parsed(row[name], kind) for name, kind in with_json.items()})
+        except (ValueError, RecursionError):
+            yield Record(None, BadRow("a column of Arrow's JSON type holds text that is not valid JSON"))
+
+
+def _opened(path: Path, encoding: str) -> TextIO:
+    codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
+    return _OPENERS.get(path.suffix.lower(), open)(path, "rt", encoding=codec)
+
+
+def _check_encoding(path: Path, encoding: str) -> None:
+    """Text in another encoding is almost never valid UTF-8 too, unless it is all ASCII."""
+    if codecs.lookup(encoding).name.startswith("utf-8"):
+        return
+    with contextlib.suppress(UnicodeError), _opened(path, "utf-8") as file:
+        if sum(not block.isascii() for block in iter(lambda: file.read(1 << 20), "")):
+            raise UserError(
+                f"{path} is UTF-8 text, which --encoding {encoding} would garble. "
+                f"Give the encoding only to the sources that need it, as in FILE::encoding={encoding}."
+            )
+
+
+def _document(file: TextIO, known: Collection[str]) -> Record:
+    text = file.read(MAX_ROW_CHARACTERS + 1)
+    if len(text) > MAX_ROW_CHARACTERS:
+        raise BrokenFile(f"one document, is over the limit of {MAX_ROW_CHARACTERS:,} characters. Split it into files")
+    first = text[:1000].partition("\n")[0]
+    names = {tidy(cell.strip('" ')) for cell in re.split(f"[{tables.DELIMITERS}]", first)}
+    keys = re.findall(r'"(\w+)"\s*:', text[:1000]) if re.match(r'[\s\[]*\{\s*"', text[:1000]) else []
+    if len(names & set(known)) > 1 or {*keys} & set(known):
+        ending = ".jsonl" if keys else ".csv"
+        raise BrokenFile(f"which would be learned as one document, seems to hold rows. Rename it to end in {ending}")
+    return Record(None, {"text": text})
+
+
+@dataclass(frozen=True)
+class FilePart:
+    """One data file, or one sheet of a workbook."""
+
+    path: Path
+    sheet: str | None = None
+    names_sheet: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.path} ({self.sheet})" if self.names_sheet else str(self.path)
+
+    def digest(self) -> str:
+        """A digest of the file's content."""
+        try:
+            return disk.checksum(self.path) + suffix(self.path) + (self.sheet or "")
+        except OSError as error:
+            raise UserError(f"cannot read {self.path}: {error.strerror}.") from None
+
+    def _batches(self) -> Iterator[pyarrow.RecordBatch]:
+        if suffix(self.path) == ".parquet":
+            return pyarrow.parquet.ParquetFile(self.path).iter_batches(_ARROW_ROWS)
+        mapped = pyarrow.memory_map(
+            str(self.path)
+        )  # `datasets` writes Arrow's stream format, and pandas its file format.
+        reader = pyarrow.ipc.open_file if mapped.read_at(6, 0) == b"ARROW1" else pyarrow.ipc.open_stream
+        return iter(reader(mapped).read_all().to_batches(_ARROW_ROWS))
+
+    def _read(self, reading: Reading) -> Iterator[Record]:
+        kind = suffix(self.path)
+        if self.sheet:
+            yield from workbooks.read(self.path, self.sheet, reading.known, reading.remark)
+        elif kind in (".parquet", ".arrow"):
+            yield from itertools.chain.from_iterable(map(_arrow_records, self._batches()))
+        else:
+            if reading.checks_encoding:
+                _check_encoding(self.path, reading.encoding)
+            with _opened(self.path, reading.encoding) as file:
+                if kind == ".txt":
+                    yield _document(file, reading.known)
+                else:
+                    yield from (
+                        json_files.read(file) if kind in JSON else tables.read(file, reading.known, reading.remark)
+                    )
+
+    def records(self, reading: Reading) -> Iterator[Record]:
+        """The file's rows."""
+        try:
+            yield from self._read(reading)
+        except UnicodeError as error:
+            raise UserError(
+                f"{self.path} is not {reading.encoding} text ({getattr(error, 'reason', error)}). "
+                f"Save it as UTF-8, or name its encoding: {self.path}::encoding=cp1252 for Excel's CSV, and "
+                "::encoding=utf-16 for its Unicode text (--encoding cp1252 would apply to every source)."
+            ) from None
+        except BrokenFile as error:
+            raise UserError(f"{self.path}, {error}.") from None
+        except (OSError, EOFError, zlib.error, zstd.ZstdError, pyarrow.ArrowException) as error:
+            raise UserError(f"cannot read {self.path}: {first_line(error)}") from None
+
+
+@dataclass(frozen=True)
+class JoinedPart:
+    """Several parts as one, such as a folder's text files, or a slice of them as `datasets` spells it."""
+
+    name: str
+    parts: tuple[Part, ...]
+    bounds: tuple[str, str] = ("", "")
+    """Each is a number of rows or a percentage, counted from the end if it is negative."""
+
+    def digest(self) -> str:
+        """A digest of all the parts and the bounds."""
+        return xxhash.xxh3_128_hexdigest(json.dumps([self.bounds, *(part.digest() for part in self.parts)]).encode())
+
+    def _all(self, reading: Reading) -> Iterator[Record]:
+        return itertools.chain.from_iterable(part.records(reading) for part in self.parts)
+
+    def records(self, reading: Reading) -> Iterator[Record]:
+        """The rows within the bounds. A percentage or a negative bound takes a pass to count the rows."""
+        if not re.search("[%-]", "".join(self.bounds)):
+            return itertools.islice(self._all(reading), *(int(bound) if bound else None for bound in self.bounds))
+        count = sum(1 for _ in self._all(reading._replace(remark=lambda text: None)))
+        rows = [round(int(one[:-1]) * count / 100) if "%" in one else int(one) if one else None for one in self.bounds]
+        return itertools.islice(self._all(reading), *slice(*rows).indices(count))
+
+
+@dataclass(frozen=True)
+class SplitPart:
+    """One split of a data set that the `datasets` library has loaded."""
+
+    name: str
+    dataset: "Dataset"
+
+    def digest(self) -> str:
+        """A digest of the split's content."""
+        digest = xxhash.xxh3_128(str(self.dataset.features).encode())
+        for batch in self.dataset.with_format("arrow").iter(1024):
+            for piece in batch.to_batches():
+                digest.update(piece.serialize())
+        return digest.hexdigest()
+
+    def records(self, reading: Reading) -> Iterator[Record]:
+        """The split's rows."""
+        for batch in self.dataset.with_format("arrow").iter(_ARROW_ROWS):
+            yield from _arrow_records(batch)
+
+
+@dataclass(frozen=True)
+class HubPart:
+    """One split on the hub. Its commit identifies it, so nothing is downloaded if the token cache has it."""
+
+    name: str
+    snapshot: hub.Snapshot
+    split: str
+    is_limited: bool
+
+    def digest(self) -> str:
+        """The commit and the split's name."""
+        return f"{self.snapshot} {self.split}"
+
+    def records(self, reading: Reading) -> Iterator[Record]:
+        """The split's rows, downloaded as they are needed."""
+        for table in self.snapshot.tables(self.split, gradually=self.is_limited):
+            yield from SplitPart(self.name, table).records(reading)

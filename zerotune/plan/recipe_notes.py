@@ -1,0 +1,75 @@
+"""The notices about a TRL recipe: how it was read, and where TRL would compute something else."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from zerotune import console
+from zerotune.objectives.kto import KTO
+from zerotune.objectives.sft import SFT
+from zerotune.plan.job import Job
+
+
+def _in_the_data(job: Job) -> Iterator[str]:
+    settings, corpus, recipe = job.settings, job.corpus, job.settings.recipe
+    counts = [part.counts for part in corpus.pool.parts]
+    remarks = {what for found in counts for what in found.remarks}
+    if recipe.packs:
+        per_row = max(1, settings.data.max_length / corpus.pool.column("tokens")[corpus.train].mean())
+        size = settings.general.batch_size
+        yield (
+            f"with packing, a step of TRL's has {size} rows of up to {settings.data.max_length:,} tokens, and a step "
+            f"here has {size} examples. --batch_size {round(size * per_row)} would give about the same tokens per step"
+        )
+    if corpus.has_chats:
+        learns_all = job.objective.name == SFT.name and not recipe.masks_user_turns
+        yield (
+            "the loss covers each assistant turn after its serving prompt, up to its end-of-turn token. TRL also "
+            "counts what the template adds after that token"
+            + (", and in rows of messages the system and user turns (assistant_only_loss)" if learns_all else "")
+        )
+    elif recipe.eos_token not in (None, job.setup.tokenizer.eos_token):
+        yield f"plain text ends with the tokenizer's {job.setup.tokenizer.eos_token}, and not with the eos_token"
+    if "document_split" in remarks:
+        yield "long documents are split, where TRL truncates them, so there are more examples and steps"
+    if remarks & {"prompt_cut", "turns_dropped"}:
+        yield "long rows lose the start of their prompt or whole turns, where TRL cuts them at max_length"
+    if any(found.dropped or found.bad for found in counts):
+        yield "some rows are dropped, which changes the order of the others and may change the number of steps"
+    if any(
+        np.isin(part.keys, corpus.eval).any() and np.isin(part.keys, corpus.train).any() for part in corpus.pool.parts
+    ):
+        yield "the eval examples are a random draw from the training rows, so the training examples are others too"
+
+
+def _in_the_maths(job: Job) -> Iterator[str]:
+    settings, spec = job.settings, job.setup.spec
+    if job.objective.name == KTO.name and not settings.values["kto_zero_baseline"]:
+        yield "the KL baseline joins each prompt to a fixed other answer, and in TRL to one from the same micro-batch"
+    if settings.values["label_smoothing"] and settings.values["loss"] == "sigmoid":
+        yield "label_smoothing makes the sigmoid loss cDPO, where current TRL ignores it"
+    if job.setup.sizes.chosen_experts:
+        yield "the router's load-balancing loss is computed per example, and in TRL per micro-batch"
+    if spec.load_in_4bit and not settings.recipe.quantizes_twice:
+        yield "the 4-bit weights have double quantization, as with use_bnb_nested_quant: true"
+    if spec.has_score_head:
+        yield "a new score head starts from other random weights"
+
+
+def give(job: Job) -> None:
+    """Say how the recipe was read, which of its keys have no effect, and where TRL would compute something else."""
+    settings, recipe = job.settings, job.settings.recipe
+    is_recipe = settings.general.follow_trainer
+    if is_recipe or recipe.batch_follows_ranks:
+        targets = f", and LoRA adapts {', '.join(names)}" if (names := settings.adapters.lora_targets) else ""
+        defaults = ". What the recipe leaves out has TRL's default" if is_recipe else ""
+        console.notice(f"the batch size over all ranks is {settings.general.batch_size}{targets}{defaults}")
+    for remark in recipe.remarks:
+        console.notice(remark)
+    if recipe.unused:
+        console.notice(f"these keys have no effect here: {', '.join(recipe.unused)} (docs/migrating.md says why)")
+    differences = [*recipe.differences, *(_in_the_data(job) if is_recipe or recipe.packs else ())]
+    if differences := differences + list(_in_the_maths(job) if is_recipe else ()):
+        console.notice(
+            "\n  ".join(["the result differs from TRL's in these ways:", *(f"- {way}" for way in differences)])
+        )

@@ -1,0 +1,222 @@
+"""The keys whose counterpart is more than another name. Each function returns the options that its keys set."""
+
+import importlib.util
+from pathlib import Path
+from typing import Literal
+
+from pydantic import NonNegativeFloat, PositiveInt
+
+from zerotune.errors import UserError
+from zerotune.formats import Json
+from zerotune.objectives.kto import KTO
+from zerotune.objectives.sft import SFT
+from zerotune.options.fields import Fraction, Words
+from zerotune.options.sections import TRACKERS, Saving
+from zerotune.settings.recipes.datasets import interval
+from zerotune.settings.recipes.reading import Reading
+
+PAIR_LOSSES = ("sigmoid", "ipo", "hinge", "robust", "apo_zero", "apo_down")
+LORA_KEYS = ("lora_r", "lora_alpha", "lora_dropout", "use_rslora")
+_OPTIMIZERS = {
+    **dict.fromkeys(("adamw_torch", "adamw_torch_fused", "adamw_apex_fused", "adamw_hf", "paged_adamw_32bit"), "adamw"),
+    **dict.fromkeys(("adamw_bnb_8bit", "adamw_8bit", "paged_adamw_8bit"), "adamw_8bit"),
+    "rmsprop": "rmsprop",
+}
+_SCHEDULES = {
+    **{name: name for name in ("linear", "cosine", "constant")},
+    "constant_with_warmup": "constant",
+    "cosine_with_min_lr": "cosine",
+}
+_OTHER_TRACKERS = (
+    "azure_ml",
+    "clearml",
+    "codecarbon",
+    "comet_ml",
+    "dagshub",
+    "dvclive",
+    "neptune",
+    "swanlab",
+    "trackio",
+)
+_ALL_CHECKPOINTS = 100_000
+_PER_DEVICE = 8
+
+
+def batch(reading: Reading) -> Json:
+    """The global batch size."""
+    if "per_device_train_batch_size" not in reading and "batch_size" in reading:
+        reading.passes_over("gradient_accumulation_steps")
+        return {}
+    per_device = reading.get("per_device_train_batch_size", PositiveInt, _PER_DEVICE)
+    size = per_device * reading.get("gradient_accumulation_steps", PositiveInt, 1) * reading.ranks
+    if "per_device_train_batch_size" in reading or "gradient_accumulation_steps" in reading:
+        return {"batch_size": size}
+    reading.defaults["batch_size"] = size
+    return {}
+
+
+def optimizer(reading: Reading) -> Json:
+    """Paged and fused variants compute the same update."""
+    if (name := reading.get("optim", str)) not in _OPTIMIZERS:
+        reading.refuse("optim", f"Use one of {', '.join(_OPTIMIZERS)}, or name an optimizer in the DeepSpeed JSON.")
+    return {"optimizer": _OPTIMIZERS[name]}
+
+
+def betas(reading: Reading) -> Json:
+    """Adam's two betas."""
+    return {"adam_betas": [reading.get("adam_beta1", Fraction, 0.9), reading.get("adam_beta2", Fraction, 0.999)]}
+
+
+def schedule(reading: Reading) -> Json:
+    """The schedule, its floor and its warm-up."""
+    name, options = reading.get("lr_scheduler_type", str), Json()
+    if name:
+        if name not in _SCHEDULES:
+            reading.refuse("lr_scheduler_type", f"Use one of {', '.join(_SCHEDULES)}.")
+        options["lr_scheduler"] = _SCHEDULES[name]
+    floor = reading.get("lr_scheduler_kwargs", dict[Literal["min_lr", "min_lr_rate"], NonNegativeFloat], {})
+    if len(floor) != (name == "cosine_with_min_lr"):
+        raise UserError(
+            "lr_scheduler_type: cosine_with_min_lr goes with either min_lr or min_lr_rate in lr_scheduler_kwargs."
+        )
+    if "min_lr_rate" in floor:
+        if "learning_rate" not in reading:
+            raise UserError("lr_scheduler_kwargs: min_lr_rate is a fraction of learning_rate, so state that too.")
+        floor = {"min_lr": floor["min_lr_rate"] * reading.get("learning_rate", NonNegativeFloat)}
+    if name == "constant":  # Trainer's has no warm-up.
+        reading.passes_over("warmup_steps", "warmup_ratio")
+    elif "warmup_steps" in reading or "warmup_ratio" in reading:
+        options["warmup"] = reading.get("warmup_steps", NonNegativeFloat) or reading.get("warmup_ratio", Fraction, 0)
+    return options | dict(floor)
+
+
+def precision(reading: Reading) -> Json:
+    """Mixed precision decides, and otherwise the weights' type does."""
+    flags = {name: reading.get(name, Literal["auto"] | bool) for name in ("bf16", "fp16")}
+    if flags["bf16"] is True and flags["fp16"] is True:
+        raise UserError("bf16 and fp16 are both true. Choose one.")
+    kinds = Literal["auto", "bfloat16", "float16", "float32"]
+    weights = {"bfloat16": "bf16", "float16": "fp16"}.get(
+        reading.get("dtype", kinds) or reading.get("torch_dtype", kinds)
+    )
+    chosen = next((name for name, is_on in flags.items() if is_on is True), weights)
+    return {"precision": chosen or "fp32"} if chosen or flags["bf16"] is False else {}
+
+
+def lora(reading: Reading) -> Json:
+    """As in TRL, LoRA's keys count only with use_peft."""
+    lists = ("lora_target_modules", "lora_target_parameters", "lora_modules_to_save")
+    if not reading.get("use_peft", bool, "model_name_or_path" not in reading):
+        if given := [key for key in (*LORA_KEYS, *lists) if key in reading]:
+            reading.recipe.remarks.append(f"all weights train, because {', '.join(given)} need use_peft: true")
+        return dict.fromkeys(LORA_KEYS)
+    if "use_peft" in reading and "load_lora_from" not in reading:
+        reading.defaults |= {"lora_r": 16, "lora_alpha": 32, "lora_dropout": 0.05}
+    modules, parameters, whole = (list(reading.get(key, Words, ())) for key in lists)
+    options = {"lora_targets": modules + parameters, "modules_to_save": whole}
+    return {name: names for name, names in options.items() if names}
+
+
+def loss(reading: Reading) -> Json:
+    """The objective's loss. TRL lists an SFT term as a second loss."""
+    names = reading.get("loss_type", Words, ("sigmoid",))
+    weights = reading.get("loss_weights", list[float] | float, [1.0] * len(names))
+    if len(weights := weights if isinstance(weights, list) else [weights]) != len(names):
+        raise UserError("loss_weights must have one entry for each of loss_type.")
+    weighted, options = dict(zip(names, weights, strict=True)), Json()
+    if len(weighted) > 1 and SFT.name in weighted:
+        options["sft_weight"] = weighted.pop(SFT.name)
+        reading.recipe.differences.append(
+            "the SFT term is a mean over a step's tokens, and in TRL over a micro-batch's"
+        )
+    known: dict[str, Json] = {
+        **{name: {"loss": name} for name in PAIR_LOSSES},
+        **{name: {"objective": SFT.name} for name in ("nll", "chunked_nll")},
+        KTO.name: {"objective": KTO.name},
+        "apo_zero_unpaired": {"objective": KTO.name, "kto_zero_baseline": True},
+    }
+    if list(weighted.values()) != [1.0] or (name := next(iter(weighted))) not in known:
+        reading.refuse(
+            "loss_type" if "loss_type" in reading else "loss_weights",
+            f"Use one of {', '.join(known)} with a weight of 1, to which a pair loss may add sft. "
+            "--loss also has simpo, orpo and slic, or takes your own function.",
+        )
+    return known[name] | options
+
+
+def sampling(reading: Reading) -> Json:
+    """The order of the examples."""
+    if (strategy := reading.get("train_sampling_strategy", str)) not in ("random", "sequential"):
+        reading.recipe.differences.append(
+            f"train_sampling_strategy: {strategy} is not followed, and the order is random"
+        )
+    return {"no_shuffle": strategy == "sequential"}
+
+
+def text_column(reading: Reading) -> Json:
+    """TRL reads this column only from rows of plain text, and `text` is its default."""
+    name = reading.get("dataset_text_field", str) or reading.get("text_column", str)
+    return {} if name == "text" else {"columns": [*reading.get("columns", Words, ()), f"text={name}"]}
+
+
+def eos_token(reading: Reading) -> Json:
+    """The token that ends a turn."""
+    reading.recipe.eos_token = reading.get("eos_token", str)
+    return {"stop_tokens": [reading.recipe.eos_token]}
+
+
+def saving(reading: Reading) -> Json:
+    """When to save, and how many checkpoints to keep."""
+    strategy = reading.get("save_strategy", Literal["no", "steps", "epoch", "best", False], "steps")
+    options: Json = {"epoch": {"checkpoint_epochs": 1}, "best": {"keep_best": True}}.get(strategy, {})  # type: ignore[assignment]
+    if strategy != "steps":
+        reading.passes_over("save_steps", *([] if options else ["save_strategy"]))
+    elif "save_steps" in reading or "save_strategy" in reading:
+        options = interval(reading, "checkpoint_steps", reading.values.get("save_steps", 500))
+    is_scheduled = bool(options.keys() - {"keep_best"})
+    if limit := reading.get("save_total_limit", int):
+        options["keep_checkpoints"] = limit
+    elif is_scheduled:
+        reading.defaults["keep_checkpoints"] = limit = _ALL_CHECKPOINTS
+    if is_scheduled and int(limit) > Saving().keep_checkpoints and "keep_checkpoints" not in reading:
+        reading.defaults["checkpoint_minutes"] = 0  # Timed checkpoints would displace those that are wanted.
+    return options
+
+
+def _as_switch(value: object) -> bool | None:
+    return {"true": True, "yes": True, "false": False, "no": False}.get(str(value).lower())
+
+
+def resuming(reading: Reading) -> Json:
+    """A run always resumes from its own folder."""
+    if _as_switch(value := reading.values["resume_from_checkpoint"]) is None:
+        return {"resume_from": value}
+    reading.passes_over("resume_from_checkpoint")
+    return {}
+
+
+def repository(reading: Reading) -> Json:
+    """zerotune's option is the repository's id, and Trainer's is a switch."""
+    if not _as_switch(value := reading.values.get("push_to_hub")):
+        reading.passes_over("hub_model_id")
+        return {"push_to_hub": None if _as_switch(value) is False else value}
+    if "hub_model_id" not in reading and "output_dir" not in reading:
+        raise UserError("--push_to_hub needs a repository's id, such as my-name/my-model.")
+    return {"push_to_hub": reading.get("hub_model_id", str) or Path(reading.values["output_dir"]).absolute().name}
+
+
+def trackers(reading: Reading) -> Json:
+    """Trainer knows more trackers than zerotune does."""
+    names = reading.get("report_to", Words)
+    reading.recipe.unused += [f"report_to {name}" for name in names if name in _OTHER_TRACKERS]
+    installed = [name for name in TRACKERS if importlib.util.find_spec(name)] if "all" in names else []
+    return {"report_to": [name for name in names if name not in (*_OTHER_TRACKERS, "all")] + installed}
+
+
+def noted(reading: Reading) -> Json:
+    """Whether these make a difference depends on the data and the model, so the run says it once it has them."""
+    recipe = reading.recipe
+    recipe.packs = reading.get("packing", bool, False)
+    recipe.masks_user_turns = reading.get("assistant_only_loss", bool, False)
+    recipe.quantizes_twice = reading.get("use_bnb_nested_quant", bool, False)
+    return {}

@@ -1,0 +1,66 @@
+"""Axolotl's and LLaMA-Factory's keys. They are not accepted, but the error says what takes their place."""
+
+_ALWAYS = "nothing, because that is always on"
+_AUTOMATIC = "nothing, because it is chosen automatically"
+
+BY_TRAINER = {
+    "Axolotl": {
+        "base_model": "model_name",
+        "revision_of_model": "model_revision",
+        "tokenizer_config": "tokenizer_name",
+        "model_type tokenizer_type": _AUTOMATIC,
+        "sequence_len": "max_length",
+        "micro_batch_size": "per_device_train_batch_size",
+        "num_epochs": "num_train_epochs",
+        "val_set_size": "eval_fraction, or eval_rows for a number of rows",
+        "test_datasets": "eval_dataset",
+        "dataset_prepared_path": "nothing, because tokens are cached automatically",
+        "adapter": "lora_r, with load_in_4bit for QLoRA",
+        "lora_model_dir": "load_lora_from",
+        "lora_target_linear": "lora_targets: all-linear",
+        "peft_use_rslora": "use_rslora",
+        "sample_packing eval_sample_packing pad_to_sequence_len": "nothing, because examples are always packed",
+        "flash_attention sdp_attention xformers_attention": "attention",
+        "train_on_inputs": "nothing, because prompts are never in the loss",
+        "chat_template_jinja": "chat_template",
+        "tokens": "special_tokens",
+        "eot_tokens": "stop_tokens",
+        "rl": "objective, and loss for a variant of DPO",
+        "rl_beta dpo_beta": "beta",
+        "evals_per_epoch": "eval_epochs or eval_steps",
+        "saves_per_epoch": "checkpoint_epochs or checkpoint_steps",
+        "auto_resume_from_checkpoints": _ALWAYS,
+        "unfrozen_parameters": "trainable",
+        "cosine_min_lr_ratio": "min_lr, which is a learning rate and not a ratio",
+        "use_tensorboard use_mlflow": "report_to",
+    },
+    "LLaMA-Factory": {
+        "stage": "objective",
+        "finetuning_type": "lora_r for LoRA, or trainable to freeze some weights",
+        "lora_rank": "lora_r",
+        "lora_target": "lora_targets",
+        "additional_target": "modules_to_save",
+        "adapter_name_or_path": "load_lora_from",
+        "quantization_bit": "load_in_4bit",
+        "dataset dataset_dir": "dataset_name, with the path of the file itself",
+        "template": "chat_template, if the model's own is not the right one",
+        "cutoff_len": "max_length",
+        "max_samples": "max_examples, or SOURCE::limit=N for each source",
+        "val_size": "eval_fraction, or eval_rows for a number of rows",
+        "train_on_prompt": "nothing, because prompts are never in the loss",
+        "mask_history": 'a "weight": 0 on the turns to leave out',
+        "neat_packing": _ALWAYS,
+        "flash_attn": "attention",
+        "enable_liger_kernel": "kernels",
+        "pref_beta": "beta",
+        "pref_loss": "loss",
+        "pref_ftx": "sft_weight",
+        "plot_loss": "the command `zerotune report`",
+    },
+}
+COUNTERPARTS = {
+    key: (trainer, ours)
+    for trainer, table in BY_TRAINER.items()
+    for keys, ours in table.items()
+    for key in keys.split()
+}
