@@ -95,7 +95,7 @@ def recording_rows(line, file):
         return noted
 
     Trainer.step = noting("train", Trainer.step, lambda loaded: loaded.examples)
-    Trainer.evaluate = noting("eval", Trainer.evaluate, list)
+    Trainer.evaluate = noting("eval", Trainer.evaluate, lambda corpus: corpus.examples(corpus.eval))
     command(line)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import json
 from collections import Counter
 from collections.abc import Iterator
@@ -135,8 +136,19 @@ def _checksums(path: Path) -> bytes:
     return f"{disk.checksum(path)} {disk.checksum(path.with_suffix('.json'))}".encode()
 
 
+@contextlib.contextmanager
+def _collecting_only_new_objects() -> Iterator[None]:
+    """Every few batches, the garbage collector would walk all the libraries' objects, for a quarter of the time."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
 def _build(path: Path, rows: Rows, encoder: Encoder, tokenization: Tokenization) -> None:
     with (
+        _collecting_only_new_objects(),
         disk.replacing(path) as file,
         console.progress(f"Tokenizing {console.printable(rows.part.name)}", None, " rows") as bar,
         pa.ipc.new_file(file, store.SCHEMA) as writer,
