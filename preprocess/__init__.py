@@ -36,7 +36,7 @@ _INSTRUCTIONS = (alpaca.FORMAT, magicoder.FORMAT, completion.FORMAT, history.FOR
 # UltraFeedback's pairs have `messages`. Within a tier, the format that explains the most columns wins.
 TIERS = (
     (openai_pairs.FORMAT, alpaca_pairs.FORMAT, pairs.FORMAT, history.PAIRS),
-    (pairs.RESPELLED, saferlhf.FORMAT, shp.FORMAT, arena.FORMAT),
+    (pairs.RESPELLED, saferlhf.FORMAT, shp.FORMAT, arena.FORMAT, arena.VOTES),
     *(tuple(map(with_more.of, bases)) for with_more in (paired, labelled, rated) for bases in (_CHATS, _INSTRUCTIONS)),
     _CHATS,
     _INSTRUCTIONS,

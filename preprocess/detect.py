@@ -109,8 +109,12 @@ def detect(header: Sequence[str], renames: Mapping[str, str], name: str, data_ve
     for ours, candidates in _matches(format, columns).items():
         candidates = [column for column in candidates if column in named] or candidates
         if len(candidates) > 1:
-            ways = " or ".join(f"--columns {ours}={column}" for column in candidates)
-            both = " To use two in the prompt, pass --columns instruction=... input=..." if ours == "prompt" else ""
+            ways = " or ".join(f"--columns {ours}={columns[column]}" for column in candidates)
+            both = (
+                " To use two in the prompt, pass --columns instruction=... input=... output=..."
+                if ours == "prompt"
+                else ""
+            )
             raise UnclearColumns(
                 f"of the columns {found}, more than one could be the {ours}. Choose with {ways}.{both}"
             )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from . import completion, pairs, rated
 from .detect import Converter, tidy
 from .fields import BadRow, Row, is_blank
-from .shapes import ParsedRow, label_or_none
+from .shapes import ParsedRow, as_turns, label_or_none
 
 
 class _Risk(NamedTuple):
@@ -36,6 +36,13 @@ def _is_lost_context(value: object, parsed: ParsedRow) -> bool:
     return bool(parsed.prompt) and not (isinstance(value, str) and value.strip() in str(parsed.prompt))
 
 
+def _are_lost_choices(value: object, parsed: ParsedRow) -> bool:
+    """The answer is only a letter or an index."""
+    answer = as_turns(parsed.answers[0], "assistant")[-1]["content"] if _is_lone_answer(parsed) else None
+    is_listed = isinstance(value, list) and all(str(choice) in str(parsed.prompt) for choice in value)
+    return answer is not None and bool(re.fullmatch(r"\W*\w\W*", answer)) and not is_listed
+
+
 _MEDIA = _Risk(
     "(image|video|audio)s?",
     lambda value, parsed: True,
@@ -49,7 +56,8 @@ _RISKS = (
         "Name both sides with --columns chosen=YOUR_COLUMN rejected={column}",
     ),
     _Risk(
-        "label|kto_tag|thumbs_up|(is_)?(chosen|correct|good|accepted|passed|resolved|success)",
+        "label|kto_tag|thumbs(_up)?|feedback|vote|"
+        "(is_)?(chosen|correct|good|accepted|approved|liked|passed|resolved|success)",
         lambda value, parsed: _is_lone_answer(parsed) and label_or_none(value) is False,
         "marks this answer as a bad one",
         "Use it with --columns label={column}",
@@ -59,6 +67,24 @@ _RISKS = (
         lambda value, parsed: _is_lone_answer(parsed),
         "rates this answer, but the first rows have no such column",
         "Give every row a rating",
+    ),
+    _Risk(
+        "stars?|grade|rank",
+        lambda value, parsed: _is_lone_answer(parsed) and bool(re.fullmatch(r"-?[\d.]+", str(value))),
+        "may rate this answer, and bad ones would be learned too",
+        "If a higher number is better, use it with --columns rating={column}",
+    ),
+    _Risk(
+        "prompt_len(gth)?",
+        lambda value, parsed: parsed.is_tokenized and parsed.is_document,
+        "marks a prompt, which would be learned too",
+        "Add `labels` with -100 for the prompt",
+    ),
+    _Risk(
+        "choices|options",
+        _are_lost_choices,
+        "holds the choices that the answer refers to, and it would be learned without them",
+        "Put them into the prompt with --preprocessor FILE.py:FUNCTION",
     ),
     _Risk(
         "((chat|conversation)_)?history|system(_prompt)?|tools",

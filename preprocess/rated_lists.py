@@ -1,9 +1,10 @@
 """A prompt with a list of answers that are rated or ranked, as in UltraFeedback, Nectar and distilabel's output."""
 
+import re
 from typing import Any
 
 from . import completion, rated
-from .fields import BadRow, Format, Row, as_number, is_blank, required
+from .fields import BadRow, Format, Message, Prompt, Row, as_number, is_blank, optional_text, required
 from .turns import from_json, is_message
 
 _ANSWER = ("response", "answer", "completion", "text", "output", "content", "generation")
@@ -42,9 +43,22 @@ def _text(answer: object) -> object:
     return next((answer[key] for key in _ANSWER if key in answer), answer) if isinstance(answer, dict) else answer
 
 
+def _prompt(row: Row) -> str | list[Message]:
+    """Nectar writes a conversation as Anthropic's HH does. Under a chat template, it becomes its turns."""
+    written = row.get("prompt")
+    if not (isinstance(written, str) and re.fullmatch(r"(?s)\s*Human:.*\n\nAssistant:\s*", written)):
+        return completion.prompt(row)
+    _, *parts = re.split(r"(?:^\s*|\n\n)(Human|Assistant):", written)
+    roles = {"Human": "user", "Assistant": "assistant"}
+    turns = [
+        {"role": roles[who], "content": said.strip()} for who, said in zip(parts[:-2:2], parts[1:-2:2], strict=True)
+    ]
+    return Prompt.of(written, turns, optional_text(row, "system"))
+
+
 def convert(row: Row) -> list[Row]:
     """A prompt, a completion and a rating for each answer that has a rating."""
-    answers, shared = _list(row, "answers"), {"prompt": completion.prompt(row), "tools": row.get("tools")}
+    answers, shared = _list(row, "answers"), {"prompt": _prompt(row), "tools": row.get("tools")}
     if len(ratings := _ratings(row, answers)) != len(answers):
         raise BadRow(f"field 'answers' has {len(answers)} answers, and there are {len(ratings)} ratings")
     return [

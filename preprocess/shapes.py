@@ -19,8 +19,8 @@ SHAPES: dict[frozenset[str], Kind] = {
 }
 _BESIDE_A_SHAPE = frozenset({"tools", "rating", TEMPLATE_KWARGS, REMARK})
 _LABELS = {
-    **dict.fromkeys(("true", "1", "1.0", "yes", "good", "desirable"), True),
-    **dict.fromkeys(("false", "0", "0.0", "-1", "-1.0", "no", "bad", "undesirable"), False),
+    **dict.fromkeys(("true", "1", "1.0", "yes", "good", "desirable", "thumbs_up", "up"), True),
+    **dict.fromkeys(("false", "0", "0.0", "-1", "-1.0", "no", "bad", "undesirable", "thumbs_down", "down"), False),
 }
 
 
@@ -45,6 +45,8 @@ class ParsedRow(NamedTuple):
     template_kwargs: Row | None = None
     rating: float | None = None
     remark: str | None = None
+    record: bytes = b""
+    """See `Example.record`. A row that has one has no answers."""
 
     @property
     def is_tokenized(self) -> bool:

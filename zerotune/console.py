@@ -123,6 +123,11 @@ def progress(description: str, total: int | None, unit: str) -> tqdm:
     return tqdm(desc=description, total=total, unit=unit, leave=False, disable=None if is_first_rank() else True)
 
 
+def metric(value: float) -> str:
+    """With four decimals, unless it is as large as a diverged run's perplexity."""
+    return f"{value:.4f}" if abs(value) < 1e7 else f"{value:.3g}"
+
+
 def size(count: float) -> str:
     """A number of bytes in MiB or GiB."""
     return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"

@@ -207,3 +207,11 @@ class BenchResult(TypedDict):
     allocator_retries: NotRequired[int]
     phase_seconds: dict[str, float]
     reference_seconds: float
+
+
+class LoggedRollout(TypedDict):
+    """A line of rollouts.jsonl, which also begins with the `step`."""
+
+    prompt: str
+    completion: str
+    reward: float | None

@@ -13,10 +13,11 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from zerotune import console, disk
-from zerotune.formats import ExportOrigin, FileEntry, Listing
+from zerotune.formats import ExportOrigin, FileEntry, Listing, LoggedRollout
 
 RUN, METRICS, REPORT, BENCH, EVALUATION = "run.json", "metrics.jsonl", "report.html", "bench.json", "evaluation.csv"
 FINAL, BEST, SAMPLES, REFERENCE, TENSORBOARD = "final", "best", "samples", "reference", "tensorboard"
+ROLLOUTS = "rollouts.jsonl"
 EXPORTS = (FINAL, BEST)
 EVENT_FILES = f"{TENSORBOARD}/events.out.tfevents.*.zerotune"
 ORIGIN = "zerotune.json"
@@ -24,8 +25,8 @@ ORIGIN = "zerotune.json"
 TRACE_MARK = "zerotune_trace"
 
 # These are paths relative to an output folder.
-_OF_TRAINING = r"run\.json|metrics\.jsonl|report\.html|samples/samples_epoch_\d+\.\w+"
-_OF_MEASURING = r"run\.json|metrics\.jsonl|report\.html|bench\.json|trace(_rank\d+)?\.json"
+_OF_TRAINING = r"run\.json|(metrics|rollouts)\.jsonl|report\.html|samples/samples_epoch_\d+\.\w+"
+_OF_MEASURING = r"run\.json|(metrics|rollouts)\.jsonl|report\.html|bench\.json|trace(_rank\d+)?\.json"
 _FOLDERS = r"(damaged_|other_|kept_from_)?(step_\d+|final|best)(_\d+)?|previous(_\d+)?|wandb"
 _OF_TUNING = r"(other_)?tuned_deepspeed(_\d+)?\.json|tune/(planned_deepspeed\.json|trial_\d+/.*)"
 
@@ -48,6 +49,12 @@ def _is_metrics(path: Path) -> bool:
         )
 
 
+def _is_rollouts(path: Path) -> bool:
+    with path.open("rb") as file:
+        whole = (line for line in file if line[-1:] == b"\n" or not line.startswith(b'{"step": '[: len(line)]))
+        return all(list(json.loads(line)) == ["step", *LoggedRollout.__annotations__] for line in whole)
+
+
 def samples_csv(samples: Collection[tuple[str, str]]) -> bytes:
     """The CSV file of these prompts and responses."""
     return disk.as_csv([("prompt", "response"), *samples])
@@ -62,6 +69,7 @@ def _is_samples(path: Path) -> bool:
 _PROOFS: dict[str, Callable[[Path], object]] = {
     RUN: _is_run,
     METRICS: _is_metrics,
+    ROLLOUTS: _is_rollouts,
     REPORT: lambda path: " · zerotune</title>".encode() in _head(path) and path.read_bytes().endswith(b"</html>"),
     BENCH: lambda path: {"format_version", "peak_tflops_source"} <= set(json.loads(_head(path))),
     EVALUATION: lambda path: re.match(rb"model(,(eval_\w+|score|sample_reward))+\r\n", _head(path)),

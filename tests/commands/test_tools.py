@@ -115,7 +115,9 @@ def test_a_run_is_evaluated_by_another_objective_and_a_tilde_is_the_home_folder(
     train(1, **flags | {"dataset_name": files["pair"], "eval_fraction": 0.3, "max_steps": 1, "label_smoothing": 0.1})
     home = {"environment": {"HOME": str(tmp_path)}}
     zerotune("evaluate", "~/run", "--output=~/sft.csv", objective="sft", **home)
-    assert (tmp_path / "sft.csv").read_text().splitlines()[0] == "model,eval_loss,eval_mean_token_accuracy,eval_perplexity"
+    assert (tmp_path / "sft.csv").read_text().splitlines()[
+        0
+    ] == "model,eval_loss,eval_mean_token_accuracy,eval_perplexity"
     (run / "evaluation.csv").write_text("mine")
     for _ in range(2):
         zerotune("evaluate", run, loss="ipo")

@@ -113,6 +113,19 @@ LAYOUTS = {
         ],
         CHAT_PAIR,
     ),
+    "arena, in rounds": (
+        [
+            {
+                "prompt": json.dumps([Q]),
+                "response_a": json.dumps([BAD]),
+                "response_b": json.dumps([GOOD]),
+                "winner_model_a": 0,
+                "winner_model_b": 1,
+                "winner_tie": 0,
+            }
+        ],
+        CHAT_PAIR,
+    ),
     "ultrafeedback": (
         [
             {
@@ -140,6 +153,14 @@ def test_the_safer_answer_is_chosen_as_the_notice_says(shown, load):
     rows = [TWO_ANSWERS | {"better_response_id": 1, "safer_response_id": 0}]
     [notice] = (text for text in load(rows).pool.parts[0].counts.notices() if "safer" in text)
     assert shown(rows, columns=re.search(r"--columns (\S+)", notice)[1]) == plain(BAD, GOOD)
+
+
+def test_nectars_transcript_becomes_turns_under_a_chat_template(shown):
+    prompt = f"\n\nHuman: Hi\n\nAssistant: Hello\n\nHuman: {Q}\n\nAssistant: "
+    row = {"prompt": prompt, "answers": [{"answer": BAD, "rank": 2}, {"answer": GOOD, "rank": 1}]}
+    assert trimmed(shown([row], apply_chat_template=True)) == [
+        as_chatml("Hi", "Hello", Q, said) for said in (GOOD, BAD)
+    ]
 
 
 def test_rows_keyed_by_their_ids(shown):
@@ -242,6 +263,9 @@ def test_scores_beside_an_explicit_pair_are_only_a_note(load):
         ({"rejected_response": BAD}, "rejected_response"),
         ({"is_correct": False}, "is_correct"),
         ({"score": 0}, "score"),
+        ({"stars": 1}, "stars"),
+        ({"feedback": "thumbs_down"}, "feedback"),
+        ({"completion": "B", "choices": [GOOD, BAD]}, "choices"),
         ({"history": [["Hi", "Hello"]]}, "history"),
         ({"images": ["cat.png"]}, "images"),
     ],
@@ -270,6 +294,7 @@ def test_advice_names_none_of_the_files_columns_as_the_answer(load):
     [
         ({"input_ids": [7, 8, 9]}, [[-100, 8, 9]]),
         ({"input_ids": [7, 8, 9, 3], "labels": [-100, -100, 9, 3], "attention_mask": [1, 1, 1, 0]}, [[-100, -100, 9]]),
+        ({"input_ids": [3, 3, 7, 8, 2, 3, 3]}, [[-100, 8, 2]]),
         ({"input_ids": [7, 8, 9], "completion_mask": [0, 0, 1]}, [[-100, -100, 9]]),
         ({"input_ids": [7, 8, 9, 10], "seq_lengths": [2, 2]}, [[-100, 8], [-100, 10]]),
         ({"prompt_ids": [7], "chosen_ids": [8, 2], "rejected_ids": [9, 2]}, [[-100, 8, 2], [-100, 9, 2]]),

@@ -107,3 +107,22 @@ def test_eval_rows_are_shared_among_the_sources_by_their_size(load, tmp_path):
     )
     corpus = load(tuple(map(str, sources)), eval_rows=8)
     assert (corpus.eval_sources, len(corpus.train)) == ({"a": 6, "b": 2}, 32)
+
+
+def test_a_folder_has_the_splits_that_its_files_are_named_after(load, tmp_path):
+    (data := tmp_path / "chats" / "data").mkdir(parents=True)
+    for size, name in enumerate(("train_sft", "test_sft", "train_gen", "test_gen"), 1):
+        tiny.write_jsonl(data / f"{name}-00000-of-00001.jsonl", ROWS[:size])
+    corpus = load((f"{data.parent}::split=train_sft",), eval_fraction=0.5)
+    assert (len(corpus.train), len(corpus.eval)) == (1, 2)
+
+
+def test_a_formula_that_was_never_computed_is_named(load, tmp_path):
+    write_workbook(tmp_path / "d.xlsx", data=[["prompt", "completion"], ["a", "=1+1"]])
+    with pytest.raises(UserError, match="cell B2 is a formula"):
+        load(None, "d.xlsx")
+
+
+def test_a_sources_own_encoding_that_garbles_it_gets_a_notice(load, tmp_path):
+    (tmp_path / "d.csv").write_text(CSV)
+    assert "garbled" in next(load((f"{tmp_path}/d.csv::encoding=cp1252",)).pool.parts[0].counts.notices())

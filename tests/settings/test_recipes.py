@@ -137,7 +137,7 @@ def test_flags_are_spelled_as_transformers_parser_allows(read):
     settings = read(line=line)
     names = ("batch_size", "gradient_checkpointing", "lora_targets", "precision", "push_to_hub", "no_shuffle")
     assert [settings.values[name] for name in names] == [2, "all", ("a", "b"), "bf16", "me/mine", True]
-    assert sorted(settings.recipe.unused) == ["gradient_checkpointing_kwargs", "remove_unused_columns"]
+    assert sorted(settings.recipe.unused) == ["gradient_checkpointing_kwargs", "no_remove_unused_columns"]
 
 
 def test_the_later_of_two_keys_for_one_thing_wins(read):
@@ -161,6 +161,7 @@ def test_a_key_that_only_logs_leaves_our_own_defaults_alone(read):
         ("lr_scheduler_type: cosine\nlr_scheduler_kwargs: {num_cycles: 2}", "num_cycles"),
         ("loss_type: dft", "dft is not supported"),
         ("loss_type: [sigmoid, hinge]", "loss_type.* is not supported"),
+        ("loss_type: [sigmoid, sft]\nloss_weights: [0.8, 1]", "^loss_weights: .* with a weight of 1"),
         ("completion_only_loss: false", "Prompts are never in the loss"),
         ("hub_token: hf_secret", "^hub_token is not supported[^_]*HF_TOKEN[^_]*$"),
         ("per_device_train_batch_size: many", "per_device_train_batch_size: it should be a valid integer"),

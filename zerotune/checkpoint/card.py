@@ -61,7 +61,7 @@ def _results(lines: list[Json], step: int) -> str:
             if value is not None and (name == "loss" or name.startswith("eval_")):
                 first.setdefault(name, value)
                 last[name] = value if name == "loss" or line["step"] == step else float("nan")
-    rows = [(_code(name), *(f"{side[name]:.4f}".replace("nan", "") for side in (first, last))) for name in first]
+    rows = [(_code(name), *(console.metric(side[name]).replace("nan", "") for side in (first, last))) for name in first]
     return _table(("Metric", "At the start", f"At step {step:,}"), rows)
 
 
@@ -91,8 +91,8 @@ def model_card(checkpoint: Checkpoint, is_adapter: bool) -> bytes:
     sections = (
         f"---\n{metadata.to_yaml()}\n---",
         f"# {kind} {_code(_without_folders(base))}",
-        f"It was trained with zerotune, with the objective {_code(objective.name)}, for {state['step']:,} steps, "
-        f"which is {state['epoch']:.3g} epochs over {examples}.",
+        f"It was trained with zerotune, with the objective {_code(objective.name)}, up to step {state['step']:,}, "
+        f"which is epoch {state['epoch']:.3g} over {examples}.",
         "## Data",
         "\n".join(sources),
         "## Settings",

@@ -122,6 +122,7 @@ def move_aside(folder: Path, checkpoints: Iterable[stored.Checkpoint], in_use: I
         *(checkpoint.path for checkpoint in checkpoints),
         *filter(ownership.read_origin, [folder / ownership.BEST]),
         *samples,
+        *filter(ownership.is_ours, [folder / ownership.ROLLOUTS]),
         *folder.glob(ownership.EVENT_FILES),
         *(folder / name for name in (REPORT, METRICS, RUN)),
     ]

@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
+from zerotune import console
 from zerotune.data.corpus import Corpus
 from zerotune.errors import UserError
 from zerotune.formats import Json, Lineage
-from zerotune.objectives.base import Objective
+from zerotune.objectives.base import CODE_OF, Objective
 from zerotune.options.deepspeed_json import DeepSpeedJson
 from zerotune.options.fields import OnResume
 from zerotune.settings import schema
@@ -53,6 +54,13 @@ def _likely_causes(key: str) -> list[str]:
     return schema.names_with(OnResume.SAME_WEIGHTS) if "model" in key.split() else []
 
 
+def mention_changed_code(recorded: Lineage, identity: Json) -> None:
+    """Give a notice for the user's code that has been edited since the checkpoint, where that is allowed."""
+    for key, digest in identity.items():
+        if key.startswith(CODE_OF) and recorded["identity"].get(key, digest) != digest:
+            console.notice(f"{key} has changed since the checkpoint, and the run continues with the new code")
+
+
 def check_same_run(recorded: Lineage, identity: Json, options: Json, where: Path) -> None:
     """Raise a UserError that lists the differences.
 
@@ -61,6 +69,7 @@ def check_same_run(recorded: Lineage, identity: Json, options: Json, where: Path
     before, old_options = recorded["identity"], recorded["options"]
     deliberate = {*(f"--{name}" for name in schema.names_with(OnResume.DELIBERATE)), _JSON_OPTIMIZER, _JSON_SCHEDULER}
     waived = [*deliberate] * bool(options["resume_from"]) + [TRAINING_DATA] * options["allow_changed_data"]
+    waived += [key for key in identity if key.startswith(CODE_OF)]
     keys = [key for key in identity if key in before and identity[key] != before[key] and key not in waived]
     if not keys:
         return

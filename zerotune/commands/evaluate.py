@@ -82,7 +82,7 @@ def _targets(names: Sequence[str], given: Json) -> Iterator[tuple[str, Settings,
 
 def _publish(rows: dict[str, dict[str, float]], output: Path) -> None:
     names = list(dict.fromkeys(key for row in rows.values() for key in row))
-    cells = [[name, *(f"{row[key]:.4f}" if key in row else "" for key in names)] for name, row in rows.items()]
+    cells = [[name, *(console.metric(row[key]) if key in row else "" for key in names)] for name, row in rows.items()]
     console.say(console.table([["model", *(key.removeprefix("eval_") for key in names)], *cells]))
     if output.is_dir():
         ownership.make_way(output := output / ownership.EVALUATION)

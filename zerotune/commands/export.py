@@ -83,6 +83,11 @@ def main(words: Sequence[str]) -> None:
         limit = int(parsed.shard_gib * 2**30)
         export(checkpoint, folder.resolve(), parsed.merge, DTYPES.get(parsed.dtype), limit, parsed.base)
         console.say(f"Exported {checkpoint.path} to {folder}")
+        if parsed.merge and checkpoint.state()["options"]["load_in_4bit"]:
+            console.notice(
+                "the adapter was trained on 4-bit weights and is merged into the unquantized ones, "
+                "so the outputs differ somewhat"
+            )
         mention_template_kwargs(checkpoint)
         if repository:
             upload.push(folder, repository)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import itertools
 import json
 from collections import Counter
 from collections.abc import Iterator
@@ -112,6 +113,26 @@ class _Builder:
         tokens = self.tokenization.control_tokens
         return [self.encoder.tokenizer.convert_tokens_to_ids(tokens[not label])] if tokens and label is not None else []
 
+    def _prompts(self) -> Iterator[tuple[tuple[int, int], Example]]:
+        for row, line, parsed in self.rows:
+            cuts: Counter[str] = Counter()
+            try:
+                ids, remarks = self.encoder.training_prompt(parsed, cuts)
+                yield (row, 0), self.tokenization.limits.fit_prompt(ids, parsed.record, cuts)
+            except Dropped as reason:
+                self.counts.add(str(reason), row)
+            except BadRow as error:
+                self.rows.reject(row, line, error)
+            else:
+                self.counts.examples += 1
+                for remark in sorted(remarks.union(cuts)):
+                    self.counts.add(remark, row, cuts.get(remark, 0))
+
+    def prompt_batches(self) -> Iterator[pa.RecordBatch]:
+        prompts = self._prompts()
+        while batch := list(itertools.islice(prompts, _BATCH_ROWS)):
+            yield store.to_batch(*zip(*batch, strict=True))
+
     def batches(self) -> Iterator[pa.RecordBatch]:
         for batch in self._rendered():
             places: list[tuple[int, int]] = []
@@ -153,7 +174,8 @@ def _build(path: Path, rows: Rows, encoder: Encoder, tokenization: Tokenization)
         console.progress(f"Tokenizing {console.printable(rows.part.name)}", None, " rows") as bar,
         pa.ipc.new_file(file, store.SCHEMA) as writer,
     ):
-        for batch in _Builder(rows, encoder, tokenization).batches():
+        builder = _Builder(rows, encoder, tokenization)
+        for batch in builder.prompt_batches() if rows.rules.only_prompts else builder.batches():
             writer.write_batch(batch)
             bar.update(rows.counts.rows - bar.n)
     disk.write_bytes(path.with_suffix(".json"), _COUNTS.dump_json(rows.counts))

@@ -1,6 +1,7 @@
 """The training and eval examples of a run, from all of its sources."""
 
 import datetime
+import json
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
@@ -99,6 +100,20 @@ class ExamplePool:
         """One of the columns of `store.SCHEMA`, for all examples, indexed by key."""
         return np.concatenate([part.store.column(name) for part in self.parts])
 
+    def sizes(self, name: str) -> Keys:
+        """One of the columns that count tokens, with any completions that will be sampled at their greatest length."""
+        stored = self.column(name)
+        if not (sampling := self.spec.needs.sampling):
+            return stored
+        count, length = sampling.per_prompt, sampling.max_new_tokens
+        return {
+            "tokens": stored + count * length,
+            "unshared_tokens": count * (stored + length),
+            "longest": stored + length,
+            "targets": stored + count * length,
+            "sequences": stored * count,
+        }[name]
+
     def row_ids(self) -> Keys:
         """A number for the row that each example came from. The two halves of a split pair share theirs."""
         return np.concatenate([part.store.column("row") + (index << 40) for index, part in enumerate(self.parts)])
@@ -120,6 +135,11 @@ class Corpus:
         """Read the examples with these keys."""
         return [self.pool[key] for key in keys]
 
+    def columns(self) -> list[str]:
+        """The names of the rows' columns, with those that a preprocessor has added to the first prompt."""
+        added = json.loads(record)["columns"] if (record := self.pool[self.train[0]].record) else {}
+        return list(dict.fromkeys([*(name for part in self.pool.parts for name in part.counts.columns), *added]))
+
     def digests(self, keys: Keys) -> Keys:
         """One number for each example's tokens, loss mask and label."""
         return self.pool.column("digest")[keys]
@@ -131,7 +151,7 @@ class Corpus:
     @property
     def longest(self) -> int:
         """The number of tokens in the longest sequence."""
-        return int(self.pool.column("longest")[np.concatenate([self.train, self.eval])].max())
+        return int(self.pool.sizes("longest")[np.concatenate([self.train, self.eval])].max())
 
     @property
     def has_chats(self) -> bool:
@@ -199,9 +219,12 @@ class Corpus:
             console.say(f"Stop tokens: {' '.join(self.stop_tokens)}")
         summary = self.summary()
         lengths = ", ".join(f"{name} {value:,}" for name, value in summary["lengths"].items())
+        learned = (
+            "all in prompts" if self.pool.spec.needs.sampling else f"{summary['learned_tokens']:,} of them in the loss"
+        )
         console.say(
             f"Data: {len(self.train):,} training examples for {objective}, and {len(self.eval):,} eval examples; "
-            f"{summary['train_tokens']:,} tokens, {summary['learned_tokens']:,} of them in the loss; length {lengths}"
+            f"{summary['train_tokens']:,} tokens, {learned}; length {lengths}"
         )
         if summary["duplicates"]:
             console.notice(f"{summary['duplicates']:,} training examples are duplicates of others; they are kept")

@@ -30,6 +30,7 @@ REMARKS = {
         "the more helpful answer of {rows} is chosen although the other is safer "
         "(--columns better_response_id=safer_response_id chooses the safer one)"
     ),
+    "padding_removed": "removed the pad tokens at either end of {rows}",
     "empty_prompt": "kept {rows} with an empty prompt",
     "answer_stripped": (
         "the chat template strips assistant text from {rows}, or a stop token inside an answer cuts it off, "

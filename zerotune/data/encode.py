@@ -85,12 +85,24 @@ class Encoder:
                     "so the row was tokenized for another model"
                 )
 
+    def _without_padding(self, tokens: Tokens) -> Tokens:
+        """A row may be padded and have no attention mask. One pad token may also be its EOS, or stand in for that."""
+        ids, pad, eos = tokens.ids, self.tokenizer.pad_token_id, self.text.eos
+        if not (real := [at for at, token in enumerate(ids) if token != pad]):
+            return tokens
+        start, end = real[0], real[-1] + 1
+        is_a_stop = pad == eos or (end == len(ids) - 1 and ids[end - 1] != eos)
+        kept = slice(0 if start == 1 and pad in (eos, self.text.bos) else start, end + is_a_stop)
+        return Tokens(ids[kept], tokens.loss_mask[kept])
+
     def render(self, parsed: ParsedRow) -> RenderedRow:
         """Make the row's texts. Everything that can fail for one row happens here, before rows are batched."""
         chats, remarks, cuts = [], {parsed.remark} if parsed.remark else set[str](), Counter[str]()
         if parsed.is_tokenized:
             self._check_ids(parsed)
-            return RenderedRow(parsed, [], [], remarks, cuts)
+            sides = list(map(self._without_padding, parsed.answers))
+            remarks |= {"padding_removed"} if sides != parsed.answers else set()
+            return RenderedRow(parsed._replace(answers=sides), [], [], remarks, cuts)
         if is_chat := isinstance(parsed.prompt, list):
             parsed = self.chat.within_prompt_limit(parsed, cuts)
             chats = [self.chat.render(parsed, answer, remarks) for answer in parsed.answers]
@@ -130,3 +142,13 @@ class Encoder:
         if isinstance(parsed.prompt, list):
             return self.text.bare([_check_encodable(self.chat.prompt_text(parsed))])[0]
         return self.text.from_the_start([_check_encodable(str(parsed.prompt))])[0] or [self.text.eos]
+
+    def training_prompt(self, parsed: ParsedRow, cuts: Counter[str]) -> tuple[list[int], set[str]]:
+        """The tokens of a row that is only a prompt, and the remarks on it."""
+        remarks: set[str] = set()
+        if isinstance(parsed.prompt, list):
+            parsed = self.chat.within_prompt_limit(parsed, cuts)
+            self.chat.conversation(parsed.prompt, parsed, remarks)
+        elif self._has_template and not self._special.search(parsed.prompt):
+            remarks.add("not_templated")
+        return self.prompt_ids(parsed), remarks

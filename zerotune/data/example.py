@@ -1,6 +1,6 @@
 """The record that every objective trains on. It knows nothing of packing or padding."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -52,12 +52,19 @@ class Example:
     """The file and row, for messages."""
     fraction: float = 1.0
     """For one of the `parts` of an example, how much of that example it is."""
+    record: bytes = b""
+    """For a prompt without an answer, JSON with its text and its row's other columns."""
 
     @classmethod
     def of(cls, prompt: Ids, *completions: Ids) -> Self:
         """One sequence for each completion, all of whose tokens are targets."""
         joined = (np.concatenate([prompt, completion]).astype(np.int32) for completion in completions)
         return cls(tuple(TokenSequence(ids, np.arange(len(ids)) >= len(prompt)) for ids in joined), len(prompt))
+
+    def with_completions(self, completions: Sequence[Sequence[int]]) -> Self:
+        """This prompt, once with each completion."""
+        prompt = self.sequences[0].input_ids[: self.prompt_length]
+        return replace(self, sequences=self.of(prompt, *(np.array(ids, np.int32) for ids in completions)).sequences)
 
     @property
     def tokens(self) -> int:

@@ -94,6 +94,15 @@ class Limits:
         starts = range(0, len(document.ids) - 1, self.max_length - 1)
         return [Encoded(ids := document.ids[start : start + self.max_length], [(0, len(ids))]) for start in starts]
 
+    def fit_prompt(self, ids: list[int], record: bytes, cuts: Counter[str]) -> Example:
+        """An example that is only a prompt."""
+        if self.max_prompt_length and len(ids) > self.max_prompt_length:
+            cuts["prompt_cut"] += len(ids) - self.max_prompt_length
+            ids = truncated_on_the_left(ids, self.max_prompt_length, self.bos)
+        if len(ids) >= self.max_length:
+            raise Dropped("too_long")
+        return Example((TokenSequence(np.array(ids, np.int32), np.zeros(len(ids), bool)),), len(ids), record=record)
+
     def fit(self, answers: list[Answer], label: bool | None, control: list[int], cuts: Counter[str]) -> Example:
         """One example with the sequences of all answers.
 

@@ -1,7 +1,7 @@
 """What an objective asks of the data."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from zerotune.options.resolved import ModelSpec
 from zerotune.options.sections import Data
@@ -10,14 +10,28 @@ from zerotune.preprocess.shapes import Kind
 ALL_KINDS: tuple[Kind, ...] = ("single", "pair", "labelled")
 
 
+class Sampling(NamedTuple):
+    """How completions are sampled."""
+
+    per_prompt: int
+    max_new_tokens: int
+    temperature: float = 1.0
+    """0 is greedy."""
+    top_p: float = 1.0
+    top_k: int = 0
+
+
 @dataclass(frozen=True)
 class DataNeeds:
     """The kinds of row that an objective accepts, and how they become examples. The default takes any row as it is."""
 
     kinds: tuple[Kind, ...] = ALL_KINDS
-    answers: Literal["together", "best", "labelled"] = "together"
+    answers: Literal["together", "best", "labelled", "sampled"] = "together"
     """`together` keeps a row's answers in one example. `best` keeps only chosen and desirable answers. `labelled`
-    makes an example of each answer, so a pair becomes a desirable and an undesirable one."""
+    makes an example of each answer, so a pair becomes a desirable and an undesirable one. `sampled` keeps only
+    the prompt, and the rest of the row as the example's `record`."""
+    sampling: Sampling | None = None
+    """With `sampled` answers, what the objective will add to each prompt."""
     control_tokens: tuple[str, str] | tuple[()] = ()
     """New tokens to put between the prompt and a desirable or an undesirable answer, in that order."""
     is_scored: bool = False

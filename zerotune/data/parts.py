@@ -94,16 +94,19 @@ def _opened(path: Path, encoding: str) -> TextIO:
     return _OPENERS.get(path.suffix.lower(), open)(path, "rt", encoding=codec)
 
 
-def _check_encoding(path: Path, encoding: str) -> None:
+def _check_encoding(path: Path, reading: Reading) -> None:
     """Text in another encoding is almost never valid UTF-8 too, unless it is all ASCII."""
-    if codecs.lookup(encoding).name.startswith("utf-8"):
+    if codecs.lookup(encoding := reading.encoding).name.startswith("utf-8"):
         return
     with contextlib.suppress(UnicodeError), _opened(path, "utf-8") as file:
-        if sum(not block.isascii() for block in iter(lambda: file.read(1 << 20), "")):
+        if not sum(not block.isascii() for block in iter(lambda: file.read(1 << 20), "")):
+            return
+        if reading.checks_encoding:
             raise UserError(
                 f"{path} is UTF-8 text, which --encoding {encoding} would garble. "
                 f"Give the encoding only to the sources that need it, as in FILE::encoding={encoding}."
             )
+        reading.remark(f"the file is valid UTF-8, so reading it as {encoding} has probably garbled its non-ASCII text")
 
 
 def _document(file: TextIO, known: Collection[str]) -> Record:
@@ -154,8 +157,7 @@ class FilePart:
         elif kind in (".parquet", ".arrow"):
             yield from itertools.chain.from_iterable(map(_arrow_records, self._batches()))
         else:
-            if reading.checks_encoding:
-                _check_encoding(self.path, reading.encoding)
+            _check_encoding(self.path, reading)
             with _opened(self.path, reading.encoding) as file:
                 if kind == ".txt":
                     yield _document(file, reading.known)

@@ -1,23 +1,19 @@
 """Prompts to generate answers for, from any data file, in the form that training gives its own."""
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 from zerotune import console
+from zerotune.data import prompt_rows
 from zerotune.data.corpus import Corpus
 from zerotune.data.fit import truncated_on_the_left
 from zerotune.data.rows import RowRules, Rows, place
 from zerotune.data.sources import Source, open_source
 from zerotune.errors import UserError
-from zerotune.preprocess import FORMATS, alpaca, rated
-from zerotune.preprocess.detect import Converter, UnclearColumns, detect, tidy
+from zerotune.preprocess import FORMATS, alpaca
 from zerotune.preprocess.fields import BadRow, Dropped, Row
 from zerotune.preprocess.shapes import Content, ParsedRow, as_turns, parse_row
 
-_ANSWERS = ("output", "solution", "completion")
-_WITHOUT_ONE_PROMPT = ("text", "tokenized", "tokenized_pairs", "rated_list", "ranked_list")
-"""With a column of answers added, a file of these formats may still give a prompt."""
 _WITH_HEADINGS = {name for name in FORMATS if "alpaca" in name or "magicoder" in name}
 """The formats that put "### Instruction:" in front of a prompt."""
 
@@ -33,40 +29,16 @@ class SamplePrompt(NamedTuple):
     """The row as the file has it, for a scorer."""
 
 
-def _with_blank_answer(convert: Converter, blank: Row, row: Row) -> Row | None:
-    converted = convert(row | blank)
-    return next(iter(converted), None) if isinstance(converted, list) else converted
-
-
 def _converter(rows: Rows) -> tuple[Callable[[Row], object], str]:
-    """The file's own format if it has one, else the format that it would have with a column of answers."""
-    columns, renames = rows.counts.columns, rows.rules.columns
+    """The function that converts the file's rows, and the name of its format."""
     if rows.rules.plugin:
         return rows.converter(), ""
-    renames = {ours: theirs for ours, theirs in renames.items() if tidy(theirs) in map(tidy, columns)}
-    # A prompt's rating or reference answer is for a scorer, and says nothing of the format.
-    renames = dict.fromkeys(("rating", *rated.RATING), "") | renames
-    for blank in ({}, *({name: ""} for name in _ANSWERS)):
-        try:
-            converter = detect([*columns, *blank], renames, "auto", rows.rules.data_version)
-        except UnclearColumns:
-            continue
-        if converter.format.name not in _WITHOUT_ONE_PROMPT:
-            return functools.partial(_with_blank_answer, converter, blank), converter.format.name
-    raise UserError(
-        f"--sample_prompts: {rows.part.name} has the columns {', '.join(columns)}. Name one of them 'prompt'."
-    )
-
-
-def _prompt_of(parsed: ParsedRow) -> Content:
-    if parsed.prompt:
-        return parsed.prompt
-    turns = list(as_turns(parsed.answers[0], "assistant")) if isinstance(parsed.prompt, list) else []
-    while turns and turns[-1]["role"] == "assistant":
-        turns.pop()
-    if not turns:
-        raise BadRow("field 'prompt' is empty")
-    return turns
+    columns = rows.counts.columns
+    if not (found := prompt_rows.for_samples(columns, rows.rules.columns, rows.rules.data_version)):
+        raise UserError(
+            f"--sample_prompts: {rows.part.name} has the columns {', '.join(columns)}. Name one of them 'prompt'."
+        )
+    return found, found.converter.format.name
 
 
 def _in_training_form(prompt: Content, own_format: str, corpus: Corpus) -> Content:
@@ -104,7 +76,7 @@ def load_prompts(location: str, corpus: Corpus) -> list[SamplePrompt]:
                 if (converted := convert(row)) is None:
                     continue
                 parsed = parse_row(converted, False, rules.data_version)
-                asked = _prompt_of(parsed)
+                asked = prompt_rows.prompt_of(parsed)
                 parsed = parsed._replace(prompt=_in_training_form(asked, format, corpus))
                 ids = encoder.prompt_ids(parsed)
             except Dropped:

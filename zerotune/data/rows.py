@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from zerotune import plugins
+from zerotune.data import prompt_rows
 from zerotune.data.counts import LISTED_BAD_ROWS, Counts
 from zerotune.data.needs import DataNeeds
 from zerotune.data.parts import Part, Reading
@@ -52,6 +53,7 @@ class RowRules:
     ratings: RatingRules
     skip_bad_rows: bool
     data_version: int
+    only_prompts: bool
     plugin: plugins.Plugin | None = field(repr=False)
 
     @classmethod
@@ -82,6 +84,7 @@ class RowRules:
             ),
             options.skip_bad_rows,
             options.data_version,
+            needs is not None and needs.answers == "sampled",
             plugin,
         )
 
@@ -151,6 +154,9 @@ class Rows:
         if self.rules.plugin:
             return self._users_function(self.rules.plugin.function)
         try:
+            if self.rules.only_prompts:
+                self.counts.format = "prompt"
+                return prompt_rows.for_training(self.counts.columns, self.rules.columns, self.rules.data_version)
             converter = detect(
                 self.counts.columns, self.rules.columns, self.rules.preprocessor, self.rules.data_version
             )
@@ -159,8 +165,11 @@ class Rows:
         self.counts.format = converter.format.name
         return converter
 
-    def _parsed(self, converted: object) -> list[ParsedRow]:
-        """The examples that were made of one row."""
+    def _parsed(self, convert: Callable[[Row], object], row: Row) -> list[ParsedRow]:
+        """The examples of one row."""
+        if self.rules.only_prompts:
+            return prompt_rows.parse_prompt(convert, row, self.rules.columns, self.rules.chat, self.rules.data_version)
+        converted = convert(row)
         is_list = isinstance(converted, list | tuple) and self.rules.data_version > 1
         examples = converted if is_list and isinstance(converted, Iterable) else [converted]
         return [parse_row(one, self.rules.chat, self.rules.data_version) for one in examples if one is not None]
@@ -169,13 +178,15 @@ class Rows:
         counts, columns, overlooked = self.counts, dict.fromkeys(self.counts.columns), None
         if isinstance(convert, Converter) and self.rules.data_version > 1:
             overlooked = Overlooked(convert, self.rules.preprocessor == "auto")
+        elif isinstance(convert, prompt_rows.PromptConverter):
+            overlooked = Overlooked(convert.converter, is_detected=False)
         for index, (line, row) in enumerate(self.records):
             counts.rows += 1
             try:
                 if isinstance(row, BadRow):
                     raise row
                 columns.update(dict.fromkeys(row))
-                examples = self._parsed(convert(row))
+                examples = self._parsed(convert, row)
                 if overlooked and examples:
                     overlooked.check(row, examples[0])
             except BadRow as error:

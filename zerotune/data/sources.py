@@ -130,7 +130,13 @@ def _sheets(path: Path) -> dict[str, list[Part]]:
     return {name: [FilePart(path, name, len(names) > 1)] for name in names}
 
 
-def _folder_splits(folder: Path) -> dict[str, list[Part]]:
+def _split_named(folder: Path, files: list[Path], name: str) -> list[Part]:
+    """The files of a split with a longer name, as in train_sft.jsonl or data/train_sft-00000-of-00002.parquet."""
+    pattern = rf"(.*/)?{re.escape(name)}([-./].*)"
+    return [FilePart(path) for path in files if re.fullmatch(pattern, path.relative_to(folder).as_posix())]
+
+
+def _folder_splits(folder: Path, named: list[str]) -> dict[str, list[Part]]:
     splits: dict[str, list[Part]] = {}
     for path in (files := _data_files(folder)):
         # By the first or last word of a name, as in test/a.json, test-001.parquet or chats_test.csv.
@@ -141,6 +147,9 @@ def _folder_splits(folder: Path) -> dict[str, list[Part]]:
         split = next((name for name in ("train", *_HELD_OUT["test"]) if name in words), "train")
         parts = sum(_sheets(path).values(), []) if suffix(path) == ".xlsx" else [FilePart(path)]
         splits.setdefault(split, []).extend(parts)
+    for name in {name.replace("train", word) for name in named for word in ("train", *_HELD_OUT["test"])}:
+        if name not in splits and (parts := _split_named(folder, files, name)):
+            splits[name] = parts
     if suffix(files[0]) == ".txt":
         return {split: [JoinedPart(f"{folder} ({split})", tuple(parts))] for split, parts in splits.items()}
     return splits
@@ -172,7 +181,7 @@ def _splits(source: Source, named: list[str]) -> dict[str, list[Part]]:
     if path is None or any((path / name).exists() for name in ("state.json", "dataset_dict.json")):
         return _library_splits(source, path)
     if path.is_dir():
-        return _folder_splits(path)
+        return _folder_splits(path, named)
     if suffix(path) == ".xlsx":
         sheets = _sheets(path)
         return {"train": next(iter(sheets.values()))} | sheets if len(sheets) == 1 and named else sheets

@@ -23,6 +23,7 @@ SCHEMA = pa.schema(
         "row": pa.int64(),
         "item": pa.int32(),  # It counts the examples that a preprocessor made of one row.
         "label": pa.int8(),  # It is -1 where there is none.
+        "record": pa.large_binary(),
         # The remaining columns give statistics without reading the tokens.
         "prompt_length": pa.int32(),
         "sequences": pa.int32(),
@@ -54,7 +55,7 @@ def _digest(example: Example, taken: list[int]) -> int:
     ids = [sequence.input_ids[start:] for sequence, start in zip(example.sequences, starts, strict=True)]
     masks = [sequence.loss_mask[start:] for sequence, start in zip(example.sequences, starts, strict=True)]
     parts: list[np.ndarray] = [*ids, *masks, *([np.array(taken, np.int32)] if len(taken) > 2 else [])]
-    return xxhash.xxh3_64_intdigest(b"".join(part.tobytes() for part in parts), _label(example) + 1)
+    return xxhash.xxh3_64_intdigest(b"".join(part.tobytes() for part in parts) + example.record, _label(example) + 1)
 
 
 def to_batch(places: Sequence[tuple[int, int]], examples: Sequence[Example]) -> pa.RecordBatch:
@@ -79,6 +80,7 @@ def to_batch(places: Sequence[tuple[int, int]], examples: Sequence[Example]) -> 
         [row for row, _ in places],
         [item for _, item in places],
         list(map(_label, examples)),
+        [example.record for example in examples],
         [example.prompt_length for example in examples],
         list(map(len, lengths)),
         list(map(max, lengths)),
@@ -119,9 +121,9 @@ class Store:
     def example(self, index: int, key: int) -> Example:
         """The example at this index of the file, whose index in the whole pool is `key`."""
         ids, mask = (self._columns[name][index].values.to_numpy() for name in ("input_ids", "loss_mask"))
-        lengths, taken, sides, row, label, prompt_length = (
+        lengths, taken, sides, row, label, prompt_length, record = (
             self._columns[name][index].as_py()
-            for name in ("lengths", "taken", "sides", "row", "label", "prompt_length")
+            for name in ("lengths", "taken", "sides", "row", "label", "prompt_length", "record")
         )
         sequences, end = list[TokenSequence](), 0
         for length, count, side in zip(lengths, taken, sides, strict=True):
@@ -132,5 +134,10 @@ class Store:
                 loss_mask = np.concatenate([np.zeros(count, bool), loss_mask])
             sequences.append(TokenSequence(input_ids, loss_mask, side))
         return Example(
-            tuple(sequences), prompt_length, None if label < 0 else bool(label), key, f"{self.name} row {row}"
+            tuple(sequences),
+            prompt_length,
+            None if label < 0 else bool(label),
+            key,
+            f"{self.name} row {row}",
+            record=record,
         )

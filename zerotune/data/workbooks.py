@@ -16,14 +16,14 @@ _MAX_BYTES = 1 << 30
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def _opened(path: Path, as_values: bool = True) -> Iterator[Any]:
     import openpyxl
 
     try:
         with zipfile.ZipFile(path) as archive:  # openpyxl keeps all of a workbook's text in memory.
             if sum(member.file_size for member in archive.infolist()) > _MAX_BYTES:
                 raise UserError(f"{path} is over the limit of 1 GiB when unpacked. Save it as CSV.")
-        with contextlib.closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as workbook:
+        with contextlib.closing(openpyxl.load_workbook(path, read_only=True, data_only=as_values)) as workbook:
             yield workbook
     except ZerotuneError:
         raise
@@ -59,13 +59,18 @@ def _text(value: object) -> str:
 
 def read(path: Path, name: str, known: Collection[str], remark: Callable[[str], None]) -> Iterator[Record]:
     """The rows of one sheet. A cell that shows an error, such as #NAME?, has lost what was typed into it."""
-    with _opened(path) as workbook:
+    with _opened(path) as workbook, _opened(path, as_values=False) as formulas:
         sheet, errors = workbook[name], dict[int, str]()
         _, above = tables.find_header({",": ([_text(cell.value) for cell in row] for row in _cells(sheet))}, known)
 
         def rows() -> Iterator[tuple[int, list[str], int]]:
             width = 0
-            for line, row in enumerate(_cells(sheet), 1):
+            for line, (row, typed) in enumerate(zip(_cells(sheet), _cells(formulas[name]), strict=True), 1):
+                errors.update(
+                    (line, f"cell {formula.coordinate} is a formula without a stored result (save the file in Excel)")
+                    for cell, formula in zip(row, typed, strict=True)
+                    if formula.data_type == "f" and cell.value is None and cell.data_type == "n"
+                )
                 errors.update(
                     (line, f"cell {cell.coordinate} shows {cell.value}") for cell in row if cell.data_type == "e"
                 )

@@ -102,6 +102,26 @@ def marked_as_in_forward(model: nn.Module) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def without_deepspeeds_hooks(model: nn.Module) -> Iterator[None]:
+    """They would release each layer's weights after its pass, and make every rank wait for the others."""
+    with contextlib.ExitStack() as stack:
+        for module in model.modules():
+            for hooks in filter(None, (module._forward_pre_hooks, module._forward_hooks)):
+                kept = {
+                    key: hook
+                    for key, hook in hooks.items()
+                    if not getattr(hook, "__module__", "").startswith("deepspeed")
+                }
+                stack.enter_context(mock.patch.dict(hooks, kept, clear=True))
+        yield
+
+
+def generation_config_replaced(model: nn.Module, config: object) -> contextlib.AbstractContextManager[object]:
+    """`generate` would fill every setting that it is not given from the model's own generation config."""
+    return mock.patch.object(model, "generation_config", config)
+
+
 def only_parameter(
     optimizer: torch.optim.Optimizer, parameter: torch.Tensor
 ) -> contextlib.AbstractContextManager[object]:

@@ -2,19 +2,21 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from pydantic import ValidationError
 from torch import Tensor, nn
 
-from zerotune.distributed import compatibility, patches
+from zerotune.distributed import compatibility, parameters, patches
 from zerotune.errors import UserError, first_line
 from zerotune.formats import Json
 
 _OF_STAGE_3 = ("fp32_partitioned_groups_flat", "fp16_groups", "parameter_offload")
-_OF_SHARDED_PARAMETERS = ("ds_id", "ds_shape", "ds_tensor", "partition_numel")
+_OF_SHARDED_PARAMETERS = ("ds_id", "ds_shape", "ds_tensor", "partition_numel", "ds_active_sub_modules")
+_HELD = -1
+"""In place of a module's id, it marks a parameter as in use, so that ZeRO-3 does not release it."""
 
 
 class ZeroEngine:
@@ -29,6 +31,7 @@ class ZeroEngine:
         """DeepSpeed's wrapper around the optimizer. Only this folder may use it."""
         self.stage: int = self._engine.zero_optimization_stage()
         self.uses_fp16: bool = self._engine.fp16_enabled()
+        self._has_expert_parallel = bool(config.get("expert_parallel", {}).get("enabled"))
         self._check_internals(trains=optimizer is not None)
 
     def _check_internals(self, trains: bool) -> None:
@@ -79,6 +82,39 @@ class ZeroEngine:
             patches.marked_as_in_forward(model),
         ):
             yield
+
+    def communicates_in_forward(self, is_whole: bool) -> bool:
+        """Whether all ranks must make the same number of passes, within `whole` or outside it."""
+        return self._engine.world_size > 1 and (self._has_expert_parallel or (self.stage == 3 and not is_whole))
+
+    @contextlib.contextmanager
+    def _gathered(self, tensors: Iterable[Tensor]) -> Iterator[None]:
+        if self.stage == 3:  # A prefetch that is still in flight would be taken for a gathered parameter.
+            getattr(self.zero, "parameter_offload", self.zero).partition_all_parameters()
+        with parameters.gathered(tensors):
+            yield
+
+    @contextlib.contextmanager
+    def whole(self, model: nn.Module) -> Iterator[None]:
+        """Gather all of a submodule's weights once. In this block it runs without ZeRO-3, and without gradients."""
+        with self._gathered(model.parameters()), patches.without_deepspeeds_hooks(model), torch.no_grad():
+            yield
+
+    @contextlib.contextmanager
+    def with_values(self, values: Mapping[nn.Parameter, Tensor]) -> Iterator[None]:
+        """In this block, passes without gradients see these whole values in place of the parameters' own."""
+        with self._gathered(values):
+            own = {parameter: parameter.data for parameter in values}
+            marks: list[set[int]] = [getattr(parameter, "ds_active_sub_modules", set()) for parameter in values]
+            try:
+                for (parameter, value), users in zip(values.items(), marks, strict=True):
+                    parameter.data = value
+                    users.add(_HELD)
+                yield
+            finally:
+                for (parameter, value), users in zip(own.items(), marks, strict=True):
+                    parameter.data = value
+                    users.clear()
 
     def release_gathered(self) -> None:
         """Drop the whole copies of parameters, before their shards are overwritten.

@@ -16,15 +16,16 @@ from zerotune.distributed.zero_engine import ZeroEngine
 from zerotune.engine.config import ZeroSettings
 from zerotune.engine.optimizer import make_optimizer
 from zerotune.engine.runner import Runner
+from zerotune.errors import UserError
 from zerotune.formats import Json
 from zerotune.model import base_weights, kernels, layers, routing, selfcheck
 from zerotune.model.download import download_weights, weight_files
 from zerotune.model.fingerprint import starting_fingerprint
 from zerotune.model.load import DTYPES, load_model
-from zerotune.model.outputs import Output
+from zerotune.model.outputs import DISTILLED, Output
 from zerotune.model.sizes import ModelSizes
 from zerotune.model.skeleton import decoder_layers
-from zerotune.model.wrapper import ModelWithHead
+from zerotune.model.wrapper import HeadOptions, ModelWithHead
 from zerotune.options.deepspeed_json import lookup
 from zerotune.options.resolved import Execution, ModelSpec, OptimizerSpec
 
@@ -45,6 +46,7 @@ class ModelSetup:
     execution: Execution
     zero: ZeroSettings
     examples_per_micro_batch: int | None
+    head: HeadOptions = HeadOptions()
 
     def deepspeed_config(self) -> Json:
         """A new copy of the config that DeepSpeed is given for this model."""
@@ -107,10 +109,14 @@ def build(
     path = selfcheck.choose_path(
         model, execution.layouts, backends, device, setup.longest, ranks.first_of, spec.has_score_head
     )
+    if not path.chunked_head and not DISTILLED.isdisjoint(outputs):
+        raise UserError(
+            f"{spec.flag} {spec.name} cannot take part in distillation: its LM head is not one linear layer."
+        )
     divides_trunk = execution.divides_trunk and not (path.runs_examples_alone or path.has_unshared_modules)
     path = replace(path, shares_prefixes=execution.shares_prefixes, divides_trunk=divides_trunk)
     router_weight = routing.loss_weight(model.config, spec.router_loss_weight) if optimizer else 0.0
-    wrapped = ModelWithHead(model, path, outputs, router_weight)
+    wrapped = ModelWithHead(model, path, outputs, router_weight, setup.head)
     if optimizer:
         _prepare_for_training(model, execution, device, gathers=zero["stage"] == 3 and ranks.count > 1)
     else:

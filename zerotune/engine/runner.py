@@ -1,7 +1,6 @@
 """Run examples through a model on all ranks: pack them into micro-batches, and make forward passes."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +10,7 @@ import torch
 from zerotune.data.example import Example
 from zerotune.distributed.ranks import Ranks
 from zerotune.distributed.zero_engine import ZeroEngine
+from zerotune.model.head import lazy_logits
 from zerotune.model.outputs import Output, Outputs
 from zerotune.model.sizes import ModelSizes
 from zerotune.model.wrapper import ModelWithHead
@@ -51,6 +51,8 @@ class Runner:
     ranks: Ranks
     token_budget: int
     examples_per_micro_batch: int | None
+    teacher: "Runner | None" = None
+    """A model that runs on each micro-batch first, and whose logits this one's head reads."""
 
     @property
     def training_engine(self) -> ZeroEngine:
@@ -88,11 +90,21 @@ class Runner:
     def forward(self, micro: MicroBatch, per_target: bool = False) -> Outputs:
         """The model's outputs. With `per_target`, it returns `logps` in place of `total_logp`."""
         batch = micro.batch.to(self.ranks.device)
-        return Outputs(micro.examples, batch, (self.engine or self.model)(batch=batch, per_target=per_target))
+        taught = {"teacher": self.teacher.logits(micro.examples, batch.target_of_prediction)} if self.teacher else {}
+        return Outputs(micro.examples, batch, (self.engine or self.model)(batch=batch, per_target=per_target, **taught))
 
-    def allowing_direct_calls(self, model: torch.nn.Module) -> contextlib.AbstractContextManager[None]:
-        """Wraps calls of the transformers model that do not go through `forward`, such as those of `generate`."""
-        return self.engine.allowing_direct_calls(model) if self.engine else contextlib.nullcontext()
+    @torch.no_grad()
+    def logits(self, examples: Sequence[Example], targets: torch.Tensor) -> Callable[[slice], torch.Tensor]:
+        """Run the layers now. The function that is returned runs the head, for a range of these targets."""
+        self.model.set_mode(training=False, dropout=False)
+        batch = collate(examples, self.model.path.layout).to(self.ranks.device)
+        operands = (self.engine or self.model)(batch=batch)["logits"]
+        return lazy_logits(operands, self.model.path.logit_transform, batch.prediction_of_target[targets])
+
+    def idle_batch(self, examples: Sequence[Example]) -> MicroBatch:
+        """The dummy batch of a step that has nothing to train on, whose gradient is zero."""
+        mine = [dummy_example(examples, None)]
+        return MicroBatch([], mine, collate(mine, self.model.path.layout, self.model.pad_id))
 
     def blocks(self, count: int) -> Iterator[slice]:
         """Divide a long pass over this many examples into blocks."""
@@ -116,16 +128,18 @@ class Runner:
             if micro.indices:
                 yield micro.indices, outputs
 
+    def infer_own(self, examples: Sequence[Example]) -> dict[int, dict[Output, np.ndarray]]:
+        """The outputs of the examples that fall to this rank, by their index. They should be at most one block."""
+        mine: dict[int, dict[Output, np.ndarray]] = {}
+        # All passes are queued before the first result is read, which makes the host wait for the device.
+        for indices, outputs in list(self.forward_without_gradients(examples, per_target=True)):
+            for name, values in outputs.tensors.items():
+                counts = [len(one.sequences) if name == "rewards" else one.targets for one in outputs.examples]
+                for index, part in zip(indices, values.cpu().split(counts), strict=True):
+                    mine.setdefault(index, {})[name] = part.numpy().copy()
+        return mine
+
     def infer(self, examples: Sequence[Example]) -> list[dict[Output, np.ndarray]]:
         """Each example's outputs, on every rank, with one entry per target or, for `rewards`, per sequence."""
-        results = []
-        for block in self.blocks(len(examples)):
-            mine: dict[int, dict[Output, np.ndarray]] = {}
-            # All passes are queued before the first result is read, which makes the host wait for the device.
-            for indices, outputs in list(self.forward_without_gradients(examples[block], per_target=True)):
-                for name, values in outputs.tensors.items():
-                    counts = [len(one.sequences) if name == "rewards" else one.targets for one in outputs.examples]
-                    for index, part in zip(indices, values.cpu().split(counts), strict=True):
-                        mine.setdefault(index, {})[name] = part.numpy().copy()
-            results += self.ranks.gather_by_index(mine)
-        return results
+        blocks = (self.infer_own(examples[block]) for block in self.blocks(len(examples)))
+        return [outputs for mine in blocks for outputs in self.ranks.gather_by_index(mine)]

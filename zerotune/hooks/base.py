@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from typing_extensions import override
 
-from zerotune.formats import Json
+from zerotune.formats import Json, LoggedRollout
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,8 @@ class StepReport:
     """The computed tokens that belong to no example."""
     shared_tokens: int = 0
     """The tokens of the step's sequences that were not computed, because another sequence has the same prefix."""
+    rollouts: Sequence[LoggedRollout] = ()
+    """A few of the step's sampled completions, each with the keys `prompt`, `completion` and `reward`."""
 
     def as_line(self) -> Json:
         """The step's line of metrics.jsonl."""

@@ -38,6 +38,22 @@ class MetricsFile(Hook):
         self._append({"step": step, **metrics})
 
 
+class RolloutsFile(Hook):
+    """Appends a few of each step's completions to rollouts.jsonl."""
+
+    def __init__(self, path: Path, finished_steps: int) -> None:
+        self.path = path
+        ownership.make_way(path)
+        lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+        whole = (line for line in lines if line.endswith(b"\n"))  # A kill may have cut the last one short.
+        disk.write_bytes(path, b"".join(line for line in whole if json.loads(line)["step"] <= finished_steps))
+
+    @override
+    def after_step(self, report: StepReport) -> None:
+        with disk.writing(self.path), self.path.open("ab") as file:
+            file.writelines(metrics_line({"step": report.step, **rollout}) for rollout in report.rollouts)
+
+
 class SampleFiles(Hook):
     """Writes each epoch's samples as a CSV file and a JSONL file."""
 

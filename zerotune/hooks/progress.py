@@ -32,7 +32,11 @@ class Progress(Hook):
         self.recent.append(report)
         seconds = sum(recent.seconds for recent in self.recent)
         parts = [
-            *(f"{name} {report.metrics[name]:.4f}" for name in ("loss", "accuracy") if name in report.metrics),
+            *(
+                f"{name} {report.metrics[name]:.4f}"
+                for name in ("loss", "accuracy", "reward")
+                if name in report.metrics
+            ),
             f"lr {report.lr:.3g}",
             *([] if report.grad_norm is None else [f"grad norm {report.grad_norm:.3g}"]),
             f"epoch {report.epoch:.2f}",
@@ -67,7 +71,7 @@ class Progress(Hook):
     def after_evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
         console.say(
             f"Eval at step {step}:  "
-            + "  ".join(f"{name.removeprefix('eval_')} {value:.4f}" for name, value in metrics.items())
+            + "  ".join(f"{name.removeprefix('eval_')} {console.metric(value)}" for name, value in metrics.items())
         )
 
     @override

@@ -10,7 +10,7 @@ MATMUL, ATTENTION, COMMUNICATION, OPTIMIZER = "matmul", "attention", "communicat
 OTHER, IDLE = "other operators", "GPU idle"
 KINDS = (MATMUL, ATTENTION, COMMUNICATION, WAITING_FOR_DATA, OPTIMIZER, OTHER)
 
-STEP_SPANS = ("data", "forward", "backward", "optimizer", WAITING_FOR_DATA)
+STEP_SPANS = ("sample", "score", "data", "forward", "backward", "optimizer", WAITING_FOR_DATA)
 _DATA_SPANS = f"^(data|{WAITING_FOR_DATA})$"
 # Each rule has a kind, and patterns for an event's category and name. Where events overlap, the first rule takes the
 # time. So communication counts only while nothing computes, which is the part of it that slows the step.

@@ -1,6 +1,7 @@
 """Weights & Biases."""
 
 import os
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,6 +11,7 @@ from typing_extensions import override
 from zerotune import console
 from zerotune.errors import first_line
 from zerotune.formats import Json
+from zerotune.hooks.base import StepReport
 from zerotune.hooks.tracker import FINISH_SECONDS, Tracker, with_throughput
 from zerotune.options.sections import Logging
 
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     import wandb
 
 _CONNECT_SECONDS = 20
+_SECONDS_BETWEEN_TABLES = 60  # W&B stores each table as an artifact.
 
 
 class WandB(Tracker):
@@ -25,7 +28,7 @@ class WandB(Tracker):
     name = "W&B"
 
     def __init__(self, options: Logging, config: Json, folder: Path, run_id: str) -> None:
-        self.folder, self.samples_seen = folder, 0
+        self.folder, self.samples_seen, self.rollouts_due = folder, 0, 0.0
         with self.guarded():
             self.run = self._start(options, config, folder, run_id)
             # W&B drops what is logged against a step of its own that has passed, as steps redone after a resume are.
@@ -70,6 +73,18 @@ class WandB(Tracker):
     def write(self, line: Json) -> None:
         self.samples_seen = line.get("samples_seen", self.samples_seen)
         self.run.log({"samples_seen": self.samples_seen, **with_throughput(line)})
+
+    @override
+    def after_step(self, report: StepReport) -> None:
+        super().after_step(report)
+        if report.rollouts and not self.has_failed and time.monotonic() >= self.rollouts_due:
+            import wandb
+
+            self.rollouts_due = time.monotonic() + _SECONDS_BETWEEN_TABLES
+            rows = [[report.step, *rollout.values()] for rollout in report.rollouts]
+            with self.guarded():
+                table = wandb.Table(columns=["step", *report.rollouts[0]], data=rows)
+                self.write({"step": report.step, "rollouts": table})
 
     @override
     def after_samples(self, step: int, epoch: int, samples: Sequence[tuple[str, str]]) -> None:

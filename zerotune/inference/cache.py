@@ -3,7 +3,7 @@
 import itertools
 import time
 import zipfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +18,8 @@ from zerotune.model.outputs import Output
 FORMAT_VERSION = 1
 _SAVE_EVERY_SECONDS = 60
 
+_PASSES = {"logps": "Reference pass", "rewards": "Reward pass", "top_k": "Teacher pass"}
+
 Values = dict[int, np.ndarray]
 
 
@@ -27,6 +29,7 @@ class OutputCache:
     def __init__(self, folder: Path | None, output: Output) -> None:
         self.folder, self.output = folder, output
         self.values: Values = {}
+        self.unsaved: Values = {}
         for path in sorted(folder.glob("*.npz")) if folder else []:
             try:
                 with np.load(path) as part:
@@ -39,8 +42,26 @@ class OutputCache:
             except Exception:  # One flipped bit can make zipfile or NumPy raise nearly anything.
                 console.notice(f"{path} is damaged; what it held is computed again")
 
-    def _write(self, new: Values) -> None:
-        if self.folder and new:
+    def __contains__(self, digest: int) -> bool:
+        return digest in self.values
+
+    def __getitem__(self, digest: int) -> np.ndarray:
+        return self.values[digest]
+
+    def _compute(self, runner: Runner, examples: Sequence[Example], as_read: Sequence[Example]) -> None:
+        results = zip(examples, runner.infer(as_read), strict=True)
+        new = {example.digest: outputs[self.output] for example, outputs in results}
+        self.values |= new
+        self.unsaved |= new if runner.ranks.is_first else {}
+
+    def _is_full(self) -> bool:
+        return False
+
+    def _finish(self) -> None:
+        """Everything has been written."""
+
+    def _write(self) -> None:
+        if self.folder and (new := self.unsaved):
             digests, ends = np.fromiter(new, np.uint64), np.cumsum([len(array) for array in new.values()])
             with disk.replacing(self.folder / f"{xxhash.xxh3_64_hexdigest(digests.tobytes())}.npz") as file:
                 np.savez(
@@ -50,7 +71,7 @@ class OutputCache:
                     ends=ends,
                     values=np.concatenate(list(new.values())),
                 )
-        new.clear()
+        self.unsaved.clear()
 
     def fill(
         self,
@@ -63,26 +84,24 @@ class OutputCache:
 
         They are read twice, so that they need not all be in memory.
         """
-        ranks, what = runner.ranks, "Reward pass" if self.output == "rewards" else "Reference pass"
-        missing = {digest: at for at, example in enumerate(examples()) if (digest := example.digest) not in self.values}
+        ranks, what = runner.ranks, _PASSES[self.output]
+        missing = {digest: at for at, example in enumerate(examples()) if (digest := example.digest) not in self}
         if missing:
             console.say(f"{what}: {len(missing):,} examples")
         positions = set(missing.values())
         remaining = (example for at, example in enumerate(examples()) if at in positions)
-        unsaved: Values = {}
         saved_at = time.monotonic()
         with console.progress(what, len(missing), " examples") as bar:
             for block in runner.blocks(len(missing)):
                 chunk = list(itertools.islice(remaining, block.stop - block.start))
-                results = runner.infer(list(map(retokenize, chunk)))
-                new = {example.digest: outputs[self.output] for example, outputs in zip(chunk, results, strict=True)}
-                self.values |= new
-                unsaved |= new if ranks.is_first else {}
-                bar.update(len(new))
+                self._compute(runner, chunk, list(map(retokenize, chunk)))
+                bar.update(len(chunk))
                 reason = ranks.first_of(stop.reason())
                 with ranks.together():
-                    if reason or block.stop >= len(missing) or time.monotonic() - saved_at > _SAVE_EVERY_SECONDS:
-                        self._write(unsaved)
+                    is_due = self._is_full() or time.monotonic() - saved_at > _SAVE_EVERY_SECONDS
+                    if reason or block.stop >= len(missing) or is_due:
+                        self._write()
                         saved_at = time.monotonic()
                 if reason:
                     raise stop.error(reason, f"in the {what.lower()}", self.folder is not None)
+        self._finish()

@@ -1,6 +1,7 @@
 """Load a run's models in turn, and serve their outputs to the objective.
 
 A frozen model's outputs never change, so it makes one pass over the data and is freed before the next model loads.
+Only an objective that samples needs the other models to stay.
 """
 
 import functools
@@ -14,14 +15,17 @@ import numpy as np
 from zerotune.data.corpus import Corpus
 from zerotune.data.example import Example
 from zerotune.data.order import Keys
+from zerotune.distributed.meters import Phases
 from zerotune.distributed.ranks import Ranks
 from zerotune.distributed.stop import StopRequest
-from zerotune.engine.build import LoadedModel, ModelSetup, build, frozen
+from zerotune.engine.build import LoadedModel, ModelSetup, build, frozen, release
 from zerotune.errors import UserError
 from zerotune.inference import other_models
 from zerotune.inference.cache import OutputCache
+from zerotune.inference.rollouts import Rollouts
+from zerotune.inference.teacher_cache import TeacherCache
 from zerotune.model.outputs import Output
-from zerotune.objectives.base import Objective
+from zerotune.objectives.base import Objective, R, Rollout, T
 from zerotune.options.resolved import OptimizerSpec
 
 
@@ -40,14 +44,16 @@ class RunModels:
         """`cache` is the folder that keeps the frozen models' outputs for a resume."""
         self.objective, self.setup, self.corpus = objective, setup, corpus
         self.ranks, self.stop, self.cache = ranks, stop, cache
-        reference, reward = objective.needs.reference_model, objective.needs.reward_model
-        self.reference_setup = other_models.reference_setup(reference, setup, corpus) if reference else None
-        self.reward_setup = other_models.reward_setup(reward, setup) if reward else None
-        objective.start(corpus, setup.spec.seed, (self.reference_setup or setup).longest)
+        self.others = other_models.Setups.of(objective.needs, setup, corpus)
+        objective.start(corpus, setup.spec.seed, (self.others.reference or setup).longest)
+        self.rollouts = (
+            Rollouts(objective.needs, setup, self.others, corpus, ranks) if objective.needs.samples else None
+        )
+        self.begin(0)
         self.reference_logps: dict[int, np.ndarray] = {}
-        self.rewards: dict[int, np.ndarray] = {}
+        self.stored_rewards: dict[int, np.ndarray] = {}
         self.reference_seconds = 0.0
-        """How long the reference pass took for the last group of examples."""
+        """How long the reference or teacher pass took for the last group of examples."""
 
     def with_reference(self, example: Example) -> Example:
         """The example with its reference log-probs as the extra `reference`."""
@@ -60,7 +66,7 @@ class RunModels:
 
     def reward(self, example: Example) -> float:
         """The reward model's score of the example."""
-        return float(self.rewards[example.digest][0])
+        return float(self.stored_rewards[example.digest][0])
 
     def infer(self, examples: Sequence[Example]) -> list[dict[Output, np.ndarray]]:
         """Each example's outputs from the model that trains."""
@@ -68,6 +74,40 @@ class RunModels:
         if not self.objective.needs.inference_passes:
             raise RuntimeError(f"the objective {self.objective.name} must declare inference_passes in its needs")
         return self.trained.runner.infer(examples)
+
+    def with_teacher(self, example: Example) -> Example:
+        """The example with the teacher's likeliest tokens as the extra `teacher`."""
+        return example.with_extras(teacher=self.teacher_cache[example.digest])
+
+    def begin(self, step: int, phase: Phases | None = None) -> None:
+        """Say which step the next calls are for, and what times them. An evaluation is step 0."""
+        self.step, self.phase = step, phase or Phases(self.ranks.device)
+
+    def sample(self, examples: Sequence[Example], count: int) -> list[list[Rollout]]:
+        """This many completions of each prompt."""
+        assert self.rollouts
+        with self.phase("sample"):
+            return self.rollouts.sample(examples, count, self.step)
+
+    def with_current_reference(self, examples: Sequence[Example]) -> list[Example]:
+        """The sampled examples, with their reference log-probs as the extra `reference`."""
+        assert self.rollouts
+        with self.phase("forward"):
+            pairs = zip(examples, self.rollouts.reference_logps(examples), strict=True)
+        return [example.with_extras(reference=logps) for example, logps in pairs]
+
+    def rewards(self, examples: Sequence[Example], groups: Sequence[Sequence[Rollout]]) -> np.ndarray:
+        """The reward model's score of each completion."""
+        assert self.rollouts
+        with self.phase("score"):
+            return self.rollouts.rewards(examples, groups)
+
+    def divided(self, function: Callable[[Sequence[T]], R], items: Sequence[T]) -> list[R]:
+        """Call the function on each rank that has any of the items."""
+        start, end = (-(-len(items) * index // self.ranks.count) for index in (self.ranks.index, self.ranks.index + 1))
+        with self.phase("score"), self.ranks.together():
+            mine = [function(items[start:end])] if start < end else []
+        return sum(self.ranks.gather(mine), [])
 
     def _open_cache(self, model: LoadedModel, output: Output) -> OutputCache:
         folder = self.cache and self.cache / f"{output}-{model.fingerprint}"
@@ -82,13 +122,27 @@ class RunModels:
         for key in keys:
             yield from self.objective.needing_reference(self.corpus.pool[key])
 
-    def _reference_pass(self, model: LoadedModel, groups: Sequence[Keys]) -> None:
-        cache = self._open_cache(model, "logps")
+    def _fill(self, cache: OutputCache, model: LoadedModel, groups: Sequence[Keys]) -> None:
         for keys in groups:
             started = time.perf_counter()
             cache.fill(model.runner, functools.partial(self._needing_reference, keys), self.stop)
             self.reference_seconds = max(self.ranks.gather(time.perf_counter() - started))
+
+    def _reference_pass(self, model: LoadedModel, groups: Sequence[Keys]) -> None:
+        self._fill(cache := self._open_cache(model, "logps"), model, groups)
         self.reference_logps = cache.values
+
+    def _teacher_pass(self, model: LoadedModel, groups: Sequence[Keys]) -> None:
+        head = model.runner.model.options
+        name = f"top{head.top_k}-of-{head.student_vocabulary}-{model.fingerprint}"
+        self.teacher_cache = TeacherCache(self.cache / name, self.ranks) if self.cache else OutputCache(None, "top_k")
+        self._fill(self.teacher_cache, model, groups)
+
+    def release(self) -> None:
+        """Free the models that are still loaded."""
+        release(self.trained)
+        if self.rollouts:
+            self.rollouts.release()
 
     def load(
         self,
@@ -101,20 +155,30 @@ class RunModels:
 
         `on_loaded` is called with each model's role as soon as that model has loaded.
         """
-        if setup := self.reward_setup:
+        if self.rollouts:
+            self.rollouts.load_others(on_loaded, trains=optimizer is not None)
+            self.trained = build(self.setup, self.ranks, self.objective.needs.outputs, optimizer, verifies_base)
+            on_loaded("model", self.trained)
+            self.rollouts.attach(self.trained)
+            return self.trained
+        if self.others.teacher:
+            with frozen(self.others.teacher, self.ranks, ("top_k",)) as model:
+                on_loaded("teacher model", model)
+                self._teacher_pass(model, groups)
+        if setup := self.others.reward:
             with self.ranks.together():
                 as_it_reads, longest = other_models.retokenized(self.corpus, setup)
             with frozen(replace(setup, longest=longest), self.ranks, ("rewards",)) as model:
                 on_loaded("reward model", model)
                 cache = self._open_cache(model, "rewards")
                 cache.fill(model.runner, lambda: self.corpus.examples(np.concatenate(groups)), self.stop, as_it_reads)
-                self.rewards = cache.values
-        if self.reference_setup:
-            with frozen(self.reference_setup, self.ranks, ("logps",)) as model:
+                self.stored_rewards = cache.values
+        if self.others.reference:
+            with frozen(self.others.reference, self.ranks, ("logps",)) as model:
                 on_loaded("reference model", model)
                 self._reference_pass(model, groups)
         self.trained = build(self.setup, self.ranks, self.objective.needs.outputs, optimizer, verifies_base)
         on_loaded("model", self.trained)
-        if self.objective.needs.reference and not self.reference_setup:
+        if self.objective.needs.reference and not self.others.reference:
             self._reference_pass(self.trained, groups)
         return self.trained

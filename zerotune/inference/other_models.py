@@ -1,11 +1,13 @@
-"""The set-up of a run's other models: a reference model and a reward model."""
+"""The set-up of a run's other models: a reference model, a reward model and a teacher."""
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from zerotune.data.corpus import Corpus, load_corpus
+from zerotune.data.encode import Encoder
 from zerotune.data.example import Example
 from zerotune.data.tokenizer import load_tokenizer
 from zerotune.engine.build import ModelSetup
@@ -13,7 +15,10 @@ from zerotune.errors import UserError
 from zerotune.model import adapters
 from zerotune.model.load import check_positions, load_config, positions
 from zerotune.model.sizes import ModelSizes
+from zerotune.model.wrapper import HeadOptions
+from zerotune.objectives.base import Needs
 from zerotune.options.resolved import Execution, ModelSpec
+from zerotune.preprocess.shapes import ParsedRow
 
 
 def _spec(name: str, flag: str, trained: ModelSpec) -> ModelSpec:
@@ -61,6 +66,55 @@ def reward_setup(name: str, trained: ModelSetup) -> ModelSetup:
         longest=max(2, positions(config) or 1 << 30),
         execution=replace(trained.execution, layouts=Execution.layouts),
     )
+
+
+def teacher_setup(name: str, top_k: int | None, trained: ModelSetup, corpus: Corpus) -> ModelSetup:
+    """The teacher reads the student's tokens, so each token must have the same id in both."""
+    spec = _spec(name, "--teacher_model", trained.spec)
+    config = load_config(spec)
+    theirs, ours = load_tokenizer(spec).get_vocab(), trained.tokenizer.get_vocab()
+    if differing := sorted({token for token, _ in theirs.items() ^ ours.items()}):
+        ids = [vocabulary.get(differing[0], "none") for vocabulary in (theirs, ours)]
+        raise UserError(
+            f"--teacher_model {name} has another tokenizer than the student, so the two cannot be compared. "
+            f"They differ in {len(differing):,} tokens: the id of {differing[0]!r} is {ids[0]} for the teacher and "
+            f"{ids[1]} for the student. Choose a teacher of the student's family."
+        )
+    check_positions(config, corpus.longest, name)
+    sizes, student = ModelSizes.of(config, spec), trained.sizes.vocabulary
+    head = HeadOptions(top_k=min(top_k or 0, sizes.vocabulary, student), student_vocabulary=student)
+    return replace(trained, spec=spec, config=config, sizes=sizes, longest=corpus.longest, head=head)
+
+
+class Setups(NamedTuple):
+    """The models that a run has beside the one that trains. Making this checks them, and loads no weights."""
+
+    reference: ModelSetup | None
+    reward: ModelSetup | None
+    teacher: ModelSetup | None
+
+    @classmethod
+    def of(cls, needs: Needs, trained: ModelSetup, corpus: Corpus) -> "Setups":
+        """Those that the objective names."""
+        return cls(
+            reference_setup(needs.reference_model, trained, corpus) if needs.reference_model else None,
+            reward_setup(needs.reward_model, trained) if needs.reward_model else None,
+            teacher_setup(needs.teacher_model, needs.teacher_top_k, trained, corpus) if needs.teacher_model else None,
+        )
+
+
+def sizes_of(name: str, flag: str, trained: ModelSpec) -> ModelSizes:
+    """The sizes of another model, for the plan."""
+    spec = replace(_spec(name, flag, trained), has_score_head=flag == "--reward_model")
+    return ModelSizes.of(load_config(spec), spec)
+
+
+def as_scored(encoder: Encoder, row: ParsedRow, answer: str, longest: int) -> Example:
+    """The row's prompt with a generated answer, in a reward model's tokens."""
+    said = [{"role": "assistant", "content": answer}] if isinstance(row.prompt, list) else answer
+    [[[encoded]]] = encoder.encode([encoder.render(row._replace(answers=[said], template_kwargs=None))])
+    ids = np.array(encoded.ids[-longest:], np.int32)
+    return Example.of(ids[:1], ids[1:])
 
 
 def retokenized(corpus: Corpus, setup: ModelSetup) -> tuple[Callable[[Example], Example], int]:

@@ -1,17 +1,20 @@
 """A conversation with one model in one process, rendered and stopped as in training."""
 
+import secrets
 from collections.abc import Callable
 from dataclasses import replace
 
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
 
 from zerotune import console
 from zerotune.data.chat.encoder import ChatRules
 from zerotune.data.counts import remark_in_words
 from zerotune.data.encode import Encoder
+from zerotune.data.needs import Sampling
 from zerotune.data.tokenizer import check_stop_tokens, has_own_template, load_tokenizer, model_stop_tokens
 from zerotune.errors import UserError
+from zerotune.inference.decoding import Decoder, Request
 from zerotune.model import adapters, base_weights
 from zerotune.model.download import download_weights, weight_files
 from zerotune.model.load import load_config, load_model, positions
@@ -25,15 +28,21 @@ class _Streamer(TextStreamer):
     """Passes on the answer's text as it is generated, with any control tokens but without the stop token."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, stops: list[int], show: Callable[[str], None]) -> None:
-        super().__init__(tokenizer, skip_prompt=True, clean_up_tokenization_spaces=False)
+        super().__init__(tokenizer, clean_up_tokenization_spaces=False)
         self.stops, self.show = stops, show
 
-    def put(self, value: torch.Tensor) -> None:
-        if self.next_tokens_are_prompt or int(value) not in self.stops:
-            super().put(value)
+    def add(self, token: int) -> None:
+        if token not in self.stops:
+            self.put(torch.tensor([token]))
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         self.show(text)
+
+
+def _sampling(config: GenerationConfig, max_new_tokens: int, temperature: float | None) -> Sampling:
+    if temperature is None:
+        temperature = (1.0 if config.temperature is None else config.temperature) if config.do_sample else 0
+    return Sampling(1, max_new_tokens, temperature, config.top_p or 1.0, config.top_k or 0)
 
 
 def _load(config: PreTrainedConfig, spec: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> PreTrainedModel:
@@ -52,7 +61,7 @@ class ChatSession:
     def __init__(
         self, spec: ModelSpec, options: Data, system: str | None, max_new_tokens: int, temperature: float | None
     ) -> None:
-        """Without a `temperature`, the model's generation config decides how to sample."""
+        """Without a `temperature`, the model's generation config gives it. That always gives top-k and top-p."""
         spec = adapters.with_base_model(replace(spec, flag="the model"))
         config, tokenizer = load_config(spec), load_tokenizer(spec)
         self.tokenizer = tokenizer
@@ -69,11 +78,9 @@ class ChatSession:
             console.notice(remark_in_words(remark, "this conversation"))
         self.stops: list[int] = tokenizer.convert_tokens_to_ids(list(self.encoder.chat.stop_tokens))
         self.model, self.max_new_tokens = _load(config, spec, tokenizer), max_new_tokens
-        self.sampling: dict[str, float] = {} if temperature is None else {"do_sample": temperature > 0}
-        self.sampling |= {"temperature": temperature} if temperature else {}
+        self.sampling = _sampling(self.model.generation_config, max_new_tokens, temperature)
         self.opening: list[Message] = [{"role": "system", "content": system}] if system else []
         self.clear()
-        torch.seed()  # Loading the model has fixed the seed, which would make every session sample alike.
 
     def clear(self) -> None:
         """Forget the conversation, apart from the system message."""
@@ -90,18 +97,11 @@ class ChatSession:
         if (room := min(self.max_new_tokens, most - len(prompt))) < 1:
             console.notice(f"the conversation is longer than the model's {most} positions. Start anew with /clear")
             return
-        ids = torch.tensor([prompt], device=self.model.device)
-        generated = self.model.generate(
-            input_ids=ids,
-            attention_mask=torch.ones_like(ids),
-            max_new_tokens=room,
-            eos_token_id=self.stops,
-            pad_token_id=self.stops[0],
-            num_beams=1,
-            use_cache=True,
-            streamer=_Streamer(self.tokenizer, self.stops, show),
-            **self.sampling,
-        )[0, len(prompt) :].tolist()
+        streamer, sampling = _Streamer(self.tokenizer, self.stops, show), self.sampling._replace(max_new_tokens=room)
+        [generated] = Decoder(self.model, sampling, self.stops, on_token=streamer.add)(
+            [Request(prompt, [secrets.randbits(64)])]
+        )
+        streamer.end()
         if generated[-1] in self.stops:
             generated.pop()
         else:

@@ -2,12 +2,14 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from zerotune.model.goals import Goal, target_logp
 
 CHUNK_ELEMENTS = {"cpu": 1 << 25, "cuda": 1 << 28}
 ALIGNMENT = {"cpu": 1, "cuda": 64}
@@ -35,6 +37,10 @@ class LogitTransform(NamedTuple):
         scale = 1.0 if abs(tiny / _TINY - 1) < 1e-6 else tiny / _TINY
         return cls(scale, huge if huge < 1e-3 * scale * _HUGE else None)
 
+    def tempered(self, temperature: float) -> "LogitTransform":
+        """The transform whose result is this one's, divided by the temperature."""
+        return LogitTransform(self.scale / temperature, self.softcap and self.softcap / temperature)
+
     def apply_(self, logits: Tensor) -> Tensor:
         """Scale and soft-cap the logits in place."""
         if self.scale != 1:
@@ -42,7 +48,7 @@ class LogitTransform(NamedTuple):
         return logits.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else logits
 
 
-class _Operands(NamedTuple):
+class Operands(NamedTuple):
     """The inputs of the LM head. The first four get gradients."""
 
     hidden: Tensor
@@ -60,10 +66,10 @@ class _Chunks:
     The vocabulary is taken in blocks: the weight's aligned part, any unaligned remainder, and any new rows.
     """
 
-    def __init__(self, operands: _Operands, transform: LogitTransform) -> None:
-        self.operands, self.transform = operands, transform
+    def __init__(self, operands: Operands, transform: LogitTransform, goal: Goal = target_logp) -> None:
+        self.operands, self.transform, self.goal = operands, transform, goal
         hidden, vocabulary = operands.hidden, len(operands.weight)
-        self.logps = hidden.new_empty(len(hidden), dtype=torch.float32)
+        self.values = hidden.new_empty(len(hidden), dtype=torch.float32)
         self.is_likeliest: Tensor | None = None
         """If it is set, `compute` fills in whether each target is the model's first choice."""
         self.gradients: list[Tensor | None] = [None] * 4
@@ -87,21 +93,20 @@ class _Chunks:
             logits[:, columns] = part if isinstance(columns, slice) else part.float()
         return logits
 
-    def compute(self, rows: slice, with_gradients: bool) -> list[Tensor]:
-        """Fill in `logps`.
+    def logits(self, rows: slice) -> Tensor:
+        """The model's logits for these rows, in fp32."""
+        return self.transform.apply_(self._logits(self.operands.hidden[rows]))
 
-        Returns each block's logit gradients, [rows, columns]: -d logp / d logit = softmax - onehot.
-        """
+    def compute(self, rows: slice, with_gradients: bool) -> list[Tensor]:
+        """Fill in the goal's `values`. Returns each block's logit gradients, [rows, columns]: -d value / d logit."""
         cap, chosen = self.transform.softcap, self.operands.targets[rows, None]
-        logits = self.transform.apply_(self._logits(self.operands.hidden[rows]))
+        logit_grads = logits = self.logits(rows)
         cap_derivative = (logits / cap).square_().neg_().add_(1) if cap and with_gradients else None
         if self.is_likeliest is not None:
             self.is_likeliest[rows] = logits.argmax(-1) == chosen.squeeze(1)
-        logits = torch.log_softmax(logits, -1, out=logits)
-        self.logps[rows] = logits.gather(1, chosen).squeeze(1)
+        self.values[rows] = self.goal(logits, rows, chosen, with_gradients)
         if not with_gradients:
             return []
-        logit_grads = logits.exp_().scatter_(1, chosen, self.logps[rows, None].expm1())
         logit_grads = logit_grads if cap_derivative is None else logit_grads.mul_(cap_derivative)
         by_block = []
         for columns, block in reversed(self.blocks):
@@ -141,43 +146,51 @@ class _TokenLogProbs(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, transform: LogitTransform, *operands: Tensor) -> Tensor:
+    def forward(ctx: Any, transform: LogitTransform, goal: Goal, *operands: Tensor) -> Tensor:
         ctx.save_for_backward(*operands)
-        head = _Chunks(_Operands(*operands), transform)
-        ctx.transform, ctx.kept = transform, [head.compute(rows, rows == head.chunks[-1]) for rows in head.chunks][-1:]
-        return head.logps
+        head = _Chunks(Operands(*operands), transform, goal)
+        ctx.rules, ctx.kept = (
+            (transform, goal),
+            [head.compute(rows, rows == head.chunks[-1]) for rows in head.chunks][-1:],
+        )
+        return head.values
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        head, wanted = _Chunks(_Operands(*ctx.saved_tensors), ctx.transform), ctx.needs_input_grad[1:]
+        head, wanted = _Chunks(Operands(*ctx.saved_tensors), *ctx.rules), ctx.needs_input_grad[2:]
         for rows in reversed(head.chunks):
             head.add_gradients(rows, ctx.kept.pop() if ctx.kept else head.compute(rows, True), upstream, wanted)
-        return None, *head.gradients, None, None
+        return None, None, *head.gradients, None, None
 
 
 class _TotalLogProb(torch.autograd.Function):
     """The gradient of a weighted sum is known up to a factor, so the forward pass computes it: 3 matmuls and not 4."""
 
     @staticmethod
-    def forward(ctx: Any, transform: LogitTransform, weights: Tensor, *operands: Tensor) -> Tensor:
-        head = _Chunks(_Operands(*operands), transform)
+    def forward(ctx: Any, transform: LogitTransform, goal: Goal, weights: Tensor, *operands: Tensor) -> Tensor:
+        head = _Chunks(Operands(*operands), transform, goal)
         for rows in head.chunks:
-            head.add_gradients(rows, head.compute(rows, True), weights, ctx.needs_input_grad[2:])
+            head.add_gradients(rows, head.compute(rows, True), weights, ctx.needs_input_grad[3:])
         ctx.gradients = head.gradients
-        return (head.logps * weights).sum()
+        return (head.values * weights).sum()
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
         scaled = (None if gradient is None else gradient.mul_(upstream) for gradient in gradients)
-        return None, None, *scaled, None, None
+        return None, None, None, *scaled, None, None
 
 
 def _without_gradients(head: _Chunks, is_likeliest: Tensor | None) -> Tensor:
     head.is_likeliest = is_likeliest
     for rows in head.chunks:
         head.compute(rows, False)
-    return head.logps
+    return head.values
+
+
+def lazy_logits(operands: Operands, transform: LogitTransform, chosen: Tensor) -> Callable[[slice], Tensor]:
+    """A function from some of the `chosen` rows to their logits."""
+    return _Chunks(operands._replace(hidden=operands.hidden[chosen]), transform).logits
 
 
 def _trained_copy(head: Any) -> Any:
@@ -215,13 +228,8 @@ class ChunkedLMHead(nn.Module):
         inner = getattr(getattr(head, "token_adapter", head), "base_layer", head)
         return type(inner) is nn.Linear and not getattr(head, "lora_variant", None)
 
-    def forward(
-        self, hidden: Tensor, targets: Tensor, weights: Tensor | None = None, is_likeliest: Tensor | None = None
-    ) -> Tensor:
-        """The log-prob of each target, or with `weights` only their weighted sum.
-
-        A pass without gradients fills `is_likeliest`, [targets], with whether each target has the highest logit.
-        """
+    def operands(self, hidden: Tensor, targets: Tensor) -> Operands:
+        """Under ZeRO-3, this works only within `forward`."""
         weight, rows = self.weight, self.rows
         if self.row_ids is not None:
             self.row_ids = self.row_ids.to(hidden.device)  # Only the first call copies, and waits for the device.
@@ -229,11 +237,28 @@ class ChunkedLMHead(nn.Module):
             hidden = torch.cat([hidden, F.linear(self.lora_dropout(hidden), self.lora_a) * self.lora_scale], dim=1)
             weight = torch.cat([weight, self.lora_b], dim=1)
             rows = None if rows is None else torch.cat([rows, self.lora_b[self.row_ids]], dim=1)
-        operands = _Operands(hidden.to(weight.dtype), weight, self.bias, rows, self.row_ids, targets)
+        return Operands(hidden.to(weight.dtype), weight, self.bias, rows, self.row_ids, targets)
+
+    def forward(
+        self,
+        hidden: Tensor,
+        targets: Tensor,
+        weights: Tensor | None = None,
+        is_likeliest: Tensor | None = None,
+        goal: Goal | None = target_logp,
+    ) -> Tensor | Operands:
+        """The goal's value for each target, or with `weights` only their weighted sum.
+
+        A pass without gradients fills `is_likeliest`, [targets], with whether each target has the highest logit.
+        Without a goal, it returns what `lazy_logits` needs. Those tensors keep the gathered weights alive.
+        """
+        operands = self.operands(hidden, targets)
+        if goal is None:
+            return Operands(*(operand if operand is None else operand.detach() for operand in operands))  # type: ignore[arg-type]
         if not torch.is_grad_enabled():
-            logps = _without_gradients(_Chunks(operands, self.transform), is_likeliest)
-        elif weights is not None and weight.dtype != torch.float16:  # fp16 would underflow without the loss scale.
-            return _TotalLogProb.apply(self.transform, weights, *operands)
+            logps = _without_gradients(_Chunks(operands, self.transform, goal), is_likeliest)
+        elif weights is not None and operands.weight.dtype != torch.float16:  # fp16 needs the loss scale.
+            return _TotalLogProb.apply(self.transform, goal, weights, *operands)
         else:
-            logps = _TokenLogProbs.apply(self.transform, *operands)
+            logps = _TokenLogProbs.apply(self.transform, goal, *operands)
         return logps if weights is None else (logps * weights).sum()

@@ -10,7 +10,9 @@ from torch import Tensor
 from zerotune.data.example import Example
 from zerotune.packing.batch import Batch
 
-Output = Literal["total_logp", "correct_tokens", "logps", "values", "rewards", "router_loss"]
+Output = Literal[
+    "total_logp", "correct_tokens", "logps", "values", "rewards", "router_loss", "total_divergence", "top_k", "logits"
+]
 """
 - `total_logp`, a scalar: the sum of the targets' log-probs. It costs one matmul less than `logps`.
 - `correct_tokens`, a scalar: how many targets have the highest logit. It comes with `total_logp` in evaluation.
@@ -18,7 +20,14 @@ Output = Literal["total_logp", "correct_tokens", "logps", "values", "rewards", "
 - `values`, [targets]: a value head's estimate at the position before each target.
 - `rewards`, [sequences]: a score head's output at the end of each sequence.
 - `router_loss`, a scalar: an MoE's load-balancing loss, which the training step adds by itself.
+- `total_divergence`, a scalar: the sum over the targets of the KL divergence between a teacher and the model. With the
+  extra `teacher`, it is KL(teacher || model), plus the loss on the target times the extra `target_weight`, and comes
+  with a `total_logp` that has no gradient. With a teacher that stays loaded, it is KL(model || teacher).
+- `top_k`, [targets, 2k + 1]: a teacher's likeliest ids, their probabilities, and the probability of all others.
+- `logits`: those of a teacher that stays loaded, as the head's operands. They are computed a chunk at a time.
 """
+DISTILLED: frozenset[Output] = frozenset({"total_divergence", "top_k", "logits"})
+"""These need the chunked LM head."""
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """The module that DeepSpeed wraps. It takes a micro-batch, and returns the outputs that the objective declared."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +11,9 @@ from transformers import PreTrainedModel
 
 from zerotune.attention import interface
 from zerotune.distributed.parameters import shape_of, size_of
-from zerotune.model import routing
+from zerotune.model import goals, routing
 from zerotune.model.head import ChunkedLMHead, LogitTransform
-from zerotune.model.outputs import Output
+from zerotune.model.outputs import DISTILLED, Output
 from zerotune.model.skeleton import body
 from zerotune.packing.batch import Batch
 from zerotune.packing.tree import Layout, layout_of
@@ -53,6 +54,15 @@ class ForwardPath:
         return f"{layout} attention, {'chunked head' if self.chunked_head else 'full logits'}"
 
 
+class HeadOptions(NamedTuple):
+    """What the objective asks of the LM head."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    student_vocabulary: int = 0
+    """This and `top_k` are for a teacher."""
+
+
 class _ScalarHead(nn.Module):
     def __init__(self, weight: nn.Parameter, bias: nn.Parameter | None) -> None:
         super().__init__()
@@ -66,18 +76,26 @@ class ModelWithHead(nn.Module):
     """A transformers model whose head runs only at the positions that the loss needs."""
 
     def __init__(
-        self, model: PreTrainedModel, path: ForwardPath, outputs: tuple[Output, ...], router_weight: float = 0.0
+        self,
+        model: PreTrainedModel,
+        path: ForwardPath,
+        outputs: tuple[Output, ...],
+        router_weight: float = 0.0,
+        options: HeadOptions | None = None,
     ) -> None:
         super().__init__()
         # Checkpoints store tensors under these attributes' names. The model comes first, so that the parameters that
         # the head shares with it go by the model's names.
         self.model = model
         self.path, self.outputs, self.router_weight = path, outputs, router_weight
+        self.options = options or HeadOptions()
         self.head: nn.Module | None = None
         if path.chunked_head and "rewards" in outputs:
             self.head = _ScalarHead(model.score.weight, model.score.bias)
         elif path.chunked_head:
-            self.head = ChunkedLMHead(model.get_output_embeddings(), path.logit_transform)
+            self.head = ChunkedLMHead(
+                model.get_output_embeddings(), path.logit_transform.tempered(self.options.temperature)
+            )
         if "values" in outputs:
             like = model.get_input_embeddings().weight
             width = shape_of(like)[1] if path.chunked_head else model.config.get_text_config().hidden_size
@@ -120,8 +138,33 @@ class ModelWithHead(nn.Module):
             inputs["output_router_logits"] = with_router_logits
         return inputs
 
-    def forward(self, *, batch: Batch, per_target: bool = False) -> dict[Output, Tensor]:
-        """With `per_target`, a model that was built for `total_logp` returns `logps`."""
+    def _distilled(
+        self, predicting: Tensor, batch: Batch, teacher: Callable[[slice], Tensor] | None
+    ) -> dict[Output, Tensor]:
+        """The outputs of a teacher or of its student."""
+        assert self.head is not None
+        targets, first = batch.predicted_ids, batch.target_of_prediction
+        if "logits" in self.outputs:
+            return {"logits": self.head(predicting, targets, goal=None)}
+        if "top_k" in self.outputs:
+            top = predicting.new_empty(len(targets), 2 * self.options.top_k + 1, dtype=torch.float32)
+            self.head(predicting, targets, goal=goals.TopK(top, self.options.student_vocabulary))
+            return {"top_k": top[batch.prediction_of_target]}
+        if "teacher" in batch.extras:
+            logps = torch.empty_like(batch.multiplicity)
+            goal = goals.ForwardKL(batch.extras["teacher"][first], batch.extras["target_weight"][first], logps)
+            total = self.head(predicting, targets, batch.multiplicity, goal=goal)
+            return {"total_divergence": -total, "total_logp": logps @ batch.multiplicity}
+        reverse = goals.ReverseKL(teacher) if teacher else goals.target_logp  # A dummy batch may have no teacher.
+        return {"total_divergence": -self.head(predicting, targets, batch.multiplicity, goal=reverse)}
+
+    def forward(
+        self, *, batch: Batch, per_target: bool = False, teacher: Callable[[slice], Tensor] | None = None
+    ) -> dict[Output, Tensor]:
+        """With `per_target`, a model that was built for `total_logp` returns `logps`.
+
+        `teacher` gives a loaded teacher's logits for a range of the batch's predictions.
+        """
         has_router_loss = self.router_weight > 0 and torch.is_grad_enabled()
         inputs, only_total = self._inputs(batch, has_router_loss), "total_logp" in self.outputs and not per_target
         if self.head is None:
@@ -135,7 +178,9 @@ class ModelWithHead(nn.Module):
         is_likeliest = None
         if only_total and not torch.is_grad_enabled():
             is_likeliest = torch.empty_like(batch.predicted_ids, dtype=torch.bool)
-        if "rewards" in self.outputs and self.head is None:
+        if not DISTILLED.isdisjoint(self.outputs):
+            result = self._distilled(hidden.index_select(0, batch.predictors), batch, teacher)
+        elif "rewards" in self.outputs and self.head is None:
             result["rewards"] = states.logits.float().squeeze(-1)
         elif "rewards" in self.outputs and self.head is not None:
             result["rewards"] = self.head(hidden[batch.score_slots])
@@ -144,7 +189,7 @@ class ModelWithHead(nn.Module):
             result["total_logp"] = self.head(predicting, batch.predicted_ids, batch.multiplicity, is_likeliest)
         else:
             if self.head is None:
-                logits = states.logits.flatten(0, 1)[batch.predictors].float()
+                logits = states.logits.flatten(0, 1)[batch.predictors].float() / self.options.temperature
                 logps = -nn.functional.cross_entropy(logits, batch.predicted_ids, reduction="none")
                 is_likeliest = None if is_likeliest is None else logits.argmax(-1) == batch.predicted_ids
             else:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from zerotune.data.example import Example
 from zerotune.data.needs import DataNeeds
+from zerotune.formats import Json, LoggedRollout
 from zerotune.options.fields import OnResume, Section, option
 
 if TYPE_CHECKING:
@@ -22,6 +23,12 @@ if TYPE_CHECKING:
 TIE = 1e-5
 """An accuracy counts a margin up to this as a tie. A model that equals its reference has margins of pure rounding,
 whose signs depend on the packing."""
+CODE_OF = "the code of "
+"""A key of `Objective.identity` that starts with this may change on a resume, with a notice."""
+SFT_WEIGHT = "Add the SFT loss on the answers, or on the chosen ones, with this weight."
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 @dataclass(frozen=True)
@@ -36,11 +43,16 @@ class Needs:
     dropout: bool = False
     """Whether the model's own dropout is on. With it on, a model would differ from its own reference."""
     reference: bool = False
-    """Whether `prepare` calls `Models.with_reference`."""
+    """Whether `prepare` calls `Models.with_reference` or, if it samples, `Models.with_current_reference`."""
     reference_model: str | None = None
     """The reference, if it is not the starting model."""
     reward_model: str | None = None
-    """The model behind `Models.reward`."""
+    """The model behind `Models.reward` and `Models.rewards`."""
+    teacher_model: str | None = None
+    teacher_top_k: int | None = None
+    """How many tokens per position `Models.with_teacher` gives. With None, the teacher stays loaded instead."""
+    temperature: float = 1.0
+    """It divides the logits of the model and of its reference."""
     inference_passes: int = 0
     """How often `prepare` calls `Models.infer`. With none, a step is prepared while the previous one trains."""
     reads_training_data: bool = False
@@ -52,9 +64,25 @@ class Needs:
     def has_score_head(self) -> bool:
         return "rewards" in self.outputs
 
+    @property
+    def samples(self) -> bool:
+        return self.data.sampling is not None
+
+
+class Rollout(NamedTuple):
+    """A sampled completion."""
+
+    ids: list[int]
+    """With the stop token, if one was sampled."""
+    text: str
+    is_truncated: bool
+
 
 class Models(Protocol):
     """The models that an objective may use while it prepares a step. Every rank makes the same calls."""
+
+    step: int
+    """The step that is being prepared, if the objective samples. It is 0 in every evaluation."""
 
     def with_reference(self, example: Example) -> Example:
         """The example with the reference model's log-probs as the extra `reference`."""
@@ -64,6 +92,23 @@ class Models(Protocol):
 
     def infer(self, examples: Sequence[Example]) -> list[dict[Output, np.ndarray]]:
         """Each example's outputs from the model that trains, at its current weights and without gradients."""
+
+    def with_teacher(self, example: Example) -> Example:
+        """The example with the teacher's `top_k` output as the extra `teacher`."""
+
+    # The remaining methods are for an objective whose data needs have a `sampling`.
+
+    def sample(self, examples: Sequence[Example], count: int) -> list[list[Rollout]]:
+        """This many completions of each prompt, from the current weights."""
+
+    def with_current_reference(self, examples: Sequence[Example]) -> list[Example]:
+        """`with_reference` for examples that have just been sampled."""
+
+    def rewards(self, examples: Sequence[Example], groups: Sequence[Sequence[Rollout]]) -> np.ndarray:
+        """The reward model's score of each completion, as [examples, completions]."""
+
+    def divided(self, function: Callable[[Sequence[T]], R], items: Sequence[T]) -> list[R]:
+        """Call the function on each rank with a run of the items. All ranks get all results in order, or any error."""
 
 
 class Term(NamedTuple):
@@ -83,12 +128,23 @@ class Term(NamedTuple):
 Terms = dict[str, Term]
 
 
+class Mean(NamedTuple):
+    """A metric of a whole step that needs no pass through the model."""
+
+    total: float
+    divisor: int
+
+
 class Update(NamedTuple):
     """What one optimizer step trains on."""
 
     examples: Sequence[Example]
     loss: Callable[[Outputs], Terms]
     """Called with the model's outputs for each micro-batch of the examples."""
+    measures: Mapping[str, Mean] = {}
+    idle: Sequence[Example] = ()
+    """Further examples, whose loss has no gradient. They are trained on only for an MoE's load-balancing loss."""
+    rollouts: Sequence[LoggedRollout] = ()
 
 
 class Unused(NamedTuple):
@@ -118,6 +174,8 @@ class Objective(ABC):
     """Its own options, each of which becomes a flag."""
     default_for: ClassVar[str | None] = None
     """The kind of data that trains this objective when `--objective` is not given."""
+    implied_by: ClassVar[str | None] = None
+    """An option that chooses this objective when `--objective` is not given."""
 
     def __init__(self, options: Section) -> None:
         self.options = options
@@ -132,6 +190,19 @@ class Objective(ABC):
         """Turn a whole step's examples, or the whole eval set, into an update. Every rank is given the same ones."""
 
     # The remaining methods are optional.
+
+    @classmethod
+    def demo(cls) -> Json:
+        """The options of its demo, where they differ from the other objectives'."""
+        return {}
+
+    def problems(self) -> Iterator[str]:
+        """One message for each of its options that is missing, or conflicts with another."""
+        return iter(())
+
+    def evaluate(self, examples: Sequence[Example], models: Models) -> Update:
+        """`prepare` for eval examples. A measure that is named `loss` stands in for the loss."""
+        return self.prepare(examples, models)
 
     def start(self, corpus: Corpus, seed: int, max_length: int) -> None:  # noqa: B027
         """Check the data or keep what is needed of it. This is called once, before any weights load.

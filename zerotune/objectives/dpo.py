@@ -14,7 +14,7 @@ from zerotune.data.example import CHOSEN, REJECTED, Example
 from zerotune.data.needs import DataNeeds
 from zerotune.errors import UserError, first_line
 from zerotune.objectives import pair_losses
-from zerotune.objectives.base import Models, Needs, Objective, ReferenceOptions, Term, Terms, Unused, Update
+from zerotune.objectives.base import SFT_WEIGHT, Models, Needs, Objective, ReferenceOptions, Term, Terms, Unused, Update
 from zerotune.objectives.pair_losses import PairLoss, PairScores, ranking_terms
 from zerotune.options.fields import OnResume, option
 
@@ -67,7 +67,7 @@ class DPOOptions(ReferenceOptions):
         0.5, _FIXED, "The target margin of simpo, in log-prob per token (gamma / beta).", is_lenient=True, ge=0
     )
     slic_lambda: float = option(0.1, _FIXED, "The weight of slic's term on the chosen answer.", is_lenient=True, ge=0)
-    sft_weight: float = option(0.0, _FIXED, "Add the SFT loss on the chosen answers, with this weight.", ge=0)
+    sft_weight: float = option(0.0, _FIXED, SFT_WEIGHT, ge=0)
 
     @field_validator("loss")
     @classmethod

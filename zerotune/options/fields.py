@@ -58,6 +58,9 @@ def _from_json_text(value: object) -> object:
 
 JsonObject = Annotated[dict[str, JsonValue], BeforeValidator(_from_json_text)]
 Words = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Numbers = Annotated[
+    tuple[float, ...], BeforeValidator(lambda value: [value] if isinstance(value, str | int | float) else value)
+]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 

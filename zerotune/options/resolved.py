@@ -112,6 +112,15 @@ class ModelSpec:
         return self.new_lora.targets if self.new_lora else ()
 
 
+class SamplingRoom(NamedTuple):
+    """What a rank's memory allows while it samples."""
+
+    gathers: bool = True
+    """Whether the weights are gathered once for all tokens, and not layer by layer for each."""
+    cached_tokens: int = 1 << 16
+    """The most tokens in the key-value cache."""
+
+
 @dataclass(frozen=True)
 class Execution:
     """How a model runs on its device. Apart from the precision, nothing here changes the result."""
@@ -129,6 +138,7 @@ class Execution:
     shares_prefixes: bool = True
     divides_trunk: bool = True
     """Whether the ranks may divide the trunk, which is the prefix that a whole step shares."""
+    sampling_room: SamplingRoom = SamplingRoom()
 
     @classmethod
     def of(cls, speed: Speed, default_precision: Precision, on_gpu: bool, token_budget: int, layers: int) -> Self:

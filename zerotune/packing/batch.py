@@ -39,6 +39,7 @@ class Batch(Movable):
     predicted_ids: Tensor  # [predictions]
     multiplicity: Tensor  # [predictions]: the number of targets that each one serves
     prediction_of_target: Tensor  # [targets]
+    target_of_prediction: Tensor  # [predictions]: the first target that each one serves
     extras: dict[str, Tensor]  # [targets, ...] each
     sequence_of_target: Tensor  # [targets]
     example_of_sequence: Tensor  # [sequences]
@@ -104,6 +105,7 @@ def collate(
         predicted_ids=torch.from_numpy(ids[predicted]),
         multiplicity=torch.from_numpy(multiplicity).float(),
         prediction_of_target=torch.from_numpy(prediction_of_target),
+        target_of_prediction=torch.from_numpy(first),
         extras={name: _extra(name, sequences) for name in sequences[0].extras},
         sequence_of_target=torch.repeat_interleave(torch.tensor([len(tokens) for tokens in targets])),
         example_of_sequence=torch.repeat_interleave(torch.tensor([len(example.sequences) for example in examples])),

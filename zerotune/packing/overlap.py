@@ -17,11 +17,15 @@ _STEPS_TO_CHOOSE_FROM = 5_000
 
 def sampled_steps(corpus: Corpus, order: DataOrder) -> list[list[Example]]:
     """The examples of a few steps. They are spread over the first epoch, in case the data is sorted."""
-    step_tokens = order.batch_size * corpus.pool.column("tokens")[corpus.train].mean()
+    step_tokens = order.batch_size * corpus.pool.sizes("tokens")[corpus.train].mean()
     count = max(1, min(_MOST_STEPS, _MOST_EXAMPLES // order.batch_size, int(_MOST_TOKENS / step_tokens)))
     steps = list(itertools.islice(order.steps(), min(order.steps_per_epoch, _STEPS_TO_CHOOSE_FROM)))
     chosen = np.unique(np.arange(count) * len(steps) // count)
-    return [corpus.examples(steps[index].keys) for index in chosen]
+    sample = [corpus.examples(steps[index].keys) for index in chosen]
+    if sampling := corpus.pool.spec.needs.sampling:  # These stand for completions of the greatest length.
+        completions = [[index] * sampling.max_new_tokens for index in range(sampling.per_prompt)]
+        return [[example.with_completions(completions) for example in step] for step in sample]
+    return sample
 
 
 def _shared_lengths(examples: Sequence[Example]) -> list[int]:

@@ -148,6 +148,11 @@ def before_loading(job: Job, is_here: bool = True) -> None:
         )
     if job.device.has_bf16 and job.setup.execution.precision == "fp32":
         console.notice("fp32 matmuls run as TF32, with 10 bits of precision (NVIDIA_TF32_OVERRIDE=0 turns that off)")
+    if job.scenario.sampling and not job.setup.execution.sampling_room.gathers:
+        console.notice(
+            "the whole model does not fit on one device while it samples, so each token gathers the weights again, "
+            "which is very slow. LoRA or more ranks would leave more room"
+        )
     recipe_notes.give(job)
     _about_the_tools(job)
     _about_the_model(job)

@@ -49,11 +49,11 @@ class DataSizes:
     @classmethod
     def of(cls, corpus: Corpus, order: DataOrder, is_divisible: bool = False) -> "DataSizes":
         """Collect the sizes from the corpus's statistics. Tokens are read only for a sample of the steps."""
-        lengths, widths, sequences, targets = map(corpus.pool.column, ("tokens", "longest", "sequences", "targets"))
+        lengths, widths, sequences, targets = map(corpus.pool.sizes, ("tokens", "longest", "sequences", "targets"))
         count = max(1, min(_MOST_STEPS, _MOST_EXAMPLES // order.batch_size))
         steps = [step.keys for step in itertools.islice(order.steps(), count)]
         keys = np.concatenate(steps)
-        repeated_prompts = (corpus.pool.column("unshared_tokens") - lengths)[keys]
+        repeated_prompts = (corpus.pool.sizes("unshared_tokens") - lengths)[keys]
         visited = keys if len(steps) == order.total else corpus.train
         return cls(
             lengths=lengths[keys],

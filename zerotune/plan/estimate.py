@@ -13,11 +13,14 @@ FORMAT_VERSION = 1
 def _extra_passes(job: Job) -> float:
     """Forward passes without gradients, for each training pass."""
     needs, order = job.objective.needs, job.order
-    return needs.inference_passes + needs.reference * min(1, order.steps_per_epoch / order.total)
+    others = sum(sizes.active_parameters for sizes in job.scenario.others) / max(1, job.setup.sizes.active_parameters)
+    if needs.samples:  # With LoRA, the reference is the model itself.
+        return others + (needs.reference and not needs.reference_model and job.setup.spec.uses_lora)
+    return needs.inference_passes + (needs.reference + others) * min(1, order.steps_per_epoch / order.total)
 
 
 def _total_tokens(job: Job) -> int:
-    order, lengths = job.order, job.corpus.pool.column("tokens")
+    order, lengths = job.order, job.corpus.pool.sizes("tokens")
     epochs, rest = divmod(order.total, order.steps_per_epoch)
     last_epoch = order.steps(epochs * order.steps_per_epoch) if rest else ()
     return epochs * int(lengths[job.corpus.train].sum()) + sum(int(lengths[step.keys].sum()) for step in last_epoch)
@@ -36,6 +39,7 @@ def estimate(job: Job, matmul_throughput: float, notes: list[str], changes: list
     footprint, tokens = memory.footprint(scenario), _total_tokens(job)
     work, shared_fraction = PackedSample.of(job, scenario.layout, scenario.budget)
     seconds = steps * speed.step_seconds(scenario, work, matmul_throughput, _extra_passes(job))
+    seconds += steps * speed.sampling_seconds(scenario, matmul_throughput)
     checked = "rehearsed without a GPU, and not measured on one" if job.device.is_gpu else "checked against CPU runs"
     return {
         "format_version": FORMAT_VERSION,
@@ -71,7 +75,7 @@ def estimate(job: Job, matmul_throughput: float, notes: list[str], changes: list
         "notes": notes,
         "assumptions": [
             *speed.assumptions(scenario, matmul_throughput),
-            "loading, evaluating, sampling and saving are not counted in the time",
+            "loading, evaluating, answering --sample_prompts and saving are not counted in the time",
             f"the memory estimate has been {checked}",
         ],
     }

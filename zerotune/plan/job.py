@@ -20,15 +20,18 @@ from zerotune.engine.optimizer import make_optimizer
 from zerotune.errors import UserError
 from zerotune.formats import Json
 from zerotune.hardware import Device
+from zerotune.inference import other_models
 from zerotune.model import adapters
 from zerotune.model.load import check_positions, load_config, positions
 from zerotune.model.sizes import ModelSizes
 from zerotune.model.source import BNB_4BIT, stored_format
-from zerotune.objectives.base import Objective
-from zerotune.options.resolved import Execution
+from zerotune.model.wrapper import HeadOptions
+from zerotune.objectives.base import Needs, Objective
+from zerotune.options.resolved import Execution, ModelSpec
 from zerotune.plan.choices import choose_execution
 from zerotune.plan.data_sizes import DataSizes
 from zerotune.plan.dry_run import dry_run
+from zerotune.plan.memory import sampling_room
 from zerotune.plan.recipe_defaults import with_intervals, with_trainer_defaults
 from zerotune.plan.scenario import Scenario
 from zerotune.settings import Settings
@@ -86,6 +89,14 @@ def _with_base_model(settings: Settings) -> Settings:
     )
 
 
+def _others(needs: Needs, spec: ModelSpec, own: ModelSizes) -> tuple[ModelSizes, ...]:
+    named = {"--teacher_model": needs.teacher_model}
+    if needs.samples:
+        named |= {"--reward_model": needs.reward_model, "--ref_model": needs.reference_model}
+    has_a_copy = needs.samples and needs.reference and not needs.reference_model and not spec.uses_lora
+    return (*(other_models.sizes_of(name, flag, spec) for flag, name in named.items() if name), *[own] * has_a_copy)
+
+
 def prepare(
     settings: Settings, device: Device, node_size: int, pinned: Keys | None = None, today: datetime.date | None = None
 ) -> Job:
@@ -114,7 +125,10 @@ def prepare(
     smallest = Execution.of(settings.speed, device.precision, device.is_gpu, token_budget=1, layers=sizes.layers)
     tried = dry_run(config, spec, corpus.longest, device.is_gpu, smallest.fuses_kernels)
     data = DataSizes.of(corpus, order, objective.needs.sums_over_sequences)
-    scenario = choose_execution(Scenario(settings, smallest, sizes, tried, data, device, node_size))
+    scenario = choose_execution(
+        Scenario(settings, smallest, sizes, tried, data, device, node_size, _others(objective.needs, spec, sizes))
+    )
+    scenario = scenario.with_execution(sampling_room=sampling_room(scenario))
 
     limits = (objective.longest_sequence(corpus), settings.data.max_length, positions(config))
     longest = max(corpus.longest, min(filter(None, limits)))
@@ -127,7 +141,10 @@ def prepare(
         scenario.execution,
         scenario.zero_settings,
         settings.examples_per_micro_batch,
+        HeadOptions(objective.needs.temperature),
     )
+    if objective.needs.teacher_model:  # A teacher with other tokens is refused by the plan too.
+        other_models.Setups.of(objective.needs, setup, corpus)
     return Job(objective, setup, corpus, order, scenario)
 
 

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from zerotune.engine.config import optimizer_groups, pinned_size
 from zerotune.engine.runner import BLOCK_PER_RANK, INFERENCE_BUDGET
 from zerotune.hardware import GIB, HEAP_LIMIT
+from zerotune.inference.sampler import MOST_ROWS
 from zerotune.model.head import CHUNK_ELEMENTS
+from zerotune.options.resolved import SamplingRoom
 from zerotune.plan.scenario import Scenario
 
 USABLE = 0.9
@@ -13,6 +15,7 @@ USABLE = 0.9
 _STATE_BYTES = {"adamw": 8.0, "rmsprop": 4.0, "adamw_8bit": 2.03}
 _CUDA_CONTEXT, _NCCL_BUFFERS = 1.0 * GIB, 1.5 * GIB  # These two are allowances.
 _CPU_LIBRARIES, _ADAPTER_LIBRARIES = 0.55 * GIB, 0.08 * GIB
+_FEW_SEQUENCES = 8
 _OFFLOADED_WITH = {"gradients": "optimizer", "optimizer": "optimizer", "weights": "param"}
 
 
@@ -160,27 +163,88 @@ def _offloaded(scenario: Scenario, parts: dict[str, float]) -> float:
     return host
 
 
-def footprint(scenario: Scenario) -> Footprint:
-    """A rank's peak memory, by part."""
-    spec, sizes, ranks, stage = scenario.spec, scenario.sizes, scenario.ranks, scenario.zero["stage"]
-    on_gpu, trained = scenario.device.is_gpu, sizes.trainable / ranks
+def _resting(scenario: Scenario) -> tuple[dict[str, float], float]:
+    """The parts that a rank holds at all times, and the bytes that it has offloaded."""
+    sizes, ranks, stage = scenario.sizes, scenario.ranks, scenario.zero["stage"]
+    trained = sizes.trainable / ranks
     parts = {
         "weights": scenario.weight_bytes / (ranks if stage == 3 else 1) + scenario.scale_bytes,
         "gradients": 4 * trained * (ranks if stage == 1 else 1),
         "optimizer": (4 + _STATE_BYTES[scenario.settings.optimizer.optimizer]) * trained,
     }
     host = _offloaded(scenario, parts)
-    if on_gpu:
+    if scenario.device.is_gpu:
         parts |= {name: 0.0 for name, what in _OFFLOADED_WITH.items() if scenario.settings.deepspeed.offloads(what)}
+    if scenario.sampling and scenario.others:
+        parts["other models"] = _other_models(scenario)
+    return parts, host
+
+
+def _other_models(scenario: Scenario) -> float:
+    """Their shards, and the largest tensor of one of them gathered, which a teacher's head stays while it is read."""
+    shards = scenario.ranks if scenario.zero["stage"] == 3 else 1
+    gathered = max(sizes.largest_parameter for sizes in scenario.others) * (shards > 1)
+    return (sum(sizes.parameters for sizes in scenario.others) / shards + gathered) * scenario.element_bytes
+
+
+def _runtime(scenario: Scenario) -> float:
+    if scenario.device.is_gpu:
+        return _CUDA_CONTEXT + _NCCL_BUFFERS * (scenario.ranks > 1)
+    return _CPU_LIBRARIES + _ADAPTER_LIBRARIES * scenario.spec.uses_lora
+
+
+def _cached_token(scenario: Scenario) -> float:
+    """The bytes per token in the key-value cache, with one layer's copies for growing it and for each query head."""
+    sizes = scenario.sizes
+    return 2 * ((sizes.layers + 1) * sizes.key_width + sizes.attention_width) * scenario.element_bytes
+
+
+def _while_sampling(scenario: Scenario, gathers: bool) -> float:
+    """What sampling needs apart from its cache: the weights, and the prompts' activations or the rows' logits."""
+    sizes, rows = scenario.sizes, min(MOST_ROWS, _sampled_rows(scenario))
+    prompts = min(INFERENCE_BUDGET * scenario.budget, rows * scenario.data.sequence_length)
+    working = max(prompts * 3 * (sizes.hidden + sizes.mlp_width) * scenario.element_bytes, 16 * rows * sizes.vocabulary)
+    return working + (scenario.weight_bytes * (scenario.zero["stage"] == 3) if gathers else _gathered_on_gpu(scenario))
+
+
+def _sampled_rows(scenario: Scenario) -> float:
+    count = scenario.sampling.per_prompt * scenario.settings.general.batch_size if scenario.sampling else MOST_ROWS
+    return max(1, count / scenario.ranks)
+
+
+def sampling_room(scenario: Scenario) -> SamplingRoom:
+    """The weights are gathered once if that leaves room for a few sequences. The cache gets what then remains."""
+    free = USABLE * scenario.device.memory - sum(_resting(scenario)[0].values()) - _runtime(scenario)
+    longest = int(scenario.data.widths.max())
+    whole, sharded = (
+        (free - _while_sampling(scenario, gathers)) / _cached_token(scenario) for gathers in (True, False)
+    )
+    gathers = whole >= min(sharded, min(_FEW_SEQUENCES, _sampled_rows(scenario)) * longest)
+    return SamplingRoom(gathers, int(max(longest, whole if gathers else sharded)))
+
+
+def _sampling(scenario: Scenario) -> float:
+    gathers, most = sampling_room(scenario)
+    needed = min(MOST_ROWS, _sampled_rows(scenario)) * int(scenario.data.widths.max())
+    return _while_sampling(scenario, gathers) + min(most, needed) * _cached_token(scenario)
+
+
+def footprint(scenario: Scenario) -> Footprint:
+    """A rank's peak memory, by part."""
+    spec, (parts, host) = scenario.spec, _resting(scenario)
+    if scenario.device.is_gpu:
         moment, parts["activations"], parts["buffers"] = _gpu_working_memory(scenario)
     else:
         moment, parts["activations"], parts["buffers"] = None, *_cpu_working_memory(scenario)
+    if scenario.sampling and (excess := _sampling(scenario) - parts["activations"] - parts["buffers"]) > 0:
+        moment, parts["buffers"] = "sampling", parts["buffers"] + excess
+    if scenario.others and not scenario.sampling:
+        teacher = _other_models(scenario) + _logits(scenario, INFERENCE_BUDGET * scenario.budget) + parts["buffers"]
+        if (excess := teacher - sum(parts.values())) > 0:
+            moment, parts["buffers"] = "the teacher's pass", parts["buffers"] + excess
     if spec.load_in_4bit and (excess := parts["weights"] + _loading_buffers(scenario) - sum(parts.values())) > 0:
         moment, parts["buffers"] = "loading", parts["buffers"] + excess
-    if on_gpu:
-        parts["runtime"] = _CUDA_CONTEXT + _NCCL_BUFFERS * (ranks > 1)
-    else:
-        parts["runtime"] = _CPU_LIBRARIES + _ADAPTER_LIBRARIES * spec.uses_lora
+    parts["runtime"] = _runtime(scenario)
     return Footprint({name: int(value) for name, value in parts.items()}, moment, int(host))
 
 

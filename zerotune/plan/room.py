@@ -1,5 +1,6 @@
 """Whether the disk and the host's memory have room for a run, before it starts."""
 
+import numpy as np
 import psutil
 
 from zerotune import console
@@ -17,7 +18,11 @@ def disk_needed(job: Job, scenario: Scenario) -> int:
     """The most bytes that the output folder will hold, if the run is as slow as it may be."""
     order = job.order
     slowest = speed.step_seconds(scenario, speed.approximate_work(scenario), None if job.device.is_gpu else _SLOW_CPU)
-    return host.disk_bytes(scenario, order.total, order.steps_per_epoch, order.total * slowest[1])
+    cache, top_k = 0, job.objective.needs.teacher_top_k
+    if top_k and not job.settings.benchmarking.is_on:
+        targets = job.corpus.pool.column("targets")[np.union1d(order.visited(), job.corpus.eval)].sum()
+        cache = int(targets) * 4 * (2 * min(top_k, job.setup.sizes.vocabulary) + 1)
+    return cache + host.disk_bytes(scenario, order.total, order.steps_per_epoch, order.total * slowest[1])
 
 
 def give_notice(job: Job, is_here: bool) -> None:

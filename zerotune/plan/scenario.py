@@ -4,6 +4,7 @@ import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
+from zerotune.data.needs import Sampling
 from zerotune.engine.config import ZeroSettings
 from zerotune.formats import Json
 from zerotune.hardware import Device
@@ -33,6 +34,8 @@ class Scenario:
     device: Device
     node_size: int
     """How many ranks a node can hold."""
+    others: tuple[ModelSizes, ...] = ()
+    """The teacher, and the other models that an objective which samples keeps loaded."""
 
     def with_execution(self, **changes: Any) -> "Scenario":
         """A copy with other fields of `execution`."""
@@ -49,6 +52,10 @@ class Scenario:
     @property
     def spec(self) -> ModelSpec:
         return self.settings.model_spec
+
+    @property
+    def sampling(self) -> Sampling | None:
+        return self.settings.data_spec.needs.sampling
 
     @property
     def ranks(self) -> int:

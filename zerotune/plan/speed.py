@@ -1,10 +1,12 @@
 """How long a step takes, at best and at worst. On a GPU every constant here is an assumption."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from zerotune.inference.sampler import MOST_ROWS
 from zerotune.plan.scenario import Scenario
 
 Range = NDArray[np.float64]
@@ -22,6 +24,7 @@ _LINKS = {
 }
 _LAUNCH_SECONDS = np.array([0.5e-3, 1.2e-3])  # The host's time for one pass through one layer, hooks included.
 _BANDWIDTH_REACHED = np.array([0.8, 0.5])
+_CPU_BANDWIDTH = np.array([20e9, 5e9])
 _OPTIMIZER_BYTES = 60  # Moved per weight, in taking the norm, clipping, Adam's update and the copy to half precision.
 _HOST_LINK = np.array([25e9, 8e9])
 _HOST_ADAM_WEIGHTS = np.array([3e9, 0.7e9])  # Per second, on a whole node.
@@ -92,6 +95,27 @@ def step_seconds(
     return np.array([max(compute[0], waiting[0]), compute[1] + waiting[1]]) + optimizer
 
 
+def sampling_seconds(scenario: Scenario, matmul_throughput: float) -> Range:
+    """The time to sample one step's completions, if all reach their greatest length."""
+    if not (sampling := scenario.sampling):
+        return np.zeros(2)
+    sizes, device, (gathers, cached) = scenario.sizes, scenario.device, scenario.execution.sampling_room
+    rows, length = (
+        sampling.per_prompt * scenario.settings.general.batch_size / scenario.ranks,
+        scenario.data.sequence_length,
+    )
+    batches = math.ceil(rows / max(1, min(MOST_ROWS, cached / length)))
+    passes = batches * sampling.max_new_tokens
+    # Each pass reads all weights and the cache, for one token per row.
+    read = passes * sizes.parameters + rows * sampling.max_new_tokens * length * 2 * sizes.layers * sizes.key_width
+    bandwidth = device.memory_bandwidth * _BANDWIDTH_REACHED if device.is_gpu else _CPU_BANDWIDTH
+    tokens = scenario.data.step_tokens.mean() / scenario.ranks
+    compute = tokens * 2 * sizes.parameters / (matmul_throughput * _EFFICIENCY[device.is_gpu])
+    moved = scenario.gathers * scenario.weight_bytes * (1 if gathers else passes) * (1 - 1 / scenario.ranks)
+    working = np.maximum(compute + read * scenario.element_bytes / bandwidth, passes * sizes.layers * _LAUNCH_SECONDS)
+    return np.asarray(working + moved / _LINKS[_link(scenario)])
+
+
 def tokens_per_second(scenario: Scenario) -> float:
     """The middle of the range, for comparing one setting with another."""
     return float(scenario.data.step_tokens.mean() / step_seconds(scenario, approximate_work(scenario)).mean())
@@ -104,6 +128,10 @@ def assumptions(scenario: Scenario, matmul_throughput: float) -> list[str]:
     lines = [f"passes run at {worst:.0%} to {best:.0%} of {matmul_throughput / 1e12:,.3g} TFLOP/s per rank, {source}"]
     if scenario.device.is_gpu:
         lines.append("small micro-batches are limited by kernel launches and memory bandwidth")
+    if scenario.sampling:
+        lines.append(
+            "every completion reaches --max_completion_length and is trained on, and reward functions take no time"
+        )
     if scenario.ranks > 1:
         wide, narrow = _LINKS[_link(scenario)] / 1e9
         lines.append(

@@ -23,7 +23,8 @@ _FIRST = {"loss": "Loss", "lr": "Learning rate", "grad_norm": "Gradient norm", "
 _REWARDS = ("reward_chosen", "reward_rejected", "reward_desirable", "reward_undesirable")
 _EVAL, _OF_A_SOURCE = "eval_", "eval_loss_"
 _DASHES, _MARKERS = ("-", ":", "-.", (0, (5, 1, 1, 1, 1, 1))), "os^D"
-_PHASES = {"data": "#999999", "forward": "#56b4e9", "backward": "#0072b2", "optimizer": "#e69f00"}
+_PHASES = {"sample": "#009e73", "score": "#cc79a7"}
+_PHASES |= {"data": "#999999", "forward": "#56b4e9", "backward": "#0072b2", "optimizer": "#e69f00"}
 _BOOKKEEPING = ("step", "epoch", "tokens", "computed_tokens", "samples_seen", "seconds", "peak_memory_bytes")
 _MOST_POINTS, _MOST_LABELS = 400, 4
 _STYLE: Any = {
@@ -103,7 +104,7 @@ def _phases(runs: Sequence[Lines]) -> str:
     left = np.zeros(len(runs))
     for name, shade in _PHASES.items():
         seconds = np.array([np.mean(series(lines, f"{name}_seconds")[1] or [0]) for lines in runs])
-        axes.barh(range(len(runs)), seconds, 0.5, left, color=shade, label=name)
+        axes.barh(range(len(runs)), seconds, 0.5, left, color=shade, label=name if seconds.any() else None)
         left += seconds
     axes.set_yticks(range(len(runs)), ["●"] * len(runs))
     for index, label in enumerate(axes.get_yticklabels()):

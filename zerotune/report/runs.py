@@ -19,6 +19,8 @@ _SAMPLES_SHOWN = 50
 _SUMMARIZED = {
     "loss": "Loss",
     "eval_loss": "Eval loss",
+    "reward": "Reward",
+    "eval_reward": "Eval reward",
     "eval_accuracy": "Eval accuracy",
     "eval_mean_token_accuracy": "Eval token accuracy",
     "eval_perplexity": "Eval perplexity",
@@ -33,6 +35,13 @@ def _adapter(settings: Settings) -> str:
     return f"{kind}, continued from {spec.stored_lora}" if spec.stored_lora else "none"
 
 
+def _some_rollouts(path: Path) -> list[Json]:
+    lines = path.read_bytes().split(b"\n")[:-1] if ownership.is_ours(path) else []
+    rollouts = list(map(json.loads, lines))
+    steps = {rollouts[index]["step"] for index in (0, len(rollouts) // 2, -1)} if rollouts else set()
+    return [rollout for rollout in rollouts if rollout["step"] in steps]
+
+
 @dataclass(frozen=True)
 class RunFiles:
     """The files of one output folder."""
@@ -42,6 +51,8 @@ class RunFiles:
     lines: list[Json]
     bench: BenchResult | None
     samples: dict[int, list[dict[str, str]]]
+    rollouts: list[Json]
+    """Those of the first, the middle and the last step."""
 
     @classmethod
     def read(cls, path: Path, name: str) -> "RunFiles":
@@ -63,6 +74,7 @@ class RunFiles:
             folder.read_metrics(path),
             json.loads(bench.read_bytes()) if bench and measured else None,
             dict(sorted(samples.items())),
+            _some_rollouts(path / ownership.ROLLOUTS),
         )
 
     def summary(self) -> dict[str, str]:
@@ -84,7 +96,7 @@ class RunFiles:
         }
         for key, title in _SUMMARIZED.items():
             if values := charts.series(self.lines, key)[1]:
-                rows[title] = f"{values[0]:.4f} → {values[-1]:.4f}"
+                rows[title] = f"{console.metric(values[0])} → {console.metric(values[-1])}"
         if steps:
             seconds = sum(line["seconds"] for line in steps)
             rows["Time in steps"] = f"{seconds / 60:,.1f} min" if seconds > 120 else f"{seconds:.1f} s"

@@ -114,6 +114,8 @@ def find(settings: Settings) -> Iterator[str]:
     for name, why in unused(settings).items():
         if why.severity == "error" and _is_changed(settings, name):
             yield f"--{name} {why.reason}."
+    if settings.objective_name:
+        yield from settings.make_objective().problems()
     yield from _adapters(settings)
     yield from _optimizer(settings)
     yield from _data(settings.data)

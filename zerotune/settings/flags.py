@@ -42,7 +42,7 @@ def _known_keys() -> list[str]:
 def hint(key: str) -> str:
     """A sentence about an unknown key: its counterpart if it is another trainer's, or else the closest known key."""
     if key in COUNTERPARTS:
-        return " It is {}'s. In its place, use {}.".format(*COUNTERPARTS[key])
+        return " The counterpart of this key of {}'s is {}.".format(*COUNTERPARTS[key])
     return suggestion(key, _known_keys())
 
 

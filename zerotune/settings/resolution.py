@@ -33,7 +33,7 @@ def _demo(values: Mapping[str, object]) -> dict[str, object]:
         "num_train_epochs": 2,
         "eval_fraction": 0.15,
         "learning_rate": 1e-4 if is_supervised else 1e-5,
-    }
+    } | kind.demo()
 
 
 def _default_folder(settings: Settings) -> str:
@@ -71,6 +71,8 @@ def resolve(values: Mapping[str, object], ranks: int | None = None) -> Settings:
         json = replace(json, scheduler=None, replaced=(*json.replaced, "lr_scheduler"))
     if "batch_size" in values:
         json = replace(json, batch_follows_ranks=False)
+    implied = [kind.name for kind in objectives.REGISTERED.values() if values.get(kind.implied_by or "")]
+    values = {"objective": implied[0]} | values if implied else values
     defaults = {} if "model_name" in values or "dataset_name" in values else _demo(values)
     origins = {name: json.file for name in json.options if name not in values} | translated.origins
     settings = Settings.of(defaults | translated.defaults | json.options | values, json, ranks, origins)

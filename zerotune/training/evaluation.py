@@ -17,7 +17,7 @@ from zerotune.data.example import Example
 from zerotune.data.prompts import SamplePrompt, load_prompts
 from zerotune.distributed.ranks import Ranks
 from zerotune.distributed.stop import StopRequest
-from zerotune.engine.build import LoadedModel, ModelSetup, frozen, release
+from zerotune.engine.build import LoadedModel, ModelSetup, frozen
 from zerotune.errors import UserError, first_line
 from zerotune.inference import other_models
 from zerotune.inference.frozen import RunModels
@@ -73,10 +73,7 @@ def _mean_rewards(
     setup: ModelSetup, encoder: Encoder, ranks: Ranks, prompts: list[SamplePrompt], answers: dict[str, list[str]]
 ) -> dict[str, float]:
     def example(prompt: SamplePrompt, answer: str) -> Example:
-        said = [{"role": "assistant", "content": answer}] if isinstance(prompt.row.prompt, list) else answer
-        [[[encoded]]] = encoder.encode([encoder.render(prompt.row._replace(answers=[said], template_kwargs=None))])
-        ids = np.array(encoded.ids[-setup.longest :], np.int32)
-        return Example.of(ids[:1], ids[1:])
+        return other_models.as_scored(encoder, prompt.row, answer, setup.longest)
 
     examples = {name: list(map(example, prompts, texts)) for name, texts in answers.items()}
     longest = max(example.tokens for group in examples.values() for example in group)
@@ -90,7 +87,7 @@ def _mean_rewards(
 def _without_own_reference(job: Job, ranks: Ranks) -> Job:
     """A model without a run would be its own reference, and then every model would get the same loss."""
     needs = job.objective.needs
-    if needs.reference_model or not needs.reference:
+    if needs.reference_model or not needs.reference or needs.samples:
         return job
     defaults = {name: field.default for name, field in schema.objective_fields().items()}
     settings = job.settings.with_options(**defaults | job.objective.without_reference())
@@ -152,7 +149,7 @@ def evaluate_target(target: EvalTarget, judges: Judges, ranks: Ranks) -> dict[st
         if judges.function:
             with ranks.together():
                 rows[name]["score"] = _mean_score(judges.function, prompts, answers[name])
-    release(loaded)
+    models.release()
     if judge:
         encoder = Encoder(judge.tokenizer, ChatRules("scored", job.settings.data.chat_template_date))
         for name, reward in _mean_rewards(judge, encoder, ranks, prompts, answers).items():

@@ -97,6 +97,9 @@ def finish(last: Checkpoint, job: Job) -> None:
         )
         console.say(f"Eval loss: {first}, and {newest}")
     best = _export_best(output, state["best"]) if saving.keep_best and state["best"] else None
+    start = evaluations[0]["eval_loss"] if evaluations and evaluations[0]["step"] == 0 else None
+    if best and state["best"] and start is not None and start < state["best"]["eval_loss"]:
+        console.notice(f"even the best checkpoint has a higher eval loss than the starting model's {start:.4f}")
     console.say(f"The {'adapter' if last.holds_adapter else 'model'} is in {final}, and a report in {report}")
     if saving.push_to_hub:
         try:

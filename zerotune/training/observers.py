@@ -16,13 +16,14 @@ from zerotune.engine.runner import Runner
 from zerotune.formats import Lineage
 from zerotune.hooks.base import Hook, Hooks
 from zerotune.hooks.bench import StepTimer
-from zerotune.hooks.files import MetricsFile, SampleFiles
+from zerotune.hooks.files import MetricsFile, RolloutsFile, SampleFiles
 from zerotune.hooks.mlflow import MLflow
 from zerotune.hooks.profiler import Profiler
 from zerotune.hooks.progress import Progress
 from zerotune.hooks.tensorboard import TensorBoard
 from zerotune.hooks.wandb import WandB
 from zerotune.inference.generation import generate
+from zerotune.inference.sampler import ModelSampler
 from zerotune.model.description import stop_ids
 from zerotune.model.load import DTYPES
 from zerotune.plan.job import Job
@@ -40,6 +41,7 @@ def logging_hooks(job: Job, folder: Path, finished_steps: int, lineage: Lineage)
     return [
         Progress(finished_steps, job.order.total),
         MetricsFile(folder / ownership.METRICS),
+        *([RolloutsFile(folder / ownership.ROLLOUTS, finished_steps)] if job.objective.needs.samples else []),
         SampleFiles(folder / ownership.SAMPLES),
         *(start() for name, start in trackers.items() if name in options.trackers and find_spec(name)),
     ]
@@ -71,7 +73,8 @@ def generate_answers(job: Job, runner: Runner, prompts: Sequence[SamplePrompt]) 
     """The model's greedy answer to each prompt, on every rank."""
     tokenizer, limit = job.setup.tokenizer, job.settings.samples.sample_max_new_tokens
     stops = stop_ids(runner.model.model, tokenizer, job.corpus)
-    return generate(runner, tokenizer, [prompt.ids for prompt in prompts], limit, stops)
+    sampler = ModelSampler(runner, job.setup.execution.sampling_room, stops)
+    return generate(sampler, job.setup.config, tokenizer, [prompt.ids for prompt in prompts], limit, stops)
 
 
 def sampler(job: Job, runner: Runner, prompts: Sequence[SamplePrompt], hooks: Hooks) -> Callable[[int, int], None]:

@@ -21,7 +21,7 @@ from zerotune.distributed import patches
 from zerotune.distributed.ranks import Ranks
 from zerotune.distributed.startup import join
 from zerotune.distributed.stop import StopRequest
-from zerotune.engine.build import LoadedModel, frozen, release
+from zerotune.engine.build import LoadedModel, frozen
 from zerotune.engine.optimizer import lr_schedule
 from zerotune.errors import UserError
 from zerotune.formats import Lineage
@@ -79,6 +79,7 @@ class Run:
         self.identity = identity.run_identity(job.recorded_options, settings.deepspeed, job.objective, job.corpus)
         self._check_identity("model config", config_digest(job.setup.config))
         if start and state:
+            identity.mention_changed_code(state, self.identity)
             before = ExampleList.read(start)
             if state["identity"][identity.TRAINING_DATA] != self.identity[identity.TRAINING_DATA]:
                 with ranks.together():
@@ -209,7 +210,7 @@ class Run:
         job, ranks = self.job, self.ranks
         log_folder, lineage = ranks.on_first(lambda: open_records(job, loaded.runner, self.start, self.identity))
         last_step = self._run_loop(loaded, log_folder, lineage, own_hooks)
-        release(loaded)
+        self.models.release()
         if self.is_benchmark:
             ranks.on_first(lambda: write_report([log_folder], log_folder / ownership.REPORT))
         else:

@@ -1,5 +1,6 @@
 """One optimizer step, and one evaluation."""
 
+import contextlib
 import itertools
 import math
 import time
@@ -19,9 +20,10 @@ from zerotune.distributed import meters
 from zerotune.engine.runner import MicroBatch, Runner
 from zerotune.errors import ZerotuneError
 from zerotune.hooks.base import StepReport
-from zerotune.objectives.base import Models, Objective, Term, Terms, Update
+from zerotune.inference.frozen import RunModels
+from zerotune.objectives.base import Objective, Term, Terms, Update
 from zerotune.packing.trunk import Share
-from zerotune.training.terms import Contribution, PendingContribution, checked, means, summed
+from zerotune.training.terms import Contribution, PendingContribution, as_terms, checked, means, summed
 
 
 class LoadedStep(NamedTuple):
@@ -70,7 +72,7 @@ class Trainer:
 
     runner: Runner
     objective: Objective
-    models: Models
+    models: RunModels
     seed: int
 
     def _pack(self, examples: Sequence[Example], split: list[Share] | None = None) -> list[MicroBatch]:
@@ -85,6 +87,8 @@ class Trainer:
             if (step := next(steps, None)) is None:
                 return None
             examples = corpus.examples(step.keys)
+            if self.objective.needs.samples:
+                return LoadedStep(step, examples)
             if self.objective.needs.inference_passes:  # Preparing it needs the weights that the previous step leaves.
                 return LoadedStep(step, examples, split=self.runner.split(examples))
             update = self.objective.prepare(examples, self.models)
@@ -98,6 +102,14 @@ class Trainer:
                         return
                 coming = pool.submit(load_next)
                 yield loaded
+
+    def _prepare(self, loaded: LoadedStep, phase: meters.Phases) -> Update:
+        self.models.begin(loaded.step.number, phase)
+        with contextlib.nullcontext() if self.objective.needs.samples else phase("forward"):
+            update = self.objective.prepare(loaded.examples, self.models)
+        if self.runner.model.router_weight:
+            return update._replace(examples=[*update.examples, *update.idle], idle=())
+        return update
 
     def _accumulate(self, update: Update, micro: MicroBatch, phase: meters.Phases) -> PendingContribution | None:
         """One micro-batch's forward and backward pass. Its autograd graph is freed on return."""
@@ -125,11 +137,13 @@ class Trainer:
         started, phase = time.perf_counter(), meters.Phases(device)
         # Dropout is seeded by the step and the rank, so a resumed run has no random state to restore.
         torch.manual_seed(xxhash.xxh3_64_intdigest(f"{loaded.step.number} {runner.ranks.index}".encode(), self.seed))
-        with phase("forward"):
-            update = loaded.packed[0] if loaded.packed else self.objective.prepare(loaded.examples, self.models)
+        update = loaded.packed[0] if loaded.packed else self._prepare(loaded, phase)
         with phase("data"):
             split = loaded.split if loaded.split and _have_same_tokens(loaded.examples, update.examples) else None
-            micro_batches = loaded.packed[1] if loaded.packed else self._pack(update.examples, split)
+            if not update.examples:  # The optimizer still steps, on its momentum and its weight decay.
+                micro_batches = [runner.idle_batch(loaded.examples)]
+            else:
+                micro_batches = loaded.packed[1] if loaded.packed else self._pack(update.examples, split)
             micro_batches = [micro._replace(batch=micro.batch.to(device)) for micro in micro_batches]
 
         runner.model.set_mode(training=True, dropout=self.objective.needs.dropout)
@@ -152,13 +166,13 @@ class Trainer:
             padding_tokens=computed - sum(branch.tokens for branch in useful),
             flops=runner.sizes.flops(useful, predictions),
         )
-        return self._report(loaded, update.examples, learning_rate, runner.ranks.gather(result))
+        return self._report(loaded, update, learning_rate, runner.ranks.gather(result))
 
     def _report(
-        self, loaded: LoadedStep, examples: Sequence[Example], learning_rate: float, results: list[_RankResult]
+        self, loaded: LoadedStep, update: Update, learning_rate: float, results: list[_RankResult]
     ) -> StepReport:
         """Combine the ranks' results. Raises on every rank if the loss or the gradient is not finite."""
-        engine, step = self.runner.training_engine, loaded.step
+        engine, step, examples = self.runner.training_engine, loaded.step, update.examples
         micro_batches = [entry for result in results for entry in result.contributions]
         if faulty := [
             index for indices, part in micro_batches if not math.isfinite(part.values["loss"]) for index in indices
@@ -175,11 +189,13 @@ class Trainer:
             step=step.number,
             epoch=step.epoch,
             samples_seen=step.samples_seen,
-            metrics=summed([part for _, part in micro_batches]),
+            metrics=summed(
+                [*(part for _, part in micro_batches), PendingContribution.of(as_terms(update.measures)).on_host()]
+            ),
             grad_norm=norm,
             lr=learning_rate,
             samples=len(loaded.examples),
-            tokens=sum(example.tokens for example in examples),
+            tokens=sum(example.tokens for example in (*examples, *update.idle)),
             computed_tokens=computed,
             padding_tokens=padding,
             shared_tokens=sum(example.unshared_tokens for example in examples) - (computed - padding),
@@ -189,11 +205,13 @@ class Trainer:
             peak_memory=max(result.memory.peak for result in results),
             reserved_memory=max(result.memory.reserved for result in results),
             allocator_retries=max(result.memory.allocator_retries for result in results),
+            rollouts=update.rollouts,
         )
 
     def _eval_terms(self, examples: Sequence[Example], eval_batch_size: int) -> list[Terms]:
         """The terms of every rank's micro-batches, with the examples taken as one large step."""
-        update = self.objective.prepare(examples, self.models)
+        self.models.begin(0)
+        update = self.objective.evaluate(examples, self.models)
         parts = [
             checked(update.loss(outputs))
             for block in self.runner.blocks(len(update.examples))
@@ -202,7 +220,7 @@ class Trainer:
             )
         ]
         on_host = [{name: term._replace(total=term.total.cpu()) for name, term in terms.items()} for terms in parts]
-        return [terms for theirs in self.runner.ranks.gather(on_host) for terms in theirs]
+        return [*itertools.chain(*self.runner.ranks.gather(on_host)), as_terms(update.measures)]
 
     def evaluate(self, corpus: Corpus, eval_batch_size: int) -> dict[str, float]:
         """The eval set's metrics, and each source's loss. An example counts once on any number of ranks."""

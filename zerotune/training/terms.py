@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from zerotune.objectives.base import Term, Terms
+from zerotune.objectives.base import Mean, Term, Terms
 
 
 class Contribution(NamedTuple):
@@ -29,6 +29,14 @@ def checked(terms: Terms) -> Terms:
     return terms
 
 
+def as_terms(measures: Mapping[str, Mean]) -> Terms:
+    """An update's measures, as if they were the terms of one more micro-batch."""
+    return {
+        name: Term(torch.tensor(total, dtype=torch.float64), divisor, weight=name == "loss")
+        for name, (total, divisor) in measures.items()
+    }
+
+
 class PendingContribution(NamedTuple):
     """A `Contribution` that is still on the device."""
 
@@ -41,7 +49,10 @@ class PendingContribution(NamedTuple):
         """Divide and weight one micro-batch's terms."""
         values = {name: term.total.double() / term.divisor for name, term in terms.items() if term.divisor}
         loss = sum(terms[name].weight * value for name, value in values.items() if terms[name].weight)
-        return cls(values | {"loss": torch.as_tensor(loss)}, {name: term.divisor for name, term in terms.items()})
+        return cls(
+            values | {"loss": torch.as_tensor(loss, dtype=torch.float64)},
+            {name: term.divisor for name, term in terms.items()},
+        )
 
     def detached(self) -> Self:
         """Without the autograd graph."""

@@ -8,6 +8,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 
 from zerotune.errors import UserError
 from zerotune.formats import Json
+from zerotune.objectives import grpo
 from zerotune.objectives.kto import KTO
 from zerotune.objectives.sft import SFT
 from zerotune.options.fields import Fraction, Words
@@ -49,6 +50,15 @@ def batch(reading: Reading) -> Json:
         return {}
     per_device = reading.get("per_device_train_batch_size", PositiveInt, _PER_DEVICE)
     size = per_device * reading.get("gradient_accumulation_steps", PositiveInt, 1) * reading.ranks
+    if (
+        reading.values.get("objective") == grpo.GRPO.name
+        or "reward_funcs" in reading
+        or reading.values.get("loss_type") in grpo.LOSSES
+    ):
+        group = reading.get("num_generations", PositiveInt, grpo.GRPOOptions().num_generations)
+        if size % group:
+            raise UserError(f"a step of {size} completions cannot be divided into groups of num_generations {group}.")
+        size //= group
     if "per_device_train_batch_size" in reading or "gradient_accumulation_steps" in reading:
         return {"batch_size": size}
     reading.defaults["batch_size"] = size
@@ -132,12 +142,13 @@ def loss(reading: Reading) -> Json:
     known: dict[str, Json] = {
         **{name: {"loss": name} for name in PAIR_LOSSES},
         **{name: {"objective": SFT.name} for name in ("nll", "chunked_nll")},
+        **{name: {"objective": grpo.GRPO.name, "loss": name} for name in grpo.LOSSES},
         KTO.name: {"objective": KTO.name},
         "apo_zero_unpaired": {"objective": KTO.name, "kto_zero_baseline": True},
     }
     if list(weighted.values()) != [1.0] or (name := next(iter(weighted))) not in known:
         reading.refuse(
-            "loss_type" if "loss_type" in reading else "loss_weights",
+            "loss_weights" if len(weighted) == 1 and weighted.keys() <= known.keys() else "loss_type",
             f"Use one of {', '.join(known)} with a weight of 1, to which a pair loss may add sft. "
             "--loss also has simpo, orpo and slic, or takes your own function.",
         )

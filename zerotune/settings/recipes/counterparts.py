@@ -1,7 +1,7 @@
 """Axolotl's and LLaMA-Factory's keys. They are not accepted, but the error says what takes their place."""
 
-_ALWAYS = "nothing, because that is always on"
-_AUTOMATIC = "nothing, because it is chosen automatically"
+_ALWAYS = "not needed, because that is always on"
+_AUTOMATIC = "not needed, because it is chosen automatically"
 
 BY_TRAINER = {
     "Axolotl": {
@@ -14,14 +14,14 @@ BY_TRAINER = {
         "num_epochs": "num_train_epochs",
         "val_set_size": "eval_fraction, or eval_rows for a number of rows",
         "test_datasets": "eval_dataset",
-        "dataset_prepared_path": "nothing, because tokens are cached automatically",
+        "dataset_prepared_path": "not needed, because tokens are cached automatically",
         "adapter": "lora_r, with load_in_4bit for QLoRA",
         "lora_model_dir": "load_lora_from",
         "lora_target_linear": "lora_targets: all-linear",
         "peft_use_rslora": "use_rslora",
-        "sample_packing eval_sample_packing pad_to_sequence_len": "nothing, because examples are always packed",
+        "sample_packing eval_sample_packing pad_to_sequence_len": "not needed, because examples are always packed",
         "flash_attention sdp_attention xformers_attention": "attention",
-        "train_on_inputs": "nothing, because prompts are never in the loss",
+        "train_on_inputs": "not needed, because prompts are never in the loss",
         "chat_template_jinja": "chat_template",
         "tokens": "special_tokens",
         "eot_tokens": "stop_tokens",
@@ -32,13 +32,14 @@ BY_TRAINER = {
         "auto_resume_from_checkpoints": _ALWAYS,
         "unfrozen_parameters": "trainable",
         "cosine_min_lr_ratio": "min_lr, which is a learning rate and not a ratio",
+        "wandb_log_model wandb_watch": "not available, because W&B gets only the options, metrics and samples",
         "use_tensorboard use_mlflow": "report_to",
     },
     "LLaMA-Factory": {
         "stage": "objective",
-        "finetuning_type": "lora_r for LoRA, or trainable to freeze some weights",
-        "lora_rank": "lora_r",
-        "lora_target": "lora_targets",
+        "finetuning_type": "use_peft: true for LoRA, or trainable to freeze some weights",
+        "lora_rank": "lora_r, with use_peft: true",
+        "lora_target": "lora_targets, where all is spelled all-linear",
         "additional_target": "modules_to_save",
         "adapter_name_or_path": "load_lora_from",
         "quantization_bit": "load_in_4bit",
@@ -47,13 +48,14 @@ BY_TRAINER = {
         "cutoff_len": "max_length",
         "max_samples": "max_examples, or SOURCE::limit=N for each source",
         "val_size": "eval_fraction, or eval_rows for a number of rows",
-        "train_on_prompt": "nothing, because prompts are never in the loss",
+        "train_on_prompt": "not needed, because prompts are never in the loss",
         "mask_history": 'a "weight": 0 on the turns to leave out',
         "neat_packing": _ALWAYS,
         "flash_attn": "attention",
         "enable_liger_kernel": "kernels",
         "pref_beta": "beta",
         "pref_loss": "loss",
+        "simpo_gamma": "simpo_margin, which is gamma / beta",
         "pref_ftx": "sft_weight",
         "plot_loss": "the command `zerotune report`",
     },

@@ -73,7 +73,8 @@ RULES = (
     _renamed("tokenizer_name_or_path", "tokenizer_name"),
     _renamed("ref_model_name_or_path", "ref_model"),
     _mapped("per_device_train_batch_size gradient_accumulation_steps",
-            "Their product with the number of ranks is `--batch_size`. A token budget sizes the micro-batches.",
+            "Their product with the number of ranks is `--batch_size`. For GRPO that product counts completions, "
+            "so it is divided by `num_generations`.",
             conversions.batch, sets_defaults=True),
     _renamed("per_device_eval_batch_size", "eval_batch_size"),
     _mapped("dataset_config dataset_config_name dataset_train_split dataset_test_split test_split_size datasets "
@@ -101,7 +102,8 @@ RULES = (
             conversions.lora),
     _mapped("loss_type loss_weights",
             f"`--loss`, for {', '.join(conversions.PAIR_LOSSES)}, each with an optional `sft` term. "
-            "`nll`, `kto` and `apo_zero_unpaired` choose their objective.", conversions.loss),
+            "The main loss must have a weight of 1. `nll`, `kto`, `apo_zero_unpaired`, `dapo`, `grpo` and `dr_grpo` "
+            "choose their objective.", conversions.loss),
     _renamed("rpo_alpha", "sft_weight"),
     _renamed("router_aux_loss_coef", "router_loss_weight"),
     _mapped("eval_strategy evaluation_strategy eval_steps do_eval",
@@ -136,15 +138,21 @@ RULES = (
                "torch_compile_backend torch_compile_mode tf32 use_cache full_determinism use_cpu",
                "The engine chooses its device and kernels, and checks them against the model's own forward pass."),
     _no_effect("gradient_checkpointing_kwargs activation_checkpointing activation_checkpointing_kwargs "
-               "activation_offloading auto_find_batch_size torch_empty_cache_steps bnb_4bit_quant_storage",
+               "activation_offloading auto_find_batch_size torch_empty_cache_steps",
                "The memory plan chooses the token budget and the checkpointed layers."),
     _no_effect("fsdp fsdp_config local_rank ddp_backend ddp_timeout ddp_find_unused_parameters ddp_bucket_cap_mb "
                "ddp_broadcast_buffers ddp_static_graph ignore_bias_buffers", "DeepSpeed shards the model."),
     _no_effect("dataset_num_proc preprocessing_num_workers dataset_streaming streaming dataset_kwargs overwrite_cache "
-               "remove_unused_columns label_names dataloader_num_workers dataloader_pin_memory dataloader_in_order "
+               "remove_unused_columns no_remove_unused_columns label_names "
+               "dataloader_num_workers dataloader_pin_memory dataloader_in_order "
                "dataloader_persistent_workers dataloader_prefetch_factor dataloader_multiprocessing_context",
                "The data is tokenized once, into a cache on disk."),
     _no_effect("precompute_ref_log_probs precompute_ref_batch_size", "Reference log-probs are always precomputed."),
+    _no_effect("use_vllm vllm_mode vllm_gpu_memory_utilization vllm_tensor_parallel_size ds3_gather_for_generation "
+               "log_completions num_completions_to_print",
+               "The model that trains also samples, and a few rollouts are always logged."),
+    _no_effect("epsilon epsilon_high", "Each rollout is trained on once, so nothing is ever clipped."),
+    _no_effect("bnb_4bit_quant_storage bnb_4bit_compute_dtype", "4-bit weights are computed in the run's precision."),
     _no_effect("lora_task_type", "The objective decides."),
     _no_effect("discopop_tau f_alpha_divergence_coef ref_model_mixup_alpha ref_model_sync_steps",
                "They tune features that are refused."),
@@ -166,7 +174,7 @@ RULES = (
     _refused("truncation_mode truncation_side",
              "Answers are truncated on the right. --max_prompt_length truncates prompts on the left.",
              "keep_start", "right"),
-    _refused("max_completion_length max_target_length", "--max_length limits the prompt and the answer together."),
+    _refused("max_target_length", "--max_length limits the prompt and the answer together."),
     _refused("neftune_noise_alpha", "NEFTune is not implemented.", "0"),
     _refused("label_smoothing_factor", "The SFT loss has no label smoothing.", "0"),
     _refused("optim_args optim_target_modules", "An optimizer's further arguments go in the DeepSpeed JSON."),
@@ -176,6 +184,9 @@ RULES = (
     _refused("f_divergence_type ld_alpha use_weighting reference_free",
              "These variants of DPO are not implemented. --loss FILE.py:FUNCTION takes your own loss.",
              "false", "reverse_kl"),
+    _refused("num_iterations", "Each rollout is trained on once.", "1"),
+    _refused("mask_truncated_completions", "Truncated completions are trained on. A reward can penalize them.",
+             "false"),
     _refused("sync_ref_model", "The reference model is fixed.", "false"),
     _refused("center_rewards_coefficient", "The reward loss has no centering term.", "0"),
     _refused("metric_for_best_model greater_is_better", "The best model is the one with the lowest eval loss.",

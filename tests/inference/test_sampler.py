@@ -1,0 +1,74 @@
+"""Samples follow the model's distribution, and depend on nothing but their prompt and their seed."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from tests.model.test_current_families import FAMILIES
+from tests.support import families, plain, tiny
+from tests.support.ranks import Launch, command, train, words
+from zerotune.data.needs import Sampling
+from zerotune.inference.decoding import Decoder, Request
+
+
+def assert_follows(counts, probabilities):
+    assert not counts[probabilities == 0].any()
+    expected = probabilities / probabilities.sum() * counts.sum()
+    common = expected > 5
+    statistic, cells = ((counts - expected)[common] ** 2 / expected[common]).sum(), common.sum()
+    assert cells > 3 and statistic < cells + 4 * (2 * cells) ** 0.5  # Four standard deviations of chi-squared.
+
+
+@pytest.mark.parametrize(("temperature", "top_p"), [(1, 1), (0.5, 0.7)])
+def test_the_first_and_the_second_token_follow_the_models_distribution(temperature, top_p):
+    model, prompt = tiny.model(vocabulary=23), [5, 6, 7]
+    model.generation_config.update(do_sample=True, top_k=2, temperature=9.0, repetition_penalty=9.0)
+    samples = np.array(Decoder(model, Sampling(1, 2, temperature, top_p), [23])([Request(prompt, range(8000))]))
+
+    def after(ids):
+        probabilities = (model(torch.tensor([ids])).logits[0, -1].detach().double() / temperature).softmax(-1).numpy()
+        likelier = np.array([probabilities[probabilities > own].sum() for own in probabilities])
+        return probabilities * (likelier < top_p) / probabilities[likelier < top_p].sum()
+
+    joint = np.concatenate([first * after([*prompt, token]) for token, first in enumerate(after(prompt))])
+    assert_follows(np.bincount(samples @ [23, 1], minlength=23 * 23), joint)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "mamba2", *FAMILIES])
+def test_a_batch_with_shared_prompts_and_early_ends_equals_each_sample_alone(tmp_path, family):
+    families.save(tmp_path, family)
+    model, stops, widths = families.load(tmp_path, family), list(range(100, 170)), []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape))
+    requests = [Request(list(range(20, 20 + length)), [10 * length + index for index in range(3)]) for length in (3, 9)]
+    decoder = Decoder(model, Sampling(3, 6), stops)
+    together = decoder(requests)
+    assert sum(rows * tokens for rows, tokens in widths) == 2 * 9 + sum(len(ids) - 1 for ids in together)
+    assert together == [decoder([Request(prompt, [seed])])[0] for prompt, seeds in requests for seed in seeds]
+    assert len(set(map(len, together))) > 1
+
+    [greedy] = Decoder(model, Sampling(1, 5, temperature=0), [0])([Request(requests[1].prompt, [0])])
+    logits = model(input_ids=torch.tensor([[*requests[1].prompt, *greedy]]), use_cache=False).logits[0, 8:-1]
+    assert logits.argmax(-1).tolist() == greedy
+
+
+def with_little_room(line):
+    from zerotune.options.resolved import SamplingRoom
+    from zerotune.plan import job
+
+    job.sampling_room = lambda scenario: SamplingRoom(gathers=False, cached_tokens=45)
+    command(line)
+
+
+@pytest.mark.parametrize(("family", "options"), [("lfm2", {}), ("qwen3_moe", {"lora_r": 2, "load_in_4bit": True})])
+def test_sharded_weights_and_small_batches_give_the_same_rollouts(flags, tmp_path, family, options):
+    model = tiny.save(tmp_path / "model", family)
+    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": list(range(100, 160))}))
+    (tmp_path / "my.py").write_text("def reward(completion_ids):\n    return list(map(sum, completion_ids))")
+    flags |= {"model_name": model, "reward_funcs": f"{tmp_path}/my.py:reward", "max_steps": 3, "beta": 0.1, **options}
+    flags |= {"num_generations": 3, "max_completion_length": 5}
+    train(2, **flags)
+    result = Launch(with_little_room, words(**flags | {"output_dir": tmp_path / "tight"})).finish()
+    assert result.statuses == [0, 0] and "each token gathers the weights again" in result.output, result.output
+    plain.assert_same_weights(*(plain.weights(run / "final") for run in (tmp_path / "tight", flags["output_dir"])), 0)

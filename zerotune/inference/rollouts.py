@@ -1,0 +1,112 @@
+"""What an objective that samples needs beside the model that trains. These other models stay loaded, and sharded."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+import xxhash
+
+from zerotune.data.chat.encoder import ChatRules
+from zerotune.data.corpus import Corpus
+from zerotune.data.encode import Encoder
+from zerotune.data.example import Example
+from zerotune.distributed import parameters
+from zerotune.distributed.ranks import Ranks
+from zerotune.engine.build import LoadedModel, ModelSetup, build, release
+from zerotune.inference import other_models
+from zerotune.inference.decoding import Request
+from zerotune.inference.sampler import ModelSampler
+from zerotune.model.description import stop_ids
+from zerotune.model.outputs import Output
+from zerotune.objectives.base import Needs, Rollout
+from zerotune.preprocess.shapes import ParsedRow
+
+_LONGER_FOR_REWARDS = 4
+"""A reward model's tokenizer may need more tokens for the same text, but not this many times as many."""
+
+
+class Rollouts:
+    """Samples completions, and computes what other models make of them. All ranks make the same calls."""
+
+    def __init__(
+        self, needs: Needs, setup: ModelSetup, others: other_models.Setups, corpus: Corpus, ranks: Ranks
+    ) -> None:
+        assert needs.data.sampling is not None
+        self.needs, self.sampling, self.setup, self.others = needs, needs.data.sampling, setup, others
+        self.corpus, self.ranks = corpus, ranks
+        self.resident: dict[str, LoadedModel] = {}
+        self.starting_adapter: dict[torch.nn.Parameter, torch.Tensor] = {}
+
+    def load_others(self, on_loaded: Callable[[str, LoadedModel], None], trains: bool) -> None:
+        """Load the other models. With LoRA, the reference needs none, since only the adapter differs from it."""
+        reference, reward, teacher = self.others
+        wanted: dict[str, tuple[ModelSetup, Output]] = {}
+        if reward:
+            self.reward_length = min(reward.longest, _LONGER_FOR_REWARDS * self.setup.longest)
+            date = self.corpus.pool.spec.options.chat_template_date
+            self.reward_encoder = Encoder(reward.tokenizer, ChatRules("scored", date))
+            wanted["reward model"] = replace(reward, longest=self.reward_length), "rewards"
+        if teacher:
+            wanted["teacher model"] = teacher, "logits"
+        if trains and self.needs.reference and (reference or not self.setup.spec.uses_lora):
+            wanted["reference model"] = reference or self.setup, "logps"
+        for role, (setup, output) in wanted.items():
+            self.resident[role] = build(setup, self.ranks, (output,))
+            on_loaded(role, self.resident[role])
+
+    def attach(self, trained: LoadedModel) -> None:
+        """Take the model that trains, which must still have its starting weights."""
+        self.runner = runner = trained.runner
+        if teacher := self.resident.get("teacher model"):
+            runner.teacher = teacher.runner
+            if teacher.runner.model.path.runs_examples_alone:
+                runner.examples_per_micro_batch = 1
+        if self.needs.reference and "reference model" not in self.resident and self.setup.spec.uses_lora:
+            adapter = [weight for weight in runner.model.parameters() if weight.requires_grad]
+            with parameters.gathered(adapter):
+                self.starting_adapter = {weight: weight.detach().clone() for weight in adapter}
+        # A model that reads the samples may have fewer padding rows.
+        readers = filter(None, (self.setup, self.others.reference, self.others.teacher))
+        stops = stop_ids(runner.model.model, self.setup.tokenizer, self.corpus)
+        room, vocabulary = self.setup.execution.sampling_room, min(one.sizes.vocabulary for one in readers)
+        self.sampler = ModelSampler(runner, room, stops, vocabulary)
+
+    def sample(self, examples: Sequence[Example], count: int, step: int) -> list[list[Rollout]]:
+        """Each completion's seed comes from the run's seed, the step, the prompt and the completion's index."""
+        requests, drawn = [], dict[int, int]()
+        for example in examples:
+            first = drawn.get(digest := example.digest, 0)  # A step may hold the same prompt twice.
+            drawn[digest] = first + count
+            keys = (f"{step} {digest} {index}".encode() for index in range(first, first + count))
+            seeds = [xxhash.xxh3_64_intdigest(key, self.setup.spec.seed) for key in keys]
+            requests.append(Request(example.sequences[0].input_ids.tolist(), seeds))
+        return [list(map(self._rollout, group)) for group in self.sampler.sample(requests, self.sampling)]
+
+    def _rollout(self, ids: list[int]) -> Rollout:
+        is_truncated = ids[-1] not in self.sampler.stops
+        text = self.setup.tokenizer.decode(ids if is_truncated else ids[:-1], skip_special_tokens=True)
+        return Rollout(ids, text, is_truncated)
+
+    def reference_logps(self, examples: Sequence[Example]) -> list[np.ndarray]:
+        """The reference model's log-probs of each example's targets."""
+        if reference := self.resident.get("reference model"):
+            return [outputs["logps"] for outputs in reference.runner.infer(examples)]
+        with self.runner.training_engine.with_values(self.starting_adapter):
+            return [outputs["logps"] for outputs in self.runner.infer(examples)]
+
+    def rewards(self, examples: Sequence[Example], groups: Sequence[Sequence[Rollout]]) -> np.ndarray:
+        """The reward model's score of each completion, as [examples, completions]."""
+        scored = []
+        for example, group in zip(examples, groups, strict=True):
+            record = json.loads(example.record)
+            row = ParsedRow("single", record["prompt"], [], record["tools"])
+            scored += [other_models.as_scored(self.reward_encoder, row, one.text, self.reward_length) for one in group]
+        outputs = self.resident["reward model"].runner.infer(scored)
+        return np.array([one["rewards"] for one in outputs], np.float64).reshape(len(examples), -1)
+
+    def release(self) -> None:
+        """Free the other models."""
+        while self.resident:
+            release(self.resident.popitem()[1])

@@ -1,0 +1,103 @@
+"""Distillation: the model learns a teacher's distribution over each next token, on the data or on its own samples."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from importlib import resources
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from zerotune.data.example import Example
+from zerotune.data.needs import DataNeeds
+from zerotune.formats import Json
+from zerotune.objectives.base import SFT_WEIGHT, Models, Needs, Objective, Term, Terms, Unused, Update
+from zerotune.objectives.sampling import SamplingOptions, completion_measures, logged_rollout
+from zerotune.options.fields import OnResume, option
+
+if TYPE_CHECKING:
+    from zerotune.model.outputs import Outputs
+
+_FIXED = OnResume.FIXED
+_LOGGED_PROMPTS = 2
+
+
+class DistillOptions(SamplingOptions):
+    """The options of `--objective distill`."""
+
+    teacher_model: str | None = option(
+        None, OnResume.SAME_WEIGHTS, "The model to learn from, which must have the same tokens.", is_path=True
+    )
+    teacher_top_k: int = option(64, _FIXED, "How many of the teacher's likeliest tokens to keep per position.", ge=1)
+    sft_weight: float = option(0.0, _FIXED, SFT_WEIGHT, ge=0)
+    on_policy: bool = option(False, _FIXED, "Learn on the student's own completions, by the reverse KL divergence.")
+    num_generations: int = option(1, _FIXED, "Completions per prompt with --on_policy. Default: 1.", ge=1, le=1 << 16)
+
+
+class Distillation(Objective):
+    """The mean over the learned tokens of a KL divergence between the teacher and the student."""
+
+    name = "distill"
+    Options = DistillOptions
+    implied_by = "teacher_model"
+    options: DistillOptions
+
+    @classmethod
+    def demo(cls) -> Json:
+        """The base model learns from its instruction-tuned sibling."""
+        base = "HuggingFaceTB/SmolLM2-135M"
+        data = str(resources.files("zerotune.demo") / "instructions.jsonl")
+        names = dict.fromkeys(("teacher_model", "tokenizer_name"), f"{base}-Instruct")
+        return {"model_name": base, "dataset_name": data, "learning_rate": 1e-4, **names}
+
+    @property
+    def needs(self) -> Needs:
+        options = self.options
+        sampled = DataNeeds(answers="sampled", sampling=options.sampling(options.num_generations))
+        return Needs(
+            sampled if options.on_policy else DataNeeds(answers="best"),
+            outputs=("total_divergence",),
+            learning_rate=2e-5,
+            teacher_model=options.teacher_model,
+            teacher_top_k=None if options.on_policy else options.teacher_top_k,
+            sums_over_sequences=True,
+        )
+
+    def problems(self) -> Iterator[str]:
+        """There must be a teacher."""
+        if not self.options.teacher_model:
+            yield "--objective distill needs --teacher_model: a hub id or a folder."
+
+    def _on_policy(self, examples: Sequence[Example], models: Models) -> Update:
+        groups = list(zip(examples, rollouts := models.sample(examples, self.options.num_generations), strict=True))
+        sampled = [example.with_completions([rollout.ids for rollout in group]) for example, group in groups]
+        targets = sum(example.targets for example in sampled)
+        return Update(
+            sampled,
+            lambda outputs: {"loss": Term(outputs["total_divergence"], targets, weight=1.0)},
+            completion_measures(rollouts),
+            rollouts=[logged_rollout(example, group[0]) for example, group in groups[:_LOGGED_PROMPTS]],
+        )
+
+    def prepare(self, examples: Sequence[Example], models: Models) -> Update:
+        """Attach the teacher's probabilities, or with `--on_policy` sample the completions."""
+        if self.options.on_policy:
+            return self._on_policy(examples, models)
+        targets, weight = sum(example.targets for example in examples), self.options.sft_weight
+
+        def loss(outputs: Outputs) -> Terms:
+            total, sft_loss = outputs["total_divergence"], -outputs["total_logp"]
+            return {
+                "loss": Term(total, targets, weight=1.0),
+                "kl": Term(total - weight * sft_loss, targets),
+                "sft_loss": Term(sft_loss, targets),
+            }
+
+        taught = (models.with_teacher(example) for example in examples)
+        return Update([one.with_extras(target_weight=np.full(one.targets, weight)) for one in taught], loss)
+
+    def unused_options(self) -> dict[str, Unused]:
+        """Each of the two modes has its own."""
+        if self.options.on_policy:
+            return dict.fromkeys(("teacher_top_k", "sft_weight"), Unused("cannot be used with --on_policy", "error"))
+        return dict.fromkeys((*SamplingOptions.model_fields, "num_generations"), Unused("needs --on_policy", "error"))

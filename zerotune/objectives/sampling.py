@@ -1,0 +1,44 @@
+"""What the objectives that sample completions have in common."""
+
+import json
+from collections.abc import Sequence
+
+from zerotune.data.example import Example
+from zerotune.data.needs import Sampling
+from zerotune.formats import LoggedRollout
+from zerotune.objectives.base import Mean, Rollout
+from zerotune.options.fields import OnResume, Section, option
+
+_LOGGED_CHARACTERS = 4000
+
+
+class SamplingOptions(Section):
+    """The base of their options."""
+
+    max_completion_length: int = option(
+        512, OnResume.FIXED, "The most tokens in a sampled completion.", ge=1, le=1 << 20
+    )
+    temperature: float = option(1.0, OnResume.FIXED, "The temperature of sampling.", gt=0)
+    top_p: float = option(
+        1.0, OnResume.FIXED, "Sample only from the likeliest tokens whose probabilities add up to this.", gt=0, le=1
+    )
+
+    def sampling(self, count: int) -> Sampling:
+        """The rules for this many completions per prompt."""
+        return Sampling(count, self.max_completion_length, self.temperature, self.top_p)
+
+
+def completion_measures(groups: Sequence[Sequence[Rollout]]) -> dict[str, Mean]:
+    """The completions' mean length, and the share of them that were truncated."""
+    rollouts = [rollout for group in groups for rollout in group]
+    return {
+        "completion_length": Mean(sum(len(rollout.ids) for rollout in rollouts), len(rollouts)),
+        "truncated_share": Mean(sum(rollout.is_truncated for rollout in rollouts), len(rollouts)),
+    }
+
+
+def logged_rollout(example: Example, rollout: Rollout, reward: float | None = None) -> LoggedRollout:
+    """A rollout for people to read. Of a chat, only the last message is shown, and of a long text only its end."""
+    prompt = json.loads(example.record)["prompt"]
+    shown = prompt[-1]["content"] if isinstance(prompt, list) else prompt
+    return {"prompt": shown[-_LOGGED_CHARACTERS:], "completion": rollout.text[-_LOGGED_CHARACTERS:], "reward": reward}
