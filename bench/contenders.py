@@ -20,7 +20,15 @@ Contenders = dict[str, Contender]
 
 _FOR_STOCK_COLLECTIVES = {"stage3_max_reuse_distance": 10**9, "stage3_allgather_sequential": False}
 """The ZeRO-3 settings that are faster without zerotune's direct sends: few, large gathers, and each only once."""
-_BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+
+
+def peer_config(ours: Json, on_gpu: bool, at_defaults: bool = False) -> Json:
+    """zerotune's DeepSpeed config, changed where other values are better for a peer."""
+    config = {key: value for key, value in ours.items() if key != "managed_gradient_accumulation"}
+    if at_defaults:
+        return config | {"zero_optimization": {"stage": 3}}
+    return config | {"zero_optimization": config["zero_optimization"] | ({} if on_gpu else _FOR_STOCK_COLLECTIVES)}
 
 
 @dataclass
@@ -59,16 +67,10 @@ class Arena:
         losses = [line["loss"] for line in lines]
         return Measurement(name, seconds + bench["reference_seconds"], flops, bench["peak_memory_bytes"], losses)
 
-    def _peer_config(self, at_defaults: bool) -> Json:
-        config = {key: value for key, value in self.deepspeed_config.items() if key != "managed_gradient_accumulation"}
-        if at_defaults:
-            return config | {"zero_optimization": {"stage": 3}}
-        stock = {} if self.on_gpu else _FOR_STOCK_COLLECTIVES
-        return config | {"zero_optimization": config["zero_optimization"] | stock}
-
     def _peer(self, name: str, kind: str, words: Sequence[object], more: Sequence[str] = ()) -> Measurement | None:
         at_defaults, output = "--defaults" in words, self.folder / "peer.json"
-        config = self._peer_config(at_defaults) | dict.fromkeys(_BATCH_KEYS if kind == "trl" else (), "auto")
+        config = peer_config(self.deepspeed_config, self.on_gpu, at_defaults)
+        config |= dict.fromkeys(BATCH_KEYS if kind == "trl" else (), "auto")
         files = (self.folder / "workload.json", self._write(f"{kind}.json", config), output)
         if not self._launch(name, "bench.peer", kind, *files, *words, *more, huge_pages=not at_defaults):
             return None

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from bench.synthetic import write_data, write_model
 from zerotune import disk
@@ -45,7 +46,7 @@ COMPARISONS = {
     "sft-8b": Workload("8b", False, 16, 16),
     "dpo-8b": Workload("8b", True, 16, 8),
 }
-PARTS = ("tests", "defaults-8b", *COMPARISONS)
+PARTS = ("tests", "defaults-8b", *COMPARISONS, "grpo-1b", "distill-1b")
 
 
 def run_until(deadline: float, commands: dict[Path, Sequence[object]]) -> list[bool]:
@@ -154,6 +155,44 @@ def run_comparison(work: Workload, folder: Path, parsed: argparse.Namespace, dea
     words += ["--max_length", 2048 + work.system_prompt, "--always_checkpoint", "--no_defaults"]
     words += ["--ranks", parsed.ranks, "--repeats", parsed.repeats, "--warmup_steps=2", "--steps=6"]
     words += ["--no_baseline"] * (work.shape == "8b")
+    return _compared(words, folder, deadline)
+
+
+def run_grpo(folder: Path, parsed: argparse.Namespace, deadline: float) -> Results:
+    write_model(folder / "model", "tiny" if parsed.tiny else "1b")
+    words: list[object] = [
+        "-m",
+        "bench.grpo",
+        "--model_name",
+        folder / "model",
+        "--output_dir",
+        folder,
+        "--random_init",
+    ]
+    prompts, length = (1, 4) if parsed.tiny else (8, 128)
+    words += ["--batch_size", prompts * parsed.ranks, "--max_completion_length", length]
+    words += ["--ranks", parsed.ranks, "--repeats", parsed.repeats, "--micro_batches", 8 if parsed.tiny else 16]
+    return _compared(words, folder, deadline)
+
+
+def run_distillation(folder: Path, parsed: argparse.Namespace, deadline: float) -> Results:
+    """The time of a step with a teacher's probabilities, against that of an SFT step on the same rows."""
+    flags = _write_workload(COMPARISONS["sft-1b"], folder, parsed)
+    train = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={parsed.ranks}", "-m", "zerotune"]
+    results: Results = {"failures": []}
+    vocabulary = AutoConfig.from_pretrained(folder / "model").vocab_size
+    write_model(teacher := folder / "teacher", "tiny", vocab_size=vocabulary)  # Its size does not affect the steps.
+    AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(teacher)).save_pretrained(teacher)
+    for name, words in {"sft": [], "distill": [f"--teacher_model={teacher}"]}.items():
+        command = [*train, *flags, *words, "--bench_start=2", "--bench_steps=6"]
+        if not run_until(deadline, {(log := folder / f"{name}.log"): command})[0]:
+            return {"failures": [_failure(log, deadline)]}
+        results[name] = json.loads((folder / "bench.json").read_bytes())
+    ratio = results["distill"]["seconds_per_step"]["mean"] / results["sft"]["seconds_per_step"]["mean"]
+    return results | {"table": [f"A distillation step takes {ratio:.2f} times as long as an SFT step."]}
+
+
+def _compared(words: Sequence[object], folder: Path, deadline: float) -> Results:
     (file := folder / "results.json").unlink(missing_ok=True)
     has_passed = run_until(deadline, {(log := folder / "comparison.log"): words})[0]
     results: Results = {"failures": [] if has_passed else [_failure(log, deadline)]}
@@ -170,7 +209,8 @@ def run_part(part: str, parsed: argparse.Namespace) -> Results:
     elif part in COMPARISONS:
         results = run_comparison(COMPARISONS[part], folder, parsed, start + _PART_SECONDS * parsed.repeats * patience)
     else:
-        results = run_defaults(folder, parsed, start + _PART_SECONDS * patience)
+        run = {"defaults-8b": run_defaults, "grpo-1b": run_grpo, "distill-1b": run_distillation}[part]
+        results = run(folder, parsed, start + _PART_SECONDS * parsed.repeats * patience)
     return {
         "passed": not results["failures"],
         "seconds": round(time.monotonic() - start),

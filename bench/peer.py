@@ -45,20 +45,16 @@ class Clock(TrainerCallback):
         self.seconds.append(self.now() - self.started)
 
 
-def load_model(work: Workload, attention: str) -> PreTrainedModel:
+def load_model(name: str, precision: str, random_init: bool, attention: str) -> PreTrainedModel:
     torch.manual_seed(42)
-    extras = {"dtype": DTYPES[work.precision], "attn_implementation": attention}
-    if work.random_init:
-        return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(work.model), **extras)
-    return AutoModelForCausalLM.from_pretrained(work.model, **extras)
+    extras = {"dtype": DTYPES[precision], "attn_implementation": attention}
+    if random_init:
+        return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name), **extras)
+    return AutoModelForCausalLM.from_pretrained(name, **extras)
 
 
-def lora(work: Workload) -> LoraConfig | None:
-    return (
-        LoraConfig(r=work.lora_r, lora_alpha=2 * work.lora_r, target_modules="all-linear", task_type="CAUSAL_LM")
-        if work.lora_r
-        else None
-    )
+def lora(r: int) -> LoraConfig | None:
+    return LoraConfig(r=r, lora_alpha=2 * r, target_modules="all-linear", task_type="CAUSAL_LM") if r else None
 
 
 def on_disk(rows: list[Json], folder: Path) -> datasets.Dataset:
@@ -139,11 +135,11 @@ def run_trl(work: Workload, config: Json, variant: argparse.Namespace, clock: Cl
             chosen, rejected = (ids[where[0] : where[-1] + 1] for (ids, _), where in zip(sides, learned, strict=True))
             rows.append({"prompt_ids": sides[0][0][: learned[0][0]], "chosen_ids": chosen, "rejected_ids": rejected})
     trainer = kind(
-        load_model(work, variant.attention),
+        load_model(work.model, work.precision, work.random_init, variant.attention),
         args=args,
         train_dataset=on_disk(rows, variant.output.parent / "trl-data"),
         processing_class=AutoTokenizer.from_pretrained(work.model),
-        peft_config=lora(work),
+        peft_config=lora(work.lora_r),
         callbacks=[clock],
     )
     trainer.train()
@@ -160,11 +156,11 @@ def run_padded(work: Workload, config: Json, clock: Clock) -> Json:
     """One row per rank and step, padded to the maximum length. Any row costs the same, so a few are enough to time."""
     config = config | {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 1}
     sharding = HfDeepSpeedConfig(config)
-    model = load_model(work, "sdpa")
+    model = load_model(work.model, work.precision, work.random_init, "sdpa")
     if work.lora_r:
         from peft import get_peft_model
 
-        model = get_peft_model(model, lora(work), autocast_adapter_dtype=False)
+        model = get_peft_model(model, lora(work.lora_r), autocast_adapter_dtype=False)
     if work.checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": bool(work.lora_r)})
     optimizer = torch.optim.AdamW(

@@ -174,11 +174,21 @@ def test_an_example_runs_on_a_tiny_model(example, files, llama, tmp_path):
     model, data = llama, files["pair"]
     if "dpo" not in example.stem:
         names = ("problem", "solution") if "moe" in example.stem else ("instruction", "output")
+        names = ("question", "answer") if "grpo" in example.stem else names
         data = tiny.write_jsonl(
             tmp_path / "d.jsonl", [dict(zip(names, row.values(), strict=True)) for row in tiny.rows("single", 9)]
         )
         model = tiny.save(tmp_path / "model", "qwen3_moe") if "moe" in example.stem else llama
     small = {"sample_prompts": data, "sample_max_new_tokens": 2} if "70b" in example.stem else {}
+    if "grpo" in example.stem:
+        small = {"reward_funcs": f"{ROOT}/examples/gsm8k_reward.py:is_correct", "max_completion_length": 4}
+    if "distill" in example.stem:
+        small = {"teacher_model": llama}
+    small |= (
+        {"chat_template": "chatml"}
+        if "apply_chat_template" in example.read_text() and "dpo" not in example.stem
+        else {}
+    )
     zerotune(
         config=example, model_name=model, dataset_name=data, output_dir=tmp_path / "run", max_steps=2, ranks=2, **small
     )

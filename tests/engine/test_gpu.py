@@ -117,6 +117,33 @@ def test_an_objective_gives_the_losses_of_the_cpu(flags, files, tmp_path, object
     assert column(flags["output_dir"], "loss") == pytest.approx(column(tmp_path / "cpu", "loss"), rel=0.05, abs=0.03)
 
 
+@pytest.mark.parametrize("on_policy", [False, True])
+def test_distillation_gives_the_losses_of_the_cpu(flags, tmp_path, on_policy):
+    flags |= {"teacher_model": tiny.save(tmp_path / "teacher", "qwen3"), "max_steps": 2}
+    flags |= {"on_policy": True, "max_completion_length": 8, "num_generations": 8} if on_policy else {}
+    run(flags)
+    train(1, **flags | {"precision": "fp32", "output_dir": tmp_path / "cpu"})
+    assert column(flags["output_dir"], "loss") == pytest.approx(column(tmp_path / "cpu", "loss"), rel=0.1)
+
+
+@pytest.mark.parametrize("lora_r", [0, 4])
+def test_grpo_raises_the_reward_and_resumes(flags, tmp_path, lora_r):
+    (file := tmp_path / "my.py").write_text("def low(completion_ids):\n    return [-ids[0] for ids in completion_ids]")
+    flags |= {"reward_funcs": f"{file}:low", "max_completion_length": 3, "beta": 0.01, "lora_r": lora_r}
+    flags |= {
+        "learning_rate": 0.02,
+        "micro_batch_tokens": 400,
+        "num_generations": 32,
+        "max_steps": 12,
+    }
+    run(flags | {"max_steps": 6})
+    run(flags, ranks=1)
+    rewards, divergences = (column(flags["output_dir"], name) for name in ("reward", "kl"))
+    assert divergences[0] < 0.01 < divergences[-1]
+    if not lora_r:  # An adapter leaves the head as it is, and a tiny random head can hardly prefer any token.
+        assert rewards[-1] > 0.8 * rewards[0]
+
+
 def test_lora_with_added_tokens_evaluates_samples_and_merges(flags, files, tmp_path):
     flags |= {"lora_r": 8, "objective": "csft", "dataset_name": files["labelled"], "learning_rate": 0.01}
     run(flags | {"eval_dataset": files["labelled"], "sample_prompts": files["pair"], "sample_max_new_tokens": 3})

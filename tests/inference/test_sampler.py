@@ -53,6 +53,13 @@ def test_a_batch_with_shared_prompts_and_early_ends_equals_each_sample_alone(tmp
     assert logits.argmax(-1).tolist() == greedy
 
 
+def test_a_completion_that_outgrows_its_buffers_is_still_the_models():
+    model, prompt = tiny.model(), [5, 6, 7]
+    [greedy] = Decoder(model, Sampling(1, 300, temperature=0), [0])([Request(prompt, [0])])
+    logits = model(input_ids=torch.tensor([[*prompt, *greedy]]), use_cache=False).logits[0, 2:-1]
+    assert len(greedy) == 300 and logits.argmax(-1).tolist() == greedy
+
+
 def with_little_room(line):
     from zerotune.options.resolved import SamplingRoom
     from zerotune.plan import job

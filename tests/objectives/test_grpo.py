@@ -248,7 +248,7 @@ def test_mistakes_are_found_before_any_weights_load(grpo, tmp_path):
 
 def test_the_plan_the_benchmark_and_evaluate_cover_it(grpo, tmp_path):
     plans = [
-        json.loads(zerotune("plan", json=True, gpu="h100", **grpo | {"max_completion_length": length}))
+        json.loads(zerotune("plan", json=True, gpu="h100", **grpo | {"max_completion_length": length}).splitlines()[-1])
         for length in (LENGTH, 600)
     ]
     assert (

@@ -36,9 +36,14 @@ EXAMPLE_SHAPES = {
 
 
 @pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.stem)
-def test_an_example_fits_the_hardware_that_it_names_even_on_long_rows(job, example):
+def test_an_example_fits_the_hardware_that_it_names_even_on_long_rows(job, inputs, example, monkeypatch):
+    monkeypatch.chdir(ROOT)
     ranks, gpu = re.search(r"zerotune plan .* --ranks (\d+) --gpu (\S+)", example.read_text()).groups()
     options = yaml.safe_load(example.read_text()) | {"sample_prompts": None, "apply_chat_template": False}
+    if teacher := options.get("teacher_model"):
+        options["teacher_model"] = inputs(EXAMPLE_SHAPES[teacher], 800, False)["model_name"]
+    if "reward_funcs" in options:
+        options["columns"] = "answer=completion"
     shape, pairs = EXAMPLE_SHAPES[options["model_name"]], options.get("objective") == "dpo"
     assert memory.fits(job(shape, int(ranks), gpu, median=800, pairs=pairs, **options).scenario)
 

@@ -12,6 +12,7 @@ from transformers import GenerationConfig, PreTrainedModel, TopKLogitsWarper, To
 
 from zerotune.data.needs import Sampling
 from zerotune.distributed import patches
+from zerotune.inference.kv_cache import write_in_place
 
 
 class Request(NamedTuple):
@@ -50,6 +51,13 @@ def _select(state: dict[str, Any], rows: Tensor) -> None:
             state[name] = state[name].index_select(-2, rows)
 
 
+def _compacted(continuing: Sequence[bool]) -> list[int]:
+    """The rows that go on, with the last ones in the places of those that have ended, so that few have to move."""
+    count = sum(continuing)
+    last = (row for row in range(count, len(continuing)) if continuing[row])
+    return [row if continuing[row] else next(last) for row in range(count)]
+
+
 @dataclass(frozen=True)
 class Decoder:
     """A model, and the rules by which it is sampled."""
@@ -70,6 +78,7 @@ class Decoder:
         sources = [np.random.RandomState(divmod(seed, 1 << 32)) for seed in seeds]
         completions: list[list[int]] = [[] for _ in seeds]
         outputs = model._prefill(ids, config, state)
+        write_in_place(outputs.get("cache"), ids.shape[1] + self.sampling.max_new_tokens)
         # Each prompt has been computed once, and its row of the cache is now repeated for its completions.
         rows = [row for row, request in enumerate(requests) for _ in request.seeds]
         logits, running = outputs.logits[rows, -1], list(range(len(seeds)))
@@ -80,7 +89,7 @@ class Decoder:
                 for index, token in zip(running, tokens.tolist(), strict=True):
                     completions[index].append(token)
                     self.on_token(token)
-            kept = [at for at, index in enumerate(running) if not self._has_ended(completions[index])]
+            kept = _compacted([not self._has_ended(completions[index]) for index in running])
             if not self.continues(bool(running := [running[at] for at in kept])):
                 return completions
             kept = kept or [0]  # A finished rank in lockstep goes on with a row that nobody reads.
