@@ -10,6 +10,7 @@ from typing_extensions import override
 
 from zerotune import console
 from zerotune.hooks.base import Hook, StepReport
+from zerotune.objectives.base import MEAN_REWARD
 
 _LINES_FOR_EVERY_STEP_UP_TO, _SECONDS_BETWEEN_LINES = 100, 10
 
@@ -34,7 +35,7 @@ class Progress(Hook):
         parts = [
             *(
                 f"{name} {report.metrics[name]:.4f}"
-                for name in ("loss", "accuracy", "reward")
+                for name in ("loss", "accuracy", MEAN_REWARD)
                 if name in report.metrics
             ),
             f"lr {report.lr:.3g}",

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 TIE = 1e-5
 """An accuracy counts a margin up to this as a tie. A model that equals its reference has margins of pure rounding,
 whose signs depend on the packing."""
+MEAN_REWARD = "reward"
+"""The metric that shows the progress of an objective whose loss does not."""
 CODE_OF = "the code of "
 """A key of `Objective.identity` that starts with this may change on a resume, with a notice."""
 SFT_WEIGHT = "Add the SFT loss on the answers, or on the chosen ones, with this weight."

@@ -17,6 +17,7 @@ from zerotune.data.needs import DataNeeds
 from zerotune.formats import Json, LoggedRollout
 from zerotune.objectives.base import (
     CODE_OF,
+    MEAN_REWARD,
     Mean,
     Models,
     Needs,
@@ -158,7 +159,7 @@ class GRPO(Objective):
         total[np.isnan(rewards).all(-1)] = np.nan
 
         rated = total[~np.isnan(total)]
-        measures = {"reward": _mean(total), "reward_std": Mean(float(rated.std(ddof=1)) if len(rated) > 1 else 0, 1)}
+        measures = {MEAN_REWARD: _mean(total), "reward_std": Mean(float(rated.std(ddof=1)) if len(rated) > 1 else 0, 1)}
         measures |= {f"rewards_{name}": _mean(rewards[..., at]) for at, name in enumerate(self.reward_names)}
         logged = [entry for theirs in shares for scores in theirs for entry in scores.logged]
         for name in dict(logged):
@@ -228,7 +229,7 @@ class GRPO(Objective):
         """Only sample and score. The eval loss is minus the mean reward, so the best model is the most rewarded."""
         count = self.options.num_generations_eval or self.options.num_generations
         measures = self._scored(examples, count, models)[2]
-        loss = Mean(-measures["reward"].total, measures["reward"].divisor)
+        loss = Mean(-measures[MEAN_REWARD].total, measures[MEAN_REWARD].divisor)
         return Update([], lambda outputs: {}, {"loss": loss} | measures)
 
     def unused_options(self) -> dict[str, Unused]:

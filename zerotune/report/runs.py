@@ -12,6 +12,7 @@ from zerotune.checkpoint import folder
 from zerotune.data.counts import Counts
 from zerotune.errors import UserError
 from zerotune.formats import BenchResult, Json, RunRecord
+from zerotune.objectives.base import MEAN_REWARD
 from zerotune.report import charts
 from zerotune.settings import Settings
 
@@ -19,7 +20,7 @@ _SAMPLES_SHOWN = 50
 _SUMMARIZED = {
     "loss": "Loss",
     "eval_loss": "Eval loss",
-    "reward": "Reward",
+    MEAN_REWARD: "Reward",
     "eval_reward": "Eval reward",
     "eval_accuracy": "Eval accuracy",
     "eval_mean_token_accuracy": "Eval token accuracy",

@@ -15,9 +15,11 @@ from zerotune.options import sections
 from zerotune.options.fields import OnResume, Section, choices, option, rules
 
 S = TypeVar("S", bound=Section)
+_KEEPS_FIRST_DEFAULT = ("loss",)
+"""Stored runs of every objective have recorded this default, and resume only if it is still the same."""
 
 
-def _merged(declarations: Mapping[str, FieldInfo]) -> FieldInfo:
+def _merged(name: str, declarations: Mapping[str, FieldInfo]) -> FieldInfo:
     """The flag for an option that these objectives declare. Each of them validates the value again for itself."""
     users: dict[str | None, list[str]] = {}
     for objective, declared in declarations.items():
@@ -26,7 +28,8 @@ def _merged(declarations: Mapping[str, FieldInfo]) -> FieldInfo:
     field.description = " ".join(f"[{', '.join(names)}] {help}" for help, names in users.items())
     if len(users) > 1:
         limits = [item for item in field.metadata if all(item in other.metadata for other in declarations.values())]
-        field.annotation, field.default = field.annotation | None, None  # type: ignore[operator, assignment]
+        if name not in _KEEPS_FIRST_DEFAULT:
+            field.annotation, field.default = field.annotation | None, None  # type: ignore[operator, assignment]
         field.metadata = [rules(field), *limits]
     return field
 
@@ -42,7 +45,7 @@ def _sections(registered: tuple[type[Objective], ...]) -> tuple[type[Section], .
     own: dict[str, tuple[object, FieldInfo]] = {
         "objective": (names | None, option(None, OnResume.FIXED, f"What to train for. Default: {defaults}."))
     }
-    own |= {name: ((field := _merged(declared)).annotation, field) for name, declared in declarations.items()}
+    own |= {name: ((field := _merged(name, declared)).annotation, field) for name, declared in declarations.items()}
     objective_section = create_model("Objective", __base__=Section, **own)  # type: ignore[call-overload]
     return (
         *(sections.General, sections.Model, sections.Data, objective_section, sections.Optimizer, sections.Speed),
