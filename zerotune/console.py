@@ -125,7 +125,7 @@ def progress(description: str, total: int | None, unit: str) -> tqdm:
 
 def metric(value: float) -> str:
     """With four decimals, unless it is as large as a diverged run's perplexity."""
-    return f"{value:.4f}" if abs(value) < 1e7 else f"{value:.3g}"
+    return f"{value:z.4f}" if abs(value) < 1e7 else f"{value:.3g}"
 
 
 def size(count: float) -> str:

@@ -34,6 +34,8 @@ def _run_file(path: Path, digest: str) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"zerotune_plugin_{digest}", path)
     assert spec is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    if str(path.parent) not in sys.path:  # The file may import its neighbours. They come last, so they hide no package.
+        sys.path.append(str(path.parent))
     # Compiled from the text: Python's bytecode cache misses an edit of the same size within the same second.
     exec(compile(path.read_bytes(), str(path), "exec"), module.__dict__)
     return module
@@ -43,7 +45,7 @@ def from_file(spec: str, flag: str) -> Plugin:
     """Load `FILE.py:FUNCTION`. `flag` is the option that named it, for messages."""
     file, _, name = spec.rpartition(":")
     if not file.endswith(".py"):
-        raise UserError(f"{flag} {spec}: name the function too, as in {spec}:my_function.")
+        raise UserError(f"{flag} {spec}: name the function too, as in {spec.removesuffix('.py')}.py:my_function.")
     path = disk.user_path(file).resolve()
     try:
         digest = xxhash.xxh3_64_hexdigest(path.read_bytes())

@@ -1,5 +1,6 @@
 """GRPO against a plain PyTorch loop and against TRL, each of which is given the run's own rollouts."""
 
+import dataclasses
 import json
 import os
 import signal
@@ -18,10 +19,13 @@ from tests.support import plain, tiny
 from tests.support.ranks import Launch, column, metrics, train, words, zerotune
 from tests.support.templates import chat
 from zerotune.objectives.grpo import advantages
+from zerotune.settings.recipes.table import KEYS
+from zerotune.settings.schema import all_fields
 
 ROWS = [{"prompt": row["prompt"], "level": index % 3} for index, row in enumerate(tiny.rows("single", 6))]
 GROUP, LENGTH, WEIGHTS = 4, 6, [1.0, 0.5]
 WORDS = tiny.tokenizer()
+PREFILLED = [{"role": "user", "content": "w1"}, {"role": "assistant", "content": "w2"}]
 STOPS = [2, *range(100, 160)]
 
 
@@ -196,7 +200,7 @@ def test_steps_of_equal_rewards_cost_no_pass_and_get_a_notice(grpo):
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        ("[1 / (text != BAD) for text in prompts]", "raised ZeroDivisionError"),
+        ("[1 / (text != BAD) for text in prompts]", "raised ZeroDivisionError: division by zero (line 3)"),
         ("['high' if text == BAD else 1 for text in prompts]", "returned 'high' for a completion"),
         ("[1 for text in prompts if text != BAD]", "It must return a number or None for each"),
     ],
@@ -234,7 +238,7 @@ def test_chats_get_messages_and_their_columns_and_a_reward_model_scores_them(grp
     judge = plain.load(tmp_path / "judge" / "final", AutoModelForSequenceClassification)
     logged = json.loads((grpo["output_dir"] / "rollouts.jsonl").read_text().splitlines()[0])
     text = WORDS.apply_chat_template(chat(logged["prompt"], logged["completion"]), tokenize=False)
-    scores = [float(judge(**WORDS(one, return_tensors="pt")).logits) for one in (text, text.rstrip("\n"))]
+    scores = [float(judge(**WORDS(one, return_tensors="pt")).logits.detach()) for one in (text, text.rstrip("\n"))]
     assert any(logged["reward"] == pytest.approx(0.5 * score, abs=1e-5) for score in scores)
 
 
@@ -274,3 +278,53 @@ def test_advantages_add_up_to_zero_and_are_exactly_zero_without_a_difference(tab
         rated = ~np.isnan(scores)
         assert gains.sum() == pytest.approx(0, abs=1e-9) and not gains[~rated].any()
         assert gains.any() == (len(set(scores[rated])) > 1)
+
+
+AS_FOR_TRL = """
+import asyncio
+from beside import SCALE
+
+limit = asyncio.Semaphore(1)
+
+async def one(text):
+    async with limit:
+        await asyncio.sleep(0)
+        return None if len(text) % 3 == 0 else OFFSET + SCALE * len(text)
+
+async def judge(completions, **kwargs):
+    kwargs["log_extra"]("text", completions)
+    kwargs["log_metric"]("step", kwargs["trainer_state"].global_step)
+    return await asyncio.gather(*map(one, completions))
+"""
+
+
+def test_a_function_written_for_trl_works_and_its_edit_resets_the_best_checkpoint(grpo, tmp_path):
+    (tmp_path / "beside.py").write_text("SCALE = 0.01")
+    (file := tmp_path / "my.py").write_text(f"OFFSET = 100{AS_FOR_TRL}")
+    grpo |= {"reward_funcs": f"{file}:judge", "reward_weights": None, "eval_fraction": 0.3, "eval_steps": 1}
+    grpo |= {"keep_best": True, "scale_rewards": "false"}
+    assert train(1, **grpo | {"max_steps": 2}).count("every reward function returned None") == 1
+    assert column(grpo["output_dir"], "logged_step") == [0, 1]
+    file.write_text(f"OFFSET = 0{AS_FOR_TRL}")
+    output = train(1, **grpo | {"max_steps": 3, "early_stopping_patience": 1})
+    assert "the code that scores it has changed" in output and "step_3, with eval loss -0." in output
+
+
+def test_an_evaluation_without_any_reward_has_no_loss(grpo, tmp_path):
+    (file := tmp_path / "my.py").write_text("def none(prompts):\n    return [None] * len(prompts)")
+    grpo |= {"reward_funcs": f"{file}:none", "reward_weights": None, "eval_fraction": 0.3, "max_steps": 1}
+    assert "best checkpoint" not in train(1, **grpo, keep_best=True, eval_steps=1)
+    assert not any(line.get("eval_loss") is not None for line in metrics(grpo["output_dir"]))
+
+
+def test_preview_names_an_assistant_prefill_and_keeps_a_prompt_of_the_greatest_length(grpo, tmp_path):
+    grpo["dataset_name"] = tiny.write_jsonl(tmp_path / "chat.jsonl", [{"prompt": PREFILLED}])
+    grpo["chat_template"] = "chatml"
+    [line] = (line for line in zerotune("preview", json=True, **grpo).splitlines() if line.startswith("{"))
+    output = zerotune("preview", **grpo | {"max_length": len(json.loads(line)["sequences"][0]["input_ids"])})
+    assert "ends with an assistant turn" in output and "dropped" not in output
+
+
+def test_every_key_of_trls_grpo_config_is_known():
+    trl = pytest.importorskip("trl")
+    assert {field.name for field in dataclasses.fields(trl.GRPOConfig)} <= {*KEYS, *all_fields()}

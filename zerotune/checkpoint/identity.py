@@ -54,6 +54,12 @@ def _likely_causes(key: str) -> list[str]:
     return schema.names_with(OnResume.SAME_WEIGHTS) if "model" in key.split() else []
 
 
+def eval_identity(corpus: Corpus, identity: Json) -> str:
+    """Eval losses can be compared only while this stays the same: the examples, and any code that scores them."""
+    code = [digest for key, digests in identity.items() if key.startswith(CODE_OF) for digest in digests]
+    return " ".join([corpus.digest(corpus.eval), *code])
+
+
 def mention_changed_code(recorded: Lineage, identity: Json) -> None:
     """Give a notice for the user's code that has been edited since the checkpoint, where that is allowed."""
     for key, digest in identity.items():

@@ -33,7 +33,8 @@ class Retention:
         # The first release did not record the digest, so the options that choose the eval set stand in for it.
         same_options = all(state["options"][name] == options[name] for name in _CHOOSES_EVAL_SET)
         if recorded.best.get("eval_set", eval_set if same_options else None) != eval_set:
-            console.notice(f"the eval set has changed. {path}, the best on the earlier one, stays until you delete it")
+            what = "the eval set or the code that scores it" if " " in eval_set else "the eval set"
+            console.notice(f"{what} has changed. {path}, the best on the earlier one, stays until you delete it")
             return cls(None, (*recorded.former_bests, recorded.best["step"]))
         if not options["keep_best"]:
             console.notice(f"{path}, the best while --keep_best was given, stays until you delete it")

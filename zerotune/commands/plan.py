@@ -42,7 +42,7 @@ def _as_text(plan: Json, notes: list[str]) -> str:
         ["Device memory per rank", size(plan["device_memory_bytes"])],
         ["Host memory per node", size(plan["host_memory_bytes"])],
         ["One checkpoint", size(plan["checkpoint_bytes"])],
-        ["Disk for the checkpoints and the export", size(plan["disk_bytes"])],
+        ["Disk for the output folder", size(plan["disk_bytes"])],
         ["Disk free here", size(plan["free_disk_bytes"])],
         ["Steps", f"{plan['steps']:,}"],
         ["Tokens", f"{plan['tokens']:,}"],

@@ -13,6 +13,7 @@ DROPS = {
     "identical_pair": "whose chosen and rejected answers are identical once tokenized",
     "identical_once_cut": "whose chosen and rejected answers differ only beyond --max_length (raise it)",
     "too_long": "whose prompt leaves no room for an answer (raise --max_length, or set --max_prompt_length)",
+    "long_prompt": "whose prompt is longer than --max_length (raise it, or set --max_prompt_length)",
     "no_prompt": "whose two answers share no prompt",
     "filtered": "for which the preprocessor returned None or an empty list",
     "low_rating": "with a rating below --min_rating",
@@ -32,6 +33,10 @@ REMARKS = {
     ),
     "padding_removed": "removed the pad tokens at either end of {rows}",
     "empty_prompt": "kept {rows} with an empty prompt",
+    "prefill_closed": (
+        "the prompt of {rows} ends with an assistant turn, which is closed, so the completion is a new turn "
+        "(to have it continued, write the prompt as text, with the template's tokens)"
+    ),
     "answer_stripped": (
         "the chat template strips assistant text from {rows}, or a stop token inside an answer cuts it off, "
         "so that text is not trained on (see --chat_template)"

@@ -149,6 +149,8 @@ class Encoder:
         if isinstance(parsed.prompt, list):
             parsed = self.chat.within_prompt_limit(parsed, cuts)
             self.chat.conversation(parsed.prompt, parsed, remarks)
+            if as_turns(parsed.prompt, "user")[-1]["role"] == "assistant":
+                remarks.add("prefill_closed")
         elif self._has_template and not self._special.search(parsed.prompt):
             remarks.add("not_templated")
         return self.prompt_ids(parsed), remarks

@@ -99,8 +99,8 @@ class Limits:
         if self.max_prompt_length and len(ids) > self.max_prompt_length:
             cuts["prompt_cut"] += len(ids) - self.max_prompt_length
             ids = truncated_on_the_left(ids, self.max_prompt_length, self.bos)
-        if len(ids) >= self.max_length:
-            raise Dropped("too_long")
+        if len(ids) > self.max_length:
+            raise Dropped("long_prompt")
         return Example((TokenSequence(np.array(ids, np.int32), np.zeros(len(ids), bool)),), len(ids), record=record)
 
     def fit(self, answers: list[Answer], label: bool | None, control: list[int], cuts: Counter[str]) -> Example:

@@ -87,7 +87,9 @@ def parse_prompt(
     parsed = parse_row(converted, False, data_version)
     prompt, written = prompt_of(parsed), columns.pop("prompt", None)
     as_written = written if isinstance(written, list if isinstance(prompt, list) else str) else prompt
-    prompt = as_turns(prompt, "user") if chat else prompt
+    if chat:
+        prompt = as_turns(prompt, "user")
+        as_written = prompt[-1]["content"] if isinstance(as_written, str) else as_written  # It has no Alpaca headings.
     record = {"as_written": as_written, "prompt": prompt, "tools": parsed.tools, "columns": columns}
     encoded = json.dumps(record, default=str).encode()
     return [ParsedRow("single", prompt, [], parsed.tools, template_kwargs=parsed.template_kwargs, record=encoded)]

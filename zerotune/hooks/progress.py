@@ -34,7 +34,7 @@ class Progress(Hook):
         seconds = sum(recent.seconds for recent in self.recent)
         parts = [
             *(
-                f"{name} {report.metrics[name]:.4f}"
+                f"{name} {report.metrics[name]:z.4f}"
                 for name in ("loss", "accuracy", MEAN_REWARD)
                 if name in report.metrics
             ),

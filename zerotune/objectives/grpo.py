@@ -6,10 +6,10 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from importlib import resources
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import numpy as np
-from pydantic import field_validator
+from pydantic import BeforeValidator, field_validator
 
 from zerotune import console
 from zerotune.data.example import Example
@@ -44,6 +44,10 @@ _PATIENCE = 5
 """After this many steps in a row in which nothing could be learned, the run says so."""
 
 
+def _from_boolean(scale: object) -> object:
+    return {"true": "group", "false": "none"}.get(str(scale).lower(), scale)
+
+
 class GRPOOptions(SamplingOptions, ReferenceOptions):
     """The options of `--objective grpo`."""
 
@@ -58,7 +62,7 @@ class GRPOOptions(SamplingOptions, ReferenceOptions):
     )
     loss: str = option("dapo", _FIXED, f"How tokens are averaged: one of {', '.join(LOSSES)}. Default: dapo.")
     beta: float = option(0.0, _FIXED, "The weight of the KL term. Default: 0, which needs no reference model.", ge=0)
-    scale_rewards: Literal["group", "batch", "none"] = option(
+    scale_rewards: Annotated[Literal["group", "batch", "none"], BeforeValidator(_from_boolean)] = option(
         "group", _FIXED, "Whose standard deviation divides the advantages."
     )
 
@@ -92,6 +96,7 @@ class GRPO(Objective):
     implied_by = "reward_funcs"
     options: GRPOOptions
     steps_without_signal = 0
+    told_of_unscored = False
 
     @classmethod
     def demo(cls) -> Json:
@@ -159,8 +164,16 @@ class GRPO(Objective):
         total[np.isnan(rewards).all(-1)] = np.nan
 
         rated = total[~np.isnan(total)]
+        if len(rated) < total.size and not self.told_of_unscored:
+            console.notice(
+                f"every reward function returned None for {total.size - len(rated)} of {total.size} completions, "
+                "which teach nothing. unscored_share in metrics.jsonl counts such completions"
+            )
+            self.told_of_unscored = True
         measures = {MEAN_REWARD: _mean(total), "reward_std": Mean(float(rated.std(ddof=1)) if len(rated) > 1 else 0, 1)}
         measures |= {f"rewards_{name}": _mean(rewards[..., at]) for at, name in enumerate(self.reward_names)}
+        if len(rated) < total.size:
+            measures["unscored_share"] = Mean(total.size - len(rated), total.size)
         logged = [entry for theirs in shares for scores in theirs for entry in scores.logged]
         for name in dict(logged):
             values = np.array([value for key, value in logged if key == name])
@@ -179,8 +192,9 @@ class GRPO(Objective):
         self.steps_without_signal = 0 if learns else self.steps_without_signal + 1
         if self.steps_without_signal == _PATIENCE:
             console.notice(
-                f"for {_PATIENCE} steps, all completions of each prompt have had the same reward, which teaches "
-                "nothing. Unless the task is solved, look at rollouts.jsonl, and give partial rewards or easier prompts"
+                f"for {_PATIENCE} steps, all completions of each prompt have had the same reward or none, which "
+                "teaches nothing. Unless the task is solved, look at rollouts.jsonl, and give partial rewards or "
+                "easier prompts"
             )
 
     def prepare(self, examples: Sequence[Example], models: Models) -> Update:

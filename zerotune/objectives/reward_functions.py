@@ -1,15 +1,17 @@
 """Call the user's reward functions as TRL calls them, and check what they return."""
 
 import asyncio
+import functools
 import inspect
 import json
 import math
 import numbers
+import traceback
 from collections.abc import Callable, Collection, Sequence
 from types import SimpleNamespace
 from typing import NamedTuple
 
-from zerotune import console, plugins
+from zerotune import console, disk, plugins
 from zerotune.data.example import Example
 from zerotune.errors import UserError, first_line
 from zerotune.formats import Json
@@ -17,8 +19,14 @@ from zerotune.objectives.base import Rollout
 from zerotune.preprocess.detect import listed, tidy
 
 _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids")
-_GIVEN_BY_NAME = ("trainer_state", "log_metric")
-"""These are not lists, so a function gets them only if it has a parameter of that name."""
+_GIVEN_BY_NAME = ("trainer_state", "log_metric", "log_extra")
+"""These are not lists, so `**kwargs` has them only if the function's file mentions them."""
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """All calls share one, because a semaphore or an HTTP client is bound to the loop that first used it."""
+    return asyncio.new_event_loop()
 
 
 class Group(NamedTuple):
@@ -65,6 +73,9 @@ class RewardFunction:
         self.function, self.digest = plugins.from_file(location, "--reward_funcs")
         self.parameters = inspect.signature(self.function).parameters
         self.takes_all = any(one.kind is one.VAR_KEYWORD for one in self.parameters.values())
+        self.file = disk.user_path(location.rpartition(":")[0]).resolve()
+        source = self.file.read_bytes() if self.takes_all else b""
+        self.extras = [name for name in _GIVEN_BY_NAME if name in self.parameters or name.encode() in source]
 
     def check_columns(self) -> None:
         """Raise if the function needs a column that the data does not have."""
@@ -97,10 +108,9 @@ class RewardFunction:
         logged: list[tuple[str, float]] = []
         log: Callable[[str, float], None] = lambda name, value: logged.append((str(name), float(value)))  # noqa: E731
         extras = {"trainer_state": SimpleNamespace(global_step=max(0, step - 1)), "log_metric": log}
-        result = self.function(
-            **self._arguments(groups) | {name: extras[name] for name in extras if name in self.parameters}
-        )
-        result = asyncio.run(result) if inspect.iscoroutine(result) else result
+        extras["log_extra"] = lambda column, values: None
+        result = self.function(**self._arguments(groups) | {name: extras[name] for name in self.extras})
+        result = _event_loop().run_until_complete(result) if inspect.isawaitable(result) else result
         return Scores(_checked(result, sum(len(group.rollouts) for group in groups)), logged)
 
     def _fails(self, group: Group, step: int) -> bool:
@@ -116,7 +126,9 @@ class RewardFunction:
             return self._call(groups, step)
         except (Exception, SystemExit) as error:
             is_wrong = isinstance(error, _WrongResult)
-            problem = str(error) if is_wrong else f"raised {type(error).__name__}: {first_line(error)}"
+            lines = [one.lineno for one in traceback.extract_tb(error.__traceback__) if one.filename == str(self.file)]
+            where = f" (line {lines[-1]})" if lines else ""
+            problem = str(error) if is_wrong else f"raised {type(error).__name__}: {first_line(error)}{where}"
             if isinstance(error, _WrongResult) and error.completion is not None:
                 groups = [groups[error.completion // len(groups[0].rollouts)]]
             elif len(groups) > 1 and isinstance(error, Exception):

@@ -240,8 +240,9 @@ def footprint(scenario: Scenario) -> Footprint:
         moment, parts["buffers"] = "sampling", parts["buffers"] + excess
     if scenario.others and not scenario.sampling:
         teacher = _other_models(scenario) + _logits(scenario, INFERENCE_BUDGET * scenario.budget) + parts["buffers"]
-        if (excess := teacher - sum(parts.values())) > 0:
-            moment, parts["buffers"] = "the teacher's pass", parts["buffers"] + excess
+        if teacher > sum(parts.values()):
+            moment, weights = "the teacher's pass", _other_models(scenario)
+            parts = dict.fromkeys(parts, 0.0) | {"weights": weights, "buffers": teacher - weights}
     if spec.load_in_4bit and (excess := parts["weights"] + _loading_buffers(scenario) - sum(parts.values())) > 0:
         moment, parts["buffers"] = "loading", parts["buffers"] + excess
     parts["runtime"] = _runtime(scenario)

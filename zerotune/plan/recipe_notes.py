@@ -21,7 +21,9 @@ def _in_the_data(job: Job) -> Iterator[str]:
             f"with packing, a step of TRL's has {size} rows of up to {settings.data.max_length:,} tokens, and a step "
             f"here has {size} examples. --batch_size {round(size * per_row)} would give about the same tokens per step"
         )
-    if corpus.has_chats:
+    if job.objective.needs.data.sampling:
+        yield "the completions are other random draws"
+    elif corpus.has_chats:
         learns_all = job.objective.name == SFT.name and not recipe.masks_user_turns
         yield (
             "the loss covers each assistant turn after its serving prompt, up to its end-of-turn token. TRL also "

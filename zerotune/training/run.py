@@ -101,7 +101,7 @@ class Run:
         job, start, done, advice = self.job, self.start, self.position.step, "raise --max_steps or --num_train_epochs"
         if start is None or self.state is None:
             return finishing.is_finished_without_checkpoints(job, self.identity)
-        retention = Retention.of(self.state).on_eval_set(job.corpus.digest(job.corpus.eval))
+        retention = Retention.of(self.state).on_eval_set(identity.eval_identity(job.corpus, self.identity))
         has_stopped = start.is_in(self.output) and retention.has_run_out_of(
             job.settings.general.early_stopping_patience
         )
@@ -165,7 +165,7 @@ class Run:
                 files = {f"{DESCRIPTION}/{name}": content for name, content in description.items()} | carried.files
                 files[EXAMPLES] = ExampleList.of(job.corpus, job.order, self.pinned).as_file()
         own_state = self.state if self.start and self.start.is_in(self.output) else None
-        eval_set = job.corpus.digest(job.corpus.eval)
+        eval_set = identity.eval_identity(job.corpus, self.identity)
         retention = ranks.on_first(
             lambda: (
                 Retention.resumed(own_state, self.output, job.recorded_options, eval_set) if own_state else Retention()

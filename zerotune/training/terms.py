@@ -1,5 +1,6 @@
 """From an objective's terms to the loss and the metrics. Only here are its sums divided by their counts."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
@@ -85,4 +86,5 @@ def means(groups: Sequence[Sequence[Terms]]) -> dict[str, float]:
         for group in groups
         for terms in group
     )
-    return summed([PendingContribution.of(terms).on_host() for terms in rescaled])
+    metrics = summed([PendingContribution.of(terms).on_host() for terms in rescaled])
+    return metrics | {"loss": math.nan} if divisors.get("loss") == 0 else metrics  # A mean of nothing is not 0.

@@ -19,7 +19,8 @@ Their flags and YAML files run as they are. In place of `trl sft --config recipe
 deepspeed --module zerotune sft --config recipe.yaml
 ```
 
-`dpo`, `kto` and `reward` work like `sft`. Without that word, the data chooses the objective. `zerotune plan` takes the
+`dpo`, `kto`, `reward` and `grpo` work like `sft`. Without that word, the data chooses the objective.
+`zerotune plan` takes the
 same file, and lists the run's notices before you rent a GPU.
 
 A recipe is recognized by `model_name_or_path` or `per_device_train_batch_size`. What it leaves out then has TRL's

@@ -72,6 +72,8 @@ RULES = (
     _renamed("model_name_or_path", "model_name"),
     _renamed("tokenizer_name_or_path", "tokenizer_name"),
     _renamed("ref_model_name_or_path", "ref_model"),
+    _renamed("reward_model_name_or_path", "reward_model"),
+    _renamed("teacher_model_name_or_path", "teacher_model"),
     _mapped("per_device_train_batch_size gradient_accumulation_steps",
             "Their product with the number of ranks is `--batch_size`. For GRPO that product counts completions, "
             "so it is divided by `num_generations`.",
@@ -149,12 +151,19 @@ RULES = (
                "The data is tokenized once, into a cache on disk."),
     _no_effect("precompute_ref_log_probs precompute_ref_batch_size", "Reference log-probs are always precomputed."),
     _no_effect("use_vllm vllm_mode vllm_gpu_memory_utilization vllm_tensor_parallel_size ds3_gather_for_generation "
-               "log_completions num_completions_to_print",
+               "vllm_model_impl vllm_enable_sleep_mode vllm_server_base_url vllm_server_host vllm_server_port "
+               "vllm_server_timeout vllm_group_port vllm_max_model_length vllm_importance_sampling_correction "
+               "vllm_importance_sampling_mode vllm_importance_sampling_clip_max vllm_importance_sampling_clip_min "
+               "vllm_importance_sampling_cap use_transformers_continuous_batching use_transformers_paged "
+               "transformers_continuous_batching_config cache_implementation log_completions "
+               "num_completions_to_print log_multimodal log_unique_prompts log_completions_hub_repo",
                "The model that trains also samples, and a few rollouts are always logged."),
-    _no_effect("epsilon epsilon_high", "Each rollout is trained on once, so nothing is ever clipped."),
+    _no_effect("epsilon epsilon_high delta", "Each rollout is trained on once, so nothing is ever clipped."),
     _no_effect("bnb_4bit_quant_storage bnb_4bit_compute_dtype", "4-bit weights are computed in the run's precision."),
     _no_effect("lora_task_type", "The objective decides."),
-    _no_effect("discopop_tau f_alpha_divergence_coef ref_model_mixup_alpha ref_model_sync_steps",
+    _no_effect("discopop_tau f_alpha_divergence_coef ref_model_mixup_alpha ref_model_sync_steps "
+               "sapo_temperature_neg sapo_temperature_pos vespo_k_pos vespo_k_neg vespo_lambda_pos vespo_lambda_neg "
+               "entropy_coef_min entropy_coef_max entropy_coef_delta entropy_target",
                "They tune features that are refused."),
     _no_effect("logging_steps logging_strategy logging_first_step logging_dir logging_nan_inf_filter log_level "
                "log_level_replica log_on_each_node disable_tqdm include_num_input_tokens_seen "
@@ -185,6 +194,15 @@ RULES = (
              "These variants of DPO are not implemented. --loss FILE.py:FUNCTION takes your own loss.",
              "false", "reverse_kl"),
     _refused("num_iterations", "Each rollout is trained on once.", "1"),
+    _refused("generation_batch_size steps_per_generation", "Each step samples its own batch. Leave the key out."),
+    _refused("top_k min_p generation_kwargs vllm_structured_outputs_regex",
+             "Only --temperature and --top_p shape the samples.", "0", "0.0", "-1", "{}"),
+    _refused("repetition_penalty", "The samples follow the model's own distribution.", "1", "1.0"),
+    _refused("top_entropy_quantile use_bias_correction_kl",
+             "Every token is trained on, with an unbiased gradient of the KL term.", "1", "1.0", "true"),
+    _refused("importance_sampling_level multi_objective_aggregation entropy_coef use_adaptive_entropy "
+             "off_policy_mask_threshold cast_lm_head_to_fp32 max_tool_calling_iterations",
+             "These variants of GRPO are not implemented.", "token", "sum_then_normalize", "0", "0.0", "false"),
     _refused("mask_truncated_completions", "Truncated completions are trained on. A reward can penalize them.",
              "false"),
     _refused("sync_ref_model", "The reference model is fixed.", "false"),
