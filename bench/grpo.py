@@ -41,6 +41,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--steps", type=int, default=2, help="timed steps per run, after one that warms up")
     parser.add_argument("--repeats", type=int, default=3, help="rounds")
     parser.add_argument("--micro_batches", type=int, nargs="+", default=[8, 4], help="TRL's to try")
+    parser.add_argument("--no_continuous_batching", action="store_true", help="leave that setting of TRL's out")
     parser.add_argument("--lora_r", type=int, default=0, help="0 trains the whole model")
     parser.add_argument("--random_init", action="store_true", help="build the model from its config")
     parser.add_argument("--checkpointing", action="store_true", help="turn gradient checkpointing on")
@@ -72,6 +73,8 @@ def trl_settings(parsed: argparse.Namespace, flags: Json) -> dict[str, Json]:
         return flags | {"precision": job.setup.execution.precision, "arguments": own | {"deepspeed": config}}
 
     settings = {f"TRL, micro-batch {size}": setting(size) for size in parsed.micro_batches}
+    if parsed.no_continuous_batching:
+        return settings
     batching: Json = {"use_transformers_continuous_batching": True}
     if not device.is_gpu:  # By default, each rank would claim most of the machine's memory for its cache.
         batching |= {"transformers_continuous_batching_config": {"max_memory_percent": 0.1}}

@@ -10,7 +10,9 @@ from tests.model.test_current_families import FAMILIES
 from tests.support import families, plain, tiny
 from tests.support.ranks import Launch, command, train, words
 from zerotune.data.needs import Sampling
+from zerotune.distributed import patches
 from zerotune.inference.decoding import Decoder, Request
+from zerotune.inference.linear import DecodingLinear
 
 
 def assert_follows(counts, probabilities):
@@ -58,6 +60,14 @@ def test_a_completion_that_outgrows_its_buffers_is_still_the_models():
     [greedy] = Decoder(model, Sampling(1, 300, temperature=0), [0])([Request(prompt, [0])])
     logits = model(input_ids=torch.tensor([[*prompt, *greedy]]), use_cache=False).logits[0, 2:-1]
     assert len(greedy) == 300 and logits.argmax(-1).tolist() == greedy
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3_moe", "lfm2"])
+def test_packed_weights_give_the_same_samples(family):
+    decoder, requests = Decoder(tiny.model(family).eval(), Sampling(3, 50), [0]), [Request([5, 6, 7], range(3))]
+    with patches.linear_replaced(linear := DecodingLinear()):
+        packed = decoder(requests)
+    assert linear.packed and packed == decoder(requests)
 
 
 def with_little_room(line):

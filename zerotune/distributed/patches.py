@@ -117,6 +117,11 @@ def without_deepspeeds_hooks(model: nn.Module) -> Iterator[None]:
         yield
 
 
+def linear_replaced(function: Callable[..., object]) -> contextlib.AbstractContextManager[object]:
+    """ZeRO-3 has put its own function in the place of `F.linear`, for the sake of the backward pass."""
+    return mock.patch.object(nn.functional, "linear", function)
+
+
 def generation_config_replaced(model: nn.Module, config: object) -> contextlib.AbstractContextManager[object]:
     """`generate` would fill every setting that it is not given from the model's own generation config."""
     return mock.patch.object(model, "generation_config", config)

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from zerotune.data.needs import Sampling
+from zerotune.distributed import patches
 from zerotune.engine.runner import INFERENCE_BUDGET, Runner
 from zerotune.inference.decoding import Decoder, Request
+from zerotune.inference.linear import DecodingLinear
 from zerotune.options.resolved import SamplingRoom
 
 MOST_ROWS = 256
@@ -67,6 +69,8 @@ class ModelSampler:
             model = stack.enter_context(runner.model.own_attention())
             if engine:
                 stack.enter_context(engine.whole(model) if self.room.gathers else engine.allowing_direct_calls(model))
+            if self.room.gathers:
+                stack.enter_context(patches.linear_replaced(DecodingLinear()))
             agree = (lambda wanted: any(ranks.gather(wanted))) if in_lockstep else bool
             decoder = Decoder(model, sampling, self.stops, self.vocabulary, agree)
             for batch in batches:

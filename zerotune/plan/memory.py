@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from zerotune.engine.config import optimizer_groups, pinned_size
 from zerotune.engine.runner import BLOCK_PER_RANK, INFERENCE_BUDGET
 from zerotune.hardware import GIB, HEAP_LIMIT
+from zerotune.inference.linear import PASSES_BEFORE_PACKING
 from zerotune.inference.sampler import MOST_ROWS
 from zerotune.model.head import CHUNK_ELEMENTS
 from zerotune.options.resolved import SamplingRoom
@@ -204,7 +205,9 @@ def _while_sampling(scenario: Scenario, gathers: bool) -> float:
     sizes, rows = scenario.sizes, min(MOST_ROWS, _sampled_rows(scenario))
     prompts = min(INFERENCE_BUDGET * scenario.budget, rows * scenario.data.sequence_length)
     working = max(prompts * 3 * (sizes.hidden + sizes.mlp_width) * scenario.element_bytes, 16 * rows * sizes.vocabulary)
-    return working + (scenario.weight_bytes * (scenario.zero["stage"] == 3) if gathers else _gathered_on_gpu(scenario))
+    is_long = not scenario.sampling or scenario.sampling.max_new_tokens > PASSES_BEFORE_PACKING
+    copies = (scenario.zero["stage"] == 3) + (is_long and not scenario.device.is_gpu)
+    return working + (scenario.weight_bytes * copies if gathers else _gathered_on_gpu(scenario))
 
 
 def _sampled_rows(scenario: Scenario) -> float:
