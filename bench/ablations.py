@@ -46,7 +46,7 @@ def _no_balance() -> None:
 def _whole_recomputation() -> None:
     import torch
 
-    _replace("model.layers._plain_linear", torch.nn.Linear.forward)
+    _replace("model.transforms.linear._plain", torch.nn.Linear.forward)
 
 
 def _stock_zero() -> None:

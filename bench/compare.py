@@ -8,7 +8,7 @@ import argparse
 import statistics
 from pathlib import Path
 
-from bench.contenders import Arena, Contenders
+from bench.contenders import Arena, Contenders, trl_needs_deepspeed
 from bench.results import OURS, Measurement, write_results
 from bench.workload import Workload, choose_rows
 from zerotune import console
@@ -32,6 +32,12 @@ def arguments() -> argparse.Namespace:
     parser.add_argument(
         "--micro_batches", type=int, nargs="+", help="TRL's to try; all that divide a rank's share if not given"
     )
+    parser.add_argument(
+        "--trl_engine",
+        choices=("auto", "deepspeed", "ddp"),
+        default="auto",
+        help="auto is PyTorch's DDP where the model fits, except for full fine-tuning on a CPU",
+    )
     parser.add_argument("--lora_r", type=int, default=0, help="0 trains the whole model")
     parser.add_argument("--precision", default="auto", help="as zerotune's")
     parser.add_argument("--random_init", action="store_true", help="build the model from its config")
@@ -40,6 +46,8 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--always_checkpoint", action="store_true", help="leave out the runs without checkpointing")
     parser.add_argument("--no_defaults", action="store_true", help="leave out the runs at each program's defaults")
     parser.add_argument("--ablate", action="store_true", help="compare with zerotune less one technique, not with TRL")
+    parser.add_argument("--each_kernel", action="store_true", help="also run zerotune with each kernel on and off")
+    parser.add_argument("--kernels", default="auto", help="as zerotune's")
     parsed = parser.parse_args()
     if parsed.batch_size % parsed.ranks:
         parser.error("--batch_size must be a multiple of --ranks")
@@ -61,6 +69,7 @@ def prepare(parsed: argparse.Namespace) -> tuple[Arena, int]:
     longest = min(parsed.longest or parsed.max_length, parsed.max_length)
     choose_rows(parsed.dataset_name, settings, count, longest, folder / "rows.jsonl")
     flags |= {
+        "kernels": parsed.kernels,
         "dataset_name": str(folder / "rows.jsonl"),
         "bench_start": parsed.warmup_steps,
         "bench_steps": parsed.steps,
@@ -95,7 +104,9 @@ def prepare(parsed: argparse.Namespace) -> tuple[Arena, int]:
     work.save(folder / "workload.json")
     timed, sizes = examples[parsed.warmup_steps * parsed.batch_size :], job.setup.sizes
     flops = sum(example.flops for example in work_of(timed, "flat", sizes))
-    arena = Arena(work, flags, job.setup.deepspeed_config(), folder, job.device.is_gpu, flops)
+    config = job.setup.deepspeed_config()
+    trl_uses_deepspeed = trl_needs_deepspeed(job) if parsed.trl_engine == "auto" else parsed.trl_engine == "deepspeed"
+    arena = Arena(work, flags, config, folder, job.device.is_gpu, flops, trl_uses_deepspeed, job.device.has_fp8)
     return arena, sum(example.tokens for example in timed)
 
 
@@ -108,13 +119,18 @@ def main() -> None:
         raise SystemExit(f"error: {error}") from None
     measured: list[Measurement] = []
 
+    def write() -> tuple[str, bool]:
+        peak_flops = statistics.median(arena.matmul_throughputs) * arena.work.ranks
+        return write_results(arena.folder, arena.work, measured, tokens, peak_flops)
+
     def run(contenders: Contenders) -> list[Measurement]:
         results = []
         for name, contender in contenders.items():
             if result := contender(name):
                 results.append(result)
+                measured.append(result)
+                write()  # A comparison that is stopped keeps what it has measured.
                 print(f"{name}: {tokens / result.seconds:,.1f} tokens per second", flush=True)
-        measured.extend(results)
         return results
 
     rivals = arena.ablations() if parsed.ablate else arena.trl_settings(parsed.micro_batches)
@@ -125,14 +141,15 @@ def main() -> None:
         if round == 0 and not parsed.ablate:
             fastest = min(results, key=lambda result: result.seconds).name
             rivals = {fastest: rivals[fastest]}
+            run(arena.unsloth(parsed.micro_batches))
+            run(arena.each_kernel(measured[0].kernels) if parsed.each_kernel else {})
             if spends_memory:
                 run(arena.without_checkpointing(rivals))
             run({} if parsed.no_defaults else arena.at_defaults())
             run({} if parsed.no_baseline or any(len(row) > 1 for row in arena.work.rows) else arena.padded_baseline())
         if spends_memory:
             run(arena.without_checkpointing(arena.ours()))
-        peak_flops = statistics.median(arena.matmul_throughputs) * arena.work.ranks
-        table, agree = write_results(arena.folder, arena.work, measured, tokens, peak_flops)
+    table, agree = write()
     print(f"\n{table}")
     if not agree:
         raise SystemExit("The losses disagree, so the contenders did not do the same work.")

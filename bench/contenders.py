@@ -3,7 +3,7 @@
 import functools
 import importlib.util
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,6 +13,8 @@ from bench.results import OURS, OURS_AT_DEFAULTS, TRL_AT_DEFAULTS, UNCHECKPOINTE
 from bench.workload import Workload
 from zerotune.checkpoint.folder import read_metrics
 from zerotune.formats import Json
+from zerotune.options.sections import KERNELS
+from zerotune.plan.job import Job
 
 Contender = Callable[..., Measurement | None]
 """It is called with its name, and returns None if it failed."""
@@ -20,7 +22,18 @@ Contenders = dict[str, Contender]
 
 _FOR_STOCK_COLLECTIVES = {"stage3_max_reuse_distance": 10**9, "stage3_allgather_sequential": False}
 """The ZeRO-3 settings that are faster without zerotune's direct sends: few, large gathers, and each only once."""
+_SHARE_FOR_WEIGHTS = 0.7
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+
+
+def trl_needs_deepspeed(job: Job) -> bool:
+    """TRL is faster with PyTorch's DDP wherever the model fits. On a CPU, full fine-tuning is compared on ZeRO-3."""
+    sizes = job.setup.sizes
+    if not job.device.is_gpu and not sizes.adapter:
+        return True
+    # A weight that trains has an fp32 value, a gradient and two moments. A reference model may come on top.
+    size = 16 * sizes.trainable + job.scenario.weight_bytes
+    return size > _SHARE_FOR_WEIGHTS * job.device.memory
 
 
 def peer_config(ours: Json, on_gpu: bool, at_defaults: bool = False) -> Json:
@@ -44,6 +57,8 @@ class Arena:
     on_gpu: bool
     unshared_flops: float
     """The FLOPs of the timed steps for a trainer that computes every sequence whole, without its padding."""
+    trl_uses_deepspeed: bool
+    has_fp8: bool
     matmul_throughputs: list[float] = field(default_factory=list)
 
     def _write(self, name: str, content: Json) -> Path:
@@ -65,14 +80,19 @@ class Arena:
         seconds = sum(line["seconds"] for line in lines[self.work.warmup_steps :])
         flops = bench["tflops_per_device"] * 1e12 * seconds * self.work.ranks
         losses = [line["loss"] for line in lines]
-        return Measurement(name, seconds + bench["reference_seconds"], flops, bench["peak_memory_bytes"], losses)
+        return Measurement(
+            name, seconds + bench["reference_seconds"], flops, bench["peak_memory_bytes"], losses, bench["kernels"]
+        )
 
     def _peer(self, name: str, kind: str, words: Sequence[object], more: Sequence[str] = ()) -> Measurement | None:
         at_defaults, output = "--defaults" in words, self.folder / "peer.json"
         config = peer_config(self.deepspeed_config, self.on_gpu, at_defaults)
         config |= dict.fromkeys(BATCH_KEYS if kind == "trl" else (), "auto")
         files = (self.folder / "workload.json", self._write(f"{kind}.json", config), output)
-        if not self._launch(name, "bench.peer", kind, *files, *words, *more, huge_pages=not at_defaults):
+        if kind != "padded" and not self.trl_uses_deepspeed:
+            more = [*more, "--no_deepspeed"]
+        module = "bench.unsloth_peer" if kind == "unsloth" else "bench.peer"
+        if not self._launch(name, module, kind, *files, *words, *more, huge_pages=not at_defaults):
             return None
         result = json.loads(output.read_text())
         seconds = sum(result["seconds"][self.work.warmup_steps :]) + result["reference_seconds"]
@@ -98,6 +118,26 @@ class Arena:
             f"{name}, Liger" if liger else name: functools.partial(self._peer, kind="trl", words=[*words, *common])
             for name, words in settings.items()
         }
+
+    def unsloth(self, micro_batches: list[int] | None) -> Contenders:
+        """Unsloth with LoRA on one GPU, if it is installed."""
+        is_its_case = self.on_gpu and self.work.ranks == 1 and self.work.lora_r and not self.work.has_pairs
+        if not is_its_case or not importlib.util.find_spec("unsloth"):
+            return {}
+        size = max(micro_batches or [self.work.batch_size])
+        words = ["--micro_batch", size]
+        return {f"Unsloth, micro-batch {size}": functools.partial(self._peer, kind="unsloth", words=words)}
+
+    def each_kernel(self, chosen: Mapping[str, str]) -> Contenders:
+        """zerotune without each of the kernels that it has `chosen`, and with all of them whether they win or not."""
+        changes: dict[str, Json] = {
+            f"without {kernel}": {"disable_kernels": [kernel]} for kernel in chosen.values() if kernel in KERNELS
+        }
+        changes["with every kernel"] = {"kernels": "compiled"}
+        changes["with no fused kernel"] = {"kernels": "off"}
+        if self.has_fp8:
+            changes["with fp8"] = {"fp8": True}
+        return {f"{OURS} {name}": functools.partial(self._zerotune, changes=change) for name, change in changes.items()}
 
     def without_checkpointing(self, contenders: Contenders) -> Contenders:
         """zerotune or TRL's settings again, spending memory to save the recomputation."""

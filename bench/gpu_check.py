@@ -1,7 +1,7 @@
 """Check a GPU host that has no network: first every CUDA path once, then speed and memory at real model shapes.
 
 It makes its own configs, tokenizer and data. Every part runs even if another fails, and each adds its results to one
-JSON file. `--tiny` rehearses all of it on a CPU.
+JSON file and one Markdown page. The first part takes at most ten minutes. `--tiny` rehearses all of it on a CPU.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,8 +26,22 @@ from bench.synthetic import write_data, write_model
 from zerotune import disk
 
 Results = dict[str, Any]
-_PACKAGES = ("torch", "deepspeed", "transformers", "peft", "bitsandbytes", "trl", "liger_kernel", "flash_attn")
-_TEST_SECONDS, _PART_SECONDS, _SECONDS_TO_STOP = 280, 460, 10
+_PACKAGES = (
+    "torch",
+    "deepspeed",
+    "transformers",
+    "peft",
+    "bitsandbytes",
+    "trl",
+    "liger_kernel",
+    "unsloth",
+    "triton",
+    "flash_attn",
+    "flash_attn_3",
+    "flash_attn_4",
+    "fla_core",
+)
+_TEST_SECONDS, _FIRST_SECONDS, _PART_SECONDS, _SECONDS_TO_STOP = 240, 580, 460, 10
 _PLAN_TOLERANCE = 0.1
 
 
@@ -43,10 +58,13 @@ COMPARISONS = {
     "sft-1b": Workload("1b", False, 0, 32),
     "dpo-1b": Workload("1b", True, 0, 16),
     "shared-1b": Workload("1b", False, 0, 32, system_prompt=1000),
-    "sft-8b": Workload("8b", False, 16, 16),
+    "sft-8b": Workload("8b", False, 16, 32),
     "dpo-8b": Workload("8b", True, 16, 8),
 }
-PARTS = ("tests", "defaults-8b", *COMPARISONS, "grpo-1b", "distill-1b")
+PARTS = ("first", "tests", "defaults-8b", *COMPARISONS, "grpo-1b", "distill-1b")
+_IN_FIRST = ("tests", "sft-8b")
+_UNCHECKPOINTED_FROM = 70 << 30
+"""The bytes of GPU memory in which TRL trains these models without gradient checkpointing."""
 
 
 def run_until(deadline: float, commands: dict[Path, Sequence[object]]) -> list[bool]:
@@ -105,7 +123,8 @@ def run_tests(folder: Path, parsed: argparse.Namespace, deadline: float) -> Resu
         for name, outcome in outcomes.items()
         if outcome not in ("passed", "skipped")
     ]
-    return {"tests": outcomes, "failures": failures}
+    counts = ", ".join(f"{count} {outcome}" for outcome, count in Counter(outcomes.values()).items())
+    return {"tests": outcomes, "table": [f"Tests: {counts}."], "failures": failures}
 
 
 def _write_workload(work: Workload, folder: Path, parsed: argparse.Namespace) -> list[str]:
@@ -144,18 +163,36 @@ def run_defaults(folder: Path, parsed: argparse.Namespace, deadline: float) -> R
         "plan": plan,
         "benchmark": bench,
         "memory_plan_error": error,
+        "table": [f"{bench['tokens_per_second']:,.0f} tokens per second. The memory plan is {error:+.0%} off."],
         "profile": (folder / "profile.log").read_text().partition("The ten costliest")[2].splitlines()[1:],
         "failures": [f"the memory plan is {error:+.0%} off the measured peak"] * is_off,
     }
 
 
 def run_comparison(work: Workload, folder: Path, parsed: argparse.Namespace, deadline: float) -> Results:
-    sizes = [2] if parsed.tiny else [work.examples_per_rank, work.examples_per_rank // 4]
+    """SFT with LoRA is the case that most people run, so it is also timed with each kernel on and off."""
+    sizes = [2] if parsed.tiny else [work.examples_per_rank // 2, work.examples_per_rank // 4]
+    has_room = parsed.tiny or torch.cuda.get_device_properties(0).total_memory >= _UNCHECKPOINTED_FROM
     words = ["-m", "bench.compare", *_write_workload(work, folder, parsed), "--micro_batches", *sizes]
-    words += ["--max_length", 2048 + work.system_prompt, "--always_checkpoint", "--no_defaults"]
-    words += ["--ranks", parsed.ranks, "--repeats", parsed.repeats, "--warmup_steps=2", "--steps=6"]
-    words += ["--no_baseline"] * (work.shape == "8b")
+    words += ["--max_length", 2048 + work.system_prompt, "--no_defaults"]
+    words += ["--no_checkpointing" if has_room else "--always_checkpoint"]
+    words += ["--ranks", parsed.ranks, "--repeats", parsed.repeats, "--warmup_steps=2", "--steps=4"]
+    if work.shape == "8b":
+        words.append("--no_baseline")
+    if work.lora_r and not work.pairs:
+        words.append("--each_kernel")
     return _compared(words, folder, deadline)
+
+
+def run_first(folder: Path, parsed: argparse.Namespace, start: float, patience: int) -> Results:
+    """The tests, and then the 8B LoRA comparison in the time that remains."""
+    for name in _IN_FIRST:
+        (folder / name).mkdir(exist_ok=True)
+    tests = run_tests(folder / "tests", parsed, start + _TEST_SECONDS * patience)
+    deadline = start + _FIRST_SECONDS * parsed.repeats * patience
+    comparison = run_comparison(COMPARISONS["sft-8b"], folder / "sft-8b", parsed, deadline)
+    table = [*tests.get("table", []), "", *comparison.get("table", [])]
+    return tests | comparison | {"table": table, "failures": tests["failures"] + comparison["failures"]}
 
 
 def run_grpo(folder: Path, parsed: argparse.Namespace, deadline: float) -> Results:
@@ -204,7 +241,9 @@ def _compared(words: Sequence[object], folder: Path, deadline: float) -> Results
 def run_part(part: str, parsed: argparse.Namespace) -> Results:
     (folder := parsed.output_dir / part).mkdir(parents=True, exist_ok=True)
     start, patience = time.monotonic(), 10 if parsed.tiny else 1
-    if part == "tests":
+    if part == "first":
+        results = run_first(folder, parsed, start, patience)
+    elif part == "tests":
         results = run_tests(folder, parsed, start + _TEST_SECONDS * patience)
     elif part in COMPARISONS:
         results = run_comparison(COMPARISONS[part], folder, parsed, start + _PART_SECONDS * parsed.repeats * patience)
@@ -230,6 +269,18 @@ def _host() -> Results:
     }
 
 
+def _page(host: Results, parts: Results) -> str:
+    """The results as Markdown, to be read or pasted into a report."""
+    packages = ", ".join(f"{name} {version}" for name, version in host["packages"].items() if version)
+    lines = [f"# {', '.join(host['gpus']) or 'No GPU'}", "", f"CUDA {host['cuda']}, {packages}."]
+    for part, results in parts.items():
+        verdict = "passed" if results["passed"] else "FAILED"
+        lines += ["", f"## {part}: {verdict} in {results['seconds']} s with --ranks {results['ranks']}", ""]
+        lines += results.get("table", [])
+        lines += [f"\nFailed: {failure.splitlines()[0]}" for failure in results["failures"]]
+    return "\n".join(lines) + "\n"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; all by default")
@@ -246,13 +297,14 @@ def main() -> None:
     file, host, failures = parsed.output_dir / "results.json", _host(), []
     earlier = json.loads(file.read_bytes()) if file.exists() else {}
     parts = earlier["parts"] if earlier.get("host") == host else {}
-    for part in parsed.parts or PARTS:
+    for part in parsed.parts or [part for part in PARTS if part not in _IN_FIRST]:
         parts[part] = results = run_part(part, parsed)
         disk.write_json(file, {"format_version": 1, "host": host, "parts": parts})
+        disk.write_bytes(file.with_suffix(".md"), _page(host, parts).encode())
         print(f"{part}: {'passed' if results['passed'] else 'FAILED'} in {results['seconds']} s", flush=True)
         print(*results.get("table", []), *results.get("profile", []), sep="\n", flush=True)
         failures += [f"{part}: {failure}" for failure in results["failures"]]
-    print(f"Wrote {file}")
+    print(f"Wrote {file} and {file.with_suffix('.md')}")
     if failures:
         raise SystemExit("\n\n".join([*failures, f"{len(failures)} failed."]))
 

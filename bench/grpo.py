@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from bench import grpo_reward
-from bench.contenders import BATCH_KEYS, peer_config
+from bench.contenders import BATCH_KEYS, peer_config, trl_needs_deepspeed
 from bench.launch import launch
 from bench.results import OURS, with_range
 from zerotune import console
@@ -69,8 +69,12 @@ def trl_settings(parsed: argparse.Namespace, flags: Json) -> dict[str, Json]:
         own = {name: flags[name] for name in ("num_generations", "max_completion_length")} | more
         own |= {"per_device_train_batch_size": size, "gradient_accumulation_steps": completions // size}
         own |= {"max_steps": 1 + parsed.steps, "gradient_checkpointing": parsed.checkpointing}
-        config = peer_config(job.setup.deepspeed_config(), device.is_gpu) | dict.fromkeys(BATCH_KEYS, "auto")
-        return flags | {"precision": job.setup.execution.precision, "arguments": own | {"deepspeed": config}}
+        if trl_needs_deepspeed(job):
+            config = peer_config(job.setup.deepspeed_config(), device.is_gpu)
+            own["deepspeed"] = config | dict.fromkeys(BATCH_KEYS, "auto")
+        else:
+            own["ddp_find_unused_parameters"] = False
+        return flags | {"precision": job.setup.execution.precision, "arguments": own}
 
     settings = {f"TRL, micro-batch {size}": setting(size) for size in parsed.micro_batches}
     if parsed.no_continuous_batching:

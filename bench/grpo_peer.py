@@ -10,18 +10,15 @@ import trl
 from transformers import AutoTokenizer
 
 from bench.grpo_reward import arbitrary
-from bench.peer import Clock, load_model, lora
-from zerotune.distributed import device as devices
+from bench.peer import load_model, lora, start, weights_precision
 from zerotune.distributed import meters
-from zerotune.distributed.startup import start_deepspeed
 
 
 def main() -> None:
     job = json.loads((file := Path(sys.argv[1])).read_text())
-    clock = Clock(devices.claim())
-    if clock.device.type == "cpu":
-        devices.keep_freed_memory()
-    start_deepspeed(clock.device)
+    uses_deepspeed = "deepspeed" in job["arguments"]
+    clock = start(uses_deepspeed)
+    precision = weights_precision(job["precision"], job["lora_r"], uses_deepspeed)
     trl.trainer.utils._use_triton = lambda device: True  # It then sends only completions through the head on a CPU too.
     arguments = trl.GRPOConfig(
         file.parent / "trl",
@@ -38,7 +35,7 @@ def main() -> None:
         **job["arguments"],
     )
     trainer = trl.GRPOTrainer(
-        load_model(job["model_name"], job["precision"], job["random_init"], "sdpa"),
+        load_model(job["model_name"], precision, job["random_init"], "sdpa"),
         arbitrary,
         arguments,
         datasets.Dataset.from_list(list(map(json.loads, Path(job["dataset_name"]).read_text().splitlines()))),
@@ -47,7 +44,7 @@ def main() -> None:
         callbacks=[clock],
     )
     trainer.train()
-    assert trainer.model_wrapped.zero_optimization_stage() == 3
+    assert trainer.is_deepspeed_enabled == uses_deepspeed
     peaks = [0] * dist.get_world_size()
     dist.all_gather_object(peaks, meters.memory(clock.device).peak)
     lengths = [line["completions/mean_length"] for line in trainer.state.log_history if "loss" in line]

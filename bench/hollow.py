@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch.fx import GraphModule
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 _LARGE = 1 << 20
 _BLOCK = 512  # The CUDA allocator rounds each tensor up to this.
-_MAY_OUTGROW_INPUTS = ("new_", "mm", "addmm", "bmm", "_flash")
+_MAY_OUTGROW_INPUTS = ("new_", "mm", "addmm", "bmm", "_scaled_mm", "_flash")
 
 
 def _is_large(tensor: Tensor) -> bool:
@@ -134,7 +135,7 @@ class Hollow(TorchDispatchMode):
         finally:
             self.is_hollow = True
 
-    def as_one_kernel(self, graph: Callable[..., Any], _: object) -> Callable[..., Any]:
+    def as_compiled(self, graph: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         """A compiler for AOTAutograd. As in a fused kernel, only the graph's outputs take memory."""
 
         def kernel(inputs: list[Any]) -> Any:

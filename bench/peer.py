@@ -1,6 +1,7 @@
-"""One run of a peer, under a launcher: TRL, or the baseline that pads every row to the maximum length.
+"""One run of a peer, under a launcher: TRL, Unsloth, or the baseline that pads every row to the maximum length.
 
-Both get zerotune's tokens, in zerotune's order, and its DeepSpeed sizes, fused optimizer and allocator settings.
+All get zerotune's tokens, in zerotune's order, and its fused optimizer and allocator settings. Under DeepSpeed they
+also get its bucket sizes.
 With --defaults, TRL gets only the tokens, the order, the precision and the learning rate schedule.
 """
 
@@ -13,7 +14,6 @@ import time
 from pathlib import Path
 
 import datasets
-import deepspeed
 import torch
 import torch.distributed as dist
 from peft import LoraConfig
@@ -45,12 +45,47 @@ class Clock(TrainerCallback):
         self.seconds.append(self.now() - self.started)
 
 
+def start(uses_deepspeed: bool, is_tuned: bool = True) -> Clock:
+    """Claim this rank's device, and join the other ranks."""
+    device = devices.claim()
+    if device.type == "cuda":  # Claiming the device has turned it off, and PyTorch prefers it on Hopper.
+        torch.backends.cuda.enable_cudnn_sdp(True)
+    elif is_tuned:
+        devices.keep_freed_memory()
+    if uses_deepspeed:
+        start_deepspeed(device)
+    else:
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    return Clock(device)
+
+
+def weights_precision(precision: str, lora_r: int, uses_deepspeed: bool) -> str:
+    """DeepSpeed keeps fp32 master weights. Without it, weights that train are in fp32 and run under autocast."""
+    return precision if uses_deepspeed or lora_r else "fp32"
+
+
 def load_model(name: str, precision: str, random_init: bool, attention: str) -> PreTrainedModel:
     torch.manual_seed(42)
     extras = {"dtype": DTYPES[precision], "attn_implementation": attention}
-    if random_init:
+    if not random_init:
+        return AutoModelForCausalLM.from_pretrained(name, **extras)
+    with devices.local_device():  # Drawing billions of numbers on the host would take minutes.
         return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name), **extras)
-    return AutoModelForCausalLM.from_pretrained(name, **extras)
+
+
+def unsloth_model(work: Workload, folder: Path, checkpointing: bool) -> PreTrainedModel:
+    """The model with Unsloth's kernels and adapter. Unsloth loads only stored weights, so random ones are saved."""
+    from unsloth import FastLanguageModel
+
+    name = work.model
+    if work.random_init:
+        name = str(folder)
+        load_model(work.model, work.precision, True, "sdpa").save_pretrained(folder)
+        AutoTokenizer.from_pretrained(work.model).save_pretrained(folder)
+    shared = {"max_seq_length": work.max_length, "use_gradient_checkpointing": checkpointing and "unsloth"}
+    model, _ = FastLanguageModel.from_pretrained(name, dtype=DTYPES[work.precision], load_in_4bit=False, **shared)
+    shutil.rmtree(folder, ignore_errors=True)
+    return FastLanguageModel.get_peft_model(model, r=work.lora_r, lora_alpha=2 * work.lora_r, **shared)
 
 
 def lora(r: int) -> LoraConfig | None:
@@ -82,7 +117,8 @@ def dpo_trainer(clock: Clock, reference_calls: list[float]) -> type:
     return Trainer
 
 
-def run_trl(work: Workload, config: Json, variant: argparse.Namespace, clock: Clock) -> Json:
+def run_trl(work: Workload, config: Json | None, variant: argparse.Namespace, clock: Clock) -> Json:
+    """Without a DeepSpeed `config`, the ranks train with PyTorch's DDP."""
     import trl
 
     on_gpu = clock.device.type == "cuda"
@@ -116,9 +152,11 @@ def run_trl(work: Workload, config: Json, variant: argparse.Namespace, clock: Cl
     }
     checkpointing = work.checkpointing and not variant.no_checkpointing
     tuned: Json = {"tf32": on_gpu or None, "gradient_checkpointing": checkpointing, "optim": "adamw_torch_fused"}
+    if config is None:
+        tuned["ddp_find_unused_parameters"] = False
     if work.has_pairs:
         # With LoRA under ZeRO-3, TRL's precomputing fails on sharded weights; it switches the adapter off instead.
-        tuned["precompute_ref_log_probs"] = not work.lora_r
+        tuned["precompute_ref_log_probs"] = config is None or not work.lora_r
         # Larger batches save gathers, which pays on a GPU. On a CPU their padding costs more.
         tuned["precompute_ref_batch_size"] = share if on_gpu else None
     arguments |= {} if variant.defaults else tuned
@@ -134,19 +172,23 @@ def run_trl(work: Workload, config: Json, variant: argparse.Namespace, clock: Cl
             learned = [[at for at, label in enumerate(labels) if label != -100] for _, labels in sides]
             chosen, rejected = (ids[where[0] : where[-1] + 1] for (ids, _), where in zip(sides, learned, strict=True))
             rows.append({"prompt_ids": sides[0][0][: learned[0][0]], "chosen_ids": chosen, "rejected_ids": rejected})
+    if variant.peer == "unsloth":
+        model = unsloth_model(work, variant.output.parent / "unsloth-model", checkpointing)
+    else:
+        precision = weights_precision(work.precision, work.lora_r, config is not None)
+        model = load_model(work.model, precision, work.random_init, variant.attention)
     trainer = kind(
-        load_model(work.model, work.precision, work.random_init, variant.attention),
+        model,
         args=args,
         train_dataset=on_disk(rows, variant.output.parent / "trl-data"),
         processing_class=AutoTokenizer.from_pretrained(work.model),
-        peft_config=lora(work.lora_r),
+        peft_config=None if variant.peer == "unsloth" else lora(work.lora_r),
         callbacks=[clock],
     )
     trainer.train()
-    assert (
-        trainer.is_deepspeed_enabled
-        and trainer.model_wrapped.zero_optimization_stage() == config["zero_optimization"]["stage"]
-    )
+    assert trainer.args.world_size == work.ranks
+    if config:
+        assert trainer.model_wrapped.zero_optimization_stage() == config["zero_optimization"]["stage"]
     warming_up = len(reference_calls) * work.warmup_steps // (work.warmup_steps + work.steps)  # the rows are in order
     losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
     return {"reference_seconds": sum(reference_calls[warming_up:]), "losses": losses}
@@ -154,6 +196,8 @@ def run_trl(work: Workload, config: Json, variant: argparse.Namespace, clock: Cl
 
 def run_padded(work: Workload, config: Json, clock: Clock) -> Json:
     """One row per rank and step, padded to the maximum length. Any row costs the same, so a few are enough to time."""
+    import deepspeed
+
     config = config | {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 1}
     sharding = HfDeepSpeedConfig(config)
     model = load_model(work.model, work.precision, work.random_init, "sdpa")
@@ -189,7 +233,7 @@ def run_padded(work: Workload, config: Json, clock: Clock) -> Json:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("peer", choices=("trl", "padded"))
+    parser.add_argument("peer", choices=("trl", "unsloth", "padded"))
     for name in ("workload", "config", "output"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--micro_batch", type=int, default=1)
@@ -198,14 +242,15 @@ def main() -> None:
     parser.add_argument("--liger", action="store_true")
     parser.add_argument("--defaults", action="store_true")
     parser.add_argument("--no_checkpointing", action="store_true")
+    parser.add_argument("--no_deepspeed", action="store_true")
     variant = parser.parse_args()
     work, config = Workload.load(variant.workload), json.loads(variant.config.read_text())
 
-    clock = Clock(devices.claim())
-    if clock.device.type == "cpu" and not variant.defaults:
-        devices.keep_freed_memory()
-    start_deepspeed(clock.device)
-    result = run_trl(work, config, variant, clock) if variant.peer == "trl" else run_padded(work, config, clock)
+    clock = start(uses_deepspeed=not variant.no_deepspeed, is_tuned=not variant.defaults)
+    if variant.peer == "padded":
+        result = run_padded(work, config, clock)
+    else:
+        result = run_trl(work, None if variant.no_deepspeed else config, variant, clock)
     peaks = [0] * work.ranks
     dist.all_gather_object(peaks, meters.memory(clock.device).peak)
     if os.environ["RANK"] == "0":

@@ -1,56 +1,30 @@
 """Rehearse large runs with no GPU, and hold each one's peak memory against the plan's.
 
-A rehearsal is the first rank of several, in a fake process group. It loads the model and trains three steps through
-zerotune's own code and DeepSpeed's, with the config, attention operator and fused kernels that a GPU would get.
+A rehearsal loads the model and trains three steps, as `bench.simulation` describes.
 """
 
 import argparse
-import contextlib
-import functools
-import io
-import json
-import math
 import multiprocessing
 import os
-import struct
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, TypeVar
-from unittest.mock import patch
+from typing import NamedTuple
 
-import numpy as np
-import torch
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._inductor.decomposition import select_decomp_table
-from torch.testing._internal.distributed.fake_pg import FakeStore
-from transformers import AutoConfig
-
-from bench import synthetic
+from bench import simulation, synthetic
 from bench.hollow import Hollow
 from zerotune import console
 from zerotune.data.example import Example
-from zerotune.distributed.ranks import Ranks
-from zerotune.distributed.startup import start_deepspeed
-from zerotune.distributed.stop import StopRequest
-from zerotune.engine.build import build
 from zerotune.engine.runner import MicroBatch, Runner
 from zerotune.formats import Json
 from zerotune.hardware import GIB, known_gpu
-from zerotune.inference.frozen import RunModels
-from zerotune.model import head, kernels, selfcheck
-from zerotune.model.blueprint import skeleton
-from zerotune.model.wrapper import ForwardPath
-from zerotune.options.resolved import ModelSpec
 from zerotune.plan.job import Job, prepare
 from zerotune.plan.memory import footprint
 from zerotune.settings import resolve
-from zerotune.training.step import LoadedStep, Trainer
+from zerotune.training.step import LoadedStep
 
-T = TypeVar("T")
 TOLERANCE = 0.15
 
 
@@ -101,29 +75,11 @@ class Result(NamedTuple):
         return self.planned / max(self.loading, self.training) - 1
 
 
-class _LikeRanks(Ranks):
-    def gather(self, value: T) -> list[T]:
-        return [value] * self.count
-
-
-def _write_empty_weights(folder: Path) -> None:
-    """Sparse safetensors files, one for each tensor, since 4-bit loading needs files to read."""
-    files = {}
-    for name, parameter in skeleton(AutoConfig.from_pretrained(folder), ModelSpec(str(folder))).named_parameters():
-        size = 2 * parameter.numel()
-        header = json.dumps({name: {"dtype": "BF16", "shape": parameter.shape, "data_offsets": [0, size]}}).encode()
-        header = header.ljust(8 * math.ceil(len(header) / 8))
-        files[name] = f"{name}.safetensors"
-        (folder / files[name]).write_bytes(struct.pack("<Q", len(header)) + header)
-        os.truncate(folder / files[name], 8 + len(header) + size)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
-
-
 def _prepare(case: Case, folder: Path) -> Job:
     synthetic.write_model(folder, case.shape, **{"num_hidden_layers": case.layers} if case.layers else {})
     synthetic.write_data(folder / "data.jsonl", case.pairs, case.median)
     if is_quantized := case.options.get("load_in_4bit", False):
-        _write_empty_weights(folder)
+        simulation.write_empty_weights(folder)
     values = {
         "model_name": folder,
         "tokenizer_name": folder / "tokenizer",
@@ -138,26 +94,6 @@ def _prepare(case: Case, folder: Path) -> Job:
     return prepare(resolve(values | case.options, case.ranks), device, node_size=8)
 
 
-@contextlib.contextmanager
-def _as_on_a_gpu(memory: Hollow) -> Iterator[None]:
-    """The self-check compares values, so its verdict is given. Inductor's partitioner decides what a kernel saves."""
-    compiler = aot_autograd(
-        fw_compiler=memory.as_one_kernel,
-        partition_fn=functools.partial(min_cut_rematerialization_partition, compiler="inductor"),
-        decompositions=select_decomp_table(),
-    )
-    compile_function = torch.compile
-    with (
-        patch.object(selfcheck, "choose_path", lambda *_: ForwardPath("sdpa", ("torch-flash",), True, True)),
-        patch.object(torch, "compile", lambda function, **_: compile_function(function, backend=compiler)),
-        patch.object(kernels, "fuse", memory.computing()(kernels.fuse)),
-        patch.dict(head.CHUNK_ELEMENTS, cpu=head.CHUNK_ELEMENTS["cuda"]),
-        patch.dict(head.ALIGNMENT, cpu=head.ALIGNMENT["cuda"]),
-        memory,
-    ):
-        yield
-
-
 def _fullest_share(runner: Runner, examples: Sequence[Example]) -> list[MicroBatch]:
     """The micro-batches of whichever rank has the step's largest, since the plan is for that rank."""
     everyone = (replace(runner, ranks=replace(runner.ranks, index=index)) for index in range(runner.ranks.count))
@@ -166,26 +102,22 @@ def _fullest_share(runner: Runner, examples: Sequence[Example]) -> list[MicroBat
 
 
 def _rehearse(case: Case, folder: Path) -> Result:
-    os.environ |= {"DS_ACCELERATOR": "cpu", "RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(case.ranks)}
-    os.environ |= {"LOCAL_SIZE": "1", "ZEROTUNE_CACHE": str(folder / "cache")}
-    torch.distributed.init_process_group("fake", rank=0, world_size=case.ranks, store=FakeStore())
-    start_deepspeed(cpu := torch.device("cpu"))
-    job, memory = _prepare(case, folder), Hollow()
-    objective, ranks = job.objective, _LikeRanks(0, case.ranks, cpu, None)
-    models = RunModels(objective, job.setup, job.corpus, ranks, StopRequest(None), cache=None)
-    with _as_on_a_gpu(memory), contextlib.redirect_stdout(io.StringIO()):
-        runner = build(
-            job.setup, ranks, objective.needs.outputs, job.settings.optimizer_spec, verifies_base=False
-        ).runner
+    os.environ["ZEROTUNE_CACHE"] = str(folder / "cache")
+    ranks = simulation.join(case.ranks)
+    job = _prepare(case, folder)
+    memory = Hollow()
+    with simulation.as_on_a_gpu(memory):
+        trainer = simulation.load(job, ranks)
+        runner = trainer.runner
         loading = memory.take_peak()
-        if objective.needs.reference:
+        if job.objective.needs.reference:
             examples = job.corpus.examples(job.order.visited())
             list(runner.forward_without_gradients(examples[next(runner.blocks(len(examples)))]))
-            models.reference_logps = {example.digest: np.zeros(example.targets, np.float32) for example in examples}
         for step in job.order.steps():
-            update = objective.prepare(examples := job.corpus.examples(step.keys), models)
+            examples = job.corpus.examples(step.keys)
+            update = job.objective.prepare(examples, trainer.models)
             loaded = LoadedStep(step, examples, (update, _fullest_share(runner, update.examples)))
-            Trainer(runner, objective, models, seed=0).step(loaded, learning_rate=1e-5)
+            trainer.step(loaded, learning_rate=1e-5)
     planned = footprint(job.scenario)
     checkpointed = f"{job.setup.execution.checkpointed_layers} of {job.setup.sizes.layers}"
     return Result(

@@ -1,13 +1,14 @@
 """The comparison's table and chart."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from bench.workload import Workload
+from zerotune import console
 from zerotune.options.resolved import LOSS_TOLERANCE
 
 AT_DEFAULTS, UNCHECKPOINTED = " at its defaults", ", no gradient checkpointing"
@@ -24,6 +25,8 @@ class Measurement:
     """The work of those steps, without padding or recomputation. A prefix counts as often as it was computed."""
     peak_memory_bytes: int
     losses: list[float]
+    kernels: dict[str, str] = field(default_factory=dict)
+    """The kernel that each part of the model ran, in a run of zerotune."""
 
 
 def with_range(values: np.ndarray) -> str:
@@ -73,6 +76,7 @@ def write_results(
         lead = speeds[0] / speeds[1]
         gap = f"{gaps[name]:.0e}" if name in gaps else "not compared"
         lines.append(f"| {name} | {len(groups[name])} | {' | '.join(cells)} | {lead:.2f}x | {gap} |")
+    lines += ["", f"zerotune's kernels: {console.pairs(groups[OURS][0].kernels)}."]
     table = "\n".join(lines)
     (folder / "results.md").write_text(table + "\n")
     setup = {key: value for key, value in asdict(work).items() if key != "rows"}

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import TextIO
 
@@ -136,6 +136,11 @@ def size(count: float) -> str:
 def some(first: Sequence[object], count: int) -> str:
     """The first few of `count` things."""
     return ", ".join([*map(str, first), "..."] if count > len(first) else map(str, first))
+
+
+def pairs(values: Mapping[str, str]) -> str:
+    """Names with their values, on one line."""
+    return "; ".join(f"{name}: {value}" for name, value in values.items())
 
 
 def table(rows: list[list[str]]) -> str:

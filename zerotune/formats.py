@@ -79,6 +79,17 @@ class Manifest(TypedDict):
     amendment: NotRequired[Amendment]
 
 
+class KernelChoice(TypedDict):
+    """The kernel that one part of a model runs."""
+
+    part: str
+    kernel: str
+    plain: str
+    """The kernel that it was compared with."""
+    seconds: dict[str, float]
+    """The time of each kernel's trial, if they were timed."""
+
+
 class Lineage(TypedDict):
     """What run.json and every checkpoint of a run have in common."""
 
@@ -90,6 +101,8 @@ class Lineage(TypedDict):
     """What a resume must match: options, and digests of the data and the starting weights."""
     options: Json
     """Every option, with the defaults and "auto" values that the run resolved."""
+    kernel_choices: NotRequired[dict[str, KernelChoice]]
+    """By a digest of the device, the shapes and the versions. A resume repeats those whose digest is the same."""
 
 
 class TensorEntry(TypedDict):
@@ -128,6 +141,8 @@ class ModelEntry(TypedDict):
     trainable: int
     path: str
     """How it ran, such as "packed, sdpa attention, chunked head"."""
+    kernels: NotRequired[dict[str, str]]
+    """The kernel of each part of it."""
 
 
 class HardwareEntry(TypedDict):
@@ -207,6 +222,7 @@ class BenchResult(TypedDict):
     allocator_retries: NotRequired[int]
     phase_seconds: dict[str, float]
     reference_seconds: float
+    kernels: NotRequired[dict[str, str]]
 
 
 class LoggedRollout(TypedDict):

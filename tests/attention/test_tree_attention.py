@@ -11,11 +11,14 @@ from hypothesis import strategies as st
 
 from bench.hollow import Hollow
 from tests.support import trees
-from zerotune.attention import backends, check, tiled
+from tests.support.transformed import chooser
+from zerotune.attention import backends, check, choice, tiled
 from zerotune.attention.backends import BACKENDS
 from zerotune.attention.base import AttentionVariant, Operands
+from zerotune.attention.interface import AttentionUse
 from zerotune.attention.tree import tree_attention
-from zerotune.packing.schedule import KEYS_PER_TOKEN, Schedule
+from zerotune.packing import dense
+from zerotune.packing.schedule import KEYS_PER_TOKEN, Reach, Schedule
 from zerotune.packing.tree import place
 from zerotune.packing.trunk import Piece
 
@@ -49,10 +52,11 @@ def alone(operands, slots, variant, sinks):
     return torch.einsum("hqk,khd->qhd", logits.softmax(-1)[..., : len(slots)], value.repeat_interleave(groups, 1))
 
 
-def both_results(name, placement, operands, variant, sinks=None):
+def both_results(name, placement, operands, variant, sinks=None, dense_backend=None):
     """Ours and the definition's: the outputs of all sequences, and the gradients."""
     schedule = Schedule.of(placement.branches).to(operands.query.device)
-    ours = tree_attention(BACKENDS[name], operands, schedule, variant, sinks)[np.concatenate(placement.slots)].float()
+    ours = tree_attention(BACKENDS[name], operands, schedule, variant, sinks, dense_backend)
+    ours = ours[np.concatenate(placement.slots)].float()
     theirs = torch.cat([alone(operands, slots, variant, sinks) for slots in placement.slots])
     upstream, inputs = torch.randn_like(ours), [*operands, *([] if sinks is None else [sinks])]
     return ([output, *torch.autograd.grad(output, inputs, upstream)] for output in (ours, theirs))
@@ -68,16 +72,49 @@ def test_equals_each_sequence_alone(sequences, window, kind, has_sinks):
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
 
 
+class OnlyDense(tiled.Sdpa):
+    """It takes what cuDNN takes: one span of a round size, which is a square if it is causal."""
+
+    def forward(self, operands, call, variant):
+        [queries], [keys] = call.query_lengths, call.key_lengths
+        assert (dense.rounded(queries), dense.rounded(keys)) == (queries, keys) and (queries == keys or not call.causal)
+        return super().forward(operands, call, variant)
+
+
+@given(trees.sequences(), st.integers(1, 3), st.booleans())
+def test_dense_blocks_change_nothing(sequences, block, has_sinks):
+    placement, variant = placed([*sequences, [9] * 7]), AttentionVariant(0.3)
+    operands, sinks = random_operands(placement.size), torch.randn(4, requires_grad=True) if has_sinks else None
+    with patch.object(dense, "BLOCK", block):
+        assert any(call.is_dense for call in Schedule.of(placement.branches).calls(Reach(has_dense_kernel=True)))
+        ours, theirs = both_results("sdpa", placement, operands, variant, sinks, OnlyDense())
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
+
+
+def test_a_million_lengths_round_to_few_shapes_and_lose_little():
+    lengths = range(8 * dense.BLOCK, 1 << 20, 97)
+    assert len(set(map(dense.rounded, lengths))) <= 56
+    assert all(7 / 8 * length < dense.rounded(length) <= length for length in lengths)
+
+
 @settings(max_examples=300)
-@given(trees.sequences(most=16), windows, st.none() | st.lists(st.integers(0, 30), min_size=3, max_size=3).map(sorted))
-def test_the_flash_kernels_arguments_describe_each_pair_once(sequences, window, cuts):
+@given(
+    trees.sequences(most=16),
+    windows,
+    st.none() | st.lists(st.integers(0, 30), min_size=3, max_size=3).map(sorted),
+    st.booleans(),
+)
+def test_the_flash_kernels_arguments_describe_each_pair_once(sequences, window, cuts, has_dense_kernel):
     """Reads the tensors as flash attention documents them: a causal mask is aligned at the bottom right."""
     piece = cuts and Piece(*cuts)
     slots, branches, size = placed([[0] * (piece.trunk + 1) + tokens for tokens in sequences] if piece else sequences)
     seen, expected = np.zeros((size, size), int), np.zeros((size, size), int)
     computed = piece.of(np.arange(size)) if piece else np.arange(size)
-    for call in Schedule.of(branches, piece).calls(window):
+    with patch.object(dense, "BLOCK", 2):
+        calls = Schedule.of(branches, piece).calls(Reach(window, None, has_dense_kernel and not window))
+    for call in calls:
         queries, keys = torch.tensor(computed)[call.queries].numpy(), torch.arange(size)[call.keys].numpy()
+        assert seen[queries].any(1).all() != call.causal  # A causal call starts a query's result, and others add to it.
         assert call.cu_seqlens_q.dtype == call.cu_seqlens_k.dtype == torch.int32
         assert len(set(queries)) == len(queries) and len(keys) <= KEYS_PER_TOKEN * size
         bounds = (itertools.pairwise(starts.tolist()) for starts in (call.cu_seqlens_q, call.cu_seqlens_k))
@@ -93,7 +130,7 @@ def test_the_flash_kernels_arguments_describe_each_pair_once(sequences, window, 
 
 
 def test_a_long_prefix_takes_one_more_call_and_a_short_one_none():
-    long, short = (Schedule.of(placed(fan(prefix, 64, 20)).branches).calls(None) for prefix in (2000, 10))
+    long, short = (Schedule.of(placed(fan(prefix, 64, 20)).branches).calls(Reach()) for prefix in (2000, 10))
     assert [call.causal for call in long] == [True, False] and len(short) == 1
     assert all(isinstance(index, slice) for call in long for index in (call.queries, call.keys))
 
@@ -150,6 +187,17 @@ def test_pytorchs_cuda_operators_accept_our_calls(name, window):
     assert [operand.grad.shape for operand in operands] == [operand.shape for operand in operands]
 
 
+def test_cudnns_operators_accept_our_calls(monkeypatch):
+    monkeypatch.setattr(dense, "BLOCK", 2)
+    placement = placed(fan(13, 9, 2))
+    schedule = Schedule.of(placement.branches).to(torch.device("meta"))
+    assert {call.causal for call in schedule.calls(Reach(has_dense_kernel=True)) if call.is_dense} == {True, False}
+    operands = random_operands(placement.size, size=64, dtype=torch.bfloat16, device="meta")
+    cudnn = backends.DENSE_BACKENDS["cudnn"]
+    tree_attention(BACKENDS["torch-flash"], operands, schedule, AttentionVariant(0.1), None, cudnn).sum().backward()
+    assert [operand.grad.shape for operand in operands] == [operand.shape for operand in operands]
+
+
 class BaseTwoLse(tiled.Sdpa):
     def forward(self, operands, call, variant):
         result = super().forward(operands, call, variant)
@@ -175,12 +223,52 @@ def test_a_wrong_kernel_fails_the_start_up_check(monkeypatch, capsys, wrong, dty
     assert "sdpa attention gives wrong results" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("kernel", [tiled.Sdpa, BaseTwoLse, IgnoresTheMergedOutput])
+def test_a_newer_kernel_is_used_only_if_it_agrees_on_the_models_shapes(monkeypatch, capsys, kernel):
+    monkeypatch.setattr(dense, "BLOCK", 8)
+    monkeypatch.setitem(BACKENDS, "flash-attn-3", kernel())
+    monkeypatch.setitem(backends.DENSE_BACKENDS, "cudnn", kernel())
+    monkeypatch.setattr(backends, "_generation", lambda *_: 9)
+    monkeypatch.setattr(backends, "newer_flash_backends", lambda *_: ["flash-attn-3"])
+    uses = [AttentionUse(AttentionVariant(0.2), ((4, 16), (2, 16), (2, 16)), "sdpa")]
+    chosen = choice.choose_attention(
+        ("sdpa", "eager"), uses, 64, 60, CPU, torch.float32, chooser("flash-attn-3", "cudnn")
+    )
+    is_right = kernel is tiled.Sdpa
+    assert chosen == ((("flash-attn-3", "sdpa", "eager"), "cudnn") if is_right else (("sdpa", "eager"), None))
+    assert capsys.readouterr().err.count("gives wrong results") == (0 if is_right else 2)
+
+
+def test_flashattention_4_alone_is_not_taken_for_flashattention_2(monkeypatch, tmp_path):
+    (tmp_path / "flash_attn" / "cute").mkdir(parents=True)
+    (tmp_path / "flash_attn_4-4.0.dist-info").mkdir()
+    monkeypatch.setattr("sys.path", [str(tmp_path)])
+    monkeypatch.setattr(backends, "_generation", lambda *_: 10)
+    assert backends.flash_backends(CPU, torch.bfloat16) == ["torch-flash"]
+    assert backends.newer_flash_backends(CPU, torch.bfloat16) == ["flash-attn-4"]
+
+
+@pytest.mark.gpu
+def test_cudnn_equals_each_sequence_alone():
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if not backends.dense_backends(device, torch.bfloat16):
+        pytest.skip("cuDNN is not used here")
+    placement = placed([*fan(2200, 9, 260), [7] * 2048, [8] * 30])
+    operands = random_operands(placement.size, (8, 2, 2), 64, dtype=torch.bfloat16, device=device)
+    results = both_results(
+        "torch-flash", placement, operands, AttentionVariant(0.1), None, backends.DENSE_BACKENDS["cudnn"]
+    )
+    for ours, theirs in zip(*results, strict=True):
+        assert (ours.float() - theirs.float()).norm() <= 0.02 * theirs.float().norm()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", BACKENDS)
 @pytest.mark.parametrize("feature", ["plain", "window", "softcap", "sinks"])
 def test_a_cuda_back_end_equals_each_sequence_alone(name, feature):
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    if "flash" in name and name not in backends.flash_backends(torch.device(device), torch.bfloat16):
+    where = (torch.device(device), torch.bfloat16)
+    if "flash" in name and name not in backends.flash_backends(*where) + backends.newer_flash_backends(*where):
         pytest.skip(f"{name} cannot run here")
     nested = [[0] * 700 + [1] * 300 + [2 + branch] * 30 for branch in range(6)]
     placement = placed([*fan(700, 9, 33), *nested, [7] * 300, [7] * 20 + [8] * 129, [9]])

@@ -37,6 +37,14 @@ def test_a_signal_is_acted_on_while_the_main_thread_is_busy(observing, finished_
     assert column(observing["output_dir"], "loss") == pytest.approx(column(finished_once, "loss"), rel=1e-5)
 
 
+def test_the_last_step_is_saved_although_only_the_optimizer_communicates(flags, tmp_path):
+    """With a whole frozen base, the second rank finishes its micro-batches while the first is stuck."""
+    launch = Launch(stuck_in, "step", tmp_path / "stuck", words(**flags, lora_r=2), 1.0)
+    assert launch.wait_for((tmp_path / "stuck").exists)
+    launch.processes[1].terminate()
+    assert launch.finish(60).statuses == [75, 75] and steps_in(flags["output_dir"]) == [3]
+
+
 def test_a_kill_in_the_last_evaluation_loses_no_step(observing, tmp_path):
     run, observing = observing["output_dir"], observing | {"max_steps": 3}
     launch = Launch(stuck_in, "evaluation", tmp_path / "stuck", words(**observing), ranks=1)

@@ -1,13 +1,16 @@
 """Every CUDA path, once. `--gpu-tests-on-cpu` runs these tests' own logic where there is no GPU."""
 
+import copy
 import json
 import math
 import re
 
 import pytest
 import torch
+from peft import PeftModel
 
 from tests.model import sweep
+from tests.model.test_adapters import adapter
 from tests.support import families, plain, tiny, trees
 from tests.support.ranks import Launch, column, train, words, zerotune
 from tests.support.stuck import stuck_in
@@ -22,16 +25,31 @@ def run(flags, ranks=RANKS):
     return train(ranks, environment=DEVICE, **flags)
 
 
-def assert_follows_plain_pytorch(flags, kind="single"):
+def assert_follows_plain_pytorch(flags, kind="single", rows=None):
     folder = flags["model_name"]
-    loss = plain.sft(folder) if kind == "single" else plain.dpo(folder)
-    expected = plain.train(plain.load(folder), loss, tiny.rows(kind, 11), flags)
-    plain.assert_same_steps(flags["output_dir"], expected, tolerance=0.05 if kind == "single" else 0.1)
+    model = plain.load(folder)
+    if start := flags.get("load_lora_from"):
+        model = PeftModel.from_pretrained(model, start, is_trainable=True)
+    loss = plain.sft(folder) if kind == "single" else plain.dpo(folder, copy.deepcopy(model))
+    plain.assert_follows(flags, model, loss, rows or tiny.rows(kind, 11), tolerance=0.05 if kind == "single" else 0.1)
+
+
+def assert_follows_another_run(flags, other, **tolerances):
+    """The losses, and each tensor's update in the last step."""
+    flags = flags | {"checkpoint_steps": 1}
+    run(flags)
+    train(1, **flags | other)
+    assert column(flags["output_dir"], "loss") == pytest.approx(column(other["output_dir"], "loss"), **tolerances)
+    plain.assert_same_updates(*(plain.last_updates(one["output_dir"]) for one in (flags, other)))
+
+
+def on_the_cpu(tmp_path):
+    return {"precision": "fp32", "kernels": "off", "output_dir": tmp_path / "cpu"}
 
 
 @pytest.fixture
 def flags(flags):
-    return flags | {"micro_batch_tokens": 45, "precision": "auto" if ON_GPU else "bf16"}
+    return flags | {"micro_batch_tokens": 45, "precision": "auto" if ON_GPU else "bf16", "kernels": "off"}
 
 
 @pytest.mark.parametrize(
@@ -49,8 +67,53 @@ def test_a_run_follows_plain_pytorch_and_resumes(flags, files, config, kind, nam
     output = run(flags | {"max_steps": 2}) + run(flags, ranks=1)
     assert_follows_plain_pytorch(flags, kind)
     if ON_GPU:
-        assert "Fused kernels: LlamaMLP, LlamaRMSNorm" in output and "gradient checkpointing on 0 of 2" in output
-        assert re.search("packed, (flash-attn|torch-flash) attention", output) or "fp16" in output
+        assert "gradient checkpointing on 0 of 2" in output
+        assert re.search(r"packed, (flash-attn\S*|torch-flash) attention", output) or "fp16" in output
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "has_lora", "changes"),
+    [
+        ("llama", "single", True, {}),
+        ("llama", "pair", True, {"shard_frozen_weights": "true", "gradient_checkpointing": "all"}),
+        ("qwen3", "single", False, {}),
+        ("gemma2", "pair", False, {"layout": "padded"}),
+    ],
+    ids=["lora", "sharded lora", "qk norms", "soft-capping"],
+)
+def test_the_fused_kernels_follow_plain_pytorch(flags, files, tmp_path, family, kind, has_lora, changes):
+    folder = tiny.save(tmp_path / "model", family)
+    flags |= changes | {"model_name": folder, "dataset_name": files[kind], "deepspeed_config": "zero3"}
+    flags |= {"kernels": "compiled", "load_lora_from": adapter(tmp_path / "adapter", folder) if has_lora else None}
+    output = run(flags)
+    assert "linear layers: fused-linear; norms and gates: fused-layers; loss head: fused-head" in output
+    assert_follows_plain_pytorch(flags, kind)
+
+
+def test_kernels_are_timed_once_and_a_resume_keeps_them(flags, tmp_path, llama):
+    flags |= {"kernels": "auto", "load_lora_from": adapter(tmp_path / "adapter", llama)}
+    records = []
+    for steps in (2, 4):
+        train(
+            RANKS, environment=DEVICE | {"ZEROTUNE_CACHE": str(tmp_path / str(steps))}, **flags | {"max_steps": steps}
+        )
+        records.append(json.loads((flags["output_dir"] / "run.json").read_text())["kernel_choices"])
+    assert records[0] == records[1] and all(bool(choice["seconds"]) == ON_GPU for choice in records[0].values())
+    assert_follows_plain_pytorch(flags)
+
+
+@pytest.mark.parametrize("lora_r", [0, 4])
+def test_fp8_stays_near_bf16(flags, tmp_path, lora_r):
+    if ON_GPU and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this GPU has no fp8")
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16, "initializer_range": 0.05}
+    flags |= {"model_name": families.save(tmp_path / "model", "llama", **sizes), "lora_r": lora_r, "max_steps": 2}
+    flags |= {
+        "tokenizer_name": tmp_path / "model" / "tokenizer",
+        "fp8": True,
+        "kernels": "compiled" if ON_GPU else "off",
+    }
+    assert_follows_another_run(flags, on_the_cpu(tmp_path) | {"fp8": None}, rel=0.03)
 
 
 @pytest.mark.parametrize(
@@ -58,9 +121,9 @@ def test_a_run_follows_plain_pytorch_and_resumes(flags, files, config, kind, nam
     [
         {"precision": "fp32"},
         {"attention": "sdpa", "gradient_checkpointing": "all"},
-        {"layout": "padded", "kernels": "off"},
+        {"layout": "padded"},
     ],
-    ids=["fp32", "sdpa-checkpointed", "padded-unfused"],
+    ids=["fp32", "sdpa-checkpointed", "padded"],
 )
 def test_other_settings_follow_plain_pytorch(flags, changes):
     run(flags | changes)
@@ -88,42 +151,41 @@ def test_a_prefix_tree_follows_plain_pytorch(flags, tmp_path, family, attention)
     flags |= {"micro_batch_tokens": None, "attention": attention, "router_loss_weight": 0, "max_steps": 2}
     assert "is not used" not in run(flags)
     assert column(flags["output_dir"], "computed_tokens")[0] < 0.7 * column(flags["output_dir"], "tokens")[0]
-    plain.assert_same_steps(flags["output_dir"], plain.train(plain.load(folder), plain.sft(folder), rows, flags), 0.05)
+    assert_follows_plain_pytorch(flags, rows=rows)
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma4", "nemotron_h"])
-def test_a_current_family_gives_the_losses_of_the_cpu(flags, tmp_path, family):
+def test_a_current_family_takes_the_steps_of_the_cpu(flags, tmp_path, family):
     families.save(tmp_path / "model", family)
     flags = sweep.flags_for(tmp_path) | {"objective": "sft", "layout": "packed", "precision": flags["precision"]}
-    run(flags)
-    train(1, **flags | {"precision": "fp32", "output_dir": tmp_path / "cpu"})
-    assert column(flags["output_dir"], "loss") == pytest.approx(column(tmp_path / "cpu", "loss"), rel=0.03)
+    assert_follows_another_run(flags | {"kernels": "compiled" if ON_GPU else "off"}, on_the_cpu(tmp_path), rel=0.03)
 
 
-def test_4bit_experts_stay_near_the_unquantized_model(flags, tmp_path):
+def test_4bit_experts_take_the_steps_of_the_cpu(flags, tmp_path):
     pytest.importorskip("bitsandbytes")
     flags |= {"model_name": families.save(tmp_path / "model", "qwen3_moe", moe_intermediate_size=64), "lora_r": 4}
     flags |= {"tokenizer_name": tmp_path / "model" / "tokenizer", "max_steps": 2}
-    run(flags | {"load_in_4bit": True})
-    run(flags | {"output_dir": tmp_path / "plain"})
-    assert column(flags["output_dir"], "loss") == pytest.approx(column(tmp_path / "plain", "loss"), rel=0.05)
+    assert_follows_another_run(flags | {"load_in_4bit": True}, on_the_cpu(tmp_path), rel=0.05)
+
+
+def test_a_run_that_takes_no_step_fails_that_comparison(flags, tmp_path):
+    with pytest.raises(AssertionError, match="the update of"):
+        assert_follows_another_run(
+            flags | {"learning_rate": 0, "max_steps": 2}, on_the_cpu(tmp_path) | {"learning_rate": 1e-3}, rel=0.1
+        )
 
 
 @pytest.mark.parametrize("objective", ["kto", "reward", "ppo"])
-def test_an_objective_gives_the_losses_of_the_cpu(flags, files, tmp_path, objective):
+def test_an_objective_takes_the_steps_of_the_cpu(flags, files, tmp_path, objective):
     flags |= {"dataset_name": files["pair"], "objective": objective, "max_steps": 2}
-    run(flags)
-    train(1, **flags | {"precision": "fp32", "output_dir": tmp_path / "cpu"})
-    assert column(flags["output_dir"], "loss") == pytest.approx(column(tmp_path / "cpu", "loss"), rel=0.05, abs=0.03)
+    assert_follows_another_run(flags, on_the_cpu(tmp_path), rel=0.05, abs=0.03)
 
 
 @pytest.mark.parametrize("on_policy", [False, True])
-def test_distillation_gives_the_losses_of_the_cpu(flags, tmp_path, on_policy):
+def test_distillation_takes_the_steps_of_the_cpu(flags, tmp_path, on_policy):
     flags |= {"teacher_model": tiny.save(tmp_path / "teacher", "qwen3"), "max_steps": 2}
     flags |= {"on_policy": True, "max_completion_length": 8, "num_generations": 8} if on_policy else {}
-    run(flags)
-    train(1, **flags | {"precision": "fp32", "output_dir": tmp_path / "cpu"})
-    assert column(flags["output_dir"], "loss") == pytest.approx(column(tmp_path / "cpu", "loss"), rel=0.1)
+    assert_follows_another_run(flags, on_the_cpu(tmp_path), rel=0.1)
 
 
 @pytest.mark.parametrize("lora_r", [0, 4])

@@ -16,8 +16,9 @@ from tests.support.ranks import column, metrics, train, zerotune
 from zerotune.data.corpus import load_corpus
 from zerotune.data.example import Example
 from zerotune.data.tokenizer import load_tokenizer
-from zerotune.model import layers
-from zerotune.model.wrapper import ForwardPath, ModelWithHead
+from zerotune.model.path import ForwardPath
+from zerotune.model.transforms import checkpointing
+from zerotune.model.wrapper import ModelWithHead
 from zerotune.objectives.kto import KTO
 from zerotune.packing.batch import collate
 from zerotune.settings import Settings
@@ -142,7 +143,7 @@ def test_64_branches_need_the_memory_of_as_many_unshared_tokens(family, backend)
         model = tiny.model(
             family, num_key_value_heads=8, **sizes, **{"sliding_window": 1024} if family == "mistral" else {}
         )
-        layers.checkpoint_first(model, 2)
+        checkpointing.checkpoint_first(model, 2)
         wrapped, batch = (
             ModelWithHead(model, ForwardPath("sdpa", (backend,), True), ("total_logp",)),
             collate(examples, "tree"),

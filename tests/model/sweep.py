@@ -18,7 +18,7 @@ import transformers
 from peft import PeftModel
 
 from tests.support import families, plain, tiny
-from tests.support.ranks import ROOT, Launch, command, words
+from tests.support.ranks import ROOT, Launch, uncompiled_command, words
 
 SYSTEM = "the cat sees a dog " * 14 + "\n"
 """It is long enough for a scan to share it, and for the ranks to divide it."""
@@ -99,10 +99,12 @@ def outcome(family):
         folder = Path(name)
         if failure := _failure(_build, folder, family):
             return NOT_BUILT, failure.strip().rpartition("\n")[2]
-        line = ["train", *words(**flags_for(folder))]
-        result = Launch(command, line, ranks=1, environment={"ZEROTUNE_CACHE": str(folder / "cache")}).finish(600)
+        line = ["train", *words(**flags_for(folder), kernels="compiled")]
+        result = Launch(
+            uncompiled_command, line, ranks=1, environment={"ZEROTUNE_CACHE": str(folder / "cache")}
+        ).finish(600)
         output = result.output.replace(str(folder / "model"), "it")
-        if "Traceback" in output or result.statuses not in ([0], [2]):
+        if "Traceback" in output or "kernel is not used" in output or result.statuses not in ([0], [2]):
             return WRONG, output[-2500:]
         if result.statuses == [2]:
             return "Refused: " + re.sub(r"^\w+ cannot", "it cannot", output.rpartition("error: ")[2].strip()), ""
@@ -119,7 +121,8 @@ def table(groups):
     head = (
         f"`make families` writes this page. For each causal and image-text model type in transformers "
         f"{transformers.__version__}, it shrinks the default config, trains the random model for two DPO steps on one "
-        "ZeRO-3 rank on a CPU, and exports it. Every type that is listed as packed or padded has the losses and "
+        "ZeRO-3 rank on a CPU, with the fused kernels uncompiled, and exports it. "
+        "Every type that is listed as packed or padded has the losses and "
         "gradient norms of its own forward pass in plain PyTorch, and an export with the source's tensor names and the "
         "trained outputs. [Models](models.md) explains the results."
     )

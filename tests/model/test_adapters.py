@@ -28,7 +28,9 @@ def adapter(folder, llama, **extras):
 def test_lora_equals_plain_peft_and_merges(flags, llama, tmp_path, targets):
     llama = tiny.save(tmp_path / "untied", tie_word_embeddings=False) if "lm_head" in targets else llama
     start, run = adapter(tmp_path / "adapter", llama, target_modules=targets), flags["output_dir"]
-    train(**flags | {"model_name": llama, "load_lora_from": start, "micro_batch_tokens": 30})
+    train(
+        **flags | {"model_name": llama, "load_lora_from": start, "micro_batch_tokens": 30}, shard_frozen_weights="true"
+    )
     model = PeftModel.from_pretrained(plain.load(llama), start, is_trainable=True)
     plain.assert_same_steps(run, plain.train(model, plain.sft(llama), tiny.rows("single", 11), flags))
 
@@ -50,8 +52,11 @@ def test_dpo_from_an_sft_adapter_starts_at_ln_2_and_keeps_it_in_the_reference(fl
     )
 
 
-@pytest.mark.parametrize(("lora_r", "tied"), [(0, True), (0, False), (4, True), (4, False)])
-def test_added_tokens_train_and_are_saved(flags, tmp_path, lora_r, tied):
+@pytest.mark.parametrize(
+    ("lora_r", "tied", "shards"),
+    [(0, True, "auto"), (0, False, "auto"), (4, True, "true"), (4, False, "true"), (4, True, "auto")],
+)
+def test_added_tokens_train_and_are_saved(flags, tmp_path, lora_r, tied, shards):
     folder = tiny.save(tmp_path / "model", vocabulary=340, tie_word_embeddings=tied)
     rows = [row | {"completion": "<x>" + row["completion"] + "<y>"} for row in tiny.rows("single", 5)]
     data = tiny.write_jsonl(tmp_path / "d.jsonl", rows)
@@ -61,6 +66,7 @@ def test_added_tokens_train_and_are_saved(flags, tmp_path, lora_r, tied):
         "eval_dataset": data,
         "special_tokens": ["<x>", "<y>"],
         "lora_r": lora_r,
+        "shard_frozen_weights": shards,
         "sample_prompts": data,
         "sample_max_new_tokens": 2,
     }
@@ -91,7 +97,11 @@ def report_4bit_shards(line):
 
 
 def test_4bit_weights_are_sharded(flags):
-    output = Launch(report_4bit_shards, words(**flags, lora_r=2, load_in_4bit=True)).finish().output
+    output = (
+        Launch(report_4bit_shards, words(**flags, lora_r=2, load_in_4bit=True, shard_frozen_weights="true"))
+        .finish()
+        .output
+    )
     assert output.count(f"holds 0 {32 * 32 // 2 // 2} nf4 True") == 2, output
 
 

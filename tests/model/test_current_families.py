@@ -50,7 +50,7 @@ def test_with_lora(tmp_path, config, family):
     flags = start(tmp_path, config, family)
     train(1, **flags | {"output_dir": tmp_path / "new", "max_steps": 1}, lora_r=3, lora_dropout=0.1)
     adapter = random_adapter(tmp_path, family, tmp_path / "new" / "final")
-    train(**flags, load_lora_from=adapter)
+    train(**flags, load_lora_from=adapter, shard_frozen_weights="true")
     trained, untrained = sweep.assert_exact(tmp_path, family, adapter)
     zerotune("export", tmp_path / "run", tmp_path / "merged", merge=True)
     sweep.assert_whole(tmp_path / "merged", tmp_path / "model")
@@ -58,7 +58,7 @@ def test_with_lora(tmp_path, config, family):
 
 
 def test_an_indexer_that_leaves_keys_out_runs_for_each_sequence(tmp_path, config):
-    output = train(**start(tmp_path, config, "qwen4_text", indexer_budget=24), gradient_checkpointing="none")
+    output = train(**start(tmp_path, config, "qwen4_text", indexer_budget=48), gradient_checkpointing="none")
     assert "without prefix sharing: sparse attention" in output
     sweep.assert_exact(tmp_path, "qwen4_text")
 

@@ -6,10 +6,10 @@ import torch
 
 from tests.support import plain, tiny
 from tests.support.ranks import train
+from tests.support.transformed import transformed
 from zerotune.data.example import Example
 from zerotune.errors import UserError
-from zerotune.model import layers
-from zerotune.model.selfcheck import _probe, choose_path
+from zerotune.model.selfcheck import _probe
 from zerotune.model.wrapper import ModelWithHead
 from zerotune.packing.batch import collate
 
@@ -32,14 +32,11 @@ def examples():
     ]
 
 
-def path_of(model, longest=32, layouts=("packed", "padded")):
-    return choose_path(
-        model, layouts, ("sdpa", "eager"), torch.device("cpu"), longest, any_rank=lambda verdict: verdict
-    )
+def path_of(model, longest=32, **changes):
+    return transformed(model, longest, checkpointed_layers=1, **changes)
 
 
 def assert_equals_own_forward(model, reference, path):
-    layers.checkpoint_first(model, 1)
     ours = ModelWithHead(model, path, ("logps",))(batch=collate(examples(), path.layout))["logps"]
     theirs = torch.cat(
         [
@@ -52,7 +49,8 @@ def assert_equals_own_forward(model, reference, path):
     for logps in (ours, theirs):
         (logps * torch.linspace(-1, 2, len(logps))).sum().backward()
     for (name, a), b in zip(model.named_parameters(), reference.parameters(), strict=True):
-        assert (a.grad - b.grad).norm() <= 2e-4 * b.grad.norm() + 1e-5, name
+        assert (a.grad is None) == (b.grad is None), name
+        assert b.grad is None or (a.grad - b.grad).norm() <= 2e-4 * b.grad.norm() + 1e-5, name
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)

@@ -47,6 +47,7 @@ def train_and_count_live_layers(line):
 def test_gathered_weights_do_not_outlive_their_layer(flags, tmp_path, family, changes):
     folder = tiny.save(tmp_path / "model", family, num_hidden_layers=LAYERS, hidden_size=128, intermediate_size=256)
     flags |= changes | {"model_name": folder, "deepspeed_config": "zero3", "micro_batch_tokens": 20, "max_steps": 2}
+    flags["shard_frozen_weights"] = "true"
     result = Launch(train_and_count_live_layers, words(**flags)).finish()
     found = re.findall(r"live layers (\S+) in (\d+) micro-batches", result.output)
     assert result.statuses == [0, 0] and len(found) == 2, result.output
@@ -87,6 +88,7 @@ def test_a_4bit_model_is_sharded_as_it_loads_and_trains_as_bitsandbytes_does(fla
     lora = LoraConfig(r=2, init_lora_weights=False, target_modules="all-linear", task_type="CAUSAL_LM")
     get_peft_model(plain.load(folder), lora).save_pretrained(tmp_path / "adapter")
     flags |= {"model_name": folder, "load_lora_from": tmp_path / "adapter", "load_in_4bit": True}
+    flags["shard_frozen_weights"] = "true"
     output = Launch(train_and_count_whole_4bit_weights, words(**flags, micro_batch_tokens=30)).finish().output
     assert output.count(f"at most 1 of {matrices} whole") == 2, output
 

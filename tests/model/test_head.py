@@ -1,14 +1,15 @@
 from unittest.mock import patch
 
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from peft.utils.other import TrainableTokensWrapper
 
-from zerotune.model import head
-from zerotune.model.head import ChunkedLMHead, LogitTransform
+from zerotune.model.heads import lm as head
+from zerotune.model.heads.lm import ChunkedLMHead, LogitTransform
 
 
+@settings(max_examples=120)
 @given(
     st.integers(1, 20),
     st.integers(1, 400),
@@ -18,8 +19,10 @@ from zerotune.model.head import ChunkedLMHead, LogitTransform
     st.booleans(),
     st.sampled_from([1, 8, 64]),
     st.sampled_from([None, [15, 16], [3, 16, 9]]),
+    st.booleans(),
 )
-def test_chunked_equals_whole(tokens, chunk, bias, scale, softcap, total_only, alignment, new_ids):
+@torch.compiler.set_stance("force_eager")
+def test_chunked_equals_whole(tokens, chunk, bias, scale, softcap, total_only, alignment, new_ids, is_fused):
     torch.manual_seed(tokens)
     linear, hidden, targets = (
         torch.nn.Linear(6, 17, bias=bias),
@@ -38,10 +41,14 @@ def test_chunked_equals_whole(tokens, chunk, bias, scale, softcap, total_only, a
     expected = (expected * weights).sum() if total_only else expected
     upstream = torch.randn_like(expected)
     with patch.dict(head.CHUNK_ELEMENTS, cpu=chunk), patch.dict(head.ALIGNMENT, cpu=alignment):
-        ours = ChunkedLMHead(linear, LogitTransform(scale, softcap))(hidden, targets, weights)
+        chunked = ChunkedLMHead(linear, LogitTransform(scale, softcap))
+        chunked.is_fused = is_fused
+        ours = chunked(hidden, targets, weights)
         gradients = torch.autograd.grad(ours, inputs, upstream)
         with torch.no_grad():
-            assert ChunkedLMHead(linear, LogitTransform(scale, softcap))(hidden, targets, weights).equal(ours)
+            is_likeliest = torch.empty(tokens, dtype=torch.bool)
+            assert chunked(hidden, targets, weights, is_likeliest).equal(ours)
+    assert is_likeliest.equal(logits.argmax(-1) == targets)
     torch.testing.assert_close(ours, expected)
     torch.testing.assert_close(gradients, torch.autograd.grad(expected, inputs, upstream))
 

@@ -72,7 +72,7 @@ def test_it_trains_as_its_dequantized_values_do(flags, tmp_path, make, with_lora
     if with_lora:
         flags["load_lora_from"] = adapter(tmp_path / "adapter", values, target_modules=["q_proj", "o_proj"])
         model = PeftModel.from_pretrained(model, flags["load_lora_from"], is_trainable=True)
-    output = train(**flags | {"model_name": source, "router_loss_weight": 0})
+    output = train(**flags | {"model_name": source, "router_loss_weight": 0}, shard_frozen_weights="true")
     assert ("dequantized as it loads" in output) != (make is bnb and with_lora)
     plain.assert_same_steps(run, plain.train(model, plain.sft(values), tiny.rows("single", 11), flags), 3e-4)
     zerotune("export", run, export := tmp_path / "export", merge=with_lora)

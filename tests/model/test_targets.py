@@ -61,7 +61,7 @@ def test_qlora_quantizes_the_experts_and_equals_peft_on_the_same_values(tmp_path
     flags = sweep.flags_for(tmp_path) | {"load_in_4bit": True, "deepspeed_config": config()}
     assert "quantizes only" not in train(1, **flags | {"output_dir": tmp_path / "new", "max_steps": 1}, lora_r=3)
     adapter = random_adapter(tmp_path, family, tmp_path / "new" / "final")
-    train(**flags, load_lora_from=adapter, gradient_checkpointing=checkpointing)
+    train(**flags, load_lora_from=adapter, gradient_checkpointing=checkpointing, shard_frozen_weights="true")
     model, reference = (
         PeftModel.from_pretrained(in_4_bits(families.load(tmp_path / "model", family)), adapter, is_trainable=True)
         for _ in range(2)

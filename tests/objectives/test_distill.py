@@ -50,7 +50,12 @@ def on_top_five(teacher, student):
 @pytest.mark.parametrize(
     ("ranks", "teacher", "options", "divergence"),
     [
-        (2, 1, {"teacher_top_k": 5, "sft_weight": 0.3, "micro_batch_tokens": 30}, on_top_five),
+        (
+            2,
+            1,
+            {"teacher_top_k": 5, "sft_weight": 0.3, "micro_batch_tokens": 30, "shard_frozen_weights": "true"},
+            on_top_five,
+        ),
         (1, 1, {"teacher_top_k": 5, "layout": "padded"}, on_top_five),
         (2, 0, {"teacher_top_k": 341}, whole),
     ],
@@ -89,6 +94,7 @@ def recording_samples(line, file):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_on_policy_is_the_reverse_kl_on_the_students_samples(flags, llama, teachers, tmp_path, ranks):
     line = words(**flags, teacher_model=teachers[1], on_policy=True, max_completion_length=5, num_generations=2)
+    line += words(shard_frozen_weights="true")
     result = Launch(recording_samples, line, tmp_path / "samples.jsonl", ranks=ranks).finish()
     assert result.statuses == [0] * ranks, result.output
     steps, teacher, tokenizer = (

@@ -134,7 +134,7 @@ def test_with_lora_the_reference_is_the_starting_adapter(grpo, talker, config, t
     train(1, **grpo | {"output_dir": tmp_path / "first", "max_steps": 1}, lora_r=2, modules_to_save="norm")
     sampled()
     adapter, grpo["deepspeed_config"] = tmp_path / "first" / "final", config(stage)
-    train(2, **grpo, load_lora_from=adapter, beta=0.5)
+    train(2, **grpo, load_lora_from=adapter, beta=0.5, shard_frozen_weights="true" if stage == "zero3" else None)
     model, reference = (PeftModel.from_pretrained(plain.load(talker), adapter, is_trainable=True) for _ in range(2))
     expected = plain.train(model, plain_grpo(sampled(), reference, {"beta": 0.5}), ROWS, grpo)
     plain.assert_same_steps(grpo["output_dir"], expected, 1e-3)

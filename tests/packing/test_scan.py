@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests.support import trees
 from zerotune.data.example import Example
 from zerotune.packing.padded import padded_rounds, padded_tokens
-from zerotune.packing.scan import CHUNK, Scan, with_context
+from zerotune.packing.scan import CHUNK, Scan, VarlenScan, with_context
 from zerotune.packing.tree import place
 
 _RUNS = st.lists(st.tuples(st.integers(0, 2), st.sampled_from([1, 2, 20, 40, 130])), min_size=1, max_size=5)
@@ -30,6 +30,26 @@ def test_a_scan_gives_each_token_the_sum_over_its_path(sequences):
     result = scan.gather.collect(torch.cat(outputs))
     assert all(torch.equal(result[path], values[path].cumsum(0)) for path in slots)
     assert (scan.gather.slots < tokens).sum() <= tokens + len(branches) * CHUNK // 2
+
+
+@given(SEQUENCES)
+def test_a_varlen_scan_does_so_with_one_call_per_level_and_no_padding(sequences):
+    slots, branches, tokens = place(sequences, "tree")
+    scan, values = (
+        VarlenScan.of(branches),
+        torch.randint(1 << 40, (tokens,), generator=torch.Generator().manual_seed(0)),
+    )
+    outputs, states = [], None
+    for level, row in zip(
+        scan.levels, values[scan.gather.slots].split([one.tokens for one in scan.levels]), strict=True
+    ):
+        sums = [node.cumsum(0) for node in row.split(level.cu_seqlens.diff().tolist())]
+        if level.parents is not None:
+            sums = [node + state for node, state in zip(sums, states[level.parents], strict=True)]
+        outputs, states = [*outputs, *sums], torch.stack([node[-1] for node in sums])
+    result = scan.gather.collect(torch.cat(outputs))
+    assert all(torch.equal(result[path], values[path].cumsum(0)) for path in slots)
+    assert len(scan.levels) == len(Scan.of(branches).levels)
 
 
 @given(SEQUENCES, st.integers(1, 9))

@@ -194,3 +194,53 @@ def test_tune_finds_the_fastest_setting_on_every_axis(job, tmp_path):
 
     start = job("1b", batch_size=256, micro_batch_tokens=2048, gradient_checkpointing="all")
     assert Scripted(start, {}, tmp_path, {}).search().choice == Choice(4096, 0, 2, 4.0)
+
+
+@pytest.mark.parametrize(
+    ("shape", "ranks", "gpu", "options", "stage"),
+    [
+        ("8b", 8, "h100", {}, 1),
+        ("8b", 8, "h100", {"shard_frozen_weights": True}, 3),
+        ("70b", 8, "h100", {}, 3),
+        ("70b", 8, "h100", {"load_in_4bit": True}, 1),
+        ("8b", 8, "h100", {"deepspeed_config": "zero3_offload_params"}, 3),
+    ],
+)
+def test_a_frozen_base_is_sharded_only_if_it_does_not_fit(job, shape, ranks, gpu, options, stage):
+    scenario = job(shape, ranks, gpu, lora_r=16, batch_size=64, **options).scenario
+    assert memory.fits(scenario) and scenario.zero["stage"] == stage
+    assert (speed.traffic(scenario, 1) > scenario.weight_bytes / 2) == (stage == 3)
+
+
+def test_without_a_kernel_that_the_plan_counted_on_more_layers_are_checkpointed(job):
+    setup = job("8b", 1, lora_r=16, batch_size=64, micro_batch_tokens=10000).setup
+    counts = [setup.layers_to_checkpoint(setup.execution.kernels - lost) for lost in (set(), {"fused-layers"})]
+    assert setup.execution.checkpointed_layers == counts[0] < counts[1]
+
+
+def test_a_teacher_that_does_not_fit_is_sharded_while_the_students_base_stays_whole(job, inputs):
+    chosen = job("8b", lora_r=16, teacher_model=inputs("70b")["model_name"])
+    stages = [
+        one.deepspeed_config()["zero_optimization"]["stage"] for one in (chosen.setup, chosen.setup.for_another_model())
+    ]
+    assert stages == [1, 3] and memory.fits(chosen.scenario)
+
+
+def test_whole_weights_that_do_not_fit_get_the_advice_to_shard_them(job):
+    assert "--shard_frozen_weights true" in advised(job("70b", lora_r=16, shard_frozen_weights=False))
+
+
+@pytest.mark.parametrize(
+    ("gpu", "options", "message"),
+    [("a100", {}, "the a100 has no fp8"), ("h100", {"precision": "fp16"}, "--fp8 works with bf16")],
+)
+def test_fp8_is_refused_where_it_cannot_run(job, gpu, options, message):
+    with pytest.raises(UserError, match=message):
+        job("1b", gpu=gpu, fp8=True, **options)
+
+
+def test_experts_that_are_launched_one_by_one_are_counted_and_named(job):
+    looping, grouped = (job("qwen3-30b-a3b", 1, gpu, median=50, lora_r=16) for gpu in ("a100", "h100"))
+    assert "768 matmuls per pass" in notices(looping) and "grouped matmul" not in notices(grouped)
+    with_kernel = replace(looping.scenario, device=looping.device._replace(capability=(9, 0)))
+    assert speed.tokens_per_second(looping.scenario) < 0.5 * speed.tokens_per_second(with_kernel)

@@ -3,16 +3,15 @@
 import re
 
 import pytest
-import torch
 import yaml
 
 from bench import rehearse
 from tests.support import tiny
 from tests.support.ranks import ROOT
+from tests.support.transformed import transformed
 from zerotune.engine.config import optimizer_groups, pinned_size
 from zerotune.hardware import GIB
-from zerotune.model import selfcheck
-from zerotune.options.resolved import Execution, ModelSpec
+from zerotune.options.resolved import ModelSpec
 from zerotune.plan import host, memory
 from zerotune.plan.dry_run import dry_run
 
@@ -57,9 +56,7 @@ def test_70b_qlora_fits_cards_that_cannot_hold_it_whole(job):
 def test_the_dry_run_knows_whether_the_self_check_will_allow_packing(family):
     model = tiny.model(family)
     predicted = dry_run(model.config, ModelSpec(family), longest=30, measures=False)
-    path = selfcheck.choose_path(
-        model, Execution.layouts, ("sdpa", "eager"), torch.device("cpu"), 30, lambda value: value
-    )
+    path = transformed(model, longest=30)
     assert (predicted.why_padded is None) == bool(path.backends)
 
 

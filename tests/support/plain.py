@@ -8,6 +8,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support import tiny
 from tests.support.ranks import column
+from zerotune.checkpoint.shards import Reader
+from zerotune.checkpoint.stored import Checkpoint, checkpoints_in
+from zerotune.model.load import DTYPES
 
 
 def load(folder, kind=AutoModelForCausalLM):
@@ -89,6 +92,55 @@ def assert_follows_sft(flags):
     """A run on the `files` fixture's single answers."""
     folder = flags["model_name"]
     assert_same_steps(flags["output_dir"], train(load(folder), sft(folder), tiny.rows("single", 11), flags))
+
+
+def assert_follows(flags, model, loss_of, rows, tolerance=1e-4):
+    """Train `model` as the run was trained. The losses, the gradient norms and each tensor's update must be the run's.
+
+    A step moves a weight by far less than its size, so only the update itself shows whether the step was right.
+    A tolerance from 0.01 on is for half precision.
+    """
+    trained = {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
+    initial = {name: tensor.detach().clone() for name, tensor in trained.items()}
+    assert_same_steps(flags["output_dir"], train(model, loss_of, rows, flags), tolerance)
+
+    checkpoint = Checkpoint(flags["output_dir"] / f"step_{flags['max_steps']}")
+    precision, final = DTYPES[checkpoint.state()["options"]["precision"]], master_weights(checkpoint.path)
+    ours, theirs = {}, {}
+    for name, tensor in trained.items():
+        # The fp32 master weights start from rounded ones.
+        ours[name] = final["model." + name.removeprefix("base_model.model.")] - initial[name].to(precision)
+        theirs[name] = tensor.detach() - initial[name]
+    assert_same_updates(ours, theirs, 20 * tolerance if tolerance < 0.01 else None)
+
+
+def master_weights(checkpoint):
+    weights = {name: torch.empty(entry["shape"]) for name, entry in Checkpoint(checkpoint).state()["tensors"].items()}
+    with Reader(checkpoint) as reader:
+        for name, tensor in weights.items():
+            reader.read_into(tensor.view(-1), name, "weight", 0)
+    return weights
+
+
+def last_updates(folder):
+    """What a run that saved every step did to each tensor in its last one."""
+    before, after = (master_weights(checkpoint.path) for checkpoint in checkpoints_in(folder)[-2:])
+    return {name: after[name] - before[name] for name in after}
+
+
+def assert_same_updates(ours, theirs, tolerance=None):
+    """Without a tolerance, each update must only point the same way and be about as long, as in half precision.
+
+    Adam magnifies the rounding error of a gradient near zero, so a tensor of a few values may then go either way.
+    """
+    assert ours.keys() == theirs.keys() and any(update.any() for update in theirs.values())
+    for name, expected in theirs.items():
+        update, expected = ours[name].flatten(), expected.flatten()
+        if tolerance is not None:
+            assert (update - expected).norm() <= tolerance * expected.norm(), f"the update of {name}"
+        elif len(expected) >= 32 and expected.any():
+            cosine, ratio = torch.cosine_similarity(update, expected, dim=0, eps=1e-20), update.norm() / expected.norm()
+            assert cosine > 0.7 and 0.75 < ratio < 1.33, f"the update of {name}: cosine {cosine}, ratio {ratio}"
 
 
 def assert_same_weights(ours, theirs, tolerance=1e-4):

@@ -125,6 +125,20 @@ def train(ranks=2, **flags):
     return zerotune("train", ranks=ranks, **flags)
 
 
+def uncompiled_command(line):
+    """The fused kernels' own functions, without the minute that a CPU takes to compile them."""
+    import torch
+
+    with torch.compiler.set_stance("force_eager"):
+        command(line)
+
+
+def train_uncompiled(ranks, **flags):
+    result = Launch(uncompiled_command, ["train", *words(**flags)], ranks=ranks).finish()
+    assert result.statuses == [0] * ranks and "Traceback" not in result.output, result.output
+    return result.output
+
+
 def metrics(folder, key="loss"):
     """The lines of metrics.jsonl that have this key."""
     lines = [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text().splitlines()]

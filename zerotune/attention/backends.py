@@ -4,6 +4,7 @@ They are used below autograd, because merging several calls needs the log-sum-ex
 pass must be given the merged one. The public functions of PyTorch and of flash-attn allow neither.
 """
 
+import importlib.metadata
 import importlib.util
 from collections.abc import Sequence
 
@@ -11,7 +12,9 @@ import torch
 from torch import Tensor
 
 from zerotune.attention.base import Attended, AttentionVariant, Backend, Gradients, Operands
+from zerotune.attention.cudnn import Cudnn
 from zerotune.attention.tiled import Eager, Sdpa
+from zerotune.distributed import patches
 from zerotune.packing.schedule import Call
 
 
@@ -68,11 +71,14 @@ class FlashAttn:
 
 
 class TorchFlash:
-    """The varlen flash kernel that ships with PyTorch."""
+    """PyTorch's varlen flash operators. They run its own FlashAttention-2, or the package for "FA3" or "FA4"."""
+
+    def __init__(self, implementation: str | None = None) -> None:
+        self.implementation = implementation
 
     def accepts(self, operands: Operands, variant: AttentionVariant) -> bool:
-        """It has no soft-capping."""
-        return _fits_flash(operands) and not variant.softcap
+        """The operators have no soft-capping, and only FlashAttention-2 has dropout."""
+        return _fits_flash(operands) and not variant.softcap and not (variant.dropout and self.implementation)
 
     @staticmethod
     def _settings(variant: AttentionVariant) -> dict[str, object]:
@@ -81,6 +87,8 @@ class TorchFlash:
 
     def forward(self, operands: Operands, call: Call, variant: AttentionVariant) -> Attended:
         """See `Backend`."""
+        # The setting holds for the whole process, in which another layer or model may have another back end.
+        patches.activate_flash_attention(self.implementation)
         output, lse, *rng, _ = torch.ops.aten._flash_attention_forward(
             *operands, *_varlen(call), variant.dropout, call.causal, return_debug_mask=False, **self._settings(variant)
         )
@@ -90,6 +98,7 @@ class TorchFlash:
         self, upstream: Tensor, operands: Operands, merged: Attended, call: Call, variant: AttentionVariant
     ) -> Gradients:
         """See `Backend`."""
+        patches.activate_flash_attention(self.implementation)
         return torch.ops.aten._flash_attention_backward(
             *(upstream, *operands, merged.output, merged.lse.T.contiguous(), *_varlen(call)),
             *(variant.dropout, call.causal, *merged.rng),
@@ -98,18 +107,50 @@ class TorchFlash:
 
 
 BACKENDS: dict[str, Backend] = {
+    "flash-attn-4": TorchFlash("FA4"),
+    "flash-attn-3": TorchFlash("FA3"),
     "flash-attn": FlashAttn(),
     "torch-flash": TorchFlash(),
     "sdpa": Sdpa(),
     "eager": Eager(),
 }
+DENSE_BACKENDS: dict[str, Backend] = {"cudnn": Cudnn()}
+"""These take only the dense calls of a schedule."""
+
+
+def _generation(device: torch.device, dtype: torch.dtype) -> int:
+    """The major compute capability, or 0 where no flash kernel can run."""
+    if device.type != "cuda" or dtype == torch.float32:
+        return 0
+    return torch.cuda.get_device_capability(device)[0]
+
+
+def _is_installed(distribution: str) -> bool:
+    """flash-attn and flash-attn-4 share the folder `flash_attn`, so finding that would not tell them apart."""
+    return any(True for _ in importlib.metadata.distributions(name=distribution))
 
 
 def flash_backends(device: torch.device, dtype: torch.dtype) -> list[str]:
-    """The flash back ends that can run on this device, best first."""
-    if device.type != "cuda" or dtype == torch.float32 or torch.cuda.get_device_capability(device) < (8, 0):
+    """The FlashAttention-2 back ends that can run on this device, best first."""
+    if _generation(device, dtype) < 8:
         return []
-    return ["flash-attn", "torch-flash"] if importlib.util.find_spec("flash_attn") else ["torch-flash"]
+    return ["flash-attn", "torch-flash"] if _is_installed("flash-attn") else ["torch-flash"]
+
+
+def newer_flash_backends(device: torch.device, dtype: torch.dtype) -> list[str]:
+    """FlashAttention-3 on Hopper, and -4 on Hopper and Blackwell, if they are installed."""
+    generation = _generation(device, dtype)
+    names = []
+    if generation == 9 and importlib.util.find_spec("flash_attn_interface"):
+        names.append("flash-attn-3")
+    if generation in (9, 10) and _is_installed("flash-attn-4"):
+        names.append("flash-attn-4")
+    return names
+
+
+def dense_backends(device: torch.device, dtype: torch.dtype) -> list[str]:
+    """Before Hopper, cuDNN is no faster than FlashAttention-2."""
+    return list(DENSE_BACKENDS) if _generation(device, dtype) >= 9 else []
 
 
 def first_accepting(names: Sequence[str], operands: Operands, variant: AttentionVariant) -> str:

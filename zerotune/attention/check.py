@@ -11,18 +11,11 @@ from zerotune.attention.backends import BACKENDS, flash_backends
 from zerotune.attention.base import AttentionVariant, Operands
 from zerotune.attention.tree import tree_attention
 from zerotune.errors import UserError, first_line
+from zerotune.kernels.choice import close
 from zerotune.packing.schedule import Schedule
 from zerotune.packing.tree import Branch, place
 
 _VARIANTS = (AttentionVariant(0.2), AttentionVariant(0.2, window=3), AttentionVariant(0.2, softcap=1.0))
-
-
-def close(ours: Tensor, theirs: Tensor) -> bool:
-    """Whether two results differ only by rounding. A different computation would be off by far more."""
-    tolerance = 0.1 if theirs.dtype != torch.float32 else 2e-2 if theirs.is_cuda else 1e-3  # CUDA uses TF32.
-    return ours.shape == theirs.shape and bool(
-        (ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm()
-    )
 
 
 def _probe() -> list[Branch]:

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from zerotune.attention.backends import BACKENDS, first_accepting
+from zerotune.attention.backends import BACKENDS, DENSE_BACKENDS, first_accepting
 from zerotune.attention.base import AttentionVariant, Operands
 from zerotune.attention.tree import tree_attention
 from zerotune.packing.schedule import Schedule
@@ -35,6 +35,15 @@ class Unsupported(Exception):
     """The model asks for something that the packed path does not do."""
 
 
+class AttentionUse(NamedTuple):
+    """What one layer has asked of attention, and the back end that it got."""
+
+    variant: AttentionVariant
+    shapes: tuple[tuple[int, int], ...]
+    """The number of heads and their size, for the query, the key and the value."""
+    backend: str
+
+
 @dataclass
 class Packing:
     """The layout of a packed row. It reaches every attention layer through the model's keyword arguments."""
@@ -43,8 +52,10 @@ class Packing:
     position_ids: Tensor
     backends: Sequence[str]
     """Each layer uses the first of these that supports it."""
-    seen: list[tuple[AttentionVariant, str]] = field(default_factory=list)
-    """What each layer asked for and the back end that it got, for the self-check to read."""
+    dense_backend: str | None = None
+    """The back end for long spans without a mask, if they have one of their own."""
+    seen: list[AttentionUse] = field(default_factory=list)
+    """One entry for each layer, for the self-check to read."""
 
 
 def _chunk_size(module: Any) -> int | None:
@@ -99,8 +110,10 @@ def packed_attention(
     variant = AttentionVariant(scale, dropout, sliding_window, softcap, _chunk_size(module))
     operands = Operands(*(tensor.squeeze(0).transpose(0, 1).to(value.dtype) for tensor in (query, key, value)))
     backend = first_accepting(packing.backends, operands, variant)
-    packing.seen.append((variant, backend))
-    return tree_attention(BACKENDS[backend], operands, packing.schedule, variant, s_aux)[None], None
+    shapes = tuple((operand.shape[1], operand.shape[2]) for operand in operands)
+    packing.seen.append(AttentionUse(variant, shapes, backend))
+    dense_backend = DENSE_BACKENDS[packing.dense_backend] if packing.dense_backend else None
+    return tree_attention(BACKENDS[backend], operands, packing.schedule, variant, s_aux, dense_backend)[None], None
 
 
 AttentionInterface.register(NAME, packed_attention)

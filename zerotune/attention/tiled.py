@@ -35,7 +35,7 @@ class _Tile(NamedTuple):
 
     def of(self, operands: Operands) -> Operands:
         query, key, value = operands
-        return Operands(*map(_heads_first, (query[self.queries], key[self.keys], value[self.keys])))
+        return Operands(*map(heads_first, (query[self.queries], key[self.keys], value[self.keys])))
 
     def mask(self, window: int | None, like: Tensor) -> Tensor | None:
         """An additive [queries, keys] mask, in which the last query sees the last key."""
@@ -47,11 +47,13 @@ class _Tile(NamedTuple):
         return like.new_full(visible.shape, -torch.inf).masked_fill_(visible, 0)[:, :keys]
 
 
-def _heads_first(tensor: Tensor) -> Tensor:
+def heads_first(tensor: Tensor) -> Tensor:
+    """[tokens, heads, ...] -> [1, heads, tokens, ...], as a view."""
     return tensor.transpose(0, 1)[None]
 
 
-def _tokens_first(tensor: Tensor) -> Tensor:
+def tokens_first(tensor: Tensor) -> Tensor:
+    """The inverse of `heads_first`."""
     return tensor[0].transpose(0, 1)
 
 
@@ -101,7 +103,7 @@ class _Tiled(ABC):
         lse, rng = query.new_empty(query.shape[:2], dtype=torch.float32), list[Tensor]()
         for tile in _tiles(call, variant.window, query, self.is_fused):
             part = self.forward_tile(tile.of(operands), tile.mask(variant.window, query), tile.causal, variant)
-            output[tile.queries], lse[tile.queries] = _tokens_first(part.output), _tokens_first(part.lse)
+            output[tile.queries], lse[tile.queries] = tokens_first(part.output), tokens_first(part.lse)
             rng += part.rng
         return Attended(output, lse, rng)
 
@@ -114,13 +116,13 @@ class _Tiled(ABC):
         to_key, to_value = (torch.zeros_like(operand, dtype=torch.float32) for operand in operands[1:])
         per_tile = len(merged.rng) // len(tiles)
         for index, tile in enumerate(tiles):
-            own_upstream, output, lse = (_heads_first(whole[tile.queries]) for whole in (upstream, *merged[:2]))
+            own_upstream, output, lse = (heads_first(whole[tile.queries]) for whole in (upstream, *merged[:2]))
             own = Attended(output, lse, merged.rng[index * per_tile : (index + 1) * per_tile])
             mask = tile.mask(variant.window, query)
             parts = self.backward_tile(own_upstream, tile.of(operands), own, mask, tile.causal, variant)
-            to_query[tile.queries] = _tokens_first(parts[0])
-            to_key[tile.keys].add_(_tokens_first(parts[1]))
-            to_value[tile.keys].add_(_tokens_first(parts[2]))
+            to_query[tile.queries] = tokens_first(parts[0])
+            to_key[tile.keys].add_(tokens_first(parts[1]))
+            to_value[tile.keys].add_(tokens_first(parts[2]))
         return to_query, to_key, to_value
 
 

@@ -5,13 +5,17 @@ is one more such set, with a single logit and an output of zero, so every back e
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from zerotune.attention.base import Attended, AttentionVariant, Backend, Operands
-from zerotune.packing.schedule import Call, Schedule
+from zerotune.packing.schedule import Call, Copies, Reach, Schedule
+
+_FEW_COPIES = 1.125
 
 
 def _take(tensor: Tensor, slots: slice | Tensor) -> Tensor:
@@ -28,13 +32,21 @@ def _merge(output: Tensor, lse: Tensor, slots: slice | Tensor, part: Attended) -
     lse[slots] = torch.logaddexp(before, part.lse)
 
 
+def _summed_over_copies(gradient: Tensor, copies: Copies) -> Tensor:
+    """The gradient of each of the row's keys or values. It takes one pass, sums in fp32, and uses no atomics."""
+    return F.embedding_bag(copies.places, gradient.flatten(1), copies.starts, mode="sum").unflatten(
+        1, gradient.shape[1:]
+    )
+
+
 class _TreeAttention(torch.autograd.Function):
-    """Saves only the row's own tensors. The keys that a call copies are copied again in the backward pass."""
+    """Saves only the row's own tensors. The keys that a call copies are copied again in the backward pass,
+    unless there are hardly more of them than the row has."""
 
     @staticmethod
     def forward(
         ctx: Any,
-        backend: Backend,
+        backends: Sequence[Backend],
         calls: Sequence[Call],
         variant: AttentionVariant,
         sinks: Tensor | None,
@@ -42,12 +54,17 @@ class _TreeAttention(torch.autograd.Function):
     ) -> Tensor:
         operands, rng = Operands(*tensors), []
         if len(calls) == 1 and sinks is None:
-            output, lse, own_rng = backend.forward(_of_call(operands, calls[0]), calls[0], variant)
+            own = _of_call(operands, calls[0])
+            output, lse, own_rng = backends[0].forward(own, calls[0], variant)
             rng.append(own_rng)
+            if calls[0].copies and len(own.key) <= _FEW_COPIES * len(operands.key):
+                # The copies are saved in place of the row's keys, so the backward pass takes them as they are.
+                operands = own
+                calls = [replace(calls[0], keys=slice(0, len(own.key)))]
         else:
             lse = operands.query.new_empty(operands.query.shape[:2], dtype=torch.float32)
             output = lse.new_empty(*lse.shape, operands.value.shape[-1])
-            for call in calls:
+            for backend, call in zip(backends, calls, strict=True):
                 part = backend.forward(_of_call(operands, call), call, variant)
                 rng.append(part.rng)
                 if call.causal:
@@ -57,7 +74,8 @@ class _TreeAttention(torch.autograd.Function):
             if sinks is not None:
                 output, lse = output.mul_((lse - sinks).sigmoid()[..., None]), torch.logaddexp(lse, sinks)
             output = output.to(operands.value.dtype)
-        ctx.backend, ctx.calls, ctx.variant, ctx.rng = backend, calls, variant, rng
+        ctx.steps = list(zip(backends, calls, rng, strict=True))
+        ctx.variant = variant
         ctx.save_for_backward(output, lse, sinks, *operands)
         return output
 
@@ -66,19 +84,24 @@ class _TreeAttention(torch.autograd.Function):
         output, lse, sinks, *tensors = ctx.saved_tensors
         operands, upstream = Operands(*tensors), upstream.contiguous()
 
-        def gradients_of(call: Call, rng: Sequence[Tensor]) -> Sequence[Tensor]:
+        def gradients_of(backend: Backend, call: Call, rng: Sequence[Tensor]) -> Sequence[Tensor]:
             merged = Attended(_take(output, call.queries), _take(lse, call.queries), rng)
             own = _of_call(operands, call)
-            return ctx.backend.backward(_take(upstream, call.queries), own, merged, call, ctx.variant)
+            return backend.backward(_take(upstream, call.queries), own, merged, call, ctx.variant)
 
-        keys = ctx.calls[0].keys
-        if len(ctx.calls) == 1 and isinstance(keys, slice) and keys == slice(0, len(operands.key)):
-            totals = gradients_of(ctx.calls[0], ctx.rng[0])
+        first = ctx.steps[0][1]
+        has_every_key_once = isinstance(first.keys, slice) and first.keys == slice(0, len(operands.key))
+        totals: Sequence[Tensor]
+        if first.copies:
+            to_query, *to_copies = gradients_of(*ctx.steps[0])
+            totals = [to_query, *(_summed_over_copies(gradient, first.copies) for gradient in to_copies)]
+        elif len(ctx.steps) == 1 and has_every_key_once:
+            totals = gradients_of(*ctx.steps[0])
         else:
             totals = [torch.zeros_like(operand, dtype=torch.float32) for operand in operands]
-            for call, rng in zip(ctx.calls, ctx.rng, strict=True):
+            for backend, call, rng in ctx.steps:
                 places = (call.queries, call.keys, call.keys)
-                for total, slots, part in zip(totals, places, gradients_of(call, rng), strict=True):
+                for total, slots, part in zip(totals, places, gradients_of(backend, call, rng), strict=True):
                     if isinstance(slots, slice):
                         total[slots].add_(part)
                     else:
@@ -90,11 +113,17 @@ class _TreeAttention(torch.autograd.Function):
 
 
 def tree_attention(
-    backend: Backend, operands: Operands, schedule: Schedule, variant: AttentionVariant, sinks: Tensor | None = None
+    backend: Backend,
+    operands: Operands,
+    schedule: Schedule,
+    variant: AttentionVariant,
+    sinks: Tensor | None = None,
+    dense_backend: Backend | None = None,
 ) -> Tensor:
     """Each token attends to the path that leads to it. Returns [tokens, heads, size].
 
     `sinks` has one logit per head, which takes part in the softmax but has no value vector.
+    `dense_backend` takes the large blocks of long spans, if it supports the variant.
     """
     if variant.window and variant.window >= schedule.longest:
         variant = variant._replace(window=None)
@@ -106,4 +135,7 @@ def tree_attention(
         sizes = [operand.shape[-1] for operand in operands[1:]]
         operands = Operands(operands.query, *schedule.piece.whole(torch.cat(operands[1:], -1)).split(sizes, -1))
     tensors = (operand.contiguous() for operand in operands)
-    return _TreeAttention.apply(backend, schedule.calls(variant.window, variant.chunk), variant, sinks, *tensors)
+    has_dense_kernel = dense_backend is not None and dense_backend.accepts(operands, variant)
+    calls = schedule.calls(Reach(variant.window, variant.chunk, has_dense_kernel))
+    backends = [dense_backend if call.is_dense else backend for call in calls]
+    return _TreeAttention.apply(backends, calls, variant, sinks, *tensors)

@@ -9,7 +9,7 @@ from zerotune.formats import Json, Lineage
 from zerotune.objectives.base import CODE_OF, Objective
 from zerotune.options.deepspeed_json import DeepSpeedJson
 from zerotune.options.fields import OnResume
-from zerotune.settings import schema
+from zerotune.settings import Settings, schema
 
 TRAINING_DATA = "training data"
 _JSON_OPTIMIZER, _JSON_SCHEDULER = "the DeepSpeed JSON's optimizer.params", "the DeepSpeed JSON's scheduler"
@@ -70,9 +70,13 @@ def mention_changed_code(recorded: Lineage, identity: Json) -> None:
 def check_same_run(recorded: Lineage, identity: Json, options: Json, where: Path) -> None:
     """Raise a UserError that lists the differences.
 
-    Keys that only one side has are ignored, so releases can add some.
+    Other keys that only one side has are ignored, so releases can add some.
     """
-    before, old_options = recorded["identity"], recorded["options"]
+    old_options = recorded["options"]
+    # A run from before an option existed has run as its default says.
+    old_values = Settings.recorded(old_options).as_json()
+    newer = set(schema.names_with(OnResume.FIXED)) - set(old_options) - set(schema.objective_fields())
+    before = {f"--{name}": old_values[name] for name in newer} | recorded["identity"]
     deliberate = {*(f"--{name}" for name in schema.names_with(OnResume.DELIBERATE)), _JSON_OPTIMIZER, _JSON_SCHEDULER}
     waived = [*deliberate] * bool(options["resume_from"]) + [TRAINING_DATA] * options["allow_changed_data"]
     waived += [key for key in identity if key.startswith(CODE_OF)]

@@ -57,7 +57,8 @@ def _as_text(plan: Json, notes: list[str]) -> str:
     has_longer = plan["longest_example_tokens"] > plan["micro_batch_tokens"]
     return (
         f"\nEstimate for {plan['parameters']:,} parameters ({plan['trainable_parameters']:,} trainable) "
-        f"on {plan['ranks']} x {plan['device']}: {plan['precision']}, {plan['layout']}, "
+        f"on {plan['ranks']} x {plan['device']}: ZeRO-{plan['zero_stage']}, {plan['precision']}, "
+        f"{plan['layout']}, "
         f"{plan['micro_batch_tokens']:,} tokens per micro-batch{' (a longer example runs alone)' * has_longer}, "
         f"gradient checkpointing on {plan['gradient_checkpointing']} of {plan['layers']} layers\n"
         f"{console.table(rows)}\n\n{_verdict(plan)}\n"

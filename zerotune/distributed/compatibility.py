@@ -17,7 +17,12 @@ _METHODS = {
     ),
     f"{_ZERO}.stage_1_and_2:DeepSpeedZeroOptimizer": ("update_lp_params",),
     f"{_ZERO}.parameter_offload:DeepSpeedZeRoOffload": ("get_param_coordinator", "partition_all_parameters"),
-    f"{_ZERO}.partitioned_param_coordinator:PartitionedParameterCoordinator": ("reset_step",),
+    f"{_ZERO}.partitioned_param_coordinator:PartitionedParameterCoordinator": (
+        "reset_step",
+        "is_record_trace",
+        "is_invalid_trace",
+        "_invalidate_trace",
+    ),
     "deepspeed.comm.comm:cdb": ("all_gather_function", "reduce_scatter_function"),
 }
 

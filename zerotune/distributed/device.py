@@ -93,8 +93,14 @@ def claim() -> torch.device:
         with _explaining_cuda():
             torch.cuda.set_device(device)
             torch.ones(1, device=device).item()  # A build without kernels for this GPU fails only at the first one.
-        torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN's attention builds a plan for every new length.
+        torch.backends.cuda.enable_cudnn_sdp(False)  # Under SDPA, cuDNN would build a plan for every new length.
     return device
+
+
+def use_in_this_thread(device: torch.device) -> None:
+    """A new thread starts on the first GPU, where pinning memory would create a context that is not this rank's."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
 
 
 def describe(device: torch.device, sharing: int | None = None) -> Device:
@@ -102,12 +108,13 @@ def describe(device: torch.device, sharing: int | None = None) -> Device:
     if device.type == "cuda":
         properties = torch.cuda.get_device_properties(device)
         known = known_gpu(properties.name) or Device("", 0, None)
-        return known._replace(name=properties.name, memory=properties.total_memory, has_bf16=properties.major >= 8)
+        capability = (properties.major, properties.minor)
+        return known._replace(name=properties.name, memory=properties.total_memory, capability=capability)
     name = platform.machine()
     with contextlib.suppress(OSError, StopIteration):
         name = next(line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name"))
     memory = psutil.virtual_memory().total // (sharing or local_ranks())
-    return Device(name.partition(": ")[2] or name, memory, flops=None, has_bf16=False, is_gpu=False)
+    return Device(name.partition(": ")[2] or name, memory, flops=None, is_gpu=False)
 
 
 def use_precision(precision: str, device: torch.device) -> None:

@@ -11,8 +11,9 @@ from unittest import mock
 
 import torch
 from torch import nn
+from torch.nn.attention import activate_flash_attention_impl, current_flash_attention_impl, restore_flash_attention_impl
 
-from zerotune.distributed import gloo
+from zerotune.distributed import flat_gradients, gloo
 
 _undo = contextlib.ExitStack()
 
@@ -25,7 +26,18 @@ def undone_on_exit() -> Iterator[None]:
         _undo.callback(torch.set_num_threads, torch.get_num_threads())
         _undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
         _undo.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
+        _undo.callback(activate_flash_attention, current_flash_attention_impl())
         yield
+
+
+def activate_flash_attention(implementation: str | None) -> None:
+    """Make PyTorch's flash attention operators run "FA3" or "FA4", or with None its own FlashAttention-2."""
+    if current_flash_attention_impl() == implementation:
+        return
+    if implementation is None:
+        restore_flash_attention_impl()
+    else:
+        activate_flash_attention_impl(implementation)
 
 
 def _replace(owner: object, name: str, replacement: object) -> None:
@@ -53,6 +65,12 @@ def use_direct_sends() -> None:
     _replace(comm.cdb, "reduce_scatter_function", gloo.reduce_scatter)
 
 
+def use_flat_gradients(zero: Any) -> None:
+    """Give one of DeepSpeed's bf16 optimizers the functions in `flat_gradients`."""
+    zero.update_hp_grads = functools.partial(flat_gradients.accumulate, zero)
+    zero.get_grads_for_norm = functools.partial(flat_gradients.for_norm, zero)
+
+
 def allow_fp16_on_cpu() -> None:
     """DeepSpeed asks for a CPU with fp16 instructions, but PyTorch's kernels run without them."""
     from deepspeed.accelerator import get_accelerator
@@ -60,16 +78,32 @@ def allow_fp16_on_cpu() -> None:
     _replace(get_accelerator(), "is_fp16_supported", lambda: True)
 
 
-def use_rotary_embedding(modeling: ModuleType, function: Callable[..., object]) -> None:
-    """Replace `apply_rotary_pos_emb` in one of transformers' modeling files, whose attention looks it up by name."""
-    _replace(modeling, "apply_rotary_pos_emb", function)
+class _Wrapped(functools.partial[object]):
+    """A wrapper, with the library's own function as its last fixed argument."""
+
+
+def own_function(modeling: ModuleType, name: str) -> Callable[..., Any]:
+    """A function of one of transformers' modeling files, without zerotune's wrapper."""
+    function = getattr(modeling, name)
+    return function.args[-1] if isinstance(function, _Wrapped) else function
 
 
 def wrap_function(modeling: ModuleType, name: str, wrapper: Callable[..., object]) -> None:
-    """If one of transformers' modeling files has this function, call `wrapper` with it as the first argument."""
-    own = getattr(modeling, name, None)
-    if own is not None and getattr(own, "func", None) is not wrapper:
-        _replace(modeling, name, functools.partial(wrapper, own))
+    """If one of transformers' modeling files has this function, call `wrapper` with it as the first argument.
+
+    The wrapper takes the place of any earlier one.
+    """
+    if hasattr(modeling, name):
+        _replace(modeling, name, _Wrapped(wrapper, own_function(modeling, name)))
+
+
+def function_wrapped(
+    modeling: ModuleType, name: str, wrapper: Callable[..., object]
+) -> contextlib.AbstractContextManager[object]:
+    """`wrap_function` for the length of a block."""
+    if not hasattr(modeling, name):
+        return contextlib.nullcontext()
+    return mock.patch.object(modeling, name, _Wrapped(wrapper, own_function(modeling, name)))
 
 
 def once_built(kind: type[nn.Module], edit: Callable[[Any], None]) -> contextlib.AbstractContextManager[object]:
@@ -134,13 +168,33 @@ def only_parameter(
     return mock.patch.dict(optimizer.param_groups[0], params=[parameter])
 
 
+class _Forward(functools.partial[object]):
+    """A forward that zerotune has given to a module."""
+
+
 def replace_forward(module: nn.Module, function: Callable[..., object], *first_arguments: object) -> None:
     """Change one module of a model that zerotune has loaded. Its class is untouched, so there is nothing to undo."""
-    module.forward = functools.partial(function, *first_arguments)
+    if isinstance(vars(module).get("forward"), _Forward):
+        raise RuntimeError(f"replacing the forward of {type(module).__name__} would discard an earlier change to it")
+    module.forward = _Forward(function, *first_arguments)
 
 
-def forward_replaced(
-    module: nn.Module, function: Callable[..., object], *first_arguments: object
-) -> contextlib.AbstractContextManager[object]:
-    """`replace_forward` for the length of a block."""
-    return mock.patch.object(module, "forward", functools.partial(function, *first_arguments))
+def wrap_forward(module: nn.Module, wrapper: Callable[..., object], *first_arguments: object) -> None:
+    """Make the module call `wrapper(*first_arguments, forward, ...)`, with the forward that it has now."""
+    module.forward = _Forward(wrapper, *first_arguments, module.forward)
+
+
+def forward_wrapped(module: nn.Module, wrapper: Callable[..., object]) -> contextlib.AbstractContextManager[object]:
+    """`wrap_forward` for the length of a block."""
+    return mock.patch.object(module, "forward", _Forward(wrapper, module.forward))
+
+
+@contextlib.contextmanager
+def values_replaced(parameter: torch.Tensor, values: torch.Tensor) -> Iterator[None]:
+    """In this block the parameter has other values. ZeRO-3 keeps a parameter's shard elsewhere, and does not notice."""
+    own = parameter.data
+    parameter.data = values
+    try:
+        yield
+    finally:
+        parameter.data = own

@@ -9,7 +9,7 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor, nn
 
-from zerotune.distributed import compatibility, parameters, patches
+from zerotune.distributed import compatibility, flat_gradients, parameters, patches
 from zerotune.errors import UserError, first_line
 from zerotune.formats import Json
 
@@ -33,6 +33,11 @@ class ZeroEngine:
         self.uses_fp16: bool = self._engine.fp16_enabled()
         self._has_expert_parallel = bool(config.get("expert_parallel", {}).get("enabled"))
         self._check_internals(trains=optimizer is not None)
+        self._trace_lacks_backward = False
+        trained = sum(parameter.numel() for parameter in module.parameters() if parameter.requires_grad)
+        if hasattr(self.zero, "bf16_groups") and trained <= flat_gradients.LARGEST:
+            compatibility.require(self.zero, flat_gradients.ATTRIBUTES)
+            patches.use_flat_gradients(self.zero)
 
     def _check_internals(self, trains: bool) -> None:
         if self.stage == 3:
@@ -48,8 +53,24 @@ class ZeroEngine:
             )
 
     def __call__(self, **inputs: object) -> Any:
-        """The module's forward pass."""
-        return self._engine(**inputs)
+        """The module's forward pass.
+
+        ZeRO-3 prefetches by a trace of the first pass that it sees, and drops the trace when a pass is longer. If each
+        step began with a pass without gradients, no training pass would ever be traced. So such a trace is dropped
+        here, just before a training pass, which is then recorded. Later passes without gradients follow its first half.
+        """
+        if self.stage != 3:
+            return self._engine(**inputs)
+        coordinator = self._coordinator()
+        if torch.is_grad_enabled() and self._trace_lacks_backward and not coordinator.is_invalid_trace():
+            coordinator._invalidate_trace()
+        outputs = self._engine(**inputs)
+        if coordinator.is_record_trace():
+            self._trace_lacks_backward = not torch.is_grad_enabled()
+        return outputs
+
+    def _coordinator(self) -> Any:
+        return getattr(self.zero, "parameter_offload", self.zero).get_param_coordinator()
 
     def backward(self, loss: Tensor) -> None:
         """Accumulate gradients. The step's gradient is the sum over all calls on all ranks."""
@@ -76,7 +97,8 @@ class ZeroEngine:
         if self.stage != 3:
             yield
             return
-        coordinator = getattr(self.zero, "parameter_offload", self.zero).get_param_coordinator()
+        coordinator = self._coordinator()
+        self._trace_lacks_backward = True
         with (
             model.register_forward_pre_hook(lambda *_: coordinator.reset_step(), prepend=True),
             patches.marked_as_in_forward(model),

@@ -1,9 +1,9 @@
-"""From a model's description to a `Runner`: load it, run the self-check, and shard it."""
+"""From a model's description to a `Runner`: load it, transform its layers, and give it an engine."""
 
 import contextlib
 import gc
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -17,15 +17,19 @@ from zerotune.engine.config import ZeroSettings
 from zerotune.engine.optimizer import make_optimizer
 from zerotune.engine.runner import Runner
 from zerotune.errors import UserError
-from zerotune.formats import Json
-from zerotune.model import base_weights, kernels, layers, routing, selfcheck
+from zerotune.formats import Json, KernelChoice
+from zerotune.kernels.choice import Chooser, MeasuringChooser
+from zerotune.model import base_weights, routing, selfcheck
 from zerotune.model.download import download_weights, weight_files
 from zerotune.model.fingerprint import starting_fingerprint
+from zerotune.model.heads.kinds import HEADS, HeadOptions
+from zerotune.model.heads.lm import ChunkedLMHead
 from zerotune.model.load import DTYPES, load_model
-from zerotune.model.outputs import DISTILLED, Output
+from zerotune.model.outputs import Output
+from zerotune.model.path import ForwardPath
 from zerotune.model.sizes import ModelSizes
-from zerotune.model.skeleton import decoder_layers
-from zerotune.model.wrapper import HeadOptions, ModelWithHead
+from zerotune.model.transforms.order import Placement, coarsest_dtype, transform
+from zerotune.model.wrapper import ModelWithHead
 from zerotune.options.deepspeed_json import lookup
 from zerotune.options.resolved import Execution, ModelSpec, OptimizerSpec
 
@@ -47,6 +51,14 @@ class ModelSetup:
     zero: ZeroSettings
     examples_per_micro_batch: int | None
     head: HeadOptions = HeadOptions()
+    recorded_kernels: Mapping[str, KernelChoice] = field(default_factory=dict)
+    """The choices of the run that is being resumed."""
+    layers_to_checkpoint: Callable[[frozenset[str]], int] | None = None
+    """See `Placement`."""
+
+    def for_another_model(self) -> "ModelSetup":
+        """The starting point for the set-up of a reference model, a reward model or a teacher."""
+        return replace(self, zero=replace(self.zero, keeps_weights_whole=not self.execution.shards_other_models))
 
     def deepspeed_config(self) -> Json:
         """A new copy of the config that DeepSpeed is given for this model."""
@@ -63,6 +75,14 @@ class LoadedModel:
     """A digest of the starting weights and the config."""
     base_digest: str | None
     """A digest of the stored weights of an adapter's base model."""
+    kernel_choices: Mapping[str, KernelChoice]
+
+    @property
+    def kernels(self) -> dict[str, str]:
+        """The kernel that each part of the model runs."""
+        backends = self.runner.model.path.backends
+        attention = {"attention": backends[0]} if backends else {}
+        return attention | {choice["part"]: choice["kernel"] for choice in self.kernel_choices.values()}
 
 
 def _verified_base(spec: ModelSpec, ranks: Ranks) -> str | None:
@@ -76,12 +96,31 @@ def _verified_base(spec: ModelSpec, ranks: Ranks) -> str | None:
     return digest
 
 
-def _prepare_for_training(model: PreTrainedModel, execution: Execution, device: torch.device, gathers: bool) -> None:
-    if execution.fuses_kernels:
-        kernels.fuse(model, device, DTYPES[execution.precision])
-    layers.checkpoint_first(model, execution.checkpointed_layers)
-    if gathers:
-        layers.release_saved_views(model, execution.checkpointed_layers)
+def _transform(
+    model: PreTrainedModel, setup: ModelSetup, placement: Placement, chooser: Chooser, backends: tuple[str, ...]
+) -> ForwardPath:
+    execution = setup.execution
+
+    def self_check(model: PreTrainedModel) -> ForwardPath:
+        path = selfcheck.choose_path(
+            model,
+            execution.layouts,
+            backends,
+            placement.device,
+            setup.longest,
+            placement.any_rank,
+            setup.spec.has_score_head,
+        )
+        divides_trunk = execution.divides_trunk and not (path.runs_examples_alone or path.has_unshared_modules)
+        return replace(path, shares_prefixes=execution.shares_prefixes, divides_trunk=divides_trunk)
+
+    return transform(model, execution, placement, chooser, self_check)
+
+
+def _chooser(setup: ModelSetup, ranks: Ranks) -> MeasuringChooser:
+    execution = setup.execution
+    precision = coarsest_dtype(execution)
+    return MeasuringChooser(ranks, precision, execution.kernels, execution.times_kernels, setup.recorded_kernels)
 
 
 def build(
@@ -95,45 +134,56 @@ def build(
 
     Verifying the base model of an adapter reads all of its weights once more, which a benchmark has no use for.
     """
-    spec, execution, device, config = setup.spec, setup.execution, ranks.device, setup.deepspeed_config()
-    zero, dtype = config["zero_optimization"], DTYPES[execution.precision]
-    if not optimizer and ranks.count == 1:
-        zero["stage"] = 1  # There is nothing to shard, so no engine is made.
+    spec = setup.spec
+    device = ranks.device
+    dtype = DTYPES[setup.execution.precision]
+    config = setup.deepspeed_config()
+    zero = config["zero_optimization"]
+    if not optimizer:
+        setup = replace(setup, execution=replace(setup.execution, checkpointed_layers=0), layers_to_checkpoint=None)
+        zero.pop("offload_optimizer", None)
+        config.pop("expert_parallel", None)
+        if ranks.count == 1:
+            zero["stage"] = 1  # There is nothing to shard, so no engine is made.
+
     with ranks.together():
         if ranks.is_first_on_node:
             download_weights(spec)
     base_digest = _verified_base(spec, ranks) if verifies_base else None
-    backends = choose_backends(execution.attention, device, dtype)
-    model, adapter = load_model(setup.config, spec, setup.tokenizer, device, dtype, config)
+    backends = choose_backends(setup.execution.attention, device, dtype)
+    model, adapter = load_model(setup.config, spec, setup.tokenizer, device, dtype, config, setup.zero.json.stage == 3)
+    if not optimizer:
+        model.requires_grad_(False)
 
-    path = selfcheck.choose_path(
-        model, execution.layouts, backends, device, setup.longest, ranks.first_of, spec.has_score_head
+    has_expert_parallel = bool(lookup(config, "expert_parallel.enabled"))
+    placement = Placement(
+        device,
+        setup.longest,
+        zero["stage"] == 3,
+        has_expert_parallel,
+        ranks.count,
+        ranks.first_of,
+        setup.layers_to_checkpoint,
     )
-    if not path.chunked_head and not DISTILLED.isdisjoint(outputs):
+    chooser = _chooser(setup, ranks)
+    path = _transform(model, setup, placement, chooser, backends)
+    if not path.chunked_head and any(HEADS[output].needs_chunked_head for output in outputs):
         raise UserError(
             f"{spec.flag} {spec.name} cannot take part in distillation: its LM head is not one linear layer."
         )
-    divides_trunk = execution.divides_trunk and not (path.runs_examples_alone or path.has_unshared_modules)
-    path = replace(path, shares_prefixes=execution.shares_prefixes, divides_trunk=divides_trunk)
     router_weight = routing.loss_weight(model.config, spec.router_loss_weight) if optimizer else 0.0
     wrapped = ModelWithHead(model, path, outputs, router_weight, setup.head)
-    if optimizer:
-        _prepare_for_training(model, execution, device, gathers=zero["stage"] == 3 and ranks.count > 1)
-    else:
+    if isinstance(wrapped.head, ChunkedLMHead) and any(HEADS[output].has_fused_kernel for output in outputs):
+        wrapped.head.choose_kernel(placement.trial_tokens(setup.execution), chooser)
+    if not optimizer:
         wrapped.requires_grad_(False)
-        zero.pop("offload_optimizer", None)
-        config.pop("expert_parallel", None)
     fingerprint = starting_fingerprint(model, setup.config, adapter, ranks)
-    # A leaf is sharded as a whole, and expert parallelism shards a layer's experts differently from the rest of it.
-    if zero["stage"] == 3 and path.leaf_layers and not lookup(config, "expert_parallel.enabled"):
-        for layer in decoder_layers(model):
-            parameters.make_leaf(layer)
 
     engine = None
     if optimizer or zero["stage"] == 3:
         engine = ZeroEngine(wrapped, make_optimizer(wrapped.parameters(), optimizer) if optimizer else None, config)
-    runner = Runner(wrapped, engine, setup.sizes, ranks, execution.token_budget, setup.examples_per_micro_batch)
-    return LoadedModel(runner, adapter, fingerprint, base_digest)
+    runner = Runner(wrapped, engine, setup.sizes, ranks, setup.execution.token_budget, setup.examples_per_micro_batch)
+    return LoadedModel(runner, adapter, fingerprint, base_digest, chooser.choices)
 
 
 def release(loaded: LoadedModel) -> None:

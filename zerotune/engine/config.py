@@ -40,6 +40,8 @@ class ZeroSettings:
     on_gpu: bool
     precision: Precision
     max_grad_norm: float
+    keeps_weights_whole: bool = False
+    """Whether stage 3 gives way to a lower one, which shards only what belongs to the trained parameters."""
 
     def _sub_group_size(self, sizes: ModelSizes) -> int:
         """With offloading each group is pinned, so the size is chosen for groups that end just below a power of two."""
@@ -76,6 +78,10 @@ class ZeroSettings:
         config, on_gpu = copy.deepcopy(self.json.rest), self.on_gpu
         zero = config["zero_optimization"]
         zero["stage"] = max(zero["stage"], 1)  # Stage 1 computes the same as stage 0, and spares a third state layout.
+        if self.keeps_weights_whole and zero["stage"] == 3 and not self.json.offloads("param"):
+            # Stage 2 would reduce an adapter's gradients after every micro-batch, through one Python hook per tensor.
+            # They are small enough to stay whole, so stage 1 reduces them once per step.
+            zero["stage"] = 1 if sizes.adapter and not self.json.offloads("optimizer") else 2
         for key, value in self.derived_sizes(sizes, is_4bit).items():
             if zero.get(key, "auto") == "auto" and key.removeprefix("stage3_") not in set(zero) - {key}:
                 zero[key] = value

@@ -10,11 +10,12 @@ import torch
 from zerotune.data.example import Example
 from zerotune.distributed.ranks import Ranks
 from zerotune.distributed.zero_engine import ZeroEngine
-from zerotune.model.head import lazy_logits
+from zerotune.model.heads.lm import lazy_logits
 from zerotune.model.outputs import Output, Outputs
 from zerotune.model.sizes import ModelSizes
 from zerotune.model.wrapper import ModelWithHead
 from zerotune.packing.batch import Batch, collate
+from zerotune.packing.schedule import Schedule
 from zerotune.packing.tree import Branch
 from zerotune.packing.trunk import Share, dummy_example, split_step
 from zerotune.packing.work import divided
@@ -33,6 +34,7 @@ class MicroBatch(NamedTuple):
     ZeRO-3 every rank must take part in every pass."""
     examples: list[Example]
     batch: Batch
+    is_on_device: bool = False
 
     @property
     def useful_branches(self) -> list[Branch]:
@@ -53,6 +55,8 @@ class Runner:
     examples_per_micro_batch: int | None
     teacher: "Runner | None" = None
     """A model that runs on each micro-batch first, and whose logits this one's head reads."""
+    last_schedule: Schedule | None = None
+    """That of the latest forward pass. It shows what the layers will ask of the next."""
 
     @property
     def training_engine(self) -> ZeroEngine:
@@ -87,11 +91,22 @@ class Runner:
         micro_batches = self.pack(parts, self.split(parts, budget, limit))
         return [micro._replace(indices=[owners[index] for index in micro.indices]) for micro in micro_batches]
 
+    def on_device(self, micro: MicroBatch) -> MicroBatch:
+        """Start the micro-batch's copy to the device, with all that the layers would otherwise stop to prepare."""
+        if micro.is_on_device:
+            return micro
+        batch = micro.batch.to(self.ranks.device)
+        if batch.schedule and self.last_schedule:
+            batch.schedule.prepare_like(self.last_schedule)
+        return micro._replace(batch=batch, is_on_device=True)
+
     def forward(self, micro: MicroBatch, per_target: bool = False) -> Outputs:
         """The model's outputs. With `per_target`, it returns `logps` in place of `total_logp`."""
-        batch = micro.batch.to(self.ranks.device)
+        batch = self.on_device(micro).batch
         taught = {"teacher": self.teacher.logits(micro.examples, batch.target_of_prediction)} if self.teacher else {}
-        return Outputs(micro.examples, batch, (self.engine or self.model)(batch=batch, per_target=per_target, **taught))
+        tensors = (self.engine or self.model)(batch=batch, per_target=per_target, **taught)
+        self.last_schedule = batch.schedule
+        return Outputs(micro.examples, batch, tensors)
 
     @torch.no_grad()
     def logits(self, examples: Sequence[Example], targets: torch.Tensor) -> Callable[[slice], torch.Tensor]:

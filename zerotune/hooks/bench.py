@@ -24,6 +24,7 @@ class StepTimer(Hook):
     """The FLOPs per second of one device."""
     peak_is_rated: bool
     reference_seconds: float
+    kernels: dict[str, str]
     reports: list[StepReport] = field(default_factory=list)
 
     @override
@@ -71,6 +72,7 @@ class StepTimer(Hook):
                 for name in reports[0].phase_seconds
             },
             "reference_seconds": self.reference_seconds,
+            "kernels": self.kernels,
         }
         ownership.make_way(self.path)
         disk.write_json(self.path, result)

@@ -13,9 +13,9 @@ from zerotune.data.tokenizer import load_tokenizer
 from zerotune.engine.build import ModelSetup
 from zerotune.errors import UserError
 from zerotune.model import adapters
+from zerotune.model.heads.kinds import HeadOptions
 from zerotune.model.load import check_positions, load_config, positions
 from zerotune.model.sizes import ModelSizes
-from zerotune.model.wrapper import HeadOptions
 from zerotune.objectives.base import Needs
 from zerotune.options.resolved import Execution, ModelSpec
 from zerotune.preprocess.shapes import ParsedRow
@@ -29,7 +29,7 @@ def _spec(name: str, flag: str, trained: ModelSpec) -> ModelSpec:
 
 
 def reference_setup(name: str, trained: ModelSetup, corpus: Corpus) -> ModelSetup:
-    """The reference model reads the trained model's tokens, and is loaded in 4 bits if that one is."""
+    """The reference model reads the trained model's tokens, and runs in 4 bits or in fp8 if that one does."""
     spec = replace(_spec(name, "--ref_model", trained.spec), load_in_4bit=trained.spec.load_in_4bit)
     config = load_config(spec)
     theirs, ours = load_tokenizer(spec).get_vocab(), trained.tokenizer.get_vocab()
@@ -64,7 +64,7 @@ def reward_setup(name: str, trained: ModelSetup) -> ModelSetup:
         sizes=ModelSizes.of(config, spec),
         tokenizer=load_tokenizer(spec),
         longest=max(2, positions(config) or 1 << 30),
-        execution=replace(trained.execution, layouts=Execution.layouts),
+        execution=replace(trained.execution, layouts=Execution.layouts, fp8=False),
     )
 
 
@@ -83,7 +83,10 @@ def teacher_setup(name: str, top_k: int | None, trained: ModelSetup, corpus: Cor
     check_positions(config, corpus.longest, name)
     sizes, student = ModelSizes.of(config, spec), trained.sizes.vocabulary
     head = HeadOptions(top_k=min(top_k or 0, sizes.vocabulary, student), student_vocabulary=student)
-    return replace(trained, spec=spec, config=config, sizes=sizes, longest=corpus.longest, head=head)
+    execution = replace(trained.execution, fp8=False)
+    return replace(
+        trained, spec=spec, config=config, sizes=sizes, longest=corpus.longest, execution=execution, head=head
+    )
 
 
 class Setups(NamedTuple):
@@ -96,6 +99,7 @@ class Setups(NamedTuple):
     @classmethod
     def of(cls, needs: Needs, trained: ModelSetup, corpus: Corpus) -> "Setups":
         """Those that the objective names."""
+        trained = trained.for_another_model()
         return cls(
             reference_setup(needs.reference_model, trained, corpus) if needs.reference_model else None,
             reward_setup(needs.reward_model, trained) if needs.reward_model else None,

@@ -1,4 +1,4 @@
-"""What an objective that samples needs beside the model that trains. These other models stay loaded, and sharded."""
+"""What an objective that samples needs beside the model that trains. These other models stay loaded."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -51,7 +51,7 @@ class Rollouts:
         if teacher:
             wanted["teacher model"] = teacher, "logits"
         if trains and self.needs.reference and (reference or not self.setup.spec.uses_lora):
-            wanted["reference model"] = reference or self.setup, "logps"
+            wanted["reference model"] = reference or self.setup.for_another_model(), "logps"
         for role, (setup, output) in wanted.items():
             self.resident[role] = build(setup, self.ranks, (output,))
             on_loaded(role, self.resident[role])

@@ -18,6 +18,7 @@ from zerotune.inference.decoding import Decoder, Request
 from zerotune.model import adapters, base_weights
 from zerotune.model.download import download_weights, weight_files
 from zerotune.model.load import load_config, load_model, positions
+from zerotune.model.transforms.order import make_runnable
 from zerotune.options.resolved import ModelSpec
 from zerotune.options.sections import Data
 from zerotune.preprocess.fields import BadRow, Message
@@ -52,7 +53,9 @@ def _load(config: PreTrainedConfig, spec: ModelSpec, tokenizer: PreTrainedTokeni
         digest = base_weights.digest([base_weights.hash_share(weight_files(spec.name, spec.revision))])
         base_weights.check_adapter(spec.stored_lora, spec.name, digest)
     dtype = (config.dtype if device.type == "cuda" else None) or torch.float32
-    return load_model(config, spec, tokenizer, device, dtype, {"zero_optimization": {"stage": 0}})[0].eval()
+    model, _ = load_model(config, spec, tokenizer, device, dtype, {"zero_optimization": {"stage": 0}})
+    make_runnable(model)
+    return model.eval()
 
 
 class ChatSession:

@@ -1,23 +1,18 @@
-"""What is done to the decoder layers: gathering and releasing their weights, and gradient checkpointing."""
+"""Run a model at start-up, before it has an engine."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
-from zerotune.distributed import patches
-from zerotune.distributed.parameters import gathered, is_sharded
-from zerotune.distributed.sums import recorded_and_replayed
+from zerotune.distributed.parameters import gathered
 from zerotune.model.skeleton import decoder_layers
 
 
 @contextlib.contextmanager
-def runnable(model: nn.Module) -> Iterator[None]:
-    """Let a sharded model run, a layer at a time, before it has an engine. An exception leaves nothing gathered."""
+def _runnable(model: nn.Module) -> Iterator[None]:
+    """Let a sharded model run, a layer at a time. An exception leaves nothing gathered."""
     layers = decoder_layers(model)
     inside = {id(parameter) for layer in layers for parameter in layer.parameters()}
     current = contextlib.ExitStack()
@@ -34,64 +29,10 @@ def runnable(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def _checkpointed(forward: Callable[..., object], *args: object, **kwargs: object) -> object:
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    # Reentrant checkpointing would detach an MoE's router loss. The check is off because it compares the shapes of
-    # saved weights, which ZeRO-3 empties between uses.
-    layer = functools.partial(forward, **kwargs)
-    return checkpoint(layer, *args, use_reentrant=False, determinism_check="none", context_fn=recorded_and_replayed)
-
-
-def _plain_linear(module: nn.Linear, hidden: torch.Tensor) -> torch.Tensor:
-    """PyTorch's own linear function, which ZeRO-3 replaces with one that saves its inputs only after the matmul.
-
-    Saving them first lets the recomputation stop before a layer's last matmul, which is a quarter of its work.
-    """
-    return torch._C._nn.linear(hidden, module.weight, module.bias)
-
-
-def checkpoint_first(model: nn.Module, count: int) -> None:
-    """Turn on gradient checkpointing in the first `count` layers, whose activations would be held longest."""
-    for layer in decoder_layers(model)[:count]:
-        patches.replace_forward(layer, _checkpointed, layer.forward)
-        for module in layer.modules():
-            if type(module) is nn.Linear:
-                patches.replace_forward(module, _plain_linear, module)
-
-
-class _ViewOfWeight(NamedTuple):
-    weight: torch.Tensor
-    size: torch.Size
-    stride: tuple[int, ...]
-    offset: int
-
-
-def _pack(tensor: torch.Tensor) -> torch.Tensor | _ViewOfWeight:
-    weight = tensor if tensor._base is None else tensor._base
-    if is_sharded(weight) and weight.dtype == tensor.dtype:
-        offset = int(tensor.storage_offset() - weight.storage_offset())
-        return _ViewOfWeight(weight, tensor.shape, tensor.stride(), offset)
-    return tensor.detach()  # An operation that saves its own output would otherwise keep itself alive.
-
-
-def _unpack(saved: torch.Tensor | _ViewOfWeight) -> torch.Tensor:
-    if isinstance(saved, torch.Tensor):
-        return saved
-    return saved.weight.data.as_strided(saved.size, saved.stride, saved.weight.storage_offset() + saved.offset)
-
-
-def _without_saved_views(forward: Callable[..., object], *args: object, **kwargs: object) -> object:
-    with torch.autograd.graph.saved_tensors_hooks(_pack, _unpack):
-        return forward(*args, **kwargs)
-
-
-def release_saved_views(model: nn.Module, first: int) -> None:
-    """Keep autograd from holding gathered weights, in the layers from `first` on, which have no checkpointing.
-
-    ZeRO-3 releases a weight by emptying the parameter, which frees nothing while autograd has saved a view of it, such
-    as an MoE's transposed experts. So only the view's layout is saved, and the view is taken again once ZeRO-3 has
-    gathered the weight for the backward pass.
-    """
-    for layer in decoder_layers(model)[first:]:
-        patches.replace_forward(layer, _without_saved_views, layer.forward)
+@contextlib.contextmanager
+def undisturbed(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """In this block the model runs without dropout or gradients, and leaves the random state as it is."""
+    model.eval()
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.no_grad(), _runnable(model):
+        torch.manual_seed(0)
+        yield

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import importlib.util
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.initialization import no_init_weights
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from zerotune import console
@@ -17,7 +19,7 @@ from zerotune.distributed import patches
 from zerotune.distributed.parameters import gathered, is_sharded, shape_of
 from zerotune.errors import UserError, first_line, is_out_of_memory
 from zerotune.formats import Json
-from zerotune.model import experts, quantized, towers
+from zerotune.model import quantized, towers
 from zerotune.model.adapters import add_adapter, stored_config, trained_rows
 from zerotune.model.blueprint import Blueprint, blueprint, has_same_type
 from zerotune.model.skeleton import freeze_unmatched
@@ -130,6 +132,8 @@ def _read_weights(
             extras["device_map"] = {"": device}
         else:
             stack.enter_context(_zero_init(zero))
+            if not zero and device.type != "cpu":  # Otherwise each rank would first hold the whole model on the host.
+                extras["device_map"] = {"": device}
         if not stored or is_kept:
             return form.auto_class.from_pretrained(
                 spec.name, config=config, revision=spec.revision, trust_remote_code=spec.trust_remote_code, **extras
@@ -166,7 +170,6 @@ def _from_pretrained(
         raise UserError(f"the weights of {spec.name} do not fit its config: {problem}.")
     if scalar and "score.weight" in loading["missing_keys"]:
         _draw_scalar_head(model.score.weight, spec.seed)
-    quantized.use_releasing_matmul(model)
     return model
 
 
@@ -216,16 +219,26 @@ def load_base(
     device: torch.device,
     dtype: torch.dtype,
     zero: Json | None,
+    draws_as_zero3: bool = False,
 ) -> tuple[PreTrainedModel, list[int]]:
     """The model without its adapter, and the ids of the tokens that it has grown by.
 
-    `zero` is DeepSpeed's config if the weights are to be sharded.
+    `zero` is DeepSpeed's config if the weights are to be sharded. With `draws_as_zero3`, random weights are the same
+    whether they are sharded or not.
     """
     form = blueprint(config, spec)
     torch.manual_seed(spec.seed)
     if spec.random_init:
-        with _zero_init(zero):
-            model = form.auto_class.from_config(config, dtype=dtype, trust_remote_code=spec.trust_remote_code)
+        build = functools.partial(form.auto_class.from_config, dtype=dtype, trust_remote_code=spec.trust_remote_code)
+        if draws_as_zero3 and not zero:
+            # Under ZeRO-3, transformers builds the modules first and then draws each weight once, on the device.
+            with device, no_init_weights():
+                model = build(config)
+            model.initialize_weights()
+            model.tie_weights()
+        else:
+            with _zero_init(zero):
+                model = build(config)
         towers.remove(model, form.towers)
     else:
         model = _from_pretrained(form, config, spec, dtype, device, zero)
@@ -243,10 +256,11 @@ def load_model(
     device: torch.device,
     dtype: torch.dtype,
     deepspeed_config: Json,
+    draws_as_zero3: bool = False,
 ) -> tuple[PreTrainedModel, "LoraConfig | None"]:
     """The model with its adapter, and the adapter's config if it has one."""
     zero = deepspeed_config if deepspeed_config["zero_optimization"]["stage"] == 3 else None
-    model, new_tokens = load_base(config, spec, len(tokenizer), device, dtype, zero)
+    model, new_tokens = load_base(config, spec, len(tokenizer), device, dtype, zero, draws_as_zero3)
     if spec.has_score_head:
         text = model.config.get_text_config()
         text.pad_token_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
@@ -258,7 +272,6 @@ def load_model(
         adapter = add_adapter(model, spec, rows)
     elif spec.trainable:
         freeze_unmatched(model, spec.trainable)
-    experts.use_own_forward(model)
     for parameter in model.parameters():
         if not is_sharded(parameter) and not quantized.is_quantized(parameter):
             parameter.data = parameter.data.to(device, dtype)

@@ -11,7 +11,16 @@ from zerotune.data.example import Example
 from zerotune.packing.batch import Batch
 
 Output = Literal[
-    "total_logp", "correct_tokens", "logps", "values", "rewards", "router_loss", "total_divergence", "top_k", "logits"
+    "total_logp",
+    "correct_tokens",
+    "logps",
+    "values",
+    "rewards",
+    "router_loss",
+    "forward_kl",
+    "reverse_kl",
+    "top_k",
+    "logits",
 ]
 """
 - `total_logp`, a scalar: the sum of the targets' log-probs. It costs one matmul less than `logps`.
@@ -20,14 +29,12 @@ Output = Literal[
 - `values`, [targets]: a value head's estimate at the position before each target.
 - `rewards`, [sequences]: a score head's output at the end of each sequence.
 - `router_loss`, a scalar: an MoE's load-balancing loss, which the training step adds by itself.
-- `total_divergence`, a scalar: the sum over the targets of the KL divergence between a teacher and the model. With the
-  extra `teacher`, it is KL(teacher || model), plus the loss on the target times the extra `target_weight`, and comes
-  with a `total_logp` that has no gradient. With a teacher that stays loaded, it is KL(model || teacher).
+- `forward_kl`, a scalar: the sum over the targets of KL(teacher || model) from the extra `teacher`, plus the loss on
+  the target times the extra `target_weight`. It comes with a `total_logp` that has no gradient.
+- `reverse_kl`, a scalar: the sum over the targets of KL(model || teacher), from a teacher that stays loaded.
 - `top_k`, [targets, 2k + 1]: a teacher's likeliest ids, their probabilities, and the probability of all others.
 - `logits`: those of a teacher that stays loaded, as the head's operands. They are computed a chunk at a time.
 """
-DISTILLED: frozenset[Output] = frozenset({"total_divergence", "top_k", "logits"})
-"""These need the chunked LM head."""
 
 
 @dataclass(frozen=True)

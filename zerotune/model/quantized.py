@@ -14,7 +14,7 @@ from zerotune.formats import Json
 from zerotune.model.skeleton import decoder_layers, fused_weights, weight_shape
 
 if TYPE_CHECKING:
-    from bitsandbytes.nn import Linear4bit, Params4bit
+    from bitsandbytes.nn import Params4bit
 
 
 def nf4_config(dtype: torch.dtype) -> BitsAndBytesConfig:
@@ -136,12 +136,6 @@ class _Matmul(torch.autograd.Function):
         )
 
 
-def _forward(module: "Linear4bit", hidden: Tensor) -> Tensor:
+def releasing_forward(module: Any, hidden: Tensor) -> Tensor:
+    """The forward of a 4-bit linear module. On a CPU, its own would also repack the weight for good."""
     return _Matmul.apply(hidden.to(module.weight.quant_state.dtype), module.weight, module.bias).to(hidden.dtype)
-
-
-def use_releasing_matmul(model: nn.Module) -> None:
-    """Replace the forward of each 4-bit linear module. On a CPU, its own would also repack the weight for good."""
-    for module in model.modules():
-        if isinstance(module, nn.Linear) and is_quantized(module.weight):
-            patches.replace_forward(module, _forward, module)

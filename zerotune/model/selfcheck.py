@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,55 +14,49 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from zerotune import console
 from zerotune.attention import interface
-from zerotune.attention.base import AttentionVariant
-from zerotune.attention.check import close
-from zerotune.attention.interface import Packing, Unsupported
+from zerotune.attention.interface import AttentionUse, Packing, Unsupported
 from zerotune.data.example import Example
 from zerotune.data.prefixes import Ids
 from zerotune.distributed import patches
 from zerotune.errors import UserError, first_line, is_out_of_memory
-from zerotune.model import recurrent, unshared
-from zerotune.model.head import ChunkedLMHead, LogitTransform
-from zerotune.model.layers import runnable
+from zerotune.kernels.choice import close
+from zerotune.model import unshared
+from zerotune.model.heads.lm import ChunkedLMHead, LogitTransform
+from zerotune.model.layers import undisturbed
+from zerotune.model.path import ForwardPath
 from zerotune.model.skeleton import body, decoder_layers, layer_configs, recurrent_modules
-from zerotune.model.wrapper import ForwardPath
 from zerotune.packing.batch import Batch, collate
+from zerotune.packing.scan import SHORTEST_NODE
 
 STATE_OUTSIDE_ATTENTION = "state passes from one example to the next outside attention"
 
 
-def _probe(vocabulary: int) -> list[Example]:
+def _probe(vocabulary: int, prefix: int = 9) -> list[Example]:
     """A single answer, and a tree with a pair and two more answers. Its prefixes take both routes of the schedule."""
     random = np.random.RandomState(0)
 
     def ids(count: int) -> Ids:
         return random.randint(vocabulary // 8, vocabulary // 2, count).astype(np.int32)
 
-    system, question = ids(9), ids(2)
+    system, question = ids(prefix), ids(2)
     prompt = np.concatenate([system, question])
     single = Example.of(ids(3), ids(4))
     single.sequences[0].input_ids[0] = vocabulary // 2  # No other sequence can start with this, so there are two trees.
     return [single, Example.of(prompt, ids(3), ids(2)), *(Example.of(system, ids(2)) for _ in "ab")]
 
 
-def run_packed(
-    model: PreTrainedModel, batch: Batch, backends: Sequence[str]
-) -> tuple[Tensor, list[tuple[AttentionVariant, str]]]:
-    """The last hidden state, and for each layer what it asked of attention and the back end that it got."""
+def run_packed(model: PreTrainedModel, batch: Batch, backends: Sequence[str]) -> tuple[Tensor, list[AttentionUse]]:
+    """The last hidden state, and what each layer asked of attention."""
     assert batch.schedule is not None and batch.position_ids is not None
     packing = Packing(batch.schedule, batch.position_ids, backends)
     inputs = {"input_ids": batch.input_ids, "position_ids": batch.position_ids, "use_cache": False}
     return body(model)(**inputs, packing=packing).last_hidden_state, packing.seen
 
 
-def prepare_for_trees(model: PreTrainedModel) -> None:
-    """Make the modules that mix tokens outside attention follow a packed row. Call it once for a model."""
-    recurrent.follow_trees(model)
-    unshared.bypass_indexers(model)
-
-
-def try_packed(model: PreTrainedModel, batch: Batch, backends: Sequence[str], longest: int) -> tuple[Tensor, set[str]]:
-    """Switch to packed attention and run. Returns the last hidden state, and the back ends that the layers got.
+def try_packed(
+    model: PreTrainedModel, batch: Batch, backends: Sequence[str], longest: int
+) -> tuple[Tensor, list[AttentionUse]]:
+    """Switch to packed attention and run. Returns the last hidden state, and what each layer asked of attention.
 
     Raises Unsupported for each obstacle that shows without reading a value.
     """
@@ -70,18 +64,18 @@ def try_packed(model: PreTrainedModel, batch: Batch, backends: Sequence[str], lo
     model.set_attn_implementation(interface.NAME)
     if text._attn_implementation != interface.NAME and not recurrent_modules(model):
         raise Unsupported("it does not use transformers' attention interface")
-    result = run_packed(model, batch, backends)
-    if not result[1] and not recurrent_modules(model):
+    hidden, uses = run_packed(model, batch, backends)
+    if not uses and not recurrent_modules(model):
         raise Unsupported("it does not use transformers' attention interface")
     chunk = getattr(text, "attention_chunk_size", None)
     is_chunked = "chunked_attention" in (getattr(text, "layer_types", None) or ["chunked_attention"])
-    if is_chunked and chunk and chunk < longest and not any(variant.chunk for variant, _ in result[1]):
+    if is_chunked and chunk and chunk < longest and not any(use.variant.chunk for use in uses):
         raise Unsupported("its attention's chunks are only in the mask")
     slides = "sliding_attention" in (getattr(text, "layer_types", None) or ["sliding_attention"])
     window = min(filter(None, (getattr(layer, "sliding_window", None) for layer in layer_configs(model))), default=None)
-    if slides and window and window < longest and not any(variant.window for variant, _ in result[1]):
+    if slides and window and window < longest and not any(use.variant.window for use in uses):
         raise Unsupported("its sliding window is only in the mask")
-    return result[0], {backend for _, backend in result[1]}
+    return hidden, uses
 
 
 def raised_when_packed(error: Exception) -> str:
@@ -97,7 +91,9 @@ def padding_notice(class_name: str, reason: str) -> str:
 class _Check:
     def __init__(self, model: PreTrainedModel, device: torch.device, scalar: bool) -> None:
         self.model, self.scalar, self.text = model, scalar, model.config.get_text_config()
-        examples, pad = _probe(self.text.vocab_size), getattr(self.text, "pad_token_id", None)
+        # A scan hands its state on only after a longer prefix.
+        examples = _probe(self.text.vocab_size, SHORTEST_NODE + 1 if recurrent_modules(model) else 9)
+        pad = getattr(self.text, "pad_token_id", None)
         self.packed, self.padded = (
             collate(examples, "tree", pad).to(device),
             collate(examples, "padded", pad).to(device),
@@ -185,7 +181,7 @@ class _Check:
             for module in recurrent_modules(self.model):
                 kind = type(module).__name__
                 function = unshared.by_sequence if kind in checked else functools.partial(compare, kind)
-                stack.enter_context(patches.forward_replaced(module, function, module.forward))
+                stack.enter_context(patches.forward_wrapped(module, function))
                 checked.add(kind)
             if checked:
                 self.model.set_attn_implementation(interface.NAME)
@@ -196,23 +192,15 @@ class _Check:
         """NaN in the first tree reaches whatever depends on it, however faintly and in any precision."""
         return hidden.index_fill(1, torch.arange(self.second_tree, device=hidden.device), torch.nan)
 
-    def packs(self, own: Tensor, backends: Sequence[str], longest: int) -> set[str]:
-        """The back ends that the layers got. Raises Unsupported, with the reason, if the model cannot be packed."""
-        hidden, used = try_packed(self.model, self.packed, backends, longest)
+    def packs(self, own: Tensor, backends: Sequence[str], longest: int) -> list[AttentionUse]:
+        """What the layers ask of attention. Raises Unsupported, with the reason, if the model cannot be packed."""
+        hidden, uses = try_packed(self.model, self.packed, backends, longest)
         with self.model.get_input_embeddings().register_forward_hook(lambda *args: self._poisoned(args[-1])):
             if run_packed(self.model, self.packed, ["eager"])[0][0, self.second_tree :].isnan().any():
                 raise Unsupported(STATE_OUTSIDE_ATTENTION)
         if not self._agrees(hidden, self.packed, own):
             raise Unsupported("its packed output differs from its own")
-        return used
-
-
-@contextlib.contextmanager
-def _undisturbed(model: PreTrainedModel, device: torch.device) -> Iterator[None]:
-    model.eval()
-    with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.no_grad(), runnable(model):
-        torch.manual_seed(0)
-        yield
+        return uses
 
 
 def _rope_depends_on_length(text: PreTrainedConfig, longest: int) -> bool:
@@ -227,30 +215,34 @@ def _reason(error: Exception) -> str:
     return str(error) if isinstance(error, Unsupported) else raised_when_packed(error)
 
 
-def _unshare_leaky(check: _Check, any_rank: Callable[[object], Any]) -> list[str]:
-    """Make the recurrent modules that cannot follow a tree run by sequence, and return their classes' names."""
+def _leaky_kinds(check: _Check, any_rank: Callable[[object], Any]) -> tuple[str, ...]:
+    """The classes of the recurrent modules that cannot follow a tree."""
     leaky: set[str] = set()
     with contextlib.suppress(Exception):  # The next check meets the same error, and reports it.
         leaky = check.leaky_kinds()
-    kinds = sorted(any_rank(leaky) or ())
-    for module in recurrent_modules(check.model):
-        if type(module).__name__ in kinds:
-            unshared.run_by_sequence(module)
-    return kinds
+    return tuple(sorted(any_rank(leaky) or ()))
 
 
-def _why_not_packed(check: _Check, own: Tensor, backends: Sequence[str], longest: int) -> str | None:
+def _try_packing(
+    check: _Check, own: Tensor, backends: Sequence[str], longest: int, unshared_kinds: Sequence[str]
+) -> tuple[Sequence[AttentionUse], str | None]:
+    """What the layers ask of attention, or else the reason why the model cannot be packed."""
     try:
-        used = check.packs(own, backends, longest)
+        with contextlib.ExitStack() as stack:
+            for module in recurrent_modules(check.model):
+                if type(module).__name__ in unshared_kinds:
+                    stack.enter_context(patches.forward_wrapped(module, unshared.by_sequence))
+            uses = check.packs(own, backends, longest)
     except Exception as error:
-        return _reason(error)
+        return (), _reason(error)
+    used = {use.backend for use in uses}
     if slower := sorted(used - {backends[0]}):
         where = "some layers" if backends[0] in used else "this model"
         console.notice(
             f"{backends[0]} attention does not support the soft-capping or the head size of {where}, so the slower "
             f"{' and '.join(slower)} attention runs there"
         )
-    return None
+    return uses, None
 
 
 def choose_path(
@@ -264,6 +256,7 @@ def choose_path(
 ) -> ForwardPath:
     """The fastest path that passes the self-check, with a notice if it had to fall back.
 
+    The model's recurrent layers must already follow trees. Apart from its attention setting, it is left as it is.
     `any_rank` shares each verdict, because near a tolerance the ranks could disagree, and would then hang.
     """
     check, name = _Check(model, device, has_score_head), type(model).__name__
@@ -277,9 +270,8 @@ def choose_path(
             "beyond its trained length, this model's RoPE scaling depends on the longest sequence in a "
             "batch, so each example runs alone"
         )
-    with _undisturbed(model, device):
+    with undisturbed(model, device):
         model.set_attn_implementation(path.own_attention)
-        prepare_for_trees(model)
         try:
             own, leaves = check.own_forward()
         except Exception as error:
@@ -295,12 +287,21 @@ def choose_path(
         reason = "its logits do not come from its last hidden state through a plain head"
         if own is not None and "packed" in layouts:
             # Ranks have different numbers of sequences, so a module that runs on each must not gather any weights.
-            kinds = _unshare_leaky(check, any_rank) if leaves else []
-            if not (reason := str(any_rank(_why_not_packed(check, own, backends, longest)) or "")):
-                kinds += ["sparse attention"] * unshared.selects_keys(model, longest)
-                if kinds:
-                    console.say(f"Computed for each sequence, without prefix sharing: {', '.join(kinds)}")
-                return replace(path, backends=backends, chunked_head=True, has_unshared_modules=bool(kinds))
+            kinds = _leaky_kinds(check, any_rank) if leaves else ()
+            uses, obstacle = _try_packing(check, own, backends, longest, kinds)
+            reason = str(any_rank(obstacle) or "")
+            if not reason:
+                names = [*kinds, "sparse attention"] if unshared.selects_keys(model, longest) else kinds
+                if names:
+                    console.say(f"Computed for each sequence, without prefix sharing: {', '.join(names)}")
+                return replace(
+                    path,
+                    backends=backends,
+                    chunked_head=True,
+                    unshared_kinds=kinds,
+                    has_unshared_modules=bool(names),
+                    attention_uses=tuple(dict.fromkeys(uses)),
+                )
             model.set_attn_implementation(path.own_attention)
         if "padded" not in layouts:
             raise UserError(f"--layout packed: {name} fails the self-check: {reason}. Use --layout auto.")

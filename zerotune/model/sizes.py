@@ -103,6 +103,8 @@ class ModelSizes:
     key_width: int
     mlp_width: int
     gated: bool
+    experts: int
+    """The number of experts in a layer, or 0 in a dense model."""
     chosen_experts: int
     """The number of experts per token, or 0 in a dense model."""
     vocabulary: int
@@ -181,6 +183,7 @@ class ModelSizes:
             attention_width=max((kind.width for kind in attention), default=0),
             key_width=max((kind.key_width for kind in attention), default=0),
             mlp_width=chosen * _first(text, "moe_intermediate_size", default=mlp) if routed else mlp,
+            experts=experts if routed else 0,
             chosen_experts=chosen if routed else 0,
             caps_logits=bool(getattr(text, "final_logit_softcapping", None)),
             vocabulary=1 if scalar else _first(text, "vocab_size"),

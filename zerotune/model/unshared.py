@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from zerotune.attention.interface import Packing
 from zerotune.distributed import patches
+from zerotune.model import layer_pass
 from zerotune.model.skeleton import decoder_layers
 
 Forward = Callable[..., Any]
@@ -33,7 +34,10 @@ def by_sequence(forward: Forward, *args: Any, packing: Packing | None = None, **
 
     def run(slots: Tensor, depth: int) -> object:
         own_args, own_kwargs = tree_map_only(Tensor, functools.partial(along, slots), (args, kwargs))
-        return tree_map_only(Tensor, lambda output: output[:, depth:].clone(), forward(*own_args, **own_kwargs))
+        # This may be recomputed outside the layer's pass, and must then run the same code.
+        with layer_pass.unfused():
+            outputs = forward(*own_args, **own_kwargs)
+        return tree_map_only(Tensor, lambda output: output[:, depth:].clone(), outputs)
 
     # A repeated prefix is not saved for the backward pass, or memory would grow with branches x prefix.
     unsaved = functools.partial(checkpoint, run, use_reentrant=False, determinism_check="none")
@@ -46,7 +50,7 @@ def by_sequence(forward: Forward, *args: Any, packing: Packing | None = None, **
 
 def run_by_sequence(module: nn.Module) -> None:
     """Make the module run on one sequence at a time whenever the row is packed."""
-    patches.replace_forward(module, by_sequence, module.forward)
+    patches.wrap_forward(module, by_sequence)
 
 
 def _sparse_attention(budget: int, forward: Forward, *args: Any, **kwargs: Any) -> Any:
@@ -79,5 +83,5 @@ def bypass_indexers(model: nn.Module) -> None:
     """
     for module in _with_indexer(model):
         patches.wrap_function(sys.modules[type(module).__module__], "build_attention_mask_from_topk", _mask)
-        patches.replace_forward(module.indexer, _indices, module.indexer.forward)
-        patches.replace_forward(module, _sparse_attention, module.indexer.token_budget, module.forward)
+        patches.wrap_forward(module.indexer, _indices)
+        patches.wrap_forward(module, _sparse_attention, module.indexer.token_budget)

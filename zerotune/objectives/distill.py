@@ -56,7 +56,7 @@ class Distillation(Objective):
         sampled = DataNeeds(answers="sampled", sampling=options.sampling(options.num_generations))
         return Needs(
             sampled if options.on_policy else DataNeeds(answers="best"),
-            outputs=("total_divergence",),
+            outputs=("reverse_kl",) if options.on_policy else ("forward_kl",),
             learning_rate=2e-5,
             teacher_model=options.teacher_model,
             teacher_top_k=None if options.on_policy else options.teacher_top_k,
@@ -74,7 +74,7 @@ class Distillation(Objective):
         targets = sum(example.targets for example in sampled)
         return Update(
             sampled,
-            lambda outputs: {"loss": Term(outputs["total_divergence"], targets, weight=1.0)},
+            lambda outputs: {"loss": Term(outputs["reverse_kl"], targets, weight=1.0)},
             completion_measures(rollouts),
             rollouts=[logged_rollout(example, group[0]) for example, group in groups[:_LOGGED_PROMPTS]],
         )
@@ -86,7 +86,7 @@ class Distillation(Objective):
         targets, weight = sum(example.targets for example in examples), self.options.sft_weight
 
         def loss(outputs: Outputs) -> Terms:
-            total, sft_loss = outputs["total_divergence"], -outputs["total_logp"]
+            total, sft_loss = outputs["forward_kl"], -outputs["total_logp"]
             return {
                 "loss": Term(total, targets, weight=1.0),
                 "kl": Term(total - weight * sft_loss, targets),

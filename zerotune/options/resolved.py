@@ -4,7 +4,17 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, Self
 
 from zerotune.options.deepspeed_json import DeepSpeedJson, JsonClass
-from zerotune.options.sections import MODEL_VERSION, Adapters, Model, Optimizer, Precision, Speed
+from zerotune.options.sections import (
+    FLASH_KERNELS,
+    FUSED_KERNELS,
+    KERNELS,
+    MODEL_VERSION,
+    Adapters,
+    Model,
+    Optimizer,
+    Precision,
+    Speed,
+)
 
 LOSS_TOLERANCE = {"fp32": 1e-3, "bf16": 3e-2, "fp16": 3e-2}
 """For each precision, the relative difference that rounding leaves between the losses of two short, equivalent runs."""
@@ -121,16 +131,36 @@ class SamplingRoom(NamedTuple):
     """The most tokens in the key-value cache."""
 
 
+def _allowed_kernels(speed: Speed, on_gpu: bool, uses_lora: bool) -> frozenset[str]:
+    allowed = set(KERNELS) - set(speed.disable_kernels)
+    if speed.attention == "sdpa":
+        allowed -= set(FLASH_KERNELS)
+    if speed.kernels == "off":
+        allowed -= set(FUSED_KERNELS)
+    elif speed.kernels == "auto" and not on_gpu:
+        # The others need a C++ compiler there, and a minute to compile.
+        allowed &= {"fused-linear"} if uses_lora else set()
+    return frozenset(allowed)
+
+
 @dataclass(frozen=True)
 class Execution:
-    """How a model runs on its device. Apart from the precision, nothing here changes the result."""
+    """How a model runs on its device. Apart from the precision and fp8, nothing here changes the result."""
 
     precision: Precision
     token_budget: int
     """The most tokens that a micro-batch computes."""
     checkpointed_layers: int
     """How many layers, counted from the first, have gradient checkpointing."""
-    fuses_kernels: bool = False
+    kernels: frozenset[str] = frozenset()
+    """The kernels that may take the place of plain ones."""
+    times_kernels: bool = False
+    """Whether such a kernel must also prove to be faster."""
+    fp8: bool = False
+    shards_frozen_weights: bool = True
+    """If not, a model that trains only in part stays whole on each rank, whatever the config's ZeRO stage."""
+    shards_other_models: bool = True
+    """The same for a reference model, a reward model and a teacher."""
     attention: tuple[Literal["flash", "sdpa"], ...] = ("flash", "sdpa")
     """The kinds of kernel that are allowed. The self-check takes the first that works."""
     layouts: tuple[Literal["packed", "padded"], ...] = ("packed", "padded")
@@ -141,13 +171,15 @@ class Execution:
     sampling_room: SamplingRoom = SamplingRoom()
 
     @classmethod
-    def of(cls, speed: Speed, default_precision: Precision, on_gpu: bool, token_budget: int, layers: int) -> Self:
-        """With the token budget and the number of checkpointed layers that the memory plan has chosen."""
+    def of(cls, speed: Speed, default_precision: Precision, on_gpu: bool, uses_lora: bool, layers: int) -> Self:
+        """With the settings that need the least memory, which the plan then relaxes."""
         return cls(
             precision=default_precision if speed.precision == "auto" else speed.precision,
-            token_budget=token_budget,
+            token_budget=1,
             checkpointed_layers=layers,
-            fuses_kernels=on_gpu if speed.kernels == "auto" else speed.kernels == "compiled",
+            kernels=_allowed_kernels(speed, on_gpu, uses_lora),
+            times_kernels=on_gpu and speed.kernels != "compiled",
+            fp8=speed.fp8,
             attention=cls.attention if speed.attention == "auto" else (speed.attention,),
             layouts=cls.layouts if speed.layout == "auto" else (speed.layout,),
             shares_prefixes=speed.prefix_sharing,

@@ -13,6 +13,9 @@ SAME_DATA, SAME_WEIGHTS = OnResume.SAME_DATA, OnResume.SAME_WEIGHTS
 DATA_VERSION = 2
 MODEL_VERSION = 2
 TRACKERS = ("wandb", "tensorboard", "mlflow")
+FUSED_KERNELS = ("fused-linear", "fused-layers", "fused-head", "fused-fp8")
+FLASH_KERNELS = ("flash-attn-3", "flash-attn-4", "cudnn")
+KERNELS = (*FUSED_KERNELS, *FLASH_KERNELS, "fla")
 Precision = Literal["bf16", "fp16", "fp32"]
 
 
@@ -213,8 +216,28 @@ class Speed(Section):
         "Divide the prefix that a whole step shares among the ranks, which then exchange its keys and values.",
     )
     kernels: Literal["auto", "compiled", "off"] = option(
-        "auto", FREE, "Fuse RMS norm, rotary embeddings and the MLP's gate with torch.compile. auto does so on a GPU."
+        "auto",
+        FREE,
+        "The fused kernels for LoRA, norms, rotary embeddings, gates and the loss. auto times them on a GPU and keeps "
+        "the faster ones, and on a CPU fuses only LoRA. compiled uses all that pass their check, and off none.",
     )
+    disable_kernels: Words = option((), FREE, f"Kernels that are not to be tried: any of {', '.join(KERNELS)}.")
+    shard_frozen_weights: Literal["auto", "true", "false"] = option(
+        "auto",
+        FREE,
+        "Whether ZeRO-3 shards a frozen model: LoRA's base, a reference model, a reward model or a teacher. auto does "
+        "so only if it does not fit whole on each rank.",
+    )
+    fp8: bool = option(
+        False,
+        FIXED,
+        "Run the decoder layers' base matmuls in fp8, which changes the result. It needs a GPU from Ada or Hopper on.",
+    )
+
+    @field_validator("shard_frozen_weights", mode="before")
+    @classmethod
+    def _as_word(cls, value: object) -> object:
+        return str(value).lower()
 
     @field_validator("gradient_checkpointing", mode="before")
     @classmethod

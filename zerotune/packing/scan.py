@@ -1,7 +1,7 @@
 """How recurrent layers run over a prefix tree: a convolution's context, and a scan's order.
 
-A scan cuts the tree into nodes at its forks. Each node starts from the final state of its parent, and nodes of the same
-level and of similar length run as one padded batch.
+A scan cuts the tree into nodes at its forks. Each node starts from the final state of its parent. A varlen kernel
+runs a whole level in one call. For any other, nodes of the same level and of similar length run as one padded batch.
 """
 
 import math
@@ -18,7 +18,9 @@ from zerotune.packing.tensors import Movable, joined
 from zerotune.packing.tree import Branch, Slots
 
 CHUNK = 64
-"""Scans work in chunks of at least this many tokens. A prefix under half as long is cheaper to repeat than to share."""
+"""Scans work in chunks of at least this many tokens."""
+SHORTEST_NODE = CHUNK // 2
+"""A shorter prefix is cheaper to repeat than to share."""
 _LEAST_FILL = 0.75
 """A node joins a batch if it fills more than this fraction of the batch's chunks."""
 
@@ -75,12 +77,19 @@ def _nodes(branches: Sequence[Branch]) -> list[_Node]:
         begin, parent = resume[int(path[depth - 1])] if depth else (0, None)
         for end, slot in enumerate(path[depth:].tolist(), depth + 1):
             if slot in forks:
-                if end - begin >= CHUNK // 2:
+                if end - begin >= SHORTEST_NODE:
                     begin, parent = end, add(path[begin:end], parent)
                 resume[slot] = begin, parent
         if begin < len(path):
             add(path[begin:], parent)
     return nodes
+
+
+def _by_level(nodes: Sequence[_Node]) -> dict[int, list[int]]:
+    by_level: dict[int, list[int]] = defaultdict(list)
+    for index, node in enumerate(nodes):
+        by_level[node.level].append(index)
+    return by_level
 
 
 def _similar(members: list[int], nodes: Sequence[_Node]) -> Iterator[list[int]]:
@@ -115,11 +124,8 @@ class Scan(Movable):
     def of(cls, branches: Sequence[Branch]) -> Self:
         """Cut the branches into nodes, and batch them."""
         nodes, tokens = _nodes(branches), sum(branch.tokens for branch in branches)
-        by_level: dict[int, list[int]] = defaultdict(list)
-        for index, node in enumerate(nodes):
-            by_level[node.level].append(index)
         levels, parts, state_of = [], list[Slots](), dict[int | None, int]()
-        for level, members in by_level.items():
+        for level, members in _by_level(nodes).items():
             batches, calls = list(_similar(members, nodes)), []
             for batch in batches:
                 width = len(nodes[batch[0]].slots)
@@ -130,3 +136,41 @@ class Scan(Movable):
             state_of = {member: index for index, member in enumerate(member for batch in batches for member in batch)}
             levels.append(tuple(calls))
         return cls(tuple(levels), Gather.of(parts, tokens))
+
+
+@dataclass(frozen=True)
+class Level(Movable):
+    """The nodes of one level, one after another."""
+
+    starts: np.ndarray
+    """Where each node begins, and then the number of tokens. This copy stays on the host."""
+    cu_seqlens: Tensor
+    parents: Tensor | None
+    """For each node, the index of its parent in the level before. Roots have none."""
+
+    @property
+    def tokens(self) -> int:
+        return int(self.starts[-1])
+
+
+@dataclass(frozen=True)
+class VarlenScan(Movable):
+    """One call for each level, without padding. Their inputs lie one after another in `gather`."""
+
+    levels: tuple[Level, ...]
+    gather: Gather
+
+    @classmethod
+    def of(cls, branches: Sequence[Branch]) -> Self:
+        """Cut the branches into nodes."""
+        nodes = _nodes(branches)
+        levels = []
+        parts: list[Slots] = []
+        index_in_level: dict[int | None, int] = {}
+        for level, members in _by_level(nodes).items():
+            starts = np.cumsum([0, *(len(nodes[member].slots) for member in members)])
+            parents = torch.tensor([index_in_level[nodes[member].parent] for member in members]) if level else None
+            levels.append(Level(starts, torch.tensor(starts), parents))
+            parts += [nodes[member].slots for member in members]
+            index_in_level = {member: index for index, member in enumerate(members)}
+        return cls(tuple(levels), Gather.of(parts, sum(branch.tokens for branch in branches)))

@@ -8,11 +8,11 @@ import torch
 
 from zerotune import console
 from zerotune.checkpoint import upload
-from zerotune.engine.runner import Runner
+from zerotune.engine.build import LoadedModel
 from zerotune.errors import ZerotuneError, is_out_of_memory
 from zerotune.model.source import BNB_4BIT, stored_format
 from zerotune.packing.overlap import in_words
-from zerotune.plan import host, memory, recipe_notes, room
+from zerotune.plan import host, memory, recipe_notes, room, speed
 from zerotune.plan.choices import PREFIXES_PER_BUDGET, busier_batch
 from zerotune.plan.fitting import Change, what_would_fit, what_would_lower
 from zerotune.plan.job import Job
@@ -87,6 +87,15 @@ def _about_the_model(job: Job) -> None:
         )
 
 
+def _about_experts(scenario: Scenario) -> None:
+    if launches := speed.expert_launches(scenario):
+        console.notice(
+            f"PyTorch has no grouped matmul for {scenario.execution.precision} on the {scenario.device.name}, so each "
+            f"layer of experts takes {launches:,} matmuls per pass and waits for the GPU. Large micro-batches suffer "
+            "least. It has one for bf16 on the H100, H200 and B200"
+        )
+
+
 def _about_sharing(job: Job) -> None:
     """Say what keeps a run from the sharing that its data allows."""
     scenario, possible = job.scenario, job.scenario.data.overlap.shared_fraction
@@ -148,6 +157,10 @@ def before_loading(job: Job, is_here: bool = True) -> None:
         )
     if job.device.has_bf16 and job.setup.execution.precision == "fp32":
         console.notice("fp32 matmuls run as TF32, with 10 bits of precision (NVIDIA_TF32_OVERRIDE=0 turns that off)")
+    if job.setup.execution.fp8 and not job.device.is_gpu:
+        console.notice(
+            "a CPU has no fp8 matmul, so --fp8 is emulated: it gives a GPU's result, and is slower than fp32"
+        )
     if job.scenario.sampling and not job.setup.execution.sampling_room.gathers:
         console.notice(
             "the whole model does not fit on one device while it samples, so each token gathers the weights again, "
@@ -157,6 +170,7 @@ def before_loading(job: Job, is_here: bool = True) -> None:
     _about_the_tools(job)
     _about_the_model(job)
     _about_quantizing(job.scenario)
+    _about_experts(job.scenario)
     _about_idling(job)
     _about_sharing(job)
     if settings.saving.save_only_model and not settings.benchmarking.is_on:
@@ -164,8 +178,10 @@ def before_loading(job: Job, is_here: bool = True) -> None:
     room.give_notice(job, is_here)
 
 
-def announce(job: Job, runner: Runner) -> None:
+def announce(job: Job, loaded: LoadedModel) -> None:
     """Print the lines that describe the model and the run."""
+    runner = loaded.runner
+    precision = job.setup.execution.precision + (" with fp8 matmuls" if job.setup.execution.fp8 else "")
     execution, sizes, ranks = job.setup.execution, job.setup.sizes, runner.ranks.count
     console.say(
         f"Model: {job.setup.spec.name}: {sizes.parameters:,} parameters, {runner.model.trainable:,} trainable; "
@@ -175,12 +191,16 @@ def announce(job: Job, runner: Runner) -> None:
         console.say(f"Towers: {sizes.tower_parameters:,} more parameters are not loaded, and are exported unchanged")
     if sizes.adapted:
         console.say(f"Adapter: LoRA on {sizes.adapted}")
+    if any(choice["kernel"] != choice["plain"] for choice in loaded.kernel_choices.values()):
+        console.say(f"Kernels: {console.pairs(loaded.kernels)}")
+    if runner.training_engine.stage < job.settings.deepspeed.stage:
+        console.say("Frozen weights: whole on each rank, so only what trains is sharded (see --shard_frozen_weights)")
     console.say(
         f"Run: {job.order.total:,} steps, batch size {job.order.batch_size}, on {ranks} x {job.device.name}, "
-        f"ZeRO-{runner.training_engine.stage}, {execution.precision}; "
+        f"ZeRO-{runner.training_engine.stage}, {precision}; "
         f"learning rate {job.settings.optimizer_spec.learning_rate:g}; {execution.token_budget:,} tokens per "
         "micro-batch; "
-        f"gradient checkpointing on {execution.checkpointed_layers} of {sizes.layers} layers"
+        f"gradient checkpointing on {runner.model.path.checkpointed_layers} of {sizes.layers} layers"
     )
     if runner.model.path.layout == "tree":
         sample = PackedSample.of(job, "tree", execution.token_budget)

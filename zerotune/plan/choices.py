@@ -1,6 +1,8 @@
-"""The settings that are left to the plan: the token budget and gradient checkpointing, and a batch size to suggest."""
+"""The settings that are left to the plan: sharding, the token budget, gradient checkpointing, and a batch size."""
 
 import bisect
+import itertools
+from collections.abc import Sequence
 from dataclasses import replace
 
 from zerotune.plan import speed
@@ -13,6 +15,7 @@ _LARGER_BUDGETS = tuple(size << power for power in range(15, 9, -1) for size in 
 """From 131,072 down to 3,072, for data with a long shared prefix."""
 PREFIXES_PER_BUDGET = 8
 """Each micro-batch computes the prefix again. In a budget this many times as large, that costs little."""
+_EXAMPLES_PER_BUDGET = 2
 _SOME_SHARING = 0.05
 _IDLE_BELOW, _BUSY_FROM = 0.5, 0.8
 """The GPUs count as idle or as busy at these fractions of the throughput that a large batch reaches."""
@@ -34,27 +37,58 @@ def _budgets(scenario: Scenario) -> list[int]:
     """The token budgets to choose from, largest first."""
     if asked := scenario.settings.speed.micro_batch_tokens:
         return [asked]
-    usual = _GPU_BUDGETS if scenario.device.is_gpu else _CPU_BUDGETS
+    usual: Sequence[int] = _GPU_BUDGETS if scenario.device.is_gpu else _CPU_BUDGETS
     data, prefix = scenario.computed, scenario.computed.overlap.typical_prefix
     # Even if only a few of the examples share a long prefix, the longest must leave room for branches.
     most = max(PREFIXES_PER_BUDGET * prefix, 2 * data.longest) if prefix >= _SOME_SHARING * data.mean_length else 0
     if scenario.layout == "tree" and data.longest > data.smallest_budget:  # A chat that is split repeats its history.
         most = max(most, 2 * data.longest)
+    if not scenario.device.is_gpu and scenario.spec.uses_lora and not scenario.gathers:
+        # A CPU's matmuls are at full speed from a few hundred tokens on. With no weights to gather for each
+        # micro-batch, a larger one would only take memory.
+        enough = max(most, _EXAMPLES_PER_BUDGET * data.mean_length)
+        usual = [budget for budget in usual if budget < 2 * enough] or usual[-1:]
     return [*(budget for budget in _LARGER_BUDGETS if usual[0] < budget <= most), *usual]
 
 
-def choose_execution(scenario: Scenario) -> Scenario:
-    """Choose the token budget and the gradient checkpointing that are fastest and fit, or else that need least memory.
+def _placements(scenario: Scenario) -> list[Scenario]:
+    """The ways to keep the frozen weights, from the one that gathers least to the one that needs the least memory."""
+    wanted = scenario.settings.speed.shard_frozen_weights
+    if not scenario.can_keep_weights_whole:
+        shardings = [True]
+    elif wanted != "auto":
+        shardings = [wanted == "true"]
+    else:
+        shardings = [False, True] if scenario.ranks > 1 else [False]
+    own = shardings if scenario.has_frozen_weights else [True]
+    others = shardings if scenario.others else [True]
+    return [
+        scenario.with_execution(shards_frozen_weights=shards_own, shards_other_models=shards_others)
+        for shards_own, shards_others in itertools.product(own, others)
+    ]
 
-    The device's total memory decides, and not its free memory, so that a restart chooses alike.
+
+def choose_execution(scenario: Scenario) -> Scenario:
+    """Choose the settings that are fastest and fit, or else those that need the least memory.
+
+    Frozen weights stay whole if any token budget and gradient checkpointing then fit. The device's total memory
+    decides, and not its free memory, so that a restart chooses alike.
     """
-    device, counts, fitting = scenario.device, _layer_counts(scenario), []
-    for budget in _budgets(scenario):
-        choices = [scenario.with_execution(token_budget=budget, checkpointed_layers=count) for count in counts]
-        fitting += choices[bisect.bisect_left(choices, True, key=fits) :][:1]
-    if not fitting:
-        return choices[-1]
-    return max(fitting, key=speed.tokens_per_second) if device.is_gpu else fitting[0]
+    counts = _layer_counts(scenario)
+    for placed in _placements(scenario):
+        fitting = []
+        for budget in _budgets(placed):
+            choices = [placed.with_execution(token_budget=budget, checkpointed_layers=count) for count in counts]
+            fitting += choices[bisect.bisect_left(choices, True, key=fits) :][:1]
+        if fitting:
+            return max(fitting, key=speed.tokens_per_second) if scenario.device.is_gpu else fitting[0]
+    return choices[-1]
+
+
+def layers_to_checkpoint(scenario: Scenario) -> int:
+    """The fewest layers that need gradient checkpointing at this token budget, within what the user allows."""
+    counts = _layer_counts(scenario)
+    return next((count for count in counts if fits(scenario.with_execution(checkpointed_layers=count))), counts[-1])
 
 
 def busier_batch(asked: Scenario) -> tuple[int, float] | None:

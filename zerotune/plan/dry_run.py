@@ -5,24 +5,26 @@ Families differ severalfold in what they save, by their norms, routers and recur
 
 import contextlib
 import functools
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from zerotune.attention import interface
 from zerotune.data.example import Example
 from zerotune.distributed import patches
-from zerotune.model import adapters, experts, kernels, selfcheck
+from zerotune.kernels.choice import AssumingChooser
+from zerotune.model import adapters, selfcheck
 from zerotune.model.blueprint import skeleton
+from zerotune.model.path import ForwardPath
 from zerotune.model.skeleton import body, decoder_layers, recurrent_modules
-from zerotune.options.resolved import ModelSpec
+from zerotune.model.transforms import trials
+from zerotune.model.transforms.order import Placement, transform
+from zerotune.options.resolved import Execution, ModelSpec
 from zerotune.packing.batch import Batch, collate
 
 _LENGTHS = (256, 512, 768)  # Recurrent layers work in chunks of up to 256 tokens.
@@ -54,13 +56,10 @@ def _batch(length: int) -> Batch:
     return collate([Example.of(ids[:1], ids[1:])], "tree").to(_META)
 
 
-class _SavedTensorCounter:
-    """Counts what autograd saves. Only the first layer of each kind runs, and the others repeat its output."""
+class _FirstOfEachKind:
+    """Runs only the first layer of each kind. The others repeat its output."""
 
-    def __init__(self, model: PreTrainedModel, is_4bit: bool, fuses_kernels: bool) -> None:
-        self.weights = {parameter.untyped_storage() for parameter in model.parameters()}
-        self.storages: set[torch.UntypedStorage] = set()
-        self.saved: dict[object, int] = {}
+    def __init__(self, model: PreTrainedModel) -> None:
         self.outputs: dict[object, object] = {}
         layers = decoder_layers(model)
         types = getattr(model.config.get_text_config(), "layer_types", None) or [None] * len(layers)
@@ -69,88 +68,103 @@ class _SavedTensorCounter:
             for name, layer in zip(types, layers, strict=True)
         ]
         for kind, layer in zip(self.kinds, layers, strict=True):
-            patches.replace_forward(layer, self._run_layer, kind, layer.forward)
+            patches.wrap_forward(layer, self._run_layer, kind)
+        model.get_input_embeddings().register_forward_pre_hook(lambda *_: self.outputs.clear())
+
+    def _run_layer(self, kind: object, forward: Callable[..., object], *args: object, **kwargs: object) -> object:
+        if kind not in self.outputs:
+            self.outputs[kind] = forward(*args, **kwargs)
+        return self.outputs[kind]
+
+
+class _SavedTensorCounter:
+    """Counts what autograd saves in the first layer of each kind."""
+
+    def __init__(self, model: PreTrainedModel, kinds: Sequence[object], linear_saves_input: bool) -> None:
+        self.kinds = kinds
+        self.weights = {parameter.untyped_storage() for parameter in model.parameters()}
+        self.storages: set[torch.UntypedStorage] = set()
+        self.saved: dict[object, int] = {}
+        for kind, layer in zip(kinds, decoder_layers(model), strict=True):
+            patches.wrap_forward(layer, self._run_layer, kind)
             for module in layer.modules():
-                if type(module) is nn.Linear and not is_4bit:  # Under ZeRO-3 even a frozen one saves its input.
+                if type(module) is nn.Linear and linear_saves_input:
                     module.register_forward_pre_hook(lambda _, args: self.storages.add(args[0].untyped_storage()))
-                elif fuses_kernels:
-                    _save_as_if_fused(module)
 
     def _keep(self, tensor: Tensor) -> Tensor:
         self.storages.add(tensor.untyped_storage())
         return tensor.detach()
 
     def _run_layer(self, kind: object, forward: Callable[..., object], *args: object, **kwargs: object) -> object:
-        if kind not in self.outputs:
-            self.storages = set()
-            with torch.autograd.graph.saved_tensors_hooks(self._keep, lambda tensor: tensor):
-                self.outputs[kind] = forward(*args, **kwargs)
-            self.saved[kind] = sum(storage.nbytes() for storage in self.storages - self.weights)
-        return self.outputs[kind]
+        self.storages = set()
+        with torch.autograd.graph.saved_tensors_hooks(self._keep, lambda tensor: tensor):
+            output = forward(*args, **kwargs)
+        self.saved.setdefault(kind, sum(storage.nbytes() for storage in self.storages - self.weights))
+        return output
 
-    def bytes_by_layer(self, run: Callable[[Batch], object], length: int) -> list[int]:
-        self.outputs.clear()
-        run(_batch(length))
+    def bytes_by_layer(self, run: Callable[[], object]) -> list[int]:
+        self.saved.clear()
+        run()
         return [self.saved[kind] for kind in self.kinds]
 
 
-def _save_as_if_fused(module: Any) -> None:
-    """A fused kernel saves only its inputs, as a checkpointed function does."""
-    inputs_only = functools.partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
-    if kernels.is_norm(module):
-        patches.replace_forward(module, inputs_only, module.forward)
-    elif kernels.is_gated_mlp(module):
-        gate = functools.partial(inputs_only, inspect.unwrap(kernels.gate))
-        patches.replace_forward(
-            module, lambda hidden: module.down_proj(gate(module.gate_proj(hidden), module.up_proj(hidden)))
-        )
+def _why_padded(model: PreTrainedModel, longest: int) -> str | None:
+    """The part of the self-check that needs no values."""
+    try:
+        selfcheck.try_packed(model, _batch(16), _BACKENDS, longest)
+    except interface.Unsupported as refusal:
+        return str(refusal)
+    except TypeError as error:
+        return selfcheck.raised_when_packed(error)
+    return None
 
 
-@contextlib.contextmanager
-def _trainable_skeleton(config: PreTrainedConfig, spec: ModelSpec) -> Iterator[PreTrainedModel]:
-    model = skeleton(config, spec)
-    adapters.mark_trainable(model, spec)
-    experts.use_own_forward(model)
-    selfcheck.prepare_for_trees(model)
+def _saved_by_layers(model: PreTrainedModel, path: ForwardPath, counter: _SavedTensorCounter) -> tuple[Saved, ...]:
+    def run(length: int) -> object:
+        batch = _batch(length)
+        inputs = path.inputs(model, batch) if path.backends else {"input_ids": batch.input_ids, "use_cache": False}
+        return body(model)(**inputs)
+
     # Below every layer but the first, something trains.
     model.get_input_embeddings().register_forward_hook(lambda _, __, embeddings: embeddings.requires_grad_())
+    model.train()
     with torch.enable_grad():
-        yield model.to(torch.bfloat16).train()
+        counts = [counter.bytes_by_layer(functools.partial(run, length)) for length in _LENGTHS]
+    fitted = np.linalg.solve(np.vander(_LENGTHS, increasing=True), counts).T.round(3).clip(min=0)
+    return tuple(Saved(*terms) for terms in fitted.tolist())
 
 
 def dry_run(
-    config: PreTrainedConfig, spec: ModelSpec, longest: int, measures: bool, fuses_kernels: bool = False
+    config: PreTrainedConfig, spec: ModelSpec, longest: int, measures: bool, kernels: Collection[str] = ()
 ) -> DryRun:
     """Find out whether the model can be packed and, if it `measures`, what each layer saves on a GPU.
 
-    If the model cannot run on the meta device, both stay unknown.
+    The model goes through the same transforms as a loaded one. If it cannot run on the meta device, both stay unknown.
     """
     why_padded = None
-    with contextlib.suppress(Exception), _trainable_skeleton(config, spec) as model:
-        has_unknown_state = getattr(model, "_is_stateful", False) and not recurrent_modules(model)
-        why_padded = selfcheck.STATE_OUTSIDE_ATTENTION if has_unknown_state else None
+
+    def self_check(model: PreTrainedModel) -> ForwardPath:
+        nonlocal why_padded
+        own_attention = model.config.get_text_config()._attn_implementation
+        why_padded = _why_padded(model, longest) or why_padded
+        # transformers reads a padded batch's mask, which has no values here, so such a model's kernels are left out.
+        return ForwardPath(own_attention, () if why_padded else _BACKENDS, True, leaf_layers=not why_padded)
+
+    with contextlib.suppress(Exception):
+        model = skeleton(config, spec)
+        adapters.mark_trainable(model, spec)
+        model.to(torch.bfloat16)
+        if getattr(model, "_is_stateful", False) and not recurrent_modules(model):
+            why_padded = selfcheck.STATE_OUTSIDE_ATTENTION
         if why_padded and not measures:
             return DryRun(why_padded)
-        counter, own_attention = (
-            _SavedTensorCounter(model, spec.load_in_4bit, fuses_kernels),
-            model.config.get_text_config()._attn_implementation,
-        )
-
-        def run(batch: Batch) -> object:
-            if model.config.get_text_config()._attn_implementation == interface.NAME:
-                return selfcheck.run_packed(model, batch, _BACKENDS)
-            return body(model)(input_ids=batch.input_ids, use_cache=False)
-
-        try:
-            selfcheck.try_packed(model, _batch(16), _BACKENDS, longest)
-        except interface.Unsupported as refusal:
-            why_padded = str(refusal)
-            model.set_attn_implementation(own_attention)
-        except TypeError as error:
-            why_padded = selfcheck.raised_when_packed(error)
-            model.set_attn_implementation(own_attention)
+        kinds = _FirstOfEachKind(model).kinds
+        chooser = AssumingChooser(kernels if measures else ())
+        execution = Execution("bf16", token_budget=_LENGTHS[0], checkpointed_layers=0)
+        path = transform(model, execution, Placement(_META, longest), chooser, self_check)
         if measures:
-            counts = [counter.bytes_by_layer(run, length) for length in _LENGTHS]
-            fitted = np.linalg.solve(np.vander(_LENGTHS, increasing=True), counts).T.round(3).clip(min=0)
-            return DryRun(why_padded, tuple(Saved(*terms) for terms in fitted.tolist()))
+            # Under ZeRO-3, PyTorch's linear function saves its input even if its weight is frozen.
+            is_fused = chooser.allows(trials.LINEAR) and path.leaf_layers
+            counter = _SavedTensorCounter(model, kinds, linear_saves_input=not (spec.load_in_4bit or is_fused))
+            return DryRun(why_padded, _saved_by_layers(model, path, counter))
     return DryRun(why_padded)

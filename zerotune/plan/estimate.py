@@ -14,9 +14,10 @@ def _extra_passes(job: Job) -> float:
     """Forward passes without gradients, for each training pass."""
     needs, order = job.objective.needs, job.order
     others = sum(sizes.active_parameters for sizes in job.scenario.others) / max(1, job.setup.sizes.active_parameters)
-    if needs.samples:  # With LoRA, the reference is the model itself.
-        return others + (needs.reference and not needs.reference_model and job.setup.spec.uses_lora)
-    return needs.inference_passes + (needs.reference + others) * min(1, order.steps_per_epoch / order.total)
+    is_own_reference = needs.reference and not needs.reference_model
+    if needs.samples:  # Without LoRA, a copy of the starting model is among the others.
+        return others + (is_own_reference and job.setup.spec.uses_lora)
+    return needs.inference_passes + (is_own_reference + others) * min(1, order.steps_per_epoch / order.total)
 
 
 def _total_tokens(job: Job) -> int:
@@ -50,6 +51,7 @@ def estimate(job: Job, matmul_throughput: float, notes: list[str], changes: list
         "micro_batch_tokens": execution.token_budget,
         "longest_example_tokens": scenario.data.longest,
         "gradient_checkpointing": execution.checkpointed_layers,
+        "zero_stage": scenario.zero["stage"],
         "layers": sizes.layers,
         "parameters": sizes.parameters,
         "trainable_parameters": sizes.trainable,

@@ -31,13 +31,20 @@ class Change(NamedTuple):
 def _with_other_weights(job: Job, scenario: Scenario, **values: object) -> Scenario:
     """For options that change which weights train, and so what the layers save."""
     scenario, config = scenario.with_options(**values), job.setup.config
-    tried = dry_run(config, scenario.spec, job.corpus.longest, job.device.is_gpu, scenario.execution.fuses_kernels)
+    tried = dry_run(config, scenario.spec, job.corpus.longest, job.device.is_gpu, scenario.execution.kernels)
     return replace(scenario, sizes=ModelSizes.of(config, scenario.spec), dry_run=tried)
 
 
 def _more_ranks(job: Job, scenario: Scenario) -> Iterator[Change]:
     for power in range(scenario.ranks.bit_length(), _MOST_RANKS.bit_length()) if job.device.is_gpu else ():
         yield Change(f"on {1 << power} ranks", replace(scenario, settings=replace(scenario.settings, ranks=1 << power)))
+
+
+def _sharding(_: Job, scenario: Scenario) -> Iterator[Change]:
+    if scenario.can_keep_weights_whole and scenario.settings.speed.shard_frozen_weights != "true":
+        sharded = scenario.with_execution(shards_frozen_weights=True, shards_other_models=True)
+        if scenario.ranks > 1 and sharded.execution != scenario.execution:
+            yield Change("--shard_frozen_weights true", sharded.with_options(shard_frozen_weights="true"))
 
 
 def _other_configs(job: Job, scenario: Scenario) -> Iterator[Change]:
@@ -75,8 +82,8 @@ def _shorter_examples(_: Job, scenario: Scenario) -> Iterator[Change]:
         yield Change(f"--max_length {limit}", replace(scenario, data=scenario.data.truncated(limit)))
 
 
-_KINDS = (_more_ranks, _other_configs, _smaller_optimizer, _smaller_weights, _shorter_examples)
-"""Each gives its changes from mild to drastic. The first two keep the result."""
+_KINDS = (_more_ranks, _sharding, _other_configs, _smaller_optimizer, _smaller_weights, _shorter_examples)
+"""Each gives its changes from mild to drastic. The first three keep the result."""
 
 
 def what_would_fit(job: Job) -> list[Change]:

@@ -41,8 +41,8 @@ def memory_bytes(scenario: Scenario) -> int:
         return needs.peak * ranks
     if scenario.spec.load_in_4bit:  # Each rank reads one tensor at a time.
         loading = ranks * sizes.largest_parameter * scenario.element_bytes * 1.0
-    else:
-        loading = scenario.weight_bytes * (1 if scenario.zero["stage"] == 3 else ranks)
+    else:  # The ranks map the same files.
+        loading = scenario.weight_bytes
     return int(ranks * _PROCESS + max(loading, ranks * needs.host, min(_EXPORT, 2 * export_bytes(scenario))))
 
 

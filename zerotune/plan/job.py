@@ -22,13 +22,14 @@ from zerotune.formats import Json
 from zerotune.hardware import Device
 from zerotune.inference import other_models
 from zerotune.model import adapters
+from zerotune.model.heads.kinds import HeadOptions
 from zerotune.model.load import check_positions, load_config, positions
 from zerotune.model.sizes import ModelSizes
 from zerotune.model.source import BNB_4BIT, stored_format
-from zerotune.model.wrapper import HeadOptions
 from zerotune.objectives.base import Needs, Objective
 from zerotune.options.resolved import Execution, ModelSpec
-from zerotune.plan.choices import choose_execution
+from zerotune.options.sections import Speed
+from zerotune.plan.choices import choose_execution, layers_to_checkpoint
 from zerotune.plan.data_sizes import DataSizes
 from zerotune.plan.dry_run import dry_run
 from zerotune.plan.memory import sampling_room
@@ -90,11 +91,27 @@ def _with_base_model(settings: Settings) -> Settings:
 
 
 def _others(needs: Needs, spec: ModelSpec, own: ModelSizes) -> tuple[ModelSizes, ...]:
-    named = {"--teacher_model": needs.teacher_model}
-    if needs.samples:
-        named |= {"--reward_model": needs.reward_model, "--ref_model": needs.reference_model}
+    named = {
+        "--teacher_model": needs.teacher_model,
+        "--reward_model": needs.reward_model,
+        "--ref_model": needs.reference_model,
+    }
     has_a_copy = needs.samples and needs.reference and not needs.reference_model and not spec.uses_lora
     return (*(other_models.sizes_of(name, flag, spec) for flag, name in named.items() if name), *[own] * has_a_copy)
+
+
+def _check_precision(speed: Speed, device: Device) -> None:
+    if not device.is_gpu:
+        return
+    if speed.precision == "bf16" and not device.has_bf16:
+        raise UserError(f"the {device.name} has no bf16. Pass --precision auto, which uses fp16 with loss scaling.")
+    if speed.fp8 and not device.has_fp8:
+        raise UserError(
+            f"the {device.name} has no fp8 matmul, which GPUs have from Ada and Hopper on, such as the L4, 4090 and "
+            "H100. Leave --fp8 out."
+        )
+    if speed.fp8 and speed.precision not in ("auto", "bf16"):
+        raise UserError(f"--fp8 works with bf16, and not with --precision {speed.precision}.")
 
 
 def prepare(
@@ -104,8 +121,7 @@ def prepare(
 
     `node_size` is the number of ranks that a node can hold. For `pinned`, see `load_corpus`.
     """
-    if settings.speed.precision == "bf16" and device.is_gpu and not device.has_bf16:
-        raise UserError(f"the {device.name} has no bf16. Pass --precision auto, which uses fp16 with loss scaling.")
+    _check_precision(settings.speed, device)
     settings = _with_base_model(settings)
     config, tokenizer = load_config(settings.model_spec), load_tokenizer(settings.model_spec)
     if stored_format(config) == BNB_4BIT and settings.adapters.uses_lora and not settings.model.random_init:
@@ -122,13 +138,17 @@ def prepare(
     sizes = ModelSizes.of(config, spec)
     order = DataOrder(corpus.train, settings.general, not settings.data.no_shuffle, settings.benchmarking)
     settings = with_intervals(settings, order.total)
-    smallest = Execution.of(settings.speed, device.precision, device.is_gpu, token_budget=1, layers=sizes.layers)
-    tried = dry_run(config, spec, corpus.longest, device.is_gpu, smallest.fuses_kernels)
+    smallest = Execution.of(settings.speed, device.precision, device.is_gpu, spec.uses_lora, sizes.layers)
+    tried = dry_run(config, spec, corpus.longest, device.is_gpu, smallest.kernels)
     data = DataSizes.of(corpus, order, objective.needs.sums_over_sequences)
     scenario = choose_execution(
         Scenario(settings, smallest, sizes, tried, data, device, node_size, _others(objective.needs, spec, sizes))
     )
     scenario = scenario.with_execution(sampling_room=sampling_room(scenario))
+
+    def with_kernels(kernels: frozenset[str]) -> int:
+        saved = dry_run(config, spec, corpus.longest, device.is_gpu, kernels)
+        return layers_to_checkpoint(replace(scenario, dry_run=saved))
 
     limits = (objective.longest_sequence(corpus), settings.data.max_length, positions(config))
     longest = max(corpus.longest, min(filter(None, limits)))
@@ -142,6 +162,7 @@ def prepare(
         scenario.zero_settings,
         settings.examples_per_micro_batch,
         HeadOptions(objective.needs.temperature),
+        layers_to_checkpoint=with_kernels if device.is_gpu else None,
     )
     if objective.needs.teacher_model:  # A teacher with other tokens is refused by the plan too.
         other_models.Setups.of(objective.needs, setup, corpus)

@@ -7,7 +7,7 @@ from zerotune.engine.runner import BLOCK_PER_RANK, INFERENCE_BUDGET
 from zerotune.hardware import GIB, HEAP_LIMIT
 from zerotune.inference.linear import PASSES_BEFORE_PACKING
 from zerotune.inference.sampler import MOST_ROWS
-from zerotune.model.head import CHUNK_ELEMENTS
+from zerotune.model.heads.lm import CHUNK_ELEMENTS
 from zerotune.options.resolved import SamplingRoom
 from zerotune.plan.scenario import Scenario
 
@@ -53,7 +53,10 @@ def _saved_by_layer(scenario: Scenario, tokens: float) -> list[float]:
 
 
 def _logits(scenario: Scenario, tokens: float) -> float:
-    """One chunk in fp32, and in half precision the copy that the matmuls write and read."""
+    """One chunk in fp32, and in half precision the copy that the matmuls write and read.
+
+    The fused kernel needs a third less, but it may fail its check.
+    """
     limit = CHUNK_ELEMENTS["cuda" if scenario.device.is_gpu else "cpu"]
     elements = min(tokens * scenario.computed.targets_per_computed_token * scenario.sizes.vocabulary, limit)
     return elements * ((4 if scenario.element_bytes == 4 else 6) + 4 * scenario.sizes.caps_logits)
@@ -183,9 +186,11 @@ def _resting(scenario: Scenario) -> tuple[dict[str, float], float]:
 
 def _other_models(scenario: Scenario) -> float:
     """Their shards, and the largest tensor of one of them gathered, which a teacher's head stays while it is read."""
-    shards = scenario.ranks if scenario.zero["stage"] == 3 else 1
+    shards = scenario.other_models_shards
     gathered = max(sizes.largest_parameter for sizes in scenario.others) * (shards > 1)
-    return (sum(sizes.parameters for sizes in scenario.others) / shards + gathered) * scenario.element_bytes
+    counts = [sizes.parameters for sizes in scenario.others]
+    loaded = sum(counts) if scenario.sampling else max(counts)
+    return (loaded / shards + gathered) * scenario.element_bytes
 
 
 def _runtime(scenario: Scenario) -> float:
@@ -242,10 +247,11 @@ def footprint(scenario: Scenario) -> Footprint:
     if scenario.sampling and (excess := _sampling(scenario) - parts["activations"] - parts["buffers"]) > 0:
         moment, parts["buffers"] = "sampling", parts["buffers"] + excess
     if scenario.others and not scenario.sampling:
-        teacher = _other_models(scenario) + _logits(scenario, INFERENCE_BUDGET * scenario.budget) + parts["buffers"]
-        if teacher > sum(parts.values()):
-            moment, weights = "the teacher's pass", _other_models(scenario)
-            parts = dict.fromkeys(parts, 0.0) | {"weights": weights, "buffers": teacher - weights}
+        weights = _other_models(scenario)
+        buffers = _logits(scenario, INFERENCE_BUDGET * scenario.budget) + parts["buffers"]
+        if weights + buffers > sum(parts.values()):
+            moment = "the pass of another model"
+            parts = dict.fromkeys(parts, 0.0) | {"weights": weights, "buffers": buffers}
     if spec.load_in_4bit and (excess := parts["weights"] + _loading_buffers(scenario) - sum(parts.values())) > 0:
         moment, parts["buffers"] = "loading", parts["buffers"] + excess
     parts["runtime"] = _runtime(scenario)

@@ -35,7 +35,7 @@ class Scenario:
     node_size: int
     """How many ranks a node can hold."""
     others: tuple[ModelSizes, ...] = ()
-    """The teacher, and the other models that an objective which samples keeps loaded."""
+    """A reference model, a reward model and a teacher. They stay loaded only if the objective samples."""
 
     def with_execution(self, **changes: Any) -> "Scenario":
         """A copy with other fields of `execution`."""
@@ -95,10 +95,34 @@ class Scenario:
         return self.computed.micro_batch(self.budget, self.ranks, self.cap)
 
     @property
+    def has_frozen_weights(self) -> bool:
+        """Whether the model that trains does so only in part."""
+        return self.spec.uses_lora or bool(self.spec.trainable)
+
+    @property
+    def can_keep_weights_whole(self) -> bool:
+        """Whether `--shard_frozen_weights` has a say. Other stages never shard weights, and offloading always does."""
+        json = self.settings.deepspeed
+        return json.stage == 3 and not json.offloads("param")
+
+    @property
+    def other_models_shards(self) -> int:
+        """The number of ranks among which each of the other models is divided."""
+        is_whole = self.can_keep_weights_whole and not self.execution.shards_other_models
+        return self.ranks if self.settings.deepspeed.stage == 3 and not is_whole else 1
+
+    @property
+    def loops_over_experts(self) -> bool:
+        """PyTorch has a grouped matmul only for bf16 on Hopper and Blackwell. Elsewhere each expert is a launch."""
+        has_kernel = self.device.capability[0] in (9, 10) and self.execution.precision == "bf16"
+        return self.device.is_gpu and self.sizes.experts > 0 and not has_kernel
+
+    @property
     def zero_settings(self) -> ZeroSettings:
         settings, precision = self.settings, self.execution.precision
+        is_whole = self.has_frozen_weights and not self.execution.shards_frozen_weights
         return ZeroSettings(
-            settings.deepspeed, self.ranks, self.device.is_gpu, precision, settings.optimizer.max_grad_norm
+            settings.deepspeed, self.ranks, self.device.is_gpu, precision, settings.optimizer.max_grad_norm, is_whole
         )
 
     @functools.cached_property

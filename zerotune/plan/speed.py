@@ -23,6 +23,7 @@ _LINKS = {
     "between CPU ranks": np.array([2e9, 0.5e9]),
 }
 _LAUNCH_SECONDS = np.array([0.5e-3, 1.2e-3])  # The host's time for one pass through one layer, hooks included.
+_EXPERT_LAUNCH_SECONDS = np.array([8e-6, 20e-6])  # For one expert's matmul, where PyTorch loops over the experts.
 _BANDWIDTH_REACHED = np.array([0.8, 0.5])
 _CPU_BANDWIDTH = np.array([20e9, 5e9])
 _OPTIMIZER_BYTES = 60  # Moved per weight, in taking the norm, clipping, Adam's update and the copy to half precision.
@@ -73,6 +74,20 @@ def _optimizer_seconds(scenario: Scenario, micro_batches: float) -> Range:
     return moved / _HOST_LINK + trained * scenario.ranks_per_node / _HOST_ADAM_WEIGHTS
 
 
+def expert_launches(scenario: Scenario) -> int:
+    """The matmuls in one layer's forward pass, where each expert has its own. An adapter triples their number."""
+    if not scenario.loops_over_experts:
+        return 0
+    has_adapted_experts = scenario.sizes.active_adapter < scenario.sizes.adapter
+    return scenario.sizes.experts * (6 if has_adapted_experts else 2)
+
+
+def _launch_seconds(scenario: Scenario) -> Range:
+    """The host's time for one pass through all layers."""
+    for_adapters = 2 if scenario.spec.uses_lora else 1
+    return scenario.sizes.layers * (for_adapters * _LAUNCH_SECONDS + expert_launches(scenario) * _EXPERT_LAUNCH_SECONDS)
+
+
 def step_seconds(
     scenario: Scenario, work: Work, matmul_throughput: float | None = None, extra_passes: float = 0
 ) -> Range:
@@ -88,7 +103,7 @@ def step_seconds(
         passes = work.micro_batches * (1 / forward + repeats)
         read = (sizes.parameters + scenario.quantized) * scenario.element_bytes
         reading = passes * read / (device.memory_bandwidth * _BANDWIDTH_REACHED)
-        launching = passes * sizes.layers * _LAUNCH_SECONDS * (2 if spec.uses_lora else 1)
+        launching = passes * _launch_seconds(scenario)
         compute = np.maximum(np.hypot(compute, reading), launching)
         optimizer = _optimizer_seconds(scenario, work.micro_batches)
     waiting = traffic(scenario, work.micro_batches) / _LINKS[_link(scenario)]
@@ -112,7 +127,7 @@ def sampling_seconds(scenario: Scenario, matmul_throughput: float) -> Range:
     tokens = scenario.data.step_tokens.mean() / scenario.ranks
     compute = tokens * 2 * sizes.parameters / (matmul_throughput * _EFFICIENCY[device.is_gpu])
     moved = scenario.gathers * scenario.weight_bytes * (1 if gathers else passes) * (1 - 1 / scenario.ranks)
-    working = np.maximum(compute + read * scenario.element_bytes / bandwidth, passes * sizes.layers * _LAUNCH_SECONDS)
+    working = np.maximum(compute + read * scenario.element_bytes / bandwidth, passes * _launch_seconds(scenario))
     return np.asarray(working + moved / _LINKS[_link(scenario)])
 
 

@@ -44,8 +44,8 @@ def _candidates(scenario: Scenario, shares: Mapping[str, float]) -> Iterator[tup
         gain = shares[COMMUNICATION] * (1 - _traffic(whole) / _traffic(scenario))
         yield gain, "--deepspeed_config zero2, which keeps the weights whole and so does not gather them"
 
-    if on_gpu and not execution.fuses_kernels:
-        yield shares[OTHER] / 2, "--kernels auto, which fuses norms, rotary embeddings and activations"
+    if on_gpu and scenario.settings.speed.kernels == "off":
+        yield shares[OTHER] / 2, "--kernels auto, which fuses LoRA, norms, rotary embeddings, gates and the loss"
     if on_gpu and "flash" not in execution.attention:
         yield shares[ATTENTION] / 2, "--attention auto, which uses a flash kernel"
     if "packed" not in execution.layouts and not scenario.dry_run.why_padded:

@@ -84,6 +84,8 @@ class Tuner:
             "micro_batch_tokens": choice.budget,
             "gradient_checkpointing": choice.checkpointed,
         }
+        if self.job.scenario.has_frozen_weights:  # Otherwise stage 3 might give way to stage 2.
+            chosen["shard_frozen_weights"] = "true" if choice.stage == 3 else "auto"
         kept = {key: value for key, value in self.values.items() if key not in (*chosen, *extras, "deepspeed")}
         text = yaml.safe_dump(kept | chosen | extras, sort_keys=False)
         for path, content in ((json_file, disk.as_json(config)), (yaml_file, text.encode())):
@@ -96,7 +98,8 @@ class Tuner:
     def _fits(self, choice: Choice) -> bool:
         name = self.write(choice, self.home / "planned").with_name("planned_deepspeed.json")
         scenario = self.job.scenario.with_config(str(name))
-        return memory.fits(scenario.with_execution(token_budget=choice.budget, checkpointed_layers=choice.checkpointed))
+        changes = {"token_budget": choice.budget, "checkpointed_layers": choice.checkpointed}
+        return memory.fits(scenario.with_execution(**changes, shards_frozen_weights=True))
 
     def _run(self, choice: Choice) -> Trial:
         """A trial has processes of its own, so that running out of memory ends the trial and not the search."""
@@ -183,8 +186,9 @@ class Tuner:
             share = max(computed.longest, math.ceil(computed.step_tokens.max() / self.job.settings.ranks))
             yield from (replace(best, budget=more) for more in (2 * best.budget, 4 * best.budget) if more // 2 < share)
             yield replace(best, budget=max(1, min(best.budget, share) // 2))
-        elif axis == "stage" and not json.offloads("param") and not self.job.setup.spec.load_in_4bit:
-            yield from (replace(best, stage=stage) for stage in (2, 3))
+        elif axis == "stage" and not json.offloads("param") and self.job.settings.speed.shard_frozen_weights == "auto":
+            whole = 2 if best.stage == 3 else best.stage
+            yield from (replace(best, stage=stage) for stage in (whole, 3))
         elif axis == "buckets" and self.job.settings.ranks > 1:
             yield replace(best, buckets=4.0)
 
@@ -194,7 +198,8 @@ class Tuner:
         Returns the best trial.
         """
         execution = self.job.setup.execution
-        best = Choice(execution.token_budget, execution.checkpointed_layers, self.job.settings.deepspeed.stage)
+        stage = min(self.job.settings.deepspeed.stage, self.job.scenario.zero["stage"])
+        best = Choice(execution.token_budget, execution.checkpointed_layers, stage)
         if not self.attempt(best).problem.startswith("failed"):
             for axis in ("checkpointed", "stage", "budget", "buckets"):
                 for choice in self._neighbours(best, axis):

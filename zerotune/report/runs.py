@@ -90,8 +90,10 @@ class RunFiles:
             "Learning rate": f"{options['learning_rate']:g}, {options['lr_scheduler']}, "
             f"batch size {options['batch_size']}",
             "Adapter": _adapter(settings),
-            "Hardware": f"{hardware['ranks']} × {hardware['device']}, {options['precision']}",
+            "Hardware": f"{hardware['ranks']} × {hardware['device']}, {options['precision']}"
+            + (" with fp8 matmuls" if options.get("fp8") else ""),
             "Forward pass": self.record["model"]["path"],
+            "Kernels": console.pairs(self.record["model"].get("kernels", {})) or "not recorded",
             "Trainable parameters": f"{self.record['model']['trainable']:,}",
             "Steps": f"{len(steps):,} of {planned or self.record['steps']:,}" + ", stopped early" * bool(planned),
         }

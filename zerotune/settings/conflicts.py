@@ -9,7 +9,7 @@ from zerotune import objectives
 from zerotune.data.chat import sources
 from zerotune.objectives.base import Needs, Unused
 from zerotune.options.fields import rules
-from zerotune.options.sections import TRACKERS, Data
+from zerotune.options.sections import KERNELS, TRACKERS, Data
 from zerotune.settings import schema
 from zerotune.settings.values import Settings
 
@@ -89,6 +89,22 @@ def _optimizer(settings: Settings) -> Iterator[str]:
         yield f"--optimizer adamw_8bit cannot be used with offload_optimizer in {json.file}. Choose one of them."
 
 
+def _speed(settings: Settings) -> Iterator[str]:
+    speed = settings.speed
+    json = settings.deepspeed
+    if speed.layout == "padded" and speed.attention == "flash":
+        yield "--attention flash works on packed rows, so it cannot be used with --layout padded."
+    for name in sorted(set(speed.disable_kernels) - set(KERNELS)):
+        yield f"--disable_kernels {name} is unknown. Choose among {', '.join(KERNELS)}."
+    if speed.shard_frozen_weights == "true" and json.stage != 3:
+        yield f"--shard_frozen_weights true needs ZeRO stage 3, and {json.file} has stage {json.stage}."
+    if speed.shard_frozen_weights == "false" and json.offloads("param"):
+        yield (
+            f"--shard_frozen_weights false keeps the weights on the device, so it cannot be used with offload_param in "
+            f"{json.file}."
+        )
+
+
 def _data(data: Data) -> Iterator[str]:
     if not data.dataset_name:
         yield "--dataset_name is empty. Give a hub id, a file or a folder."
@@ -125,8 +141,7 @@ def find(settings: Settings) -> Iterator[str]:
         yield f"--output_dir {general.output_dir} is a URL. Give a folder on a local or mounted disk."
     if general.max_steps == 0:
         yield "--max_steps must be 1 or more, or -1 to let --num_train_epochs decide."
-    if settings.speed.layout == "padded" and settings.speed.attention == "flash":
-        yield "--attention flash works on packed rows, so it cannot be used with --layout padded."
+    yield from _speed(settings)
     if saving.resume_from and settings.benchmarking.is_on:
         yield "--resume_from cannot be used in a benchmark or profile run, which never resumes."
     for name in () if general.eval_steps or general.eval_epochs else ("keep_best", "early_stopping_patience"):

@@ -21,7 +21,7 @@ from zerotune.settings.schema import all_fields, all_sections
 
 _ALIASES = {"learning_rate": ["--lr"]}
 _LAUNCHER_FLAGS = {"--num_gpus", "--num_accelerators", "--nproc_per_node", "--nproc-per-node", "--num_processes"}
-_MAY_BE_BARE = ("gradient_checkpointing", "push_to_hub")
+_MAY_BE_BARE = ("gradient_checkpointing", "push_to_hub", "shard_frozen_weights")
 _MAX_YAML_BYTES = 1 << 18
 _TEMPLATE_KWARGS = "chat_template_kwargs"
 # A token may hold a comma, so only one that stands between two bracketed tokens separates them.

@@ -86,8 +86,9 @@ def recorded_choices(settings: Settings, start: Checkpoint | None) -> dict[str, 
     return choices
 
 
-def with_recorded_rows(job: Job, start: Checkpoint) -> Job:
-    """The job with the trainable embedding rows that the checkpoint's adapter has."""
+def with_recorded_setup(job: Job, start: Checkpoint) -> Job:
+    """The job with the checkpoint's choice of kernels, and the trainable embedding rows that its adapter has."""
+    job = replace(job, setup=replace(job.setup, recorded_kernels=start.state().get("kernel_choices", {})))
     if not start.holds_adapter:
         return job
     config = json.loads((start.path / DESCRIPTION / ADAPTER_CONFIG).read_bytes())

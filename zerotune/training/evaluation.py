@@ -25,7 +25,7 @@ from zerotune.plan.job import Job, prepare_on_ranks
 from zerotune.preprocess.detect import tidy
 from zerotune.settings import Settings, schema
 from zerotune.training import observers
-from zerotune.training.continuation import pinned_eval_rows, with_recorded_rows
+from zerotune.training.continuation import pinned_eval_rows, with_recorded_setup
 from zerotune.training.step import Trainer
 
 
@@ -120,7 +120,7 @@ def evaluate_target(target: EvalTarget, judges: Judges, ranks: Ranks) -> dict[st
     checkpoints = target.checkpoints
     pinned = ranks.on_first(lambda: pinned_eval_rows(target.settings, checkpoints[-1])) if checkpoints else None
     job = prepare_on_ranks(target.settings, ranks, pinned)
-    job = with_recorded_rows(job, checkpoints[-1]) if checkpoints else _without_own_reference(job, ranks)
+    job = with_recorded_setup(job, checkpoints[-1]) if checkpoints else _without_own_reference(job, ranks)
     general = job.settings.general
     with ranks.together():
         _check_and_announce(target, job, judges)

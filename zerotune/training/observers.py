@@ -52,7 +52,7 @@ def _matmul_throughput(job: Job, ranks: Ranks) -> float:
     return float(np.mean(ranks.gather(meters.matmul_throughput(ranks.device, DTYPES[job.setup.execution.precision]))))
 
 
-def benchmarking_hooks(job: Job, ranks: Ranks, reference_seconds: float) -> list[Hook]:
+def benchmarking_hooks(job: Job, ranks: Ranks, reference_seconds: float, kernels: dict[str, str]) -> list[Hook]:
     """This rank's step timer and profiler, if they were asked for."""
     options, output = job.settings.benchmarking, job.settings.output
     hooks: list[Hook] = []
@@ -61,7 +61,8 @@ def benchmarking_hooks(job: Job, ranks: Ranks, reference_seconds: float) -> list
         peak = rated or _matmul_throughput(job, ranks)
         window = range(skipped + 1, skipped + 1 + options.bench_steps)
         if ranks.is_first:
-            hooks.append(StepTimer(output / ownership.BENCH, window, ranks.count, peak, bool(rated), reference_seconds))
+            file = output / ownership.BENCH
+            hooks.append(StepTimer(file, window, ranks.count, peak, bool(rated), reference_seconds, kernels))
     if (skipped := options.profile_start) >= 0:
         window = range(skipped + 1, skipped + 1 + options.profile_steps)
         advise = functools.partial(likeliest_speedup, job.scenario)

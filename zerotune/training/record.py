@@ -8,8 +8,8 @@ from pathlib import Path
 from zerotune import disk, ownership
 from zerotune.checkpoint import folder, resume
 from zerotune.checkpoint.stored import Checkpoint
-from zerotune.engine.runner import Runner
-from zerotune.formats import Json, Lineage, RunRecord
+from zerotune.engine.build import LoadedModel
+from zerotune.formats import Json, KernelChoice, Lineage, RunRecord
 from zerotune.plan.job import Job
 from zerotune.version import VERSION
 
@@ -27,12 +27,15 @@ def _earlier_run_id(job: Job, start: Checkpoint | None, identity: Json) -> str |
     return before["run_id"] if before and before["identity"] == identity and before["mode"] == "train" else None
 
 
-def open_records(job: Job, runner: Runner, start: Checkpoint | None, identity: Json) -> tuple[Path, Lineage]:
+def open_records(
+    job: Job, loaded: LoadedModel, start: Checkpoint | None, identity: Json, kernel_choices: dict[str, KernelChoice]
+) -> tuple[Path, Lineage]:
     """Write run.json, and start metrics.jsonl. Returns their folder, and what every checkpoint records of the run.
 
     A benchmark in the folder of a training run keeps both files in a subfolder.
     """
     settings, saving = job.settings, job.settings.saving
+    runner = loaded.runner
     earlier_origin = start.state().get("origin_id") if start and saving.resume_from else None
     lineage: Lineage = {
         "run_id": _earlier_run_id(job, start, identity) or uuid.uuid4().hex[:12],
@@ -40,6 +43,7 @@ def open_records(job: Job, runner: Runner, start: Checkpoint | None, identity: J
         "origin_id": resume.origin_id(saving) or earlier_origin,
         "identity": identity,
         "options": job.recorded_options,
+        "kernel_choices": kernel_choices,
     }
     home, history = settings.output, start.metrics() if start else b""
     if not settings.benchmarking.is_on:
@@ -57,6 +61,7 @@ def open_records(job: Job, runner: Runner, start: Checkpoint | None, identity: J
             "parameters": runner.sizes.parameters,
             "trainable": runner.model.trainable,
             "path": str(runner.model.path),
+            "kernels": loaded.kernels,
         },
         "versions": {"zerotune": VERSION, "python": platform.python_version(), **versions},
         "hardware": {"device": job.device.name, "memory_bytes": job.device.memory, "ranks": settings.ranks},

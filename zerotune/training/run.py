@@ -24,7 +24,7 @@ from zerotune.distributed.stop import StopRequest
 from zerotune.engine.build import LoadedModel, frozen
 from zerotune.engine.optimizer import lr_schedule
 from zerotune.errors import UserError
-from zerotune.formats import Lineage
+from zerotune.formats import KernelChoice, Lineage
 from zerotune.hooks.base import Hook, Hooks
 from zerotune.inference.frozen import RunModels
 from zerotune.model.description import description_files
@@ -51,12 +51,13 @@ class Run:
         self.start = start = None if self.is_benchmark else resume.find(settings, ranks)
         self.state = state = start.state() if start else None
         self.position = Position(state["step"], state["epoch"], state["observed"]) if state else Position(0, 0.0, False)
+        self.kernel_choices: dict[str, KernelChoice] = {}
         self.history = start.metrics() if start else b""
 
         settings = settings.with_options(**ranks.on_first(lambda: continuation.recorded_choices(settings, start)))
         self.pinned = ranks.on_first(lambda: continuation.pinned_eval_rows(settings, start)) if start else None
         job = prepare_on_ranks(settings, ranks, self.pinned)
-        self.job = job = continuation.with_recorded_rows(job, start) if start else job
+        self.job = job = continuation.with_recorded_setup(job, start) if start else job
         prompts = settings.samples.sample_prompts
         with ranks.together():
             inputs = [*(part.store.name for part in job.corpus.pool.parts), settings.deepspeed.file]
@@ -137,8 +138,9 @@ class Run:
         if role != "model" or not spec.random_init or spec.uses_lora or self.job.objective.needs.reference:
             self._check_identity(role, loaded.fingerprint)
         self.stop.deferred = True
+        self.kernel_choices |= loaded.kernel_choices
         if role == "model":
-            advice.announce(self.job, loaded.runner)
+            advice.announce(self.job, loaded)
 
     def load(self) -> LoadedModel:
         """Load the starting weights, which are the reference, and then the checkpoint over them."""
@@ -189,7 +191,7 @@ class Run:
 
     def _run_loop(self, loaded: LoadedModel, log_folder: Path, lineage: Lineage, own_hooks: Sequence[Hook]) -> int:
         job, general, runner, ranks = self.job, self.job.settings.general, loaded.runner, self.ranks
-        benchmarking = observers.benchmarking_hooks(job, ranks, self.models.reference_seconds)
+        benchmarking = observers.benchmarking_hooks(job, ranks, self.models.reference_seconds, loaded.kernels)
         logging = []
         if ranks.is_first:
             logging = [*observers.logging_hooks(job, log_folder, self.position.step, lineage), *own_hooks]
@@ -208,7 +210,9 @@ class Run:
     def train(self, loaded: LoadedModel, own_hooks: Sequence[Hook]) -> None:
         """Run the remaining steps, and then write the export and the report."""
         job, ranks = self.job, self.ranks
-        log_folder, lineage = ranks.on_first(lambda: open_records(job, loaded.runner, self.start, self.identity))
+        log_folder, lineage = ranks.on_first(
+            lambda: open_records(job, loaded, self.start, self.identity, self.kernel_choices)
+        )
         last_step = self._run_loop(loaded, log_folder, lineage, own_hooks)
         self.models.release()
         if self.is_benchmark:

@@ -16,6 +16,7 @@ from zerotune import console
 from zerotune.data.corpus import Corpus
 from zerotune.data.example import Example
 from zerotune.data.order import Step
+from zerotune.distributed import device as devices
 from zerotune.distributed import meters
 from zerotune.engine.runner import MicroBatch, Runner
 from zerotune.errors import ZerotuneError
@@ -23,7 +24,7 @@ from zerotune.hooks.base import StepReport
 from zerotune.inference.frozen import RunModels
 from zerotune.objectives.base import Objective, Term, Terms, Update
 from zerotune.packing.trunk import Share
-from zerotune.training.terms import Contribution, PendingContribution, as_terms, checked, means, summed
+from zerotune.training.terms import Contribution, PendingContribution, as_terms, checked, means, on_host, summed
 
 
 class LoadedStep(NamedTuple):
@@ -81,7 +82,10 @@ class Trainer:
         return self.runner.pack(examples, split)
 
     def prefetched(self, steps: Iterator[Step], corpus: Corpus) -> Iterator[LoadedStep]:
-        """Read each step on another thread while the previous one trains, and pack it there too if that is possible."""
+        """Read each step on another thread while the previous one trains, and pack it there too if that is possible.
+
+        That thread also queues the copies to the device, so that a step's first kernel need not wait for them.
+        """
 
         def load_next() -> LoadedStep | None:
             if (step := next(steps, None)) is None:
@@ -92,9 +96,11 @@ class Trainer:
             if self.objective.needs.inference_passes:  # Preparing it needs the weights that the previous step leaves.
                 return LoadedStep(step, examples, split=self.runner.split(examples))
             update = self.objective.prepare(examples, self.models)
-            return LoadedStep(step, examples, (update, self._pack(update.examples)))
+            micro_batches = [self.runner.on_device(micro) for micro in self._pack(update.examples)]
+            return LoadedStep(step, examples, (update, micro_batches))
 
-        with ThreadPoolExecutor(1) as pool:
+        device = self.runner.ranks.device
+        with ThreadPoolExecutor(1, initializer=devices.use_in_this_thread, initargs=(device,)) as pool:
             coming = pool.submit(load_next)
             while True:
                 with torch.profiler.record_function(meters.WAITING_FOR_DATA):
@@ -144,21 +150,26 @@ class Trainer:
                 micro_batches = [runner.idle_batch(loaded.examples)]
             else:
                 micro_batches = loaded.packed[1] if loaded.packed else self._pack(update.examples, split)
-            micro_batches = [micro._replace(batch=micro.batch.to(device)) for micro in micro_batches]
+            micro_batches = [runner.on_device(micro) for micro in micro_batches]
 
         runner.model.set_mode(training=True, dropout=self.objective.needs.dropout)
         parts = [(micro.indices, self._accumulate(update, micro, phase)) for micro in micro_batches]
+        # Once a rank has begun the update, the last step can no longer be saved. Without sharded weights, nothing
+        # so far has made it wait for a rank that is slow or has failed. This barrier is on the host, so GPUs keep busy.
+        runner.ranks.barrier()
         before_update()
         with phase("optimizer"):
             runner.training_engine.step(learning_rate)
 
         # The losses are read only now, so that the host can queue one micro-batch while the device runs another.
+        finished = [(indices, pending) for indices, pending in parts if pending]
+        contributions = on_host([pending for _, pending in finished])
         meters.synchronize(device)
         computed = sum(micro.batch.input_ids.numel() for micro in micro_batches)
         useful = [branch for micro in micro_batches for branch in micro.useful_branches]
         predictions = sum(len(micro.batch.predictors) for micro in micro_batches if micro.indices)
         result = _RankResult(
-            contributions=[(indices, pending.on_host()) for indices, pending in parts if pending],
+            contributions=[(indices, part) for (indices, _), part in zip(finished, contributions, strict=True)],
             seconds=time.perf_counter() - started,
             phases=phase.seconds(),
             memory=meters.memory(device),
@@ -190,7 +201,7 @@ class Trainer:
             epoch=step.epoch,
             samples_seen=step.samples_seen,
             metrics=summed(
-                [*(part for _, part in micro_batches), PendingContribution.of(as_terms(update.measures)).on_host()]
+                [*(part for _, part in micro_batches), *on_host([PendingContribution.of(as_terms(update.measures))])]
             ),
             grad_norm=norm,
             lr=learning_rate,
@@ -219,8 +230,8 @@ class Trainer:
                 update.examples[block], eval_batch_size, divides=self.objective.needs.sums_over_sequences
             )
         ]
-        on_host = [{name: term._replace(total=term.total.cpu()) for name, term in terms.items()} for terms in parts]
-        return [*itertools.chain(*self.runner.ranks.gather(on_host)), as_terms(update.measures)]
+        moved = [{name: term._replace(total=term.total.cpu()) for name, term in terms.items()} for terms in parts]
+        return [*itertools.chain(*self.runner.ranks.gather(moved)), as_terms(update.measures)]
 
     def evaluate(self, corpus: Corpus, eval_batch_size: int) -> dict[str, float]:
         """The eval set's metrics, and each source's loss. An example counts once on any number of ranks."""

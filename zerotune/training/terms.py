@@ -59,10 +59,14 @@ class PendingContribution(NamedTuple):
         """Without the autograd graph."""
         return self._replace(values={name: value.detach() for name, value in self.values.items()})
 
-    def on_host(self) -> Contribution:
-        """Read the values, which waits for the device."""
-        numbers = torch.stack(list(self.values.values())).tolist()
-        return Contribution(dict(zip(self.values, numbers, strict=True)), self.divisors)
+
+def on_host(pending: Sequence[PendingContribution]) -> list[Contribution]:
+    """Read all their values in one transfer, which waits for the device."""
+    values = [value for part in pending for value in part.values.values()]
+    # A micro-batch without targets has a loss of zero that was never on the device.
+    device = next((value.device for value in values if not value.is_cpu), None)
+    numbers = iter(torch.stack([value.to(device) for value in values]).tolist() if values else [])
+    return [Contribution({name: next(numbers) for name in part.values}, part.divisors) for part in pending]
 
 
 def summed(parts: Sequence[Contribution]) -> dict[str, float]:
@@ -86,5 +90,5 @@ def means(groups: Sequence[Sequence[Terms]]) -> dict[str, float]:
         for group in groups
         for terms in group
     )
-    metrics = summed([PendingContribution.of(terms).on_host() for terms in rescaled])
+    metrics = summed(on_host([PendingContribution.of(terms) for terms in rescaled]))
     return metrics | {"loss": math.nan} if divisors.get("loss") == 0 else metrics  # A mean of nothing is not 0.

@@ -9,11 +9,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from zerotune.model.goals import Goal, target_logp
+from zerotune.distributed.parameters import shape_of
+from zerotune.kernels import softmax
+from zerotune.kernels.choice import Chooser
+from zerotune.model.heads.goals import Goal, target_logp
 
 CHUNK_ELEMENTS = {"cpu": 1 << 25, "cuda": 1 << 28}
 ALIGNMENT = {"cpu": 1, "cuda": 64}
 """cuBLAS's fast kernels need aligned sizes, so the unaligned remainder of a vocabulary has its own matmul."""
+FUSED = "fused-head"
+_TRIAL_WIDTH = 64
 _TINY, _HUGE = 2.0**-30, 2.0**40
 
 
@@ -60,14 +65,24 @@ class Operands(NamedTuple):
     targets: Tensor
 
 
+class _Rules(NamedTuple):
+    """What is computed from the logits, and how."""
+
+    transform: LogitTransform
+    goal: Goal = target_logp
+    is_fused: bool = False
+    """Whether the targets' log-probs come from the fused kernel. Other goals have none."""
+
+
 class _Chunks:
     """Computes the LM head for one chunk of tokens at a time, and accumulates the operands' gradients.
 
     The vocabulary is taken in blocks: the weight's aligned part, any unaligned remainder, and any new rows.
     """
 
-    def __init__(self, operands: Operands, transform: LogitTransform, goal: Goal = target_logp) -> None:
-        self.operands, self.transform, self.goal = operands, transform, goal
+    def __init__(self, operands: Operands, rules: _Rules) -> None:
+        self.operands = operands
+        self.transform, self.goal, self.is_fused = rules
         hidden, vocabulary = operands.hidden, len(operands.weight)
         self.values = hidden.new_empty(len(hidden), dtype=torch.float32)
         self.is_likeliest: Tensor | None = None
@@ -97,17 +112,55 @@ class _Chunks:
         """The model's logits for these rows, in fp32."""
         return self.transform.apply_(self._logits(self.operands.hidden[rows]))
 
-    def compute(self, rows: slice, with_gradients: bool) -> list[Tensor]:
-        """Fill in the goal's `values`. Returns each block's logit gradients, [rows, columns]: -d value / d logit."""
-        cap, chosen = self.transform.softcap, self.operands.targets[rows, None]
-        logit_grads = logits = self.logits(rows)
+    def _padded_logits(self, hidden: Tensor) -> Tensor:
+        """The matmuls' own output, in the run's precision. Its rows are padded, so that each block of it is aligned."""
+        vocabulary = len(self.operands.weight)
+        bias = self.operands.bias
+        logits = hidden.new_empty(len(hidden), vocabulary + -vocabulary % ALIGNMENT[hidden.device.type])
+        logits[:, vocabulary:].zero_()
+        for columns, block in self.blocks:
+            if isinstance(columns, Tensor):
+                logits[:, columns] = F.linear(hidden, block, None if bias is None else bias[columns])
+            elif bias is None:
+                torch.mm(hidden, block.T, out=logits[:, columns])
+            else:
+                torch.addmm(bias[columns], hidden, block.T, out=logits[:, columns])
+        return logits
+
+    def _with_fused_kernel(self, rows: slice, with_gradients: bool) -> Tensor | None:
+        targets = self.operands.targets[rows]
+        vocabulary = len(self.operands.weight)
+        logits = self._padded_logits(self.operands.hidden[rows])
+        if self.is_likeliest is not None:  # The transform keeps the logits' order.
+            self.is_likeliest[rows] = logits[:, :vocabulary].argmax(-1) == targets
+        # The copy starts at an aligned address, which a slice may not.
+        column = targets[:, None].clone()
+        self.values[rows], logit_grads = softmax.target_logps(
+            logits, column, vocabulary, *self.transform, with_gradients
+        )
+        return logit_grads
+
+    def _with_goal(self, rows: slice, with_gradients: bool) -> Tensor | None:
+        cap = self.transform.softcap
+        targets = self.operands.targets[rows, None]
+        logits = self.logits(rows)
         cap_derivative = (logits / cap).square_().neg_().add_(1) if cap and with_gradients else None
         if self.is_likeliest is not None:
-            self.is_likeliest[rows] = logits.argmax(-1) == chosen.squeeze(1)
-        self.values[rows] = self.goal(logits, rows, chosen, with_gradients)
+            self.is_likeliest[rows] = logits.argmax(-1) == targets.squeeze(1)
+        self.values[rows] = self.goal(logits, rows, targets, with_gradients)
         if not with_gradients:
+            return None
+        # The goal has left its gradients in the place of the logits.
+        return logits if cap_derivative is None else logits.mul_(cap_derivative)
+
+    def compute(self, rows: slice, with_gradients: bool) -> list[Tensor]:
+        """Fill in the goal's `values`. Returns each block's logit gradients, [rows, columns]: -d value / d logit."""
+        if self.is_fused and self.goal is target_logp:
+            logit_grads = self._with_fused_kernel(rows, with_gradients)
+        else:
+            logit_grads = self._with_goal(rows, with_gradients)
+        if logit_grads is None:
             return []
-        logit_grads = logit_grads if cap_derivative is None else logit_grads.mul_(cap_derivative)
         by_block = []
         for columns, block in reversed(self.blocks):
             by_block.append(logit_grads[:, columns].to(block.dtype))
@@ -146,31 +199,34 @@ class _TokenLogProbs(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, transform: LogitTransform, goal: Goal, *operands: Tensor) -> Tensor:
+    def forward(ctx: Any, rules: _Rules, *operands: Tensor) -> Tensor:
         ctx.save_for_backward(*operands)
-        head = _Chunks(Operands(*operands), transform, goal)
-        ctx.rules, ctx.kept = (
-            (transform, goal),
-            [head.compute(rows, rows == head.chunks[-1]) for rows in head.chunks][-1:],
-        )
+        ctx.rules = rules
+        head = _Chunks(Operands(*operands), rules)
+        for rows in head.chunks[:-1]:
+            head.compute(rows, with_gradients=False)
+        ctx.kept = []
+        if head.chunks:
+            ctx.kept.append(head.compute(head.chunks[-1], with_gradients=True))
         return head.values
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        head, wanted = _Chunks(Operands(*ctx.saved_tensors), *ctx.rules), ctx.needs_input_grad[2:]
+        head = _Chunks(Operands(*ctx.saved_tensors), ctx.rules)
+        wanted = ctx.needs_input_grad[1:]
         for rows in reversed(head.chunks):
             head.add_gradients(rows, ctx.kept.pop() if ctx.kept else head.compute(rows, True), upstream, wanted)
-        return None, None, *head.gradients, None, None
+        return None, *head.gradients, None, None
 
 
 class _TotalLogProb(torch.autograd.Function):
     """The gradient of a weighted sum is known up to a factor, so the forward pass computes it: 3 matmuls and not 4."""
 
     @staticmethod
-    def forward(ctx: Any, transform: LogitTransform, goal: Goal, weights: Tensor, *operands: Tensor) -> Tensor:
-        head = _Chunks(Operands(*operands), transform, goal)
+    def forward(ctx: Any, rules: _Rules, weights: Tensor, *operands: Tensor) -> Tensor:
+        head = _Chunks(Operands(*operands), rules)
         for rows in head.chunks:
-            head.add_gradients(rows, head.compute(rows, True), weights, ctx.needs_input_grad[3:])
+            head.add_gradients(rows, head.compute(rows, True), weights, ctx.needs_input_grad[2:])
         ctx.gradients = head.gradients
         return (head.values * weights).sum()
 
@@ -178,7 +234,7 @@ class _TotalLogProb(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
         scaled = (None if gradient is None else gradient.mul_(upstream) for gradient in gradients)
-        return None, None, None, *scaled, None, None
+        return None, None, *scaled, None, None
 
 
 def _without_gradients(head: _Chunks, is_likeliest: Tensor | None) -> Tensor:
@@ -190,7 +246,7 @@ def _without_gradients(head: _Chunks, is_likeliest: Tensor | None) -> Tensor:
 
 def lazy_logits(operands: Operands, transform: LogitTransform, chosen: Tensor) -> Callable[[slice], Tensor]:
     """A function from some of the `chosen` rows to their logits."""
-    return _Chunks(operands._replace(hidden=operands.hidden[chosen]), transform).logits
+    return _Chunks(operands._replace(hidden=operands.hidden[chosen]), _Rules(transform)).logits
 
 
 def _trained_copy(head: Any) -> Any:
@@ -208,6 +264,7 @@ class ChunkedLMHead(nn.Module):
     def __init__(self, head: Any, transform: LogitTransform) -> None:
         super().__init__()
         self.transform = transform
+        self.is_fused = False
         head = _trained_copy(head)
         self.row_ids: Tensor | None = None
         self.rows = self.lora_a = self.lora_b = None
@@ -227,6 +284,31 @@ class ChunkedLMHead(nn.Module):
         head = _trained_copy(head)
         inner = getattr(getattr(head, "token_adapter", head), "base_layer", head)
         return type(inner) is nn.Linear and not getattr(head, "lora_variant", None)
+
+    def choose_kernel(self, tokens: int, chooser: Chooser) -> None:
+        """Compare the fused cross-entropy with the plain one, on one chunk of this head's vocabulary."""
+        like = self.weight.data
+        vocabulary = shape_of(self.weight)[0]
+        rows = max(2, min(tokens, CHUNK_ELEMENTS[like.device.type] // vocabulary))
+
+        @functools.cache
+        def operands() -> Operands:
+            # Both kernels have the same matmuls, so a narrow one will do.
+            generator = torch.Generator(like.device).manual_seed(0)
+            hidden = like.new_empty(rows, _TRIAL_WIDTH).normal_(generator=generator)
+            weight = like.new_empty(vocabulary, _TRIAL_WIDTH).normal_(std=0.5, generator=generator)
+            targets = torch.randint(vocabulary, (rows,), generator=generator, device=like.device)
+            return Operands(hidden, weight, None, None, None, targets)
+
+        def trial(is_fused: bool) -> list[Tensor]:
+            head = _Chunks(operands(), _Rules(self.transform, is_fused=is_fused))
+            head.compute(slice(0, rows), with_gradients=False)
+            without_gradients = head.values.clone()
+            logit_grads = head.compute(slice(0, rows), with_gradients=True)
+            return [without_gradients, head.values, logit_grads[0][:2].clone(), logit_grads[0] @ head.blocks[0][1]]
+
+        trials = {"pytorch": functools.partial(trial, False), FUSED: functools.partial(trial, True)}
+        self.is_fused = chooser.choose("loss head", [rows, vocabulary, self.transform], trials) == FUSED
 
     def operands(self, hidden: Tensor, targets: Tensor) -> Operands:
         """Under ZeRO-3, this works only within `forward`."""
@@ -255,10 +337,11 @@ class ChunkedLMHead(nn.Module):
         operands = self.operands(hidden, targets)
         if goal is None:
             return Operands(*(operand if operand is None else operand.detach() for operand in operands))  # type: ignore[arg-type]
+        rules = _Rules(self.transform, goal, self.is_fused)
         if not torch.is_grad_enabled():
-            logps = _without_gradients(_Chunks(operands, self.transform, goal), is_likeliest)
+            logps = _without_gradients(_Chunks(operands, rules), is_likeliest)
         elif weights is not None and operands.weight.dtype != torch.float16:  # fp16 needs the loss scale.
-            return _TotalLogProb.apply(self.transform, goal, weights, *operands)
+            return _TotalLogProb.apply(rules, weights, *operands)
         else:
-            logps = _TokenLogProbs.apply(self.transform, goal, *operands)
+            logps = _TokenLogProbs.apply(rules, *operands)
         return logps if weights is None else (logps * weights).sum()

@@ -1,0 +1,1 @@
+"""Fused operations on tensors, and the choice among kernels. Nothing here knows a model."""

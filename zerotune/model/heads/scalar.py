@@ -1,0 +1,16 @@
+"""A head with one output, as a reward model or a value function has."""
+
+from torch import Tensor, nn
+
+
+class ScalarHead(nn.Module):
+    """It may share its parameters with the model's own score head."""
+
+    def __init__(self, weight: nn.Parameter, bias: nn.Parameter | None) -> None:
+        super().__init__()
+        self.weight = weight
+        self.bias = bias
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        """[rows, hidden] -> [rows], in fp32."""
+        return nn.functional.linear(hidden, self.weight, self.bias).float().squeeze(-1)

@@ -1,0 +1,1 @@
+"""Every change to a loaded model's layers. `order.py` applies them."""

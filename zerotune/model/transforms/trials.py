@@ -1,0 +1,216 @@
+"""Choose a model's fused kernels, by running its own layers with and without them."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from transformers import PreTrainedModel
+
+from zerotune.data.example import Example
+from zerotune.distributed import patches
+from zerotune.distributed.parameters import shape_of
+from zerotune.errors import first_line
+from zerotune.kernels.choice import Chooser, close
+from zerotune.model.layers import undisturbed
+from zerotune.model.path import ForwardPath
+from zerotune.model.quantized import is_quantized
+from zerotune.model.skeleton import body, decoder_layers, text_decoder, weight_shape
+from zerotune.model.transforms import fusion
+from zerotune.model.transforms.fusion import Switches
+from zerotune.model.transforms.wiring import Wiring, observing
+from zerotune.packing.batch import Batch, collate
+
+LINEAR, ELEMENTWISE = "fused-linear", "fused-layers"
+_PROBE_TOKENS = 24
+_LONGEST_SEQUENCE = 512
+
+
+class _LayerCall(NamedTuple):
+    layer: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class _AllCaptured(Exception):
+    """It ends a forward pass early."""
+
+
+def _only_first_input(_: object, hidden: Tensor, *args: object, **kwargs: object) -> Tensor:
+    return hidden.tanh()
+
+
+def _random_like(parameter: Tensor, generator: torch.Generator) -> Tensor:
+    shape = shape_of(parameter)
+    if is_quantized(parameter):
+        size = shape.numel() * parameter.element_size()
+        packed = torch.randint(256, (size,), generator=generator, dtype=torch.uint8, device=parameter.device)
+        return packed.view(parameter.dtype).view(shape)
+    values = torch.randn(shape, generator=generator, dtype=parameter.dtype, device=parameter.device)
+    return values.mul_(shape[-1] ** -0.5) if len(shape) > 1 else values.mul_(0.2).add_(0.5)
+
+
+@contextlib.contextmanager
+def _with_random_weights(layers: Sequence[nn.Module], device: torch.device) -> Iterator[list[Tensor]]:
+    """Gives the matrices and the norms' weights that train.
+
+    The real weights will not do. They may be sharded, a new adapter's B is zero and hides mistakes, and some trained
+    layers magnify rounding errors. Experts are skipped, since rounding may send a token to other ones.
+    """
+    generator = torch.Generator(device).manual_seed(0)
+    trained = []
+    with contextlib.ExitStack() as stack:
+        # ZeRO-3's linear function would gather the real weight in its backward pass.
+        stack.enter_context(patches.linear_replaced(torch._C._nn.linear))
+        for layer in layers:
+            skipped: set[nn.Module] = set()
+            for name, module in layer.named_modules():
+                if name.rpartition(".")[2] == "experts" and not isinstance(module, nn.ModuleList | nn.ModuleDict):
+                    stack.enter_context(patches.forward_wrapped(module, _only_first_input))
+                    skipped.update(module.modules())
+                if module in skipped:
+                    continue
+                for key, parameter in module.named_parameters(recurse=False):
+                    stack.enter_context(patches.values_replaced(parameter, _random_like(parameter, generator)))
+                    # The gradient of a key's bias may be zero by symmetry, and would then be pure rounding error.
+                    if parameter.requires_grad and key == "weight":
+                        trained.append(parameter)
+        yield trained
+
+
+@torch.enable_grad()
+def _run_layers(calls: Sequence[_LayerCall], trained: Sequence[Tensor]) -> list[Tensor]:
+    """Each layer's output, and the gradients of the inputs and of what trains."""
+    inputs = [call.args[0].detach().requires_grad_() for call in calls]
+    outputs = []
+    for (layer, args, kwargs), hidden in zip(calls, inputs, strict=True):
+        # The layer gets a copy, since it may change its input in place.
+        outputs.append(tree_leaves(layer.forward(hidden.clone(), *args[1:], **kwargs))[0])
+    upstream = [call.args[0].flip(-1) for call in calls]
+    gradients = torch.autograd.grad(outputs, [*inputs, *trained], upstream, allow_unused=True)
+    return [*(output.detach() for output in outputs), *(gradient for gradient in gradients if gradient is not None)]
+
+
+def _signature(layer: nn.Module, wiring: Wiring) -> list[object]:
+    """Layers with the same signature run the same kernels."""
+    weights = [[name, weight_shape(weight), weight.requires_grad] for name, weight in layer.named_parameters()]
+    is_4bit = any(map(is_quantized, layer.parameters()))
+    counts = [len(wiring.linear_groups), len(wiring.gates), len(wiring.branches), len(wiring.qk_norms)]
+    return [type(layer).__name__, weights, is_4bit, wiring.has_rotary, counts]
+
+
+@dataclass(frozen=True)
+class Fuser:
+    """A model that has passed the self-check, and what its kernels are chosen for."""
+
+    model: PreTrainedModel
+    path: ForwardPath
+    device: torch.device
+    tokens: int
+    """In the micro-batch on which the kernels are compared."""
+    longest: int
+    chooser: Chooser
+    any_rank: Callable[[object], object]
+
+    def _batch(self, tokens: int) -> Batch:
+        random = np.random.RandomState(0)
+        vocabulary = self.model.config.get_text_config().vocab_size
+        length = max(2, min(tokens, self.longest, _LONGEST_SEQUENCE))
+        rows = random.randint(vocabulary // 8, vocabulary // 2, (max(1, tokens // length), length))
+        return collate([Example.of(ids[:1], ids[1:]) for ids in rows], self.path.layout).to(self.device)
+
+    def _run_model(self, batch: Batch) -> Tensor:
+        runnable = body(self.model) if self.path.chunked_head else self.model
+        with undisturbed(self.model, self.device):
+            return runnable(**self.path.inputs(self.model, batch))[0]
+
+    def _capture(self, layers: Sequence[nn.Module]) -> list[_LayerCall]:
+        """The arguments that these layers get in a micro-batch, with random hidden states."""
+        calls: list[_LayerCall] = []
+        generator = torch.Generator(self.device).manual_seed(1)
+
+        def capture(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            hidden = torch.empty_like(args[0]).normal_(generator=generator)
+            calls.append(_LayerCall(layer, (hidden, *args[1:]), kwargs))
+            if len(calls) == len(layers):
+                raise _AllCaptured
+
+        with contextlib.ExitStack() as stack, contextlib.suppress(_AllCaptured):
+            for layer in layers:
+                stack.enter_context(layer.register_forward_pre_hook(capture, with_kwargs=True))
+            self._run_model(self._batch(self.tokens))
+        return calls
+
+    def _choose(self, wirings: dict[nn.Module, Wiring], switches: Switches) -> None:
+        """Set the switches. One layer of each kind takes part in the trials."""
+        kinds: dict[str, nn.Module] = {}
+        for layer in decoder_layers(self.model):
+            kinds.setdefault(repr(_signature(layer, wirings[layer])), layer)
+        shapes = [self.tokens, self.path.layout, *kinds]
+
+        with contextlib.ExitStack() as stack:
+            calls: list[_LayerCall] = []
+            trained: list[Tensor] = []
+            if self.chooser.runs_trials:
+                calls = self._capture(list(kinds.values()))
+                trained = stack.enter_context(_with_random_weights(list(kinds.values()), self.device))
+
+            def trial(linear: bool, elementwise: bool) -> list[Tensor]:
+                switches.linear = linear
+                switches.elementwise = elementwise
+                return _run_layers(calls, trained)
+
+            linear = False
+            if any(wiring.linear_groups for wiring in wirings.values()):
+                trials = {
+                    "pytorch": functools.partial(trial, False, False),
+                    LINEAR: functools.partial(trial, True, False),
+                }
+                linear = self.chooser.choose("linear layers", shapes, trials) == LINEAR
+            elementwise = False
+            if any(wiring.has_elementwise for wiring in wirings.values()):
+                trials = {
+                    "pytorch": functools.partial(trial, linear, False),
+                    ELEMENTWISE: functools.partial(trial, linear, True),
+                }
+                elementwise = self.chooser.choose("norms and gates", shapes, trials) == ELEMENTWISE
+        switches.linear = linear
+        switches.elementwise = elementwise
+
+    def _fault(self, batch: Batch, expected: Tensor, precision: torch.dtype) -> str | None:
+        try:
+            is_right = close(self._run_model(batch), expected, precision)
+        except Exception as error:
+            return f"does not run in this model: {first_line(error)}"
+        return None if is_right else "changes this model's output"
+
+    def fuse(self, spans_modules: bool, precision: torch.dtype) -> set[str]:
+        """Install the kernels, turn on those that are chosen, and return their names.
+
+        A kernel `spans_modules` only if all of a layer's weights are whole for the length of its forward.
+        """
+        final_norms = [child for child in text_decoder(self.model).children() if "Norm" in type(child).__name__]
+        batch = self._batch(_PROBE_TOKENS)
+        with observing([*decoder_layers(self.model), *final_norms]) as wirings:
+            expected = self._run_model(batch)
+        if not spans_modules:
+            wirings = {layer: wiring.within_modules() for layer, wiring in wirings.items()}
+
+        switches = Switches()
+        for layer, wiring in wirings.items():
+            fusion.install(layer, wiring, switches)
+        self._choose(wirings, switches)
+
+        # The trials have run only some layers, so the finished model is compared with what it was.
+        is_fused = switches.linear or switches.elementwise
+        if is_fused and self.chooser.runs_trials and (fault := self.any_rank(self._fault(batch, expected, precision))):
+            switches.linear = False
+            switches.elementwise = False
+            for kernel in (LINEAR, ELEMENTWISE):
+                self.chooser.withdraw(kernel, str(fault))
+        return {kernel for kernel, is_on in ((LINEAR, switches.linear), (ELEMENTWISE, switches.elementwise)) if is_on}
