@@ -28,7 +28,7 @@ from zerotune.model.load import DTYPES, load_model
 from zerotune.model.outputs import Output
 from zerotune.model.path import ForwardPath
 from zerotune.model.sizes import ModelSizes
-from zerotune.model.transforms.order import Placement, coarsest_dtype, transform
+from zerotune.model.transforms.order import Placement, transform
 from zerotune.model.wrapper import ModelWithHead
 from zerotune.options.deepspeed_json import lookup
 from zerotune.options.resolved import Execution, ModelSpec, OptimizerSpec
@@ -119,7 +119,7 @@ def _transform(
 
 def _chooser(setup: ModelSetup, ranks: Ranks) -> MeasuringChooser:
     execution = setup.execution
-    precision = coarsest_dtype(execution)
+    precision = DTYPES[execution.precision]
     return MeasuringChooser(ranks, precision, execution.kernels, execution.times_kernels, setup.recorded_kernels)
 
 

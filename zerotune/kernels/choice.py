@@ -35,7 +35,7 @@ _TIMES = TypeAdapter(dict[str, float])
 def close(ours: Tensor, theirs: Tensor, precision: torch.dtype | None = None) -> bool:
     """Whether two results differ only by rounding. A different computation would be off by far more.
 
-    `precision` is the coarsest dtype that they were computed in, if that is not their own.
+    `precision` is the dtype that they were computed in, if that is not their own.
     """
     tolerance = 1e-3
     if (precision or theirs.dtype) != torch.float32:
@@ -121,7 +121,7 @@ class MeasuringChooser:
 
     ranks: Ranks
     precision: torch.dtype
-    """The coarsest dtype that the model computes in."""
+    """The dtype that the model computes in."""
     allowed: Collection[str]
     is_timed: bool
     """If not, the first kernel that agrees with the plain one is chosen."""

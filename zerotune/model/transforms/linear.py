@@ -63,7 +63,7 @@ def projection_of(module: Any) -> Projection:
     return Projection(weight, module.bias, module.out_features, adapter, dequantize, vars(module).get(_TO_FP8))
 
 
-def _in_fp8(module: nn.Module, _: object, hidden: Tensor) -> Tensor:
+def _projected(module: nn.Module, hidden: Tensor) -> Tensor:
     return project(hidden, [projection_of(module)])[0]
 
 
@@ -103,7 +103,7 @@ def _choose_quantizer(
             upstream = torch.randn(tokens, outputs, generator=generator, device=device, dtype=dtype)
             for matrix in (weight, weight.T, upstream):
                 in_fp8, scales = quantizer(matrix)
-                results += [in_fp8[:1].float(), scales]
+                results += [in_fp8[:8].float(), scales]
         return results
 
     quantizers = {"pytorch": fp8.quantize, "fused-fp8": fp8.fused_quantize}
@@ -121,16 +121,18 @@ def use_fp8(model: nn.Module, tokens: int, device: torch.device, dtype: torch.dt
     quantizer = _choose_quantizer(modules, tokens, device, dtype, chooser)
     for module in modules:
         vars(module)[_TO_FP8] = quantizer
-        patches.wrap_forward(module, _in_fp8, module)
 
 
-def use_own_matmuls(model: nn.Module, checkpointed_layers: int = 0) -> None:
-    """Give the linear modules a forward that suits ZeRO-3 and gradient checkpointing."""
+def use_own_matmuls(model: nn.Module, checkpointed_layers: int, for_fp8: bool) -> None:
+    """Give the linear modules a forward that suits ZeRO-3, gradient checkpointing and, once it is turned on, fp8."""
+    in_fp8 = set(_fp8_modules(model)) if for_fp8 else set()
     checkpointed = {module for layer in decoder_layers(model)[:checkpointed_layers] for module in layer.modules()}
     for module in model.modules():
         if not isinstance(module, nn.Linear):
             continue
-        if quantized.is_quantized(module.weight):
+        if module in in_fp8:
+            patches.replace_forward(module, _projected, module)
+        elif quantized.is_quantized(module.weight):
             patches.replace_forward(module, quantized.releasing_forward, module)
         elif type(module) is nn.Linear and module in checkpointed:
             patches.replace_forward(module, _plain, module)

@@ -44,14 +44,9 @@ class Placement:
         return max(2, min(execution.token_budget, _TRIAL_TOKENS[self.device.type]))
 
 
-def coarsest_dtype(execution: Execution) -> torch.dtype:
-    """The dtype that sets the size of the rounding errors."""
-    return torch.float8_e4m3fn if execution.fp8 else DTYPES[execution.precision]
-
-
-def make_runnable(model: PreTrainedModel, checkpointed_layers: int = 0) -> None:
+def make_runnable(model: PreTrainedModel, checkpointed_layers: int = 0, fp8: bool = False) -> None:
     """The changes that 4-bit weights and adapted experts need in order to run at all, even for generation."""
-    linear.use_own_matmuls(model, checkpointed_layers)
+    linear.use_own_matmuls(model, checkpointed_layers, fp8)
     experts.use_own_forward(model)
 
 
@@ -68,7 +63,7 @@ def transform(
     tokens = placement.trial_tokens(execution)
 
     # 1. Matmuls and experts come first, because these changes replace a forward, and all later ones wrap it.
-    make_runnable(model, execution.checkpointed_layers)
+    make_runnable(model, execution.checkpointed_layers, execution.fp8)
 
     # 2. Modules that mix tokens outside attention learn to follow a prefix tree.
     recurrent.follow_trees(model, device, dtype, chooser)
@@ -88,18 +83,18 @@ def transform(
         )
         path = replace(path, backends=backends, dense_backend=dense_backend)
 
-    # 5. fp8 comes after the self-check, because its rounding would hide a small mistake there.
-    if execution.fp8:
-        linear.use_fp8(model, tokens, device, dtype, chooser)
-
-    # 6. The fused kernels are checked and timed against all of the above. They read several modules' weights at once,
+    # 5. The fused kernels are checked and timed against all of the above. They read several modules' weights at once,
     # which ZeRO-3 allows within a leaf. Expert parallelism shards a layer's experts apart from the rest of it, so such
     # a layer cannot be a leaf.
     has_leaves = placement.is_sharded and path.leaf_layers and not placement.has_expert_parallel
     unused = {kernel for kernel in (trials.LINEAR, trials.ELEMENTWISE) if chooser.allows(kernel)}
     if path.leaf_layers and unused:
         fuser = trials.Fuser(model, path, device, tokens, placement.longest, chooser, placement.any_rank)
-        unused -= fuser.fuse(spans_modules=has_leaves or not placement.is_sharded, precision=coarsest_dtype(execution))
+        unused -= fuser.fuse(spans_modules=has_leaves or not placement.is_sharded, precision=dtype)
+
+    # 6. fp8 is turned on after all checks, because its rounding would hide a mistake from them.
+    if execution.fp8:
+        linear.use_fp8(model, tokens, device, dtype, chooser)
 
     # 7. Gradient checkpointing wraps all that a layer computes, so that its recomputation runs the same kernels.
     # The plan has counted on the fused kernels, which save fewer activations, so without one it is asked again.

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -29,6 +30,7 @@ from zerotune.packing.batch import Batch, collate
 LINEAR, ELEMENTWISE = "fused-linear", "fused-layers"
 _PROBE_TOKENS = 24
 _LONGEST_SEQUENCE = 512
+_COMPARED_VALUES = 1 << 16
 
 
 class _LayerCall(NamedTuple):
@@ -93,7 +95,14 @@ def _run_layers(calls: Sequence[_LayerCall], trained: Sequence[Tensor]) -> list[
         outputs.append(tree_leaves(layer.forward(hidden.clone(), *args[1:], **kwargs))[0])
     upstream = [call.args[0].flip(-1) for call in calls]
     gradients = torch.autograd.grad(outputs, [*inputs, *trained], upstream, allow_unused=True)
-    return [*(output.detach() for output in outputs), *(gradient for gradient in gradients if gradient is not None)]
+    # In half precision, a tensor of a few values may differ by chance. So the matrices' gradients are compared
+    # together, and so are the vectors'.
+    by_dimensions: dict[int, list[Tensor]] = defaultdict(list)
+    for gradient in gradients[len(inputs) :]:
+        if gradient is not None:
+            by_dimensions[gradient.dim()].append(gradient.flatten()[:_COMPARED_VALUES])
+    results = [output.detach() for output in outputs]
+    return [*results, *gradients[: len(inputs)], *map(torch.cat, by_dimensions.values())]
 
 
 def _signature(layer: nn.Module, wiring: Wiring) -> list[object]:
@@ -124,10 +133,10 @@ class Fuser:
         rows = random.randint(vocabulary // 8, vocabulary // 2, (max(1, tokens // length), length))
         return collate([Example.of(ids[:1], ids[1:]) for ids in rows], self.path.layout).to(self.device)
 
-    def _run_model(self, batch: Batch) -> Tensor:
+    def _run_model(self, batch: Batch) -> None:
         runnable = body(self.model) if self.path.chunked_head else self.model
         with undisturbed(self.model, self.device):
-            return runnable(**self.path.inputs(self.model, batch))[0]
+            runnable(**self.path.inputs(self.model, batch))
 
     def _capture(self, layers: Sequence[nn.Module]) -> list[_LayerCall]:
         """The arguments that these layers get in a micro-batch, with random hidden states."""
@@ -182,12 +191,39 @@ class Fuser:
         switches.linear = linear
         switches.elementwise = elementwise
 
-    def _fault(self, batch: Batch, expected: Tensor, precision: torch.dtype) -> str | None:
+    def _layer_outputs(
+        self, layers: Sequence[nn.Module], batch: Batch, passed_on: Sequence[Tensor] = ()
+    ) -> list[Tensor]:
+        """Each layer's output. The next layer gets the one in `passed_on`, so that rounding errors do not build up."""
+        outputs: list[Tensor] = []
+
+        def note(_: nn.Module, __: object, output: object) -> None:
+            hidden = tree_leaves(output)[0]
+            outputs.append(hidden.clone())
+            if passed_on:
+                hidden.copy_(passed_on[len(outputs) - 1])
+
+        with contextlib.ExitStack() as stack:
+            for layer in layers:
+                stack.enter_context(layer.register_forward_hook(note))
+            self._run_model(batch)
+        return outputs
+
+    def _fault(
+        self, layers: Sequence[nn.Module], batch: Batch, expected: Sequence[Tensor], precision: torch.dtype
+    ) -> str | None:
         try:
-            is_right = close(self._run_model(batch), expected, precision)
+            outputs = self._layer_outputs(layers, batch, expected)
         except Exception as error:
             return f"does not run in this model: {first_line(error)}"
-        return None if is_right else "changes this model's output"
+        for ours, theirs in zip(outputs, expected, strict=True):
+            ours = ours.flatten(0, -2).float()
+            theirs = theirs.flatten(0, -2).float()
+            # Rounding may send a few tokens to other experts, so it is the token with the median error that counts.
+            token = ((ours - theirs).norm(dim=1) / theirs.norm(dim=1)).median(dim=0).indices
+            if not close(ours[token], theirs[token], precision):
+                return "changes this model's output"
+        return None
 
     def fuse(self, spans_modules: bool, precision: torch.dtype) -> set[str]:
         """Install the kernels, turn on those that are chosen, and return their names.
@@ -196,8 +232,9 @@ class Fuser:
         """
         final_norms = [child for child in text_decoder(self.model).children() if "Norm" in type(child).__name__]
         batch = self._batch(_PROBE_TOKENS)
-        with observing([*decoder_layers(self.model), *final_norms]) as wirings:
-            expected = self._run_model(batch)
+        layers = [*decoder_layers(self.model), *final_norms]
+        with observing(layers) as wirings:
+            expected = self._layer_outputs(layers, batch)
         if not spans_modules:
             wirings = {layer: wiring.within_modules() for layer, wiring in wirings.items()}
 
@@ -206,9 +243,13 @@ class Fuser:
             fusion.install(layer, wiring, switches)
         self._choose(wirings, switches)
 
-        # The trials have run only some layers, so the finished model is compared with what it was.
+        # The trials have run only some layers, so each layer of the finished model is compared with what it was.
         is_fused = switches.linear or switches.elementwise
-        if is_fused and self.chooser.runs_trials and (fault := self.any_rank(self._fault(batch, expected, precision))):
+        if (
+            is_fused
+            and self.chooser.runs_trials
+            and (fault := self.any_rank(self._fault(layers, batch, expected, precision)))
+        ):
             switches.linear = False
             switches.elementwise = False
             for kernel in (LINEAR, ELEMENTWISE):
