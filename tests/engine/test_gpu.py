@@ -156,7 +156,12 @@ def test_a_prefix_tree_follows_plain_pytorch(flags, tmp_path, family, attention)
 
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma4", "nemotron_h"])
 def test_a_current_family_takes_the_steps_of_the_cpu(flags, tmp_path, family):
-    families.save(tmp_path / "model", family, initializer_range=0.02)  # Large weights would magnify rounding.
+    families.save(tmp_path / "model", family, initializer_range=0.02)
+    # Large weights magnify rounding, and so do large attention logits, which Gemma 4 does not scale down.
+    model = families.load(tmp_path / "model", family)
+    for name, parameter in model.named_parameters():
+        parameter.data *= 0.25 if "q_norm" in name else 1
+    model.save_pretrained(tmp_path / "model")
     flags = sweep.flags_for(tmp_path) | {"objective": "sft", "layout": "packed", "precision": flags["precision"]}
     assert_follows_another_run(flags | {"kernels": "compiled" if ON_GPU else "off"}, on_the_cpu(tmp_path), rel=0.03)
 

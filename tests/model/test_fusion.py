@@ -167,7 +167,7 @@ def test_a_kernel_with_a_wrong_gradient_costs_one_notice(monkeypatch, capsys):
 
 def test_a_fault_in_a_layer_outside_the_trials_is_found_in_the_finished_model(monkeypatch, capsys):
     model, kernels = tiny.model(), chooser("fused-linear", "fused-layers")
-    read, last_norm = fusion._read_norm, model.model.norm
+    read, last_norm = fusion._read_norm, model.model.layers[-1].input_layernorm
     monkeypatch.setattr(
         fusion, "_read_norm", lambda module, kind: read(module, kind._replace(offset=float(module is last_norm)))
     )

@@ -69,9 +69,9 @@ def rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return heads * cos[:, None].float() + torch.cat([-second, first], dim=-1) * sin[:, None].float()
 
 
-def _tokens_first(tensor: Tensor) -> Tensor:
-    """[batch, tokens, ...] -> [tokens, ...]. A tensor with two dimensions already has that form."""
-    return tensor.flatten(0, 1) if tensor.dim() > 2 else tensor
+def _rows(tensor: Tensor) -> Tensor:
+    """[..., width] -> [rows, width]. Only the first dimension of a compiled function's input may vary."""
+    return tensor.flatten(0, -2)
 
 
 def _norm(hidden: Tensor, weight: Tensor | None, kind: NormKind) -> tuple[Tensor]:
@@ -80,7 +80,7 @@ def _norm(hidden: Tensor, weight: Tensor | None, kind: NormKind) -> tuple[Tensor
 
 def rms_norm(hidden: Tensor, norm: Norm) -> Tensor:
     """RMSNorm on its own."""
-    (result,) = run_fused(_norm, _tokens_first(hidden), *norm)
+    (result,) = run_fused(_norm, _rows(hidden), *norm)
     return result.view(hidden.shape)
 
 
@@ -90,7 +90,7 @@ def _fork(hidden: Tensor, weight: Tensor | None, kind: NormKind) -> tuple[Tensor
 
 def fork_and_norm(hidden: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
     """The residual stream and its norm. Returning both lets the backward kernel add their two gradients itself."""
-    residual, normed = run_fused(_fork, _tokens_first(hidden), *norm)
+    residual, normed = run_fused(_fork, _rows(hidden), *norm)
     return residual.view(hidden.shape), normed.view(hidden.shape)
 
 
@@ -132,7 +132,7 @@ def add_and_norm(residual: Tensor, branch: Tensor, branch_norm: Norm, next_norm:
 
     At least one of the two norms must be given.
     """
-    terms = (_tokens_first(residual), _tokens_first(branch))
+    terms = (_rows(residual), _rows(branch))
     if branch_norm.kind is None:
         results = _AddThenNorm.apply(*terms, *next_norm)
     else:
@@ -146,7 +146,7 @@ def _gate(gates: Tensor, values: Tensor, activation: Activation) -> tuple[Tensor
 
 def gate(gates: Tensor, values: Tensor, activation: Activation) -> Tensor:
     """`activation(gates) * values`, as in SwiGLU and GeGLU."""
-    (result,) = run_fused(_gate, _tokens_first(gates), _tokens_first(values), activation)
+    (result,) = run_fused(_gate, _rows(gates), _rows(values), activation)
     return result.view(values.shape)
 
 
@@ -157,7 +157,7 @@ def gated_norm_formula(hidden: Tensor, gates: Tensor, weight: Tensor | None, kin
 
 def gated_norm(hidden: Tensor, gates: Tensor, norm: Norm) -> Tensor:
     """`norm(hidden) * silu(gates)`"""
-    (result,) = run_fused(gated_norm_formula, _tokens_first(hidden), _tokens_first(gates), *norm)
+    (result,) = run_fused(gated_norm_formula, _rows(hidden), _rows(gates), *norm)
     return result.view(hidden.shape)
 
 
@@ -191,9 +191,9 @@ def norm_and_rotate(heads: Tensor, cos: Tensor, sin: Tensor, norm: Norm) -> Tens
 
     `heads` is [batch, tokens, heads, size]. `cos` and `sin` are [batch or 1, tokens, rotated size].
     """
-    cos, sin = (_tokens_first(angles.expand(len(heads), -1, -1)) for angles in (cos, sin))
+    cos, sin = (_rows(angles.expand(len(heads), -1, -1)) for angles in (cos, sin))
     if norm.kind is None and not (cos.requires_grad or sin.requires_grad):
-        result = _Rotate.apply(_tokens_first(heads), cos, sin)
+        result = _Rotate.apply(heads.flatten(0, 1), cos, sin)
     else:
-        (result,) = run_fused(_norm_and_rotate, _tokens_first(heads), cos, sin, *norm)
+        (result,) = run_fused(_norm_and_rotate, heads.flatten(0, 1), cos, sin, *norm)
     return result.view(heads.shape)

@@ -22,7 +22,7 @@ from zerotune.model import adapters, selfcheck
 from zerotune.model.blueprint import skeleton
 from zerotune.model.path import ForwardPath
 from zerotune.model.skeleton import body, decoder_layers, recurrent_modules
-from zerotune.model.transforms import trials
+from zerotune.model.transforms import fusion
 from zerotune.model.transforms.order import Placement, transform
 from zerotune.options.resolved import Execution, ModelSpec
 from zerotune.packing.batch import Batch, collate
@@ -164,7 +164,7 @@ def dry_run(
         path = transform(model, execution, Placement(_META, longest), chooser, self_check)
         if measures:
             # Under ZeRO-3, PyTorch's linear function saves its input even if its weight is frozen.
-            is_fused = chooser.allows(trials.LINEAR) and path.leaf_layers
+            is_fused = chooser.allows(fusion.LINEAR) and path.leaf_layers
             counter = _SavedTensorCounter(model, kinds, linear_saves_input=not (spec.load_in_4bit or is_fused))
             return DryRun(why_padded, _saved_by_layers(model, path, counter))
     return DryRun(why_padded)

@@ -23,14 +23,15 @@ from zerotune.model.transforms.linear import projection_of
 from zerotune.model.transforms.wiring import ROTARY, Wiring, modeling_file
 
 Forward = Callable[..., Any]
+LINEAR = "fused-linear"
+ELEMENTWISE = "fused-layers"
 
 
 @dataclass
 class Switches:
-    """Which kernels the layers of one model use. With both off, they run only their own code."""
+    """Which kernels the layers of one model use. With none, they run only their own code."""
 
-    linear: bool = False
-    elementwise: bool = False
+    kernels: frozenset[str] = frozenset()
 
 
 def _elementwise_pass() -> LayerPass | None:
@@ -149,8 +150,8 @@ def _gated_norm(module: nn.Module, kind: NormKind, own: Forward, *args: Any, **k
 def _layer(wiring: Wiring, switches: Switches, own: Forward, *args: Any, **kwargs: Any) -> object:
     if layer_pass.is_unfused():
         return own(*args, **kwargs)
-    running = LayerPass(switches.linear, switches.elementwise, wiring.has_rotary)
-    if switches.elementwise and wiring.first_norm is not None:
+    running = LayerPass(LINEAR in switches.kernels, ELEMENTWISE in switches.kernels, wiring.has_rotary)
+    if running.fuses_elementwise and wiring.first_norm is not None:
         norm = _read_norm(wiring.first_norm, wiring.norms[wiring.first_norm])
         residual, normed = elementwise.fork_and_norm(args[0], norm)
         running.keep(wiring.first_norm, residual, normed)

@@ -17,7 +17,7 @@ from zerotune.model import experts, recurrent, unshared
 from zerotune.model.load import DTYPES
 from zerotune.model.path import ForwardPath
 from zerotune.model.skeleton import decoder_layers, recurrent_modules
-from zerotune.model.transforms import checkpointing, linear, trials
+from zerotune.model.transforms import checkpointing, fusion, linear, trials
 from zerotune.options.resolved import Execution
 
 _TRIAL_TOKENS = {"cpu": 64, "meta": 64, "cuda": 4096}
@@ -87,7 +87,7 @@ def transform(
     # which ZeRO-3 allows within a leaf. Expert parallelism shards a layer's experts apart from the rest of it, so such
     # a layer cannot be a leaf.
     has_leaves = placement.is_sharded and path.leaf_layers and not placement.has_expert_parallel
-    unused = {kernel for kernel in (trials.LINEAR, trials.ELEMENTWISE) if chooser.allows(kernel)}
+    unused = {kernel for kernel in (fusion.LINEAR, fusion.ELEMENTWISE) if chooser.allows(kernel)}
     if path.leaf_layers and unused:
         fuser = trials.Fuser(model, path, device, tokens, placement.longest, chooser, placement.any_rank)
         unused -= fuser.fuse(spans_modules=has_leaves or not placement.is_sharded, precision=dtype)

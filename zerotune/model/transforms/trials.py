@@ -23,11 +23,10 @@ from zerotune.model.path import ForwardPath
 from zerotune.model.quantized import is_quantized
 from zerotune.model.skeleton import body, decoder_layers, text_decoder, weight_shape
 from zerotune.model.transforms import fusion
-from zerotune.model.transforms.fusion import Switches
+from zerotune.model.transforms.fusion import ELEMENTWISE, LINEAR, Switches
 from zerotune.model.transforms.wiring import Wiring, observing
 from zerotune.packing.batch import Batch, collate
 
-LINEAR, ELEMENTWISE = "fused-linear", "fused-layers"
 _PROBE_TOKENS = 24
 _LONGEST_SEQUENCE = 512
 _COMPARED_VALUES = 1 << 16
@@ -47,7 +46,7 @@ def _only_first_input(_: object, hidden: Tensor, *args: object, **kwargs: object
     return hidden.tanh()
 
 
-def _random_like(parameter: Tensor, generator: torch.Generator) -> Tensor:
+def _random_like(parameter: Tensor, generator: torch.Generator | None) -> Tensor:
     shape = shape_of(parameter)
     if is_quantized(parameter):
         size = shape.numel() * parameter.element_size()
@@ -64,7 +63,7 @@ def _with_random_weights(layers: Sequence[nn.Module], device: torch.device) -> I
     The real weights will not do. They may be sharded, a new adapter's B is zero and hides mistakes, and some trained
     layers magnify rounding errors. Experts are skipped, since rounding may send a token to other ones.
     """
-    generator = torch.Generator(device).manual_seed(0)
+    generator = torch.Generator(device).manual_seed(0) if layers else None
     trained = []
     with contextlib.ExitStack() as stack:
         # ZeRO-3's linear function would gather the real weight in its backward pass.
@@ -155,41 +154,42 @@ class Fuser:
             self._run_model(self._batch(self.tokens))
         return calls
 
+    def _final_norm_calls(self, wirings: dict[nn.Module, Wiring]) -> list[_LayerCall]:
+        """The norm after the last layer joins the trials, so that it too is compiled for a micro-batch's size."""
+        calls = []
+        generator = torch.Generator(self.device).manual_seed(2)
+        for module, wiring in wirings.items():
+            weight = getattr(module, "weight", None)
+            if module in wiring.norms and weight is not None:
+                hidden = weight.new_empty(1, self.tokens, *shape_of(weight)).normal_(generator=generator)
+                calls.append(_LayerCall(module, (hidden,), {}))
+        return calls
+
     def _choose(self, wirings: dict[nn.Module, Wiring], switches: Switches) -> None:
         """Set the switches. One layer of each kind takes part in the trials."""
         kinds: dict[str, nn.Module] = {}
         for layer in decoder_layers(self.model):
             kinds.setdefault(repr(_signature(layer, wirings[layer])), layer)
         shapes = [self.tokens, self.path.layout, *kinds]
+        calls: list[_LayerCall] = []
+        if self.chooser.runs_trials:
+            calls = self._capture(list(kinds.values())) + self._final_norm_calls(wirings)
 
-        with contextlib.ExitStack() as stack:
-            calls: list[_LayerCall] = []
-            trained: list[Tensor] = []
-            if self.chooser.runs_trials:
-                calls = self._capture(list(kinds.values()))
-                trained = stack.enter_context(_with_random_weights(list(kinds.values()), self.device))
+        with _with_random_weights([call.layer for call in calls], self.device) as trained:
 
-            def trial(linear: bool, elementwise: bool) -> list[Tensor]:
-                switches.linear = linear
-                switches.elementwise = elementwise
+            def trial(kernels: frozenset[str]) -> list[Tensor]:
+                switches.kernels = kernels
                 return _run_layers(calls, trained)
 
-            linear = False
+            def choose(part: str, kernel: str) -> None:
+                options = {"pytorch": switches.kernels, kernel: switches.kernels | {kernel}}
+                trials = {name: functools.partial(trial, kernels) for name, kernels in options.items()}
+                switches.kernels = options[self.chooser.choose(part, shapes, trials)]
+
             if any(wiring.linear_groups for wiring in wirings.values()):
-                trials = {
-                    "pytorch": functools.partial(trial, False, False),
-                    LINEAR: functools.partial(trial, True, False),
-                }
-                linear = self.chooser.choose("linear layers", shapes, trials) == LINEAR
-            elementwise = False
+                choose("linear layers", LINEAR)
             if any(wiring.has_elementwise for wiring in wirings.values()):
-                trials = {
-                    "pytorch": functools.partial(trial, linear, False),
-                    ELEMENTWISE: functools.partial(trial, linear, True),
-                }
-                elementwise = self.chooser.choose("norms and gates", shapes, trials) == ELEMENTWISE
-        switches.linear = linear
-        switches.elementwise = elementwise
+                choose("norms and gates", ELEMENTWISE)
 
     def _layer_outputs(
         self, layers: Sequence[nn.Module], batch: Batch, passed_on: Sequence[Tensor] = ()
@@ -225,7 +225,7 @@ class Fuser:
                 return "changes this model's output"
         return None
 
-    def fuse(self, spans_modules: bool, precision: torch.dtype) -> set[str]:
+    def fuse(self, spans_modules: bool, precision: torch.dtype) -> frozenset[str]:
         """Install the kernels, turn on those that are chosen, and return their names.
 
         A kernel `spans_modules` only if all of a layer's weights are whole for the length of its forward.
@@ -244,14 +244,10 @@ class Fuser:
         self._choose(wirings, switches)
 
         # The trials have run only some layers, so each layer of the finished model is compared with what it was.
-        is_fused = switches.linear or switches.elementwise
-        if (
-            is_fused
-            and self.chooser.runs_trials
-            and (fault := self.any_rank(self._fault(layers, batch, expected, precision)))
-        ):
-            switches.linear = False
-            switches.elementwise = False
-            for kernel in (LINEAR, ELEMENTWISE):
-                self.chooser.withdraw(kernel, str(fault))
-        return {kernel for kernel, is_on in ((LINEAR, switches.linear), (ELEMENTWISE, switches.elementwise)) if is_on}
+        if switches.kernels and self.chooser.runs_trials:
+            fault = self.any_rank(self._fault(layers, batch, expected, precision))
+            if fault:
+                for kernel in sorted(switches.kernels):
+                    self.chooser.withdraw(kernel, str(fault))
+                switches.kernels = frozenset()
+        return switches.kernels
