@@ -80,6 +80,10 @@ def _run(operator: OpOverload, args: Any, kwargs: dict[str, object]) -> Any:
             Tensor, lambda tensor: tensor.new_empty(0) if any(map(_is_large, inputs)) else tensor, args
         )
         return operator(*args, **kwargs)
+    if operator is torch.ops.aten._scaled_mm.out:  # Only the form without `out` has a meta kernel to check the shapes.
+        others = {name: value for name, value in kwargs.items() if name != "out"}
+        _without_computing(torch.ops.aten._scaled_mm.default, args, others)
+        return kwargs["out"]
     if operator is torch.ops.aten._local_scalar_dense.default:
         return 0 if _is_large(args[0]) else operator(*args)
     if any(map(_is_large, inputs)) or not inputs or operator.__name__.startswith(_MAY_OUTGROW_INPUTS):

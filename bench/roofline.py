@@ -35,6 +35,8 @@ def _with_inputs(values: Json, folder: Path) -> Json:
     name = str(values.get("model_name", "8b"))
     is_only_config = name in synthetic.SHAPES or Path(name).is_file()
     is_only_config |= Path(name).is_dir() and not any(Path(name).glob("tokenizer*"))
+    if name.endswith(".json") and not Path(name).is_file():
+        raise UserError(f"--model_name: {name} does not exist.")
     synthetic.write_model(folder, name if name in synthetic.SHAPES else "tiny")
     if name not in synthetic.SHAPES:
         try:
@@ -163,6 +165,7 @@ def main(words: Sequence[str]) -> None:
         if parsed.ranks < 1:
             raise UserError("--ranks must be 1 or more.")
         console.quiet_libraries()
+        print("Following a step. For a large model, this takes a few minutes.", file=sys.stderr)
         result = count_step(given_values(parsed), parsed.ranks, parsed.gpu)
     except ZerotuneError as error:
         raise SystemExit(f"error: {error}") from None

@@ -54,6 +54,12 @@ def test_the_count_sees_what_the_kernels_and_whole_weights_save(two_layers):
 
 
 @pytest.mark.slow
+def test_fp8_matmuls_count_at_twice_the_speed(two_layers):
+    row = count(**two_layers, fp8=True)["rows"]["MLP projections", "matmul"]
+    assert row["flops"] / row["seconds"] == pytest.approx(2 * 0.71 * 989e12, rel=0.02)
+
+
+@pytest.mark.slow
 def test_the_whole_8b_lora_step():
     result = count(model_name="8b", lora_r=16, ranks=8, batch_size=512)
     assert_keeps_the_limits(result)

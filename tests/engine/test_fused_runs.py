@@ -89,7 +89,8 @@ def test_the_comparison_of_updates_fails_if_the_optimizer_does_nothing(flags, ll
 def test_half_precision_with_whole_weights(flags, config, llama, tmp_path, precision):
     flags |= {"load_lora_from": adapter(tmp_path / "adapter", llama), "precision": precision}
     flags |= SHIPPED | {"deepspeed_config": config(fp16={"initial_scale_power": 8})}
-    assert "ZeRO-1" in train_uncompiled(2, **flags)
+    output = train_uncompiled(2, **flags)
+    assert "ZeRO-1" in output and "Virtual Memory" not in output
     model = starting_model(llama, flags["load_lora_from"])
     plain.assert_follows(flags, model, plain.sft(llama), tiny.rows("single", 11), tolerance=0.05)
 

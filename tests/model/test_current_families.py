@@ -68,6 +68,11 @@ def test_a_recurrent_layer_of_an_unknown_kind_runs_for_each_sequence(tmp_path, c
     sweep.assert_exact(tmp_path, "jamba")
 
 
+def test_a_model_without_attention_trains(tmp_path, config):
+    train(1, **start(tmp_path, config, "mamba2") | {"layout": "auto"})
+    sweep.assert_exact(tmp_path, "mamba2")
+
+
 def test_the_plan_knows_layers_that_differ(tmp_path, files, llama):
     families.AutoConfig.for_model("gemma4_text").save_pretrained(tmp_path)
     flags = {"model_name": tmp_path, "tokenizer_name": llama, "dataset_name": files["single"], "gpu": "h100"}

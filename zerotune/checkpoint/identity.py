@@ -92,6 +92,7 @@ def check_same_run(recorded: Lineage, identity: Json, options: Json, where: Path
         lines.append(f"To resume with the change, pass --resume_from {where}.")
     if keys == [TRAINING_DATA]:
         lines.append("To resume with the changed data, pass --allow_changed_data.")
+    lines.append("To continue that run as it was, restore what has changed.")
     lines.append(
         "To start from scratch, choose another --output_dir, or pass --override_checkpoints, which moves the "
         "old run aside."

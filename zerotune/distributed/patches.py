@@ -57,6 +57,11 @@ def without_shared_memory_op() -> Iterator[None]:
         yield
 
 
+def without_memory_reports() -> contextlib.AbstractContextManager[object]:
+    """DeepSpeed's bf16 optimizer prints the memory in use as it starts, whatever the log level."""
+    return mock.patch("deepspeed.runtime.bf16_optimizer.see_memory_usage")
+
+
 def use_direct_sends() -> None:
     """Between CPU ranks, make ZeRO's all-gather and reduce-scatter use the faster ones in `gloo`."""
     from deepspeed.comm import comm

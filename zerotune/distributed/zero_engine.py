@@ -26,7 +26,8 @@ class ZeroEngine:
         import deepspeed
 
         self.module = module
-        self._engine = deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]
+        with patches.without_memory_reports():
+            self._engine = deepspeed.initialize(model=module, optimizer=optimizer, config=config)[0]
         self.zero = self._engine.optimizer
         """DeepSpeed's wrapper around the optimizer. Only this folder may use it."""
         self.stage: int = self._engine.zero_optimization_stage()

@@ -159,7 +159,7 @@ def before_loading(job: Job, is_here: bool = True) -> None:
         console.notice("fp32 matmuls run as TF32, with 10 bits of precision (NVIDIA_TF32_OVERRIDE=0 turns that off)")
     if job.setup.execution.fp8 and not job.device.is_gpu:
         console.notice(
-            "a CPU has no fp8 matmul, so --fp8 is emulated: it gives a GPU's result, and is slower than fp32"
+            "a CPU has no fp8 matmul, so --fp8 is emulated: it rounds as on a GPU, and is slower than fp32"
         )
     if job.scenario.sampling and not job.setup.execution.sampling_room.gathers:
         console.notice(
@@ -191,8 +191,7 @@ def announce(job: Job, loaded: LoadedModel) -> None:
         console.say(f"Towers: {sizes.tower_parameters:,} more parameters are not loaded, and are exported unchanged")
     if sizes.adapted:
         console.say(f"Adapter: LoRA on {sizes.adapted}")
-    if any(choice["kernel"] != choice["plain"] for choice in loaded.kernel_choices.values()):
-        console.say(f"Kernels: {console.pairs(loaded.kernels)}")
+    console.say(f"Kernels: {console.pairs(loaded.kernels)}")
     if runner.training_engine.stage < job.settings.deepspeed.stage:
         console.say("Frozen weights: whole on each rank, so only what trains is sharded (see --shard_frozen_weights)")
     console.say(

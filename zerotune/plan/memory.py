@@ -224,9 +224,8 @@ def sampling_room(scenario: Scenario) -> SamplingRoom:
     """The weights are gathered once if that leaves room for a few sequences. The cache gets what then remains."""
     free = USABLE * scenario.device.memory - sum(_resting(scenario)[0].values()) - _runtime(scenario)
     longest = int(scenario.data.widths.max())
-    whole, sharded = (
-        (free - _while_sampling(scenario, gathers)) / _cached_token(scenario) for gathers in (True, False)
-    )
+    per_token = max(1, _cached_token(scenario))  # A model without attention, such as Mamba, caches nothing per token.
+    whole, sharded = ((free - _while_sampling(scenario, gathers)) / per_token for gathers in (True, False))
     gathers = whole >= min(sharded, min(_FEW_SEQUENCES, _sampled_rows(scenario)) * longest)
     return SamplingRoom(gathers, int(max(longest, whole if gathers else sharded)))
 

@@ -143,6 +143,8 @@ def assumptions(scenario: Scenario, matmul_throughput: float) -> list[str]:
     lines = [f"passes run at {worst:.0%} to {best:.0%} of {matmul_throughput / 1e12:,.3g} TFLOP/s per rank, {source}"]
     if scenario.device.is_gpu:
         lines.append("small micro-batches are limited by kernel launches and memory bandwidth")
+    if scenario.execution.fp8:
+        lines.append("--fp8 gains nothing; python -m bench.roofline estimates what it does gain")
     if scenario.sampling:
         lines.append(
             "every completion reaches --max_completion_length and is trained on, and reward functions take no time"

@@ -46,6 +46,12 @@ def _only_first_input(_: object, hidden: Tensor, *args: object, **kwargs: object
     return hidden.tanh()
 
 
+def _is_mlp_experts(name: str, module: nn.Module) -> bool:
+    """One module that runs all the experts of an MLP. Experts of attention, as in JetMoE, are not called as one."""
+    is_container = isinstance(module, nn.ModuleList | nn.ModuleDict)
+    return name.rpartition(".")[2] == "experts" and "attention" not in name and not is_container
+
+
 def _random_like(parameter: Tensor, generator: torch.Generator | None) -> Tensor:
     shape = shape_of(parameter)
     if is_quantized(parameter):
@@ -71,7 +77,7 @@ def _with_random_weights(layers: Sequence[nn.Module], device: torch.device) -> I
         for layer in layers:
             skipped: set[nn.Module] = set()
             for name, module in layer.named_modules():
-                if name.rpartition(".")[2] == "experts" and not isinstance(module, nn.ModuleList | nn.ModuleDict):
+                if _is_mlp_experts(name, module):
                     stack.enter_context(patches.forward_wrapped(module, _only_first_input))
                     skipped.update(module.modules())
                 if module in skipped:
