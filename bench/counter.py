@@ -99,7 +99,8 @@ class Counter(Hollow):
 
     def _part(self) -> str:
         node = torch._C._current_autograd_node()
-        if self.parts[-1] != GRADIENTS or node is None or node.name().endswith("AccumulateGrad"):
+        is_in_backward = self.parts[-1] == GRADIENTS and self.parts.count(GRADIENTS) == 1
+        if not is_in_backward or node is None or node.name().endswith("AccumulateGrad"):
             return self.parts[-1]
         return self.node_parts[bisect.bisect_right(self.first_nodes, node._sequence_nr()) - 1]
 
@@ -205,6 +206,9 @@ class Counter(Hollow):
                 stack.enter_context(patch.object(owner, name, waiting(getattr(owner, name))))
             stack.enter_context(patch.object(Trainer, "_accumulate", self.within(REST, Trainer._accumulate)))
             stack.enter_context(patch.object(engine, "backward", self.within(GRADIENTS, engine.backward)))
+            if engine.stage == 3:  # It reduces gradients in hooks, which would count as the work of a layer.
+                reduce = self.within(GRADIENTS, engine.zero.reduce_ready_partitions_and_remove_grads)
+                stack.enter_context(patch.object(engine.zero, "reduce_ready_partitions_and_remove_grads", reduce))
             stack.enter_context(patch.object(checkpointing, "checkpoint", checkpoint))
             stack.enter_context(patch.object(self, "is_recording", True))
             yield
