@@ -158,9 +158,7 @@ def before_loading(job: Job, is_here: bool = True) -> None:
     if job.device.has_bf16 and job.setup.execution.precision == "fp32":
         console.notice("fp32 matmuls run as TF32, with 10 bits of precision (NVIDIA_TF32_OVERRIDE=0 turns that off)")
     if job.setup.execution.fp8 and not job.device.is_gpu:
-        console.notice(
-            "a CPU has no fp8 matmul, so --fp8 is emulated: it rounds as on a GPU, and is slower than fp32"
-        )
+        console.notice("a CPU has no fp8 matmul, so --fp8 is emulated: it rounds as on a GPU, and is slower than fp32")
     if job.scenario.sampling and not job.setup.execution.sampling_room.gathers:
         console.notice(
             "the whole model does not fit on one device while it samples, so each token gathers the weights again, "
