@@ -18,6 +18,8 @@ import torch
 import torch.distributed as dist
 from peft import LoraConfig
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, TrainerCallback
+from transformers.initialization import no_init_weights
+from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
 from bench.workload import Workload
@@ -69,8 +71,16 @@ def load_model(name: str, precision: str, random_init: bool, attention: str) -> 
     extras = {"dtype": DTYPES[precision], "attn_implementation": attention}
     if not random_init:
         return AutoModelForCausalLM.from_pretrained(name, **extras)
+    config = AutoConfig.from_pretrained(name)
     with devices.local_device():  # Drawing billions of numbers on the host would take minutes.
-        return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name), **extras)
+        if is_deepspeed_zero3_enabled():
+            return AutoModelForCausalLM.from_config(config, **extras)
+        # ZeRO-3 and zerotune build the modules first and then draw each weight once. This gives the same weights.
+        with no_init_weights():
+            model = AutoModelForCausalLM.from_config(config, **extras)
+    model.initialize_weights()
+    model.tie_weights()
+    return model
 
 
 def unsloth_model(work: Workload, folder: Path, checkpointing: bool) -> PreTrainedModel:
