@@ -84,8 +84,6 @@ class KernelChoice(TypedDict):
 
     part: str
     kernel: str
-    plain: str
-    """The kernel that it was compared with."""
     seconds: dict[str, float]
     """The time of each kernel's trial, if they were timed."""
 

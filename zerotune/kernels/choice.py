@@ -128,6 +128,7 @@ class MeasuringChooser:
     recorded: Mapping[str, KernelChoice] = field(default_factory=dict)
     """The choices of the run that is being resumed, by their keys."""
     choices: dict[str, KernelChoice] = field(default_factory=dict)
+    _plain_kernels: dict[str, str] = field(default_factory=dict)
     runs_trials = True
 
     def allows(self, kernel: str) -> bool:
@@ -155,14 +156,15 @@ class MeasuringChooser:
             candidates = self._faster(candidates, plain, seconds)
 
         kernel = min(candidates, key=lambda name: seconds.get(name, 0.0), default=plain)
-        self.choices[key] = {"part": part, "kernel": kernel, "plain": plain, "seconds": seconds}
+        self.choices[key] = {"part": part, "kernel": kernel, "seconds": seconds}
+        self._plain_kernels[key] = plain
         return kernel
 
     def withdraw(self, kernel: str, reason: str) -> None:
         """See `Chooser`."""
-        for choice in self.choices.values():
+        for key, choice in self.choices.items():
             if choice["kernel"] == kernel:
-                choice["kernel"] = choice["plain"]
+                choice["kernel"] = self._plain_kernels[key]
                 console.notice(f"the {kernel} kernel is not used, because it {reason}")
 
     def _key(self, part: str, shapes: object, names: list[str]) -> str:
