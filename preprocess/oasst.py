@@ -7,6 +7,8 @@ from .turns import from_json, message
 
 _REMEMBERED = 20_000
 """A reply's parent must be among this many messages above it, so that memory does not grow with the file."""
+_DEEPEST = 200
+"""Each reply is an example with its whole history, so a chain's tokens grow with the square of its length."""
 
 
 class _Trees:
@@ -19,6 +21,8 @@ class _Trees:
     def _examples(self, node: Row, before: list[Message] | None) -> list[Row]:
         role = "user" if required(node, "role") == "prompter" else node["role"]
         turn = message({"role": role, "content": text(node, "text")}, "role")
+        if before and len(before) >= _DEEPEST:
+            raise BadRow(f"a conversation of the tree is over the limit of {_DEEPEST} messages")
         is_spam = str(node.get("deleted")).lower() == "true" or str(node.get("review_result")).lower() == "false"
         path = self.paths[str(node.get("message_id"))] = None if is_spam or before is None else [*before, turn]
         if len(self.paths) > _REMEMBERED:

@@ -29,9 +29,11 @@ def train(*, config: str | os.PathLike[str] | None = None, hooks: Sequence[Hook]
     stop.
     """
     from zerotune.commands.train import launch
+    from zerotune.launchers import adopt_rank
     from zerotune.settings import resolve
     from zerotune.settings.flags import with_file
 
+    adopt_rank()
     settings = resolve(with_file(os.fspath(config) if config else None, options))
     launch(settings, hooks, called_at=time.time())
     return settings.output

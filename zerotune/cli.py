@@ -55,8 +55,8 @@ def _has_joined_others() -> bool:
     return distributed is not None and distributed.is_initialized() and distributed.get_world_size() > 1
 
 
-def _exit(status: int) -> NoReturn:
-    if _has_joined_others():
+def _exit(status: int, at_once: bool = False) -> NoReturn:
+    if at_once or _has_joined_others():
         with contextlib.suppress(OSError):
             sys.stdout.flush()
         os._exit(status)  # Tearing down a process group would wait for ranks that may be gone.
@@ -74,7 +74,7 @@ def _leave(error: ZerotuneError) -> NoReturn:
         console.complain(text)
     else:
         time.sleep(0.5 if error.on_all_ranks else _WAIT_FOR_FIRST_RANK)
-    _exit(error.status)
+    _exit(error.status, error.abandons_threads)
 
 
 def main(words: Sequence[str] | None = None) -> None:

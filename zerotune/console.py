@@ -12,6 +12,8 @@ from typing import TextIO
 
 from tqdm import tqdm
 
+from zerotune.redaction import without_secrets
+
 _collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -57,6 +59,7 @@ def say(text: str) -> None:
 
 def notice(text: str) -> None:
     """Log a warning that something was dropped, truncated, overridden or slowed down, from the first rank only."""
+    text = without_secrets(text)
     if (collected := _collected.get()) is not None:
         collected.append(text)
     elif is_first_rank():

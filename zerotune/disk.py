@@ -3,12 +3,14 @@
 import contextlib
 import csv
 import ctypes
+import errno
 import fcntl
 import hashlib
 import io
 import json
 import os
 import shutil
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
@@ -21,6 +23,7 @@ from safetensors import SafetensorError
 from zerotune.errors import WriteFailed, first_line
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_RENAME_PAUSES = (0.1, 0.5, 2.0)
 
 
 def user_path(text: str | os.PathLike[str]) -> Path:
@@ -53,8 +56,22 @@ def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:  # Some network and FUSE file systems cannot flush a folder, and need not.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS) or not path.is_dir():
+            raise
     finally:
         os.close(descriptor)
+
+
+def rename(source: Path, target: Path) -> None:
+    """Rename a finished folder. Network storage may fail for a moment, or report a failure although it has renamed."""
+    for pause in _RENAME_PAUSES:
+        with contextlib.suppress(OSError):
+            source.rename(target)
+        if target.exists() and not source.exists():
+            return
+        time.sleep(pause)
+    source.rename(target)
 
 
 def write_past_cache(file: io.FileIO, data: memoryview) -> None:
@@ -180,7 +197,7 @@ def replacing_folder(path: Path, marker: str) -> Iterator[Path]:
             elif not (path.exists() and _exchange(new, path)):
                 if path.exists():
                     path.rename(old)
-                new.rename(path)
+                rename(new, path)
             flush(path if in_place else path.parent)
     finally:
         for leftover in (new, old) if path.exists() else (new,):

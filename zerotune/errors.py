@@ -1,5 +1,14 @@
 """The ways in which a run ends early, each with its exit status."""
 
+from zerotune.redaction import without_secrets
+
+_LONGEST_LINE = 2000
+
+
+def _shortened(line: str) -> str:
+    half = _LONGEST_LINE // 2
+    return line if len(line) <= _LONGEST_LINE else f"{line[:half]} ... {line[-half:]}"
+
 
 class ZerotuneError(Exception):
     """Ends a command with one message and no traceback."""
@@ -7,6 +16,12 @@ class ZerotuneError(Exception):
     status = 1
     on_all_ranks = False
     """Set where every rank is known to raise this same error, so that only one prints it."""
+    abandons_threads = False
+    """Set where a library's threads are still at work, and Python would wait for them as it exits."""
+
+    def __str__(self) -> str:
+        """A message may quote the user's input, which can be huge or hold a password."""
+        return "\n".join(without_secrets(_shortened(line)) for line in super().__str__().split("\n"))
 
 
 class UserError(ZerotuneError):

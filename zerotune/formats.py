@@ -101,6 +101,8 @@ class Lineage(TypedDict):
     """Every option, with the defaults and "auto" values that the run resolved."""
     kernel_choices: NotRequired[dict[str, KernelChoice]]
     """By a digest of the device, the shapes and the versions. A resume repeats those whose digest is the same."""
+    commits: NotRequired[dict[str, str]]
+    """The commit that the run reads of each model on the hub, by NAME@REVISION."""
 
 
 class TensorEntry(TypedDict):
@@ -193,7 +195,7 @@ class ExportOrigin(TypedDict):
 
     format_version: int
     checkpoint: str
-    """The `id` of the checkpoint that it was exported from."""
+    """The `id` of the checkpoint that it was exported from. It is empty for a merge of another program's adapter."""
     step: int
     base: NotRequired[BaseEntry]
     files: NotRequired[Listing]

@@ -1,9 +1,11 @@
 """Load a user's function: `FILE.py:FUNCTION`, or an installed package's entry point."""
 
+import contextlib
 import functools
 import importlib.metadata
 import importlib.util
 import inspect
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -29,6 +31,12 @@ def names_a_file(spec: str) -> bool:
     return ".py:" in spec or spec.endswith(".py")
 
 
+def files_named_in(value: str) -> list[str]:
+    """The Python files in an option's value, which is `FILE.py:FUNCTION` or a source with `format=FILE.py:FUNCTION`."""
+    matches = (re.match(r"\s*(.*?\.py):", part) for part in re.split(r"format\s*=", value))
+    return [match[1] for match in matches if match]
+
+
 @functools.cache
 def _run_file(path: Path, digest: str) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"zerotune_plugin_{digest}", path)
@@ -37,7 +45,8 @@ def _run_file(path: Path, digest: str) -> ModuleType:
     if str(path.parent) not in sys.path:  # The file may import its neighbours. They come last, so they hide no package.
         sys.path.append(str(path.parent))
     # Compiled from the text: Python's bytecode cache misses an edit of the same size within the same second.
-    exec(compile(path.read_bytes(), str(path), "exec"), module.__dict__)
+    with contextlib.chdir("."):  # It may change the working folder, from which the run's paths start.
+        exec(compile(path.read_bytes(), str(path), "exec"), module.__dict__)
     return module
 
 

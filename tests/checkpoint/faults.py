@@ -17,12 +17,19 @@ from zerotune.checkpoint.stored import checkpoints_in
 
 STEPS = 12
 BACKGROUND = "saving in the background"
+_ADDED_TOKENS = {"lora_r": 2, "special_tokens": ["<x>", "<y>"]}
 JOBS = {
-    "single": {"keep_best": True},
-    "pair": {"lora_r": 2, "lora_dropout": 0.1},
-    "labelled": {},
+    "sft": ("single", {"keep_best": True}),
+    "added-tokens-sharded": ("single", _ADDED_TOKENS | {"shard_frozen_weights": "true"}),
+    "lora-dpo": ("pair", {"lora_r": 2, "lora_dropout": 0.1}),
+    "added-tokens": ("single", _ADDED_TOKENS),
+    "kto": ("labelled", {}),
 }
-"""SFT, DPO with LoRA, and KTO, by their kind of data. Each saves every step from a snapshot."""
+"""Each job's kind of data and its flags. All run on the shipped config, and save every step from a snapshot."""
+
+
+def rows_of(kind):
+    return [row | {"prompt": "<x>" + row["prompt"]} for row in tiny.rows(kind, 19)]
 
 
 def doing(run):
@@ -67,12 +74,12 @@ def survive(folder, kills, seed):
     jobs = [
         {
             "model_name": model,
-            "dataset_name": tiny.write_jsonl(folder / f"{kind}.jsonl", tiny.rows(kind, 19)),
-            "output_dir": folder / kind,
+            "dataset_name": tiny.write_jsonl(folder / f"{kind}.jsonl", rows_of(kind)),
+            "output_dir": folder / name,
         }
         | {"batch_size": 4, "max_steps": STEPS, "checkpoint_steps": 1, "learning_rate": 1e-3, "eval_steps": 5}
         | changes
-        for kind, changes in JOBS.items()
+        for name, (kind, changes) in JOBS.items()
     ]
     while moments.total() < kills:
         unbroken = jobs[runs % len(jobs)]

@@ -28,6 +28,7 @@ def test_on_the_same_ranks_it_is_bit_identical(epochs, files, tmp_path, kind, nu
 
 @pytest.mark.parametrize(("kind", "optimizer"), [("single", "adamw"), ("pair", "adamw"), ("single", "rmsprop")])
 def test_through_2_1_and_3_ranks(epochs, files, tmp_path, kind, optimizer):
+    epochs |= {"deepspeed_config": "zero3"} if kind == "pair" else {}
     epochs |= {"dataset_name": files[kind], "optimizer": optimizer, "learning_rate": 3e-4}
     train(**epochs | {"output_dir": tmp_path / "unbroken"})
     stop(4, epochs)
@@ -196,3 +197,19 @@ def test_without_checkpoints_only_a_whole_export_counts_as_finished(finished, fl
     assert "already finished" in train(1, **flags)
     (finished / "final" / "model.safetensors").unlink()
     assert "is not this run's whole result" in train(1, **flags, status=2)
+
+
+@pytest.mark.parametrize("shards", ["true", "auto"])
+@pytest.mark.parametrize("changes", [{"special_tokens": "<x>"}, {"objective": "csft"}])
+def test_trainable_token_rows_of_a_tied_model_resume_on_the_shipped_config(epochs, files, tmp_path, changes, shards):
+    epochs |= changes | {
+        "deepspeed_config": "zero3",
+        "lora_r": 2,
+        "shard_frozen_weights": shards,
+        "num_train_epochs": 1,
+    }
+    epochs["dataset_name"] = files["labelled" if "objective" in changes else "single"]
+    train(**epochs | {"output_dir": tmp_path / "unbroken"})
+    stop(2, epochs)
+    train(**epochs)
+    assert_same_run(epochs["output_dir"], tmp_path / "unbroken", 0)

@@ -15,7 +15,7 @@ from tests.checkpoint.runs import assert_same_run, steps_in, stop
 from tests.support.ranks import Launch, column, command, train, words, zerotune
 from zerotune import disk
 from zerotune.checkpoint import shards
-from zerotune.checkpoint.snapshot import Snapshot, stream
+from zerotune.checkpoint.snapshot import Snapshot, Streamer
 from zerotune.checkpoint.stored import Checkpoint
 from zerotune.distributed import host_memory
 from zerotune.distributed.optimizer_state import _Dequantized
@@ -37,13 +37,13 @@ def test_pieces_and_their_snapshot_make_a_safetensors_file(layout, eighths, bloc
     snapshot = Snapshot(torch.device("cpu"))
     snapshot.blocks = list(torch.empty(len(content) + 50, dtype=torch.uint8).split(block))
     assert torch.cat(snapshot.take(pieces)).numpy().tobytes() == content
-    assert b"".join(part.numpy().tobytes() for part in stream(pieces, snapshot.device, block)) == content
+    assert b"".join(part.numpy().tobytes() for part in Streamer(snapshot.device, block)(pieces)) == content
 
 
 def test_whole_pages_and_a_ragged_end_make_one_file(tmp_path):
     content = torch.arange(5000, dtype=torch.int32).view(torch.uint8)
     with (tmp_path / "file").open("wb", buffering=0) as file:
-        for part in stream([content], torch.device("cpu"), 8192):
+        for part in Streamer(torch.device("cpu"), 8192)([content]):
             disk.write_past_cache(file, part.numpy().data)
     assert (tmp_path / "file").read_bytes() == content.numpy().tobytes()
 

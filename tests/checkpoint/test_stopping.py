@@ -105,6 +105,25 @@ def test_when_one_rank_fails_all_save_the_last_finished_step(observing, event):
     assert len(column(observing["output_dir"] / "step_3", "loss")) == 3
 
 
+def stopping_from_a_hook(flags):
+    import zerotune
+
+    class Enough(zerotune.Hook):
+        def after_step(self, report):
+            if report.step == 2:
+                raise zerotune.Stopped("enough")
+
+    with pytest.raises(zerotune.ZerotuneError):
+        zerotune.train(**flags, hooks=[Enough()])
+    os._exit(0)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_hook_that_raises_stopped_gets_a_checkpoint(flags, ranks):
+    result = Launch(stopping_from_a_hook, flags, ranks=ranks).finish(60)
+    assert result.statuses == [0] * ranks and steps_in(flags["output_dir"]) == [2], result.output
+
+
 def catching_stopped(flags):
     import zerotune
 

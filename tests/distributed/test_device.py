@@ -62,5 +62,5 @@ def test_gloo_takes_the_interface_that_nccl_is_given(setting, chosen):
 def test_gloo_follows_nccl_only_where_it_has_no_setting_of_its_own(monkeypatch):
     for own, expected in (({}, "lo"), ({"GLOO_SOCKET_IFNAME": "eth7"}, "eth7")):
         monkeypatch.setattr(os, "environ", own | {"NCCL_SOCKET_IFNAME": "=lo"})
-        gloo.follow_nccl_interface()
+        gloo.set_interface(has_several_nodes=False)
         assert os.environ["GLOO_SOCKET_IFNAME"] == expected

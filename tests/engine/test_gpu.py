@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+import os
 import re
 
 import pytest
@@ -12,7 +13,7 @@ from peft import PeftModel
 from tests.model import sweep
 from tests.model.test_adapters import adapter
 from tests.support import families, plain, tiny, trees
-from tests.support.ranks import Launch, column, train, words, zerotune
+from tests.support.ranks import Launch, column, command, train, words, zerotune
 from tests.support.stuck import stuck_in
 
 pytestmark = pytest.mark.gpu
@@ -275,3 +276,29 @@ def exhaust_the_device(flags):
 def test_running_out_of_memory_is_explained(flags):
     result = Launch(exhaust_the_device, flags, ranks=1, environment=DEVICE).finish()
     assert result.statuses == [0], result.output
+
+
+def failing_in_step_3(line):
+    """The second rank fails before its backward pass, and leaves the first inside a collective."""
+    from zerotune.distributed.zero_engine import ZeroEngine
+    from zerotune.hooks.base import Hooks
+
+    def run_out_of_memory(*_):
+        raise torch.OutOfMemoryError("out of memory")
+
+    def before_step(_, step):
+        if step == 3 and os.environ["RANK"] == "1":
+            ZeroEngine.backward = run_out_of_memory
+
+    Hooks.before_step = before_step
+    command(line)
+
+
+@pytest.mark.skipif(RANKS < 2, reason="needs two GPUs")
+def test_a_rank_that_fails_before_the_first_save_costs_no_finished_step(flags):
+    launch = Launch(failing_in_step_3, words(**flags), environment=DEVICE)
+    assert launch.wait_for((flags["output_dir"] / "step_2").exists) or (flags["output_dir"] / "step_2").exists()
+    for process in launch.processes:  # The first rank may be left to NCCL's watchdog.
+        process.kill()
+    launch.finish()
+    assert "Resuming" in run(flags)

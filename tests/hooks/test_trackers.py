@@ -48,3 +48,15 @@ def test_a_tracker_that_fails_costs_a_notice(flags):
     pytest.importorskip("mlflow")
     output = train(1, **flags, report_to="mlflow", environment={"MLFLOW_TRACKING_URI": "nosuch://store"})
     assert "MLflow failed, and the run continues without it" in output and len(metrics(flags["output_dir"])) == 4
+
+
+def test_a_login_to_a_wandb_server_with_a_port_is_found(tmp_path, monkeypatch):
+    import wandb
+    from wandb.sdk.lib.wbauth import wbnetrc
+
+    from zerotune.hooks.wandb import has_login
+
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    wbnetrc.write_netrc_auth(host="http://127.0.0.1:8080", api_key="x" * 40)
+    assert has_login(wandb.Settings(base_url="http://127.0.0.1:8080"))
+    assert not has_login(wandb.Settings(base_url="http://127.0.0.1:9090"))

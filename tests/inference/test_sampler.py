@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 import torch
 
+from tests.model.sweep import SAMPLED, assert_greedy_samples
 from tests.model.test_current_families import FAMILIES
 from tests.support import families, plain, tiny
 from tests.support.ranks import Launch, command, train, words
 from zerotune.data.needs import Sampling
 from zerotune.distributed import patches
 from zerotune.inference.decoding import Decoder, Request
+from zerotune.inference.decoding_check import choose_batching
 from zerotune.inference.linear import DecodingLinear
 
 
@@ -42,6 +44,10 @@ def test_the_first_and_the_second_token_follow_the_models_distribution(temperatu
 def test_a_batch_with_shared_prompts_and_early_ends_equals_each_sample_alone(tmp_path, family):
     families.save(tmp_path, family)
     model, stops, widths = families.load(tmp_path, family), list(range(100, 170)), []
+    if family.startswith("llama4"):  # Its attention temperature counts padding as positions.
+        assert choose_batching(model) == "fixed"
+        return
+    assert choose_batching(model) == "shared"
     model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape))
     requests = [Request(list(range(20, 20 + length)), [10 * length + index for index in range(3)]) for length in (3, 9)]
     decoder = Decoder(model, Sampling(3, 6), stops)
@@ -89,3 +95,42 @@ def test_sharded_weights_and_small_batches_give_the_same_rollouts(flags, tmp_pat
     result = Launch(with_little_room, words(**flags | {"output_dir": tmp_path / "tight"})).finish()
     assert result.statuses == [0, 0] and "each token gathers the weights again" in result.output, result.output
     plain.assert_same_weights(*(plain.weights(run / "final") for run in (tmp_path / "tight", flags["output_dir"])), 0)
+
+
+@pytest.mark.parametrize(
+    ("family", "batching"),
+    [
+        ("mllama", "shared"),
+        ("recurrent_gemma", "fixed"),
+        ("minimax", "fixed"),
+        ("bart", "fixed"),
+        ("roberta", "uncached"),
+    ],
+)
+def test_a_model_that_a_shared_batch_gets_wrong_is_decoded_in_a_way_that_is_right(tmp_path, family, batching):
+    model = families.load(families.save(tmp_path, family), family)
+    assert choose_batching(model) == batching
+    assert choose_batching(model, has_one_row=True) == ("uncached" if batching == "uncached" else "fixed")
+    prompt, stops = [20, 21, 22], list(range(100, 170))
+    samples = Decoder(model, Sampling(4, 6), stops, batching=batching)([Request(prompt, range(4))])
+    alone = Decoder(model, Sampling(1, 6), stops, batching="uncached")
+    assert samples == [alone([Request(prompt, [seed])])[0] for seed in range(4)] and len(set(map(len, samples))) > 1
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("family", "batching"), [("llama", "shared"), ("qwen3_moe", "shared"), ("recurrent_gemma", "fixed")]
+)
+def test_rounding_is_told_apart_from_a_fault(tmp_path, family, batching, dtype):
+    assert choose_batching(families.load(families.save(tmp_path, family), family).to(dtype)) == batching
+
+
+@pytest.mark.parametrize("family", ["recurrent_gemma", "roberta"])
+def test_ranks_in_lockstep_follow_the_fallback(flags, files, tmp_path, family):
+    model = families.save(tmp_path / "model", family)
+    flags |= {"model_name": model, "tokenizer_name": model / "tokenizer", "max_steps": 1}
+    result = Launch(
+        with_little_room, words(**flags, sample_prompts=files["single"], sample_max_new_tokens=SAMPLED)
+    ).finish()
+    assert result.statuses == [0, 0] and result.output.count("sampling is slower, because") == 1, result.output
+    assert_greedy_samples(flags["output_dir"], families.load(model, family), model / "tokenizer")

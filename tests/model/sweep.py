@@ -24,6 +24,7 @@ SYSTEM = "the cat sees a dog " * 14 + "\n"
 """It is long enough for a scan to share it, and for the ranks to divide it."""
 ROWS = [row | {"prompt": SYSTEM * (index != 4) + row["prompt"]} for index, row in enumerate(tiny.rows("pair", 6))]
 STEPS = {"batch_size": 3, "max_steps": 2, "learning_rate": 1e-3, "weight_decay": 0.0, "adam_eps": 1e-3}
+SAMPLED = 4
 WRONG, NOT_BUILT = "WRONG", "Not tested, because no tiny model that runs could be made from the default config"
 
 
@@ -80,6 +81,40 @@ def _build(folder, family):
     plain.token_logps(families.load(folder / "model", family), list(range(100, 200)), 1).sum().backward()
 
 
+def _stop_and_resume(folder):
+    """One step, and then the other from its checkpoint. Prompts of different lengths are answered before the first."""
+    prompts = tiny.write_jsonl(folder / "prompts.jsonl", tiny.rows("single", 3))
+    flags = flags_for(folder) | {"kernels": "compiled", "sample_prompts": prompts, "sample_max_new_tokens": SAMPLED}
+    for steps in (1, 2):
+        uncompiled_command(["train", *words(**flags | {"max_steps": steps})])
+
+
+@torch.no_grad()
+def assert_greedy_samples(run, model, tokenizer):
+    """Each of the starting model's samples is what its own forward pass continues the prompt with."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer)
+    samples = [json.loads(line) for line in (run / "samples" / "samples_epoch_0.jsonl").read_text().splitlines()]
+    assert samples
+    for sample in samples:
+        ids = tokenizer(sample["prompt"])["input_ids"]
+        for _ in range(SAMPLED):
+            ids.append(int(model(input_ids=torch.tensor([ids]), use_cache=False).logits[0, -1].argmax()))
+            if ids[-1] == tokenizer.eos_token_id:
+                break
+        assert tokenizer.decode(ids, skip_special_tokens=True) == sample["prompt"] + sample["response"]
+
+
+def _assert_exact_with_samples(folder, family):
+    _, untrained = assert_exact(folder, family)
+    assert_greedy_samples(folder / "run", untrained, folder / "model" / "tokenizer")
+
+
+def _in_words(error):
+    if "missing from the file" in error:
+        return "transformers saves its tensors under names that it does not load"
+    return re.sub(r"^\w+ cannot", "it cannot", " ".join(error.split()))
+
+
 def _reporting(function, *args):
     try:
         function(*args)
@@ -94,37 +129,38 @@ def _failure(function, *args):
 
 
 def outcome(family):
-    """The group that the model type belongs in, and details where it needs them."""
+    """The groups that the model type belongs in, and details where it needs them."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         if failure := _failure(_build, folder, family):
-            return NOT_BUILT, failure.strip().rpartition("\n")[2]
-        line = ["train", *words(**flags_for(folder), kernels="compiled")]
-        result = Launch(
-            uncompiled_command, line, ranks=1, environment={"ZEROTUNE_CACHE": str(folder / "cache")}
-        ).finish(600)
+            return [NOT_BUILT], failure.strip().rpartition("\n")[2]
+        environment = {"ZEROTUNE_CACHE": str(folder / "cache")}
+        result = Launch(_stop_and_resume, folder, ranks=1, environment=environment).finish(600)
         output = result.output.replace(str(folder / "model"), "it")
         if "Traceback" in output or "kernel is not used" in output or result.statuses not in ([0], [2]):
-            return WRONG, output[-2500:]
+            return [WRONG], output[-2500:]
         if result.statuses == [2]:
-            return "Refused: " + re.sub(r"^\w+ cannot", "it cannot", output.rpartition("error: ")[2].strip()), ""
-        if failure := _failure(assert_exact, folder, family):
-            return WRONG, failure
+            return [f"Refused: {_in_words(output.rpartition('error: ')[2].strip())}"], ""
+        if failure := _failure(_assert_exact_with_samples, folder, family):
+            return [WRONG], failure
+    layout = "Packed, with some modules run for each sequence" if "Computed for each" in output else "Packed"
     if padded := re.search(r"padded path .*?, because (.*)", output):
-        return f"Padded, because {padded[1]}", ""
-    return "Packed, with some modules run for each sequence" if "Computed for each" in output else "Packed", ""
+        layout = f"Padded, because {padded[1]}"
+    slower = re.search(r"sampling is slower, because \w+ (.*)", output)
+    return [layout, *([f"Also sampled more slowly, because it {slower[1]}"] if slower else [])], ""
 
 
 def table(groups):
-    order = sorted(groups, key=lambda group: (group == NOT_BUILT, group))
+    order = sorted(groups, key=lambda group: (group == NOT_BUILT, group.startswith("Also"), group))
     rows = [f"| {group.rstrip('.')} | {len(groups[group])} | {', '.join(groups[group])} |" for group in order]
     head = (
         f"`make families` writes this page. For each causal and image-text model type in transformers "
         f"{transformers.__version__}, it shrinks the default config, trains the random model for two DPO steps on one "
-        "ZeRO-3 rank on a CPU, with the fused kernels uncompiled, and exports it. "
+        "ZeRO-3 rank on a CPU, with the fused kernels uncompiled and a resume between the steps, and exports it. "
         "Every type that is listed as packed or padded has the losses and "
         "gradient norms of its own forward pass in plain PyTorch, and an export with the source's tensor names and the "
-        "trained outputs. [Models](models.md) explains the results."
+        "trained outputs. Its greedy answers to three prompts are those of its own forward pass. "
+        "[Models](models.md) explains the results."
     )
     lines = ["# Model types", "", textwrap.fill(head, 120), "", "| Result | Types | Names |", "| --- | --- | --- |"]
     return "\n".join([*lines, *rows, ""])
@@ -133,9 +169,12 @@ def table(groups):
 def main(names):
     groups, everything = defaultdict(list), sorted({*families.CAUSAL, *families.IMAGE_TEXT})
     with ThreadPoolExecutor(2) as pool:
-        for family, (group, details) in zip(names or everything, pool.map(outcome, names or everything), strict=True):
-            groups[group].append(family)
-            print(f"{family}: {group} {details}", flush=True)
+        for family, (own, details) in zip(names or everything, pool.map(outcome, names or everything), strict=True):
+            for group in own:
+                groups[group].append(family)
+            print(f"{family}: {'; '.join(own)} {details}", flush=True)
+    if unexplained := [group for group in groups if group.startswith("Refused") and "cannot be loaded" in group]:
+        sys.exit(f"A library's error stands in the place of a reason: {unexplained}")
     if WRONG in groups:
         sys.exit(f"A traceback or a wrong result: {', '.join(groups[WRONG])}")
     if not names:

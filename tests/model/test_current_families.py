@@ -68,9 +68,25 @@ def test_a_recurrent_layer_of_an_unknown_kind_runs_for_each_sequence(tmp_path, c
     sweep.assert_exact(tmp_path, "jamba")
 
 
-def test_a_model_without_attention_trains(tmp_path, config):
-    train(1, **start(tmp_path, config, "mamba2") | {"layout": "auto"})
-    sweep.assert_exact(tmp_path, "mamba2")
+@pytest.mark.parametrize(
+    ("family", "result"),
+    [
+        ("mamba", "Padded"),
+        ("mamba2", "Packed"),
+        ("gpt2", "Packed"),
+        ("bloom", "Padded"),
+        ("deepseek_v3", "Packed"),
+        ("qwen3_next", "Packed"),
+        ("gemma3", "Packed"),
+        ("recurrent_gemma", "Packed, with some modules"),
+        ("bart", "Padded"),
+        ("xlnet", "Refused"),
+    ],
+)
+def test_each_structural_kind_trains_resumes_and_samples_on_the_shipped_config(family, result):
+    """No attention, learned positions, ALiBi, latent attention, a hybrid, towers, state in modules and an encoder."""
+    groups, details = sweep.outcome(family)
+    assert groups[0].startswith(result), details
 
 
 def test_the_plan_knows_layers_that_differ(tmp_path, files, llama):

@@ -95,3 +95,48 @@ def test_a_4bit_model_is_sharded_as_it_loads_and_trains_as_bitsandbytes_does(fla
     base = AutoModelForCausalLM.from_pretrained(folder, quantization_config=nf4_config(torch.float32), device_map="cpu")
     model = PeftModel.from_pretrained(base, tmp_path / "adapter", is_trainable=True).train()
     plain.assert_same_steps(flags["output_dir"], plain.train(model, plain.sft(folder), tiny.rows("single", 11), flags))
+
+
+def with_fetches_as_copies(line):
+    """On a GPU, one rank's fetch of an offloaded weight is a copy to the device. On a CPU it would copy nothing."""
+    from deepspeed.runtime.zero import partition_parameters
+
+    own = partition_parameters._no_gather_coalesced
+
+    def copying(parameters):
+        handle = own(parameters)
+        for parameter in parameters:
+            parameter.data = parameter.data.clone()
+        return handle
+
+    partition_parameters._no_gather_coalesced = copying
+    train_and_count_live_layers(line)
+
+
+def test_offloaded_experts_leave_a_single_device_after_their_layer(flags, config, tmp_path):
+    flags["model_name"] = tiny.save(
+        tmp_path / "model", "qwen3_moe", num_hidden_layers=LAYERS, moe_intermediate_size=256
+    )
+    flags |= {"deepspeed_config": config("zero3_offload_params", zero={"stage3_max_reuse_distance": 0}), "max_steps": 1}
+    result = Launch(with_fetches_as_copies, words(**flags, lora_r=2, gradient_checkpointing="none"), ranks=1).finish()
+    assert 0.9 <= float(re.findall(r"live layers (\S+)", result.output)[0]) <= 3, result.output
+
+
+def test_a_frozen_model_is_offloaded_on_one_rank_too(flags, files, llama):
+    flags |= {"dataset_name": files["pair"], "deepspeed_config": "zero3_offload_params", "max_steps": 1}
+    assert (
+        Launch(report_engines, words(**flags, ref_model=llama), ranks=1).finish().output.count("engine at stage 3") == 2
+    )
+
+
+def report_engines(line):
+    from zerotune.distributed.zero_engine import ZeroEngine
+
+    own = ZeroEngine.__init__
+
+    def reporting(engine, *arguments):
+        own(engine, *arguments)
+        print("engine at stage", engine.stage)
+
+    ZeroEngine.__init__ = reporting
+    command(line)

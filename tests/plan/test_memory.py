@@ -74,3 +74,13 @@ def test_the_disk_counts_a_save_and_host_memory_need_not_hold_one(job):
     kept = scenario.settings.saving.keep_checkpoints
     assert host.disk_bytes(scenario, 1000, 100, seconds=1e5) == (kept + 1) * host.checkpoint_bytes(scenario)
     assert host.disk_bytes(scenario, 10, 100, seconds=60) == 14 * scenario.sizes.parameters
+
+
+def test_one_gpu_that_offloads_its_weights_counts_those_that_it_fetches_and_pins(job):
+    from zerotune.plan import memory
+
+    scenario = job("8b", ranks=1, gpu="4090", lora_r=16, deepspeed_config="zero3_offload_params").scenario
+    needs = memory.footprint(scenario)
+    assert needs.parts["weights"] == 0 and needs.parts["buffers"] > 2 * scenario.sizes.largest_parameter
+    each_rounded_up = sum(1 << (2 * size - 1).bit_length() for size in scenario.sizes.tensors)
+    assert each_rounded_up < needs.host < 1.1 * each_rounded_up

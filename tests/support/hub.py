@@ -68,6 +68,11 @@ class _Handler(BaseHTTPRequestHandler):
     def _answer(self):
         hub, url = self.server.hub, urlsplit(self.path)
         body = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
+        if hub.failing_with:
+            return self._reply({"error": "try again later"}, hub.failing_with)
+        if url.path.endswith("/commit/main") and hub.stalls:
+            hub.is_stalling.set()
+            return time.sleep(60)
         if url.path in ("/api/repos/create", "/api/validate-yaml") or _WRITE.fullmatch(url.path):
             return self._write(url.path, body)
         form = parse_qs(body)
@@ -103,6 +108,7 @@ class _Handler(BaseHTTPRequestHandler):
 class Hub:
     def __init__(self, url, home):
         self.url, self.repositories, self.requests, self.delays, self.created = url, {}, [], {}, {}
+        self.failing_with, self.stalls, self.is_stalling = None, False, threading.Event()
         self.environment = {
             "HF_ENDPOINT": url,
             "HF_HOME": str(home / "hf"),

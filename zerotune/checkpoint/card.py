@@ -32,6 +32,14 @@ def _without_folders(name: str) -> str:
     return (_hub_id(location) or Path(location).name) + separator + re.sub(r"[^=,]*/", "", settings)
 
 
+def _for_the_public(value: object) -> object:
+    """An option's value without the folders of any path in it."""
+    if isinstance(value, list):
+        return list(map(_for_the_public, value))
+    is_file = isinstance(value, str) and "{" not in value and "/" in value and not value.startswith(("<", "["))
+    return _without_folders(str(value)) if is_file else value
+
+
 def _code(value: object) -> str:
     """A Markdown code span, in which no text of the user's can act as markup, even inside a table."""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
@@ -48,9 +56,7 @@ def _settings(settings: Settings) -> str:
     options, defaults, rows = settings.as_json(), Settings.of({}).as_json(), []
     for name in schema.names_with(*(rule for rule in OnResume if rule is not OnResume.FREE)):
         if name in _ALWAYS_LISTED or (options[name] != defaults[name] and name not in _TOLD_ELSEWHERE):
-            value = options[name]
-            is_file = isinstance(value, str) and "{" not in value and "/" in value
-            rows.append((name, _code(_without_folders(value) if is_file else value)))
+            rows.append((name, _code(_for_the_public(options[name]))))
     return _table(("Option", "Value"), rows)
 
 
@@ -100,5 +106,16 @@ def model_card(checkpoint: Checkpoint, is_adapter: bool) -> bytes:
         "## Results",
         _results([json.loads(line) for line in checkpoint.metrics().splitlines()], state["step"]),
         "The metric `loss` is that of one training step.",
+    )
+    return ("\n\n".join(sections) + "\n").encode(errors="replace")
+
+
+def merge_card(base: str, adapter: str) -> bytes:
+    """The README.md of a merge of an adapter's folder, which does not say how it was trained."""
+    metadata = ModelCardData(base_model=_hub_id(base), library_name="transformers", tags=["zerotune", "lora"])
+    sections = (
+        f"---\n{metadata.to_yaml()}\n---",
+        f"# A fine-tune of {_code(_without_folders(base))}",
+        f"zerotune has merged the LoRA adapter {_code(adapter)} into it.",
     )
     return ("\n\n".join(sections) + "\n").encode(errors="replace")

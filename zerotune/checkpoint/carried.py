@@ -1,35 +1,50 @@
-"""The source's tensors that the model does not load, such as a vision tower or a multi-token-prediction head.
+"""What a checkpoint keeps of its source, so that it can be exported whole and exactly even after the source is gone.
 
-A full model's checkpoint stores them too, so that it can be exported whole even after the source is gone.
+These are the tensors that the model does not load, such as a vision tower, and frozen ones that it has rounded.
 """
 
+import json
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
+import safetensors.torch
 import torch
 from torch import Tensor
-from transformers import PreTrainedConfig
+from transformers import PreTrainedModel
 
 from zerotune import disk
-from zerotune.checkpoint.stored import SOURCE_KEYS
+from zerotune.checkpoint import rounding
+from zerotune.checkpoint.stored import SOURCE_DTYPES, SOURCE_KEYS, STARTING_VALUES
+from zerotune.distributed.optimizer_state import OptimizerState
 from zerotune.distributed.ranks import Ranks
+from zerotune.engine.build import LoadedModel, ModelSetup
 from zerotune.formats import TensorEntry
 from zerotune.model.blueprint import has_same_type, skeleton
 from zerotune.model.layout import SourceLayout
+from zerotune.model.load import DTYPES
+from zerotune.model.skeleton import freeze_unmatched
 from zerotune.model.source import Source
-from zerotune.options.resolved import ModelSpec
 
 PREFIX = "source."
 """What their names start with in a checkpoint."""
+_SAMPLED_VALUES = 4096
 
 
-def names(layout: SourceLayout, has_score_head: bool) -> list[str]:
+def not_loaded(layout: SourceLayout, has_score_head: bool) -> list[str]:
     """The source's tensors that an export keeps unchanged. A reward model has no use for the LM head."""
     return [key for key in layout.not_loaded if not (has_score_head and "lm_head" in key.split("."))]
 
 
+def sampled_values(tensor: Tensor) -> Tensor:
+    """A few thousand of the tensor's values, spread over all of it."""
+    stride = (tensor.numel() // _SAMPLED_VALUES) | 1  # An odd stride visits every column.
+    return tensor.flatten()[::stride].contiguous()
+
+
 @dataclass(frozen=True)
 class Carried:
-    """What a checkpoint keeps of the source."""
+    """What goes into every checkpoint of a run."""
 
     mine: dict[str, Tensor] = field(default_factory=dict)
     """This rank's share of the tensors, in host memory."""
@@ -37,17 +52,97 @@ class Carried:
     files: dict[str, bytes] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, config: PreTrainedConfig, spec: ModelSpec, dtype: torch.dtype, ranks: Ranks) -> "Carried":
-        """All ranks call this. An adapter's checkpoint keeps nothing, since merging needs the source anyway."""
-        if spec.uses_lora or spec.random_init or not has_same_type(model := skeleton(config, spec), config):
-            return cls()
-        with ranks.together():
-            source = Source(spec.name, spec.revision, config, dtype)
-            keys = names(SourceLayout(model, source), spec.has_score_head)
-            mine = {PREFIX + key: source[key].clone() for key in keys[ranks.index :: ranks.count]}
+    def of(cls, mine: dict[str, Tensor], ranks: Ranks, files: dict[str, bytes]) -> "Carried":
+        """All ranks call this, each with its share."""
+        mine = {PREFIX + key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in mine.items()}
         entries: dict[str, TensorEntry] = {
-            name: {"shape": list(tensor.shape), "dtype": str(tensor.dtype).removeprefix("torch.")}
+            name: {"shape": list(tensor.shape), "dtype": rounding.name_of(tensor.dtype)}
             for name, tensor in mine.items()
         }
         everyone = dict(sorted(item for share in ranks.gather(entries) for item in share.items()))
-        return cls(mine, everyone, {SOURCE_KEYS: disk.as_json(list(source))})
+        return cls(mine, everyone, files)
+
+
+class _Origin:
+    """The source of a model that trains without an adapter."""
+
+    def __init__(self, setup: ModelSetup, model: PreTrainedModel) -> None:
+        """`model` is a skeleton of the model as it has loaded."""
+        spec = setup.spec
+        self.dtype = DTYPES[setup.execution.precision]
+        self.source = Source(spec.name, spec.revision, setup.config, self.dtype)
+        self.layout = SourceLayout(model, self.source)
+        if spec.trainable:
+            freeze_unmatched(model, spec.trainable)
+        self.tensors = model.state_dict(keep_vars=True)
+
+    def is_rounded(self, key: str) -> bool:
+        """Whether the run's precision cannot hold every value of this tensor's dtype."""
+        stored = self.source.header(key).dtype
+        return stored.is_floating_point and torch.promote_types(stored, self.dtype) != self.dtype
+
+    def _same_shape(self, trains: bool) -> Iterator[tuple[str, str]]:
+        for name, keys in self.layout.renamed.items():
+            tensor = self.tensors[name]
+            if tensor.requires_grad == trains:
+                yield from ((name, key) for key in keys if self.source.header(key).shape == tensor.shape)
+
+    def rounded_frozen_keys(self) -> list[str]:
+        keys = [key for _, key in self._same_shape(trains=False)]
+        for key, conversion in self.layout.converted.items():
+            if not any(self.tensors[name].requires_grad for name in conversion.targets):
+                keys.append(key)
+        return list(filter(self.is_rounded, keys))
+
+    def files(self) -> dict[str, bytes]:
+        """A run that computes in a finer type than the source has also records a sample of its starting values."""
+        usual = rounding.commonest(map(self.source.header, self.source))
+        dtypes = {key: rounding.name_of(dtype) for key, dtype in self.source.dtypes().items()}
+        files = {
+            SOURCE_KEYS: disk.as_json(list(self.source)),
+            SOURCE_DTYPES: disk.as_json({"usual": rounding.name_of(usual), "tensors": dtypes}),
+        }
+        if torch.finfo(self.dtype).eps < torch.finfo(usual).eps:
+            matrices = [(name, key) for name, key in self._same_shape(trains=True) if self.tensors[name].dim() > 1]
+            values = {name: sampled_values(self.source[key]).clone() for name, key in rounding.sample_of(matrices)}
+            files[STARTING_VALUES] = safetensors.torch.save(values)
+        return files
+
+
+def _start_from_exact_values(origin: _Origin, loaded: LoadedModel) -> None:
+    """ZeRO copies its fp32 master weights from the model's, which have been rounded to the run's precision."""
+    for weights, fragments in OptimizerState(loaded.runner.training_engine).masters:
+        for name, start, length, offset in fragments:
+            keys = origin.layout.renamed.get(name.removeprefix("model."))
+            if keys and origin.is_rounded(keys[0]):
+                exact = origin.source[keys[0]].flatten()[start : start + length]  # Added tokens' rows come after these.
+                weights.data[offset : offset + len(exact)] = exact
+
+
+def take_from_source(setup: ModelSetup, loaded: LoadedModel, ranks: Ranks) -> Carried:
+    """Give a model that has just loaded its exact starting weights, and return what its checkpoints must carry.
+
+    All ranks call this. An adapter's checkpoint needs nothing of the base model, since merging reads that anyway.
+    """
+    spec, model = setup.spec, loaded.runner.model.model
+    if loaded.adapter:
+        frozen = list(loaded.adapter.frozen.items())
+        return Carried.of(dict(frozen[ranks.index :: ranks.count]), ranks, {})
+    if spec.random_init or not has_same_type(model, setup.config):
+        return Carried()
+    with ranks.together():
+        origin = _Origin(setup, skeleton(model.config, spec))
+        _start_from_exact_values(origin, loaded)
+        keys = [*not_loaded(origin.layout, spec.has_score_head), *origin.rounded_frozen_keys()]
+        mine = {key: origin.source[key] for key in keys[ranks.index :: ranks.count]}
+        files = origin.files() if ranks.is_first else {}
+    return Carried.of(mine, ranks, files)
+
+
+def source_dtypes(checkpoint: Path, chosen: torch.dtype | None) -> rounding.ExportDtypes | None:
+    """The dtypes that the checkpoint has recorded of its source, if it has."""
+    if not (checkpoint / SOURCE_DTYPES).exists():
+        return None
+    recorded = json.loads((checkpoint / SOURCE_DTYPES).read_bytes())
+    of_source = {key: getattr(torch, name) for key, name in recorded["tensors"].items()}
+    return rounding.ExportDtypes(of_source, getattr(torch, recorded["usual"]), chosen)

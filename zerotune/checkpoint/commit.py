@@ -1,16 +1,19 @@
 """Write a checkpoint's files under a temporary name, and give the folder its name once all ranks have finished."""
 
 import shutil
+import uuid
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+import torch
 import xxhash
 from torch import Tensor
 
 from zerotune import disk, ownership
 from zerotune.checkpoint import stored
+from zerotune.checkpoint.folder import STORAGE_TRIAL
 from zerotune.distributed.ranks import Ranks
-from zerotune.errors import ZerotuneError
+from zerotune.errors import UserError, WriteFailed, ZerotuneError
 from zerotune.formats import Listing
 
 
@@ -29,7 +32,7 @@ def _write(folder: Path, name: str, pieces: Iterable[memoryview]) -> Listing:
 def _publish(path: Path, listing: Listing, shared: Mapping[str, bytes]) -> None:
     partial = disk.temporary_name(path)
     if missing := [name for name in listing if not (partial / name).exists()]:
-        raise ZerotuneError(
+        raise UserError(
             f"the first rank cannot see {missing[0]}: --output_dir must be on storage that all nodes share."
         )
     with disk.writing(path):
@@ -38,20 +41,47 @@ def _publish(path: Path, listing: Listing, shared: Mapping[str, bytes]) -> None:
         disk.write_json(partial / stored.MANIFEST, {"format_version": stored.FORMAT_VERSION, "files": listing})
         for folder in {(partial / name).parent for name in listing}:
             disk.flush(folder)
+    try:
         ownership.move_aside(path)
-        partial.rename(path)
+        disk.rename(partial, path)
         disk.flush(path.parent)
+    except OSError as error:
+        raise WriteFailed(
+            f"cannot rename {partial} to {path.name}: {error.strerror}. The checkpoint is complete, and the same "
+            "command resumes from it once the storage can rename a folder."
+        ) from error
 
 
 def commit(path: Path, ranks: Ranks, pieces: Iterable[Tensor], shared: Mapping[str, bytes]) -> None:
     """All ranks call this, each with the `pieces` of its own file on the host. The first writes the `shared` files."""
+    partial = disk.temporary_name(path)
     try:
         with ranks.together(), disk.writing(path):
             on_host = (piece.numpy().data for piece in pieces)
-            mine = _write(disk.temporary_name(path), f"rank_{ranks.index}.safetensors", on_host)
+            mine = _write(partial, f"rank_{ranks.index}.safetensors", on_host)
         listing = {name: entry for theirs in ranks.gather(mine) for name, entry in theirs.items()}
         ranks.on_first(lambda: _publish(path, listing, shared))
     except ZerotuneError:
-        if ranks.is_first:  # On a full disk, this leaves the room as it was.
-            shutil.rmtree(disk.temporary_name(path), ignore_errors=True)
+        # On a full disk, this leaves the room as it was. A folder with its manifest is kept for the next start.
+        if ranks.is_first and not (partial / stored.MANIFEST).exists():
+            shutil.rmtree(partial, ignore_errors=True)
         raise
+
+
+def check_storage(output: Path, ranks: Ranks) -> None:
+    """Commit a tiny checkpoint on all ranks, so that storage which cannot take one is found before any training."""
+    # A new name each time, because a node of a network file system may remember what an earlier one stood for.
+    trial = output / ranks.on_first(lambda: f"{STORAGE_TRIAL}{uuid.uuid4().hex[:8]}")
+    try:
+        commit(trial, ranks, [torch.zeros(1, dtype=torch.uint8)], {})
+    except WriteFailed as error:
+        reason = str(error).partition(": ")[2].partition(". ")[0]
+        refusal = UserError(
+            f"--output_dir {output} cannot take a checkpoint, which is written, flushed and then renamed as a folder: "
+            f"{reason}. A mounted bucket may not rename folders. Choose a local disk or a shared file system."
+        )
+        refusal.on_all_ranks = True
+        raise refusal from None
+    finally:
+        for leftover in (trial, disk.temporary_name(trial)) if ranks.is_first else ():
+            shutil.rmtree(leftover, ignore_errors=True)

@@ -1,68 +1,127 @@
 """Export a checkpoint as a Hugging Face folder, in one CPU process that holds one output shard at a time."""
 
+import contextlib
 import functools
 import json
 import math
-import re
 import shutil
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
-from torch import Tensor
-from transformers import AutoConfig, AutoTokenizer
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, PreTrainedConfig
 
 from zerotune import console, disk, ownership
-from zerotune.checkpoint import card, carried, shards, stored, weights_files
-from zerotune.checkpoint.base_model import Base, verified_base
-from zerotune.checkpoint.live_state import stored_tensors
+from zerotune.checkpoint import card, carried, merge, rounding, shards, stored, weights_files
+from zerotune.checkpoint.base_model import Base, source_of, verified_base
+from zerotune.checkpoint.rounding import Change, ExportDtypes
 from zerotune.checkpoint.stored import ADAPTER_CONFIG, Checkpoint
+from zerotune.checkpoint.trust import check_model_code
 from zerotune.checkpoint.weights_files import Unread
 from zerotune.errors import UserError
 from zerotune.formats import CheckpointState, ExportOrigin
-from zerotune.model import adapters, side_files
-from zerotune.model.blueprint import has_same_type, skeleton
+from zerotune.model import side_files, stored_adapter
+from zerotune.model.audit import untied
+from zerotune.model.blueprint import skeleton
 from zerotune.model.layout import SourceLayout
-from zerotune.model.load import DTYPES, load_base, load_config
-from zerotune.model.source import Source
+from zerotune.model.load import DTYPES
+from zerotune.options.resolved import ModelSpec
 from zerotune.settings import Settings
 
 _MODEL = "model."
 """The prefix of the transformers model's tensors. The others, such as a value head's, are not exported."""
 
 
+@dataclass(frozen=True)
+class ExportOptions:
+    """What the present command has asked of an export."""
+
+    merge: bool = False
+    dtype: torch.dtype | None = None
+    shard_bytes: int = stored.EXPORT_SHARD_GIB << 30
+    base: str | None = None
+    """Where an adapter's base model is now, if it has moved."""
+    trust_remote_code: bool = False
+    ignore_tensors: str | None = None
+    completes_side_files: bool = False
+    """Whether to ask the hub for the source's processor and license files, which an offline run could not get."""
+
+
 def _tensors(
-    reader: shards.Reader, state: CheckpointState, prefix: str, dtype: torch.dtype | None
+    reader: shards.Reader,
+    state: CheckpointState,
+    prefix: str,
+    dtype: torch.dtype | None,
+    written_in: torch.dtype | None,
 ) -> dict[str, Unread]:
-    """The checkpoint's tensors whose names start with the prefix, by the rest of their names."""
+    """The checkpoint's tensors whose names start with the prefix, by the rest of their names.
+
+    They are read in `dtype`, or else in the one that the model had them in.
+    """
     tensors = {}
     for name, entry in state["tensors"].items():
         if name.startswith(prefix):
             kind = getattr(torch, entry["dtype"])
             kind = dtype if dtype and kind.is_floating_point else kind
             read = functools.partial(reader.whole, name, entry["shape"], kind)
-            tensors[name.removeprefix(prefix)] = Unread(math.prod(entry["shape"]) * kind.itemsize, read)
+            tensors[name.removeprefix(prefix)] = Unread(math.prod(entry["shape"]) * (written_in or kind).itemsize, read)
     return tensors
 
 
-def _edit_config(target: Path, dtype: torch.dtype, unties: bool = False) -> None:
-    config = side_files.with_dtype(json.loads((target / "config.json").read_bytes()), str(dtype).removeprefix("torch."))
-    for part in (config, config.get("text_config") or {}) if unties else ():
-        part["tie_word_embeddings"] = False
+def _ties(config: PreTrainedConfig) -> bool:
+    return any(getattr(part, "tie_word_embeddings", False) for part in (config, config.get_text_config()))
+
+
+def edit_config(target: Path, dtype: torch.dtype, has_own_head: bool, parsed: PreTrainedConfig) -> None:
+    """Make an export's config.json agree with its tensors. `parsed` is that config as transformers reads it."""
+    config = side_files.with_dtype(json.loads((target / "config.json").read_bytes()), rounding.name_of(dtype))
+    if has_own_head and _ties(parsed):
+        for part in (config, config.get("text_config") or {}):
+            part["tie_word_embeddings"] = False
     disk.write_json(target / "config.json", config)
 
 
+def _changes(checkpoint: Checkpoint, own: dict[str, Unread]) -> Iterator[Change]:
+    """A sample of what training has changed. It is stored only if the run had a finer precision than its source."""
+    file = checkpoint.path / stored.STARTING_VALUES
+    for name, before in (load_file(file) if file.exists() else {}).items():
+        after = own[name].read()
+        yield Change(before, carried.sampled_values(after), after.numel())
+
+
+def _dtypes_of_the_run(state: CheckpointState, layout: SourceLayout, chosen: torch.dtype | None) -> ExportDtypes:
+    """Where a checkpoint has no record of its source's dtypes, each tensor keeps the one that it had in the run."""
+    dtypes: dict[str, torch.dtype] = {}
+    for full_name, entry in state["tensors"].items():
+        name = full_name.partition(".")[2]
+        dtypes |= dict.fromkeys(layout.renamed.get(name, [name]), getattr(torch, entry["dtype"]))
+    return ExportDtypes(dtypes, DTYPES[state["options"]["precision"]], chosen)
+
+
 def _write_model(
-    reader: shards.Reader, checkpoint: Checkpoint, target: Path, dtype: torch.dtype | None, limit: int
+    reader: shards.Reader, checkpoint: Checkpoint, spec: ModelSpec, target: Path, options: ExportOptions
 ) -> None:
-    state, keys = checkpoint.state(), checkpoint.path / stored.SOURCE_KEYS
-    spec = Settings.recorded(state["options"]).model_spec
-    _edit_config(target, dtype or DTYPES[state["options"]["precision"]])
-    model = skeleton(AutoConfig.from_pretrained(target, trust_remote_code=spec.trust_remote_code), spec)
+    state = checkpoint.state()
+    config = AutoConfig.from_pretrained(target, trust_remote_code=spec.trust_remote_code)
+    model = skeleton(config, spec)
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    names = [f"{_MODEL}{name}.weight" for name, module in model.named_modules() if module in ends]
+    has_own_head = sum(name in state["tensors"] for name in names) == 2
+    if has_own_head and _ties(config):
+        model = skeleton(untied(config), spec)
+    keys = checkpoint.path / stored.SOURCE_KEYS
     layout = SourceLayout(model, json.loads(keys.read_bytes()) if keys.exists() else None)
-    own, unchanged = (_tensors(reader, state, prefix, dtype) for prefix in (_MODEL, carried.PREFIX))
-    weights_files.write(target, layout, own, unchanged, limit)
+
+    if dtypes := carried.source_dtypes(checkpoint.path, options.dtype):
+        dtypes = dtypes.keeping(_changes(checkpoint, _tensors(reader, state, _MODEL, torch.float32, None)))
+    else:
+        dtypes = _dtypes_of_the_run(state, layout, options.dtype)
+    edit_config(target, dtypes.to_load_in, has_own_head, config)
+    own = _tensors(reader, state, _MODEL, torch.float32, dtypes.to_load_in)
+    unchanged = _tensors(reader, state, carried.PREFIX, None, options.dtype)
+    weights_files.write(target, layout, own, unchanged, dtypes, options.shard_bytes)
 
 
 def _write_adapter(
@@ -74,83 +133,75 @@ def _write_adapter(
     if base:
         config |= {"base_model_name_or_path": base.name, "revision": base.revision}
         disk.write_json(target / ADAPTER_CONFIG, config)
-    weights: dict[str, Tensor] = {
-        "base_model.model." + re.sub(r"(\.modules_to_save)?\.default\b", "", name): tensor.read()
-        for name, tensor in _tensors(reader, state, _MODEL, dtype).items()
-    }
-    save_file(weights, target / "adapter_model.safetensors", {"format": "pt"})
+    trained = _tensors(reader, state, _MODEL, dtype, None)
+    weights = {stored_adapter.name_in_file(name): tensor.read() for name, tensor in trained.items()}
+    weights |= {key: tensor.read() for key, tensor in _tensors(reader, state, carried.PREFIX, dtype, None).items()}
+    save_file(weights, target / stored_adapter.WEIGHTS, {"format": "pt"})
     return str(config["base_model_name_or_path"])
 
 
-def _merge(
-    state: CheckpointState, base: Base, adapter: Path, target: Path, dtype: torch.dtype | None, limit: int
+def _write_merged(
+    reader: shards.Reader, checkpoint: Checkpoint, spec: ModelSpec, base: Base, target: Path, options: ExportOptions
 ) -> None:
-    precision, spec = dtype or DTYPES[state["options"]["precision"]], Settings.recorded(state["options"]).model_spec
+    state, adapter = checkpoint.state(), target / "adapter"
+    shutil.copytree(checkpoint.path / stored.DESCRIPTION, adapter, copy_function=shutil.copyfile)
+    (target / ADAPTER_CONFIG).unlink()
+    _write_adapter(reader, state, adapter, None, base)
     spec = replace(
         spec,
         name=base.name,
         revision=base.revision,
         flag="the base model",
+        new_lora=None,
         stored_lora=str(adapter),
         load_in_4bit=False,
+        vocabulary=checkpoint.vocabulary_size(),
     )
-    config, tokenizer = (
-        load_config(spec),
-        AutoTokenizer.from_pretrained(adapter, trust_remote_code=spec.trust_remote_code),
-    )
-    model = load_base(config, spec, len(tokenizer), torch.device("cpu"), precision, None)[0]
-    _edit_config(target, precision, unties=adapters.merge(model, adapter))
-
-    source = Source(base.name, base.revision, config, precision)
-    layout = SourceLayout(model, source if has_same_type(model, config) else None)
-
-    def unread(tensor: Tensor, dtype: torch.dtype | None) -> Unread:
-        return Unread(tensor.nbytes, lambda: tensor.data.to(dtype) if tensor.is_floating_point() else tensor.data)
-
-    own = {name: unread(tensor, dtype) for name, tensor in stored_tensors(model, with_frozen=True).items()}
-    unchanged = {key: unread(source[key], dtype) for key in carried.names(layout, spec.has_score_head)}
-    weights_files.write(target, layout, own, unchanged, limit)
+    result = merge.merged(spec, options.dtype or DTYPES[state["options"]["precision"]], options.dtype)
+    edit_config(target, result.dtypes.to_load_in, result.has_own_head, result.model.config)
+    result.write(target, options.shard_bytes)
+    shutil.rmtree(adapter)
 
 
-def export(
-    checkpoint: Checkpoint,
-    destination: Path,
-    merge: bool = False,
-    dtype: torch.dtype | None = None,
-    limit: int = stored.EXPORT_SHARD_GIB << 30,
-    base: str | None = None,
-) -> None:
-    """Write the export, atomically replacing `destination`.
-
-    `base` is where an adapter's base model is now, if it has moved.
-    """
-    state, description = checkpoint.state(), checkpoint.path / stored.DESCRIPTION
-    is_adapter = checkpoint.holds_adapter
-    if base and not is_adapter:
-        raise UserError(f"--base is for an adapter, and {checkpoint.path} holds a whole model. Leave it out.")
-    verified = verified_base(checkpoint, base) if is_adapter and (merge or base) else None
-    origin: ExportOrigin = {"format_version": stored.FORMAT_VERSION, "checkpoint": state["id"], "step": state["step"]}
-    with shards.Reader(checkpoint.path) as reader, disk.replacing_folder(destination, ownership.ORIGIN) as target:
-        shutil.copytree(description, target, dirs_exist_ok=True, copy_function=shutil.copyfile)
-        target.chmod(target.stat().st_mode | 0o700)
-        if not is_adapter:
-            _write_model(reader, checkpoint, target, dtype, limit)
-        elif merge and verified:
-            shutil.copytree(description, adapter := target / "adapter", copy_function=shutil.copyfile)
-            (target / ADAPTER_CONFIG).unlink()
-            _write_adapter(reader, state, adapter, dtype, verified)
-            _merge(state, verified, adapter, target, dtype, limit)
-            shutil.rmtree(adapter)
-        else:
-            name = _write_adapter(reader, state, target, dtype, verified)
-            if digest := state.get("base_digest"):
-                origin["base"] = {"name": name, "digest": digest}
-        (target / card.NAME).write_bytes(card.model_card(checkpoint, is_adapter and not merge))
+@contextlib.contextmanager
+def sealed_folder(destination: Path, origin: ExportOrigin) -> Iterator[Path]:
+    """A folder to fill. It then gets its zerotune.json, and atomically replaces `destination`."""
+    with disk.replacing_folder(destination, ownership.ORIGIN) as target:
+        yield target
         for path in target.glob("*.safetensors"):  # safetensors makes files that only their owner can read.
             path.chmod(target.stat().st_mode & 0o666)
         disk.write_json(target / ownership.ORIGIN, origin | {"files": ownership.list_files(target)})
         earlier = ownership.read_origin(destination)
         ownership.move_out_foreign(destination, earlier.get("files", {}) if earlier else {}, [ownership.ORIGIN])
+
+
+def export(checkpoint: Checkpoint, destination: Path, options: ExportOptions) -> None:
+    """Write the export, atomically replacing `destination`."""
+    state, is_adapter = checkpoint.state(), checkpoint.holds_adapter
+    if options.base and not is_adapter:
+        raise UserError(f"--base is for an adapter, and {checkpoint.path} holds a whole model. Leave it out.")
+    if options.merge or options.base or not is_adapter:
+        check_model_code(checkpoint.path / stored.DESCRIPTION, state["options"], options.trust_remote_code)
+    spec = replace(Settings.recorded(state["options"]).model_spec, trust_remote_code=options.trust_remote_code)
+    spec = replace(spec, ignored_tensors=options.ignore_tensors or spec.ignored_tensors)
+    needs_base = is_adapter and (options.merge or options.base)
+    base = verified_base(checkpoint, options.base, options.trust_remote_code) if needs_base else None
+
+    origin: ExportOrigin = {"format_version": stored.FORMAT_VERSION, "checkpoint": state["id"], "step": state["step"]}
+    with shards.Reader(checkpoint.path) as reader, sealed_folder(destination, origin) as target:
+        shutil.copytree(checkpoint.path / stored.DESCRIPTION, target, dirs_exist_ok=True, copy_function=shutil.copyfile)
+        target.chmod(target.stat().st_mode | 0o700)
+        if options.completes_side_files:
+            side_files.add_missing(target, *source_of(state))
+        if not is_adapter:
+            _write_model(reader, checkpoint, spec, target, options)
+        elif options.merge and base:
+            _write_merged(reader, checkpoint, spec, base, target, options)
+        else:
+            name = _write_adapter(reader, state, target, options.dtype, base)
+            if digest := state.get("base_digest"):
+                origin["base"] = {"name": name, "digest": digest}
+        (target / card.NAME).write_bytes(card.model_card(checkpoint, is_adapter and not options.merge))
 
 
 def mention_template_kwargs(checkpoint: Checkpoint) -> None:

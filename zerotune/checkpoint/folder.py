@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import socket
 import tempfile
@@ -19,6 +20,7 @@ from zerotune.ownership import FINAL, METRICS, REPORT, RUN, SAMPLES
 
 FORMAT_VERSION = 1
 _LOCK = ".lock"
+STORAGE_TRIAL = ".storage_trial_"
 
 
 @contextlib.contextmanager
@@ -45,6 +47,19 @@ def _sign(lock_file: int) -> None:
         os.write(lock_file, f"process {os.getpid()} on {socket.gethostname()}".encode())
 
 
+def _publish_finished_saves(folder: Path) -> None:
+    """Give its name to a checkpoint that was complete when its rename failed, or when its run was killed."""
+    newest = max((checkpoint.step for checkpoint in stored.checkpoints_in(folder)), default=0)
+    for partial in folder.glob(disk.temporary_name(Path("step_*")).name):
+        step = re.fullmatch(r"\.step_([1-9][0-9]*)\.partial", partial.name)
+        # An older one was being deleted.
+        if step and int(step[1]) > newest and stored.Checkpoint(partial).fault() is None:
+            path = folder / f"step_{step[1]}"
+            with _explained(folder):
+                ownership.move_aside(path)
+                disk.rename(partial, path)
+
+
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Hold the folder's lock, and sweep up what a killed save or export left behind.
@@ -64,6 +79,9 @@ def locked(folder: Path) -> Iterator[None]:
             ) from None
         except OSError as error:
             console.notice(f"{folder} cannot be locked ({error.strerror}), so nothing keeps a second run out of it")
+        _publish_finished_saves(folder)
+        for leftover in folder.glob(f"*{STORAGE_TRIAL}*"):
+            shutil.rmtree(leftover, ignore_errors=True)
         for name in ("step_*", *ownership.EXPORTS):
             for leftover in folder.glob(disk.temporary_name(Path(name)).name):
                 shutil.rmtree(leftover, ignore_errors=True)

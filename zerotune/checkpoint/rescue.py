@@ -1,8 +1,8 @@
 """Save the last finished step from another thread, when the main thread cannot get to a step boundary in time.
 
 A launcher kills its ranks 30 seconds after it signals them, and a step, an evaluation or sampling may take far longer.
-When one rank fails, the others are left waiting in a collective. In both cases the last finished step is intact,
-because only the optimizer's update changes the weights and its own state.
+When one rank fails or hangs, the others are left waiting in a collective. In each case the last finished step is
+intact, because only the optimizer's update changes the weights and its own state.
 """
 
 import contextlib
@@ -16,6 +16,7 @@ import torch
 
 from zerotune import console
 from zerotune.checkpoint.saver import Saver
+from zerotune.distributed.heartbeat import Heartbeat
 from zerotune.distributed.ranks import Ranks
 from zerotune.distributed.stop import StopRequest
 from zerotune.errors import Stopped, first_line
@@ -32,24 +33,37 @@ class _Vote(NamedTuple):
     is_closing: bool
     has_failed: bool
     overdue_signal: str | None
+    is_stalled: bool
 
 
 class Rescue:
     """A context manager around the training loop. The ranks' threads vote twice per second, in their own group."""
 
-    def __init__(self, saver: Saver, ranks: Ranks, stop: StopRequest, hooks: Hook, steps: int) -> None:
+    def __init__(
+        self, saver: Saver, ranks: Ranks, stop: StopRequest, heartbeat: Heartbeat, hooks: Hook, steps: int
+    ) -> None:
         self.saver, self.ranks, self.stop, self.hooks, self.steps = saver, ranks, stop, hooks, steps
         self.first_step = saver.position.step if saver.position else 0
+        self.heartbeat = heartbeat
+        # The main thread's stream may be stuck behind a collective that a failed rank will never join.
+        self.stream = torch.cuda.Stream(ranks.device) if ranks.device.type == "cuda" else None
         self.has_failed = False
         self.is_closing, self.is_saving = threading.Event(), threading.Event()
         self.thread = threading.Thread(target=self._watch, name="rescue", daemon=True)
 
     def __enter__(self) -> None:
+        if self.stream:
+            # CUDA loads a kernel at its first launch, and waits for all running kernels to do so, even a stuck one.
+            torch.cuda.synchronize(self.ranks.device)
+            with torch.cuda.stream(self.stream):
+                self.saver.warm_up()
         self.thread.start()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         can_save = self.saver.position is not None and self.saver.failure is None
-        if can_save and isinstance(error, Exception) and not isinstance(error, Stopped):
+        # The loop has saved before it raises on all ranks. A hook raises on the first alone.
+        has_saved = isinstance(error, Stopped) and error.on_all_ranks
+        if can_save and isinstance(error, Exception) and not has_saved:
             self.has_failed = True
             self.thread.join(_AGREE_SECONDS)
         self.is_closing.set()
@@ -65,12 +79,13 @@ class Rescue:
     def _vote(self) -> bool:
         """One round, with the save if all agree to it. Returns whether to keep watching."""
         overdue = self.stop.signal if time.monotonic() - self.stop.signalled_at > GRACE_SECONDS else None
-        votes = self.ranks.gather(_Vote(self.is_closing.is_set(), self.has_failed, overdue))
+        votes = self.ranks.gather(_Vote(self.is_closing.is_set(), self.has_failed, overdue, self.heartbeat.is_stalled))
         if any(vote.is_closing for vote in votes):
             return False
         signal = next(filter(None, (vote.overdue_signal for vote in votes)), None)
         has_failed = any(vote.has_failed for vote in votes)
-        if not (signal or has_failed):
+        must_end = bool(signal or has_failed)
+        if not must_end and not any(vote.is_stalled for vote in votes):
             return True
         with contextlib.ExitStack() as stack:
             if is_held := self.saver.lock.acquire(blocking=False):
@@ -78,15 +93,15 @@ class Rescue:
             positions = set(self.ranks.gather(self.saver.position if is_held else None))
             if len(positions) > 1 or (position := positions.pop()) is None:
                 return True  # Some rank is in an update or a save, and will soon be past it.
+            if not must_end:  # The run may yet go on.
+                return self._save(position.step)
             self.is_saving.set()
             if self._save(position.step) and signal and not has_failed and self.stop.may_exit:
                 self._exit(self.stop.error(signal, f"after step {position.step} of {self.steps}", saved=True))
         return False
 
     def _save(self, step: int) -> bool:
-        device = self.ranks.device
-        # The main thread's stream may be stuck behind a collective that a failed rank will never join.
-        with torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else contextlib.nullcontext():
+        with torch.cuda.stream(self.stream) if self.stream else contextlib.nullcontext():
             try:
                 self.saver.save() if step > self.first_step else self.saver.wait()
             except Exception as error:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import threading
 import time
 import uuid
@@ -19,7 +20,7 @@ from zerotune.checkpoint import shards, stored
 from zerotune.checkpoint.commit import commit
 from zerotune.checkpoint.live_state import LiveState
 from zerotune.checkpoint.retention import Retention
-from zerotune.checkpoint.snapshot import Snapshot, stream
+from zerotune.checkpoint.snapshot import Snapshot, Streamer
 from zerotune.distributed.ranks import Ranks
 from zerotune.errors import ZerotuneError
 from zerotune.formats import CheckpointState, Lineage, OptimizerEntry
@@ -60,12 +61,17 @@ class Saver:
     history: bytearray
     """The lines of metrics.jsonl. They are kept here so that no fault of the log can stand in the way of a save."""
     retention: Retention
+    on_progress: Callable[[], None]
+    """It is called for each piece of a checkpoint that has been written."""
     lock: threading.RLock = field(default_factory=threading.RLock)
     """While a thread holds it, the weights and the position stay as they are."""
 
     def __post_init__(self) -> None:
         self._saved_at = time.monotonic()
+        self._home = self.folder.absolute()
+        """The writer may be at work while the user's code has changed the working folder."""
         self._snapshot = Snapshot(self.ranks.device)
+        self._stream = Streamer(self.ranks.device)
         self._wants_memory = self.options.background_save
         """Whether the snapshot's memory is yet to be prepared, which is done half-way to the first save."""
         self._writer = ThreadPoolExecutor(1, "checkpoint-writer")
@@ -157,8 +163,14 @@ class Saver:
             if wanted and self._snapshot.reserve(shards.file_size(buffers), self.ranks):
                 self._in_background(functools.partial(write, self._snapshot.take(shards.serialize(buffers))))
             else:
-                write(stream(shards.serialize(buffers), self.ranks.device))
+                write(self._stream(shards.serialize(buffers)))
             self.saved_step, self._saved_at = position.step, time.monotonic()
+
+    def warm_up(self) -> None:
+        """Run a save's kernels once on the present stream, without writing anything."""
+        self.live.first_not_finite(self.dtype)
+        pieces = shards.serialize(self.live.capture()[0])
+        list(self._stream(itertools.islice(pieces, 2)))  # These are the header and the start of the first tensor.
 
     def close(self) -> None:
         """Let a write that is under way finish, before the folder's lock is given up."""
@@ -195,19 +207,25 @@ class Saver:
 
     def _prune(self, retention: Retention) -> None:
         with disk.writing(self.folder):
-            retention.prune(self.folder, self.options.keep_checkpoints)
+            retention.prune(self._home, self.options.keep_checkpoints)
+
+    def _reporting(self, pieces: Iterable[Tensor]) -> Iterator[Tensor]:
+        for piece in pieces:
+            yield piece
+            self.on_progress()
 
     def _write(self, step: int, shared: dict[str, bytes], retention: Retention, pieces: Iterable[Tensor]) -> None:
-        commit(path := self.folder / f"step_{step}", self.ranks, pieces, shared)
+        path = self.folder / f"step_{step}"
+        commit(self._home / path.name, self.ranks, self._reporting(pieces), shared)
         self.ranks.on_first(lambda: self._prune(retention))
         is_best = retention.best and retention.best["step"] == step
         console.say(f"Saved {path}, the best so far" if is_best else f"Saved {path}")
 
     def _amend(self, step: int, line: bytes, retention: Retention) -> None:
-        checkpoint = stored.Checkpoint(self.folder / f"step_{step}")
+        checkpoint = stored.Checkpoint(self._home / f"step_{step}")
         with self.ranks.together(), contextlib.suppress(stored.Damaged):  # Its write failed, or the user has moved it.
             if self.ranks.is_first:
                 checkpoint.amend({"observed": True, **retention.as_state()}, line)
                 self._prune(retention)
                 if retention.best and retention.best["step"] == step:
-                    console.say(f"{checkpoint.path} is the best so far")
+                    console.say(f"{self.folder / checkpoint.path.name} is the best so far")

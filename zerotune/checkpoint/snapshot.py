@@ -48,11 +48,18 @@ def _wait_for_copies(device: torch.device) -> None:
         torch.cuda.current_stream(device).synchronize()
 
 
-def stream(pieces: Iterable[Tensor], device: torch.device, block_bytes: int = PIECE_BYTES) -> Iterator[Tensor]:
-    """The same bytes through a single block of host memory, each part valid until the next is asked for."""
-    for part in _fill(itertools.repeat(_block(block_bytes, device)), pieces):
-        _wait_for_copies(device)
-        yield part
+class Streamer:
+    """One block of host memory. It is allocated ahead, because pinning would wait for a stuck collective."""
+
+    def __init__(self, device: torch.device, block_bytes: int = PIECE_BYTES) -> None:
+        self.device = device
+        self.block = _block(block_bytes, device)
+
+    def __call__(self, pieces: Iterable[Tensor]) -> Iterator[Tensor]:
+        """The same bytes through the block, each part valid until the next is asked for."""
+        for part in _fill(itertools.repeat(self.block), pieces):
+            _wait_for_copies(self.device)
+            yield part
 
 
 class Snapshot:

@@ -16,7 +16,8 @@ FORMAT_VERSION = 1
 EXPORT_SHARD_GIB = 4
 MANIFEST, STATE, DESCRIPTION, EXAMPLES = "manifest.json", "state.json", "model", "examples.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
-SOURCE_KEYS = "source_keys.json"
+SOURCE_KEYS, SOURCE_DTYPES = "source_keys.json", "source_dtypes.json"
+STARTING_VALUES = "starting_values.safetensors"
 
 
 class Damaged(Exception):
@@ -103,6 +104,11 @@ class Checkpoint:
         amendment = self._manifest().get("amendment")
         state = json.loads((self.path / STATE).read_bytes())
         return state | amendment["content"]["state"] if amendment else state
+
+    def vocabulary_size(self) -> int:
+        """The rows of its model's embeddings, or 0 if its config leaves that to a default."""
+        config = json.loads((self.path / DESCRIPTION / "config.json").read_bytes())
+        return int((config.get("text_config") or config).get("vocab_size") or 0)
 
     def metrics(self) -> bytes:
         """The lines of metrics.jsonl up to this step."""

@@ -1,14 +1,25 @@
 """Upload an export to the Hugging Face Hub."""
 
 import contextlib
-import fnmatch
+import functools
+import json
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from zerotune import console, ownership
+import xxhash
+
+from zerotune import console, disk, ownership
+from zerotune.checkpoint.stored import ADAPTER_CONFIG
 from zerotune.errors import UserError, ZerotuneError, first_line
+from zerotune.redaction import without_secrets
 
-_WEIGHTS = ("model*.safetensors", "model.safetensors.index.json", "adapter_model.safetensors", "adapter_config.json")
+if TYPE_CHECKING:
+    from huggingface_hub import HfApi
+
+_LARGEST_TO_COMPARE = 256 << 20
+"""A larger file of an earlier upload is recognised by its name and size alone, and is not downloaded."""
 NO_TOKEN = "--push_to_hub needs a Hugging Face token: run `hf auth login`, or set HF_TOKEN."
 
 
@@ -38,21 +49,84 @@ def repository(name: str, is_private: bool) -> str:
         return str(HfApi().create_repo(name, private=is_private, exist_ok=True).repo_id)
 
 
-def push(folder: Path, repository: str) -> None:
-    """Upload the export's own files in one commit. That also removes earlier weights, which could be loaded instead."""
-    from huggingface_hub import HfApi
+def _without_local_paths(value: object, key: str = "") -> object:
+    """A JSON value with only the last part of each path that a key for a name or a file holds."""
+    if isinstance(value, dict):
+        return {inner: _without_local_paths(item, inner) for inner, item in value.items()}
+    is_path = isinstance(value, str) and key.endswith(("name", "path", "_file")) and value.startswith(("/", "~", "."))
+    return Path(str(value)).name if is_path else value
 
-    api, origin, present = HfApi(), ownership.read_origin(folder), []
-    ours = [*origin["files"], ownership.ORIGIN] if origin and "files" in origin else None
-    with contextlib.suppress(Exception):  # A new repository may have no revision yet.
-        present = [file.rfilename for file in api.model_info(repository).siblings or ()]
-    stale = [name for pattern in _WEIGHTS for name in fnmatch.filter(present, pattern) if not (folder / name).exists()]
+
+def _contents(folder: Path) -> dict[str, Path | bytes]:
+    """The export's own files. Those that name a folder on this machine are sent without it."""
+    origin = ownership.read_origin(folder)
+    assert origin is not None
+    listing = dict(origin.get("files") or ownership.list_files(folder))
+    listing.pop(ownership.ORIGIN, None)
+    contents: dict[str, Path | bytes] = {name: folder / name for name in listing}
+    for name in (name for name in listing if name.endswith("config.json")):
+        stored = json.loads((folder / name).read_bytes())
+        if (public := _without_local_paths(stored)) != stored:
+            contents[name] = content = disk.as_json(public)
+            listing[name] = {"bytes": len(content), "xxh3_128": xxhash.xxh3_128_hexdigest(content)}
+    return contents | {ownership.ORIGIN: disk.as_json(_without_local_paths(origin | {"files": listing}))}
+
+
+def _present(api: "HfApi", repository: str) -> dict[str, int]:
+    """The size of each file in the repository."""
+    from huggingface_hub import RepoFile
+    from huggingface_hub.errors import EntryNotFoundError, RevisionNotFoundError
+
+    with contextlib.suppress(RevisionNotFoundError, EntryNotFoundError):  # A new repository may be empty.
+        entries = api.list_repo_tree(repository, recursive=True)
+        return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
+    return {}
+
+
+def _uploaded_earlier(api: "HfApi", repository: str, present: dict[str, int], candidates: set[str]) -> set[str]:
+    """Those of these files that the repository's zerotune.json lists, and that nobody has replaced since."""
+    if ownership.ORIGIN not in present:
+        return set()
+    with tempfile.TemporaryDirectory() as temporary:
+        download = functools.partial(api.hf_hub_download, repository, local_dir=temporary)
+        origin = ownership.read_origin(Path(download(ownership.ORIGIN)).parent)
+        ours = set()
+        for name, entry in (origin.get("files", {}) if origin else {}).items():
+            if name not in candidates or present[name] != entry["bytes"]:
+                continue
+            if entry["bytes"] > _LARGEST_TO_COMPARE or disk.checksum(Path(download(name))) == entry["xxh3_128"]:
+                ours.add(name)
+    return ours
+
+
+def _adapts(folder: Path, repository: str) -> bool:
+    """Whether the export is an adapter for the model in this very repository."""
+    file = folder / ADAPTER_CONFIG
+    return file.exists() and json.loads(file.read_bytes())["base_model_name_or_path"] == repository
+
+
+def push(folder: Path, repository: str) -> None:
+    """Upload the export's own files in one commit, which also removes what is left of zerotune's previous upload."""
+    from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+
+    api = HfApi()
+    url = without_secrets(f"{api.endpoint}/{repository}")
+    console.say(f"Uploading {folder} to {url}")
     with _explained(f"upload {folder} to {repository}"):
-        api.upload_folder(
-            repo_id=repository,
-            folder_path=folder,
-            allow_patterns=ours,
-            delete_patterns=stale or None,
-            commit_message="Upload a model trained with zerotune",
+        contents = _contents(folder)
+        present = _present(api, repository)
+        others = present.keys() - contents.keys()
+        stale = set() if _adapts(folder, repository) else _uploaded_earlier(api, repository, present, others)
+    # transformers would load either of these in place of a whole model's new weights, or on top of them.
+    in_the_way = [name for name in ("model.safetensors", ADAPTER_CONFIG) if name in others - stale]
+    if in_the_way and ADAPTER_CONFIG not in contents:
+        raise ZerotuneError(
+            f"{repository} holds a {in_the_way[0]} that zerotune did not upload, which would be loaded and not the new "
+            "model. Delete it there, or name another repository."
         )
-    console.say(f"Uploaded {folder} to {api.endpoint}/{repository}")
+    with _explained(f"upload {folder} to {repository}"):
+        additions = [CommitOperationAdd(name, content) for name, content in contents.items()]
+        deletions = [CommitOperationDelete(name) for name in sorted(stale)]
+        api.create_commit(repository, [*deletions, *additions], commit_message="Upload a model trained with zerotune")
+    removed = f", and removed the previous upload's {console.some(sorted(stale)[:10], len(stale))}" if stale else ""
+    console.say(f"Uploaded {folder} to {url}{removed}")

@@ -10,14 +10,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from zerotune import console, ownership
-from zerotune.checkpoint import folder
+from zerotune.checkpoint import folder, trust
 from zerotune.checkpoint.stored import Checkpoint, checkpoints_in
 from zerotune.errors import UserError
 from zerotune.formats import Json
 from zerotune.settings import Settings
 from zerotune.settings.flags import Parser, with_words_split
 
-_OF_THE_RUN = ("chat_template_kwargs", "stop_tokens", "trust_remote_code")
+_OF_THE_RUN = ("chat_template_kwargs", "stop_tokens", "ignore_tensors")
+_OF_THE_COMMAND = ("chat_template", "trust_remote_code")
 _COMMANDS = "/clear starts a new conversation, and /exit or Ctrl-D ends."
 
 
@@ -32,12 +33,13 @@ def _parser() -> Parser:
     add("--chat_template", type=os.path.expanduser, metavar="X", help="As for training. Default: the model's own.")
     add("--chat_template_kwargs", metavar="JSON", help="As for training. Default: the run's.")
     add("--stop_tokens", nargs="+", metavar="TOKEN", help="As for training. Default: the model's and the template's.")
+    add("--ignore_tensors", metavar="REGEX", help="As for training. Default: the run's.")
     add("--trust_remote_code", action="store_true", default=None, help="Run the Python code that comes with the model.")
     return parser
 
 
 @contextlib.contextmanager
-def _model_of(target: str) -> Iterator[tuple[str, Json]]:
+def _model_of(target: str, trust_remote_code: bool) -> Iterator[tuple[str, Json]]:
     """The name of a model to load, and the options of the run that made it. A checkpoint is exported for a while."""
     path = Path(target)
     newest = [Checkpoint(path), *checkpoints_in(path)][-1]
@@ -48,7 +50,7 @@ def _model_of(target: str) -> Iterator[tuple[str, Json]]:
             raise UserError(f"{path} has no checkpoint yet.")
         yield str(path / ownership.FINAL) if is_run else target, run["options"] if run else {}
         return
-    from zerotune.checkpoint.export import export, is_export_of
+    from zerotune.checkpoint.export import ExportOptions, export, is_export_of
 
     if is_export_of(path / ownership.FINAL, newest):
         yield str(path / ownership.FINAL), newest.state()["options"]
@@ -57,7 +59,7 @@ def _model_of(target: str) -> Iterator[tuple[str, Json]]:
         raise UserError(f"{newest.path} is damaged: {fault}. Name another checkpoint.")
     with tempfile.TemporaryDirectory() as temporary:
         console.say(f"Loading {newest.path}")
-        export(newest, Path(temporary) / "model")
+        export(newest, Path(temporary) / "model", ExportOptions(trust_remote_code=trust_remote_code))
         yield f"{temporary}/model", newest.state()["options"]
 
 
@@ -87,12 +89,14 @@ def main(words: Sequence[str]) -> None:
     parsed = parser.read(words)
     if parsed.max_new_tokens < 1 or not 0 <= (parsed.temperature or 0) < 100:
         parser.error("--max_new_tokens must be 1 or more, and --temperature from 0 to 100")
-    given = {name: value for name in (*_OF_THE_RUN, "chat_template") if (value := getattr(parsed, name)) is not None}
+    given = {name: value for name in (*_OF_THE_RUN, *_OF_THE_COMMAND) if (value := getattr(parsed, name)) is not None}
     Settings.of(given := with_words_split(given))
     console.quiet_libraries()
     from zerotune.inference.session import ChatSession
 
-    with _model_of(parsed.target) as (name, recorded):
+    is_trusted = bool(parsed.trust_remote_code)
+    with _model_of(parsed.target, is_trusted) as (name, recorded):
+        trust.check_model_code(Path(name), recorded, is_trusted)
         if recorded and Settings.recorded(recorded).model_spec.has_score_head:
             raise UserError(f"{parsed.target} is a reward model, which scores answers and cannot write them.")
         settings = Settings.of({key: recorded.get(key) for key in _OF_THE_RUN} | given | {"model_name": name})

@@ -4,9 +4,10 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from zerotune import console, disk, ownership, plugins
-from zerotune.checkpoint import folder
-from zerotune.checkpoint.stored import Checkpoint, checkpoints_in
+from zerotune import console, disk, launchers, ownership, plugins
+from zerotune.checkpoint import folder, trust
+from zerotune.checkpoint.results import model_in, with_results
+from zerotune.checkpoint.stored import DESCRIPTION, Checkpoint, checkpoints_in
 from zerotune.data.corpus import check_sources
 from zerotune.errors import UserError
 from zerotune.formats import Json
@@ -19,7 +20,7 @@ from zerotune.settings.recipes.translation import translate
 def _of_data_and_loss(recorded: Json) -> Json:
     """The recorded options that also apply to a model that is evaluated beside the run."""
     names = (*sections.Data.model_fields, *schema.objective_fields(), *sections.Samples.model_fields)
-    return {name: recorded[name] for name in (*names, "seed", "trust_remote_code")}
+    return {name: recorded[name] for name in (*names, "seed")}
 
 
 def _of_the_run(recorded: Json) -> Json:
@@ -56,16 +57,27 @@ def _for_a_model(name: str, recorded: Json | None) -> Json:
     return values
 
 
+def _check_code(run: Path, model: Path, options: Json, given: Json) -> None:
+    """Refuse to run the code that comes with a run, unless this command trusts it or names it itself."""
+    if Settings.of({"trust_remote_code": given.get("trust_remote_code")}).model.trust_remote_code:
+        return
+    trust.check_model_code(model, options, is_trusted=False)
+    trust.check_plugins(run, {name: value for name, value in options.items() if name not in given})
+
+
 def _targets(names: Sequence[str], given: Json) -> Iterator[tuple[str, Settings, list[Checkpoint]]]:
     checkpoints = {name: _checkpoints(Path(name)) for name in names}
     recorded = {name: _recorded(found[-1].state()["options"]) for name, found in checkpoints.items() if found}
     for name, found in checkpoints.items():
         if found:
+            _check_code(found[-1].path.parent, found[-1].path / DESCRIPTION, found[-1].state()["options"], given)
             values = _of_the_run(recorded[name])
         else:  # A model takes the options of a run that is named beside it, or else of the run whose final/ it is.
             run = folder.read_run(Path(name).parent) if Path(name).name in ownership.EXPORTS else None
             has_data = "dataset_name" in given or "eval_dataset" in given
             own = _recorded(run["options"]) if run and not has_data else None
+            if run and own:
+                _check_code(Path(name).parent, Path(name), run["options"], given)
             values = _for_a_model(name, next(iter(recorded.values()), own))
         if "dataset_name" in given:  # All of it is evaluated, unless a fraction is asked for.
             values["eval_dataset"] = () if "eval_fraction" in given else given["dataset_name"]
@@ -75,7 +87,7 @@ def _targets(names: Sequence[str], given: Json) -> Iterator[tuple[str, Settings,
             values["dataset_name"] = values["eval_dataset"]
         if "dataset_name" not in values:
             raise UserError(f"{name} is not a run's folder, so name the data to evaluate it on: --eval_dataset FILE.")
-        settings = resolve(values)
+        settings = with_results(resolve(values))
         check_sources(settings.data)
         yield name, settings, found
 
@@ -114,11 +126,13 @@ def main(words: Sequence[str]) -> None:
         help="Default: evaluation.csv, in the run's folder if there is one run.",
     )
     parsed = parser.add_options().read(words)
+    launchers.adopt_rank()
     given = translate(given_values(parsed), 1).options
     reward_model = given.pop("reward_model", None)
     targets = list(_targets(parsed.targets, given))
     if not targets[0][1].general.verbose:
         console.quiet_libraries()
+    reward_model = reward_model and model_in(reward_model, targets[0][1].model.trust_remote_code)
     scorer = plugins.from_file(parsed.scorer, "--scorer").function if parsed.scorer else None
 
     from zerotune.distributed import patches

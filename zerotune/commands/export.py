@@ -1,4 +1,4 @@
-"""`zerotune export`: turn a checkpoint into a Hugging Face folder."""
+"""`zerotune export`: turn a checkpoint into a Hugging Face folder, or merge an adapter."""
 
 import contextlib
 import os
@@ -6,9 +6,10 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from zerotune import console, disk
+from zerotune import console, disk, ownership
 from zerotune.checkpoint import upload
-from zerotune.checkpoint.stored import EXPORT_SHARD_GIB, Checkpoint, checkpoints_in
+from zerotune.checkpoint.results import model_in
+from zerotune.checkpoint.stored import ADAPTER_CONFIG, EXPORT_SHARD_GIB, Checkpoint, checkpoints_in
 from zerotune.errors import UserError
 from zerotune.settings.flags import Parser
 
@@ -20,6 +21,25 @@ def _check_destination(destination: Path) -> None:
         raise UserError(f"{blocking} is a file, so {destination} cannot be a folder. Name another.")
 
 
+def _checkpoint_or_adapter(path: Path) -> Checkpoint | Path:
+    """What to export. A whole model's export stands for its checkpoint, while that exists."""
+    newest = [Checkpoint(path), *checkpoints_in(path)][-1]
+    if newest.is_ours:
+        if fault := newest.fault():
+            raise UserError(f"{newest.path} is damaged: {fault}. Choose another.")
+        return newest
+    folder = Path(model_in(str(path), trust_remote_code=False))
+    if (folder / ADAPTER_CONFIG).exists():
+        return folder
+    origin = ownership.read_origin(folder)
+    source = origin and Checkpoint(folder.resolve().parent / f"step_{origin['step']}")
+    if origin and source and not source.fault() and source.state()["id"] == origin["checkpoint"]:
+        return source
+    if (folder / "config.json").exists():
+        raise UserError(f"{folder} is already a whole model, and its checkpoint is not beside it. Use it as it is.")
+    raise UserError(f"{path} is not a checkpoint. Name a run's folder, its step_N folder, or an adapter's folder.")
+
+
 def main(words: Sequence[str]) -> None:
     """Check the checkpoint and the destination, and export."""
     parser = Parser(
@@ -29,7 +49,7 @@ def main(words: Sequence[str]) -> None:
         "checkpoint",
         type=disk.user_path,
         metavar="CHECKPOINT",
-        help="A step_N folder, or a run's folder for its newest.",
+        help="A step_N folder, a run's folder for its newest, or an adapter's folder.",
     )
     parser.add_argument(
         "destination",
@@ -50,7 +70,11 @@ def main(words: Sequence[str]) -> None:
     parser.add_argument(
         "--base", type=os.path.expanduser, metavar="MODEL", help="Where an adapter's base model is, if it has moved."
     )
-    parser.add_argument("--dtype", choices=("bf16", "fp16", "fp32"), help="Default: the run's precision.")
+    parser.add_argument("--dtype", choices=("bf16", "fp16", "fp32"), help="Default: each tensor's in the source.")
+    parser.add_argument(
+        "--trust_remote_code", action="store_true", help="Run the Python code that comes with the model."
+    )
+    parser.add_argument("--ignore_tensors", metavar="REGEX", help="As for training.")
     parser.add_argument(
         "--shard_gib",
         type=float,
@@ -64,30 +88,39 @@ def main(words: Sequence[str]) -> None:
     if not 0 < parsed.shard_gib < 1 << 20:
         parser.error("--shard_gib must be above 0")
 
-    checkpoint = [Checkpoint(parsed.checkpoint), *checkpoints_in(parsed.checkpoint)][-1]
-    if not checkpoint.is_ours:
-        raise UserError(f"{checkpoint.path} is not a checkpoint. Name a run's step_N folder.")
     if parsed.destination:
         _check_destination(parsed.destination)
-    if fault := checkpoint.fault():
-        raise UserError(f"{checkpoint.path} is damaged: {fault}. Choose another.")
+    source = _checkpoint_or_adapter(parsed.checkpoint)
 
     console.quiet_libraries()
-    from zerotune.checkpoint.export import export, mention_template_kwargs
+    from zerotune.checkpoint.adapter_folder import export_adapter
+    from zerotune.checkpoint.export import ExportOptions, export, mention_template_kwargs
     from zerotune.model.load import DTYPES
 
+    options = ExportOptions(
+        merge=parsed.merge,
+        dtype=DTYPES.get(parsed.dtype),
+        shard_bytes=int(parsed.shard_gib * 2**30),
+        base=parsed.base and model_in(parsed.base, parsed.trust_remote_code),
+        trust_remote_code=parsed.trust_remote_code,
+        ignore_tensors=parsed.ignore_tensors,
+        completes_side_files=True,
+    )
     # The repository comes first, so that a missing permission shows before a long export.
     repository = parsed.push_to_hub and upload.repository(parsed.push_to_hub, parsed.hub_private_repo != "false")
     with contextlib.ExitStack() as stack:
         folder = parsed.destination or Path(stack.enter_context(tempfile.TemporaryDirectory())) / "export"
-        limit = int(parsed.shard_gib * 2**30)
-        export(checkpoint, folder.resolve(), parsed.merge, DTYPES.get(parsed.dtype), limit, parsed.base)
-        console.say(f"Exported {checkpoint.path} to {folder}")
-        if parsed.merge and checkpoint.state()["options"]["load_in_4bit"]:
-            console.notice(
-                "the adapter was trained on 4-bit weights and is merged into the unquantized ones, "
-                "so the outputs differ somewhat"
-            )
-        mention_template_kwargs(checkpoint)
+        if isinstance(source, Path):
+            export_adapter(source, folder.resolve(), options)
+            console.say(f"Exported {source} to {folder}")
+        else:
+            export(source, folder.resolve(), options)
+            console.say(f"Exported {source.path} to {folder}")
+            if parsed.merge and source.state()["options"]["load_in_4bit"]:
+                console.notice(
+                    "the adapter was trained on 4-bit weights and is merged into the unquantized ones, "
+                    "so the outputs differ somewhat"
+                )
+            mention_template_kwargs(source)
         if repository:
             upload.push(folder, repository)

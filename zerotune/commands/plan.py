@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from zerotune import console
+from zerotune.checkpoint.results import with_results
 from zerotune.commands import add_ranks, read_options
 from zerotune.errors import UserError
 from zerotune.formats import Json
@@ -86,6 +87,7 @@ def main(words: Sequence[str]) -> None:
     per_node = min(parsed.ranks, parsed.ranks_per_node)
 
     with contextlib.redirect_stdout(sys.stderr if parsed.json else sys.stdout):
+        from zerotune.data.prompts import load_prompts
         from zerotune.distributed import device as devices
         from zerotune.distributed import meters
         from zerotune.model.load import DTYPES
@@ -96,7 +98,13 @@ def main(words: Sequence[str]) -> None:
         from zerotune.plan.job import prepare
 
         with console.collecting_notices() as notes:
-            job = prepare(settings, device or devices.describe(devices.local_device(), per_node), parsed.ranks_per_node)
+            planned_for = device or devices.describe(devices.local_device(), per_node)
+            job = prepare(with_results(settings), planned_for, parsed.ranks_per_node)
+            # These load the user's own code and files, whose errors must show before a GPU is rented.
+            job.objective.start(job.corpus, settings.general.seed, job.setup.longest)
+            job.objective.identity()
+            if settings.samples.sample_prompts:
+                load_prompts(settings.samples.sample_prompts, job.corpus)
             job.corpus.announce(job.objective.name)
             advice.before_loading(job, is_here=device is None)
         if (reason := job.scenario.dry_run.why_padded) and settings.speed.layout != "padded":

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from zerotune import console, objectives
+from zerotune.checkpoint.results import with_results
 from zerotune.commands import read_options
 from zerotune.data.corpus import Corpus, load_corpus
 from zerotune.data.example import Example
@@ -69,6 +70,7 @@ def main(words: Sequence[str]) -> None:
         parser.error("--rows must be 0 or more")
 
     with contextlib.redirect_stdout(sys.stderr):  # A user's preprocessor may print.
+        settings = with_results(settings)
         tokenizer = load_tokenizer(settings.model_spec)
         corpus = load_corpus(settings.data_spec, tokenizer)
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")

@@ -3,6 +3,8 @@
 import os
 from collections.abc import Sequence
 
+from zerotune import launchers
+from zerotune.checkpoint.results import with_results
 from zerotune.commands import read_options
 from zerotune.distributed.stop import StopRequest
 from zerotune.hooks.base import Hook
@@ -23,9 +25,10 @@ def launch(settings: Settings, hooks: Sequence[Hook] = (), called_at: float | No
         # torch and DeepSpeed are imported only now, so that --help and a mistyped option are answered at once.
         from zerotune.training.run import train
 
-        train(settings, stop, hooks)
+        train(with_results(settings), stop, hooks)
 
 
 def main(words: Sequence[str]) -> None:
     """Train with the options that the words give."""
+    launchers.adopt_rank()
     launch(read_options(Parser("train", "Fine-tune a model. With no model and no data, run the demo."), words)[1])

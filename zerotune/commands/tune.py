@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Sequence
 
 from zerotune import console
+from zerotune.checkpoint.results import with_results
 from zerotune.commands import add_ranks, read_options
 from zerotune.errors import ZerotuneError
 from zerotune.settings.flags import Parser, given_values
@@ -25,7 +26,7 @@ def main(words: Sequence[str]) -> None:
     from zerotune.plan.tuning import CLEAR_GAIN, MARGIN, Tuner
 
     device = devices.describe(devices.local_device(), parsed.ranks)
-    job = prepare(settings.with_options(bench_start=-1), device, parsed.ranks)
+    job = prepare(with_results(settings).with_options(bench_start=-1), device, parsed.ranks)
     job.corpus.announce(job.objective.name)
     tuner = Tuner(job, values, settings.output / "tune", window)
     best = tuner.search()

@@ -154,6 +154,12 @@ class Corpus:
         return int(self.pool.sizes("longest")[np.concatenate([self.train, self.eval])].max())
 
     @property
+    def longest_completion(self) -> int:
+        """How many of those may be sampled."""
+        sampling = self.pool.spec.needs.sampling
+        return sampling.max_new_tokens if sampling else 0
+
+    @property
     def has_chats(self) -> bool:
         return any(part.counts.chat for part in self.pool.parts)
 

@@ -6,13 +6,14 @@ import os
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from http import HTTPStatus
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import xxhash
 from filelock import FileLock
 
-from zerotune import disk
+from zerotune import console, disk
 from zerotune.errors import UserError, ZerotuneError, first_line
 
 if TYPE_CHECKING:
@@ -78,6 +79,22 @@ def _ask(name: str, config: str | None, revision: str | None) -> Snapshot | None
     return Snapshot(name, config, builder.base_path.rpartition("@")[2].partition("/")[0], counts)
 
 
+@contextlib.contextmanager
+def _tolerating_an_outage(name: str) -> Iterator[None]:
+    """`datasets` raises ConnectionError where it is offline, and passes on the hub's own errors."""
+    from huggingface_hub.errors import HfHubHTTPError
+
+    try:
+        yield
+    except ConnectionError:
+        pass
+    except HfHubHTTPError as error:
+        status = error.response.status_code
+        if status != HTTPStatus.TOO_MANY_REQUESTS and status < HTTPStatus.INTERNAL_SERVER_ERROR:
+            raise
+        console.notice(f"the hub answers with status {status}, so {name} is read at the commit that was last seen here")
+
+
 def look_up(name: str, config: str | None, revision: str | None) -> Snapshot | None:
     """The revision's current commit or, offline, the last one seen. None leaves it to the cache of `datasets`."""
     record, asked_at = _cache_path(name, config, revision).with_suffix(".json"), time.time()
@@ -86,7 +103,7 @@ def look_up(name: str, config: str | None, revision: str | None) -> Snapshot | N
         seen = json.loads(record.read_bytes()) if record.exists() else {}
         # The ranks that waited for the lock take the answer that the first has just got.
         if not is_read_only and not asked_at <= seen.get("time", 0) <= time.time():
-            with contextlib.suppress(ConnectionError) if seen else contextlib.nullcontext():
+            with _tolerating_an_outage(name) if seen else contextlib.nullcontext():
                 if snapshot := _ask(name, config, revision):
                     disk.write_json(record, seen := {"time": time.time(), "snapshot": asdict(snapshot)})
         if seen:

@@ -26,8 +26,6 @@ def not_loadable(flag: str, name: str, error: Exception) -> UserError:
     text = str(error)
     if "trust_remote_code" in text:
         return UserError(f"{flag} {name} comes with its own Python code. If you trust it, pass --trust_remote_code.")
-    if (Path(name) / "manifest.json").exists():
-        return UserError(f"{flag} {name} is a checkpoint. Make a model of it with: zerotune export {name} FOLDER")
     if Path(name).is_dir():
         return UserError(f"{flag} {name} cannot be loaded: {first_line(error)}")
     return UserError(
@@ -44,10 +42,14 @@ def _home(spec: ModelSpec) -> tuple[str, str]:
     return spec.flag, spec.name
 
 
+def _revision(name: str, spec: ModelSpec) -> str | None:
+    return spec.revision if name == spec.name else spec.pinned(name)
+
+
 def _from_pretrained(flag: str, name: str, spec: ModelSpec) -> "PreTrainedTokenizerBase":
     from transformers import AutoTokenizer
 
-    revision = spec.revision if name == spec.name else None
+    revision = _revision(name, spec)
     no_files = UserError(f"{flag} {name} has no tokenizer files. Name a tokenizer with --tokenizer_name.")
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=spec.trust_remote_code)
@@ -101,7 +103,7 @@ def _set_template(tokenizer: "PreTrainedTokenizerBase", value: str, spec: ModelS
 def as_stored(spec: ModelSpec) -> tuple[str, str | None, "PreTrainedTokenizerBase"]:
     """The name and revision of the tokenizer's source, and the tokenizer without the run's changes."""
     flag, name = _home(spec)
-    return name, spec.revision if name == spec.name else None, _from_pretrained(flag, name, spec)
+    return name, _revision(name, spec), _from_pretrained(flag, name, spec)
 
 
 def load_tokenizer(spec: ModelSpec) -> "PreTrainedTokenizerBase":
@@ -115,6 +117,11 @@ def load_tokenizer(spec: ModelSpec) -> "PreTrainedTokenizerBase":
         _set_template(tokenizer, spec.chat_template, spec)
     tokenizer.chat_template = tokenizer.chat_template or sources.DEFAULT_TEMPLATE
     return tokenizer
+
+
+def padding_id(tokenizer: "PreTrainedTokenizerBase") -> int:
+    """The token that a score head takes for padding."""
+    return int(tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id)
 
 
 def has_own_template(tokenizer: "PreTrainedTokenizerBase") -> bool:
@@ -136,7 +143,7 @@ def _configured_stop_ids(name: str, revision: str | None) -> list[int] | None:
 
 def model_stop_tokens(spec: ModelSpec, tokenizer: "PreTrainedTokenizerBase") -> tuple[str, ...]:
     """The stop tokens of the model's generation config. An id that is ordinary text for this tokenizer is left out."""
-    of_adapter = _configured_stop_ids(spec.stored_lora, None) if spec.stored_lora else None
+    of_adapter = _configured_stop_ids(spec.stored_lora, spec.pinned(spec.stored_lora)) if spec.stored_lora else None
     ids, added = of_adapter or _configured_stop_ids(spec.name, spec.revision) or [], tokenizer.added_tokens_decoder
     return tuple(added[index].content for index in ids if index in added)
 

@@ -62,7 +62,8 @@ def local_device() -> torch.device:
         return torch.device("cpu")
     if local_ranks() > torch.cuda.device_count():
         raise UserError(
-            f"there are more ranks on this node than its {torch.cuda.device_count()} GPUs. Launch one rank per GPU."
+            f"there are more ranks on this node than its {torch.cuda.device_count()} GPUs. Launch one rank per GPU, "
+            "and let each see all of the node's: under Slurm, ask for --gpus-per-node and not --gpus-per-task."
         )
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
 
@@ -79,7 +80,11 @@ def _share_cores() -> None:
     # torchrun sets 1 where the user has set nothing, which would leave offloaded Adam and the export one thread.
     is_under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ and local_ranks() > 1
     if "OMP_NUM_THREADS" not in os.environ or (is_under_torchrun and os.environ["OMP_NUM_THREADS"] == "1"):
-        cores = min(psutil.cpu_count(logical=False) or math.inf, len(os.sched_getaffinity(0)))
+        allowed = len(os.sched_getaffinity(0))
+        # srun and mpirun may have given each rank cores of its own, out of those that their own process has.
+        with contextlib.suppress(OSError):
+            allowed = min(allowed * local_ranks(), max(allowed, len(os.sched_getaffinity(os.getppid()))))
+        cores = min(psutil.cpu_count(logical=False) or math.inf, allowed)
         torch.set_num_threads(max(1, int(cores) // local_ranks()))
 
 

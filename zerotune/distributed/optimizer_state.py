@@ -142,3 +142,6 @@ class OptimizerState:
         for index in range(len(self.masters)):
             zero._reassign_or_swap_out_partitioned_parameters(index)
         zero.checkpoint_event_epilogue()
+        # That has gathered the small parameters. A new engine has them sharded, and only if it finds one missing in the
+        # first pass does it learn which module reads another's weights, as tied trainable token rows do.
+        zero.parameter_offload.partition_all_parameters()

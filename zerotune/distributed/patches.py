@@ -122,6 +122,34 @@ def once_built(kind: type[nn.Module], edit: Callable[[Any], None]) -> contextlib
     return mock.patch.object(kind, "post_init", post_init)
 
 
+@contextlib.contextmanager
+def adapter_loading(
+    while_wrapping: Callable[[nn.Module], contextlib.AbstractContextManager[object]],
+    receive: Callable[[dict[str, torch.Tensor]], None],
+) -> Iterator[None]:
+    """Wraps `PeftModel.from_pretrained`, which then wraps each module within the given context.
+
+    It loads no tensor. `receive` gets them all, once peft has given them the names that they have in the model.
+    """
+    from peft import LoraModel, PeftModel
+
+    own = LoraModel._create_and_replace
+
+    def wrap(tuner: Any, config: Any, adapter: str, target: nn.Module, *args: Any, **kwargs: Any) -> None:
+        with while_wrapping(target):
+            own(tuner, config, adapter, target, *args, **kwargs)
+
+    def load_state_dict(_: object, weights: dict[str, torch.Tensor], **__: object) -> object:
+        receive(weights)
+        return nn.modules.module._IncompatibleKeys([], [])
+
+    with (
+        mock.patch.object(LoraModel, "_create_and_replace", wrap),
+        mock.patch.object(PeftModel, "load_state_dict", load_state_dict),
+    ):
+        yield
+
+
 def one_tensor_at_a_time() -> contextlib.AbstractContextManager[object]:
     """Wraps `from_pretrained`, whose threads would read all tensors ahead of their being sharded."""
     return mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from zerotune.distributed import compatibility, gloo, patches, sums
 from zerotune.distributed import device as devices
 from zerotune.distributed.ranks import Ranks
+from zerotune.errors import ZerotuneError, first_line
 
 
 def start_deepspeed(device: torch.device) -> None:
@@ -28,12 +29,22 @@ def start_deepspeed(device: torch.device) -> None:
 @functools.cache
 def _connect(device: torch.device) -> Ranks:
     """The process groups last for the whole process, because a launcher's port can be used only once."""
-    gloo.follow_nccl_interface()
-    # On a GPU the output stays visible, because NCCL_DEBUG writes there too.
-    with gloo.native_output_hidden() if device.type == "cpu" else contextlib.nullcontext():
-        start_deepspeed(device)
-    sums.group()  # Groups are matched by their order of creation, so it is made before any other thread runs.
-    if (group := gloo.new_group()) is not None:
+    gloo.set_interface(has_several_nodes=int(os.environ["WORLD_SIZE"]) > devices.local_ranks())
+    # A divided prefix is summed on one NCCL communicator while ZeRO-3 prefetches on another, which needs this.
+    os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
+    try:
+        # On a GPU the output stays visible, because NCCL_DEBUG writes there too.
+        with gloo.native_output_hidden() if device.type == "cpu" else contextlib.nullcontext():
+            start_deepspeed(device)
+        sums.group()  # Groups are matched by their order of creation, so it is made before any other thread runs.
+        group = gloo.new_group()
+    except RuntimeError as error:
+        where = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
+        raise ZerotuneError(
+            f"rank {os.environ['RANK']} cannot connect to the others, whose first is at {where}: {first_line(error)}. "
+            "If the nodes reach each other through another interface, name it in GLOO_SOCKET_IFNAME."
+        ) from None
+    if group is not None:
         atexit.register(_end_own_group, device)
     return Ranks(dist.get_rank(), dist.get_world_size(), device, group)
 

@@ -4,7 +4,6 @@ import contextlib
 import gc
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -20,6 +19,7 @@ from zerotune.errors import UserError
 from zerotune.formats import Json, KernelChoice
 from zerotune.kernels.choice import Chooser, MeasuringChooser
 from zerotune.model import base_weights, routing, selfcheck
+from zerotune.model.adapters import Adapter
 from zerotune.model.download import download_weights, weight_files
 from zerotune.model.fingerprint import starting_fingerprint
 from zerotune.model.heads.kinds import HEADS, HeadOptions
@@ -32,9 +32,6 @@ from zerotune.model.transforms.order import Placement, transform
 from zerotune.model.wrapper import ModelWithHead
 from zerotune.options.deepspeed_json import lookup
 from zerotune.options.resolved import Execution, ModelSpec, OptimizerSpec
-
-if TYPE_CHECKING:
-    from peft import LoraConfig
 
 
 @dataclass(frozen=True)
@@ -55,6 +52,8 @@ class ModelSetup:
     """The choices of the run that is being resumed."""
     layers_to_checkpoint: Callable[[frozenset[str]], int] | None = None
     """See `Placement`."""
+    teacher_stops: tuple[int, ...] = ()
+    """The stop tokens of a teacher, which its student learns to end with."""
 
     def for_another_model(self) -> "ModelSetup":
         """The starting point for the set-up of a reference model, a reward model or a teacher."""
@@ -70,7 +69,7 @@ class LoadedModel:
     """A model that is ready to run, and what identifies it."""
 
     runner: Runner
-    adapter: "LoraConfig | None"
+    adapter: Adapter | None
     fingerprint: str
     """A digest of the starting weights and the config."""
     base_digest: str | None
@@ -143,7 +142,7 @@ def build(
         setup = replace(setup, execution=replace(setup.execution, checkpointed_layers=0), layers_to_checkpoint=None)
         zero.pop("offload_optimizer", None)
         config.pop("expert_parallel", None)
-        if ranks.count == 1:
+        if ranks.count == 1 and not setup.zero.json.offloads("param"):
             zero["stage"] = 1  # There is nothing to shard, so no engine is made.
 
     with ranks.together():
@@ -161,7 +160,7 @@ def build(
         setup.longest,
         zero["stage"] == 3,
         has_expert_parallel,
-        ranks.count,
+        ranks.count > 1 or setup.zero.json.offloads("param"),
         ranks.first_of,
         setup.layers_to_checkpoint,
     )
@@ -177,7 +176,7 @@ def build(
         wrapped.head.choose_kernel(placement.trial_tokens(setup.execution), chooser)
     if not optimizer:
         wrapped.requires_grad_(False)
-    fingerprint = starting_fingerprint(model, setup.config, adapter, ranks)
+    fingerprint = starting_fingerprint(model, setup.config, adapter, ranks, spec.version)
 
     engine = None
     if optimizer or zero["stage"] == 3:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -57,6 +57,8 @@ class Runner:
     """A model that runs on each micro-batch first, and whose logits this one's head reads."""
     last_schedule: Schedule | None = None
     """That of the latest forward pass. It shows what the layers will ask of the next."""
+    batching: Literal["shared", "fixed", "uncached"] | None = None
+    """How the model must be decoded, once the sampler has checked that."""
 
     @property
     def training_engine(self) -> ZeroEngine:

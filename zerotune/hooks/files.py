@@ -38,15 +38,20 @@ class MetricsFile(Hook):
         self._append({"step": step, **metrics})
 
 
+def rewind_rollouts(path: Path, last_step: int) -> None:
+    """Drop the lines of any later step from rollouts.jsonl."""
+    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+    whole = (line for line in lines if line.endswith(b"\n"))  # A kill may have cut the last one short.
+    disk.write_bytes(path, b"".join(line for line in whole if json.loads(line)["step"] <= last_step))
+
+
 class RolloutsFile(Hook):
     """Appends a few of each step's completions to rollouts.jsonl."""
 
     def __init__(self, path: Path, finished_steps: int) -> None:
         self.path = path
         ownership.make_way(path)
-        lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-        whole = (line for line in lines if line.endswith(b"\n"))  # A kill may have cut the last one short.
-        disk.write_bytes(path, b"".join(line for line in whole if json.loads(line)["step"] <= finished_steps))
+        rewind_rollouts(path, finished_steps)
 
     @override
     def after_step(self, report: StepReport) -> None:

@@ -1,10 +1,13 @@
 """Weights & Biases."""
 
+import contextlib
+import netrc
 import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
 
 from typing_extensions import override
 
@@ -110,6 +113,9 @@ class WandB(Tracker):
 
 def has_login(settings: "wandb.Settings") -> bool:
     """Whether anyone is logged in. This is asked first, because `wandb.init` would prompt for a key."""
-    from requests.utils import get_netrc_auth
-
-    return bool(settings.api_key or settings.identity_token_file or get_netrc_auth(settings.base_url))
+    if settings.api_key or settings.identity_token_file:
+        return True
+    with contextlib.suppress(OSError, netrc.NetrcParseError):
+        logins = netrc.netrc(os.path.expanduser(os.environ.get("NETRC") or "~/.netrc"))
+        return logins.authenticators(urlsplit(settings.base_url).netloc) is not None  # W&B stores the port too.
+    return False

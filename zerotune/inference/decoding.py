@@ -1,9 +1,10 @@
 """Generate one batch of completions in one process, on transformers' own caches."""
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +13,13 @@ from transformers import GenerationConfig, PreTrainedModel, TopKLogitsWarper, To
 
 from zerotune.data.needs import Sampling
 from zerotune.distributed import patches
+from zerotune.errors import UserError
 from zerotune.inference.kv_cache import write_in_place
+from zerotune.model.vocabulary import rows_of
+
+Batching = Literal["shared", "fixed", "uncached"]
+"""In a shared batch, each prompt is computed once for all its completions, and a row that has ended leaves. A fixed
+batch has one prompt, and keeps its rows. An uncached one is also computed whole for every token."""
 
 
 class Request(NamedTuple):
@@ -20,6 +27,23 @@ class Request(NamedTuple):
 
     prompt: Sequence[int]
     seeds: Sequence[int]
+
+
+class _Completions(NamedTuple):
+    ids: list[list[int]]
+    sources: list[np.random.RandomState]
+
+    @classmethod
+    def of(cls, requests: Sequence[Request]) -> "_Completions":
+        seeds = [seed for request in requests for seed in request.seeds]
+        return cls([[] for _ in seeds], [np.random.RandomState(divmod(seed, 1 << 32)) for seed in seeds])
+
+
+def check_prompts(model: PreTrainedModel, requests: Sequence[Request]) -> None:
+    """A tokenizer may have more tokens than its model, which grows only by those that the training data holds."""
+    highest = max(max(request.prompt) for request in requests)
+    if highest >= model.config.get_text_config().vocab_size and highest >= rows_of(model):
+        raise UserError(f"a prompt holds the token with the id {highest}, which the model has no embedding for.")
 
 
 def draw(logits: Tensor, sampling: Sampling, sources: Sequence[np.random.RandomState]) -> Tensor:
@@ -70,45 +94,100 @@ class Decoder:
     continues: Callable[[bool], bool] = bool
     """Given whether this batch has unfinished rows, whether to make another pass. Ranks in lockstep agree on it."""
     on_token: Callable[[int], None] = lambda token: None
+    batching: Batching = "shared"
 
-    def _loop(
+    def observe(self, rows: list[int], logits: Tensor) -> None:
+        """It is given the logits from which the next token of these completions is drawn."""
+
+    def has_ended(self, row: int, completion: list[int]) -> bool:
+        """Whether this completion is complete."""
+        return completion[-1] in self.stops or len(completion) == self.sampling.max_new_tokens
+
+    def _extend(self, completions: _Completions, running: list[int], logits: Tensor) -> Tensor:
+        """Draw and append the next token of each running completion."""
+        self.observe(running, logits)
+        tokens = draw(logits[:, : self.vocabulary], self.sampling, [completions.sources[row] for row in running])
+        for row, token in zip(running, tokens.tolist(), strict=True):
+            completions.ids[row].append(token)
+            self.on_token(token)
+        return tokens
+
+    def _next_outputs(self, ids: Tensor, state: dict[str, Any]) -> Any:
+        inputs = self.model.prepare_inputs_for_generation(ids, next_sequence_length=1, **state)
+        return self.model(**inputs, return_dict=True)
+
+    def _shared_loop(
         self, ids: Tensor, state: dict[str, Any], config: GenerationConfig, requests: Sequence[Request]
     ) -> list[list[int]]:
-        model, seeds = self.model, [seed for request in requests for seed in request.seeds]
-        sources = [np.random.RandomState(divmod(seed, 1 << 32)) for seed in seeds]
-        completions: list[list[int]] = [[] for _ in seeds]
-        outputs = model._prefill(ids, config, state)
+        completions = _Completions.of(requests)
+        outputs = self.model._prefill(ids, config, state)
         write_in_place(outputs.get("cache"), ids.shape[1] + self.sampling.max_new_tokens)
         # Each prompt has been computed once, and its row of the cache is now repeated for its completions.
         rows = [row for row, request in enumerate(requests) for _ in request.seeds]
-        logits, running = outputs.logits[rows, -1], list(range(len(seeds)))
+        logits, running = outputs.logits[rows, -1], list(range(len(rows)))
         while True:
-            state = model._update_model_kwargs_for_generation(outputs, state)
+            state = self.model._update_model_kwargs_for_generation(outputs, state, is_encoder_decoder=False)
             if running:
-                tokens = draw(logits[:, : self.vocabulary], self.sampling, [sources[index] for index in running])
-                for index, token in zip(running, tokens.tolist(), strict=True):
-                    completions[index].append(token)
-                    self.on_token(token)
-            kept = _compacted([not self._has_ended(completions[index]) for index in running])
+                tokens = self._extend(completions, running, logits)
+            kept = _compacted([not self.has_ended(row, completions.ids[row]) for row in running])
             if not self.continues(bool(running := [running[at] for at in kept])):
-                return completions
+                return completions.ids
             kept = kept or [0]  # A finished rank in lockstep goes on with a row that nobody reads.
             if (rows := [rows[at] for at in kept]) != list(range(len(ids))):
                 _select(state, ids.new_tensor(rows))
             ids, rows = torch.cat([ids[rows], tokens[kept, None]], 1), list(range(len(kept)))
-            outputs = model(
-                **model.prepare_inputs_for_generation(ids, next_sequence_length=1, **state), return_dict=True
-            )
+            outputs = self._next_outputs(ids, state)
             logits = outputs.logits[:, -1]
 
-    def _has_ended(self, completion: list[int]) -> bool:
-        return completion[-1] in self.stops or len(completion) == self.sampling.max_new_tokens
+    def _fixed_loop(
+        self, ids: Tensor, outputs: Any, advance: Callable[[Tensor, Any], Any], request: Request
+    ) -> list[list[int]]:
+        """Every row stays in the batch to the end. `advance` gives the next outputs from the ids and the last ones."""
+        completions = _Completions.of([request])
+        running = list(range(len(ids)))
+        while True:
+            tokens = ids[:, -1].clone()  # A row that has ended repeats its last token, which nobody reads.
+            if running:
+                tokens[running] = self._extend(completions, running, outputs.logits[running, -1])
+            running = [row for row in running if not self.has_ended(row, completions.ids[row])]
+            if not self.continues(bool(running)):
+                return completions.ids
+            ids = torch.cat([ids, tokens[:, None]], 1)
+            outputs = advance(ids, outputs)
+
+    def _cached_loop(
+        self, ids: Tensor, state: dict[str, Any], config: GenerationConfig, requests: Sequence[Request]
+    ) -> list[list[int]]:
+        if self.batching == "shared":
+            return self._shared_loop(ids, state, config, requests)
+
+        def advance(ids: Tensor, outputs: Any) -> Any:
+            state.update(self.model._update_model_kwargs_for_generation(outputs, state, is_encoder_decoder=False))
+            return self._next_outputs(ids, state)
+
+        return self._fixed_loop(ids, self.model._prefill(ids, config, state), advance, requests[0])
+
+    @torch.no_grad()
+    def _uncached_loop(self, ids: Tensor, request: Request) -> list[list[int]]:
+        takes_count = "logits_to_keep" in inspect.signature(self.model.forward).parameters
+        extras = {"logits_to_keep": 1} if takes_count else {}
+
+        def advance(ids: Tensor, _: object) -> Any:
+            return self.model(input_ids=ids, use_cache=False, **extras)
+
+        return self._fixed_loop(ids, advance(ids, None), advance, request)
 
     def __call__(self, requests: Sequence[Request]) -> list[list[int]]:
-        """The completion for each seed, with its stop token if it has one. A row that has ended leaves the batch."""
-        device, width = self.model.get_input_embeddings().weight.device, max(len(one.prompt) for one in requests)
-        ids = torch.tensor([[self.stops[0]] * (width - len(prompt)) + [*prompt] for prompt, _ in requests])
-        mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt, _ in requests])
+        """The completion for each seed, with its stop token if it has one. Only a shared batch has several prompts."""
+        prompts = [request.prompt for request in requests]
+        if self.batching != "shared":
+            [request] = requests
+            prompts *= len(request.seeds)
+        device, width = self.model.get_input_embeddings().weight.device, max(map(len, prompts))
+        ids = torch.tensor([[self.stops[0]] * (width - len(prompt)) + [*prompt] for prompt in prompts])
+        if self.batching == "uncached":
+            return self._uncached_loop(ids.to(device), requests[0])
+        mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
         limit = self.sampling.max_new_tokens
         config = GenerationConfig(max_new_tokens=limit, use_cache=True, pad_token_id=self.stops[0])
 
@@ -120,7 +199,7 @@ class Decoder:
             generation_config: GenerationConfig,
             **model_kwargs: Any,
         ) -> Any:
-            return self._loop(input_ids, model_kwargs, generation_config, requests)
+            return self._cached_loop(input_ids, model_kwargs, generation_config, requests)
 
         # transformers prepares the cache and the positions as this model needs them, and then calls the loop.
         with patches.generation_config_replaced(self.model, config):

@@ -9,10 +9,10 @@ import numpy as np
 from zerotune.data.corpus import Corpus, load_corpus
 from zerotune.data.encode import Encoder
 from zerotune.data.example import Example
-from zerotune.data.tokenizer import load_tokenizer
+from zerotune.data.tokenizer import load_tokenizer, model_stop_tokens
 from zerotune.engine.build import ModelSetup
 from zerotune.errors import UserError
-from zerotune.model import adapters
+from zerotune.model import stored_adapter
 from zerotune.model.heads.kinds import HeadOptions
 from zerotune.model.load import check_positions, load_config, positions
 from zerotune.model.sizes import ModelSizes
@@ -23,14 +23,26 @@ from zerotune.preprocess.shapes import ParsedRow
 
 def _spec(name: str, flag: str, trained: ModelSpec) -> ModelSpec:
     spec = ModelSpec(
-        name, flag=flag, trust_remote_code=trained.trust_remote_code, seed=trained.seed, version=trained.version
+        name,
+        revision=trained.pinned(name),
+        flag=flag,
+        trust_remote_code=trained.trust_remote_code,
+        ignored_tensors=trained.ignored_tensors,
+        commits=trained.commits,
+        seed=trained.seed,
+        version=trained.version,
     )
-    return adapters.with_base_model(spec)
+    return stored_adapter.with_base_model(spec)
+
+
+def _reading_the_same_tokens(name: str, flag: str, trained: ModelSetup) -> ModelSpec:
+    """It grows by the tokens that the trained model has grown by."""
+    return replace(_spec(name, flag, trained.spec), vocabulary=min(trained.spec.vocabulary, len(trained.tokenizer)))
 
 
 def reference_setup(name: str, trained: ModelSetup, corpus: Corpus) -> ModelSetup:
     """The reference model reads the trained model's tokens, and runs in 4 bits or in fp8 if that one does."""
-    spec = replace(_spec(name, "--ref_model", trained.spec), load_in_4bit=trained.spec.load_in_4bit)
+    spec = replace(_reading_the_same_tokens(name, "--ref_model", trained), load_in_4bit=trained.spec.load_in_4bit)
     config = load_config(spec)
     theirs, ours = load_tokenizer(spec).get_vocab(), trained.tokenizer.get_vocab()
     is_renumbered = any(ours.get(token, index) != index for token, index in theirs.items())
@@ -38,7 +50,7 @@ def reference_setup(name: str, trained: ModelSetup, corpus: Corpus) -> ModelSetu
         raise UserError(
             f"--ref_model {name} has another vocabulary than the model, so their log-probs cannot be compared."
         )
-    check_positions(config, corpus.longest, name)
+    check_positions(config, corpus.longest, name, corpus.longest_completion)
     longest = max(corpus.longest, min(trained.longest, positions(config) or trained.longest))
     return replace(trained, spec=spec, config=config, sizes=ModelSizes.of(config, spec), longest=longest)
 
@@ -48,7 +60,7 @@ def reward_setup(name: str, trained: ModelSetup) -> ModelSetup:
     spec = _spec(name, "--reward_model", trained.spec)
     config = load_config(spec)
     if spec.stored_lora:
-        has_one_output = adapters.stored_config(spec.stored_lora).task_type == "SEQ_CLS"
+        has_one_output = stored_adapter.read_config(spec).task_type == "SEQ_CLS"
     else:
         is_classifier = any("ForSequenceClassification" in name for name in config.architectures or [])
         has_one_output = is_classifier and config.num_labels == 1
@@ -56,13 +68,17 @@ def reward_setup(name: str, trained: ModelSetup) -> ModelSetup:
         raise UserError(
             f"--reward_model {name} is not a model with one score as its output. Train one with --objective reward."
         )
-    spec, config.num_labels = replace(spec, has_score_head=True), 1
+    config.num_labels = 1
+    tokenizer = load_tokenizer(spec)
+    # It has no LM head, so a row for a token that it lacks changes no score. An adapter has its own number of rows.
+    vocabulary = 0 if spec.stored_lora and spec.version > 2 else len(tokenizer)
+    spec = replace(spec, has_score_head=True, learns_to_score=False, vocabulary=vocabulary)
     return replace(
         trained,
         spec=spec,
         config=config,
         sizes=ModelSizes.of(config, spec),
-        tokenizer=load_tokenizer(spec),
+        tokenizer=tokenizer,
         longest=max(2, positions(config) or 1 << 30),
         execution=replace(trained.execution, layouts=Execution.layouts, fp8=False),
     )
@@ -70,7 +86,7 @@ def reward_setup(name: str, trained: ModelSetup) -> ModelSetup:
 
 def teacher_setup(name: str, top_k: int | None, trained: ModelSetup, corpus: Corpus) -> ModelSetup:
     """The teacher reads the student's tokens, so each token must have the same id in both."""
-    spec = _spec(name, "--teacher_model", trained.spec)
+    spec = _reading_the_same_tokens(name, "--teacher_model", trained)
     config = load_config(spec)
     theirs, ours = load_tokenizer(spec).get_vocab(), trained.tokenizer.get_vocab()
     if differing := sorted({token for token, _ in theirs.items() ^ ours.items()}):
@@ -80,13 +96,20 @@ def teacher_setup(name: str, top_k: int | None, trained: ModelSetup, corpus: Cor
             f"They differ in {len(differing):,} tokens: the id of {differing[0]!r} is {ids[0]} for the teacher and "
             f"{ids[1]} for the student. Choose a teacher of the student's family."
         )
-    check_positions(config, corpus.longest, name)
+    check_positions(config, corpus.longest, name, corpus.longest_completion)
     sizes, student = ModelSizes.of(config, spec), trained.sizes.vocabulary
     head = HeadOptions(top_k=min(top_k or 0, sizes.vocabulary, student), student_vocabulary=student)
     execution = replace(trained.execution, fp8=False)
     return replace(
         trained, spec=spec, config=config, sizes=sizes, longest=corpus.longest, execution=execution, head=head
     )
+
+
+def stop_ids_of(teacher: ModelSetup) -> tuple[int, ...]:
+    """The tokens that a teacher ends its answers with. It has the student's ids."""
+    tokenizer = load_tokenizer(teacher.spec)
+    tokens = (*model_stop_tokens(teacher.spec, tokenizer), tokenizer.eos_token)
+    return tuple(dict.fromkeys(map(tokenizer.convert_tokens_to_ids, tokens)))
 
 
 class Setups(NamedTuple):

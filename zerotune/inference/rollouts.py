@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import xxhash
 
+from zerotune import console
 from zerotune.data.chat.encoder import ChatRules
 from zerotune.data.corpus import Corpus
 from zerotune.data.encode import Encoder
@@ -25,6 +26,7 @@ from zerotune.preprocess.shapes import ParsedRow
 
 _LONGER_FOR_REWARDS = 4
 """A reward model's tokenizer may need more tokens for the same text, but not this many times as many."""
+_NEARLY_ALL, _PATIENCE = 0.9, 5
 
 
 class Rollouts:
@@ -37,6 +39,8 @@ class Rollouts:
         self.needs, self.sampling, self.setup, self.others = needs, needs.data.sampling, setup, others
         self.corpus, self.ranks = corpus, ranks
         self.resident: dict[str, LoadedModel] = {}
+        self.truncated_steps = 0
+        """For how many steps in a row nearly all completions have been truncated."""
         self.starting_adapter: dict[torch.nn.Parameter, torch.Tensor] = {}
 
     def load_others(self, on_loaded: Callable[[str, LoadedModel], None], trains: bool) -> None:
@@ -68,10 +72,10 @@ class Rollouts:
             with parameters.gathered(adapter):
                 self.starting_adapter = {weight: weight.detach().clone() for weight in adapter}
         # A model that reads the samples may have fewer padding rows.
-        readers = filter(None, (self.setup, self.others.reference, self.others.teacher))
-        stops = stop_ids(runner.model.model, self.setup.tokenizer, self.corpus)
-        room, vocabulary = self.setup.execution.sampling_room, min(one.sizes.vocabulary for one in readers)
-        self.sampler = ModelSampler(runner, room, stops, vocabulary)
+        readers = [trained, *(loaded for role, loaded in self.resident.items() if role != "reward model")]
+        vocabulary = min(loaded.runner.model.model.config.get_text_config().vocab_size for loaded in readers)
+        stops = stop_ids(runner.model.model, self.setup.tokenizer, self.corpus, self.setup.teacher_stops)
+        self.sampler = ModelSampler(runner, self.setup.execution.sampling_room, stops, vocabulary)
 
     def sample(self, examples: Sequence[Example], count: int, step: int) -> list[list[Rollout]]:
         """Each completion's seed comes from the run's seed, the step, the prompt and the completion's index."""
@@ -82,7 +86,19 @@ class Rollouts:
             keys = (f"{step} {digest} {index}".encode() for index in range(first, first + count))
             seeds = [xxhash.xxh3_64_intdigest(key, self.setup.spec.seed) for key in keys]
             requests.append(Request(example.sequences[0].input_ids.tolist(), seeds))
-        return [list(map(self._rollout, group)) for group in self.sampler.sample(requests, self.sampling)]
+        groups = [list(map(self._rollout, group)) for group in self.sampler.sample(requests, self.sampling)]
+        if step:
+            self._watch_truncation([rollout.is_truncated for group in groups for rollout in group])
+        return groups
+
+    def _watch_truncation(self, are_truncated: list[bool]) -> None:
+        self.truncated_steps = self.truncated_steps + 1 if np.mean(are_truncated) >= _NEARLY_ALL else 0
+        if self.truncated_steps == _PATIENCE:
+            stops = " ".join(self.setup.tokenizer.convert_ids_to_tokens(list(self.sampler.stops[:8])))
+            console.notice(
+                f"for {_PATIENCE} steps, nearly all completions have reached --max_completion_length without a stop "
+                f"token ({stops}). Look at rollouts.jsonl, and raise the limit or name the token with --stop_tokens"
+            )
 
     def _rollout(self, ids: list[int]) -> Rollout:
         is_truncated = ids[-1] not in self.sampler.stops

@@ -5,10 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from transformers import PreTrainedModel
+
 from zerotune.data.needs import Sampling
 from zerotune.distributed import patches
 from zerotune.engine.runner import INFERENCE_BUDGET, Runner
-from zerotune.inference.decoding import Decoder, Request
+from zerotune.inference.decoding import Batching, Decoder, Request, check_prompts
+from zerotune.inference.decoding_check import choose_batching
 from zerotune.inference.linear import DecodingLinear
 from zerotune.options.resolved import SamplingRoom
 
@@ -53,26 +56,45 @@ class ModelSampler:
                 batches, rows = [*batches, [index]], len(seeds)
         return batches
 
+    @contextlib.contextmanager
+    def _plain_model(self) -> Iterator[PreTrainedModel]:
+        """The model as transformers runs it, with its weights gathered if there is room."""
+        engine = self.runner.engine
+        self.runner.model.set_mode(training=False, dropout=False)
+        with contextlib.ExitStack() as stack:
+            model = stack.enter_context(self.runner.model.own_attention())
+            if engine:
+                stack.enter_context(engine.whole(model) if self.room.gathers else engine.allowing_direct_calls(model))
+            if self.room.gathers:
+                stack.enter_context(patches.linear_replaced(DecodingLinear()))
+            yield model
+
+    def _batching(self) -> Batching:
+        runner = self.runner
+        if runner.batching is None:
+            with self._plain_model() as model:
+                runner.batching = choose_batching(model, lambda error: max(runner.ranks.gather(error)))
+        return runner.batching
+
     def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[list[list[int]]]:
         """For each request, a completion for each of its seeds."""
-        runner, ranks, engine = self.runner, self.runner.ranks, self.runner.engine
+        batching = self._batching()
+        ranks, engine = self.runner.ranks, self.runner.engine
         pieces = list(_pieces(requests, sampling, self.room, ranks.count))
         by_length = sorted(range(len(pieces)), key=lambda index: len(pieces[index].prompt))
-        batches = self._batches(pieces, by_length[ranks.index :: ranks.count], sampling.max_new_tokens)
+        own = by_length[ranks.index :: ranks.count]
+        batches = [[index] for index in own]
+        if batching == "shared":
+            batches = self._batches(pieces, own, sampling.max_new_tokens)
         in_lockstep = engine is not None and engine.communicates_in_forward(self.room.gathers)
         if in_lockstep:
             batches += [[]] * (max(ranks.gather(len(batches))) - len(batches))
         idle = Request(requests[0].prompt[:1], [0])
         mine: dict[int, list[list[int]]] = {}
-        runner.model.set_mode(training=False, dropout=False)
-        with contextlib.ExitStack() as stack:
-            model = stack.enter_context(runner.model.own_attention())
-            if engine:
-                stack.enter_context(engine.whole(model) if self.room.gathers else engine.allowing_direct_calls(model))
-            if self.room.gathers:
-                stack.enter_context(patches.linear_replaced(DecodingLinear()))
+        with self._plain_model() as model:
+            check_prompts(model, requests)
             agree = (lambda wanted: any(ranks.gather(wanted))) if in_lockstep else bool
-            decoder = Decoder(model, sampling, self.stops, self.vocabulary, agree)
+            decoder = Decoder(model, sampling, self.stops, self.vocabulary, agree, batching=batching)
             for batch in batches:
                 completions = iter(decoder([pieces[index] for index in batch] or [idle]))
                 mine |= {index: [next(completions) for _ in pieces[index].seeds] for index in batch}

@@ -14,8 +14,9 @@ from zerotune.data.encode import Encoder
 from zerotune.data.needs import Sampling
 from zerotune.data.tokenizer import check_stop_tokens, has_own_template, load_tokenizer, model_stop_tokens
 from zerotune.errors import UserError
-from zerotune.inference.decoding import Decoder, Request
-from zerotune.model import adapters, base_weights
+from zerotune.inference.decoding import Decoder, Request, check_prompts
+from zerotune.inference.decoding_check import choose_batching
+from zerotune.model import base_weights, stored_adapter
 from zerotune.model.download import download_weights, weight_files
 from zerotune.model.load import load_config, load_model, positions
 from zerotune.model.transforms.order import make_runnable
@@ -65,9 +66,11 @@ class ChatSession:
         self, spec: ModelSpec, options: Data, system: str | None, max_new_tokens: int, temperature: float | None
     ) -> None:
         """Without a `temperature`, the model's generation config gives it. That always gives top-k and top-p."""
-        spec = adapters.with_base_model(replace(spec, flag="the model"))
+        spec = stored_adapter.with_base_model(replace(spec, flag="the model"))
         config, tokenizer = load_config(spec), load_tokenizer(spec)
         self.tokenizer = tokenizer
+        if spec.chat_template and not spec.stored_lora:  # The template may have brought new tokens.
+            spec = replace(spec, vocabulary=len(tokenizer))
         if not has_own_template(tokenizer):
             console.notice("the model has no chat template of its own, so zerotune's plain one is used")
         check_stop_tokens(options.stop_tokens, tokenizer)
@@ -81,6 +84,7 @@ class ChatSession:
             console.notice(remark_in_words(remark, "this conversation"))
         self.stops: list[int] = tokenizer.convert_tokens_to_ids(list(self.encoder.chat.stop_tokens))
         self.model, self.max_new_tokens = _load(config, spec, tokenizer), max_new_tokens
+        self.batching = choose_batching(self.model, has_one_row=True)
         self.sampling = _sampling(self.model.generation_config, max_new_tokens, temperature)
         self.opening: list[Message] = [{"role": "system", "content": system}] if system else []
         self.clear()
@@ -101,9 +105,9 @@ class ChatSession:
             console.notice(f"the conversation is longer than the model's {most} positions. Start anew with /clear")
             return
         streamer, sampling = _Streamer(self.tokenizer, self.stops, show), self.sampling._replace(max_new_tokens=room)
-        [generated] = Decoder(self.model, sampling, self.stops, on_token=streamer.add)(
-            [Request(prompt, [secrets.randbits(64)])]
-        )
+        requests = [Request(prompt, [secrets.randbits(64)])]
+        check_prompts(self.model, requests)
+        [generated] = Decoder(self.model, sampling, self.stops, on_token=streamer.add, batching=self.batching)(requests)
         streamer.end()
         if generated[-1] in self.stops:
             generated.pop()

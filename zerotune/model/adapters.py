@@ -4,64 +4,31 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from zerotune.distributed.parameters import gathered
 from zerotune.errors import UserError, first_line
 from zerotune.formats import Json
-from zerotune.model import targets, towers
+from zerotune.model import stored_adapter, targets, towers, vocabulary
 from zerotune.model.quantized import is_quantized, with_true_shapes
 from zerotune.model.skeleton import freeze_unmatched, fused_weights
 from zerotune.options.resolved import ModelSpec, NewLora
 
 if TYPE_CHECKING:  # peft is slow to import, and a run without LoRA does not need it.
-    from peft import LoraConfig, PeftModel
+    from peft import LoraConfig
     from transformers import PreTrainedModel
 
 
-def stored_config(name: str) -> LoraConfig:
-    """The config of the adapter in a folder or on the hub, set up for training."""
-    from peft import PeftConfig
+class Adapter(NamedTuple):
+    """The adapter that a model has been given."""
 
-    try:
-        config = PeftConfig.from_pretrained(name)
-    except Exception as error:
-        raise UserError(f"{name} is not a peft adapter: {first_line(error)}") from None
-    if config.peft_type != "LORA":
-        raise UserError(f"{name} is a {config.peft_type.value} adapter, and only LoRA is supported.")
-    config.inference_mode = False
-    return config
-
-
-def trained_rows(indices: list[int] | dict[str, list[int]] | None) -> set[int]:
-    """The tokens in the `trainable_token_indices` of an adapter's config, which may list them by module."""
-    return {row for rows in (indices.values() if isinstance(indices, dict) else [indices or []]) for row in rows}
-
-
-def with_base_model(spec: ModelSpec) -> ModelSpec:
-    """A spec that names an adapter's folder becomes that adapter on its base model. Any other is returned as it is."""
-    folder = Path(spec.name)
-    if not (folder / "adapter_config.json").exists() or (folder / "config.json").exists():
-        return spec
-    config = stored_config(spec.name)
-    if spec.stored_lora or spec.trainable or (spec.new_lora and spec.new_lora.rank != config.r):
-        raise UserError(
-            f"{spec.flag} {spec.name} is an adapter. To train something else on top of it, merge it first: "
-            "zerotune export --merge."
-        )
-    if Path(base := config.base_model_name_or_path).is_absolute() and not Path(base).is_dir():
-        raise UserError(
-            f"{spec.flag} {spec.name} is an adapter whose base model is no longer in {base}. Name the new place with "
-            f"--model_name BASE --load_lora_from {spec.name}, or export the adapter again with --base BASE."
-        )
-    return replace(
-        spec, name=config.base_model_name_or_path, revision=config.revision, stored_lora=spec.name, new_lora=None
-    )
+    config: LoraConfig
+    frozen: dict[str, Tensor]
+    """A stored adapter's tensors that do not train, by their names in its file. Its exports must keep them."""
 
 
 def _targets(model: PreTrainedModel, spec: ModelSpec, lora: NewLora) -> Json:
@@ -86,8 +53,10 @@ def _new_config(model: PreTrainedModel, spec: ModelSpec, lora: NewLora, new_toke
     if spec.load_in_4bit and any(is_quantized(weight) for module in saved for weight in module.parameters()):
         raise UserError("--modules_to_save names a module that is in 4 bits, and so cannot train in full.")
     embedding, head = model.get_input_embeddings(), None if spec.has_score_head else model.get_output_embeddings()
-    untied = [] if head is None or head.weight is embedding.weight else [head]  # peft follows a tied head by itself.
-    rows = {name: new_tokens for name, module in model.named_modules() if module in {embedding, *untied} - saved}
+    tables = set(vocabulary.token_tables(model) if spec.version > 2 else [embedding, head])
+    if head is not None and head.weight is embedding.weight:  # peft follows a tied head by itself.
+        tables.remove(head)
+    rows = {name: new_tokens for name, module in model.named_modules() if module in tables - saved}
     return LoraConfig(
         task_type="SEQ_CLS" if spec.has_score_head else "CAUSAL_LM",
         r=lora.rank,
@@ -110,8 +79,9 @@ def mark_trainable(skeleton: PreTrainedModel, spec: ModelSpec) -> None:
         return
     from peft import get_peft_model
 
-    config = _new_config(skeleton, spec, spec.new_lora, []) if spec.new_lora else stored_config(str(spec.stored_lora))
+    config = _new_config(skeleton, spec, spec.new_lora, []) if spec.new_lora else stored_adapter.read_config(spec)
     config.trainable_token_indices = None  # The skeleton's vocabulary has not been resized.
+    config.init_lora_weights = True  # Others would decompose weights that have no values.
     try:
         with torch.device("meta"):
             get_peft_model(skeleton, config)
@@ -132,54 +102,28 @@ def adapted(model: nn.Module) -> str:
     return listed[0] + (f"; in full, {listed[1]}" if whole else "")
 
 
-def merge(model: PreTrainedModel, adapter: Path) -> bool:
-    """Merge a stored adapter into the model. Returns whether that has untied the LM head from the embeddings."""
-    from peft import PeftModel
+def add_adapter(model: PreTrainedModel, spec: ModelSpec, new_tokens: list[int], skips_frozen: bool) -> Adapter:
+    """Add the spec's adapter. Call this outside `zero.Init`: the engine shards it later.
 
-    head = model.get_output_embeddings()
-    was_tied = head is not None and head.weight is model.get_input_embeddings().weight
-    wrapped = PeftModel.from_pretrained(model, adapter)
-    if was_tied:  # Otherwise an update of either would go into both.
-        head.weight = nn.Parameter(head.weight.detach().clone())
-    wrapped.merge_and_unload()
-    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
-    if was_tied and torch.equal(head.weight, embedding.weight):
-        head.weight = embedding.weight
-    return was_tied and head.weight is not embedding.weight
-
-
-def _load(model: PreTrainedModel, spec: ModelSpec, new_tokens: list[int]) -> PeftModel:
-    from peft import PeftModel
-
-    name = str(spec.stored_lora)
-    config = stored_config(name)
-    if spec.has_score_head:
-        config.task_type = "SEQ_CLS"  # This adds the score head to what trains.
-    if set(new_tokens) - trained_rows(config.trainable_token_indices) and not config.modules_to_save:
-        raise UserError(f"{name} has no embeddings for the tokens added now. Merge it first: zerotune export --merge.")
-    try:
-        return PeftModel.from_pretrained(model, name, config=config, is_trainable=True, autocast_adapter_dtype=False)
-    except (RuntimeError, ValueError, KeyError, OSError) as error:
-        raise UserError(
-            f"--load_lora_from {name} does not fit {spec.name}: {' '.join(str(error).split())[:300]}"
-        ) from None
-
-
-def add_adapter(model: PreTrainedModel, spec: ModelSpec, new_tokens: list[int]) -> LoraConfig:
-    """Add the spec's adapter, and return its config. Call this outside `zero.Init`: the engine shards it later."""
+    For `skips_frozen`, see `stored_adapter.load`.
+    """
     from peft import get_peft_model
 
-    ends = [model.get_input_embeddings(), getattr(model, "score", None) or model.get_output_embeddings()]
-    weights = [parameter for module in ends for parameter in module.parameters()]  # peft copies rows out of these.
-    with gathered(weights), with_true_shapes(model):
+    # peft copies rows out of these modules.
+    copied = [*vocabulary.token_tables(model), *filter(None, [getattr(model, "score", None)])]
+    weights = [parameter for module in copied for parameter in module.parameters()]
+    frozen: dict[str, Tensor] = {}
+    with with_true_shapes(model):
         if spec.new_lora:
-            config = _new_config(model, spec, spec.new_lora, new_tokens)
-            wrapped = get_peft_model(model, config, autocast_adapter_dtype=False)
+            with gathered(weights):
+                config = _new_config(model, spec, spec.new_lora, new_tokens)
+                wrapped = get_peft_model(model, config, autocast_adapter_dtype=False)
         else:
-            wrapped = _load(model, spec, new_tokens)
+            wrapped, frozen = stored_adapter.load(model, spec, weights, skips_frozen)
     if spec.new_lora and spec.new_lora.dropout:
         for module in [module for module in model.modules() if hasattr(module, "lora_dropout")]:
             module.lora_dropout["default"] = nn.Dropout(spec.new_lora.dropout)
     config = wrapped.peft_config["default"]
     config.base_model_name_or_path = str(Path(spec.name).resolve()) if Path(spec.name).is_dir() else spec.name
-    return config
+    config.revision = spec.revision
+    return Adapter(config, frozen)

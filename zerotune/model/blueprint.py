@@ -7,10 +7,8 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.modeling_utils import load_state_dict
 
-from zerotune.model import towers
-from zerotune.model.download import ADAPTER_FILES, weight_files
+from zerotune.model import stored_adapter, towers
 from zerotune.options.resolved import ModelSpec
 
 _GENERATING = ("AutoModelForImageTextToText", "AutoModelForMultimodalLM", "AutoModelForCausalLM")
@@ -34,7 +32,7 @@ class Blueprint(NamedTuple):
         return model
 
 
-def _own_class(config: PreTrainedConfig) -> Any:
+def own_class(config: PreTrainedConfig) -> Any:
     """The auto class that builds the architecture which the config names."""
     causal, remote = transformers.AutoModelForCausalLM, getattr(config, "auto_map", None) or {}
     if causal.__name__ in remote or config.is_encoder_decoder:
@@ -45,8 +43,8 @@ def _own_class(config: PreTrainedConfig) -> Any:
     return next(iter([*named, *known, *(auto for auto in classes if auto.__name__ in remote)]), causal)
 
 
-def _adapted_modules(adapter: str) -> set[str]:
-    keys = (key for file in weight_files(adapter, None, ADAPTER_FILES) for key in load_state_dict(str(file), "meta"))
+def _adapted_modules(spec: ModelSpec) -> set[str]:
+    keys = stored_adapter.headers(spec)
     return {re.sub(r"^base_model\.model\.|\.(lora_|token_adapter|base_layer|weight$).*", "", key) for key in keys}
 
 
@@ -55,12 +53,12 @@ def blueprint(config: PreTrainedConfig, spec: ModelSpec) -> Blueprint:
     scoring = transformers.AutoModelForSequenceClassification
     causal = Blueprint(scoring if spec.has_score_head else transformers.AutoModelForCausalLM)
     if spec.version == 1 or not config.sub_configs:
-        return causal if spec.version == 1 or spec.has_score_head else Blueprint(_own_class(config))
-    whole = causal if spec.has_score_head else Blueprint(_own_class(config))
+        return causal if spec.version == 1 or spec.has_score_head else Blueprint(own_class(config))
+    whole = causal if spec.has_score_head else Blueprint(own_class(config))
     text = Blueprint(whole.auto_class, towers.find(whole.skeleton(config, spec.trust_remote_code)), True)
     if not spec.stored_lora:
         return text
-    adapted = _adapted_modules(spec.stored_lora)
+    adapted = _adapted_modules(spec)
     forms = [text, whole, *[causal] * (type(config) in causal.auto_class._model_mapping)]
     return max(
         forms, key=lambda form: len(adapted & {*dict(form.skeleton(config, spec.trust_remote_code).named_modules())})

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import json
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,13 +22,20 @@ if TYPE_CHECKING:
 
 
 def _name_stop_tokens(
-    folder: Path, config: PreTrainedConfig, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, corpus: Corpus
+    folder: Path,
+    config: PreTrainedConfig,
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    corpus: Corpus,
+    teacher_stops: Sequence[int],
 ) -> None:
     """Servers differ in where they look: in the generation config, in the model's config or at the tokenizer's EOS."""
-    generation, stops = copy.deepcopy(model.generation_config), stop_ids(model, tokenizer, corpus)
+    generation, stops = copy.deepcopy(model.generation_config), stop_ids(model, tokenizer, corpus, teacher_stops)
     generation.eos_token_id = stops if len(stops) > 1 else stops[0]
     generation.to_json_file(folder / "generation_config.json")  # save_pretrained refuses many real ones.
     if not (corpus.has_chats and corpus.stop_tokens):
+        if stops != stop_ids(model, tokenizer, corpus, ()):
+            set_eos_ids(config, stops)
         return
     end_of_turn = corpus.stop_tokens[0]
     stops = list(dict.fromkeys([tokenizer.convert_tokens_to_ids(end_of_turn), *stops]))
@@ -52,8 +60,8 @@ def _files_in(folder: Path) -> dict[str, bytes]:
     }
 
 
-def _write_config(folder: Path, config: PreTrainedConfig, spec: ModelSpec) -> None:
-    """The source's config.json is already in the folder, unless it could not be fetched."""
+def write_config(folder: Path, config: PreTrainedConfig, spec: ModelSpec) -> None:
+    """Write config.json. The source's is already in the folder, unless it could not be fetched."""
     file = folder / "config.json"
     source = AutoConfig.from_pretrained(spec.name, revision=spec.revision, trust_remote_code=spec.trust_remote_code)
     if file.exists() and source.model_type == config.model_type:
@@ -72,6 +80,7 @@ def _save(
     adapter: "LoraConfig | None",
     tokenizer: PreTrainedTokenizerBase,
     corpus: Corpus,
+    teacher_stops: Sequence[int],
 ) -> None:
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
@@ -81,8 +90,8 @@ def _save(
     if getattr(config, "auto_map", None) and "transformers_modules" in type(model).__module__:
         custom_object_save(model, folder)
     if model.can_generate():
-        _name_stop_tokens(folder, config, model, tokenizer, corpus)
-    _write_config(folder, config, spec)
+        _name_stop_tokens(folder, config, model, tokenizer, corpus, teacher_stops)
+    write_config(folder, config, spec)
     if adapter is not None:
         if (
             model.can_generate()
@@ -104,10 +113,11 @@ def description_files(
     adapter: "LoraConfig | None",
     tokenizer: PreTrainedTokenizerBase,
     corpus: Corpus,
+    teacher_stops: Sequence[int],
 ) -> dict[str, bytes]:
     """The config, the tokenizer's files and the like, by name. They do not change during a run."""
     with tempfile.TemporaryDirectory() as name, disk.writing(folder := Path(name)):
-        _save(folder, model, spec, adapter, tokenizer, corpus)
+        _save(folder, model, spec, adapter, tokenizer, corpus, teacher_stops)
         return _files_in(folder)
 
 
@@ -116,8 +126,13 @@ def _own_stop_ids(model: PreTrainedModel) -> list[int]:
     return own if isinstance(own, list) else [] if own is None else [own]
 
 
-def stop_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, corpus: Corpus) -> list[int]:
-    """The ids that end generation: those that training teaches, and the model's own unless the user named any."""
+def stop_ids(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, corpus: Corpus, teacher_stops: Sequence[int]
+) -> list[int]:
+    """The ids that end generation: those that the data or a teacher teaches, and the model's own.
+
+    The model's own give way to any that the user has named.
+    """
     own = [] if corpus.pool.spec.options.stop_tokens else _own_stop_ids(model)
-    taught = [tokenizer.eos_token_id, *map(tokenizer.convert_tokens_to_ids, corpus.stop_tokens)]
+    taught = [tokenizer.eos_token_id, *map(tokenizer.convert_tokens_to_ids, corpus.stop_tokens), *teacher_stops]
     return list(dict.fromkeys([*own, *taught]))

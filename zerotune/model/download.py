@@ -1,6 +1,7 @@
 """Fetch a model's weights from the hub ahead of loading them, since loading runs under NCCL's timeout."""
 
 import contextlib
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,6 +15,20 @@ from zerotune.options.resolved import ModelSpec
 # Each list is in the order in which the loader looks for the files.
 _MODEL_FILES = (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME)
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+
+
+def is_hub_id(name: str) -> bool:
+    """Whether the name can be a repository's on the hub, and is no file or folder here."""
+    return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name, re.ASCII)) and not Path(name).exists()
+
+
+def current_commit(name: str, revision: str | None) -> str | None:
+    """The commit that a hub repository's revision is at, or offline was last seen at. Loading reports any error."""
+    for file in ("config.json", "adapter_config.json", "tokenizer_config.json"):
+        with contextlib.suppress(OSError, ValueError):
+            if path := cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False):
+                return Path(path).parent.name  # The cache keeps each commit's files in a folder of that name.
+    return None
 
 
 def _fetch(name: str, revision: str | None, files: Sequence[str], local_files_only: bool) -> list[Path]:
@@ -54,4 +69,4 @@ def download_weights(spec: ModelSpec) -> None:
     if not spec.random_init:
         weight_files(spec.name, spec.revision, _MODEL_FILES)
     if spec.stored_lora:
-        weight_files(spec.stored_lora, None, ADAPTER_FILES)
+        weight_files(spec.stored_lora, spec.pinned(spec.stored_lora), ADAPTER_FILES)

@@ -1,7 +1,6 @@
 """A digest of a loaded model, which is the same on any number of ranks and wherever its files lie."""
 
 import json
-from typing import TYPE_CHECKING
 
 import torch
 import xxhash
@@ -10,9 +9,8 @@ from transformers import PreTrainedConfig
 
 from zerotune.distributed.parameters import local_part
 from zerotune.distributed.ranks import Ranks
-
-if TYPE_CHECKING:
-    from peft import LoraConfig
+from zerotune.model.adapters import Adapter
+from zerotune.model.stored_adapter import rewrites_base
 
 _CHUNK = 1 << 20
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -28,8 +26,9 @@ def _checksum(values: Tensor, start: int) -> Tensor:
     return total
 
 
-def _weights_digest(model: nn.Module, ranks: Ranks) -> str:
-    names, parameters = zip(*model.named_parameters(), strict=True)
+def _weights_digest(model: nn.Module, ranks: Ranks, skips_adapted: bool) -> str:
+    named = (item for item in model.named_parameters() if not (skips_adapted and ".base_layer." in item[0]))
+    names, parameters = zip(*named, strict=True)
     mine = [int(_checksum(*local_part(parameter, ranks.is_first))) for parameter in parameters]
     sums = [sum(parts) % 2**64 for parts in zip(*ranks.gather(mine), strict=True)]
     return xxhash.xxh3_64_hexdigest(repr(sorted(zip(names, sums, strict=True))).encode())
@@ -42,7 +41,11 @@ def config_digest(config: PreTrainedConfig, adapter_scale: object = None) -> str
     return xxhash.xxh3_64_hexdigest(json.dumps([values, adapter_scale], sort_keys=True, default=str).encode())
 
 
-def starting_fingerprint(model: nn.Module, config: PreTrainedConfig, adapter: "LoraConfig | None", ranks: Ranks) -> str:
+def starting_fingerprint(
+    model: nn.Module, config: PreTrainedConfig, adapter: Adapter | None, ranks: Ranks, version: int
+) -> str:
     """A digest of the weights and the config. Checkpoints and stored reference log-probs record it."""
-    scale = adapter and (adapter.lora_alpha, adapter.use_rslora)
-    return _weights_digest(model, ranks) + config_digest(config, scale)
+    scale = adapter and (adapter.config.lora_alpha, adapter.config.use_rslora)
+    # The last bits of a weight that PiSSA has decomposed depend on the machine, and a run must resume on another.
+    skips_adapted = adapter is not None and rewrites_base(adapter.config) and version > 2
+    return _weights_digest(model, ranks, skips_adapted) + config_digest(config, scale)

@@ -5,7 +5,6 @@ import copy
 import functools
 import importlib.util
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import torch
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -14,21 +13,20 @@ from transformers.initialization import no_init_weights
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from zerotune import console
-from zerotune.data.tokenizer import not_loadable
+from zerotune.data.tokenizer import not_loadable, padding_id
 from zerotune.distributed import patches
-from zerotune.distributed.parameters import gathered, is_sharded, shape_of
+from zerotune.distributed.parameters import gathered, is_sharded
 from zerotune.errors import UserError, first_line, is_out_of_memory
 from zerotune.formats import Json
-from zerotune.model import quantized, towers
-from zerotune.model.adapters import add_adapter, stored_config, trained_rows
+from zerotune.model import quantized, stored_adapter, towers, vocabulary
+from zerotune.model.accounting import Ledger
+from zerotune.model.adapters import Adapter, add_adapter
+from zerotune.model.audit import audited_config
 from zerotune.model.blueprint import Blueprint, blueprint, has_same_type
 from zerotune.model.skeleton import freeze_unmatched
 from zerotune.model.source import BNB_4BIT, READABLE, Source, stored_format
 from zerotune.model.untrained import untrained_tokens
 from zerotune.options.resolved import ModelSpec
-
-if TYPE_CHECKING:
-    from peft import LoraConfig
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -57,14 +55,23 @@ def positions(config: PreTrainedConfig) -> int | None:
     return max(0, getattr(config.get_text_config(), "max_position_embeddings", None) or 0) or None
 
 
-def check_positions(config: PreTrainedConfig, longest: int, name: str) -> None:
-    """Refuse sequences that are longer than learned position embeddings allow. With rotary ones, give a notice."""
+def check_positions(config: PreTrainedConfig, longest: int, name: str, sampled: int = 0) -> None:
+    """Refuse sequences that are longer than learned position embeddings allow. With rotary ones, give a notice.
+
+    `sampled` is how many of the `longest` tokens are those of a completion.
+    """
     text = config.get_text_config()
     limit = positions(config) or longest
     if longest > limit and not getattr(text, "rope_parameters", None):
-        raise UserError(
-            f"{name} has {limit} positions and the data has a sequence of {longest} tokens. Pass --max_length {limit}."
-        )
+        if not sampled:
+            found = f"the data has a sequence of {longest} tokens. Pass --max_length {limit}"
+        else:
+            prompt = longest - sampled
+            advice = f"--max_completion_length {limit - prompt}"
+            if prompt >= limit:
+                advice = f"--max_prompt_length {limit // 2} --max_completion_length {min(sampled, limit // 2)}"
+            found = f"a prompt of {prompt} tokens may get a completion of {sampled}. Pass {advice}"
+        raise UserError(f"{name} has {limit} positions, and {found}.")
     if longest > limit:
         console.notice(
             f"the data has a sequence of {longest} tokens, more than the {limit} that {name} was made for "
@@ -108,6 +115,7 @@ def _read_weights(
     dtype: torch.dtype,
     device: torch.device,
     zero: Json | None,
+    avoids_zero_init: bool = False,
 ) -> tuple[PreTrainedModel, Json]:
     """The model, and transformers' report on what it has loaded."""
     stored, built = stored_format(config), form.skeleton(config, spec.trust_remote_code)
@@ -117,6 +125,7 @@ def _read_weights(
     )
     # Kernels from the hub would replace zerotune's at every change between training and evaluation.
     extras: Json = {"dtype": dtype, "output_loading_info": True, "use_kernels": False}
+    extras["ignore_mismatched_sizes"] = True  # The report then names them, and the caller refuses.
     if spec.load_in_4bit and not is_kept:
         extras["quantization_config"] = quantized.nf4_config(dtype)
 
@@ -127,7 +136,8 @@ def _read_weights(
     with contextlib.ExitStack() as stack:
         stack.enter_context(patches.once_built(type(built), edit))
         # Under `zero.Init`, transformers gets the tensors of some families wrong that it has to rename or convert.
-        if stored or spec.load_in_4bit or (zero and get_model_conversion_mapping(built, add_legacy=False)):
+        avoids_zero_init |= bool(zero and get_model_conversion_mapping(built, add_legacy=False))
+        if stored or spec.load_in_4bit or avoids_zero_init:
             stack.enter_context(arrivals.receiving())
             extras["device_map"] = {"": device}
         else:
@@ -146,6 +156,14 @@ def _read_weights(
     return model, loading
 
 
+def _may_draw_head(config: PreTrainedConfig, spec: ModelSpec) -> bool:
+    """Only a model that is to learn to score gets a new head, and only if it is not stored as a classifier."""
+    if not spec.has_score_head:
+        return False
+    is_classifier = any("ForSequenceClassification" in name for name in config.architectures or ())
+    return bool(spec.stored_lora) or spec.version < 3 or (spec.learns_to_score and not is_classifier)
+
+
 def _from_pretrained(
     form: Blueprint,
     config: PreTrainedConfig,
@@ -154,38 +172,55 @@ def _from_pretrained(
     device: torch.device,
     zero: Json | None,
 ) -> PreTrainedModel:
-    scalar = spec.has_score_head
     try:
-        model, loading = _read_weights(form, config, spec, dtype, device, zero)
+        if spec.version > 2:
+            config = audited_config(form, config, spec, Source(spec.name, spec.revision, config, dtype))
+        try:
+            model, loading = _read_weights(form, config, spec, dtype, device, zero)
+        except (IndexError, ValueError):
+            if not zero:
+                raise
+            # Some families compute with their weights' shapes as they are built, which `zero.Init` has emptied.
+            model, loading = _read_weights(form, config, spec, dtype, device, zero, avoids_zero_init=True)
     except Exception as error:
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) or isinstance(error, UserError):
             raise
         raise UserError(f"the weights of {spec.name} cannot be loaded: {first_line(error)}") from None
-    # transformers fills in what it does not find with random numbers, and only logs it.
-    missing = sorted(name for name in loading["missing_keys"] if not (scalar and name.startswith("score.")))
-    problem = f"{len(missing)} are missing, such as {missing[0]}" if missing else None
-    if problem := next(iter(loading["error_msgs"]), problem):
-        if is_out_of_memory(RuntimeError(problem)):  # transformers reports some failures only as text.
-            raise MemoryError(problem)
-        raise UserError(f"the weights of {spec.name} do not fit its config: {problem}.")
-    if scalar and "score.weight" in loading["missing_keys"]:
+
+    new = ("score.",) if _may_draw_head(config, spec) else ()
+    ledger = Ledger()
+    ledger.missing(name for name in loading["missing_keys"] if not name.startswith(new))
+    for name, stored, expected in loading["mismatched_keys"]:
+        ledger.note("stored with another shape", f"{name} ({list(stored)}, not {list(expected)})")
+    for message in loading["error_msgs"]:
+        if is_out_of_memory(RuntimeError(message)):  # transformers reports some failures only as text.
+            raise MemoryError(message)
+        ledger.note("not loaded", message)
+    ledger.settle(f"the weights of {spec.name} do not fit its config")
+    if "score.weight" in loading["missing_keys"]:
         _draw_scalar_head(model.score.weight, spec.seed)
     return model
 
 
-def grow_vocabulary(model: PreTrainedModel, size: int) -> list[int]:
-    """Resize the embeddings, and return the new token ids. New rows start at the mean of the old ones."""
-    weight = model.get_input_embeddings().weight
-    old = shape_of(weight)[0]
-    if size <= old:
-        return []
-    model.resize_token_embeddings(size, mean_resizing=False)
-    ends = [model.get_input_embeddings(), model.get_output_embeddings()]
-    parameters = [parameter for module in ends if module is not None for parameter in module.parameters()]
-    with torch.no_grad(), gathered(parameters, writes=True):
-        for parameter in parameters:
-            parameter[old:] = parameter[:old].mean(0, dtype=torch.float32)
-    return list(range(old, size))
+def _without_new_embeddings(spec: ModelSpec) -> UserError:
+    return UserError(
+        f"{spec.stored_lora} has no embeddings for the tokens added now. Merge it first: "
+        f"zerotune export {spec.stored_lora} FOLDER --merge."
+    )
+
+
+def _vocabulary_size(model: PreTrainedModel, spec: ModelSpec) -> int:
+    """The rows that the embeddings are to have. A stored adapter was made for a certain number, and keeps it."""
+    size = vocabulary.rows_of(model)
+    if not spec.stored_lora:
+        return max(size, spec.vocabulary)
+    config = stored_adapter.read_config(spec)
+    own_rows = stored_adapter.trained_rows(config.trainable_token_indices)
+    stored_size = stored_adapter.stored_rows(model, spec)
+    size = stored_size or max(size, max(own_rows, default=0) + 1)
+    if spec.vocabulary > size and spec.version > 2:
+        raise _without_new_embeddings(spec)
+    return max(size, spec.vocabulary)
 
 
 def _trainable_rows(
@@ -196,8 +231,11 @@ def _trainable_rows(
     untrained = untrained_tokens(model, spec.used_tokens) - added
     settled = spec.recorded_rows
     if spec.stored_lora:
-        config = stored_config(spec.stored_lora)
-        settled = tuple(untrained if config.modules_to_save else trained_rows(config.trainable_token_indices))
+        config = stored_adapter.read_config(spec)
+        has_all_rows = config.modules_to_save or stored_adapter.stored_rows(model, spec)
+        settled = tuple(untrained if has_all_rows else stored_adapter.trained_rows(config.trainable_token_indices))
+        if not has_all_rows and added - set(settled):
+            raise _without_new_embeddings(spec)
     frozen = untrained if settled is None else untrained - set(settled)
     names = console.some(tokenizer.convert_ids_to_tokens(sorted(frozen)[:10]), len(frozen))
     if frozen and settled is None:
@@ -207,15 +245,12 @@ def _trainable_rows(
             f"{spec.name} has never trained the tokens {names}, and their embeddings stay frozen, as they were when "
             "this adapter began. A new adapter would train them"
         )
-    if spec.stored_lora:
-        return sorted(added)
     return sorted(added | (untrained if settled is None else set(settled)))
 
 
 def load_base(
     config: PreTrainedConfig,
     spec: ModelSpec,
-    vocabulary: int,
     device: torch.device,
     dtype: torch.dtype,
     zero: Json | None,
@@ -242,8 +277,10 @@ def load_base(
         towers.remove(model, form.towers)
     else:
         model = _from_pretrained(form, config, spec, dtype, device, zero)
+        if spec.version < 3 and draws_as_zero3 and not zero:
+            model.tie_weights()  # These rules followed the config under ZeRO-3, even if another head was stored.
     with _zero_init(zero if is_sharded(model.get_input_embeddings().weight) else None):
-        new_tokens = grow_vocabulary(model, vocabulary)
+        new_tokens = vocabulary.resize(model, _vocabulary_size(model, spec), only_ends=spec.version < 3)
     if form.freezes_remains:
         towers.freeze_remains(model)
     return model, new_tokens
@@ -257,19 +294,18 @@ def load_model(
     dtype: torch.dtype,
     deepspeed_config: Json,
     draws_as_zero3: bool = False,
-) -> tuple[PreTrainedModel, "LoraConfig | None"]:
-    """The model with its adapter, and the adapter's config if it has one."""
+) -> tuple[PreTrainedModel, Adapter | None]:
+    """The model, with its adapter if it has one."""
     zero = deepspeed_config if deepspeed_config["zero_optimization"]["stage"] == 3 else None
-    model, new_tokens = load_base(config, spec, len(tokenizer), device, dtype, zero, draws_as_zero3)
+    model, new_tokens = load_base(config, spec, device, dtype, zero, draws_as_zero3)
     if spec.has_score_head:
-        text = model.config.get_text_config()
-        text.pad_token_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+        model.config.get_text_config().pad_token_id = padding_id(tokenizer)
 
     adapter = None
     if spec.uses_lora:
         rows = _trainable_rows(model, spec, tokenizer, new_tokens)
         torch.manual_seed(spec.seed)
-        adapter = add_adapter(model, spec, rows)
+        adapter = add_adapter(model, spec, rows, skips_frozen=spec.version < 3 and draws_as_zero3)
     elif spec.trainable:
         freeze_unmatched(model, spec.trainable)
     for parameter in model.parameters():

@@ -4,37 +4,50 @@ transformers would write them in its newest format, which older versions and oth
 """
 
 import fnmatch
+import functools
 import json
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import snapshot_download, try_to_load_from_cache
 from transformers import PreTrainedTokenizerBase
 
 from zerotune import console, disk
 from zerotune.data.tokenizer import as_stored
 from zerotune.errors import first_line
 from zerotune.formats import Json
+from zerotune.model.download import is_hub_id
 from zerotune.options.resolved import ModelSpec
 
 _OF_THE_MODEL = ("config.json", "*processor_config.json", "LICENSE*", "NOTICE*")
 _OF_THE_VOCABULARY = (
-    *("tokenizer*.json", "tokenizer.model*", "*.model", "*.tiktoken", "tekken.json"),
+    *("tokenizer_config.json", "tokenizer*.json", "tokenizer.model*", "*.model", "*.tiktoken", "tekken.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
 )
 _OF_THE_TEMPLATE = ("chat_template.jinja", "chat_template.json")
 _NOT_FROM_TRAINING = ("transformers_version", "_name_or_path", "dtype", "use_cache")
 
 
-def read_files(name: str, revision: str | None, patterns: tuple[str, ...]) -> dict[str, bytes]:
-    """The files of a folder or a hub model whose names match."""
+def _snapshot(name: str, revision: str | None, patterns: tuple[str, ...]) -> Path | None:
+    """The cached folder of a hub model, with as many of these files as can be had. The first is a plain name."""
+    download = functools.partial(snapshot_download, name, revision=revision, allow_patterns=[*patterns])
     try:
-        folder = Path(
-            name if Path(name).is_dir() else snapshot_download(name, revision=revision, allow_patterns=[*patterns])
-        )
+        # Without the hub, a download may return whatever happens to be cached. A dry run then raises.
+        download(dry_run=True)
+        return Path(download())
     except Exception as error:
-        console.notice(f"the export will lack the processor files of {name}, if it has any: {first_line(error)}")
-        return {}
-    files = (path for path in sorted(folder.iterdir()) if path.is_file())
+        if "LICENSE*" in patterns:  # Loading has already cached the files of the config and of the tokenizer.
+            console.notice(
+                f"the export may lack the processor and license files of {name}, which `zerotune export` adds once "
+                f"the hub can be reached: {first_line(error.__cause__ or error)}"
+            )
+    cached = try_to_load_from_cache(name, patterns[0], revision=revision)
+    return Path(cached).parent if isinstance(cached, str) else None
+
+
+def read_files(name: str, revision: str | None, patterns: tuple[str, ...]) -> dict[str, bytes]:
+    """The files of a folder or a hub model whose names match. Offline, they are those that are cached."""
+    folder = Path(name) if Path(name).is_dir() else _snapshot(name, revision, patterns)
+    files = (path for path in sorted(folder.iterdir()) if path.is_file()) if folder else ()
     return {path.name: path.read_bytes() for path in files if any(fnmatch.fnmatch(path.name, one) for one in patterns)}
 
 
@@ -87,3 +100,24 @@ def of_the_source(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase, saved: di
     """The source's files by name, with the run's tokenizer. `saved` is what `tokenizer.save_pretrained` writes."""
     code = ("*.py",) * spec.trust_remote_code
     return read_files(spec.name, spec.revision, (*_OF_THE_MODEL, *code)) | _tokenizer_files(spec, tokenizer, saved)
+
+
+def add_missing(target: Path, name: str, revision: str | None) -> None:
+    """Add a hub model's processor and license files to an export that lacks them."""
+    is_on_the_hub = revision is not None or (is_hub_id(name) and try_to_load_from_cache(name, "config.json"))
+    if not is_on_the_hub:  # A folder that is gone may have a name that looks like a hub id.
+        return
+    for file, content in read_files(name, revision, _OF_THE_MODEL).items():
+        if not (target / file).exists():
+            (target / file).write_bytes(content)
+
+
+def for_a_merge(spec: ModelSpec, *others: str) -> dict[str, bytes]:
+    """The files of a stored adapter's base model. Its tokenizer and the `others` are the adapter's, if it has them."""
+    of_tokenizer = (*_OF_THE_VOCABULARY, *_OF_THE_TEMPLATE)
+    code = ("*.py",) * spec.trust_remote_code
+    files = read_files(spec.name, spec.revision, (*_OF_THE_MODEL, *others, *code))
+    own = read_files(str(spec.stored_lora), None, (*of_tokenizer, *others))
+    if "tokenizer_config.json" not in own:
+        files |= read_files(spec.name, spec.revision, of_tokenizer)
+    return files | own

@@ -89,6 +89,10 @@ class ModelSizes:
     largest_parameter: int
     smallest_matrix: int
     """The size of the smallest matrix in the decoder layers."""
+    tensors: tuple[int, ...]
+    """The size of each parameter, including those of an adapter."""
+    stored_bytes: int
+    """The bytes per value in the source's files, as its config says, or 0 if that does not say."""
     trained_tensors: tuple[int, ...]
     """The size of each tensor that trains, in the model's order."""
     layer_matrix_parameters: int
@@ -174,6 +178,8 @@ class ModelSizes:
             parameters=parameters,
             trainable=sum(trained),
             adapter=sum(trained) if spec.uses_lora else 0,
+            tensors=tuple(tensor.numel() for tensor in model.parameters()),
+            stored_bytes=getattr(config.dtype, "itemsize", 0),
             trained_tensors=trained,
             head_trains=head is not None and head.weight.requires_grad,
             layers=len(layers),

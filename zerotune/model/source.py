@@ -1,7 +1,9 @@
 """The tensors of the checkpoint that a model is loaded from, as plain tensors even where they are stored quantized."""
 
+import functools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,11 +11,13 @@ from transformers import PreTrainedConfig
 from transformers.modeling_utils import load_state_dict
 
 from zerotune.formats import Json
+from zerotune.model import fp8_scales
+from zerotune.model.accounting import Ledger, differ
 from zerotune.model.download import weight_files
 
-_BNB_PART = r"\.(?:absmax|quant_map|nested_absmax|nested_quant_map|quant_state\.\w+)"
-_PART = re.compile(rf"(.+?)(_blocks|_scales|_scale_inv|_scale|{_BNB_PART})")
-_ACTIVATION_SCALE = re.compile(r"[._](activation|input|k|v)_scale$")
+_BNB_PART = re.compile(r"(.+?)\.(absmax|quant_map|nested_absmax|nested_quant_map|quant_state\.\w+)")
+_ACTIVATION_SCALE = re.compile(r"[._](activation|input|q|k|v|kv|prob)_scale$|\.qscale_act$")
+_MXFP4_BLOCK = 32
 
 
 def quantization(config: PreTrainedConfig) -> Json:
@@ -37,15 +41,24 @@ BNB_4BIT = "bitsandbytes 4-bit"
 READABLE = (BNB_4BIT, "MXFP4", "FP8")
 
 
-def _scaled(values: Tensor, scales: Tensor, block: list[int] | None) -> Tensor:
-    """The scales are one for the tensor, one for each row, or one for each block of a matrix."""
-    scales = (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
-    scales = scales.reshape(*scales.shape, *[1] * (values.dim() - scales.dim()))
-    for dim in (-2, -1):
-        if scales.shape[dim] > 1:
-            size = block[dim] if block else -(-values.shape[dim] // scales.shape[dim])
-            scales = scales.repeat_interleave(size, dim).narrow(dim, 0, values.shape[dim])
-    return values.float().mul_(scales)
+class _Quantized(NamedTuple):
+    shape: tuple[int, ...]
+    dequantize: Callable[[], Tensor]
+
+
+def _from_mxfp4(blocks: Tensor, scales: Tensor, dtype: torch.dtype) -> _Quantized:
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    experts, outputs, groups, _ = blocks.shape
+    dequantize = functools.partial(convert_moe_packed_tensors, blocks, scales, dtype=dtype)
+    return _Quantized((experts, groups * _MXFP4_BLOCK, outputs), dequantize)
+
+
+def _from_bnb(values: Tensor, parts: dict[str, Tensor]) -> _Quantized:
+    from bitsandbytes.functional import QuantState, dequantize_4bit
+
+    state = QuantState.from_dict(parts, values.device)
+    return _Quantized(tuple(state.shape), functools.partial(dequantize_4bit, values, state))
 
 
 class Source(Mapping[str, Tensor]):
@@ -53,36 +66,90 @@ class Source(Mapping[str, Tensor]):
 
     def __init__(self, name: str, revision: str | None, config: PreTrainedConfig, dtype: torch.dtype) -> None:
         """`dtype` is what quantized tensors are turned into."""
-        self.dtype, self.block = dtype, quantization(config).get("weight_block_size")
-        stored = {key: one for file in weight_files(name, revision) for key, one in load_state_dict(str(file)).items()}
-        self.parts: dict[str, dict[str, Tensor]] = {}
-        is_quantized = stored_format(config) is not None
+        self.dtype = dtype
+        self._tensors: dict[str, Tensor | _Quantized] = {}
+        self._problems: list[tuple[str, str]] = []
+        stored: dict[str, Tensor] = {}
+        for file in weight_files(name, revision):
+            for key, tensor in load_state_dict(str(file)).items():
+                if key in stored and differ(stored[key], tensor):
+                    self._problems.append(("stored twice, with different values", key))
+                stored[key] = tensor
+        self._tensors.update(stored)
+
+        format = stored_format(config)
+        if format == "FP8":
+            self._join_fp8(stored, fp8_scales.declared_blocks(quantization(config)))
+        elif format == "MXFP4":
+            self._join_mxfp4(stored)
+        elif format == BNB_4BIT:
+            self._join_bnb(stored)
+        if format:  # Training does not quantize activations.
+            self._tensors = {key: value for key, value in self._tensors.items() if not _ACTIVATION_SCALE.search(key)}
+
+    def _join_fp8(self, stored: dict[str, Tensor], declared: list[tuple[int, ...]]) -> None:
+        """A tensor without scales stays as it is stored, which the audit refuses."""
+        for key, values in stored.items():
+            scale_key = next((name for name in fp8_scales.scale_names(key) if name in stored), None)
+            if not fp8_scales.is_fp8(values) or scale_key is None:
+                continue
+            scales = stored[scale_key]
+            block = fp8_scales.block_size(values.shape, scales, declared)
+            if block is None or not (scales.is_floating_point() or scales.dtype == torch.uint8):
+                sizes = f"{list(scales.shape)} in {scales.dtype} for the weights {list(values.shape)}"
+                self._problems.append(("scales that do not fit the block size", f"{scale_key} ({sizes})"))
+            else:
+                dequantize = functools.partial(fp8_scales.scaled, values, scales, block)
+                self._tensors[key] = _Quantized(values.shape, dequantize)
+            del self._tensors[scale_key]
+
+    def _join_mxfp4(self, stored: dict[str, Tensor]) -> None:
+        for key, blocks in stored.items():
+            name = key.removesuffix("_blocks")
+            scales = stored.get(f"{name}_scales")
+            if name == key or scales is None:
+                continue
+            if blocks.dim() != 4 or blocks.shape[:3] != scales.shape or {blocks.dtype, scales.dtype} != {torch.uint8}:
+                self._problems.append(("scales that do not fit the block size", f"{name}_scales"))
+            else:
+                self._tensors[name] = _from_mxfp4(blocks, scales, self.dtype)
+            del self._tensors[key], self._tensors[f"{name}_scales"]
+
+    def _join_bnb(self, stored: dict[str, Tensor]) -> None:
+        parts: dict[str, dict[str, Tensor]] = {}
         for key, tensor in stored.items():
-            part = _PART.fullmatch(key) if is_quantized else None
-            if part and (part[1] in stored or f"{part[1]}_blocks" in stored):
-                self.parts.setdefault(part[1], {})[part[2]] = tensor
-            elif not (is_quantized and _ACTIVATION_SCALE.search(key)):
-                self.parts.setdefault(key, {})[""] = tensor
+            if (match := _BNB_PART.fullmatch(key)) and match[1] in stored:
+                parts.setdefault(match[1], {})[match[2]] = tensor
+                del self._tensors[key]
+        for key, own in parts.items():
+            try:
+                self._tensors[key] = _from_bnb(stored[key], own)
+            except (KeyError, ValueError):
+                self._problems.append(("stored in 4 bits, without all of its scales", key))
+
+    def report_to(self, ledger: Ledger) -> None:
+        """Record what is wrong with the files themselves."""
+        for problem, example in self._problems:
+            ledger.note(problem, example)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.parts)
+        return iter(self._tensors)
 
     def __len__(self) -> int:
-        return len(self.parts)
+        return len(self._tensors)
 
     def __getitem__(self, key: str) -> Tensor:
-        parts = dict(self.parts[key])
-        if "_blocks" in parts:
-            from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+        stored = self._tensors[key]
+        return stored.dequantize().to(self.dtype) if isinstance(stored, _Quantized) else stored
 
-            return convert_moe_packed_tensors(parts["_blocks"], parts["_scales"], dtype=self.dtype)
-        values = parts.pop("")
-        if ".absmax" in parts:
-            from bitsandbytes.functional import QuantState, dequantize_4bit
+    def header(self, key: str) -> Tensor:
+        """A tensor with the shape and dtype of `self[key]`, for which nothing is read or dequantized."""
+        stored = self._tensors[key]
+        return torch.empty(stored.shape, dtype=self.dtype, device="meta") if isinstance(stored, _Quantized) else stored
 
-            state = QuantState.from_dict({name[1:]: part for name, part in parts.items()}, values.device)
-            return dequantize_4bit(values, state).to(self.dtype)
-        return _scaled(values, parts.popitem()[1], self.block).to(self.dtype) if parts else values
+    def dtypes(self) -> dict[str, torch.dtype]:
+        """The dtype of each tensor."""
+        return {key: self.header(key).dtype for key in self}
 
     def slices(self) -> dict[str, "_Unread"]:
         """A state dict for `from_pretrained`, which then dequantizes one tensor at a time."""

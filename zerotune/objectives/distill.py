@@ -12,7 +12,7 @@ from zerotune.data.example import Example
 from zerotune.data.needs import DataNeeds
 from zerotune.formats import Json
 from zerotune.objectives.base import SFT_WEIGHT, Models, Needs, Objective, Term, Terms, Unused, Update
-from zerotune.objectives.sampling import SamplingOptions, completion_measures, logged_rollout
+from zerotune.objectives.sampling import MOST_GENERATIONS, SamplingOptions, completion_measures, logged_rollout
 from zerotune.options.fields import OnResume, option
 
 if TYPE_CHECKING:
@@ -31,7 +31,9 @@ class DistillOptions(SamplingOptions):
     teacher_top_k: int = option(64, _FIXED, "How many of the teacher's likeliest tokens to keep per position.", ge=1)
     sft_weight: float = option(0.0, _FIXED, SFT_WEIGHT, ge=0)
     on_policy: bool = option(False, _FIXED, "Learn on the student's own completions, by the reverse KL divergence.")
-    num_generations: int = option(1, _FIXED, "Completions per prompt with --on_policy. Default: 1.", ge=1, le=1 << 16)
+    num_generations: int = option(
+        1, _FIXED, "Completions per prompt with --on_policy. Default: 1.", ge=1, le=MOST_GENERATIONS
+    )
 
 
 class Distillation(Objective):
@@ -65,6 +67,7 @@ class Distillation(Objective):
 
     def problems(self) -> Iterator[str]:
         """There must be a teacher."""
+        yield from self.options.size_problems(self.options.num_generations)
         if not self.options.teacher_model:
             yield "--objective distill needs --teacher_model: a hub id or a folder."
 

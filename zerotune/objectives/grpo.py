@@ -29,7 +29,7 @@ from zerotune.objectives.base import (
     Update,
 )
 from zerotune.objectives.reward_functions import Group, RewardFunction
-from zerotune.objectives.sampling import SamplingOptions, completion_measures, logged_rollout
+from zerotune.objectives.sampling import MOST_GENERATIONS, SamplingOptions, completion_measures, logged_rollout
 from zerotune.options.fields import Numbers, OnResume, Words, option
 
 if TYPE_CHECKING:
@@ -56,9 +56,9 @@ class GRPOOptions(SamplingOptions, ReferenceOptions):
         None, OnResume.SAME_WEIGHTS, "A model whose score is one more reward, after the functions'.", is_path=True
     )
     reward_weights: Numbers = option((), _FIXED, "A weight for each reward. Default: 1 for each.")
-    num_generations: int = option(8, _FIXED, "Completions per prompt. Default: 8.", ge=2, le=1 << 16)
+    num_generations: int = option(8, _FIXED, "Completions per prompt. Default: 8.", ge=2, le=MOST_GENERATIONS)
     num_generations_eval: int | None = option(
-        None, OnResume.FREE, "Completions per eval prompt. Default: --num_generations.", ge=1, le=1 << 16
+        None, OnResume.FREE, "Completions per eval prompt. Default: --num_generations.", ge=1, le=MOST_GENERATIONS
     )
     loss: str = option("dapo", _FIXED, f"How tokens are averaged: one of {', '.join(LOSSES)}. Default: dapo.")
     beta: float = option(0.0, _FIXED, "The weight of the KL term. Default: 0, which needs no reference model.", ge=0)
@@ -137,6 +137,7 @@ class GRPO(Objective):
 
     def problems(self) -> Iterator[str]:
         """There must be a reward, and a weight for each if there are weights."""
+        yield from self.options.size_problems(self.options.num_generations)
         count, weights = len(self.reward_names), self.options.reward_weights
         if not count:
             yield "--objective grpo needs a reward: --reward_funcs FILE.py:FUNCTION, or --reward_model MODEL."
@@ -242,7 +243,8 @@ class GRPO(Objective):
     def evaluate(self, examples: Sequence[Example], models: Models) -> Update:
         """Only sample and score. The eval loss is minus the mean reward, so the best model is the most rewarded."""
         count = self.options.num_generations_eval or self.options.num_generations
-        measures = self._scored(examples, count, models)[2]
+        _, rewards, measures = self._scored(examples, count, models)
+        measures.setdefault("unscored_share", Mean(0, rewards.size))  # Every eval source counts towards the whole.
         loss = Mean(-measures[MEAN_REWARD].total, measures[MEAN_REWARD].divisor)
         return Update([], lambda outputs: {}, {"loss": loss} | measures)
 

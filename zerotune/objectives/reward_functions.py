@@ -1,6 +1,7 @@
 """Call the user's reward functions as TRL calls them, and check what they return."""
 
 import asyncio
+import contextlib
 import functools
 import inspect
 import json
@@ -109,8 +110,11 @@ class RewardFunction:
         log: Callable[[str, float], None] = lambda name, value: logged.append((str(name), float(value)))  # noqa: E731
         extras = {"trainer_state": SimpleNamespace(global_step=max(0, step - 1)), "log_metric": log}
         extras["log_extra"] = lambda column, values: None
-        result = self.function(**self._arguments(groups) | {name: extras[name] for name in self.extras})
-        result = _event_loop().run_until_complete(result) if inspect.isawaitable(result) else result
+        with contextlib.chdir(
+            "."
+        ):  # A sandbox may leave the process in another folder, and the run's paths are relative.
+            result = self.function(**self._arguments(groups) | {name: extras[name] for name in self.extras})
+            result = _event_loop().run_until_complete(result) if inspect.isawaitable(result) else result
         return Scores(_checked(result, sum(len(group.rollouts) for group in groups)), logged)
 
     def _fails(self, group: Group, step: int) -> bool:

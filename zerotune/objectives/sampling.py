@@ -1,7 +1,7 @@
 """What the objectives that sample completions have in common."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from zerotune.data.example import Example
 from zerotune.data.needs import Sampling
@@ -10,6 +10,8 @@ from zerotune.objectives.base import Mean, Rollout
 from zerotune.options.fields import OnResume, Section, option
 
 _LOGGED_CHARACTERS = 4000
+_MOST_TOKENS_PER_PROMPT = 1 << 23
+MOST_GENERATIONS = 4096
 
 
 class SamplingOptions(Section):
@@ -18,10 +20,18 @@ class SamplingOptions(Section):
     max_completion_length: int = option(
         512, OnResume.FIXED, "The most tokens in a sampled completion.", ge=1, le=1 << 20
     )
-    temperature: float = option(1.0, OnResume.FIXED, "The temperature of sampling.", gt=0)
+    temperature: float = option(1.0, OnResume.FIXED, "The temperature of sampling.", ge=1e-6)
     top_p: float = option(
         1.0, OnResume.FIXED, "Sample only from the likeliest tokens whose probabilities add up to this.", gt=0, le=1
     )
+
+    def size_problems(self, count: int) -> Iterator[str]:
+        """All completions of one prompt are planned and packed together, which limits their tokens."""
+        if count * self.max_completion_length > _MOST_TOKENS_PER_PROMPT:
+            yield (
+                f"--num_generations {count} times --max_completion_length {self.max_completion_length} is over the "
+                f"limit of {_MOST_TOKENS_PER_PROMPT:,} sampled tokens per prompt. Lower either."
+            )
 
     def sampling(self, count: int) -> Sampling:
         """The rules for this many completions per prompt."""

@@ -28,6 +28,7 @@ DERIVED_SIZES = (
     "stage3_max_live_parameters",
     "stage3_max_reuse_distance",
 )
+_MAX_BYTES, _MAX_DEPTH = 1 << 18, 20
 _BATCH = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _SECTIONS = ("zero_optimization", "bf16", "bfloat16", "fp16", "optimizer", "scheduler", "data_types")
 _MAY_BE_AUTO = (
@@ -122,6 +123,11 @@ def _leaves(config: Json, prefix: str = "") -> Iterator[tuple[str, object]]:
         yield from _leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
 
 
+def _is_deeper_than(value: object, levels: int) -> bool:
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return any(levels == 0 or _is_deeper_than(item, levels - 1) for item in inner)
+
+
 def _without_repeats(pairs: list[tuple[str, object]]) -> Json:
     if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
         raise ValueError(f"the key {repeated[0]} appears twice")
@@ -135,7 +141,11 @@ def load(name: str) -> Json:
     }
     try:
         file = shipped.get(name) or disk.user_path(name)
-        config = json.loads(file.read_bytes(), object_pairs_hook=_without_repeats)
+        with file.open("rb") as stream:
+            content = stream.read(_MAX_BYTES + 1)
+        if len(content) > _MAX_BYTES:
+            raise UserError(f"--deepspeed_config: {name} is over the limit of {_MAX_BYTES:,} bytes. Is it a data file?")
+        config = json.loads(content, object_pairs_hook=_without_repeats)
     except OSError as error:
         known = ", ".join(sorted(shipped))
         raise UserError(
@@ -145,6 +155,8 @@ def load(name: str) -> Json:
         raise UserError(f"--deepspeed_config: {name} is not valid JSON: {error}.") from None
     if not isinstance(config, dict):
         raise UserError(f"--deepspeed_config: {name} must hold a JSON object.")
+    if _is_deeper_than(config, _MAX_DEPTH):
+        raise UserError(f"--deepspeed_config: {name} is nested more than {_MAX_DEPTH} levels deep.")
     for path in (*_SECTIONS, "optimizer.params", "scheduler.params"):
         if not isinstance(lookup(config, path), dict | None):
             raise UserError(f"{name}: {path} must be a JSON object.")

@@ -1,6 +1,7 @@
 """Options once the objective, the device and the memory plan have decided every default and every "auto"."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Self
 
 from zerotune.options.deepspeed_json import DeepSpeedJson, JsonClass
@@ -18,6 +19,11 @@ from zerotune.options.sections import (
 
 LOSS_TOLERANCE = {"fp32": 1e-3, "bf16": 3e-2, "fp16": 3e-2}
 """For each precision, the relative difference that rounding leaves between the losses of two short, equivalent runs."""
+
+
+def revision_key(name: str, revision: str | None) -> str:
+    """A hub repository with the revision that was asked for."""
+    return f"{name}@{revision or 'main'}"
 
 
 @dataclass(frozen=True)
@@ -51,7 +57,15 @@ class ModelSpec:
     """The option that named the model, for messages."""
     has_score_head: bool = False
     """Whether it has a head with one output, as a reward model has, in place of the LM head."""
+    learns_to_score: bool = True
+    """Whether that head may be a new one. A model that only scores must have its head stored."""
     trust_remote_code: bool = False
+    ignored_tensors: str | None = None
+    """A regular expression for stored tensors that the model need not have a place for."""
+    commits: Mapping[str, str] = field(default_factory=dict, hash=False)
+    """The commit that the run reads of each hub repository, by `revision_key`."""
+    vocabulary: int = 0
+    """The fewest rows that the embeddings must have."""
     random_init: bool = False
     seed: int = 0
     """For the weights that are new."""
@@ -72,7 +86,8 @@ class ModelSpec:
     router_loss_weight: float | None = None
     """An override of the coefficient in the model's config."""
     version: int = MODEL_VERSION
-    """With 1, the class is always the causal LM's, peft chooses the adapter's targets, and no expert is quantized."""
+    """With 1, the class is always the causal LM's, peft chooses the adapter's targets, and no expert is quantized.
+    Before 3, stored tensors are not accounted for, and added tokens get rows only in the embeddings and the head."""
 
     @classmethod
     def of(
@@ -83,8 +98,10 @@ class ModelSpec:
         chat_template: str | None = None,
         has_score_head: bool = False,
         control_tokens: tuple[str, ...] = (),
+        commits: Mapping[str, str] | None = None,
     ) -> Self:
-        """The model that trains. The last two arguments come from the objective's needs."""
+        """The model that trains. `has_score_head` and `control_tokens` come from the objective's needs."""
+        commits = commits or {}
         assert model.model_name is not None
         alpha = adapters.lora_alpha or 2 * adapters.lora_r
         lora = NewLora(
@@ -97,7 +114,9 @@ class ModelSpec:
         )
         return cls(
             name=model.model_name,
-            revision=model.model_revision,
+            revision=commits.get(revision_key(model.model_name, model.model_revision), model.model_revision),
+            commits=commits,
+            ignored_tensors=model.ignore_tensors,
             has_score_head=has_score_head,
             trust_remote_code=model.trust_remote_code,
             random_init=model.random_init,
@@ -112,6 +131,10 @@ class ModelSpec:
             router_loss_weight=model.router_loss_weight,
             version=model.model_version,
         )
+
+    def pinned(self, name: str, revision: str | None = None) -> str | None:
+        """The revision at which the run reads another model, adapter or tokenizer."""
+        return self.commits.get(revision_key(name, revision), revision)
 
     @property
     def uses_lora(self) -> bool:

@@ -11,7 +11,7 @@ FREE, FIXED, DELIBERATE = OnResume.FREE, OnResume.FIXED, OnResume.DELIBERATE
 SAME_DATA, SAME_WEIGHTS = OnResume.SAME_DATA, OnResume.SAME_WEIGHTS
 
 DATA_VERSION = 2
-MODEL_VERSION = 2
+MODEL_VERSION = 3
 TRACKERS = ("wandb", "tensorboard", "mlflow")
 FUSED_KERNELS = ("fused-linear", "fused-layers", "fused-head", "fused-fp8")
 FLASH_KERNELS = ("flash-attn-3", "flash-attn-4", "cudnn")
@@ -57,7 +57,10 @@ class Model(Section):
     model_name: str | None = option(None, SAME_WEIGHTS, "A hub id or a folder.", is_path=True, min_length=1)
     model_revision: str | None = option(None, SAME_WEIGHTS, "A branch, tag or commit of the hub model.")
     tokenizer_name: str | None = option(None, SAME_DATA, "A hub id or a folder. Default: the model's.", is_path=True)
-    trust_remote_code: bool = option(False, FREE, "Run the Python code that comes with the model.")
+    trust_remote_code: bool = option(False, FREE, "Run the Python code that comes with a model or a run.")
+    ignore_tensors: str | None = option(
+        None, FREE, "A regular expression for stored tensors that a model has no place for, and does not need."
+    )
     random_init: bool = option(False, SAME_WEIGHTS, "Build the model from its config alone, with random weights.")
     special_tokens: Words = option((), SAME_DATA, "Tokens to add to the vocabulary.")
     trainable: str | None = option(
@@ -290,6 +293,9 @@ class Saving(Section):
     resume_from: str | None = option(None, FREE, "A checkpoint to resume from, in place of the newest.", is_path=True)
     override_checkpoints: bool = option(False, FREE, "Start from scratch, and move the folder's earlier run aside.")
     max_minutes: float | None = option(None, FREE, "Save and exit with status 75 after this many minutes.", gt=0)
+    hang_minutes: float = option(
+        30.0, FREE, "End a run of several ranks, with its last step saved, once it has not moved for this long.", gt=0
+    )
     push_to_hub: str | None = option(
         None, FREE, "Upload the result to this Hugging Face repository when the run ends.", min_length=1
     )

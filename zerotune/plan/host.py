@@ -29,9 +29,10 @@ def checkpoint_bytes(scenario: Scenario) -> int:
 
 def export_bytes(scenario: Scenario) -> int:
     """The size of `final/`."""
-    return (
-        scenario.sizes.adapter or scenario.sizes.parameters + scenario.sizes.tower_parameters
-    ) * scenario.element_bytes
+    sizes = scenario.sizes
+    if sizes.adapter:
+        return sizes.adapter * scenario.element_bytes
+    return (sizes.parameters + sizes.tower_parameters) * max(scenario.element_bytes, sizes.stored_bytes)
 
 
 def memory_bytes(scenario: Scenario) -> int:

@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from zerotune import console, objectives
 from zerotune.data.chat.date import prints_date
 from zerotune.data.corpus import Corpus, load_corpus
 from zerotune.data.order import DataOrder, Keys
-from zerotune.data.tokenizer import load_tokenizer
+from zerotune.data.tokenizer import load_tokenizer, padding_id
 from zerotune.distributed import device as devices
 from zerotune.distributed.ranks import Ranks
 from zerotune.distributed.zero_engine import check_config
@@ -21,13 +22,13 @@ from zerotune.errors import UserError
 from zerotune.formats import Json
 from zerotune.hardware import Device
 from zerotune.inference import other_models
-from zerotune.model import adapters
+from zerotune.model import stored_adapter
 from zerotune.model.heads.kinds import HeadOptions
 from zerotune.model.load import check_positions, load_config, positions
 from zerotune.model.sizes import ModelSizes
 from zerotune.model.source import BNB_4BIT, stored_format
 from zerotune.objectives.base import Needs, Objective
-from zerotune.options.resolved import Execution, ModelSpec
+from zerotune.options.resolved import Execution, ModelSpec, UsedTokens
 from zerotune.options.sections import Speed
 from zerotune.plan.choices import choose_execution, layers_to_checkpoint
 from zerotune.plan.data_sizes import DataSizes
@@ -72,11 +73,59 @@ class Job:
         }
 
 
+def _check_lora_flags(settings: Settings, stored: ModelSpec) -> None:
+    """Beside an adapter, LoRA's flags may only repeat what it has, as in one file of options for SFT and then DPO."""
+    flags = settings.adapters
+    if not flags.lora_r:
+        return
+    config = stored_adapter.read_config(stored)
+    own = {
+        "lora_r": config.r,
+        "lora_alpha": config.lora_alpha,
+        "lora_dropout": config.lora_dropout,
+        "use_rslora": config.use_rslora,
+    }
+    differing = [
+        f"--{name}" for name, value in own.items() if name in settings.given and settings.values[name] != value
+    ]
+    if not differing and (flags.lora_targets or flags.modules_to_save):
+        model_config = load_config(stored)
+        asked = replace(stored, stored_lora=None, new_lora=settings.model_spec.new_lora)
+        if ModelSizes.of(model_config, asked).adapted != ModelSizes.of(model_config, stored).adapted:
+            differing = [f"--{name}" for name in ("lora_targets", "modules_to_save") if settings.values[name]]
+    if differing:
+        raise UserError(
+            f"--model_name {stored.stored_lora} is an adapter, which has its own {' and '.join(differing)}. Leave out "
+            "LoRA's flags to go on training it. To train a new adapter on top of it, merge it first: "
+            f"zerotune export {stored.stored_lora} FOLDER --merge."
+        )
+
+
+def _with_tokens_in_use(spec: ModelSpec, rows: int, tokenizer: PreTrainedTokenizerBase, corpus: Corpus) -> ModelSpec:
+    """The embeddings grow to the tokenizer's length only if the user has added a token, or the data needs one.
+
+    `rows` is the number that the model has. Its own tokenizer may have more, such as a token for an image.
+    """
+    is_longer = len(tokenizer) > rows
+    if not (is_longer or spec.uses_lora):
+        return spec
+    used = corpus.used_tokens()
+    named = tokenizer.convert_tokens_to_ids([*spec.added_tokens, *corpus.stop_tokens])
+    special = [tokenizer.eos_token_id, *[padding_id(tokenizer)] * spec.has_score_head]
+    needed = 1 + max(*used.anywhere, *named, *special, 0)
+    has_ordinary_tokens_beyond = not tokenizer.added_tokens_decoder.keys() >= set(range(rows, len(tokenizer)))
+    is_another_tokenizer = spec.tokenizer_name not in (None, spec.name)
+    if is_longer and (needed > rows or has_ordinary_tokens_beyond or is_another_tokenizer or spec.version < 3):
+        needed = len(tokenizer)
+    return replace(spec, vocabulary=needed, used_tokens=UsedTokens() if spec.random_init else used)
+
+
 def _with_base_model(settings: Settings) -> Settings:
     """An adapter's folder as --model_name stands for its base model together with --load_lora_from."""
-    if (spec := adapters.with_base_model(settings.model_spec)) == settings.model_spec:
+    if (spec := stored_adapter.with_base_model(settings.model_spec)) == settings.model_spec:
         return settings
     console.say(f"Model: {spec.stored_lora} is an adapter for {spec.name}")
+    _check_lora_flags(settings, spec)
     no_new_lora = {
         "lora_r": 0,
         "lora_alpha": None,
@@ -134,7 +183,7 @@ def prepare(
 
     objective, spec = settings.make_objective(), settings.model_spec
     check_expert_parallel(settings.deepspeed, settings.ranks, spec, config)
-    check_positions(config, corpus.longest, spec.name)
+    check_positions(config, corpus.longest, spec.name, corpus.longest_completion)
     sizes = ModelSizes.of(config, spec)
     order = DataOrder(corpus.train, settings.general, not settings.data.no_shuffle, settings.benchmarking)
     settings = with_intervals(settings, order.total)
@@ -153,7 +202,7 @@ def prepare(
     limits = (objective.longest_sequence(corpus), settings.data.max_length, positions(config))
     longest = max(corpus.longest, min(filter(None, limits)))
     setup = ModelSetup(
-        replace(spec, used_tokens=corpus.used_tokens()) if spec.uses_lora and not spec.random_init else spec,
+        _with_tokens_in_use(spec, getattr(config.get_text_config(), "vocab_size", 0), tokenizer, corpus),
         config,
         sizes,
         tokenizer,
@@ -164,8 +213,10 @@ def prepare(
         HeadOptions(objective.needs.temperature),
         layers_to_checkpoint=with_kernels if device.is_gpu else None,
     )
-    if objective.needs.teacher_model:  # A teacher with other tokens is refused by the plan too.
-        other_models.Setups.of(objective.needs, setup, corpus)
+    # Making these set-ups checks the other models, so the plan refuses what the run would.
+    teacher = other_models.Setups.of(objective.needs, setup, corpus).teacher
+    if teacher and not settings.data.stop_tokens:
+        setup = replace(setup, teacher_stops=other_models.stop_ids_of(teacher))
     return Job(objective, setup, corpus, order, scenario)
 
 

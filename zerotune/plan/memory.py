@@ -1,5 +1,7 @@
 """How much memory a rank needs, by part. `make rehearse` holds this against real steps of large models."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from zerotune.engine.config import optimizer_groups, pinned_size
@@ -159,7 +161,17 @@ def _offloaded(scenario: Scenario, parts: dict[str, float]) -> float:
     def block(size: float, section: str) -> float:
         return pinned_size(size) if zero[section].get("pin_memory") else size
 
-    host = block(parts["weights"], "offload_param") if json.offloads("param") else 0.0
+    def shards(tensors: Iterable[int]) -> float:
+        """DeepSpeed pins the shard of each parameter on its own."""
+        sizes = (math.ceil(size / scenario.ranks) * scenario.element_bytes for size in tensors)
+        return sum(block(size, "offload_param") for size in sizes if size)
+
+    host = 0.0
+    if json.offloads("param"):
+        # The trained shards are then copied into one flat buffer, and PyTorch's cache keeps their first memory.
+        flat = block(scenario.sizes.trainable / scenario.ranks * scenario.element_bytes, "offload_param")
+        others = [shards(sizes.tensors) for sizes in scenario.others]
+        host = shards(scenario.sizes.tensors) + flat + (sum(others) if scenario.sampling else max(others, default=0))
     if json.offloads("optimizer"):
         groups = optimizer_groups(scenario.sizes, scenario.ranks, zero["sub_group_size"])
         host += sum(2 * block(4 * size, "offload_optimizer") for size in groups) - 4 * sum(groups)
@@ -186,6 +198,10 @@ def _resting(scenario: Scenario) -> tuple[dict[str, float], float]:
 
 def _other_models(scenario: Scenario) -> float:
     """Their shards, and the largest tensor of one of them gathered, which a teacher's head stays while it is read."""
+    if scenario.device.is_gpu and scenario.settings.deepspeed.offloads("param"):
+        live = scenario.zero.get("stage3_max_live_parameters", 10**9)
+        fetched = (min(sizes.parameters, live + sizes.largest_parameter) for sizes in scenario.others)
+        return max(fetched) * scenario.element_bytes
     shards = scenario.other_models_shards
     gathered = max(sizes.largest_parameter for sizes in scenario.others) * (shards > 1)
     counts = [sizes.parameters for sizes in scenario.others]

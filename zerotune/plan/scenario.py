@@ -132,7 +132,8 @@ class Scenario:
 
     @property
     def gathers(self) -> bool:
-        return self.zero["stage"] == 3 and self.ranks > 1
+        """Whether a layer's weights are fetched for each pass, from the other ranks or from the host."""
+        return self.zero["stage"] == 3 and (self.ranks > 1 or self.settings.deepspeed.offloads("param"))
 
     @property
     def element_bytes(self) -> int:

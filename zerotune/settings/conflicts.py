@@ -154,7 +154,8 @@ def find(settings: Settings) -> Iterator[str]:
     # With an output folder the checkpoint may be missing: a restarted run may have rotated out the one it began from.
     if saving.resume_from and not general.output_dir and not Path(saving.resume_from).exists():
         yield f"--resume_from: {saving.resume_from} does not exist."
-    try:
-        re.compile(settings.model.trainable or "")
-    except re.error as error:
-        yield f"--trainable {settings.model.trainable} is not a regular expression: {error}."
+    for name in ("trainable", "ignore_tensors"):
+        try:
+            re.compile(str(settings.values[name] or ""))
+        except re.error as error:
+            yield f"--{name} {settings.values[name]} is not a regular expression: {error}."

@@ -1,7 +1,9 @@
 """Read the values that the user gave on the command line and in the YAML file. They are validated later."""
 
 import argparse
+import contextlib
 import difflib
+import math
 import re
 import typing
 from collections import Counter
@@ -173,9 +175,26 @@ def _is_small(value: object) -> bool:
     return size <= _MAX_YAML_BYTES
 
 
+def _typed(text: str) -> object:
+    """A number, a boolean or null. Anything else that YAML would convert, such as a date, stays text."""
+    with contextlib.suppress(yaml.YAMLError, ValueError, RecursionError):
+        value = yaml.safe_load(text)
+        if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
+            return value
+    return text
+
+
 def _typed_mapping(node: yaml.MappingNode) -> Json:
     """A flat mapping with YAML's own types, because a template can tell false from "false"."""
-    return {key.value: value.value if value.style else yaml.safe_load(value.value) for key, value in node.value}
+    return {key.value: value.value if value.style else _typed(value.value) for key, value in node.value}
+
+
+def _yaml_problem(error: Exception) -> str:
+    """What is wrong and where. PyYAML's own message quotes the line, which may hold a token."""
+    if not isinstance(error, yaml.MarkedYAMLError):
+        return " ".join(str(error).split())
+    parts = ((error.context, error.context_mark), (error.problem, error.problem_mark))
+    return ", ".join(f"{what} in line {mark.line + 1}" if mark else what for what, mark in parts if what)
 
 
 def read_yaml(file: str) -> Json:
@@ -187,11 +206,13 @@ def read_yaml(file: str) -> Json:
     except OSError as error:
         raise UserError(f"--config: cannot read {file}: {error.strerror}.") from None
     except (yaml.YAMLError, RecursionError) as error:
-        raise UserError(f"--config: {file} is not valid YAML: {' '.join(str(error).split())}") from None
+        raise UserError(f"--config: {file} is not valid YAML: {_yaml_problem(error)}.") from None
     if not isinstance(values, dict):
         raise UserError(f"--config: {file} must hold lines of 'name: value'.")
     document = yaml.compose(content, yaml.BaseLoader)
-    keys = Counter(key.value for key, _ in document.value) if document and values else Counter()
+    if not values or document is None:
+        raise UserError(f"--config: {file} is empty. It should hold lines of 'name: value'.")
+    keys = Counter(key.value for key, _ in document.value)
     problems = [f"{file}: the key {key} appears twice. Keep one." for key in values if keys[key] > 1]
     known = all_fields()
     unknown = [key for key in values if key not in known and key not in KEYS][:100]
@@ -209,7 +230,7 @@ def read_yaml(file: str) -> Json:
     ]
     if problems:
         raise UserError("\n".join(problems))
-    if is_flat and document:
+    if is_flat:
         values[_TEMPLATE_KWARGS] = next(
             _typed_mapping(node) for key, node in document.value if key.value == _TEMPLATE_KWARGS
         )

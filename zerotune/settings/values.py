@@ -36,6 +36,8 @@ class Settings:
     deepspeed: DeepSpeedJson
     ranks: int
     recipe: Recipe = field(default_factory=Recipe)
+    commits: Mapping[str, str] = field(default_factory=dict)
+    """See `ModelSpec.commits`."""
 
     @classmethod
     def of(
@@ -60,8 +62,11 @@ class Settings:
 
     @classmethod
     def recorded(cls, options: Json) -> Self:
-        """From the `options` of a checkpoint or of run.json. The run's DeepSpeed JSON is not read."""
-        return cls.of(_BEFORE_THEY_EXISTED | options)
+        """From the `options` of a checkpoint or of run.json. The run's DeepSpeed JSON is not read.
+
+        Whoever made the run cannot decide what code runs here, so its `trust_remote_code` is not taken over.
+        """
+        return cls.of(_BEFORE_THEY_EXISTED | options | {"trust_remote_code": False})
 
     def with_options(self, **values: object) -> Self:
         """A copy with other values, which must already have the right types."""
@@ -149,7 +154,13 @@ class Settings:
         has_score_head = bool(self.needs and self.needs.has_score_head)
         control_tokens = self.needs.data.control_tokens if self.needs else ()
         return ModelSpec.of(
-            self.model, self.adapters, self.general.seed, self.data.chat_template, has_score_head, control_tokens
+            self.model,
+            self.adapters,
+            self.general.seed,
+            self.data.chat_template,
+            has_score_head,
+            control_tokens,
+            self.commits,
         )
 
     @cached_property

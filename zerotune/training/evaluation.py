@@ -118,9 +118,14 @@ def _check_and_announce(target: EvalTarget, job: Job, judges: Judges) -> None:
 def evaluate_target(target: EvalTarget, judges: Judges, ranks: Ranks) -> dict[str, dict[str, float]]:
     """The metrics of the model, or of the run's starting model and each of its checkpoints, by their names."""
     checkpoints = target.checkpoints
-    pinned = ranks.on_first(lambda: pinned_eval_rows(target.settings, checkpoints[-1])) if checkpoints else None
-    job = prepare_on_ranks(target.settings, ranks, pinned)
-    job = with_recorded_setup(job, checkpoints[-1]) if checkpoints else _without_own_reference(job, ranks)
+    settings = replace(target.settings, commits=checkpoints[-1].state().get("commits", {}) if checkpoints else {})
+    pinned = ranks.on_first(lambda: pinned_eval_rows(settings, checkpoints[-1])) if checkpoints else None
+    job = prepare_on_ranks(settings, ranks, pinned)
+    if checkpoints:
+        job = with_recorded_setup(job, checkpoints[-1])
+    else:
+        job = _without_own_reference(job, ranks)
+        job = replace(job, setup=replace(job.setup, spec=replace(job.setup.spec, learns_to_score=False)))
     general = job.settings.general
     with ranks.together():
         _check_and_announce(target, job, judges)

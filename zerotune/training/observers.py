@@ -28,15 +28,19 @@ from zerotune.model.description import stop_ids
 from zerotune.model.load import DTYPES
 from zerotune.plan.job import Job
 from zerotune.plan.speedups import likeliest_speedup
+from zerotune.redaction import without_credentials
 
 
 def logging_hooks(job: Job, folder: Path, finished_steps: int, lineage: Lineage) -> list[Hook]:
     """The first rank's hooks: the progress display, the files in `folder`, and the trackers that were asked for."""
     options = job.settings.logging
+    public = without_credentials(job.recorded_options)
     trackers: dict[str, Callable[[], Hook]] = {
-        "wandb": lambda: WandB(options, job.recorded_options, folder, lineage["run_id"]),
+        "wandb": lambda: WandB(options, public, folder, lineage["run_id"]),
         "tensorboard": lambda: TensorBoard(folder, read_metrics(folder)),
-        "mlflow": lambda: MLflow(options.run_name or folder.resolve().name, lineage, read_metrics(folder)),
+        "mlflow": lambda: MLflow(
+            options.run_name or folder.resolve().name, lineage | {"options": public}, read_metrics(folder)
+        ),
     }
     return [
         Progress(finished_steps, job.order.total),
@@ -73,7 +77,7 @@ def benchmarking_hooks(job: Job, ranks: Ranks, reference_seconds: float, kernels
 def generate_answers(job: Job, runner: Runner, prompts: Sequence[SamplePrompt]) -> list[str]:
     """The model's greedy answer to each prompt, on every rank."""
     tokenizer, limit = job.setup.tokenizer, job.settings.samples.sample_max_new_tokens
-    stops = stop_ids(runner.model.model, tokenizer, job.corpus)
+    stops = stop_ids(runner.model.model, tokenizer, job.corpus, job.setup.teacher_stops)
     sampler = ModelSampler(runner, job.setup.execution.sampling_room, stops)
     return generate(sampler, job.setup.config, tokenizer, [prompt.ids for prompt in prompts], limit, stops)
 

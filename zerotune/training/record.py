@@ -11,6 +11,7 @@ from zerotune.checkpoint.stored import Checkpoint
 from zerotune.engine.build import LoadedModel
 from zerotune.formats import Json, KernelChoice, Lineage, RunRecord
 from zerotune.plan.job import Job
+from zerotune.redaction import without_credentials
 from zerotune.version import VERSION
 
 _LIBRARIES = ("torch", "deepspeed", "transformers", "tokenizers", "datasets", "peft")
@@ -44,6 +45,7 @@ def open_records(
         "identity": identity,
         "options": job.recorded_options,
         "kernel_choices": kernel_choices,
+        "commits": dict(settings.commits),
     }
     home, history = settings.output, start.metrics() if start else b""
     if not settings.benchmarking.is_on:
@@ -56,7 +58,7 @@ def open_records(
         "mode": "measure" if settings.benchmarking.is_on else "train",
         **lineage,
         "steps": job.order.total,
-        "deepspeed": job.setup.deepspeed_config(),
+        "deepspeed": without_credentials(job.setup.deepspeed_config()),
         "model": {
             "parameters": runner.sizes.parameters,
             "trainable": runner.model.trainable,

@@ -2,13 +2,15 @@
 
 import contextlib
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from zerotune import console, ownership
 from zerotune.checkpoint import folder, identity, live_state, resume, shards
-from zerotune.checkpoint.carried import Carried
+from zerotune.checkpoint.carried import Carried, take_from_source
+from zerotune.checkpoint.commit import check_storage
 from zerotune.checkpoint.examples import ExampleList, continue_on_changed_data
 from zerotune.checkpoint.rescue import Rescue
 from zerotune.checkpoint.retention import Retention
@@ -18,6 +20,7 @@ from zerotune.data.order import Keys
 from zerotune.data.prompts import load_prompts
 from zerotune.data.sources import Source
 from zerotune.distributed import patches
+from zerotune.distributed.heartbeat import Heartbeat
 from zerotune.distributed.ranks import Ranks
 from zerotune.distributed.startup import join
 from zerotune.distributed.stop import StopRequest
@@ -53,7 +56,9 @@ class Run:
         self.position = Position(state["step"], state["epoch"], state["observed"]) if state else Position(0, 0.0, False)
         self.kernel_choices: dict[str, KernelChoice] = {}
         self.history = start.metrics() if start else b""
+        self.carried = Carried()
 
+        settings = replace(settings, commits=ranks.on_first(lambda: continuation.hub_commits(settings, start)))
         settings = settings.with_options(**ranks.on_first(lambda: continuation.recorded_choices(settings, start)))
         self.pinned = ranks.on_first(lambda: continuation.pinned_eval_rows(settings, start)) if start else None
         job = prepare_on_ranks(settings, ranks, self.pinned)
@@ -101,7 +106,9 @@ class Run:
         """
         job, start, done, advice = self.job, self.start, self.position.step, "raise --max_steps or --num_train_epochs"
         if start is None or self.state is None:
-            return finishing.is_finished_without_checkpoints(job, self.identity)
+            if is_finished := finishing.is_finished_without_checkpoints(job, self.identity):
+                finishing.upload_result(job, self.ranks, self.stop)
+            return is_finished
         retention = Retention.of(self.state).on_eval_set(identity.eval_identity(job.corpus, self.identity))
         has_stopped = start.is_in(self.output) and retention.has_run_out_of(
             job.settings.general.early_stopping_patience
@@ -121,6 +128,7 @@ class Run:
                 self._check_identity("model", loaded.fingerprint)
         console.say(f"This run is already finished: {start.path} is step {done}. To train further, {advice}.")
         self.ranks.on_first(lambda: finishing.finish(start, job))
+        finishing.upload_result(job, self.ranks, self.stop)
         return True
 
     def _examples_to_visit(self) -> list[Keys]:
@@ -146,6 +154,8 @@ class Run:
         """Load the starting weights, which are the reference, and then the checkpoint over them."""
         optimizer = self.job.settings.optimizer_spec
         loaded = self.models.load(self._examples_to_visit(), self._on_loaded, optimizer, not self.is_benchmark)
+        if not self.is_benchmark:
+            self.carried = take_from_source(self.job.setup, loaded, self.ranks)
         if self.start and self.state:
             with shards.Reader(self.start.path) as reader:
                 live_state.restore(loaded.runner, reader, self.state["optimizer"])
@@ -156,14 +166,15 @@ class Run:
                 console.notice(f"{self.start.path} was saved with --save_only_model: {advice.WITHOUT_OPTIMIZER_STATE}")
         return loaded
 
-    def _make_saver(self, loaded: LoadedModel, lineage: Lineage, ranks: Ranks) -> Saver:
+    def _make_saver(self, loaded: LoadedModel, lineage: Lineage, ranks: Ranks, heartbeat: Heartbeat) -> Saver:
         job, saving, files = self.job, self.job.settings.saving, {}
         spec, dtype = job.setup.spec, DTYPES[job.setup.execution.precision]
-        carried = Carried.of(job.setup.config, spec, dtype, ranks)
+        carried = self.carried
         with ranks.together():
             if ranks.is_first:
                 model, tokenizer = loaded.runner.model.model, job.setup.tokenizer
-                description = description_files(model, spec, loaded.adapter, tokenizer, job.corpus)
+                adapter = loaded.adapter.config if loaded.adapter else None
+                description = description_files(model, spec, adapter, tokenizer, job.corpus, job.setup.teacher_stops)
                 files = {f"{DESCRIPTION}/{name}": content for name, content in description.items()} | carried.files
                 files[EXAMPLES] = ExampleList.of(job.corpus, job.order, self.pinned).as_file()
         own_state = self.state if self.start and self.start.is_in(self.output) else None
@@ -187,9 +198,12 @@ class Run:
             saved_step=own_state["step"] if own_state else 0,
             history=bytearray(self.history),
             retention=retention,
+            on_progress=heartbeat.note_write,
         )
 
-    def _run_loop(self, loaded: LoadedModel, log_folder: Path, lineage: Lineage, own_hooks: Sequence[Hook]) -> int:
+    def _run_loop(
+        self, loaded: LoadedModel, log_folder: Path, lineage: Lineage, own_hooks: Sequence[Hook], heartbeat: Heartbeat
+    ) -> int:
         job, general, runner, ranks = self.job, self.job.settings.general, loaded.runner, self.ranks
         benchmarking = observers.benchmarking_hooks(job, ranks, self.models.reference_seconds, loaded.kernels)
         logging = []
@@ -200,25 +214,27 @@ class Run:
             hooks, saver = stack.enter_context(contextlib.closing(Hooks([*logging, *benchmarking]))), None
             if not self.is_benchmark:
                 writers, watchers = (stack.enter_context(ranks.for_a_thread()) for _ in range(2))
-                saver = stack.enter_context(contextlib.closing(self._make_saver(loaded, lineage, writers)))
-                stack.enter_context(Rescue(saver, watchers, self.stop, hooks, job.order.total))
+                saver = stack.enter_context(contextlib.closing(self._make_saver(loaded, lineage, writers, heartbeat)))
+                stack.enter_context(Rescue(saver, watchers, self.stop, heartbeat, hooks, job.order.total))
+            stack.enter_context(heartbeat.expecting_progress())
             sampler = observers.sampler(job, runner, self.prompts, hooks) if self.prompts and saver else None
             trainer = Trainer(runner, job.objective, self.models, general.seed)
             loop = Loop(trainer, job.corpus, job.order, self.lr_schedule, general, hooks, self.stop, saver, sampler)
             return loop.run(self.position.step, self.position.is_evaluated)
 
-    def train(self, loaded: LoadedModel, own_hooks: Sequence[Hook]) -> None:
+    def train(self, loaded: LoadedModel, own_hooks: Sequence[Hook], heartbeat: Heartbeat) -> None:
         """Run the remaining steps, and then write the export and the report."""
         job, ranks = self.job, self.ranks
         log_folder, lineage = ranks.on_first(
             lambda: open_records(job, loaded, self.start, self.identity, self.kernel_choices)
         )
-        last_step = self._run_loop(loaded, log_folder, lineage, own_hooks)
+        last_step = self._run_loop(loaded, log_folder, lineage, own_hooks, heartbeat)
         self.models.release()
         if self.is_benchmark:
             ranks.on_first(lambda: write_report([log_folder], log_folder / ownership.REPORT))
         else:
             ranks.on_first(lambda: finishing.finish(Checkpoint(self.output / f"step_{last_step}"), job))
+            finishing.upload_result(job, ranks, self.stop)
 
 
 def train(settings: Settings, stop: StopRequest, hooks: Sequence[Hook] = ()) -> None:
@@ -228,8 +244,11 @@ def train(settings: Settings, stop: StopRequest, hooks: Sequence[Hook] = ()) -> 
             ranks.on_first(lambda: folder.ensure_writable(settings.output))
         else:
             ranks.on_first(lambda: stack.enter_context(folder.locked(settings.output)))
+        heartbeat = stack.enter_context(Heartbeat(ranks, settings.saving.hang_minutes).beating())
         run = Run(settings, ranks, stop)
         if not run.is_finished():
+            if not run.is_benchmark:
+                check_storage(settings.output, ranks)
             ranks.on_first(lambda: room.check_disk(run.job, run.position.step))
             with advice.on_out_of_memory(run.job):
-                run.train(run.load(), hooks)
+                run.train(run.load(), hooks, heartbeat)

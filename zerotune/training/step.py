@@ -183,7 +183,8 @@ class Trainer:
         self, loaded: LoadedStep, update: Update, learning_rate: float, results: list[_RankResult]
     ) -> StepReport:
         """Combine the ranks' results. Raises on every rank if the loss or the gradient is not finite."""
-        engine, step, examples = self.runner.training_engine, loaded.step, update.examples
+        engine, step = self.runner.training_engine, loaded.step
+        examples = update.examples or loaded.examples  # A step may have had nothing to train on.
         micro_batches = [entry for result in results for entry in result.contributions]
         if faulty := [
             index for indices, part in micro_batches if not math.isfinite(part.values["loss"]) for index in indices

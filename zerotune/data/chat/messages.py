@@ -11,7 +11,7 @@ _MASK_KEY = "masked"
 """torchtune's spelling, which is true for a turn that is not learned."""
 _WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _STANDARD_KEYS = {"role", "content", "tool_calls", "tool_call_id", "calls_as_written", NEW_SPELLING}
-_MOST_KEYS = 20
+_MOST_KEYS, _MOST_CALLS = 20, 1000
 _END_OF_REASONING = "</think>"
 
 
@@ -26,6 +26,8 @@ def _weight(key: str, value: object) -> float:
 
 def standardized(turn: Message, template: ChatTemplate, remarks: set[str]) -> Message:
     """The message with its loss mask under `weight`, and its reasoning under the key that the template reads."""
+    if len(turn.get("tool_calls") or ()) > _MOST_CALLS:
+        raise BadRow(f"a turn has {len(turn['tool_calls']):,} tool calls, and the limit is {_MOST_CALLS:,}")
     others = [key for key in turn if key not in _STANDARD_KEYS]
     if not others:
         return turn

@@ -23,6 +23,7 @@ CHATML = (
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
 CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
+_MAX_TEMPLATE_BYTES, _MAX_JSON_BYTES = 1 << 20, 16 << 20
 
 
 def is_text(value: str) -> bool:
@@ -40,6 +41,9 @@ def names_a_missing_file(value: str) -> bool:
 
 def read_file(path: str) -> str | dict[str, str]:
     """The template in a Jinja file, or in a chat_template.json or tokenizer_config.json, which may name several."""
+    limit = _MAX_JSON_BYTES if path.lower().endswith(".json") else _MAX_TEMPLATE_BYTES
+    if os.path.getsize(path) > limit:
+        raise UserError(f"--chat_template: {path} is over the limit of {limit:,} bytes. Is it a data file?")
     try:
         text = Path(path).read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:

@@ -14,6 +14,7 @@ import jinja2
 
 from zerotune.data.chat.date import on_date
 from zerotune.data.chat.direct import DirectTemplate, is_plain
+from zerotune.data.chat.runaway import limited_work
 from zerotune.errors import UserError, first_line
 from zerotune.preprocess.fields import BadRow, Message, Row
 
@@ -94,6 +95,9 @@ class ChatTemplate:
         self._reads_key: dict[tuple[str, str], bool] = {}
         self._needs_typed_parts = False
         self._direct: DirectTemplate | None = None
+        for turns in ([USER], [USER, ANSWER]):
+            with limited_work():
+                self.probe(turns, generation=len(turns) == 1)
         self._needs_typed_parts = not self.prints([USER, ANSWER])  # A vision model's template may take no plain string.
         try:
             self.render(Conversation([USER]), generation=True)

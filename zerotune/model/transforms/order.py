@@ -33,7 +33,8 @@ class Placement:
     """The most tokens in any sequence that it will be given."""
     is_sharded: bool = False
     has_expert_parallel: bool = False
-    ranks: int = 1
+    fetches_weights: bool = False
+    """Whether sharded weights come from other ranks or from the host, and so take memory while they are in use."""
     any_rank: Callable[[object], object] = lambda verdict: verdict
     """It gives every rank the first truthy verdict of any rank."""
     layers_to_checkpoint: Callable[[frozenset[str]], int] | None = None
@@ -102,7 +103,7 @@ def transform(
     if unused and placement.layers_to_checkpoint:
         count = placement.layers_to_checkpoint(execution.kernels - unused)
     checkpointing.checkpoint_first(model, count)
-    if placement.is_sharded and placement.ranks > 1:
+    if placement.is_sharded and placement.fetches_weights:
         checkpointing.release_saved_views(model, count)
 
     # 8. A leaf's hooks are outside its forward, so the weights are gathered for all of the above.

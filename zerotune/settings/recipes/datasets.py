@@ -10,6 +10,7 @@ from zerotune.formats import Json
 from zerotune.options.fields import Words
 from zerotune.settings.recipes.reading import Reading
 
+_MOST_SOURCES = 1000
 _LOADERS = ("json", "csv", "parquet", "arrow", "text")
 _OWN_EVAL_OPTIONS = ("eval_steps", "eval_epochs", "eval_dataset", "eval_rows", "eval_split")
 
@@ -112,11 +113,17 @@ def _held_out(size: float | None) -> Json:
     return {} if size is None else {"eval_fraction" if size < 1 else "eval_rows": size, "eval_split": "none"}
 
 
+def _check_count(count: int) -> None:
+    if count > _MOST_SOURCES:
+        raise UserError(f"the recipe mixes {count:,} data sets and splits, and the limit is {_MOST_SOURCES:,}.")
+
+
 def _of_mixer(reading: Reading) -> Json:
     weights, splits = reading.get("dataset_mixer", dict[str, PositiveFloat]), reading.get("dataset_splits", Words)
     configs = reading.get("dataset_configs", Words) or [None] * len(weights)
     if len(configs) != len(weights):
         raise UserError("dataset_configs must have one entry for each data set of dataset_mixer.")
+    _check_count(len(weights) * max(1, len(splits or ())))
     pairs = [
         (name, config, split) for name, config in zip(weights, configs, strict=True) for split in splits or ["train"]
     ]
@@ -162,6 +169,7 @@ def sources(reading: Reading) -> Json:
     reading.passes_over("dataset_name", *of_name)
     if mixtures == ["datasets"]:
         entries = reading.get("datasets", list[_Entry])
+        _check_count(len(entries))
         return {"dataset_name": [source for entry in entries for source in entry.sources()]} | held_out
     reading.recipe.differences.append(
         f"the handbook samples and shuffles its {mixtures[0]} with a seed of its own, "
@@ -170,5 +178,6 @@ def sources(reading: Reading) -> Json:
     if mixtures == ["dataset_mixer"]:
         return _of_mixer(reading) | held_out
     mixture = reading.get("dataset_mixture", _Mixture)
+    _check_count(len(mixture.datasets))
     names = [source for entry in mixture.datasets for source in entry.sources()]
     return {"dataset_name": names} | held_out | _held_out(mixture.test_split_size)

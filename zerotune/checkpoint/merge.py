@@ -1,0 +1,129 @@
+"""Merge an adapter into its base model, in fp32 one matrix at a time."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from zerotune.checkpoint import carried, rounding, weights_files
+from zerotune.checkpoint.live_state import stored_tensors
+from zerotune.checkpoint.rounding import Change, ExportDtypes
+from zerotune.checkpoint.weights_files import Unread
+from zerotune.model import stored_adapter
+from zerotune.model.blueprint import has_same_type, skeleton
+from zerotune.model.layout import SourceLayout
+from zerotune.model.load import load_base, load_config
+from zerotune.model.source import Source
+from zerotune.options.resolved import ModelSpec
+
+_CPU = torch.device("cpu")
+
+
+class Merged(NamedTuple):
+    """A merged model in memory."""
+
+    model: PreTrainedModel
+    source: Source
+    layout: SourceLayout
+    dtypes: ExportDtypes
+    has_score_head: bool
+
+    @property
+    def has_own_head(self) -> bool:
+        head = self.model.get_output_embeddings()
+        return head is not None and head.weight is not self.model.get_input_embeddings().weight
+
+    def write(self, target: Path, limit: int) -> None:
+        """Write its weights under the source's names, in files of at most `limit` bytes."""
+        itemsize = self.dtypes.to_load_in.itemsize
+        tensors = stored_tensors(self.model, with_frozen=True)
+        own = {name: Unread(tensor.numel() * itemsize, tensor.detach) for name, tensor in tensors.items()}
+        unchanged = {
+            key: Unread(self.source.header(key).nbytes, lambda key=key: self.source[key])  # type: ignore[misc]
+            for key in carried.not_loaded(self.layout, self.has_score_head)
+        }
+        weights_files.write(target, self.layout, own, unchanged, self.dtypes, limit)
+
+
+def _layout(model: PreTrainedModel, config: PreTrainedConfig, source: Source) -> SourceLayout:
+    return SourceLayout(model, source if has_same_type(model, config) else None)
+
+
+def _exact_base(config: PreTrainedConfig, spec: ModelSpec, source: Source, usual: torch.dtype) -> PreTrainedModel:
+    """The base model with every value as it is stored, in as little memory as that allows."""
+    unusual = {key for key, dtype in source.dtypes().items() if dtype.is_floating_point and dtype != usual}
+    is_mixed = not unusual.isdisjoint(_layout(skeleton(config, spec), config, source).converted)
+    needs_fp32 = is_mixed or stored_adapter.rewrites_base(stored_adapter.read_config(spec))
+    model, _ = load_base(config, spec, _CPU, torch.float32 if needs_fp32 else usual, None)
+    tensors = model.state_dict(keep_vars=True)
+    for name, keys in _layout(model, config, source).renamed.items():
+        if keys[0] in unusual:
+            exact = tensors[name].float()
+            exact.flatten()[: source[keys[0]].numel()] = source[keys[0]].flatten()[: exact.numel()]
+            tensors[name].data = exact.detach()
+    return model
+
+
+def _adapted_weights(layer: Any) -> list[nn.Parameter]:
+    return list(layer.get_base_layer().parameters(recurse=False))
+
+
+def _merge_in_fp32(layer: Any) -> None:
+    layer.float()
+    layer.merge()
+
+
+def _changes(model: nn.Module, merged_layers: list[Any], before: dict[Tensor, Tensor]) -> Iterator[Change]:
+    """Those of the layers that are merged so far, and those of the modules that trained in full."""
+    pairs = [(before[weight], weight) for layer in merged_layers for weight in _adapted_weights(layer)]
+    for module in model.modules():
+        if isinstance(copies := getattr(module, "modules_to_save", None), nn.ModuleDict):
+            pairs += zip(module.original_module.parameters(), copies["default"].parameters(), strict=True)  # type: ignore[union-attr]
+    return (Change(old, new, new.numel()) for old, new in pairs)
+
+
+@torch.no_grad()
+def merged(spec: ModelSpec, precision: torch.dtype, chosen: torch.dtype | None) -> Merged:
+    """Merge the spec's stored adapter. Quantized tensors are dequantized to `precision`, and `chosen` is for all."""
+    from peft.tuners.lora import LoraLayer
+
+    config = load_config(spec)
+    source = Source(spec.name, spec.revision, config, precision)
+    usual = rounding.commonest(map(source.header, source))
+    model = _exact_base(config, spec, source, usual)
+    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    was_tied = head is not None and head.weight is embedding.weight
+
+    # Loading an adapter leaves the memory of these values alone, unless it rewrites the base weights.
+    needs_copies = stored_adapter.rewrites_base(stored_adapter.read_config(spec))
+    before: dict[Tensor, Tensor] = {
+        weight: weight.data.to(usual, copy=True) if needs_copies else weight.data for weight in model.parameters()
+    }
+    wrapped = stored_adapter.load(model, spec).wrapped
+    if was_tied:  # Otherwise an update of either would go into both.
+        head.weight = nn.Parameter(head.weight.detach().clone())
+        before[head.weight] = before[embedding.weight]
+
+    # A sample is merged first, which shows whether all the others must stay in fp32 too.
+    layers = [module for module in model.modules() if isinstance(module, LoraLayer)]
+    sample = rounding.sample_of(layers)
+    for weight in (weight for layer in sample for weight in _adapted_weights(layer)):
+        before[weight] = before[weight].clone()
+    for layer in sample:
+        _merge_in_fp32(layer)
+    dtypes = ExportDtypes(source.dtypes(), usual, chosen).keeping(_changes(model, sample, before))
+    before.clear()
+    for layer in (layer for layer in layers if layer not in sample):
+        narrow = [weight for weight in _adapted_weights(layer) if chosen or weight.dtype == usual]
+        _merge_in_fp32(layer)
+        for weight in narrow:
+            weight.data = weight.data.to(dtypes.to_load_in)
+    wrapped.merge_and_unload()
+
+    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    if was_tied and torch.equal(head.weight, embedding.weight):
+        head.weight = embedding.weight
+    return Merged(model, source, _layout(model, config, source), dtypes, spec.has_score_head)

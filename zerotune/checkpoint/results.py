@@ -1,0 +1,85 @@
+"""A run's folder or a checkpoint, where an option names a model."""
+
+import os
+from pathlib import Path
+
+from filelock import FileLock
+
+from zerotune import console, disk, ownership
+from zerotune.checkpoint import folder
+from zerotune.checkpoint.stored import Checkpoint, checkpoints_in
+from zerotune.errors import UserError
+from zerotune.settings import Settings
+
+MODEL_OPTIONS = (
+    "model_name",
+    "load_lora_from",
+    "tokenizer_name",
+    "chat_template",
+    "ref_model",
+    "teacher_model",
+    "reward_model",
+)
+_CONFIGS = ("config.json", "adapter_config.json", "tokenizer_config.json")
+
+
+def _beside(checkpoint: Path) -> Path:
+    return checkpoint.with_name(f"export_of_{checkpoint.name}")
+
+
+def _exported(checkpoint: Checkpoint, trust_remote_code: bool) -> Path:
+    """An export beside the checkpoint. It stays, because an adapter that is trained on it needs it as its base."""
+    from zerotune.checkpoint.export import ExportOptions, export, is_export_of
+
+    destination = _beside(checkpoint.path)
+    with disk.writing(destination), FileLock(checkpoint.path.with_name(".export.lock")):  # Every rank gets here.
+        if not is_export_of(destination, checkpoint):
+            if fault := checkpoint.fault():
+                raise UserError(f"{checkpoint.path} is damaged: {fault}. Name another checkpoint.")
+            ownership.move_aside(destination)
+            export(checkpoint, destination, ExportOptions(trust_remote_code=trust_remote_code))
+    return destination
+
+
+def model_in(name: str, trust_remote_code: bool) -> str:
+    """The folder of a run's result, which is its best model if it kept one. Any other name is returned as it is."""
+    path = Path(name)
+    if not os.path.isdir(name) or any((path / file).exists() for file in _CONFIGS):
+        return name
+    checkpoints = [Checkpoint(path)] if Checkpoint(path).is_ours else checkpoints_in(path)
+    exports = [path / export for export in (ownership.BEST, ownership.FINAL) if ownership.read_origin(path / export)]
+    final = ownership.read_origin(path / ownership.FINAL)
+    is_finished = final is not None and all(checkpoint.step <= final["step"] for checkpoint in checkpoints)
+    if is_finished:
+        result = exports[0]
+    elif checkpoints:
+        result = _exported(checkpoints[-1], trust_remote_code)
+    elif folder.read_run(path):
+        raise UserError(f"{path} has no checkpoint yet.")
+    else:
+        return name
+    console.say(f"Model: {name} stands for {result}")
+    return str(result)
+
+
+def _recorded_result(name: str, recorded: object) -> str | None:
+    """The export that the name stood for when the run began. The run that it names may have gone on since."""
+    if not isinstance(recorded, str) or not os.path.isfile(os.path.join(recorded, ownership.ORIGIN)):
+        return None
+    is_of_checkpoint = Path(name).name.startswith("step_") and Path(recorded) == _beside(Path(name))
+    return recorded if is_of_checkpoint or Path(recorded).parent == Path(name) else None
+
+
+def with_results(settings: Settings) -> Settings:
+    """The settings with a model's folder in the place of each run or checkpoint that they name as a model."""
+    record = None if settings.saving.override_checkpoints else folder.read_run(settings.output)
+    earlier = record["options"] if record else {}
+    changes = {}
+    for option in MODEL_OPTIONS:
+        name = settings.values[option]
+        if not isinstance(name, str):
+            continue
+        # An adapter that is named as the model is recorded under --load_lora_from.
+        recorded = filter(None, (_recorded_result(name, earlier.get(key)) for key in (option, "load_lora_from")))
+        changes[option] = next(recorded, None) or model_in(name, settings.model.trust_remote_code)
+    return settings.with_options(**changes)

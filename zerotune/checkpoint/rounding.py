@@ -1,0 +1,104 @@
+"""The dtype of each tensor in an export, which is the source's unless that would round the training away."""
+
+import random
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from zerotune import console
+
+T = TypeVar("T")
+
+LARGE_ERROR = 0.2
+"""From this share of the update on, the rounding error counts as large."""
+_SMALLEST_UPDATE = 1e-6
+"""An update below this share of a tensor's norm is lost even in fp32's own arithmetic."""
+_MEASURED_TENSORS = 32
+
+
+def name_of(dtype: torch.dtype) -> str:
+    """The dtype as configs and checkpoints spell it."""
+    return str(dtype).removeprefix("torch.")
+
+
+def commonest(tensors: Iterable[Tensor]) -> torch.dtype:
+    """The floating-point dtype that holds most of the values."""
+    counts: Counter[torch.dtype] = Counter()
+    for tensor in tensors:
+        if tensor.is_floating_point():
+            counts[tensor.dtype] += tensor.numel()
+    return max(counts, key=counts.__getitem__, default=torch.float32)
+
+
+def sample_of(candidates: Sequence[T]) -> list[T]:
+    """The few tensors or modules that the error is measured on. They are the same every time."""
+    return random.Random(0).sample(candidates, min(len(candidates), _MEASURED_TENSORS))
+
+
+class Change(NamedTuple):
+    """A tensor's values, or a sample of them, before and after training."""
+
+    before: Tensor
+    after: Tensor
+    size: int
+    """The number of values in the whole tensor."""
+
+
+def rounding_error(changes: Iterable[Change], dtype: torch.dtype) -> float:
+    """The norm of a tensor's rounding error over that of its update, averaged over the tensors by their size."""
+    total = 0.0
+    sizes = 0
+    for before, after, size in changes:
+        after = after.float()
+        update = (after - before.float()).norm()
+        if update > _SMALLEST_UPDATE * after.norm():
+            error = (after.to(dtype).float() - after).norm()
+            total += size * float(error / update)
+            sizes += size
+    return total / sizes if sizes else 0.0
+
+
+@dataclass(frozen=True)
+class ExportDtypes:
+    """Decides in which dtype each tensor is written."""
+
+    of_source: Mapping[str, torch.dtype]
+    usual: torch.dtype
+    """The dtype of most of the source, which a new tensor gets too."""
+    chosen: torch.dtype | None = None
+    """The user's choice for all tensors."""
+    is_widened: bool = False
+    """Whether a tensor that the source's dtype cannot hold exactly is written in fp32."""
+
+    @property
+    def to_load_in(self) -> torch.dtype:
+        """The dtype for the config. Loading in a narrower one would round the widened tensors after all."""
+        return self.chosen or (torch.float32 if self.is_widened else self.usual)
+
+    def keeping(self, changes: Iterable[Change]) -> "ExportDtypes":
+        """The dtypes that keep these changes, unless the user has chosen one. A large error gets a notice."""
+        error = rounding_error(changes, self.to_load_in)
+        if error < LARGE_ERROR:
+            return self
+        found = f"the update is so small that rounding to {name_of(self.to_load_in)} errs by {error:.0%} of it"
+        if self.chosen:
+            console.notice(f"{found}. --dtype fp32 would keep it")
+            return self
+        console.notice(
+            f"{found}, so the changed tensors are stored in float32. Serve the model in float32 or float16, or an "
+            "adapter unmerged. `zerotune export --dtype` chooses another type"
+        )
+        return replace(self, is_widened=True)
+
+    def cast(self, key: str, tensor: Tensor) -> Tensor:
+        """The tensor with this name in the source, as it is written."""
+        if not tensor.is_floating_point():
+            return tensor
+        if self.chosen:
+            return tensor.to(self.chosen)
+        narrow = tensor.to(self.of_source.get(key, self.usual))
+        return tensor.float() if self.is_widened and not torch.equal(narrow, tensor) else narrow

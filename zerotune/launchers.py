@@ -1,0 +1,99 @@
+"""Take this process's rank from `srun` or `mpirun`, which do not set the variables that torchrun and DeepSpeed set."""
+
+import os
+import re
+import zlib
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from zerotune.errors import UserError
+
+_MPI_VARIABLES = (
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+)
+"""Those of Open MPI, and those of MPICH and Intel MPI, in the order of `_Task`'s fields."""
+_JOB_IDS = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "PBS_JOBID", "LSB_JOBID")
+_FIRST_PORT, _PORTS = 20000, 10000
+"""This range is below the one from which Linux gives out ports for outgoing connections."""
+
+
+class _Task(NamedTuple):
+    rank: int
+    world_size: int
+    local_rank: int
+    local_size: int
+
+
+def first_host(node_list: str) -> str:
+    """The first name in a list of Slurm's, such as gpu007 in `gpu[007-009,012],login1`."""
+    without_ranges = re.sub(r"\[(\d+)[^\]]*\]", r"\1", node_list)
+    return without_ranges.partition(",")[0]
+
+
+def tasks_by_node(counts: str) -> list[int]:
+    """Expand Slurm's `8(x2),4` into 8, 8 and 4."""
+    groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", counts)
+    return [int(tasks) for tasks, nodes in groups for _ in range(int(nodes or 1))]
+
+
+def _slurm_task(environment: Mapping[str, str]) -> _Task | None:
+    """A batch script and an interactive shell have a job's variables too, but each is a single process."""
+    is_in_a_step = "SLURM_STEP_NUM_TASKS" in environment or int(environment.get("SLURM_PROCID", "0")) > 0
+    if not is_in_a_step or "SLURM_PTY_PORT" in environment:
+        return None
+    world_size = int(environment.get("SLURM_STEP_NUM_TASKS") or environment["SLURM_NTASKS"])
+    counts = environment.get("SLURM_STEP_TASKS_PER_NODE") or environment.get("SLURM_TASKS_PER_NODE") or str(world_size)
+    local_size = tasks_by_node(counts)[int(environment.get("SLURM_NODEID", "0"))]
+    return _Task(int(environment["SLURM_PROCID"]), world_size, int(environment["SLURM_LOCALID"]), local_size)
+
+
+def _task(environment: Mapping[str, str]) -> _Task | None:
+    """MPI comes first, because within a Slurm job it starts its own daemons as Slurm's tasks."""
+    for names in _MPI_VARIABLES:
+        if all(name in environment for name in names):
+            return _Task(*(int(environment[name]) for name in names))
+    return _slurm_task(environment)
+
+
+def _master_address(environment: Mapping[str, str], task: _Task, is_mpi: bool) -> str:
+    if address := environment.get("MASTER_ADDR"):
+        return address
+    if is_mpi and task.local_size == task.world_size:
+        return "127.0.0.1"
+    nodes = environment.get("SLURM_JOB_NODELIST") if is_mpi else environment.get("SLURM_STEP_NODELIST")
+    if nodes:
+        return "127.0.0.1" if task.local_size == task.world_size else first_host(nodes)
+    raise UserError(
+        f"this process is task {task.rank} of {task.world_size} under {'mpirun' if is_mpi else 'srun'}, and nothing "
+        "says where the first one runs. Set MASTER_ADDR to its host for all tasks, or use torchrun or deepspeed."
+    )
+
+
+def rank_variables(environment: Mapping[str, str]) -> dict[str, str]:
+    """The variables that torchrun would have set. There are none if it has, or if this process runs alone."""
+    if "RANK" in environment and "WORLD_SIZE" in environment:
+        return {}
+    try:
+        task = _task(environment)
+    except (KeyError, ValueError, IndexError) as error:
+        raise UserError(
+            f"the variables of srun or mpirun are incomplete ({error}). Launch with torchrun or deepspeed."
+        ) from None
+    if task is None or task.world_size == 1:
+        return {}
+    is_mpi = any(names[2] in environment for names in _MPI_VARIABLES)
+    job = " ".join(environment.get(name, "") for name in _JOB_IDS)  # Two jobs on one node need different ports.
+    return {
+        "RANK": str(task.rank),
+        "WORLD_SIZE": str(task.world_size),
+        "LOCAL_RANK": str(task.local_rank),
+        "LOCAL_WORLD_SIZE": str(task.local_size),
+        "MASTER_ADDR": _master_address(environment, task, is_mpi),
+        "MASTER_PORT": environment.get("MASTER_PORT") or str(_FIRST_PORT + zlib.crc32(job.encode()) % _PORTS),
+    }
+
+
+def adopt_rank() -> None:
+    """Call this before anything reads the rank or the number of ranks."""
+    os.environ.update(rank_variables(os.environ))

@@ -1,0 +1,132 @@
+"""Hold a checkpoint's tensors against the model that its config describes, before any of them loads."""
+
+import copy
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from zerotune.model.accounting import Ledger, differ
+from zerotune.model.blueprint import Blueprint, own_class
+from zerotune.model.layout import SourceLayout
+from zerotune.model.skeleton import decoder_layers
+from zerotune.model.source import Source
+from zerotune.options.resolved import ModelSpec
+
+_NEVER_READ = (
+    r"(^|\.)(mtp|nextn)\w*\.",  # Multi-token-prediction heads, which only draft tokens for speculative decoding.
+    r"^(v_head|value_head)\.",  # The value heads of PPO trainers.
+    r"(^|\.)(inv_freq|position_ids|masked_bias|causal_mask)$",  # Constants that older versions stored.
+)
+_DRAFT_LAYER_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules", "mtp_num_hidden_layers")
+
+
+def _draft_layers(model: PreTrainedModel) -> Iterator[str]:
+    """Some families store their multi-token-prediction heads as further decoder layers."""
+    text = model.config.get_text_config()
+    count = max(getattr(text, name, None) or 0 for name in _DRAFT_LAYER_COUNTS)
+    first = len(decoder_layers(model))
+    for index in range(first, first + count):
+        yield rf"(^|\.)layers\.{index}\."
+
+
+def _unneeded_patterns(model: PreTrainedModel, form: Blueprint, spec: ModelSpec) -> list[str]:
+    patterns = [*_NEVER_READ, *(model._keys_to_ignore_on_load_unexpected or ()), *_draft_layers(model)]
+    patterns += [rf"(^|\.){re.escape(tower.rpartition('.')[2])}\." for tower in form.towers]
+    # The model computes its buffers that are not persistent, such as masks, by itself.
+    computed = {name for name, _ in model.named_buffers()} - set(model.state_dict())
+    patterns += [re.escape(name.removeprefix(f"{model.base_model_prefix}.")) + "$" for name in computed]
+    return [*patterns, spec.ignored_tensors] if spec.ignored_tensors else patterns
+
+
+def _other_forms(config: PreTrainedConfig, spec: ModelSpec) -> Iterator[PreTrainedModel]:
+    """The classes that the checkpoint may have been saved from, which have other heads, towers or an encoder."""
+    yield Blueprint(own_class(config)).skeleton(config, spec.trust_remote_code)
+    for name in config.architectures or ():
+        kind: Any = getattr(transformers, name, None)
+        if getattr(kind, "config_class", None) is type(config):
+            with torch.device("meta"):
+                other = kind(copy.deepcopy(config))
+            yield other
+
+
+def _without_a_place(layout: SourceLayout, form: Blueprint, config: PreTrainedConfig, spec: ModelSpec) -> list[str]:
+    """The stored tensors that the model does not load, and that are not known to be unneeded."""
+    patterns = _unneeded_patterns(layout.model, form, spec)
+    keys = [key for key in layout.not_loaded if not any(re.search(pattern, key) for pattern in patterns)]
+    others = _other_forms(config, spec)
+    while keys and (other := next(others, None)) is not None:
+        keys = SourceLayout(other, keys).not_loaded
+    return keys
+
+
+def _check_converted(ledger: Ledger, layout: SourceLayout, source: Source) -> None:
+    """transformers stacks an MoE's experts in the order of their names, whatever their numbers are."""
+    tensors = layout.model.state_dict()
+    by_targets: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    by_pattern: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for key, conversion in layout.converted.items():
+        ledger.check_type(key, source.header(key), tensors[conversion.targets[0]])
+        by_targets[conversion.targets].append(key)
+        by_pattern[conversion.targets[0], conversion.pattern].append(key)
+
+    for targets, keys in by_targets.items():
+        stored = sum(source.header(key).numel() for key in keys)
+        needed = sum(tensors[name].numel() for name in targets)
+        if stored != needed:
+            ledger.note("stored in parts that do not add up", f"{targets[0]} ({stored:,} values, not {needed:,})")
+
+    for (_, pattern), keys in by_pattern.items():
+        if "*" not in pattern:
+            continue
+        usual_shape = source.header(keys[0]).shape
+        for key in keys:
+            numbers = re.findall(r"\d+(?=\.)", key.replace(pattern.rpartition("*")[2].rstrip("$"), "."))
+            if source.header(key).shape != usual_shape:
+                ledger.note("stored with different shapes", f"{keys[0]} and {key}")
+            elif not numbers or int(numbers[-1]) >= len(keys):
+                ledger.without_a_place([key])
+
+
+def _has_own_head(layout: SourceLayout, source: Source) -> bool:
+    """Whether the config ties the LM head to the embeddings, and the files hold a different one all the same."""
+    model = layout.model
+    head = model.get_output_embeddings()
+    if head is None or head.weight is not model.get_input_embeddings().weight:
+        return False
+    name = next(name for name, parameter in model.named_parameters() if parameter is head.weight)
+    stored = [source.header(key) for key in layout.renamed.get(name, ())]
+    return any(differ(stored[0], other) for other in stored[1:])
+
+
+def untied(config: PreTrainedConfig) -> PreTrainedConfig:
+    """A copy of the config whose model has an LM head of its own."""
+    config = copy.deepcopy(config)
+    for part in (config, config.get_text_config()):
+        part.tie_word_embeddings = False
+    return config
+
+
+def audited_config(form: Blueprint, config: PreTrainedConfig, spec: ModelSpec, source: Source) -> PreTrainedConfig:
+    """The config to load the checkpoint with. Raises a UserError if the model would not be the stored one."""
+    layout = SourceLayout(form.skeleton(config, spec.trust_remote_code), source)
+    if _has_own_head(layout, source):
+        config = untied(config)
+        layout = SourceLayout(form.skeleton(config, spec.trust_remote_code), source)
+
+    ledger = Ledger()
+    source.report_to(ledger)
+    tensors = layout.model.state_dict(keep_vars=True)
+    for name, keys in layout.renamed.items():
+        for key in keys:
+            ledger.check_match(key, source.header(key), tensors[name])
+    _check_converted(ledger, layout, source)
+    strays = _without_a_place(layout, form, config, spec)
+    ledger.without_a_place(strays)
+    advice = "Correct the config or, for tensors that the model does not need, pass --ignore_tensors REGEX."
+    ledger.settle(f"the weights of {spec.name} do not fit its config", advice if strays else "")
+    return config
