@@ -81,6 +81,8 @@ def as_on_a_gpu(mode: Hollow) -> Iterator[None]:
 
     with (
         patch.object(selfcheck, "choose_path", lambda *_: ForwardPath("sdpa", ("torch-flash",), True, True)),
+        # The audit only maps the files, whose tensors would be counted as if they were on the device.
+        patch("zerotune.model.load.audited_config", lambda form, config, *_: config),
         patch.object(build, "_chooser", lambda setup, _: AssumingChooser(setup.execution.kernels)),
         patch.object(compiled, "_compiled", compile_function),
         patch.object(recognize, "norm_kind", mode.computing()(recognize.norm_kind)),

@@ -53,7 +53,7 @@ def test_it_is_refused_with_its_limit(llama, files, tmp_path, name):
     flag, content, expected = CASES[name]
     (tmp_path / name).write_text(content)
     data = {} if flag == "config" else {"dataset_name": files["single"]}
-    output = zerotune("preview", model_name=llama, **data | {flag: tmp_path / name}, status=2)
+    output = zerotune("preview", model_name=llama, **data | {flag: tmp_path / name}, apply_chat_template=True, status=2)
     assert expected in output and len(output) < 5000
 
 

@@ -81,7 +81,8 @@ def test_an_upload_deletes_only_what_zerotune_uploaded(finished, hub, tmp_path):
     hub.commit("me/replaced", replaced := earlier | {"model.safetensors": earlier["model.safetensors"][::-1]})
     hub.commit("me/shadowing", shadowing := {"model.safetensors": b"theirs"})
     output = Launch(upload_each, shards, ranks=1, environment=with_token(hub)).finish().output
-    assert hub.files("me/others") == content(shards) | others and "previous upload's model.safetensors" in output
+    assert "previous upload's model.safetensors" in output, output
+    assert hub.files("me/others") == content(shards) | others
     assert (hub.files("me/replaced"), hub.files("me/shadowing")) == (replaced, shadowing)
     assert output.count("that zerotune did not upload") == 2
 

@@ -11,6 +11,7 @@ import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 ROOT = Path(__file__).parents[2]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
@@ -41,6 +42,9 @@ def words(**flags):
 
 def _rank(environment, log, function, args):
     os.environ.update(environment)
+    # The hub's library reads its address as it is imported. With a token, that must be the stand-in's.
+    constants = sys.modules.get("huggingface_hub.constants")
+    assert not (environment["HF_TOKEN"] and constants) or environment["HF_ENDPOINT"] == constants.ENDPOINT
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
@@ -79,8 +83,10 @@ class Launch:
             )
             for rank in range(ranks)
         ]
-        for process in self.processes:
-            process.start()
+        # A spawned process imports the function's module before `_rank` runs, so it must start with the environment.
+        with mock.patch.dict(os.environ, {} if may_fork else shared):
+            for process in self.processes:
+                process.start()
 
     @property
     def alive(self):

@@ -62,7 +62,8 @@ def _write_description(target: Path, model: PreTrainedModel, spec: ModelSpec) ->
     elif (Path(str(spec.stored_lora)) / _GENERATION_CONFIG).exists():
         stops = json.loads(files[_GENERATION_CONFIG]).get("eos_token_id")
         if stops is not None and stops != model.generation_config.eos_token_id:
-            set_eos_ids(config, stops if isinstance(stops, list) else [stops])
+            eos = load_tokenizer(spec).eos_token_id  # It comes first, for a config that takes only one.
+            set_eos_ids(config, sorted(stops if isinstance(stops, list) else [stops], key=lambda stop: stop != eos))
     write_config(target, config, spec)
 
 

@@ -1,5 +1,6 @@
 """Merge an adapter into its base model, in fp32 one matrix at a time."""
 
+import copy
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -121,7 +122,9 @@ def merged(spec: ModelSpec, precision: torch.dtype, chosen: torch.dtype | None) 
         _merge_in_fp32(layer)
         for weight in narrow:
             weight.data = weight.data.to(dtypes.to_load_in)
+    config_as_loaded = copy.deepcopy(model.config)  # peft unties it on seeing the head's copy, which may yet be equal.
     wrapped.merge_and_unload()
+    model.config = config_as_loaded
 
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
     if was_tied and torch.equal(head.weight, embedding.weight):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.core_model_loading import dot_natural_key
 
 from zerotune.model.accounting import Ledger, differ
 from zerotune.model.blueprint import Blueprint, own_class
@@ -83,13 +84,15 @@ def _check_converted(ledger: Ledger, layout: SourceLayout, source: Source) -> No
     for (_, pattern), keys in by_pattern.items():
         if "*" not in pattern:
             continue
-        usual_shape = source.header(keys[0]).shape
-        for key in keys:
-            numbers = re.findall(r"\d+(?=\.)", key.replace(pattern.rpartition("*")[2].rstrip("$"), "."))
-            if source.header(key).shape != usual_shape:
+        keys = sorted(keys, key=dot_natural_key)
+        after_the_number = pattern.rpartition("*")[2].rstrip("$")
+        for position, key in enumerate(keys):
+            numbers = re.findall(r"\d+", re.sub(f"{after_the_number}$", "", key))
+            if source.header(key).shape != source.header(keys[0]).shape:
                 ledger.note("stored with different shapes", f"{keys[0]} and {key}")
-            elif not numbers or int(numbers[-1]) >= len(keys):
-                ledger.without_a_place([key])
+            if numbers[-1:] != [str(position)]:
+                ledger.note("would be loaded as another expert", f"{key} (as number {position})")
+                break
 
 
 def _has_own_head(layout: SourceLayout, source: Source) -> bool:
@@ -111,8 +114,9 @@ def untied(config: PreTrainedConfig) -> PreTrainedConfig:
     return config
 
 
-def audited_config(form: Blueprint, config: PreTrainedConfig, spec: ModelSpec, source: Source) -> PreTrainedConfig:
+def audited_config(form: Blueprint, config: PreTrainedConfig, spec: ModelSpec, dtype: torch.dtype) -> PreTrainedConfig:
     """The config to load the checkpoint with. Raises a UserError if the model would not be the stored one."""
+    source = Source(spec.name, spec.revision, config, dtype)
     layout = SourceLayout(form.skeleton(config, spec.trust_remote_code), source)
     if _has_own_head(layout, source):
         config = untied(config)

@@ -174,7 +174,7 @@ def _from_pretrained(
 ) -> PreTrainedModel:
     try:
         if spec.version > 2:
-            config = audited_config(form, config, spec, Source(spec.name, spec.revision, config, dtype))
+            config = audited_config(form, config, spec, dtype)
         try:
             model, loading = _read_weights(form, config, spec, dtype, device, zero)
         except (IndexError, ValueError):
