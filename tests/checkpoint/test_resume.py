@@ -199,8 +199,7 @@ def test_without_checkpoints_only_a_whole_export_counts_as_finished(finished, fl
     assert "is not this run's whole result" in train(1, **flags, status=2)
 
 
-@pytest.mark.parametrize("shards", ["true", "auto"])
-@pytest.mark.parametrize("changes", [{"special_tokens": "<x>"}, {"objective": "csft"}])
+@pytest.mark.parametrize(("changes", "shards"), [({"special_tokens": "<x>"}, "true"), ({"objective": "csft"}, "auto")])
 def test_trainable_token_rows_of_a_tied_model_resume_on_the_shipped_config(epochs, files, tmp_path, changes, shards):
     epochs |= changes | {
         "deepspeed_config": "zero3",

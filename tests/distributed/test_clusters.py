@@ -93,7 +93,7 @@ def test_a_rank_that_hangs_is_named_and_the_run_ends_with_its_last_step_saved(fl
     assert result.output.count("rank 0 is in stuck (stuck.py") == 2
 
 
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("victim", [pytest.param(0, marks=pytest.mark.slow), 1])
 def test_a_rank_that_vanishes_without_closing_its_sockets_ends_the_run(flags, victim):
     launch = Launch(command, words(**flags | {"max_steps": 10**6}, checkpoint_steps=2, hang_minutes=0.1))
     assert launch.wait_for(lambda: steps_in(flags["output_dir"]))

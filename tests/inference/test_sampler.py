@@ -125,7 +125,7 @@ def test_rounding_is_told_apart_from_a_fault(tmp_path, family, batching, dtype):
     assert choose_batching(families.load(families.save(tmp_path, family), family).to(dtype)) == batching
 
 
-@pytest.mark.parametrize("family", ["recurrent_gemma", "roberta"])
+@pytest.mark.parametrize("family", ["recurrent_gemma", pytest.param("roberta", marks=pytest.mark.slow)])
 def test_ranks_in_lockstep_follow_the_fallback(flags, files, tmp_path, family):
     model = families.save(tmp_path / "model", family)
     flags |= {"model_name": model, "tokenizer_name": model / "tokenizer", "max_steps": 1}

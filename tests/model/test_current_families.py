@@ -76,15 +76,14 @@ def test_a_recurrent_layer_of_an_unknown_kind_runs_for_each_sequence(tmp_path, c
         ("gpt2", "Packed"),
         ("bloom", "Padded"),
         ("deepseek_v3", "Packed"),
-        ("qwen3_next", "Packed"),
-        ("gemma3", "Packed"),
+        ("qwen3_5", "Packed"),
         ("recurrent_gemma", "Packed, with some modules"),
         ("bart", "Padded"),
         ("xlnet", "Refused"),
     ],
 )
 def test_each_structural_kind_trains_resumes_and_samples_on_the_shipped_config(family, result):
-    """No attention, learned positions, ALiBi, latent attention, a hybrid, towers, state in modules and an encoder."""
+    """No attention, learned positions, ALiBi, latent attention, a hybrid with towers, state in modules and an encoder."""
     groups, details = sweep.outcome(family)
     assert groups[0].startswith(result), details
 

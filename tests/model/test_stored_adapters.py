@@ -42,7 +42,12 @@ def trained_adapter(folder, base, rows=None, tokens=0, embeddings="auto", **conf
     return model.eval()
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+SIMILAR_TO_OTHERS = ("olora", "changed embeddings", "shrunk to the tokenizer", "added rows")
+
+
+@pytest.mark.parametrize(
+    "variant", [pytest.param(name, marks=[pytest.mark.slow] * (name in SIMILAR_TO_OTHERS)) for name in VARIANTS]
+)
 def test_it_trains_resumes_and_merges_under_zero3_as_in_peft(flags, tmp_path, variant):
     base, start, run = tiny.save(tmp_path / "base", "qwen2"), tmp_path / "adapter", flags["output_dir"]
     model = trained_adapter(start, base, **VARIANTS[variant])
@@ -97,6 +102,17 @@ def test_flags_beside_an_adapter_may_only_repeat_its_settings(flags, llama, tmp_
     train(1, **flags, lora_alpha=5, lora_targets="q_proj")
 
 
+def test_a_reference_with_fewer_rows_grows_by_the_tokens_in_use_and_the_run_resumes(flags, tmp_path):
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(["<x>"])
+    pairs = [row | {"chosen": "<x>"} for row in tiny.rows("pair", 5)]
+    flags["model_name"] = tiny.save(tmp_path / "model", words=tokenizer, vocabulary=341)
+    flags["ref_model"] = tiny.save(tmp_path / "reference", vocabulary=340)
+    flags["dataset_name"] = tiny.write_jsonl(tmp_path / "pairs.jsonl", pairs)
+    train(1, **flags | {"max_steps": 1})
+    assert "Resuming" in train(1, **flags | {"max_steps": 2})
+
+
 def test_a_token_without_a_row_grows_the_model_only_if_it_is_used(flags, tmp_path):
     tokenizer = tiny.tokenizer()
     tokenizer.add_tokens(["<image>"], special_tokens=True)
@@ -113,7 +129,7 @@ def test_a_token_without_a_row_grows_the_model_only_if_it_is_used(flags, tmp_pat
     zerotune("evaluate", tmp_path / "grown", dataset_name=flags["dataset_name"])
 
 
-@pytest.mark.parametrize("shards", ["true", "false"])
+@pytest.mark.parametrize("shards", ["true", pytest.param("false", marks=pytest.mark.slow)])
 def test_an_added_token_gets_a_trained_row_in_every_table(flags, tmp_path, shards):
     base, run = tmp_path / "base", flags["output_dir"]
     families.save(base, "gemma4_text", vocab_size=340, vocab_size_per_layer_input=340)

@@ -23,7 +23,6 @@ from zerotune.formats import TensorEntry
 from zerotune.model.blueprint import has_same_type, skeleton
 from zerotune.model.layout import SourceLayout
 from zerotune.model.load import DTYPES
-from zerotune.model.skeleton import freeze_unmatched
 from zerotune.model.source import Source
 
 PREFIX = "source."
@@ -66,15 +65,15 @@ class Carried:
 class _Origin:
     """The source of a model that trains without an adapter."""
 
-    def __init__(self, setup: ModelSetup, model: PreTrainedModel) -> None:
-        """`model` is a skeleton of the model as it has loaded."""
+    def __init__(self, setup: ModelSetup, loaded: PreTrainedModel) -> None:
         spec = setup.spec
         self.dtype = DTYPES[setup.execution.precision]
         self.source = Source(spec.name, spec.revision, setup.config, self.dtype)
+        # Expert parallelism has renamed some of the loaded model's tensors, all of which train.
+        model = skeleton(loaded.config, spec)
         self.layout = SourceLayout(model, self.source)
-        if spec.trainable:
-            freeze_unmatched(model, spec.trainable)
-        self.tensors = model.state_dict(keep_vars=True)
+        self.tensors = model.state_dict()
+        self.frozen = {name for name, tensor in loaded.state_dict(keep_vars=True).items() if not tensor.requires_grad}
 
     def is_rounded(self, key: str) -> bool:
         """Whether the run's precision cannot hold every value of this tensor's dtype."""
@@ -84,13 +83,13 @@ class _Origin:
     def _same_shape(self, trains: bool) -> Iterator[tuple[str, str]]:
         for name, keys in self.layout.renamed.items():
             tensor = self.tensors[name]
-            if tensor.requires_grad == trains:
+            if (name not in self.frozen) == trains:
                 yield from ((name, key) for key in keys if self.source.header(key).shape == tensor.shape)
 
     def rounded_frozen_keys(self) -> list[str]:
         keys = [key for _, key in self._same_shape(trains=False)]
         for key, conversion in self.layout.converted.items():
-            if not any(self.tensors[name].requires_grad for name in conversion.targets):
+            if self.frozen.issuperset(conversion.targets):
                 keys.append(key)
         return list(filter(self.is_rounded, keys))
 
@@ -131,7 +130,7 @@ def take_from_source(setup: ModelSetup, loaded: LoadedModel, ranks: Ranks) -> Ca
     if spec.random_init or not has_same_type(model, setup.config):
         return Carried()
     with ranks.together():
-        origin = _Origin(setup, skeleton(model.config, spec))
+        origin = _Origin(setup, model)
         _start_from_exact_values(origin, loaded)
         keys = [*not_loaded(origin.layout, spec.has_score_head), *origin.rounded_frozen_keys()]
         mine = {key: origin.source[key] for key in keys[ranks.index :: ranks.count]}

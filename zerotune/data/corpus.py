@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -168,6 +169,7 @@ class Corpus:
         """The tokens that a server must stop at. With conversations, the first is the one that ends an answer."""
         return self.pool.encoder.chat.stop_tokens if self.has_chats else self.pool.spec.options.stop_tokens
 
+    @cached_property
     def used_tokens(self) -> UsedTokens:
         """The tokenizer's added tokens that occur in the data. This reads all of its tokens."""
         added = self.pool.encoder.tokenizer.added_tokens_decoder

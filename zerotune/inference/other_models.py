@@ -16,6 +16,7 @@ from zerotune.model import stored_adapter
 from zerotune.model.heads.kinds import HeadOptions
 from zerotune.model.load import check_positions, load_config, positions
 from zerotune.model.sizes import ModelSizes
+from zerotune.model.vocabulary import rows_needed
 from zerotune.objectives.base import Needs
 from zerotune.options.resolved import Execution, ModelSpec
 from zerotune.preprocess.shapes import ParsedRow
@@ -35,15 +36,11 @@ def _spec(name: str, flag: str, trained: ModelSpec) -> ModelSpec:
     return stored_adapter.with_base_model(spec)
 
 
-def _reading_the_same_tokens(name: str, flag: str, trained: ModelSetup) -> ModelSpec:
-    """It grows by the tokens that the trained model has grown by."""
-    return replace(_spec(name, flag, trained.spec), vocabulary=min(trained.spec.vocabulary, len(trained.tokenizer)))
-
-
 def reference_setup(name: str, trained: ModelSetup, corpus: Corpus) -> ModelSetup:
     """The reference model reads the trained model's tokens, and runs in 4 bits or in fp8 if that one does."""
-    spec = replace(_reading_the_same_tokens(name, "--ref_model", trained), load_in_4bit=trained.spec.load_in_4bit)
+    spec = replace(_spec(name, "--ref_model", trained.spec), load_in_4bit=trained.spec.load_in_4bit)
     config = load_config(spec)
+    spec = replace(spec, vocabulary=rows_needed(trained.spec, config, trained.tokenizer, corpus))
     theirs, ours = load_tokenizer(spec).get_vocab(), trained.tokenizer.get_vocab()
     is_renumbered = any(ours.get(token, index) != index for token, index in theirs.items())
     if is_renumbered or len(theirs.keys() & ours.keys()) < 0.9 * len(ours):
@@ -86,8 +83,9 @@ def reward_setup(name: str, trained: ModelSetup) -> ModelSetup:
 
 def teacher_setup(name: str, top_k: int | None, trained: ModelSetup, corpus: Corpus) -> ModelSetup:
     """The teacher reads the student's tokens, so each token must have the same id in both."""
-    spec = _reading_the_same_tokens(name, "--teacher_model", trained)
+    spec = _spec(name, "--teacher_model", trained.spec)
     config = load_config(spec)
+    spec = replace(spec, vocabulary=rows_needed(trained.spec, config, trained.tokenizer, corpus))
     theirs, ours = load_tokenizer(spec).get_vocab(), trained.tokenizer.get_vocab()
     if differing := sorted({token for token, _ in theirs.items() ^ ours.items()}):
         ids = [vocabulary.get(differing[0], "none") for vocabulary in (theirs, ours)]

@@ -232,7 +232,7 @@ def _trainable_rows(
     settled = spec.recorded_rows
     if spec.stored_lora:
         config = stored_adapter.read_config(spec)
-        has_all_rows = config.modules_to_save or stored_adapter.stored_rows(model, spec)
+        has_all_rows = stored_adapter.stored_rows(model, spec) or (config.modules_to_save and spec.version < 3)
         settled = tuple(untrained if has_all_rows else stored_adapter.trained_rows(config.trainable_token_indices))
         if not has_all_rows and added - set(settled):
             raise _without_new_embeddings(spec)

@@ -1,10 +1,32 @@
-"""The tables that have a row for each token: resizing them, and the rows that an adapter must train."""
+"""The tables that have a row for each token: how many rows they need, and resizing them."""
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from zerotune.data.corpus import Corpus
+from zerotune.data.tokenizer import padding_id
 from zerotune.distributed.parameters import gathered, shape_of
+from zerotune.options.resolved import ModelSpec
+
+
+def rows_needed(run: ModelSpec, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, corpus: Corpus) -> int:
+    """The fewest rows with which a model of this config can read the tokens of the run that trains `run`.
+
+    A model's own tokenizer may have more tokens than it has rows, such as one for an image. It grows to the tokenizer's
+    length only if the user has added a token or the data needs one.
+    """
+    rows = getattr(config.get_text_config(), "vocab_size", 0)
+    is_longer = len(tokenizer) > rows
+    if not is_longer and not run.stored_lora:  # A stored adapter may have fewer rows than its base.
+        return 0
+    named = tokenizer.convert_tokens_to_ids([*run.added_tokens, *corpus.stop_tokens])
+    padding = [padding_id(tokenizer)] if run.has_score_head else []
+    needed = 1 + max([*corpus.used_tokens.anywhere, *named, *padding, tokenizer.eos_token_id])
+    has_ordinary_tokens_beyond = not tokenizer.added_tokens_decoder.keys() >= set(range(rows, len(tokenizer)))
+    is_another_tokenizer = run.tokenizer_name not in (None, run.name)
+    grows = needed > rows or has_ordinary_tokens_beyond or is_another_tokenizer or run.version < 3
+    return len(tokenizer) if is_longer and grows else needed
 
 
 def rows_of(model: PreTrainedModel) -> int:

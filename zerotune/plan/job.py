@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
-from transformers import PreTrainedTokenizerBase
 
 from zerotune import console, objectives
 from zerotune.data.chat.date import prints_date
 from zerotune.data.corpus import Corpus, load_corpus
 from zerotune.data.order import DataOrder, Keys
-from zerotune.data.tokenizer import load_tokenizer, padding_id
+from zerotune.data.tokenizer import load_tokenizer
 from zerotune.distributed import device as devices
 from zerotune.distributed.ranks import Ranks
 from zerotune.distributed.zero_engine import check_config
@@ -27,6 +26,7 @@ from zerotune.model.heads.kinds import HeadOptions
 from zerotune.model.load import check_positions, load_config, positions
 from zerotune.model.sizes import ModelSizes
 from zerotune.model.source import BNB_4BIT, stored_format
+from zerotune.model.vocabulary import rows_needed
 from zerotune.objectives.base import Needs, Objective
 from zerotune.options.resolved import Execution, ModelSpec, UsedTokens
 from zerotune.options.sections import Speed
@@ -99,25 +99,6 @@ def _check_lora_flags(settings: Settings, stored: ModelSpec) -> None:
             "LoRA's flags to go on training it. To train a new adapter on top of it, merge it first: "
             f"zerotune export {stored.stored_lora} FOLDER --merge."
         )
-
-
-def _with_tokens_in_use(spec: ModelSpec, rows: int, tokenizer: PreTrainedTokenizerBase, corpus: Corpus) -> ModelSpec:
-    """The embeddings grow to the tokenizer's length only if the user has added a token, or the data needs one.
-
-    `rows` is the number that the model has. Its own tokenizer may have more, such as a token for an image.
-    """
-    is_longer = len(tokenizer) > rows
-    if not (is_longer or spec.uses_lora):
-        return spec
-    used = corpus.used_tokens()
-    named = tokenizer.convert_tokens_to_ids([*spec.added_tokens, *corpus.stop_tokens])
-    special = [tokenizer.eos_token_id, *[padding_id(tokenizer)] * spec.has_score_head]
-    needed = 1 + max(*used.anywhere, *named, *special, 0)
-    has_ordinary_tokens_beyond = not tokenizer.added_tokens_decoder.keys() >= set(range(rows, len(tokenizer)))
-    is_another_tokenizer = spec.tokenizer_name not in (None, spec.name)
-    if is_longer and (needed > rows or has_ordinary_tokens_beyond or is_another_tokenizer or spec.version < 3):
-        needed = len(tokenizer)
-    return replace(spec, vocabulary=needed, used_tokens=UsedTokens() if spec.random_init else used)
 
 
 def _with_base_model(settings: Settings) -> Settings:
@@ -201,8 +182,9 @@ def prepare(
 
     limits = (objective.longest_sequence(corpus), settings.data.max_length, positions(config))
     longest = max(corpus.longest, min(filter(None, limits)))
+    used_tokens = corpus.used_tokens if spec.uses_lora and not spec.random_init else UsedTokens()
     setup = ModelSetup(
-        _with_tokens_in_use(spec, getattr(config.get_text_config(), "vocab_size", 0), tokenizer, corpus),
+        replace(spec, vocabulary=rows_needed(spec, config, tokenizer, corpus), used_tokens=used_tokens),
         config,
         sizes,
         tokenizer,
