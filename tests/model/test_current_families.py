@@ -83,7 +83,7 @@ def test_a_recurrent_layer_of_an_unknown_kind_runs_for_each_sequence(tmp_path, c
     ],
 )
 def test_each_structural_kind_trains_resumes_and_samples_on_the_shipped_config(family, result):
-    """No attention, learned positions, ALiBi, latent attention, a hybrid with towers, state in modules and an encoder."""
+    """No attention, learned positions, ALiBi, latent attention, a hybrid with towers, state in modules, an encoder."""
     groups, details = sweep.outcome(family)
     assert groups[0].startswith(result), details
 

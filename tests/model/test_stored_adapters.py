@@ -5,12 +5,13 @@ import json
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.model.test_accounting import ROWS, edit_config, loss_of, rewrite
 from tests.model.test_adapters import adapter
 from tests.support import families, plain, tiny
 from tests.support.ranks import column, train, zerotune
+from zerotune.model.quantized import nf4_config
 
 ENDS = ["embed_tokens", "lm_head"]
 VARIANTS = {
@@ -22,6 +23,8 @@ VARIANTS = {
     "added tokens": {"rows": 342, "tokens": 2},
     "shrunk to the tokenizer": {"rows": 340},
     "padded, in full": {"rows": 384, "tokens": 2, "modules_to_save": ENDS},
+    "tied, in full": {"tied": True, "modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+    "tied rows": {"tied": True, "rows": 343, "tokens": 2, "trainable_token_indices": [340, 341]},
     "added rows": {"rows": 342, "tokens": 2, "trainable_token_indices": [340, 341]},
 }
 
@@ -42,15 +45,16 @@ def trained_adapter(folder, base, rows=None, tokens=0, embeddings="auto", **conf
     return model.eval()
 
 
-SIMILAR_TO_OTHERS = ("olora", "changed embeddings", "shrunk to the tokenizer", "added rows")
+SIMILAR_TO_OTHERS = ("olora", "changed embeddings", "shrunk to the tokenizer", "added rows", "tied rows")
 
 
 @pytest.mark.parametrize(
     "variant", [pytest.param(name, marks=[pytest.mark.slow] * (name in SIMILAR_TO_OTHERS)) for name in VARIANTS]
 )
 def test_it_trains_resumes_and_merges_under_zero3_as_in_peft(flags, tmp_path, variant):
-    base, start, run = tiny.save(tmp_path / "base", "qwen2"), tmp_path / "adapter", flags["output_dir"]
-    model = trained_adapter(start, base, **VARIANTS[variant])
+    changes, start, run = dict(VARIANTS[variant]), tmp_path / "adapter", flags["output_dir"]
+    base = tiny.save(tmp_path / "base", "qwen2", tie_word_embeddings=changes.pop("tied", False))
+    model = trained_adapter(start, base, **changes)
     first_loss = loss_of(model, start)
     flags |= {"model_name": start, "shard_frozen_weights": "true", "max_steps": 2}
     train(**flags | {"max_steps": 1})
@@ -65,6 +69,27 @@ def test_it_trains_resumes_and_merges_under_zero3_as_in_peft(flags, tmp_path, va
     resized.resize_token_embeddings(model.config.vocab_size)
     for exported in (plain.load(tmp_path / "merged"), PeftModel.from_pretrained(resized, run / "final")):
         assert loss_of(exported, start) == pytest.approx(loss_of(model, start), rel=1e-5)
+
+
+@pytest.mark.parametrize("shards", ["true", "false"])
+def test_dora_trains_on_4bit_weights_as_in_peft(flags, tmp_path, shards):
+    base = tiny.save(tmp_path / "base", "qwen2", hidden_size=64, intermediate_size=128, head_dim=16)
+    trained_adapter(start := tmp_path / "adapter", base, use_dora=True)
+    train(**flags | {"model_name": start, "max_steps": 2}, load_in_4bit=True, shard_frozen_weights=shards)
+    in_4bit = AutoModelForCausalLM.from_pretrained(
+        base, quantization_config=nf4_config(torch.float32), device_map="cpu"
+    )
+    model = PeftModel.from_pretrained(in_4bit, start, is_trainable=True).train()
+    expected = plain.train(model, plain.sft(base), tiny.rows("single", 11), flags | {"max_steps": 2})
+    plain.assert_same_steps(flags["output_dir"], expected)
+
+
+def test_factors_that_are_tied_merge_but_are_not_trained_apart(flags, llama, tmp_path):
+    stored = adapter(tmp_path / "adapter", llama, target_modules=["q_proj", "embed_tokens"], ensure_weight_tying=True)
+    assert "would train them apart" in train(1, **flags, load_lora_from=stored, status=2)
+    zerotune("export", stored, tmp_path / "merged", merge=True)
+    expected = loss_of(PeftModel.from_pretrained(plain.load(llama), stored), llama)
+    assert loss_of(plain.load(tmp_path / "merged"), llama) == pytest.approx(expected, rel=1e-5)
 
 
 def test_an_adapter_that_lacks_a_layer_is_refused_wherever_it_is_named(flags, files, llama, tmp_path):

@@ -15,11 +15,13 @@ from transformers import PreTrainedModel
 
 from zerotune import disk
 from zerotune.checkpoint import rounding
-from zerotune.checkpoint.stored import SOURCE_DTYPES, SOURCE_KEYS, STARTING_VALUES
+from zerotune.checkpoint.stored import ALIASES, SOURCE_DTYPES, SOURCE_KEYS, STARTING_VALUES
 from zerotune.distributed.optimizer_state import OptimizerState
+from zerotune.distributed.parameters import shape_of
 from zerotune.distributed.ranks import Ranks
 from zerotune.engine.build import LoadedModel, ModelSetup
 from zerotune.formats import TensorEntry
+from zerotune.model.audit import ties, untied
 from zerotune.model.blueprint import has_same_type, skeleton
 from zerotune.model.layout import SourceLayout
 from zerotune.model.load import DTYPES
@@ -69,11 +71,13 @@ class _Origin:
         spec = setup.spec
         self.dtype = DTYPES[setup.execution.precision]
         self.source = Source(spec.name, spec.revision, setup.config, self.dtype)
-        # Expert parallelism has renamed some of the loaded model's tensors, all of which train.
-        model = skeleton(loaded.config, spec)
+        is_untied = ties(setup.config) and not ties(loaded.config)
+        model = skeleton(untied(setup.config) if is_untied else setup.config, spec)
         self.layout = SourceLayout(model, self.source)
-        self.tensors = model.state_dict()
-        self.frozen = {name for name, tensor in loaded.state_dict(keep_vars=True).items() if not tensor.requires_grad}
+        # The loaded model may have grown. Expert parallelism has renamed some of its tensors, all of which train.
+        tensors = model.state_dict() | (live := loaded.state_dict(keep_vars=True))
+        self.shapes = {name: shape_of(tensor) for name, tensor in tensors.items()}
+        self.frozen = {name for name, tensor in live.items() if not tensor.requires_grad}
 
     def is_rounded(self, key: str) -> bool:
         """Whether the run's precision cannot hold every value of this tensor's dtype."""
@@ -82,9 +86,8 @@ class _Origin:
 
     def _same_shape(self, trains: bool) -> Iterator[tuple[str, str]]:
         for name, keys in self.layout.renamed.items():
-            tensor = self.tensors[name]
             if (name not in self.frozen) == trains:
-                yield from ((name, key) for key in keys if self.source.header(key).shape == tensor.shape)
+                yield from ((name, key) for key in keys if self.source.header(key).shape == self.shapes[name])
 
     def rounded_frozen_keys(self) -> list[str]:
         keys = [key for _, key in self._same_shape(trains=False)]
@@ -102,7 +105,7 @@ class _Origin:
             SOURCE_DTYPES: disk.as_json({"usual": rounding.name_of(usual), "tensors": dtypes}),
         }
         if torch.finfo(self.dtype).eps < torch.finfo(usual).eps:
-            matrices = [(name, key) for name, key in self._same_shape(trains=True) if self.tensors[name].dim() > 1]
+            matrices = [(name, key) for name, key in self._same_shape(trains=True) if len(self.shapes[name]) > 1]
             values = {name: sampled_values(self.source[key]).clone() for name, key in rounding.sample_of(matrices)}
             files[STARTING_VALUES] = safetensors.torch.save(values)
         return files
@@ -124,10 +127,11 @@ def take_from_source(setup: ModelSetup, loaded: LoadedModel, ranks: Ranks) -> Ca
     All ranks call this. An adapter's checkpoint needs nothing of the base model, since merging reads that anyway.
     """
     spec, model = setup.spec, loaded.runner.model.model
-    if loaded.adapter:
-        frozen = list(loaded.adapter.frozen.items())
-        return Carried.of(dict(frozen[ranks.index :: ranks.count]), ranks, {})
-    if spec.random_init or not has_same_type(model, setup.config):
+    if stored := loaded.adapter and loaded.adapter.stored:
+        frozen = list(stored.frozen.items())
+        files = {ALIASES: disk.as_json(stored.aliases)} if stored.aliases else {}
+        return Carried.of(dict(frozen[ranks.index :: ranks.count]), ranks, files)
+    if spec.uses_lora or spec.random_init or not has_same_type(model, setup.config):
         return Carried()
     with ranks.together():
         origin = _Origin(setup, model)

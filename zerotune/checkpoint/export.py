@@ -23,7 +23,7 @@ from zerotune.checkpoint.weights_files import Unread
 from zerotune.errors import UserError
 from zerotune.formats import CheckpointState, ExportOrigin
 from zerotune.model import side_files, stored_adapter
-from zerotune.model.audit import untied
+from zerotune.model.audit import ties, untied
 from zerotune.model.blueprint import skeleton
 from zerotune.model.layout import SourceLayout
 from zerotune.model.load import DTYPES
@@ -70,14 +70,10 @@ def _tensors(
     return tensors
 
 
-def _ties(config: PreTrainedConfig) -> bool:
-    return any(getattr(part, "tie_word_embeddings", False) for part in (config, config.get_text_config()))
-
-
 def edit_config(target: Path, dtype: torch.dtype, has_own_head: bool, parsed: PreTrainedConfig) -> None:
     """Make an export's config.json agree with its tensors. `parsed` is that config as transformers reads it."""
     config = side_files.with_dtype(json.loads((target / "config.json").read_bytes()), rounding.name_of(dtype))
-    if has_own_head and _ties(parsed):
+    if has_own_head and ties(parsed):
         for part in (config, config.get("text_config") or {}):
             part["tie_word_embeddings"] = False
     disk.write_json(target / "config.json", config)
@@ -109,7 +105,7 @@ def _write_model(
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
     names = [f"{_MODEL}{name}.weight" for name, module in model.named_modules() if module in ends]
     has_own_head = sum(name in state["tensors"] for name in names) == 2
-    if has_own_head and _ties(config):
+    if has_own_head and ties(config):
         model = skeleton(untied(config), spec)
     keys = checkpoint.path / stored.SOURCE_KEYS
     layout = SourceLayout(model, json.loads(keys.read_bytes()) if keys.exists() else None)
@@ -136,6 +132,8 @@ def _write_adapter(
     trained = _tensors(reader, state, _MODEL, dtype, None)
     weights = {stored_adapter.name_in_file(name): tensor.read() for name, tensor in trained.items()}
     weights |= {key: tensor.read() for key, tensor in _tensors(reader, state, carried.PREFIX, dtype, None).items()}
+    if (aliases := reader.folder / stored.ALIASES).exists():
+        weights |= {alias: weights[first].clone() for alias, first in json.loads(aliases.read_bytes()).items()}
     save_file(weights, target / stored_adapter.WEIGHTS, {"format": "pt"})
     return str(config["base_model_name_or_path"])
 

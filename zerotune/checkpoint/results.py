@@ -1,6 +1,7 @@
 """A run's folder or a checkpoint, where an option names a model."""
 
 import os
+import re
 from pathlib import Path
 
 from filelock import FileLock
@@ -44,6 +45,10 @@ def _exported(checkpoint: Checkpoint, trust_remote_code: bool) -> Path:
 def model_in(name: str, trust_remote_code: bool) -> str:
     """The folder of a run's result, which is its best model if it kept one. Any other name is returned as it is."""
     path = Path(name)
+    if re.fullmatch(r"step_\d+", path.name) and not os.path.exists(name) and os.path.isdir(path.parent):
+        if not _beside(path).is_dir():
+            raise UserError(f"the checkpoint {name} does not exist. It may have been rotated out.")
+        return str(_beside(path))
     if not os.path.isdir(name) or any((path / file).exists() for file in _CONFIGS):
         return name
     checkpoints = [Checkpoint(path)] if Checkpoint(path).is_ours else checkpoints_in(path)
@@ -66,8 +71,7 @@ def _recorded_result(name: str, recorded: object) -> str | None:
     """The export that the name stood for when the run began. The run that it names may have gone on since."""
     if not isinstance(recorded, str) or not os.path.isfile(os.path.join(recorded, ownership.ORIGIN)):
         return None
-    is_of_checkpoint = Path(name).name.startswith("step_") and Path(recorded) == _beside(Path(name))
-    return recorded if is_of_checkpoint or Path(recorded).parent == Path(name) else None
+    return recorded if Path(recorded).parent == Path(name) else None
 
 
 def with_results(settings: Settings) -> Settings:

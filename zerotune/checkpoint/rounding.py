@@ -89,8 +89,8 @@ class ExportDtypes:
             console.notice(f"{found}. --dtype fp32 would keep it")
             return self
         console.notice(
-            f"{found}, so the changed tensors are stored in float32. Serve the model in float32 or float16, or an "
-            "adapter unmerged. `zerotune export --dtype` chooses another type"
+            f"{found}, so the changed tensors are stored in float32. Loading them in a narrower type loses "
+            "it again. `zerotune export --dtype` chooses another type"
         )
         return replace(self, is_widened=True)
 

@@ -17,6 +17,7 @@ EXPORT_SHARD_GIB = 4
 MANIFEST, STATE, DESCRIPTION, EXAMPLES = "manifest.json", "state.json", "model", "examples.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
 SOURCE_KEYS, SOURCE_DTYPES = "source_keys.json", "source_dtypes.json"
+ALIASES = "aliases.json"
 STARTING_VALUES = "starting_values.safetensors"
 
 

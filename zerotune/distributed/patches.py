@@ -150,6 +150,13 @@ def adapter_loading(
         yield
 
 
+def use_in_dora(dequantize: Callable[[nn.Module], torch.Tensor]) -> None:
+    """On a CPU, peft's own function puts a new parameter in the place of a 4-bit one, unknown to ZeRO-3."""
+    from peft.tuners.lora import dora
+
+    _replace(dora, "dequantize_module_weight", dequantize)
+
+
 def one_tensor_at_a_time() -> contextlib.AbstractContextManager[object]:
     """Wraps `from_pretrained`, whose threads would read all tensors ahead of their being sharded."""
     return mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")

@@ -153,6 +153,12 @@ def build(
     model, adapter = load_model(setup.config, spec, setup.tokenizer, device, dtype, config, setup.zero.json.stage == 3)
     if not optimizer:
         model.requires_grad_(False)
+    elif adapter and adapter.stored and adapter.stored.has_tied_factors and spec.version > 2:
+        raise UserError(
+            f"the adapter {spec.stored_lora} shares its factors between the embeddings and the LM head "
+            "(ensure_weight_tying), and ZeRO would train them apart. Merge it first: "
+            f"zerotune export {spec.stored_lora} FOLDER --merge."
+        )
 
     has_expert_parallel = bool(lookup(config, "expert_parallel.enabled"))
     placement = Placement(

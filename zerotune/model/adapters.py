@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from zerotune.distributed.parameters import gathered
 from zerotune.errors import UserError, first_line
@@ -27,8 +27,8 @@ class Adapter(NamedTuple):
     """The adapter that a model has been given."""
 
     config: LoraConfig
-    frozen: dict[str, Tensor]
-    """A stored adapter's tensors that do not train, by their names in its file. Its exports must keep them."""
+    stored: stored_adapter.Loaded | None
+    """If it was loaded from a file, what else that holds, which its exports must keep."""
 
 
 def _targets(model: PreTrainedModel, spec: ModelSpec, lora: NewLora) -> Json:
@@ -112,18 +112,19 @@ def add_adapter(model: PreTrainedModel, spec: ModelSpec, new_tokens: list[int], 
     # peft copies rows out of these modules.
     copied = [*vocabulary.token_tables(model), *filter(None, [getattr(model, "score", None)])]
     weights = [parameter for module in copied for parameter in module.parameters()]
-    frozen: dict[str, Tensor] = {}
+    stored = None
     with with_true_shapes(model):
         if spec.new_lora:
             with gathered(weights):
                 config = _new_config(model, spec, spec.new_lora, new_tokens)
                 wrapped = get_peft_model(model, config, autocast_adapter_dtype=False)
         else:
-            wrapped, frozen = stored_adapter.load(model, spec, weights, skips_frozen)
+            stored = stored_adapter.load(model, spec, weights, skips_frozen)
+            wrapped = stored.wrapped
     if spec.new_lora and spec.new_lora.dropout:
         for module in [module for module in model.modules() if hasattr(module, "lora_dropout")]:
             module.lora_dropout["default"] = nn.Dropout(spec.new_lora.dropout)
     config = wrapped.peft_config["default"]
     config.base_model_name_or_path = str(Path(spec.name).resolve()) if Path(spec.name).is_dir() else spec.name
     config.revision = spec.revision
-    return Adapter(config, frozen)
+    return Adapter(config, stored)

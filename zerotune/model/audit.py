@@ -65,6 +65,12 @@ def _without_a_place(layout: SourceLayout, form: Blueprint, config: PreTrainedCo
     return keys
 
 
+def _missing(layout: SourceLayout) -> list[str]:
+    """The parameters that nothing is stored for, apart from a score head, which may be new."""
+    stored = {*layout.renamed, *(name for conversion in layout.converted.values() for name in conversion.targets)}
+    return [name for name, _ in layout.model.named_parameters() if name not in stored and not name.startswith("score.")]
+
+
 def _check_converted(ledger: Ledger, layout: SourceLayout, source: Source) -> None:
     """transformers stacks an MoE's experts in the order of their names, whatever their numbers are."""
     tensors = layout.model.state_dict()
@@ -106,6 +112,11 @@ def _has_own_head(layout: SourceLayout, source: Source) -> bool:
     return any(differ(stored[0], other) for other in stored[1:])
 
 
+def ties(config: PreTrainedConfig) -> bool:
+    """Whether the config ties the LM head to the embeddings."""
+    return any(getattr(part, "tie_word_embeddings", False) for part in (config, config.get_text_config()))
+
+
 def untied(config: PreTrainedConfig) -> PreTrainedConfig:
     """A copy of the config whose model has an LM head of its own."""
     config = copy.deepcopy(config)
@@ -131,6 +142,9 @@ def audited_config(form: Blueprint, config: PreTrainedConfig, spec: ModelSpec, d
     _check_converted(ledger, layout, source)
     strays = _without_a_place(layout, form, config, spec)
     ledger.without_a_place(strays)
+    # transformers reports what is missing as it loads. Beside strays it is named here, since they may be misnamed.
+    missing = _missing(layout) if strays else []
+    ledger.missing(missing)
     advice = "Correct the config or, for tensors that the model does not need, pass --ignore_tensors REGEX."
-    ledger.settle(f"the weights of {spec.name} do not fit its config", advice if strays else "")
+    ledger.settle(f"the weights of {spec.name} do not fit its config", advice if strays and not missing else "")
     return config

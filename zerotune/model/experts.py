@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers.integrations.moe import _grouped_mm as grouped_mm
 
 from zerotune.distributed import patches
-from zerotune.model.quantized import dequantized, is_quantized
+from zerotune.model.quantized import is_quantized, plain_values
 from zerotune.model.skeleton import fused_weights
 
 _ALIGNMENT = 8
@@ -22,7 +22,7 @@ _ALIGNMENT = 8
 
 def _matrices(weight: Tensor, is_transposed: bool) -> Tensor:
     """[experts, inputs, outputs]"""
-    plain = dequantized(weight) if is_quantized(weight) else weight
+    plain = plain_values(weight)
     return plain if is_transposed else plain.mT
 
 
@@ -83,7 +83,7 @@ def _routed(
 def _with_plain_weights(experts: nn.Module, adapters: dict[str, Any], *args: object, **kwargs: object) -> object:
     """For any other experts, their own forward gets the dequantized weights with the adapter added."""
     weights: dict[str, Any] = dict(experts.named_parameters(recurse=False))
-    weights = {name: dequantized(weight) if is_quantized(weight) else weight for name, weight in weights.items()}
+    weights = {name: plain_values(weight) for name, weight in weights.items()}
     for name, adapter in adapters.items():
         left, right, scale = adapter.get_delta_factors("default")
         weights[name] = torch.baddbmm(weights[name], left, right, alpha=scale)

@@ -40,6 +40,11 @@ def dequantized(weight: Any) -> Tensor:
     return dequantize_4bit(weight.data, weight.quant_state)
 
 
+def plain_values(weight: Any) -> Tensor:
+    """The parameter itself, or its dequantized values if it is in 4 bits."""
+    return dequantized(weight) if is_quantized(weight) else weight
+
+
 def _quantize(weight: Tensor, dtype: torch.dtype) -> "Params4bit":
     from bitsandbytes.nn import Params4bit
 

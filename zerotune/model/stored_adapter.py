@@ -18,6 +18,7 @@ from zerotune.distributed.parameters import gathered, is_sharded
 from zerotune.errors import UserError, first_line, is_out_of_memory
 from zerotune.model.accounting import Ledger
 from zerotune.model.download import ADAPTER_FILES, weight_files
+from zerotune.model.quantized import plain_values
 from zerotune.options.resolved import ModelSpec
 
 if TYPE_CHECKING:  # peft is slow to import, and a run without LoRA does not need it.
@@ -34,8 +35,6 @@ _REWRITES_BASE = ("pissa", "olora", "loftq")
 """Loading such an adapter repeats its initialization, which subtracts the first factors from the base weights."""
 _NOT_REPEATABLE = ("pissa_niter", "corda", "astra", "lora_ga")
 """These rewrite the base weights too, but from random numbers or from data that the adapter does not hold."""
-_COPIES = r"\.(modules_to_save\.\w+|trainable_tokens_original)$"
-"""With `save_embedding_layers`, peft stores these beside the tensors that they repeat, and never reads them."""
 
 
 class Loaded(NamedTuple):
@@ -44,6 +43,10 @@ class Loaded(NamedTuple):
     wrapped: PeftModel
     frozen: dict[str, Tensor]
     """The file's tensors that do not train, such as resized embeddings, by their names in the file."""
+    aliases: dict[str, str]
+    """Where the file holds a trained parameter under further names, the first name for each of those."""
+    has_tied_factors: bool
+    """Whether two trained parameters are views of one tensor, which ZeRO would train apart."""
 
 
 def is_adapter(folder: Path) -> bool:
@@ -93,9 +96,10 @@ def with_base_model(spec: ModelSpec) -> ModelSpec:
     config = read_config(adapted)
     base = config.base_model_name_or_path
     if not base or (Path(base).is_absolute() and not Path(base).is_dir()):
+        problem = f"whose base model is no longer in {base}" if base else "that does not name its base model"
         raise UserError(
-            f"{spec.flag} {spec.name} is an adapter whose base model is no longer in {base}. Name the new place with "
-            f"--model_name BASE --load_lora_from {spec.name}, or export the adapter again with --base BASE."
+            f"{spec.name} is an adapter {problem}. To train it, pass --model_name BASE --load_lora_from {spec.name}. "
+            "To merge it or to record the new place, run `zerotune export` with --base BASE."
         )
     return replace(adapted, name=base, revision=spec.pinned(base, config.revision))
 
@@ -132,13 +136,19 @@ def name_in_file(name: str) -> str:
     return PREFIX + name.replace("lora_magnitude_vector.weight", "lora_magnitude_vector")
 
 
-def _audit(wrapped: nn.Module, weights: Mapping[str, Tensor]) -> Ledger:
+def _is_a_copy(key: str, tensors: Mapping[str, Tensor]) -> bool:
+    """With `save_embedding_layers`, peft stores some tensors again under names that it never reads."""
+    module, _, last = key.rpartition(".")
+    return f"{module}.default.{last}" in tensors or f"{key}.default" in tensors or last == "trainable_tokens_original"
+
+
+def _audit(wrapped: nn.Module, weights: Mapping[str, Tensor], ignored: str | None) -> Ledger:
     ledger = Ledger()
     tensors = wrapped.state_dict(keep_vars=True)
     for key, stored in weights.items():
         if key in tensors:
             ledger.check_match(name_in_file(key), stored, tensors[key])
-        elif not re.search(_COPIES, key):
+        elif not _is_a_copy(key, tensors) and not (ignored and re.search(ignored, key)):
             ledger.without_a_place([key])
     loaded = {id(tensors[key]) for key in weights if key in tensors}
     trained = (name for name, tensor in wrapped.named_parameters() if tensor.requires_grad and id(tensor) not in loaded)
@@ -175,6 +185,9 @@ def load(model: PreTrainedModel, spec: ModelSpec, whole: Collection[Tensor] = ()
             "weights unquantized. Leave out --load_in_4bit."
         )
 
+    if config.use_dora:
+        patches.use_in_dora(lambda module: plain_values(module.weight))
+
     def while_wrapping(module: nn.Module) -> contextlib.AbstractContextManager[object]:
         """DoRA and some initializations read the weights of the module that peft wraps."""
         reads_base = config.use_dora or isinstance(config.init_lora_weights, str)
@@ -200,13 +213,18 @@ def load(model: PreTrainedModel, spec: ModelSpec, whole: Collection[Tensor] = ()
             raise
         raise UserError(f"{subject}: {' '.join(str(error).split())[:300]}") from None
     if spec.version > 2:
-        _audit(wrapped, weights).settle(subject)
+        _audit(wrapped, weights, spec.ignored_tensors).settle(subject)
 
-    frozen = {}
+    trained = [weight for weight in wrapped.parameters() if weight.requires_grad and not is_sharded(weight)]
+    has_tied_factors = len({weight.untyped_storage().data_ptr() for weight in trained}) < len(trained)
+    first_names = {id(weight): name_in_file(key) for key, weight in wrapped.named_parameters()}
+    frozen, aliases = {}, {}
     for key, target in wrapped.state_dict(keep_vars=True).items():
         if key not in weights or (skips_frozen and not target.requires_grad):
             continue
         _assign(target, weights[key])
         if not target.requires_grad:
             frozen[name_in_file(key)] = weights[key]
-    return Loaded(wrapped, frozen)
+        elif first_names[id(target)] != name_in_file(key):
+            aliases[name_in_file(key)] = first_names[id(target)]
+    return Loaded(wrapped, frozen, aliases, has_tied_factors)

@@ -1,6 +1,7 @@
 """Options that are each valid but cannot work together. All conflicts are reported at once."""
 
 import importlib.util
+import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -59,7 +60,10 @@ def _adapters(settings: Settings) -> Iterator[str]:
     for name in ("lora_r", *of_new_lora) if adapters.load_lora_from else ():
         if _is_changed(settings, name):
             yield f"--{name} is set by the adapter of --load_lora_from. Leave it out."
-    for name in () if adapters.uses_lora else (*of_new_lora, "load_in_4bit"):
+    # A folder without a model's config may be an adapter, or a run that made one. This is checked again later.
+    model = Path(settings.model.model_name or "")
+    may_be_an_adapter = bool(model.name) and os.path.isdir(model) and not (model / "config.json").exists()
+    for name in () if adapters.uses_lora else (*of_new_lora, *["load_in_4bit"] * (not may_be_an_adapter)):
         if _is_changed(settings, name):
             yield f"--{name} needs LoRA. Add --lora_r 16."
     if adapters.uses_lora and settings.model.trainable:
