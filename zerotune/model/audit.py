@@ -21,7 +21,7 @@ from zerotune.options.resolved import ModelSpec
 _NEVER_READ = (
     r"(^|\.)(mtp|nextn)\w*\.",  # Multi-token-prediction heads, which only draft tokens for speculative decoding.
     r"^(v_head|value_head)\.",  # The value heads of PPO trainers.
-    r"(^|\.)(inv_freq|position_ids|masked_bias|causal_mask)$",  # Constants that older versions stored.
+    r"(^|\.)(inv_freq|position_ids|masked_bias|causal_mask|version)$",  # Constants that older versions stored.
 )
 _DRAFT_LAYER_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules", "mtp_num_hidden_layers")
 

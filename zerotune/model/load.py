@@ -115,7 +115,6 @@ def _read_weights(
     dtype: torch.dtype,
     device: torch.device,
     zero: Json | None,
-    avoids_zero_init: bool = False,
 ) -> tuple[PreTrainedModel, Json]:
     """The model, and transformers' report on what it has loaded."""
     stored, built = stored_format(config), form.skeleton(config, spec.trust_remote_code)
@@ -136,8 +135,7 @@ def _read_weights(
     with contextlib.ExitStack() as stack:
         stack.enter_context(patches.once_built(type(built), edit))
         # Under `zero.Init`, transformers gets the tensors of some families wrong that it has to rename or convert.
-        avoids_zero_init |= bool(zero and get_model_conversion_mapping(built, add_legacy=False))
-        if stored or spec.load_in_4bit or avoids_zero_init:
+        if stored or spec.load_in_4bit or (zero and get_model_conversion_mapping(built, add_legacy=False)):
             stack.enter_context(arrivals.receiving())
             extras["device_map"] = {"": device}
         else:
@@ -180,8 +178,9 @@ def _from_pretrained(
         except (IndexError, ValueError):
             if not zero:
                 raise
-            # Some families compute with their weights' shapes as they are built, which `zero.Init` has emptied.
-            model, loading = _read_weights(form, config, spec, dtype, device, zero, avoids_zero_init=True)
+            # Some families compute with their weights' shapes as they are built, which sharding has emptied.
+            # They load whole, and the engine shards them.
+            model, loading = _read_weights(form, config, spec, dtype, device, None)
     except Exception as error:
         if is_out_of_memory(error) or isinstance(error, UserError):
             raise
