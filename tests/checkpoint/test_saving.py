@@ -62,7 +62,7 @@ def with_a_slow_disk(line, run):
     from zerotune.checkpoint import commit
 
     def late(folder, name, pieces, write=commit._write):
-        while name == "rank_1.safetensors" and len(column(run, "loss")) < 5:
+        while "step_" in folder.name and name == "rank_1.safetensors" and len(column(run, "loss")) < 5:
             assert not (run / "step_3").exists()
             time.sleep(0.02)
         return write(folder, name, pieces)

@@ -54,7 +54,7 @@ def test_a_mistake_is_one_message_and_status_2(flags, tmp_path, changes, message
 def test_weights_that_are_missing_are_not_made_up(flags, tmp_path):
     folder = tiny.save(tmp_path / "model")
     tiny.model(num_hidden_layers=3).config.save_pretrained(folder)
-    assert "are missing, such as model.layers.2" in train(**flags | {"model_name": folder}, status=2)
+    assert "missing from the file: model.layers.2" in train(**flags | {"model_name": folder}, status=2)
 
 
 def test_random_init_is_the_same_on_any_number_of_ranks(flags, llama, tmp_path):

@@ -7,6 +7,7 @@ import torch
 
 from tests.support import plain, tiny
 from tests.support.ranks import column, metrics, train
+from zerotune.checkpoint.stored import Checkpoint
 
 KINDS = {"sft": "single", "dpo": "pair"}
 
@@ -61,7 +62,9 @@ def test_other_zero_settings(flags, config, expected, zero):
 def test_bf16_under_zero3(flags, expected):
     train(**flags | {"precision": "bf16", "micro_batch_tokens": 30})
     plain.assert_same_steps(flags["output_dir"], expected["sft"][0], tolerance=0.03)
-    assert {each.dtype for each in plain.weights(flags["output_dir"] / "final").values()} == {torch.bfloat16}
+    in_the_run = Checkpoint(flags["output_dir"] / "step_4").state()["tensors"]
+    assert {entry["dtype"] for entry in in_the_run.values()} == {"bfloat16"}
+    assert {each.dtype for each in plain.weights(flags["output_dir"] / "final").values()} == {torch.float32}
 
 
 def test_dpo_starts_at_ln_2_though_the_model_has_dropout(flags, files, tmp_path):

@@ -136,6 +136,22 @@ def test_a_stored_head_is_kept_although_the_config_ties_it(flags, tmp_path, chan
     assert not json.loads((tmp_path / "export" / "config.json").read_text())["tie_word_embeddings"]
 
 
+def test_a_run_under_the_earlier_rules_loads_what_it_began_with(flags, tmp_path):
+    """They dropped stray biases and, under ZeRO-3, a head that the config ties. They also grew the embeddings."""
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(["<image>"], special_tokens=True)
+    model = tiny.save(
+        tmp_path / "model", words=tokenizer, vocabulary=340, tie_word_embeddings=False, attention_bias=True
+    )
+    edit_config(model, tie_word_embeddings=True, attention_bias=False)
+    train(1, **flags | {"model_name": model, "max_steps": 1}, lora_r=2, model_version=2)
+    expected = plain.load(model)
+    expected.resize_token_embeddings(341, mean_resizing=False)
+    expected.lm_head.weight = weight = expected.get_input_embeddings().weight
+    weight.data[340] = weight[:340].mean(0)
+    assert column(flags["output_dir"], "loss") == pytest.approx([loss_of(expected, model)], rel=1e-5)
+
+
 def test_only_a_model_that_learns_to_score_gets_a_new_head(flags, files, llama, tmp_path):
     scorer = tmp_path / "scorer"
     AutoModelForSequenceClassification.from_pretrained(llama, num_labels=1).save_pretrained(scorer)

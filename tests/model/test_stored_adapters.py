@@ -71,7 +71,7 @@ def test_it_trains_resumes_and_merges_under_zero3_as_in_peft(flags, tmp_path, va
         assert loss_of(exported, start) == pytest.approx(loss_of(model, start), rel=1e-5)
 
 
-@pytest.mark.parametrize("shards", ["true", "false"])
+@pytest.mark.parametrize("shards", [pytest.param("true", marks=pytest.mark.slow), "false"])
 def test_dora_trains_on_4bit_weights_as_in_peft(flags, tmp_path, shards):
     base = tiny.save(tmp_path / "base", "qwen2", hidden_size=64, intermediate_size=128, head_dim=16)
     trained_adapter(start := tmp_path / "adapter", base, use_dora=True)

@@ -105,10 +105,11 @@ def assert_follows(flags, model, loss_of, rows, tolerance=1e-4):
     assert_same_steps(flags["output_dir"], train(model, loss_of, rows, flags), tolerance)
 
     checkpoint = Checkpoint(flags["output_dir"] / f"step_{flags['max_steps']}")
-    precision, final = DTYPES[checkpoint.state()["options"]["precision"]], master_weights(checkpoint.path)
+    options, final = checkpoint.state()["options"], master_weights(checkpoint.path)
+    # The fp32 master weights start from the source's values. An adapter's start from rounded ones.
+    precision = DTYPES[options["precision"]] if options["lora_r"] or options["load_lora_from"] else torch.float32
     ours, theirs = {}, {}
     for name, tensor in trained.items():
-        # The fp32 master weights start from rounded ones.
         ours[name] = final["model." + name.removeprefix("base_model.model.")] - initial[name].to(precision)
         theirs[name] = tensor.detach() - initial[name]
     assert_same_updates(ours, theirs, 20 * tolerance if tolerance < 0.01 else None)

@@ -52,8 +52,10 @@ def _publish_finished_saves(folder: Path) -> None:
     newest = max((checkpoint.step for checkpoint in stored.checkpoints_in(folder)), default=0)
     for partial in folder.glob(disk.temporary_name(Path("step_*")).name):
         step = re.fullmatch(r"\.step_([1-9][0-9]*)\.partial", partial.name)
-        # An older one was being deleted.
-        if step and int(step[1]) > newest and stored.Checkpoint(partial).fault() is None:
+        if not step or int(step[1]) <= newest:  # An older one was being deleted.
+            continue
+        checkpoint = stored.Checkpoint(partial)
+        if checkpoint.fault() is None and checkpoint.state()["step"] == int(step[1]):
             path = folder / f"step_{step[1]}"
             with _explained(folder):
                 ownership.move_aside(path)
