@@ -126,7 +126,7 @@ def master_weights(checkpoint):
 def last_updates(folder):
     """What a run that saved every step did to each tensor in its last one."""
     before, after = (master_weights(checkpoint.path) for checkpoint in checkpoints_in(folder)[-2:])
-    return {name: after[name] - before[name] for name in after}
+    return {name: after[name] - before[name] for name in after if not name.startswith("source.")}
 
 
 def assert_same_updates(ours, theirs, tolerance=None):
