@@ -87,6 +87,13 @@ def test_no_secret_is_printed_or_stored(flags, config, tmp_path):
     assert not [path for path in flags["output_dir"].rglob("*") if path.is_file() and b"SECRET" in path.read_bytes()]
 
 
+@pytest.mark.parametrize("before", range(975, 1000, 6))
+def test_a_long_message_is_not_cut_inside_a_password(before):
+    url = "https://me:SECRETSECRET@example.invalid/a?sig=SECRETSECRET"
+    message = str(UserError(f"{'x' * before} {url} {'://' * 10**5} {url}. {'x' * before}"))
+    assert "SEC" not in message and "RET" not in message and len(message) < 2100
+
+
 def test_the_advice_for_too_few_positions_works_for_sampled_completions(flags, tmp_path):
     (tmp_path / "my.py").write_text("def length(completion_ids):\n    return list(map(len, completion_ids))")
     flags |= {"model_name": tiny.save(tmp_path / "model", "gpt2", n_positions=32), "max_steps": 1}

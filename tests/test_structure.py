@@ -1,6 +1,7 @@
 """Rules about the source that import-linter, mypy and ruff cannot express."""
 
 import ast
+import configparser
 import re
 
 from tests.support.ranks import ROOT
@@ -44,3 +45,12 @@ def test_only_one_file_patches_other_libraries():
 
 def test_every_option_says_whether_a_resume_may_change_it():
     assert all(rules(field).on_resume for field in all_fields().values())
+
+
+def test_the_documented_install_takes_the_tested_version_of_each_library_with_a_floor():
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    with_a_floor = re.findall(r"(\S+)>=", setup["options"]["install_requires"])
+    pinned = re.findall(r"(\S+)==", (ROOT / "constraints.txt").read_text())
+    assert "torch" in with_a_floor and set(with_a_floor) <= set(pinned)
+    assert "pip install --constraint constraints.txt ." in (ROOT / "README.md").read_text()

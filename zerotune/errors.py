@@ -21,7 +21,7 @@ class ZerotuneError(Exception):
 
     def __str__(self) -> str:
         """A message may quote the user's input, which can be huge or hold a password."""
-        return "\n".join(without_secrets(_shortened(line)) for line in super().__str__().split("\n"))
+        return "\n".join(_shortened(without_secrets(line)) for line in super().__str__().split("\n"))
 
 
 class UserError(ZerotuneError):

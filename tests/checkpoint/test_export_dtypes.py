@@ -56,6 +56,22 @@ def test_an_fp32_run_returns_to_the_sources_bf16_if_that_keeps_its_update(flags,
     assert ("stored in float32" in output) == (dtype == torch.float32)
 
 
+def test_a_bf16_run_says_how_to_export_an_update_that_its_own_weights_never_had(flags, tmp_path):
+    source = in_bf16(tiny.save(tmp_path / "model"))
+    output = train(1, **flags | {"model_name": source, "learning_rate": 1e-6, "precision": "bf16"})
+    assert "`zerotune export --dtype fp32` has the optimizer's exact ones" in output
+    zerotune("export", flags["output_dir"], tmp_path / "exact", dtype="fp32")
+    before, exact = plain.weights(source), plain.weights(tmp_path / "exact")
+    for name, tensor in plain.weights(flags["output_dir"] / "final").items():
+        assert torch.equal(tensor, exact[name].bfloat16()) and not torch.equal(before[name].float(), exact[name])
+
+
+def test_a_merge_of_a_runs_adapter_says_that_it_trained_on_4_bits(flags, tmp_path):
+    train(1, **flags | {"lora_r": 2, "load_in_4bit": True, "max_steps": 1})
+    for source in ("step_1", "final"):
+        assert "trained on 4-bit" in zerotune("export", flags["output_dir"] / source, tmp_path / source, merge=True)
+
+
 @pytest.mark.parametrize(("scale", "chosen"), [(1e-3, None), (1e-3, "bf16"), (1.0, None)])
 def test_a_merge_keeps_a_small_update_unless_the_user_chose_the_dtype(tmp_path, scale, chosen):
     source, merged = in_bf16(tiny.save(tmp_path / "model", num_hidden_layers=6)), tmp_path / "merged"

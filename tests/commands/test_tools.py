@@ -101,8 +101,10 @@ def test_evaluate_a_model_on_a_file(llama, files, tmp_path):
     assert float((tmp_path / "out.csv").read_text().splitlines()[1].split(",")[1]) == pytest.approx(expected, rel=1e-5)
 
 
-def test_tune_writes_settings_that_train_alike(flags, tmp_path):
-    output = zerotune("tune", bench_steps=1, **flags | {"deepspeed_config": "zero3_offload_params"})
+def test_tune_writes_settings_that_train_alike(flags, config):
+    with_a_key = config("zero3_offload_params", comet={"api_key": "SECRET"})
+    output = zerotune("tune", bench_steps=1, **flags | {"deepspeed_config": with_a_key})
+    assert not [path for path in flags["output_dir"].rglob("*") if path.is_file() and b"SECRET" in path.read_bytes()]
     assert output.count("chosen\n") == 1 and "differ" not in output and "failed" not in output
     tuned = flags["output_dir"] / "tuned.yaml"
     assert {"micro_batch_tokens", "gradient_checkpointing"} <= yaml.safe_load(tuned.read_text()).keys()

@@ -87,6 +87,12 @@ def test_several_nodes_get_an_interface_and_ordered_communicators():
     assert Launch(report_environment).finish().output.count("lo 1\n") == 2
 
 
+def test_ranks_that_cannot_connect_are_told_of_the_interface(flags):
+    result = Launch(command, words(**flags), environment={"GLOO_SOCKET_IFNAME": "nosuch0"}).finish(60)
+    assert result.statuses == [1, 1] and "Traceback" not in result.output, result.output
+    assert "cannot connect to the others" in result.output and "name it in GLOO_SOCKET_IFNAME" in result.output
+
+
 def test_a_rank_that_hangs_is_named_and_the_run_ends_with_its_last_step_saved(flags, tmp_path):
     result = Launch(stuck_in, "step", tmp_path / "stuck", words(**flags, hang_minutes=0.1)).finish(60)
     assert result.statuses == [1, 1] and steps_in(flags["output_dir"]) == [3], result.output

@@ -134,3 +134,12 @@ def test_ranks_in_lockstep_follow_the_fallback(flags, files, tmp_path, family):
     ).finish()
     assert result.statuses == [0, 0] and result.output.count("sampling is slower, because") == 1, result.output
     assert_greedy_samples(flags["output_dir"], families.load(model, family), model / "tokenizer")
+
+
+def test_llama_4_is_not_padded_past_the_position_from_which_it_scales_its_queries(flags, tmp_path):
+    model = families.save(tmp_path / "model", "llama4_text", floor_scale=24, attn_scale=5.0)
+    assert choose_batching(families.load(model, "llama4_text")) == "shared"
+    rows = [{"prompt": "the cat sees a dog " * count, "completion": "a"} for count in (1, 2, 12)]
+    flags |= {"model_name": model, "tokenizer_name": model / "tokenizer", "max_steps": 1}
+    train(1, **flags, sample_prompts=tiny.write_jsonl(tmp_path / "prompts.jsonl", rows), sample_max_new_tokens=SAMPLED)
+    assert_greedy_samples(flags["output_dir"], families.load(model, "llama4_text"), model / "tokenizer")

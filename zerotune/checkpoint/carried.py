@@ -97,14 +97,14 @@ class _Origin:
         return list(filter(self.is_rounded, keys))
 
     def files(self) -> dict[str, bytes]:
-        """A run that computes in a finer type than the source has also records a sample of its starting values."""
+        """Of a source in half precision, a sample of the starting values is recorded too."""
         usual = rounding.commonest(map(self.source.header, self.source))
         dtypes = {key: rounding.name_of(dtype) for key, dtype in self.source.dtypes().items()}
         files = {
             SOURCE_KEYS: disk.as_json(list(self.source)),
             SOURCE_DTYPES: disk.as_json({"usual": rounding.name_of(usual), "tensors": dtypes}),
         }
-        if torch.finfo(self.dtype).eps < torch.finfo(usual).eps:
+        if usual.itemsize < torch.float32.itemsize:
             matrices = [(name, key) for name, key in self._same_shape(trains=True) if len(self.shapes[name]) > 1]
             values = {name: sampled_values(self.source[key]).clone() for name, key in rounding.sample_of(matrices)}
             files[STARTING_VALUES] = safetensors.torch.save(values)

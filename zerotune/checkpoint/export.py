@@ -21,7 +21,7 @@ from zerotune.checkpoint.stored import ADAPTER_CONFIG, Checkpoint
 from zerotune.checkpoint.trust import check_model_code
 from zerotune.checkpoint.weights_files import Unread
 from zerotune.errors import UserError
-from zerotune.formats import CheckpointState, ExportOrigin
+from zerotune.formats import CheckpointState, ExportOrigin, Json
 from zerotune.model import side_files, stored_adapter
 from zerotune.model.audit import ties, untied
 from zerotune.model.blueprint import skeleton
@@ -80,7 +80,7 @@ def edit_config(target: Path, dtype: torch.dtype, has_own_head: bool, parsed: Pr
 
 
 def _changes(checkpoint: Checkpoint, own: dict[str, Unread]) -> Iterator[Change]:
-    """A sample of what training has changed. It is stored only if the run had a finer precision than its source."""
+    """A sample of what training has changed. It is stored only if the source is in half precision."""
     file = checkpoint.path / stored.STARTING_VALUES
     for name, before in (load_file(file) if file.exists() else {}).items():
         after = own[name].read()
@@ -111,7 +111,8 @@ def _write_model(
     layout = SourceLayout(model, json.loads(keys.read_bytes()) if keys.exists() else None)
 
     if dtypes := carried.source_dtypes(checkpoint.path, options.dtype):
-        dtypes = dtypes.keeping(_changes(checkpoint, _tensors(reader, state, _MODEL, torch.float32, None)))
+        changes = _changes(checkpoint, _tensors(reader, state, _MODEL, torch.float32, None))
+        dtypes = dtypes.keeping(changes, computed_in=DTYPES[state["options"]["precision"]])
     else:
         dtypes = _dtypes_of_the_run(state, layout, options.dtype)
     edit_config(target, dtypes.to_load_in, has_own_head, config)
@@ -202,9 +203,14 @@ def export(checkpoint: Checkpoint, destination: Path, options: ExportOptions) ->
         (target / card.NAME).write_bytes(card.model_card(checkpoint, is_adapter and not options.merge))
 
 
-def mention_template_kwargs(checkpoint: Checkpoint) -> None:
-    """A Hugging Face folder has no place for a chat template's variables, so whoever serves it must set them."""
-    if kwargs := checkpoint.state()["options"].get("chat_template_kwargs"):
+def mention_differences(trained_with: Json, is_merged: bool = False) -> None:
+    """Say where an export differs from what ran under these recorded options."""
+    if is_merged and trained_with["load_in_4bit"]:
+        console.notice(
+            "the adapter was trained on 4-bit weights and is merged into the unquantized ones, "
+            "so the outputs differ somewhat"
+        )
+    if kwargs := trained_with.get("chat_template_kwargs"):  # A Hugging Face folder has no place for them.
         console.notice(
             f"the model was trained with the chat_template_kwargs {json.dumps(kwargs, ensure_ascii=False)}, which an "
             "export cannot hold. Give the same to whatever serves it"

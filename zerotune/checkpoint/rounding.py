@@ -79,14 +79,23 @@ class ExportDtypes:
         """The dtype for the config. Loading in a narrower one would round the widened tensors after all."""
         return self.chosen or (torch.float32 if self.is_widened else self.usual)
 
-    def keeping(self, changes: Iterable[Change]) -> "ExportDtypes":
-        """The dtypes that keep these changes, unless the user has chosen one. A large error gets a notice."""
+    def keeping(self, changes: Iterable[Change], computed_in: torch.dtype = torch.float32) -> "ExportDtypes":
+        """The dtypes that keep these changes, unless the user has chosen one. A large error gets a notice.
+
+        `computed_in` is the dtype of the weights that the run's forward passes read. What they never had stays out.
+        """
         error = rounding_error(changes, self.to_load_in)
         if error < LARGE_ERROR:
             return self
         found = f"the update is so small that rounding to {name_of(self.to_load_in)} errs by {error:.0%} of it"
         if self.chosen:
             console.notice(f"{found}. --dtype fp32 would keep it")
+            return self
+        if torch.finfo(computed_in).eps >= torch.finfo(self.usual).eps:
+            console.notice(
+                f"{found}. The run computed with rounded weights too. `zerotune export --dtype fp32` has the "
+                "optimizer's exact ones"
+            )
             return self
         console.notice(
             f"{found}, so the changed tensors are stored in float32. Loading them in a narrower type loses "

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from zerotune import console, disk, ownership
 from zerotune.checkpoint import upload
+from zerotune.checkpoint.folder import read_run
 from zerotune.checkpoint.results import model_in
 from zerotune.checkpoint.stored import ADAPTER_CONFIG, EXPORT_SHARD_GIB, Checkpoint, checkpoints_in
 from zerotune.errors import UserError
@@ -94,7 +95,7 @@ def main(words: Sequence[str]) -> None:
 
     console.quiet_libraries()
     from zerotune.checkpoint.adapter_folder import export_adapter
-    from zerotune.checkpoint.export import ExportOptions, export, mention_template_kwargs
+    from zerotune.checkpoint.export import ExportOptions, export, mention_differences
     from zerotune.model.load import DTYPES
 
     options = ExportOptions(
@@ -113,14 +114,12 @@ def main(words: Sequence[str]) -> None:
         if isinstance(source, Path):
             export_adapter(source, folder.resolve(), options)
             console.say(f"Exported {source} to {folder}")
+            run = read_run(source.resolve().parent)
+            if run and ownership.read_origin(source):
+                mention_differences(run["options"], parsed.merge)
         else:
             export(source, folder.resolve(), options)
             console.say(f"Exported {source.path} to {folder}")
-            if parsed.merge and source.state()["options"]["load_in_4bit"]:
-                console.notice(
-                    "the adapter was trained on 4-bit weights and is merged into the unquantized ones, "
-                    "so the outputs differ somewhat"
-                )
-            mention_template_kwargs(source)
+            mention_differences(source.state()["options"], parsed.merge)
         if repository:
             upload.push(folder, repository)

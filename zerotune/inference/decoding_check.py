@@ -80,6 +80,15 @@ def _error(model: PreTrainedModel, batching: Batching) -> float:
         return math.inf
 
 
+def widest_padded_batch(model: PreTrainedModel) -> float:
+    """The most positions that a batch with padding may have. The probe is too short to find this limit.
+
+    Llama 4 scales its queries by their place in the batch, padding included, from the `floor_scale`-th on.
+    """
+    scaling = [module for module in model.modules() if getattr(module, "attn_temperature_tuning", False)]
+    return min((module.floor_scale - 1 for module in scaling), default=math.inf)
+
+
 def _is_coarse(model: PreTrainedModel) -> bool:
     return any(is_quantized(weight) or weight.dtype != torch.float32 for weight in model.parameters())
 

@@ -11,7 +11,7 @@ from zerotune.data.needs import Sampling
 from zerotune.distributed import patches
 from zerotune.engine.runner import INFERENCE_BUDGET, Runner
 from zerotune.inference.decoding import Batching, Decoder, Request, check_prompts
-from zerotune.inference.decoding_check import choose_batching
+from zerotune.inference.decoding_check import choose_batching, widest_padded_batch
 from zerotune.inference.linear import DecodingLinear
 from zerotune.options.resolved import SamplingRoom
 
@@ -46,10 +46,13 @@ class ModelSampler:
     def _batches(self, pieces: list[Request], indices: list[int], new_tokens: int) -> list[list[int]]:
         """The pieces come by rising length, so the last one of a batch decides its width."""
         batches, rows = list[list[int]](), 0
+        widest_padded = widest_padded_batch(self.runner.model.model)
         for index in indices:
             prompt, seeds = pieces[index]
             rows += len(seeds)
             fits = rows <= min(MOST_ROWS, self.room.cached_tokens // (len(prompt) + new_tokens))
+            if batches and len(prompt) + new_tokens > widest_padded:
+                fits = fits and len(pieces[batches[-1][0]].prompt) == len(prompt)
             if batches and fits and (len(batches[-1]) + 1) * len(prompt) <= INFERENCE_BUDGET * self.runner.token_budget:
                 batches[-1].append(index)
             else:

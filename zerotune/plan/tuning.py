@@ -18,6 +18,7 @@ from zerotune.options import deepspeed_json
 from zerotune.options.resolved import LOSS_TOLERANCE
 from zerotune.plan import memory
 from zerotune.plan.job import Job
+from zerotune.redaction import without_credentials
 
 MARGIN = 1.03
 """A change must be this much faster to be taken, or noise would choose."""
@@ -73,7 +74,10 @@ class Tuner:
 
     def write(self, choice: Choice, stem: Path, **extras: object) -> Path:
         """Write the choice as a YAML file and a DeepSpeed JSON, and return the YAML file's path."""
-        config = deepspeed_json.load(self.job.settings.deepspeed.file)
+        given = deepspeed_json.load(self.job.settings.deepspeed.file)
+        config = without_credentials(given)
+        if config != given and not stem.is_relative_to(self.home):
+            console.notice("the tuned DeepSpeed JSON leaves out the keys and passwords that are in yours")
         zero = config["zero_optimization"] = config.get("zero_optimization", {}) | {"stage": choice.stage}
         if choice.buckets != 1:
             untuned = self.job.setup.deepspeed_config()["zero_optimization"]

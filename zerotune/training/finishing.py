@@ -6,7 +6,7 @@ from pathlib import Path
 
 from zerotune import console, disk, ownership
 from zerotune.checkpoint import folder, identity, upload
-from zerotune.checkpoint.export import ExportOptions, export, has_all_files, is_export_of, mention_template_kwargs
+from zerotune.checkpoint.export import ExportOptions, export, has_all_files, is_export_of, mention_differences
 from zerotune.checkpoint.retention import Retention
 from zerotune.checkpoint.stored import Checkpoint
 from zerotune.distributed.ranks import Ranks
@@ -97,7 +97,7 @@ def finish(last: Checkpoint, job: Job) -> None:
         Retention.of(state).prune(output, state["options"]["keep_checkpoints"])
     is_rewound = _rewind_records(last, job.order.total)
     if is_new := _export_once(last, final, options):
-        mention_template_kwargs(last)
+        mention_differences(last.state()["options"])
     if folder.read_run(output) and (is_new or is_rewound or not report.exists()):
         write_report([output], report)
     evaluations = [line for line in folder.read_metrics(output) if line.get("eval_loss") is not None]
