@@ -1,9 +1,10 @@
-"""Runs that release ecbaaa1 stored on two ranks and stopped after step 2 of 4. Never write these fixtures again.
+"""Runs that each release stored on two ranks and stopped after step 2 of 4. Never write these fixtures again.
 
 Beside each run are that release's own results: `unbroken` from a run without a stop, and `at_step_2` from its export.
 """
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -14,7 +15,8 @@ from tests.support import plain
 from tests.support.ranks import metrics, train, zerotune
 from zerotune import formats
 
-FIXTURES = Path(__file__).parent / "fixtures" / "ecbaaa1"
+FIXTURES = Path(__file__).parent / "fixtures"
+RUNS = [f"{path.parent.parent.name}/{path.parent.name}" for path in sorted(FIXTURES.glob("*/*/options.yaml"))]
 SCHEMAS = {
     "manifest.json": formats.Manifest,
     "state.json": formats.CheckpointState,
@@ -26,7 +28,8 @@ SCHEMAS = {
 
 @pytest.fixture
 def project(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(FIXTURES, tmp_path / "project"))
+    """It copies a release's folder, and works there."""
+    return lambda release: monkeypatch.chdir(shutil.copytree(FIXTURES / release, tmp_path / "project"))
 
 
 def assert_schemas_hold(folder):
@@ -37,16 +40,16 @@ def assert_schemas_hold(folder):
     return {path.name for path in files}
 
 
-@pytest.mark.parametrize(
-    "name", ["chat_sft", "text", "lora_dpo", "kto", "reward", "ppo", "qwen3_5", "qwen3_5_lora", "gemma3_lora"]
-)
-def test_it_exports_and_resumes_to_that_releases_own_result(project, name):
+@pytest.mark.parametrize("which", RUNS)
+def test_it_exports_and_resumes_to_that_releases_own_result(project, which):
+    release, name = which.split("/")
+    project(release)
     stored, run = Path(name), Path(name) / "run"
     zerotune("export", run / "step_2", "exported")
     plain.assert_same_weights(plain.weights(Path("exported")), plain.weights(stored / "at_step_2"), 0)
 
     output = train(config=stored / "options.yaml")
-    assert "Resuming" in output and "Reference pass" not in output and "Reward pass" not in output
+    assert "Resuming" in output and not re.search("(Reference|Reward|Teacher) pass", output)
     tolerance = 1e-4 if "qwen3_5" in name else 1e-5  # That release padded it, which rounds differently.
     plain.assert_same_weights(plain.weights(run / "final"), plain.weights(stored / "unbroken"), tolerance)
     for ours, theirs in zip(metrics(run, "step"), metrics(stored / "unbroken", "step"), strict=True):
@@ -55,7 +58,9 @@ def test_it_exports_and_resumes_to_that_releases_own_result(project, name):
     assert assert_schemas_hold(run) == set(SCHEMAS) - {"bench.json"}
 
 
-def test_its_adapter_merges_into_a_moved_base_and_is_evaluated(project):
+@pytest.mark.parametrize("release", ["ecbaaa1", "ec0ed27"])
+def test_its_adapter_merges_into_a_moved_base_and_is_evaluated(project, release):
+    project(release)
     zerotune("export", "lora_dpo/run", "merged", merge=True, base="model")
     assert {path.stat().st_mode for path in Path("merged").iterdir()} == {Path("merged/config.json").stat().st_mode}
     zerotune("evaluate", "lora_dpo/run", "merged", output="out.csv")
@@ -71,6 +76,7 @@ def test_the_schemas_describe_that_releases_files_and_a_benchmarks(flags):
 
 
 def test_a_new_run_records_every_option_that_the_release_did(project):
+    project("ecbaaa1")
     train(1, config="kto/options.yaml", output_dir="new", max_steps=1)
     old, new = (json.loads(Path(run, "run.json").read_text()) for run in ("kto/run", "new"))
     changed = {"output_dir": "new", "max_steps": 1}
