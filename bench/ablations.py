@@ -31,9 +31,9 @@ def _change_path(**changes: Any) -> None:
 
 def _no_balance() -> None:
     from zerotune.packing.balance import Rounds, balance
-    from zerotune.packing.work import Bin, Work
+    from zerotune.packing.work import Bin, ExampleWork
 
-    def in_turn(work: Sequence[Work], ranks: int, *limits: int) -> Rounds:
+    def in_turn(work: Sequence[ExampleWork], ranks: int, *limits: int) -> Rounds:
         count = len(balance(work, ranks, *limits)) * ranks
         bins = [Bin(work) for _ in range(count)]
         for index in range(len(work)):

@@ -20,7 +20,7 @@ from bench.inductor import fused_kernels
 from zerotune.distributed import meters
 from zerotune.engine.runner import Runner
 from zerotune.hardware import Device
-from zerotune.model.skeleton import decoder_layers, weight_shape
+from zerotune.model.structure.skeleton import decoder_layers, weight_shape
 from zerotune.model.transforms import checkpointing
 from zerotune.model.transforms.linear import linear_modules, projection_of
 from zerotune.training.step import Trainer

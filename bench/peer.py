@@ -27,7 +27,7 @@ from zerotune.distributed import device as devices
 from zerotune.distributed import meters
 from zerotune.distributed.startup import start_deepspeed
 from zerotune.formats import Json
-from zerotune.model.load import DTYPES
+from zerotune.model.loading.load import DTYPES
 
 
 class Clock(TrainerCallback):

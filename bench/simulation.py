@@ -32,8 +32,8 @@ from zerotune.inference.frozen import RunModels
 from zerotune.kernels import compiled, fp8
 from zerotune.kernels.choice import AssumingChooser
 from zerotune.model import selfcheck
-from zerotune.model.blueprint import skeleton
 from zerotune.model.heads import lm
+from zerotune.model.loading.blueprint import skeleton
 from zerotune.model.path import ForwardPath
 from zerotune.model.transforms import recognize
 from zerotune.options.resolved import ModelSpec
@@ -82,7 +82,7 @@ def as_on_a_gpu(mode: Hollow) -> Iterator[None]:
     with (
         patch.object(selfcheck, "choose_path", lambda *_: ForwardPath("sdpa", ("torch-flash",), True, True)),
         # The audit only maps the files, whose tensors would be counted as if they were on the device.
-        patch("zerotune.model.load.audited_config", lambda form, config, *_: config),
+        patch("zerotune.model.loading.load.audited_config", lambda form, config, *_: config),
         patch.object(build, "_chooser", lambda setup, _: AssumingChooser(setup.execution.kernels)),
         patch.object(compiled, "_compiled", compile_function),
         patch.object(recognize, "norm_kind", mode.computing()(recognize.norm_kind)),

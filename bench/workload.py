@@ -56,8 +56,8 @@ def choose_rows(source: str, settings: Settings, count: int, longest: int, desti
     If there are too few, they repeat, as in further epochs.
     """
     from zerotune.data.corpus import load_corpus
-    from zerotune.data.parts import Reading
-    from zerotune.data.sources import Source, open_source
+    from zerotune.data.read.parts import ReadOptions
+    from zerotune.data.read.sources import DataSource, open_source
     from zerotune.data.tokenizer import load_tokenizer
     from zerotune.preprocess import COLUMNS
 
@@ -70,6 +70,8 @@ def choose_rows(source: str, settings: Settings, count: int, longest: int, desti
     if len(keys) < settings.general.batch_size:  # A row would share all its tokens with its own repeat.
         raise SystemExit(f"{source} has {len(keys)} rows under {longest} tokens, which is less than one step.")
     wanted = np.resize(corpus.pool.column("row")[keys], count).tolist()
-    records = open_source(Source.parse(source))[0][0].records(Reading(settings.data.encoding, False, COLUMNS, print))
+    records = open_source(DataSource.parse(source))[0][0].records(
+        ReadOptions(settings.data.encoding, False, COLUMNS, print)
+    )
     found = {index: record.value for index, record in enumerate(records) if index in set(wanted)}
     destination.write_text("".join(json.dumps(found[index]) + "\n" for index in wanted))

@@ -3,6 +3,7 @@
 import ast
 import configparser
 import re
+from collections import Counter
 
 from tests.support.ranks import ROOT
 from zerotune import objectives
@@ -41,6 +42,16 @@ def test_only_one_file_patches_other_libraries():
     assert [name for name, text in outside("bench/").items() if patching.search(text)] == [
         "zerotune/distributed/patches.py"
     ]
+
+
+def test_no_two_public_classes_have_the_same_name():
+    names = Counter(
+        node.name
+        for text in outside("bench/").values()
+        for node in ast.parse(text).body
+        if isinstance(node, ast.ClassDef) and not node.name.startswith("_")
+    )
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_every_option_says_whether_a_resume_may_change_it():

@@ -14,13 +14,13 @@ from tests.support import trees
 from tests.support.transformed import chooser
 from zerotune.attention import backends, check, choice, tiled
 from zerotune.attention.backends import BACKENDS
-from zerotune.attention.base import AttentionVariant, Operands
+from zerotune.attention.base import QKV, AttentionVariant
 from zerotune.attention.interface import AttentionUse
 from zerotune.attention.tree import tree_attention
 from zerotune.packing import dense
-from zerotune.packing.schedule import KEYS_PER_TOKEN, Reach, Schedule
+from zerotune.packing.schedule import KEYS_PER_TOKEN, AttentionSchedule, Reach
 from zerotune.packing.tree import place
-from zerotune.packing.trunk import Piece
+from zerotune.packing.trunk import PrefixPiece
 
 CPU = torch.device("cpu")
 windows = st.sampled_from([None, None, 1, 3, 14])
@@ -36,7 +36,7 @@ def fan(prefix, branches, length):
 
 def random_operands(tokens, heads=(4, 2, 2), size=8, **where):
     torch.manual_seed(0)
-    return Operands(*(torch.randn(tokens, count, size, **where).requires_grad_() for count in heads))
+    return QKV(*(torch.randn(tokens, count, size, **where).requires_grad_() for count in heads))
 
 
 def alone(operands, slots, variant, sinks):
@@ -54,7 +54,7 @@ def alone(operands, slots, variant, sinks):
 
 def both_results(name, placement, operands, variant, sinks=None, dense_backend=None):
     """Ours and the definition's: the outputs of all sequences, and the gradients."""
-    schedule = Schedule.of(placement.branches).to(operands.query.device)
+    schedule = AttentionSchedule.of(placement.branches).to(operands.query.device)
     ours = tree_attention(BACKENDS[name], operands, schedule, variant, sinks, dense_backend)
     ours = ours[np.concatenate(placement.slots)].float()
     theirs = torch.cat([alone(operands, slots, variant, sinks) for slots in placement.slots])
@@ -86,7 +86,9 @@ def test_dense_blocks_change_nothing(sequences, block, has_sinks):
     placement, variant = placed([*sequences, [9] * 7]), AttentionVariant(0.3)
     operands, sinks = random_operands(placement.size), torch.randn(4, requires_grad=True) if has_sinks else None
     with patch.object(dense, "BLOCK", block):
-        assert any(call.is_dense for call in Schedule.of(placement.branches).calls(Reach(has_dense_kernel=True)))
+        assert any(
+            call.is_dense for call in AttentionSchedule.of(placement.branches).calls(Reach(has_dense_kernel=True))
+        )
         ours, theirs = both_results("sdpa", placement, operands, variant, sinks, OnlyDense())
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
 
@@ -106,12 +108,12 @@ def test_a_million_lengths_round_to_few_shapes_and_lose_little():
 )
 def test_the_flash_kernels_arguments_describe_each_pair_once(sequences, window, cuts, has_dense_kernel):
     """Reads the tensors as flash attention documents them: a causal mask is aligned at the bottom right."""
-    piece = cuts and Piece(*cuts)
+    piece = cuts and PrefixPiece(*cuts)
     slots, branches, size = placed([[0] * (piece.trunk + 1) + tokens for tokens in sequences] if piece else sequences)
     seen, expected = np.zeros((size, size), int), np.zeros((size, size), int)
     computed = piece.of(np.arange(size)) if piece else np.arange(size)
     with patch.object(dense, "BLOCK", 2):
-        calls = Schedule.of(branches, piece).calls(Reach(window, None, has_dense_kernel and not window))
+        calls = AttentionSchedule.of(branches, piece).calls(Reach(window, None, has_dense_kernel and not window))
     for call in calls:
         queries, keys = torch.tensor(computed)[call.queries].numpy(), torch.arange(size)[call.keys].numpy()
         assert seen[queries].any(1).all() != call.causal  # A causal call starts a query's result, and others add to it.
@@ -130,19 +132,19 @@ def test_the_flash_kernels_arguments_describe_each_pair_once(sequences, window, 
 
 
 def test_a_long_prefix_takes_one_more_call_and_a_short_one_none():
-    long, short = (Schedule.of(placed(fan(prefix, 64, 20)).branches).calls(Reach()) for prefix in (2000, 10))
+    long, short = (AttentionSchedule.of(placed(fan(prefix, 64, 20)).branches).calls(Reach()) for prefix in (2000, 10))
     assert [call.causal for call in long] == [True, False] and len(short) == 1
     assert all(isinstance(index, slice) for call in long for index in (call.queries, call.keys))
 
 
 def test_the_backward_pass_draws_the_same_dropout_masks():
     placement = placed(fan(12, 4, 2))
-    schedule, variant = Schedule.of(placement.branches), AttentionVariant(0.3, dropout=0.4)
+    schedule, variant = AttentionSchedule.of(placement.branches), AttentionVariant(0.3, dropout=0.4)
     operands = random_operands(placement.size)
 
     def total(*tensors, dropout=0.4):
         torch.manual_seed(1)
-        return tree_attention(BACKENDS["eager"], Operands(*tensors), schedule, variant._replace(dropout=dropout)).sum()
+        return tree_attention(BACKENDS["eager"], QKV(*tensors), schedule, variant._replace(dropout=dropout)).sum()
 
     directions = [1e-2 * torch.randn_like(operand) for operand in operands]
     slope = sum((a * b).sum() for a, b in zip(torch.autograd.grad(total(*operands), operands), directions, strict=True))
@@ -155,7 +157,7 @@ def peak_bytes(name, sequences, variant, device="cpu"):
     placement = placed(sequences)
     with (memory := Hollow()):
         operands = random_operands(placement.size, (8, 2, 2), 128, device=device)
-        output = tree_attention(BACKENDS[name], operands, Schedule.of(placement.branches), variant)
+        output = tree_attention(BACKENDS[name], operands, AttentionSchedule.of(placement.branches), variant)
         torch.autograd.grad(output, operands, torch.ones_like(output))
     return memory.peak
 
@@ -181,7 +183,7 @@ def test_memory_is_linear_in_the_length_of_a_pair(name):
 def test_pytorchs_cuda_operators_accept_our_calls(name, window):
     """On the meta device, which checks the signatures and the shapes of both passes."""
     placement = placed([*fan(12, 4, 2), [5, 5, 6], [5, 5, 7]])
-    schedule = Schedule.of(placement.branches).to(torch.device("meta"))
+    schedule = AttentionSchedule.of(placement.branches).to(torch.device("meta"))
     operands = random_operands(placement.size, size=64, dtype=torch.bfloat16, device="meta")
     tree_attention(BACKENDS[name], operands, schedule, AttentionVariant(0.1, 0.1, window)).sum().backward()
     assert [operand.grad.shape for operand in operands] == [operand.shape for operand in operands]
@@ -190,7 +192,7 @@ def test_pytorchs_cuda_operators_accept_our_calls(name, window):
 def test_cudnns_operators_accept_our_calls(monkeypatch):
     monkeypatch.setattr(dense, "BLOCK", 2)
     placement = placed(fan(13, 9, 2))
-    schedule = Schedule.of(placement.branches).to(torch.device("meta"))
+    schedule = AttentionSchedule.of(placement.branches).to(torch.device("meta"))
     assert {call.causal for call in schedule.calls(Reach(has_dense_kernel=True)) if call.is_dense} == {True, False}
     operands = random_operands(placement.size, size=64, dtype=torch.bfloat16, device="meta")
     cudnn = backends.DENSE_BACKENDS["cudnn"]

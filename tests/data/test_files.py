@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import tiny
-from zerotune.data import json_files, records, tables
+from zerotune.data.read import json_files, records, tables
 from zerotune.errors import UserError
 from zerotune.preprocess import COLUMNS
 

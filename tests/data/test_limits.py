@@ -10,14 +10,15 @@ from importlib import resources
 import pytest
 
 from tests.support import tiny
-from zerotune.data import cache, records
+from zerotune.data import cache
 from zerotune.data.chat.date import prints_date
 from zerotune.data.chat.template import ChatTemplate, Conversation
 from zerotune.data.corpus import load_corpus
-from zerotune.data.parts import FilePart
 from zerotune.data.prompts import load_prompts
+from zerotune.data.read import records
+from zerotune.data.read.parts import FilePart
+from zerotune.data.read.sources import DataSource
 from zerotune.data.rows import RowRules, Rows
-from zerotune.data.sources import Source
 from zerotune.errors import UserError
 from zerotune.settings import Settings
 
@@ -25,7 +26,7 @@ ROW = json.dumps({"prompt": "a", "completion": "b"})
 
 
 def rows_of(path):
-    return Rows(FilePart(path), RowRules.of(Settings.of({}).data, Source(str(path))))
+    return Rows(FilePart(path), RowRules.of(Settings.of({}).data, DataSource(str(path))))
 
 
 def endless(path, start, repeated):

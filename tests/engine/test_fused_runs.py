@@ -14,7 +14,7 @@ from tests.objectives.test_grpo import ROWS as PROMPTS
 from tests.objectives.test_grpo import grpo, plain_grpo, sampled, talker  # noqa: F401
 from tests.support import plain, tiny
 from tests.support.ranks import Launch, column, command, train, train_uncompiled, words, zerotune
-from zerotune.model.quantized import nf4_config
+from zerotune.model.structure.quantized import nf4_config
 
 FUSED = {"linear layers": "fused-linear", "norms and gates": "fused-layers", "loss head": "fused-head"}
 SHIPPED = {"deepspeed_config": "zero3", "kernels": "compiled", "micro_batch_tokens": 30}

@@ -68,7 +68,7 @@ def load_each(cases, expected):
     from zerotune.distributed.parameters import gathered
     from zerotune.distributed.startup import join
     from zerotune.errors import UserError
-    from zerotune.model.load import load_config, load_model
+    from zerotune.model.loading.load import load_config, load_model
     from zerotune.options.resolved import ModelSpec
 
     device = join().device
@@ -201,7 +201,7 @@ def in_fp8(folder, suffix, described, block, width=50):
 
 
 def loaded_weights(folder):
-    from zerotune.model.load import load_base, load_config
+    from zerotune.model.loading.load import load_base, load_config
     from zerotune.options.resolved import ModelSpec
 
     spec = ModelSpec(str(folder))

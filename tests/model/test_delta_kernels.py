@@ -7,7 +7,7 @@ import torch
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 from tests.support.transformed import CPU, chooser
-from zerotune.model import delta_kernels
+from zerotune.model.recurrence import delta_kernels
 
 
 def varlen_kernel(fault, calls):

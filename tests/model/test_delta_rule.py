@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_recurrent_gated_delta_rule
 
-from zerotune.model.delta_rule import gated_delta_rule
+from zerotune.model.recurrence.delta_rule import gated_delta_rule
 
 
 @given(st.integers(1, 100), st.integers(1, 2), st.booleans(), st.sampled_from([0.01, 1.0, 30.0]))

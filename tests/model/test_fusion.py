@@ -11,7 +11,7 @@ from tests.support import families, tiny
 from tests.support.transformed import chooser, transformed
 from zerotune.distributed import patches
 from zerotune.kernels import elementwise
-from zerotune.model.skeleton import decoder_layers
+from zerotune.model.structure.skeleton import decoder_layers
 from zerotune.model.transforms import fusion
 from zerotune.model.transforms.wiring import observing
 

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.support import plain, tiny
 from tests.support.ranks import Launch, command, train, words
-from zerotune.model.quantized import nf4_config
+from zerotune.model.structure.quantized import nf4_config
 
 LAYERS = 8
 

@@ -11,7 +11,7 @@ from tests.model.test_accounting import ROWS, edit_config, loss_of, rewrite
 from tests.model.test_adapters import adapter
 from tests.support import families, plain, tiny
 from tests.support.ranks import column, train, zerotune
-from zerotune.model.quantized import nf4_config
+from zerotune.model.structure.quantized import nf4_config
 
 ENDS = ["embed_tokens", "lm_head"]
 VARIANTS = {

@@ -10,7 +10,7 @@ from tests.support import trees
 from zerotune.data.example import Example
 from zerotune.packing.balance import balance
 from zerotune.packing.trunk import shares_of, trunk_length
-from zerotune.packing.work import Work, work_of
+from zerotune.packing.work import ExampleWork, work_of
 
 
 class Counter:
@@ -22,7 +22,7 @@ class Counter:
 
 
 def unrelated(tokens):
-    return [Work(count, count + count**2 // 50, order=index) for index, count in enumerate(tokens)]
+    return [ExampleWork(count, count + count**2 // 50, order=index) for index, count in enumerate(tokens)]
 
 
 def assert_every_example_runs_once_within_the_limits(plan, count, ranks, budget, cap):
@@ -74,7 +74,7 @@ def test_the_pieces_cover_the_trunk_and_never_slow_a_round_down(lengths, prefix,
 
 
 def test_ranks_are_evened_out_where_longest_first_is_not_enough():
-    work = [Work(count, count, order=index) for index, count in enumerate([30, 20, 30, 20, 20])]
+    work = [ExampleWork(count, count, order=index) for index, count in enumerate([30, 20, 30, 20, 20])]
     assert [bin.tokens for bin in balance(work, 2, 100)[0]] == [60, 60]
 
 

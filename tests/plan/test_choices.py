@@ -16,7 +16,7 @@ from zerotune.errors import UserError
 from zerotune.hardware import known_gpu
 from zerotune.hooks.time_shares import IDLE, KINDS
 from zerotune.packing.balance import balance
-from zerotune.packing.work import Work
+from zerotune.packing.work import ExampleWork
 from zerotune.plan import advice, host, memory, speed
 from zerotune.plan.data_sizes import DataSizes
 from zerotune.plan.fitting import what_would_fit
@@ -146,7 +146,7 @@ def test_a_card_is_known_by_its_drivers_name(name, known):
 def test_the_estimated_micro_batch_is_near_the_packed_one(lengths, budget, ranks):
     sizes = np.array(lengths)
     load = DataSizes(sizes, sizes, np.ones_like(sizes), np.array([0]), max(lengths), 1.0, len(lengths))
-    rounds = balance([Work(length, length, order=index) for index, length in enumerate(lengths)], ranks, budget)
+    rounds = balance([ExampleWork(length, length, order=index) for index, length in enumerate(lengths)], ranks, budget)
     largest = max(bin.tokens for bins in rounds for bin in bins)
     assert abs(load.micro_batch(budget, ranks, None) - largest) <= max(lengths)
     assert load.share(budget, ranks, None).micro_batches <= len(rounds)

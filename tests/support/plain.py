@@ -10,7 +10,7 @@ from tests.support import tiny
 from tests.support.ranks import column
 from zerotune.checkpoint.shards import Reader
 from zerotune.checkpoint.stored import Checkpoint, checkpoints_in
-from zerotune.model.load import DTYPES
+from zerotune.model.loading.load import DTYPES
 
 
 def load(folder, kind=AutoModelForCausalLM):

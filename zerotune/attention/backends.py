@@ -11,14 +11,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from zerotune.attention.base import Attended, AttentionVariant, Backend, Gradients, Operands
+from zerotune.attention.base import QKV, Attended, AttentionVariant, Backend, Gradients
 from zerotune.attention.cudnn import Cudnn
 from zerotune.attention.tiled import Eager, Sdpa
 from zerotune.distributed import patches
 from zerotune.packing.schedule import Call
 
 
-def _fits_flash(operands: Operands) -> bool:
+def _fits_flash(operands: QKV) -> bool:
     size = operands.query.shape[-1]
     return size == operands.value.shape[-1] and size <= 256 and size % 8 == 0
 
@@ -31,7 +31,7 @@ def _varlen(call: Call) -> tuple[Tensor, Tensor, int, int]:
 class FlashAttn:
     """The varlen kernel of the flash-attn package, from version 2.7 on."""
 
-    def accepts(self, operands: Operands, variant: AttentionVariant) -> bool:
+    def accepts(self, operands: QKV, variant: AttentionVariant) -> bool:
         """It cannot combine soft-capping with dropout."""
         return _fits_flash(operands) and not (variant.softcap and variant.dropout)
 
@@ -47,7 +47,7 @@ class FlashAttn:
             "alibi_slopes": None,
         }
 
-    def forward(self, operands: Operands, call: Call, variant: AttentionVariant) -> Attended:
+    def forward(self, operands: QKV, call: Call, variant: AttentionVariant) -> Attended:
         """See `Backend`."""
         from flash_attn.flash_attn_interface import _flash_attn_varlen_forward
 
@@ -55,12 +55,12 @@ class FlashAttn:
         return Attended(output, lse.T, [rng])
 
     def backward(
-        self, upstream: Tensor, operands: Operands, merged: Attended, call: Call, variant: AttentionVariant
+        self, upstream: Tensor, operands: QKV, merged: Attended, call: Call, variant: AttentionVariant
     ) -> Gradients:
         """See `Backend`."""
         from flash_attn.flash_attn_interface import _flash_attn_varlen_backward
 
-        gradients = Operands(*map(torch.empty_like, operands))
+        gradients = QKV(*map(torch.empty_like, operands))
         _flash_attn_varlen_backward(
             *(upstream, *operands, merged.output, merged.lse.T.contiguous(), *gradients, *_varlen(call)),
             **self._settings(call, variant),
@@ -76,7 +76,7 @@ class TorchFlash:
     def __init__(self, implementation: str | None = None) -> None:
         self.implementation = implementation
 
-    def accepts(self, operands: Operands, variant: AttentionVariant) -> bool:
+    def accepts(self, operands: QKV, variant: AttentionVariant) -> bool:
         """The operators have no soft-capping, and only FlashAttention-2 has dropout."""
         return _fits_flash(operands) and not variant.softcap and not (variant.dropout and self.implementation)
 
@@ -85,7 +85,7 @@ class TorchFlash:
         window = {"window_size_left": variant.window - 1, "window_size_right": 0} if variant.window else {}
         return {"scale": variant.scale, **window}
 
-    def forward(self, operands: Operands, call: Call, variant: AttentionVariant) -> Attended:
+    def forward(self, operands: QKV, call: Call, variant: AttentionVariant) -> Attended:
         """See `Backend`."""
         # The setting holds for the whole process, in which another layer or model may have another back end.
         patches.activate_flash_attention(self.implementation)
@@ -95,7 +95,7 @@ class TorchFlash:
         return Attended(output, lse.T, rng)
 
     def backward(
-        self, upstream: Tensor, operands: Operands, merged: Attended, call: Call, variant: AttentionVariant
+        self, upstream: Tensor, operands: QKV, merged: Attended, call: Call, variant: AttentionVariant
     ) -> Gradients:
         """See `Backend`."""
         patches.activate_flash_attention(self.implementation)
@@ -153,6 +153,6 @@ def dense_backends(device: torch.device, dtype: torch.dtype) -> list[str]:
     return list(DENSE_BACKENDS) if _generation(device, dtype) >= 9 else []
 
 
-def first_accepting(names: Sequence[str], operands: Operands, variant: AttentionVariant) -> str:
+def first_accepting(names: Sequence[str], operands: QKV, variant: AttentionVariant) -> str:
     """The first of these back ends that can compute a layer's attention. The eager one can compute any."""
     return next((name for name in names if BACKENDS[name].accepts(operands, variant)), "eager")

@@ -20,7 +20,7 @@ class AttentionVariant(NamedTuple):
     """The size of the blocks of positions that attention stays within. The schedule sees to it, not the kernel."""
 
 
-class Operands(NamedTuple):
+class QKV(NamedTuple):
     """Three [tokens, heads, size] tensors. With GQA, the key and the value have fewer heads."""
 
     query: Tensor
@@ -43,13 +43,13 @@ class Attended(NamedTuple):
 class Backend(Protocol):
     """A way to compute attention and its gradients."""
 
-    def accepts(self, operands: Operands, variant: AttentionVariant) -> bool:
+    def accepts(self, operands: QKV, variant: AttentionVariant) -> bool:
         """Whether it supports these head sizes and this variant."""
 
-    def forward(self, operands: Operands, call: Call, variant: AttentionVariant) -> Attended:
+    def forward(self, operands: QKV, call: Call, variant: AttentionVariant) -> Attended:
         """Attend within each span of the call. The operands hold only the call's own queries and keys."""
 
     def backward(
-        self, upstream: Tensor, operands: Operands, merged: Attended, call: Call, variant: AttentionVariant
+        self, upstream: Tensor, operands: QKV, merged: Attended, call: Call, variant: AttentionVariant
     ) -> Gradients:
         """The call's share of the operands' gradients, given the output and log-sum-exp over all of a query's keys."""

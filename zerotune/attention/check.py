@@ -8,11 +8,11 @@ from torch import Tensor
 
 from zerotune import console
 from zerotune.attention.backends import BACKENDS, flash_backends
-from zerotune.attention.base import AttentionVariant, Operands
+from zerotune.attention.base import QKV, AttentionVariant
 from zerotune.attention.tree import tree_attention
 from zerotune.errors import UserError, first_line
 from zerotune.kernels.choice import close
-from zerotune.packing.schedule import Schedule
+from zerotune.packing.schedule import AttentionSchedule
 from zerotune.packing.tree import Branch, place
 
 _VARIANTS = (AttentionVariant(0.2), AttentionVariant(0.2, window=3), AttentionVariant(0.2, softcap=1.0))
@@ -25,7 +25,7 @@ def _probe() -> list[Branch]:
     return place(sequences, "tree").branches
 
 
-def _by_definition(operands: Operands, branches: Sequence[Branch], variant: AttentionVariant) -> Tensor:
+def _by_definition(operands: QKV, branches: Sequence[Branch], variant: AttentionVariant) -> Tensor:
     visible = np.zeros((len(operands.query),) * 2, bool)
     for path, _ in branches:
         for position, slot in enumerate(path):
@@ -43,11 +43,11 @@ def _by_definition(operands: Operands, branches: Sequence[Branch], variant: Atte
 def backend_agrees(name: str, device: torch.device, dtype: torch.dtype) -> bool:
     """Whether the back end matches one masked softmax on a small tree, with GQA, a window and soft-capping."""
     backend, branches, generator = BACKENDS[name], _probe(), torch.Generator().manual_seed(0)
-    schedule, tokens = Schedule.of(branches).to(device), sum(branch.tokens for branch in branches)
+    schedule, tokens = AttentionSchedule.of(branches).to(device), sum(branch.tokens for branch in branches)
     upstream, *tensors = (
         torch.randn(tokens, heads, 64, generator=generator).to(device, dtype) for heads in (4, 4, 2, 2)
     )
-    operands = Operands(*(tensor.requires_grad_() for tensor in tensors))
+    operands = QKV(*(tensor.requires_grad_() for tensor in tensors))
     for variant in _VARIANTS:
         if backend.accepts(operands, variant):
             outputs = tree_attention(backend, operands, schedule, variant), _by_definition(operands, branches, variant)

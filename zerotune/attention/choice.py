@@ -9,23 +9,23 @@ from torch import Tensor
 
 from zerotune.attention import backends
 from zerotune.attention.backends import BACKENDS, DENSE_BACKENDS, first_accepting
-from zerotune.attention.base import Operands
+from zerotune.attention.base import QKV
 from zerotune.attention.interface import AttentionUse
 from zerotune.attention.tree import tree_attention
 from zerotune.kernels.choice import Chooser
 from zerotune.packing import dense
-from zerotune.packing.schedule import Schedule
+from zerotune.packing.schedule import AttentionSchedule
 from zerotune.packing.tree import place
 
 _LONGEST_IN_BLOCKS = 8
 
 
-def _tree(tokens: int, length: int) -> Schedule:
+def _tree(tokens: int, length: int) -> AttentionSchedule:
     """Sequences of this length. One tree has a long prefix, which is not copied, and one a short prefix, which is."""
     branch = max(1, length // 8)
     sequences = [[0] * max(1, length - branch) + [1 + index] * branch for index in range(8)]
     sequences += [[1, 1] + [index] * max(1, length - 2) for index in range(max(2, tokens // length // 2))]
-    return Schedule.of(place([np.array(ids, np.int32) for ids in sequences], "tree").branches)
+    return AttentionSchedule.of(place([np.array(ids, np.int32) for ids in sequences], "tree").branches)
 
 
 class _Trials:
@@ -41,7 +41,7 @@ class _Trials:
         self.shapes = [tokens, length, [[use.variant, use.shapes] for use in uses]]
 
     @functools.cached_property
-    def inputs(self) -> list[tuple[Operands, Tensor]]:
+    def inputs(self) -> list[tuple[QKV, Tensor]]:
         generator = torch.Generator(self.device).manual_seed(0)
         tokens = sum(branch.tokens for branch in self.schedule.branches)
 
@@ -52,7 +52,7 @@ class _Trials:
         inputs = []
         for use in self.uses:
             query, key, value = (random(*shape) for shape in use.shapes)
-            inputs.append((Operands(query, key, value), random(query.shape[1], value.shape[2]).detach()))
+            inputs.append((QKV(query, key, value), random(query.shape[1], value.shape[2]).detach()))
         return inputs
 
     @torch.enable_grad()
@@ -69,9 +69,7 @@ class _Trials:
 
 
 def _is_of_use(backend: backends.Backend, uses: Sequence[AttentionUse]) -> bool:
-    return any(
-        backend.accepts(Operands(*(torch.empty(0, *shape) for shape in use.shapes)), use.variant) for use in uses
-    )
+    return any(backend.accepts(QKV(*(torch.empty(0, *shape) for shape in use.shapes)), use.variant) for use in uses)
 
 
 def choose_attention(

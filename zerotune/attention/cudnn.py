@@ -7,7 +7,7 @@ schedule gives it only spans whose lengths it has rounded down (see `packing/den
 import torch
 from torch import Tensor
 
-from zerotune.attention.base import Attended, AttentionVariant, Gradients, Operands
+from zerotune.attention.base import QKV, Attended, AttentionVariant, Gradients
 from zerotune.attention.tiled import heads_first, tokens_first
 from zerotune.packing.schedule import Call
 
@@ -15,13 +15,13 @@ from zerotune.packing.schedule import Call
 class Cudnn:
     """PyTorch's dense operator, on views of the row's own tensors."""
 
-    def accepts(self, operands: Operands, variant: AttentionVariant) -> bool:
+    def accepts(self, operands: QKV, variant: AttentionVariant) -> bool:
         """Its backward pass takes heads of up to 128 values."""
         size = operands.query.shape[-1]
         is_plain = not (variant.window or variant.chunk or variant.softcap or variant.dropout)
         return is_plain and size == operands.value.shape[-1] and size <= 128 and size % 8 == 0
 
-    def forward(self, operands: Operands, call: Call, variant: AttentionVariant) -> Attended:
+    def forward(self, operands: QKV, call: Call, variant: AttentionVariant) -> Attended:
         """See `Backend`."""
         output, lse, _, _, _, _, seed, offset, _ = torch.ops.aten._scaled_dot_product_cudnn_attention(
             *map(heads_first, operands), None, True, 0.0, call.causal, scale=variant.scale
@@ -30,7 +30,7 @@ class Cudnn:
         return Attended(tokens_first(output), lse.reshape(output.shape[1], -1).T, [seed, offset, lse])
 
     def backward(
-        self, upstream: Tensor, operands: Operands, merged: Attended, call: Call, variant: AttentionVariant
+        self, upstream: Tensor, operands: QKV, merged: Attended, call: Call, variant: AttentionVariant
     ) -> Gradients:
         """See `Backend`."""
         seed, offset, own_lse = merged.rng

@@ -10,9 +10,9 @@ from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from zerotune.attention.backends import BACKENDS, DENSE_BACKENDS, first_accepting
-from zerotune.attention.base import AttentionVariant, Operands
+from zerotune.attention.base import QKV, AttentionVariant
 from zerotune.attention.tree import tree_attention
-from zerotune.packing.schedule import Schedule
+from zerotune.packing.schedule import AttentionSchedule
 
 # transformers builds no mask for a name that it has no mask function for.
 NAME = "zerotune_packed"
@@ -48,7 +48,7 @@ class AttentionUse(NamedTuple):
 class Packing:
     """The layout of a packed row. It reaches every attention layer through the model's keyword arguments."""
 
-    schedule: Schedule
+    schedule: AttentionSchedule
     position_ids: Tensor
     backends: Sequence[str]
     """Each layer uses the first of these that supports it."""
@@ -108,7 +108,7 @@ def packed_attention(
         _tempered(module, query, packing.position_ids),
     )
     variant = AttentionVariant(scale, dropout, sliding_window, softcap, _chunk_size(module))
-    operands = Operands(*(tensor.squeeze(0).transpose(0, 1).to(value.dtype) for tensor in (query, key, value)))
+    operands = QKV(*(tensor.squeeze(0).transpose(0, 1).to(value.dtype) for tensor in (query, key, value)))
     backend = first_accepting(packing.backends, operands, variant)
     shapes = tuple((operand.shape[1], operand.shape[2]) for operand in operands)
     packing.seen.append(AttentionUse(variant, shapes, backend))

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from zerotune.attention.base import Attended, AttentionVariant, Gradients, Operands
+from zerotune.attention.base import QKV, Attended, AttentionVariant, Gradients
 from zerotune.packing.schedule import Call
 
 _CPU_TILE, _GPU_TILE = (256, 1 << 24), (1024, 1 << 27)
@@ -33,9 +33,9 @@ class _Tile(NamedTuple):
     """Whether the kernel's own causal mask applies, which is right only for a square."""
     masked: bool
 
-    def of(self, operands: Operands) -> Operands:
+    def of(self, operands: QKV) -> QKV:
         query, key, value = operands
-        return Operands(*map(heads_first, (query[self.queries], key[self.keys], value[self.keys])))
+        return QKV(*map(heads_first, (query[self.queries], key[self.keys], value[self.keys])))
 
     def mask(self, window: int | None, like: Tensor) -> Tensor | None:
         """An additive [queries, keys] mask, in which the last query sees the last key."""
@@ -81,14 +81,14 @@ class _Tiled(ABC):
     """Whether the kernel keeps no logits, so that a span without a mask need not be cut."""
 
     @abstractmethod
-    def forward_tile(self, tile: Operands, mask: Tensor | None, causal: bool, variant: AttentionVariant) -> Attended:
+    def forward_tile(self, tile: QKV, mask: Tensor | None, causal: bool, variant: AttentionVariant) -> Attended:
         """Attention over one tile."""
 
     @abstractmethod
     def backward_tile(
         self,
         upstream: Tensor,
-        tile: Operands,
+        tile: QKV,
         merged: Attended,
         mask: Tensor | None,
         causal: bool,
@@ -96,7 +96,7 @@ class _Tiled(ABC):
     ) -> Gradients:
         """The gradients of one tile."""
 
-    def forward(self, operands: Operands, call: Call, variant: AttentionVariant) -> Attended:
+    def forward(self, operands: QKV, call: Call, variant: AttentionVariant) -> Attended:
         """See `Backend`."""
         query = operands.query
         output = query.new_empty(*query.shape[:2], operands.value.shape[-1])
@@ -108,7 +108,7 @@ class _Tiled(ABC):
         return Attended(output, lse, rng)
 
     def backward(
-        self, upstream: Tensor, operands: Operands, merged: Attended, call: Call, variant: AttentionVariant
+        self, upstream: Tensor, operands: QKV, merged: Attended, call: Call, variant: AttentionVariant
     ) -> Gradients:
         """See `Backend`."""
         query, tiles = operands.query, list(_tiles(call, variant.window, operands.query, self.is_fused))
@@ -126,13 +126,13 @@ class _Tiled(ABC):
         return to_query, to_key, to_value
 
 
-def _without_gqa(tile: Operands) -> Operands:
+def _without_gqa(tile: QKV) -> QKV:
     """Give each query head its own copy of the key and the value."""
     groups = tile.query.shape[1] // tile.key.shape[1]
-    return tile if groups == 1 else Operands(tile.query, *(part.repeat_interleave(groups, 1) for part in tile[1:]))
+    return tile if groups == 1 else QKV(tile.query, *(part.repeat_interleave(groups, 1) for part in tile[1:]))
 
 
-def _summed_over_groups(gradients: Gradients, tile: Operands) -> Gradients:
+def _summed_over_groups(gradients: Gradients, tile: QKV) -> Gradients:
     to_key, to_value = (part.unflatten(1, (tile.key.shape[1], -1)).sum(2) for part in gradients[1:])
     return gradients[0], to_key, to_value
 
@@ -142,14 +142,14 @@ class Sdpa(_Tiled):
 
     is_fused = True
 
-    def accepts(self, operands: Operands, variant: AttentionVariant) -> bool:
+    def accepts(self, operands: QKV, variant: AttentionVariant) -> bool:
         """Neither has soft-capping, and the CPU's has no dropout."""
         sizes = {operand.shape[-1] for operand in operands}
         if operands.query.is_cpu:
             return not variant.softcap and not variant.dropout and len(sizes) == 1
         return not variant.softcap and all(size % 8 == 0 for size in sizes)
 
-    def forward_tile(self, tile: Operands, mask: Tensor | None, causal: bool, variant: AttentionVariant) -> Attended:
+    def forward_tile(self, tile: QKV, mask: Tensor | None, causal: bool, variant: AttentionVariant) -> Attended:
         """Attention over one tile."""
         if tile.query.is_cpu:
             kernel = aten._scaled_dot_product_flash_attention_for_cpu
@@ -164,7 +164,7 @@ class Sdpa(_Tiled):
     def backward_tile(
         self,
         upstream: Tensor,
-        tile: Operands,
+        tile: QKV,
         merged: Attended,
         mask: Tensor | None,
         causal: bool,
@@ -190,12 +190,12 @@ class Eager(_Tiled):
 
     is_fused = False
 
-    def accepts(self, operands: Operands, variant: AttentionVariant) -> bool:
+    def accepts(self, operands: QKV, variant: AttentionVariant) -> bool:
         """It supports everything."""
         return True
 
     @staticmethod
-    def _logits(tile: Operands, variant: AttentionVariant) -> Tensor:
+    def _logits(tile: QKV, variant: AttentionVariant) -> Tensor:
         logits = (tile.query @ tile.key.mT).float().mul_(variant.scale)
         return logits.div_(variant.softcap).tanh_().mul_(variant.softcap) if variant.softcap else logits
 
@@ -204,7 +204,7 @@ class Eager(_Tiled):
         generator = torch.Generator(like.device).manual_seed(int(seed))
         return torch.empty_like(like).bernoulli_(1 - dropout, generator=generator).div_(1 - dropout)
 
-    def forward_tile(self, tile: Operands, mask: Tensor | None, causal: bool, variant: AttentionVariant) -> Attended:
+    def forward_tile(self, tile: QKV, mask: Tensor | None, causal: bool, variant: AttentionVariant) -> Attended:
         """Attention over one tile."""
         tile, rng = _without_gqa(tile), [torch.randint(1 << 62, (), device="cpu")] if variant.dropout else []
         logits = self._logits(tile, variant)
@@ -217,7 +217,7 @@ class Eager(_Tiled):
     def backward_tile(
         self,
         upstream: Tensor,
-        tile: Operands,
+        tile: QKV,
         merged: Attended,
         mask: Tensor | None,
         causal: bool,

@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from zerotune.attention.base import Attended, AttentionVariant, Backend, Operands
-from zerotune.packing.schedule import Call, Copies, Reach, Schedule
+from zerotune.attention.base import QKV, Attended, AttentionVariant, Backend
+from zerotune.packing.schedule import AttentionSchedule, Call, Copies, Reach
 
 _FEW_COPIES = 1.125
 
@@ -22,8 +22,8 @@ def _take(tensor: Tensor, slots: slice | Tensor) -> Tensor:
     return tensor[slots] if isinstance(slots, slice) else tensor.index_select(0, slots)
 
 
-def _of_call(operands: Operands, call: Call) -> Operands:
-    return Operands(*map(_take, operands, (call.queries, call.keys, call.keys)))
+def _of_call(operands: QKV, call: Call) -> QKV:
+    return QKV(*map(_take, operands, (call.queries, call.keys, call.keys)))
 
 
 def _merge(output: Tensor, lse: Tensor, slots: slice | Tensor, part: Attended) -> None:
@@ -52,7 +52,7 @@ class _TreeAttention(torch.autograd.Function):
         sinks: Tensor | None,
         *tensors: Tensor,
     ) -> Tensor:
-        operands, rng = Operands(*tensors), []
+        operands, rng = QKV(*tensors), []
         if len(calls) == 1 and sinks is None:
             own = _of_call(operands, calls[0])
             output, lse, own_rng = backends[0].forward(own, calls[0], variant)
@@ -82,7 +82,7 @@ class _TreeAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         output, lse, sinks, *tensors = ctx.saved_tensors
-        operands, upstream = Operands(*tensors), upstream.contiguous()
+        operands, upstream = QKV(*tensors), upstream.contiguous()
 
         def gradients_of(backend: Backend, call: Call, rng: Sequence[Tensor]) -> Sequence[Tensor]:
             merged = Attended(_take(output, call.queries), _take(lse, call.queries), rng)
@@ -114,8 +114,8 @@ class _TreeAttention(torch.autograd.Function):
 
 def tree_attention(
     backend: Backend,
-    operands: Operands,
-    schedule: Schedule,
+    operands: QKV,
+    schedule: AttentionSchedule,
     variant: AttentionVariant,
     sinks: Tensor | None = None,
     dense_backend: Backend | None = None,
@@ -133,7 +133,7 @@ def tree_attention(
         sinks = sinks.to(torch.float32, copy=True)  # ZeRO-3 empties the parameter itself between the two passes.
     if schedule.piece:
         sizes = [operand.shape[-1] for operand in operands[1:]]
-        operands = Operands(operands.query, *schedule.piece.whole(torch.cat(operands[1:], -1)).split(sizes, -1))
+        operands = QKV(operands.query, *schedule.piece.whole(torch.cat(operands[1:], -1)).split(sizes, -1))
     tensors = (operand.contiguous() for operand in operands)
     has_dense_kernel = dense_backend is not None and dense_backend.accepts(operands, variant)
     calls = schedule.calls(Reach(variant.window, variant.chunk, has_dense_kernel))

@@ -14,9 +14,10 @@ from zerotune.checkpoint.stored import FORMAT_VERSION
 from zerotune.data.tokenizer import load_tokenizer, padding_id
 from zerotune.errors import UserError
 from zerotune.formats import ExportOrigin
-from zerotune.model import base_weights, side_files, stored_adapter
 from zerotune.model.description import set_eos_ids, write_config
-from zerotune.model.download import weight_files
+from zerotune.model.lora import stored_adapter
+from zerotune.model.source import base_weights, side_files
+from zerotune.model.source.download import weight_files
 from zerotune.options.resolved import ModelSpec
 
 _GENERATION_CONFIG = "generation_config.json"

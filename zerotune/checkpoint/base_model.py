@@ -14,10 +14,10 @@ from zerotune.checkpoint.stored import ADAPTER_CONFIG, DESCRIPTION, Checkpoint
 from zerotune.distributed.ranks import Ranks
 from zerotune.errors import UserError
 from zerotune.formats import CheckpointState, Json
-from zerotune.model import base_weights
-from zerotune.model.download import weight_files
-from zerotune.model.fingerprint import starting_fingerprint
-from zerotune.model.load import DTYPES, load_config, load_model
+from zerotune.model.loading.fingerprint import starting_fingerprint
+from zerotune.model.loading.load import DTYPES, load_config, load_model
+from zerotune.model.source import base_weights
+from zerotune.model.source.download import weight_files
 from zerotune.options.resolved import revision_key
 from zerotune.settings import Settings
 

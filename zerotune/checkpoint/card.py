@@ -10,7 +10,7 @@ from huggingface_hub import ModelCardData
 from zerotune import console, disk
 from zerotune.checkpoint.identity import TRAINING_DATA
 from zerotune.checkpoint.stored import Checkpoint
-from zerotune.data.sources import Source
+from zerotune.data.read.sources import DataSource
 from zerotune.formats import Json
 from zerotune.options.fields import OnResume
 from zerotune.settings import Settings, schema
@@ -76,7 +76,7 @@ def model_card(checkpoint: Checkpoint, is_adapter: bool) -> bytes:
     state = checkpoint.state()
     settings = Settings.recorded(state["options"])
     base, data, objective = settings.model_spec.name, settings.data, settings.make_objective()
-    hub_data = [name for source in data.dataset_name if (name := _hub_id(Source.parse(source).location))]
+    hub_data = [name for source in data.dataset_name if (name := _hub_id(DataSource.parse(source).location))]
     metadata = ModelCardData(
         base_model=None if settings.model.random_init else _hub_id(base),
         datasets=hub_data or None,

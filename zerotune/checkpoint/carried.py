@@ -21,11 +21,11 @@ from zerotune.distributed.parameters import shape_of
 from zerotune.distributed.ranks import Ranks
 from zerotune.engine.build import LoadedModel, ModelSetup
 from zerotune.formats import TensorEntry
-from zerotune.model.audit import ties, untied
-from zerotune.model.blueprint import has_same_type, skeleton
-from zerotune.model.layout import SourceLayout
-from zerotune.model.load import DTYPES
-from zerotune.model.source import Source
+from zerotune.model.loading.audit import ties, untied
+from zerotune.model.loading.blueprint import has_same_type, skeleton
+from zerotune.model.loading.load import DTYPES
+from zerotune.model.source.layout import SourceLayout
+from zerotune.model.source.weights import WeightSource
 
 PREFIX = "source."
 """What their names start with in a checkpoint."""
@@ -70,7 +70,7 @@ class _Origin:
     def __init__(self, setup: ModelSetup, loaded: PreTrainedModel) -> None:
         spec = setup.spec
         self.dtype = DTYPES[setup.execution.precision]
-        self.source = Source(spec.name, spec.revision, setup.config, self.dtype)
+        self.source = WeightSource(spec.name, spec.revision, setup.config, self.dtype)
         is_untied = ties(setup.config) and not ties(loaded.config)
         model = skeleton(untied(setup.config) if is_untied else setup.config, spec)
         self.layout = SourceLayout(model, self.source)

@@ -16,17 +16,18 @@ from transformers import AutoConfig, PreTrainedConfig
 from zerotune import console, disk, ownership
 from zerotune.checkpoint import card, carried, merge, rounding, shards, stored, weights_files
 from zerotune.checkpoint.base_model import Base, source_of, verified_base
-from zerotune.checkpoint.rounding import Change, ExportDtypes
+from zerotune.checkpoint.rounding import ExportDtypes, TensorUpdate
 from zerotune.checkpoint.stored import ADAPTER_CONFIG, Checkpoint
 from zerotune.checkpoint.trust import check_model_code
 from zerotune.checkpoint.weights_files import Unread
 from zerotune.errors import UserError
 from zerotune.formats import CheckpointState, ExportOrigin, Json
-from zerotune.model import side_files, stored_adapter
-from zerotune.model.audit import ties, untied
-from zerotune.model.blueprint import skeleton
-from zerotune.model.layout import SourceLayout
-from zerotune.model.load import DTYPES
+from zerotune.model.loading.audit import ties, untied
+from zerotune.model.loading.blueprint import skeleton
+from zerotune.model.loading.load import DTYPES
+from zerotune.model.lora import stored_adapter
+from zerotune.model.source import side_files
+from zerotune.model.source.layout import SourceLayout
 from zerotune.options.resolved import ModelSpec
 from zerotune.settings import Settings
 
@@ -79,12 +80,12 @@ def edit_config(target: Path, dtype: torch.dtype, has_own_head: bool, parsed: Pr
     disk.write_json(target / "config.json", config)
 
 
-def _changes(checkpoint: Checkpoint, own: dict[str, Unread]) -> Iterator[Change]:
+def _changes(checkpoint: Checkpoint, own: dict[str, Unread]) -> Iterator[TensorUpdate]:
     """A sample of what training has changed. It is stored only if the source is in half precision."""
     file = checkpoint.path / stored.STARTING_VALUES
     for name, before in (load_file(file) if file.exists() else {}).items():
         after = own[name].read()
-        yield Change(before, carried.sampled_values(after), after.numel())
+        yield TensorUpdate(before, carried.sampled_values(after), after.numel())
 
 
 def _dtypes_of_the_run(state: CheckpointState, layout: SourceLayout, chosen: torch.dtype | None) -> ExportDtypes:

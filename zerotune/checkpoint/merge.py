@@ -11,13 +11,13 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from zerotune.checkpoint import carried, rounding, weights_files
 from zerotune.checkpoint.live_state import stored_tensors
-from zerotune.checkpoint.rounding import Change, ExportDtypes
+from zerotune.checkpoint.rounding import ExportDtypes, TensorUpdate
 from zerotune.checkpoint.weights_files import Unread
-from zerotune.model import stored_adapter
-from zerotune.model.blueprint import has_same_type, skeleton
-from zerotune.model.layout import SourceLayout
-from zerotune.model.load import load_base, load_config
-from zerotune.model.source import Source
+from zerotune.model.loading.blueprint import has_same_type, skeleton
+from zerotune.model.loading.load import load_base, load_config
+from zerotune.model.lora import stored_adapter
+from zerotune.model.source.layout import SourceLayout
+from zerotune.model.source.weights import WeightSource
 from zerotune.options.resolved import ModelSpec
 
 _CPU = torch.device("cpu")
@@ -27,7 +27,7 @@ class Merged(NamedTuple):
     """A merged model in memory."""
 
     model: PreTrainedModel
-    source: Source
+    source: WeightSource
     layout: SourceLayout
     dtypes: ExportDtypes
     has_score_head: bool
@@ -49,11 +49,11 @@ class Merged(NamedTuple):
         weights_files.write(target, self.layout, own, unchanged, self.dtypes, limit)
 
 
-def _layout(model: PreTrainedModel, config: PreTrainedConfig, source: Source) -> SourceLayout:
+def _layout(model: PreTrainedModel, config: PreTrainedConfig, source: WeightSource) -> SourceLayout:
     return SourceLayout(model, source if has_same_type(model, config) else None)
 
 
-def _exact_base(config: PreTrainedConfig, spec: ModelSpec, source: Source, usual: torch.dtype) -> PreTrainedModel:
+def _exact_base(config: PreTrainedConfig, spec: ModelSpec, source: WeightSource, usual: torch.dtype) -> PreTrainedModel:
     """The base model with every value as it is stored, in as little memory as that allows."""
     unusual = {key for key, dtype in source.dtypes().items() if dtype.is_floating_point and dtype != usual}
     is_mixed = not unusual.isdisjoint(_layout(skeleton(config, spec), config, source).converted)
@@ -77,13 +77,13 @@ def _merge_in_fp32(layer: Any) -> None:
     layer.merge()
 
 
-def _changes(model: nn.Module, merged_layers: list[Any], before: dict[Tensor, Tensor]) -> Iterator[Change]:
+def _changes(model: nn.Module, merged_layers: list[Any], before: dict[Tensor, Tensor]) -> Iterator[TensorUpdate]:
     """Those of the layers that are merged so far, and those of the modules that trained in full."""
     pairs = [(before[weight], weight) for layer in merged_layers for weight in _adapted_weights(layer)]
     for module in model.modules():
         if isinstance(copies := getattr(module, "modules_to_save", None), nn.ModuleDict):
             pairs += zip(module.original_module.parameters(), copies["default"].parameters(), strict=True)  # type: ignore[union-attr]
-    return (Change(old, new, new.numel()) for old, new in pairs)
+    return (TensorUpdate(old, new, new.numel()) for old, new in pairs)
 
 
 @torch.no_grad()
@@ -92,7 +92,7 @@ def merged(spec: ModelSpec, precision: torch.dtype, chosen: torch.dtype | None) 
     from peft.tuners.lora import LoraLayer
 
     config = load_config(spec)
-    source = Source(spec.name, spec.revision, config, precision)
+    source = WeightSource(spec.name, spec.revision, config, precision)
     usual = rounding.commonest(map(source.header, source))
     model = _exact_base(config, spec, source, usual)
     head, embedding = model.get_output_embeddings(), model.get_input_embeddings()

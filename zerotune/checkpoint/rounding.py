@@ -39,7 +39,7 @@ def sample_of(candidates: Sequence[T]) -> list[T]:
     return random.Random(0).sample(candidates, min(len(candidates), _MEASURED_TENSORS))
 
 
-class Change(NamedTuple):
+class TensorUpdate(NamedTuple):
     """A tensor's values, or a sample of them, before and after training."""
 
     before: Tensor
@@ -48,7 +48,7 @@ class Change(NamedTuple):
     """The number of values in the whole tensor."""
 
 
-def rounding_error(changes: Iterable[Change], dtype: torch.dtype) -> float:
+def rounding_error(changes: Iterable[TensorUpdate], dtype: torch.dtype) -> float:
     """The norm of a tensor's rounding error over that of its update, averaged over the tensors by their size."""
     total = 0.0
     sizes = 0
@@ -79,7 +79,7 @@ class ExportDtypes:
         """The dtype for the config. Loading in a narrower one would round the widened tensors after all."""
         return self.chosen or (torch.float32 if self.is_widened else self.usual)
 
-    def keeping(self, changes: Iterable[Change], computed_in: torch.dtype = torch.float32) -> "ExportDtypes":
+    def keeping(self, changes: Iterable[TensorUpdate], computed_in: torch.dtype = torch.float32) -> "ExportDtypes":
         """The dtypes that keep these changes, unless the user has chosen one. A large error gets a notice.
 
         `computed_in` is the dtype of the weights that the run's forward passes read. What they never had stays out.

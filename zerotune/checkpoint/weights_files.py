@@ -12,7 +12,7 @@ from torch import Tensor
 
 from zerotune import disk
 from zerotune.checkpoint.rounding import ExportDtypes
-from zerotune.model.layout import SourceLayout
+from zerotune.model.source.layout import SourceLayout
 
 _CARRIED = "carried:"
 

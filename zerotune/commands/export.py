@@ -96,7 +96,7 @@ def main(words: Sequence[str]) -> None:
     console.quiet_libraries()
     from zerotune.checkpoint.adapter_folder import export_adapter
     from zerotune.checkpoint.export import ExportOptions, export, mention_differences
-    from zerotune.model.load import DTYPES
+    from zerotune.model.loading.load import DTYPES
 
     options = ExportOptions(
         merge=parsed.merge,

@@ -90,7 +90,7 @@ def main(words: Sequence[str]) -> None:
         from zerotune.data.prompts import load_prompts
         from zerotune.distributed import device as devices
         from zerotune.distributed import meters
-        from zerotune.model.load import DTYPES
+        from zerotune.model.loading.load import DTYPES
         from zerotune.model.selfcheck import padding_notice
         from zerotune.plan import advice
         from zerotune.plan.estimate import estimate

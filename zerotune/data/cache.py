@@ -24,7 +24,7 @@ from zerotune.data.counts import Counts
 from zerotune.data.encode import Answer, Encoder, RenderedRow
 from zerotune.data.example import Example
 from zerotune.data.fit import Limits, check_answers
-from zerotune.data.parts import Part
+from zerotune.data.read.parts import SourcePart
 from zerotune.data.rows import RowRules, Rows
 from zerotune.errors import UserError, WriteFailed
 from zerotune.formats import Json
@@ -50,7 +50,7 @@ class Tokenization:
 @functools.cache
 def _own_source() -> str:
     """The cache needs no version number: any change to the code that fills it changes the key."""
-    packages = ("zerotune.preprocess", "zerotune.data", "zerotune.data.chat")
+    packages = ("zerotune.preprocess", "zerotune.data", "zerotune.data.chat", "zerotune.data.read")
     files = [file for package in packages for file in resources.files(package).iterdir()]
     sources = [file.read_bytes() for file in sorted(files, key=str) if file.name.endswith(".py")]
     return xxhash.xxh3_64_hexdigest(b"".join(sources))
@@ -189,7 +189,7 @@ def _is_intact(path: Path) -> bool:
 
 
 def tokenized(
-    part: Part, rules: RowRules, limit: int | None, encoder: Encoder, tokenization: Tokenization, folder: Path
+    part: SourcePart, rules: RowRules, limit: int | None, encoder: Encoder, tokenization: Tokenization, folder: Path
 ) -> tuple[store.Store, Counts]:
     """The part's examples and counts, from the cache in `folder`. That must be writable only if they are missing."""
     reading: Json = vars(rules) | {"plugin": rules.plugin and rules.plugin.digest}

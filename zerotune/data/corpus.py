@@ -22,9 +22,9 @@ from zerotune.data.example import Example
 from zerotune.data.fit import Limits
 from zerotune.data.needs import DataSpec
 from zerotune.data.order import Keys, shuffled
-from zerotune.data.parts import Part
+from zerotune.data.read.parts import SourcePart
+from zerotune.data.read.sources import DataSource, open_source, short_names
 from zerotune.data.rows import RowRules
-from zerotune.data.sources import Source, open_source, short_names
 from zerotune.data.store import Store
 from zerotune.data.tokenizer import check_stop_tokens, fingerprint, model_stop_tokens
 from zerotune.errors import UserError
@@ -80,7 +80,7 @@ class ExamplePool:
         self.tokenization = Tokenization(fingerprint(tokenizer), limits, needs.answers, needs.control_tokens, rules)
         self.parts: list[TokenizedPart] = []
 
-    def add(self, source: Source, parts: Iterable[Part], limit: int | None) -> Keys:
+    def add(self, source: DataSource, parts: Iterable[SourcePart], limit: int | None) -> Keys:
         """Tokenize these parts of a source, up to `limit` rows in all, and return their examples' keys."""
         keys, rules = [np.empty(0, np.int64)], RowRules.of(self.spec.options, source, self.spec.needs)
         for part in parts:
@@ -306,7 +306,7 @@ def _why_empty(parts: list[TokenizedPart]) -> Iterator[str]:
 
 def check_sources(options: Data) -> None:
     """Make the checks of the data options that take no time, before any slow library is imported."""
-    for source in map(Source.parse, (*options.dataset_name, *options.eval_dataset)):
+    for source in map(DataSource.parse, (*options.dataset_name, *options.eval_dataset)):
         source.local_path()
         RowRules.of(options, source)
 
@@ -320,12 +320,12 @@ def load_corpus(
     """
     options, pool = spec.options, ExamplePool(spec, tokenizer, cache or disk.cache_folder())
     holds_out, opened = bool(options.eval_fraction or options.eval_rows) and not options.eval_dataset, []
-    for source in map(Source.parse, options.dataset_name):
+    for source in map(DataSource.parse, options.dataset_name):
         parts, own_split = open_source(source, options.eval_split, False, options.data_version)
         keys = pool.add(source, parts, source.limit)
         opened.append((source, keys, pool.add(source, own_split, None) if holds_out and own_split else None))
 
-    train, evaluated = [], list[tuple[Source, Keys]]()
+    train, evaluated = [], list[tuple[DataSource, Keys]]()
     rows = [np.unique(pool.row_ids()[keys if held is None else keys[:0]]) for _, keys, held in opened]
     for (source, keys, held), share in zip(opened, _first(rows, options.eval_rows), strict=True):
         if holds_out and held is None:
@@ -338,7 +338,7 @@ def load_corpus(
                 f"{source.location}: at weight={source.weight:g}, none of its {len(keys):,} examples is trained on "
                 "(raise the weight, or lower those of the other sources)"
             )
-    for source in map(Source.parse, options.eval_dataset):
+    for source in map(DataSource.parse, options.eval_dataset):
         parts = open_source(source, options.eval_split, True, options.data_version)[0]
         evaluated.append((source, pool.add(source, parts, source.limit)))
 

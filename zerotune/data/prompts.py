@@ -7,8 +7,8 @@ from zerotune import console
 from zerotune.data import prompt_rows
 from zerotune.data.corpus import Corpus
 from zerotune.data.fit import truncated_on_the_left
+from zerotune.data.read.sources import DataSource, open_source
 from zerotune.data.rows import RowRules, Rows, place
-from zerotune.data.sources import Source, open_source
 from zerotune.errors import UserError
 from zerotune.preprocess import FORMATS, alpaca
 from zerotune.preprocess.fields import BadRow, Dropped, Row
@@ -61,7 +61,7 @@ def _shown(prompt: Content) -> str:
 
 def load_prompts(location: str, corpus: Corpus) -> list[SamplePrompt]:
     """The prompts of a data source. Where the objective has control tokens, each ends with the desirable one."""
-    source, encoder, options = Source.parse(location), corpus.pool.encoder, corpus.pool.spec.options
+    source, encoder, options = DataSource.parse(location), corpus.pool.encoder, corpus.pool.spec.options
     rules = RowRules.of(options.model_copy(update={"preprocessor": "auto", "skip_bad_rows": False}), source)
     control = encoder.tokenizer.convert_tokens_to_ids(list(corpus.pool.spec.needs.control_tokens[:1]))
     limit = options.max_prompt_length or options.max_length - 1

@@ -10,10 +10,10 @@ from zerotune import plugins
 from zerotune.data import prompt_rows
 from zerotune.data.counts import LISTED_BAD_ROWS, Counts
 from zerotune.data.needs import DataNeeds
-from zerotune.data.parts import Part, Reading
 from zerotune.data.ratings import Item, RatingRules
-from zerotune.data.records import MAX_ROW_CHARACTERS, Record
-from zerotune.data.sources import Source
+from zerotune.data.read.parts import ReadOptions, SourcePart
+from zerotune.data.read.records import MAX_ROW_CHARACTERS, Record
+from zerotune.data.read.sources import DataSource
 from zerotune.errors import UserError, first_line
 from zerotune.options.sections import Data
 from zerotune.preprocess import COLUMNS, FORMATS
@@ -57,7 +57,7 @@ class RowRules:
     plugin: plugins.Plugin | None = field(repr=False)
 
     @classmethod
-    def of(cls, options: Data, source: Source, needs: DataNeeds | None = None) -> "RowRules":
+    def of(cls, options: Data, source: DataSource, needs: DataNeeds | None = None) -> "RowRules":
         """From the data options and the source's own settings, which override them."""
         name, plugin = source.format or options.preprocessor, None
         if plugins.names_a_file(name):
@@ -103,10 +103,10 @@ def _with_only(columns: set[str], entry: Record) -> Record:
 class Rows:
     """Iterates over the examples of the rows, and keeps the counts."""
 
-    def __init__(self, part: Part, rules: RowRules, limit: int | None = None) -> None:
+    def __init__(self, part: SourcePart, rules: RowRules, limit: int | None = None) -> None:
         self.part, self.rules, self.counts = part, rules, Counts()
         known = COLUMNS | {tidy(theirs) for theirs in rules.columns.values()}
-        reading = Reading(rules.encoding, rules.checks_encoding, known, self.counts.file_remarks.append)
+        reading = ReadOptions(rules.encoding, rules.checks_encoding, known, self.counts.file_remarks.append)
         records: Iterator[Record] = itertools.islice(part.records(reading), limit)
         if rules.only:
             records = map(functools.partial(_with_only, set(map(tidy, rules.only))), records)

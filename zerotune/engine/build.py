@@ -18,16 +18,17 @@ from zerotune.engine.runner import Runner
 from zerotune.errors import UserError
 from zerotune.formats import Json, KernelChoice
 from zerotune.kernels.choice import Chooser, MeasuringChooser
-from zerotune.model import base_weights, routing, selfcheck
-from zerotune.model.adapters import Adapter
-from zerotune.model.download import download_weights, weight_files
-from zerotune.model.fingerprint import starting_fingerprint
+from zerotune.model import routing, selfcheck
 from zerotune.model.heads.kinds import HEADS, HeadOptions
 from zerotune.model.heads.lm import ChunkedLMHead
-from zerotune.model.load import DTYPES, load_model
+from zerotune.model.loading.fingerprint import starting_fingerprint
+from zerotune.model.loading.load import DTYPES, load_model
+from zerotune.model.lora.adapters import Adapter
 from zerotune.model.outputs import Output
 from zerotune.model.path import ForwardPath
 from zerotune.model.sizes import ModelSizes
+from zerotune.model.source import base_weights
+from zerotune.model.source.download import download_weights, weight_files
 from zerotune.model.transforms.order import Placement, transform
 from zerotune.model.wrapper import ModelWithHead
 from zerotune.options.deepspeed_json import lookup

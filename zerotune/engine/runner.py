@@ -15,9 +15,9 @@ from zerotune.model.outputs import Output, Outputs
 from zerotune.model.sizes import ModelSizes
 from zerotune.model.wrapper import ModelWithHead
 from zerotune.packing.batch import Batch, collate
-from zerotune.packing.schedule import Schedule
+from zerotune.packing.schedule import AttentionSchedule
 from zerotune.packing.tree import Branch
-from zerotune.packing.trunk import Share, dummy_example, split_step
+from zerotune.packing.trunk import RankShare, dummy_example, split_step
 from zerotune.packing.work import divided
 
 INFERENCE_BUDGET = 2
@@ -55,7 +55,7 @@ class Runner:
     examples_per_micro_batch: int | None
     teacher: "Runner | None" = None
     """A model that runs on each micro-batch first, and whose logits this one's head reads."""
-    last_schedule: Schedule | None = None
+    last_schedule: AttentionSchedule | None = None
     """That of the latest forward pass. It shows what the layers will ask of the next."""
     batching: Literal["shared", "fixed", "uncached"] | None = None
     """How the model must be decoded, once the sampler has checked that."""
@@ -65,7 +65,9 @@ class Runner:
         assert self.engine is not None
         return self.engine
 
-    def split(self, examples: Sequence[Example], budget: int | None = None, limit: int | None = None) -> list[Share]:
+    def split(
+        self, examples: Sequence[Example], budget: int | None = None, limit: int | None = None
+    ) -> list[RankShare]:
         """This rank's share of the examples, by micro-batch. Every rank computes the same split into equally many.
 
         `budget` replaces the token budget, and `limit` is a further limit on the examples in a micro-batch.
@@ -76,7 +78,7 @@ class Runner:
         rounds = split_step(examples, path.layout, self.sizes, self.ranks.count, budget, cap, path.divides_trunk)
         return [shares[self.ranks.index] for shares in rounds]
 
-    def pack(self, examples: Sequence[Example], split: list[Share] | None = None) -> list[MicroBatch]:
+    def pack(self, examples: Sequence[Example], split: list[RankShare] | None = None) -> list[MicroBatch]:
         """This rank's micro-batches, on the host. The default `split` is the one for training."""
         micro_batches = []
         for share in split or self.split(examples):

@@ -15,7 +15,7 @@ from zerotune.data.needs import Sampling
 from zerotune.distributed import patches
 from zerotune.errors import UserError
 from zerotune.inference.kv_cache import write_in_place
-from zerotune.model.vocabulary import rows_of
+from zerotune.model.structure.vocabulary import rows_of
 
 Batching = Literal["shared", "fixed", "uncached"]
 """In a shared batch, each prompt is computed once for all its completions, and a row that has ended leaves. A fixed

@@ -18,7 +18,7 @@ from zerotune import console
 from zerotune.data.needs import Sampling
 from zerotune.errors import is_out_of_memory
 from zerotune.inference.decoding import Batching, Decoder, Request
-from zerotune.model.quantized import is_quantized
+from zerotune.model.structure.quantized import is_quantized
 
 _PROMPT_LENGTHS = (4, 13)
 _ROWS_PER_PROMPT = 2

@@ -22,7 +22,7 @@ from zerotune.engine.build import LoadedModel, ModelSetup, build, frozen, releas
 from zerotune.errors import UserError
 from zerotune.inference import other_models
 from zerotune.inference.cache import OutputCache
-from zerotune.inference.rollouts import Rollouts
+from zerotune.inference.rollouts import RolloutSampler
 from zerotune.inference.teacher_cache import TeacherCache
 from zerotune.model.outputs import Output
 from zerotune.objectives.base import Objective, R, Rollout, T
@@ -47,7 +47,7 @@ class RunModels:
         self.others = other_models.Setups.of(objective.needs, setup, corpus)
         objective.start(corpus, setup.spec.seed, (self.others.reference or setup).longest)
         self.rollouts = (
-            Rollouts(objective.needs, setup, self.others, corpus, ranks) if objective.needs.samples else None
+            RolloutSampler(objective.needs, setup, self.others, corpus, ranks) if objective.needs.samples else None
         )
         self.begin(0)
         self.reference_logps: dict[int, np.ndarray] = {}

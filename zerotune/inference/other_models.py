@@ -12,11 +12,11 @@ from zerotune.data.example import Example
 from zerotune.data.tokenizer import load_tokenizer, model_stop_tokens
 from zerotune.engine.build import ModelSetup
 from zerotune.errors import UserError
-from zerotune.model import stored_adapter
 from zerotune.model.heads.kinds import HeadOptions
-from zerotune.model.load import check_positions, load_config, positions
+from zerotune.model.loading.load import check_positions, load_config, positions
+from zerotune.model.lora import stored_adapter
 from zerotune.model.sizes import ModelSizes
-from zerotune.model.vocabulary import rows_needed
+from zerotune.model.structure.vocabulary import rows_needed
 from zerotune.objectives.base import Needs
 from zerotune.options.resolved import Execution, ModelSpec
 from zerotune.preprocess.shapes import ParsedRow

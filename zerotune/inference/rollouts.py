@@ -29,7 +29,7 @@ _LONGER_FOR_REWARDS = 4
 _NEARLY_ALL, _PATIENCE = 0.9, 5
 
 
-class Rollouts:
+class RolloutSampler:
     """Samples completions, and computes what other models make of them. All ranks make the same calls."""
 
     def __init__(

@@ -16,9 +16,10 @@ from zerotune.data.tokenizer import check_stop_tokens, has_own_template, load_to
 from zerotune.errors import UserError
 from zerotune.inference.decoding import Decoder, Request, check_prompts
 from zerotune.inference.decoding_check import choose_batching
-from zerotune.model import base_weights, stored_adapter
-from zerotune.model.download import download_weights, weight_files
-from zerotune.model.load import load_config, load_model, positions
+from zerotune.model.loading.load import load_config, load_model, positions
+from zerotune.model.lora import stored_adapter
+from zerotune.model.source import base_weights
+from zerotune.model.source.download import download_weights, weight_files
 from zerotune.model.transforms.order import make_runnable
 from zerotune.options.resolved import ModelSpec
 from zerotune.options.sections import Data

@@ -15,7 +15,7 @@ from torch import Tensor
 from zerotune.kernels import fp8
 
 
-class Adapter(NamedTuple):
+class LoraFactors(NamedTuple):
     """A LoRA adapter."""
 
     a: Tensor  # [rank, inputs]
@@ -31,7 +31,7 @@ class Projection(NamedTuple):
     bias: Tensor | None
     width: int
     """The number of outputs."""
-    adapter: Adapter | None = None
+    adapter: LoraFactors | None = None
     dequantize: Callable[[Tensor], Tensor] | None = None
     """For a weight in 4 bits."""
     to_fp8: fp8.Quantizer | None = None
@@ -54,13 +54,13 @@ _WEIGHT, _BIAS, _A, _B = range(4)
 class _Stack(NamedTuple):
     """Adapters that read the same values, by the index of their projection."""
 
-    adapters: dict[int, Adapter]
+    adapters: dict[int, LoraFactors]
 
     def a(self) -> Tensor:
         matrices = [adapter.a for adapter in self.adapters.values()]
         return torch.cat(matrices) if len(matrices) > 1 else matrices[0]
 
-    def split(self, stacked: Tensor, dim: int) -> Iterator[tuple[int, Adapter, Tensor]]:
+    def split(self, stacked: Tensor, dim: int) -> Iterator[tuple[int, LoraFactors, Tensor]]:
         """Each adapter's part of a tensor that has all their ranks along this dimension."""
         parts = stacked.split([len(adapter.a) for adapter in self.adapters.values()], dim)
         return zip(self.adapters.keys(), self.adapters.values(), parts, strict=True)

@@ -14,7 +14,7 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from zerotune import console, disk
 from zerotune.data.corpus import Corpus
-from zerotune.model import side_files
+from zerotune.model.source import side_files
 from zerotune.options.resolved import ModelSpec
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from zerotune.distributed.parameters import gathered
-from zerotune.model.skeleton import decoder_layers
+from zerotune.model.structure.skeleton import decoder_layers
 
 
 @contextlib.contextmanager

@@ -20,11 +20,11 @@ from zerotune.data.prefixes import Ids
 from zerotune.distributed import patches
 from zerotune.errors import UserError, first_line, is_out_of_memory
 from zerotune.kernels.choice import close
-from zerotune.model import unshared
 from zerotune.model.heads.lm import ChunkedLMHead, LogitTransform
 from zerotune.model.layers import undisturbed
 from zerotune.model.path import ForwardPath
-from zerotune.model.skeleton import body, decoder_layers, layer_configs, recurrent_modules
+from zerotune.model.recurrence import unshared
+from zerotune.model.structure.skeleton import body, decoder_layers, layer_configs, recurrent_modules
 from zerotune.packing.batch import Batch, collate
 from zerotune.packing.scan import SHORTEST_NODE
 

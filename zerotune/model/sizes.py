@@ -12,10 +12,11 @@ from transformers.pytorch_utils import Conv1D
 
 from zerotune.errors import UserError, first_line
 from zerotune.formats import Json
-from zerotune.model import adapters, recurrent, targets
-from zerotune.model.blueprint import blueprint
-from zerotune.model.load import quantizes_experts
-from zerotune.model.skeleton import decoder_layers, fused_weights, layer_configs, recurrent_modules
+from zerotune.model.loading.blueprint import blueprint
+from zerotune.model.loading.load import quantizes_experts
+from zerotune.model.lora import adapters, targets
+from zerotune.model.recurrence import recurrent
+from zerotune.model.structure.skeleton import decoder_layers, fused_weights, layer_configs, recurrent_modules
 from zerotune.options.resolved import ModelSpec
 from zerotune.packing.tree import Branch
 

@@ -15,7 +15,7 @@ from zerotune.model.heads.lm import ChunkedLMHead
 from zerotune.model.heads.scalar import ScalarHead
 from zerotune.model.outputs import Output
 from zerotune.model.path import ForwardPath
-from zerotune.model.skeleton import body
+from zerotune.model.structure.skeleton import body
 from zerotune.packing.batch import Batch
 
 

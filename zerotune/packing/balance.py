@@ -14,7 +14,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from zerotune.packing.work import Bin, Work
+from zerotune.packing.work import Bin, ExampleWork
 
 _ROUND_OVERHEAD_TOKENS = 128
 """What a further round is assumed to cost by itself, for gathering the weights and reducing the gradients."""
@@ -25,7 +25,7 @@ Rounds = list[list[Bin]]
 
 @dataclass(frozen=True)
 class _Packer:
-    work: Sequence[Work]
+    work: Sequence[ExampleWork]
     ranks: int
     budget: int
     cap: int
@@ -143,7 +143,7 @@ class _Packer:
         return rounds
 
 
-def balance(work: Sequence[Work], ranks: int, budget: int, cap: int | None = None) -> Rounds:
+def balance(work: Sequence[ExampleWork], ranks: int, budget: int, cap: int | None = None) -> Rounds:
     """The micro-batches, as `result[round][rank]`. Some may be empty.
 
     Each computes at most `budget` tokens and has at most `cap` examples. An example over the budget runs alone.

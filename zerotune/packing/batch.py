@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from zerotune.data.example import Example, TokenSequence
-from zerotune.packing.schedule import Schedule
+from zerotune.packing.schedule import AttentionSchedule
 from zerotune.packing.tensors import Movable, joined
 from zerotune.packing.tree import Branch, Layout, Slots, place
-from zerotune.packing.trunk import Piece
+from zerotune.packing.trunk import PrefixPiece
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Batch(Movable):
     input_ids: Tensor  # [1, tokens] if packed, and [sequences, longest] if padded
     position_ids: Tensor | None
     attention_mask: Tensor | None
-    schedule: Schedule | None
+    schedule: AttentionSchedule | None
     predictors: Tensor  # [predictions]: the slot whose hidden state makes each prediction
     predicted_ids: Tensor  # [predictions]
     multiplicity: Tensor  # [predictions]: the number of targets that each one serves
@@ -78,7 +78,7 @@ def _token_groups(examples: Sequence[Example], slots: list[Slots]) -> TokenGroup
 
 
 def collate(
-    examples: Sequence[Example], layout: Layout, pad_id: int | None = None, piece: Piece | None = None
+    examples: Sequence[Example], layout: Layout, pad_id: int | None = None, piece: PrefixPiece | None = None
 ) -> Batch:
     """Lay the examples out. As in transformers, a sequence's score is read at its last token that is not `pad_id`."""
     sequences = [sequence for example in examples for sequence in example.sequences]
@@ -100,7 +100,7 @@ def collate(
         input_ids=torch.from_numpy(piece.of(ids) if piece else ids).view(rows, -1),
         position_ids=None if is_padded else torch.from_numpy(piece.of(positions) if piece else positions)[None],
         attention_mask=torch.from_numpy(is_token).view(rows, -1) if is_padded else None,
-        schedule=None if is_padded else Schedule.of(branches, piece),
+        schedule=None if is_padded else AttentionSchedule.of(branches, piece),
         predictors=joined(predictors)[first],
         predicted_ids=torch.from_numpy(ids[predicted]),
         multiplicity=torch.from_numpy(multiplicity).float(),

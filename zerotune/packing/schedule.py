@@ -23,7 +23,7 @@ from zerotune.packing.dense import Span, cut
 from zerotune.packing.scan import Gather, Scan, VarlenScan, with_context
 from zerotune.packing.tensors import Movable, joined
 from zerotune.packing.tree import Branch, Slots
-from zerotune.packing.trunk import Piece
+from zerotune.packing.trunk import PrefixPiece
 
 KEYS_PER_TOKEN = 2
 """No call copies more keys than this many times the row's tokens, which bounds the memory of attention."""
@@ -153,7 +153,7 @@ def _with_dense_blocks(spans: Sequence[Span], causal: bool, most_keys: int) -> I
         yield from _calls(strips, False, most_keys)
 
 
-def _schedule(branches: Sequence[Branch], piece: Piece | None, reach: Reach) -> tuple[Call, ...]:
+def _schedule(branches: Sequence[Branch], piece: PrefixPiece | None, reach: Reach) -> tuple[Call, ...]:
     levels: dict[int, list[Span]] = defaultdict(list)
     for tree in piece.trees(branches) if piece else [branches]:
         for level, spans in enumerate(_spans(tree, reach.window, reach.chunk)):
@@ -170,11 +170,11 @@ def _schedule(branches: Sequence[Branch], piece: Piece | None, reach: Reach) -> 
 
 
 @dataclass(frozen=True)
-class Schedule(Movable):
+class AttentionSchedule(Movable):
     """The kernel calls for one packed row. The causal ones cover each query exactly once, before any other has it."""
 
     branches: list[Branch]
-    piece: Piece | None
+    piece: PrefixPiece | None
     """With a piece of the trunk, the queries are this rank's tokens, and the keys are those of the whole row."""
     longest: int
     """The number of tokens in the longest sequence."""
@@ -182,7 +182,7 @@ class Schedule(Movable):
     by_context: dict[int, Gather] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, branches: list[Branch], piece: Piece | None = None) -> Self:
+    def of(cls, branches: list[Branch], piece: PrefixPiece | None = None) -> Self:
         """The calls for full attention are prepared now, and everything else when a layer first asks."""
         longest = max(len(branch.path) for branch in branches)
         return cls(branches, piece, longest, {Reach(): _schedule(branches, piece, Reach())})
@@ -214,7 +214,7 @@ class Schedule(Movable):
         """The same, for a scan kernel that takes `cu_seqlens`."""
         return VarlenScan.of(self.branches).to(self._device)
 
-    def prepare_like(self, used: "Schedule") -> None:
+    def prepare_like(self, used: "AttentionSchedule") -> None:
         """Prepare now whatever the layers have asked of another row's schedule."""
         for reach in list(used.by_reach):
             self.calls(reach)

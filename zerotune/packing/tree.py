@@ -40,7 +40,7 @@ class Branch(NamedTuple):
         return len(self.path) - self.depth
 
 
-class Placement(NamedTuple):
+class RowLayout(NamedTuple):
     """Where the tokens of some sequences lie in a micro-batch."""
 
     slots: list[Slots]
@@ -50,7 +50,7 @@ class Placement(NamedTuple):
     """The number of slots, including any padding."""
 
 
-def place(sequences: Sequence[Ids], layout: Layout) -> Placement:
+def place(sequences: Sequence[Ids], layout: Layout) -> RowLayout:
     """Give every token of the sequences a slot."""
     order = depth_first(sequences) if layout == "tree" else ((index, 0) for index in range(len(sequences)))
     width, size = max(map(len, sequences)), 0
@@ -63,7 +63,7 @@ def place(sequences: Sequence[Ids], layout: Layout) -> Placement:
         slots[index] = path = np.concatenate([path[:depth], np.arange(size, size + new_tokens)])
         branches.append(Branch(path, depth_of_branch))
         size += width if layout == "padded" else new_tokens
-    return Placement(slots, branches, size)
+    return RowLayout(slots, branches, size)
 
 
 def layout_of(is_packed: bool, shares_prefixes: bool) -> Layout:

@@ -30,7 +30,7 @@ _OWN_TOKENS = 2
 """No row is shorter than this, because compiled kernels are specialized for a length of one."""
 
 
-class Piece(NamedTuple):
+class PrefixPiece(NamedTuple):
     """The positions from `start` up to `end` of a trunk of `trunk` tokens. It may be empty."""
 
     start: int
@@ -63,13 +63,13 @@ class Piece(NamedTuple):
         return torch.cat([summed_over_ranks(torch.cat([before, own, after])), below])
 
 
-class Share(NamedTuple):
+class RankShare(NamedTuple):
     """What one rank computes in one micro-batch."""
 
     members: list[int]
     tokens: int
     flops: float
-    piece: Piece | None = None
+    piece: PrefixPiece | None = None
 
 
 def trunk_length(examples: Sequence[Example]) -> int:
@@ -82,7 +82,7 @@ def trunk_length(examples: Sequence[Example]) -> int:
     return len(trunk)
 
 
-def dummy_example(examples: Sequence[Example], piece: Piece | None) -> Example:
+def dummy_example(examples: Sequence[Example], piece: PrefixPiece | None) -> Example:
     """The least that a rank without examples can run, which includes the trunk if it has a piece to compute."""
     ids = examples[0].sequences[0].input_ids
     return Example.of(ids[: piece.trunk + 1 if piece else 1], ids[:1])
@@ -93,9 +93,9 @@ def _level(loads: Sequence[float], extra: float) -> float:
     return min((extra + total) / count for count, total in enumerate(itertools.accumulate(sorted(loads)), 1))
 
 
-def shares_of(bins: Sequence[Bin], examples: Sequence[Example], trunk: int, counter: FlopCounter) -> list[Share]:
+def shares_of(bins: Sequence[Bin], examples: Sequence[Example], trunk: int, counter: FlopCounter) -> list[RankShare]:
     """Each rank's share of one round. Ranks with less work of their own get more of the trunk, which evens them out."""
-    undivided = [Share(sorted(bin.members), bin.tokens, bin.flops) for bin in bins]
+    undivided = [RankShare(sorted(bin.members), bin.tokens, bin.flops) for bin in bins]
     if not trunk:
         return undivided
     # The ranks meet in every layer, so it is the work in the layers that must be even, whatever their heads have to do.
@@ -111,8 +111,8 @@ def shares_of(bins: Sequence[Bin], examples: Sequence[Example], trunk: int, coun
     ]
     shares = []
     for share, load, head, span in zip(undivided, loads, heads, itertools.pairwise([0, *cuts, trunk]), strict=True):
-        piece, flops = Piece(*span, trunk), load + head + counter.layer_flops(*span)
-        shares.append(Share(share.members, max(share.tokens, trunk) - piece.skipped, flops, piece))
+        piece, flops = PrefixPiece(*span, trunk), load + head + counter.layer_flops(*span)
+        shares.append(RankShare(share.members, max(share.tokens, trunk) - piece.skipped, flops, piece))
     return shares
 
 
@@ -124,14 +124,14 @@ def split_step(
     budget: int,
     cap: int | None,
     divides_trunk: bool,
-) -> list[list[Share]]:
+) -> list[list[RankShare]]:
     """What each rank computes in each micro-batch, as `result[round][rank]`. The limits are those of `balance`."""
     if layout == "padded":
         work = work_of(examples, "flat", counter)
 
-        def share(members: list[int]) -> Share:
+        def share(members: list[int]) -> RankShare:
             tokens = padded_tokens([examples[index] for index in members])
-            return Share(sorted(members), tokens, sum(work[index].flops for index in members))
+            return RankShare(sorted(members), tokens, sum(work[index].flops for index in members))
 
         return [list(map(share, bins)) for bins in padded_rounds(examples, ranks, budget, cap)]
     trunk = trunk_length(examples) if divides_trunk and layout == "tree" else 0

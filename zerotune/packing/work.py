@@ -34,7 +34,7 @@ class Node:
     flops: float = 0.0
 
 
-class Work(NamedTuple):
+class ExampleWork(NamedTuple):
     """What one example needs computed."""
 
     tokens: int
@@ -71,7 +71,7 @@ def _leaves(examples: Sequence[Example]) -> dict[int, list[Node]]:
     return leaves
 
 
-def _work_in_a_tree(examples: Sequence[Example], counter: FlopCounter) -> list[Work]:
+def _work_in_a_tree(examples: Sequence[Example], counter: FlopCounter) -> list[ExampleWork]:
     nodes: dict[int, set[Node]] = {}
     for index, leaves in _leaves(examples).items():
         own = nodes[index] = set()
@@ -88,11 +88,13 @@ def _work_in_a_tree(examples: Sequence[Example], counter: FlopCounter) -> list[W
     for order, (index, own) in enumerate(nodes.items()):
         private = [node for node in own if users[node] == 1]
         flops = sum(node.flops for node in private) + round(counter.head_flops(examples[index].targets))
-        work[index] = Work(sum(node.tokens for node in private), flops, frozenset(own.difference(private)), order)
+        work[index] = ExampleWork(
+            sum(node.tokens for node in private), flops, frozenset(own.difference(private)), order
+        )
     return [work[index] for index in range(len(examples))]
 
 
-def work_of(examples: Sequence[Example], layout: Layout, counter: FlopCounter) -> list[Work]:
+def work_of(examples: Sequence[Example], layout: Layout, counter: FlopCounter) -> list[ExampleWork]:
     """The work of each of a step's examples. Padding does not count."""
     if layout == "tree":
         return _work_in_a_tree(examples, counter)
@@ -100,7 +102,7 @@ def work_of(examples: Sequence[Example], layout: Layout, counter: FlopCounter) -
     for order, example in enumerate(examples):
         lengths = [len(sequence) for sequence in example.sequences]
         flops = sum(counter.layer_flops(0, length) for length in lengths) + counter.head_flops(example.targets)
-        work.append(Work(sum(lengths), round(flops), order=order))
+        work.append(ExampleWork(sum(lengths), round(flops), order=order))
     return work
 
 
@@ -121,7 +123,7 @@ def divided(examples: Sequence[Example], layout: Layout, budget: int) -> tuple[l
 class Bin:
     """The examples of one micro-batch, with its exact tokens and FLOPs."""
 
-    work: Sequence[Work]
+    work: Sequence[ExampleWork]
     members: list[int] = field(default_factory=list)
     tokens: int = 0
     flops: float = 0

@@ -10,7 +10,7 @@ from zerotune import console
 from zerotune.checkpoint import upload
 from zerotune.engine.build import LoadedModel
 from zerotune.errors import ZerotuneError, is_out_of_memory
-from zerotune.model.source import BNB_4BIT, stored_format
+from zerotune.model.source.weights import BNB_4BIT, stored_format
 from zerotune.packing.overlap import in_words
 from zerotune.plan import host, memory, recipe_notes, room, speed
 from zerotune.plan.choices import PREFIXES_PER_BUDGET, busier_batch

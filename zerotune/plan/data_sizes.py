@@ -15,7 +15,7 @@ from zerotune.packing.overlap import Overlap, sampled_steps
 _MOST_STEPS, _MOST_EXAMPLES = 50_000, 1_000_000
 
 
-class Share(NamedTuple):
+class RankLoad(NamedTuple):
     """The busiest rank's part of a mean step."""
 
     tokens: float
@@ -169,9 +169,9 @@ class DataSizes:
         tokens = prefix + own / parts + (parts > 1) * own / self._sizes / 2
         return float(max(self.smallest_budget, min(budget, max(self.longest, tokens.max()))))
 
-    def share(self, budget: int, ranks: int, cap: int | None) -> Share:
+    def share(self, budget: int, ranks: int, cap: int | None) -> RankLoad:
         """The busiest rank's part of a mean step."""
         rounds = self._rounds(budget, ranks, cap)
         with_sharing = self._own_tokens(np.inf) / ranks + rounds * self.overlap.typical_prefix
         tokens = np.maximum(np.minimum(with_sharing, self.step_tokens / ranks), self._step_longest)
-        return Share(float(tokens.mean()), float(rounds.mean()))
+        return RankLoad(float(tokens.mean()), float(rounds.mean()))

@@ -18,10 +18,11 @@ from zerotune.attention import interface
 from zerotune.data.example import Example
 from zerotune.distributed import patches
 from zerotune.kernels.choice import AssumingChooser
-from zerotune.model import adapters, selfcheck
-from zerotune.model.blueprint import skeleton
+from zerotune.model import selfcheck
+from zerotune.model.loading.blueprint import skeleton
+from zerotune.model.lora import adapters
 from zerotune.model.path import ForwardPath
-from zerotune.model.skeleton import body, decoder_layers, recurrent_modules
+from zerotune.model.structure.skeleton import body, decoder_layers, recurrent_modules
 from zerotune.model.transforms import fusion
 from zerotune.model.transforms.order import Placement, transform
 from zerotune.options.resolved import Execution, ModelSpec

@@ -21,12 +21,12 @@ from zerotune.errors import UserError
 from zerotune.formats import Json
 from zerotune.hardware import Device
 from zerotune.inference import other_models
-from zerotune.model import stored_adapter
 from zerotune.model.heads.kinds import HeadOptions
-from zerotune.model.load import check_positions, load_config, positions
+from zerotune.model.loading.load import check_positions, load_config, positions
+from zerotune.model.lora import stored_adapter
 from zerotune.model.sizes import ModelSizes
-from zerotune.model.source import BNB_4BIT, stored_format
-from zerotune.model.vocabulary import rows_needed
+from zerotune.model.source.weights import BNB_4BIT, stored_format
+from zerotune.model.structure.vocabulary import rows_needed
 from zerotune.objectives.base import Needs, Objective
 from zerotune.options.resolved import Execution, ModelSpec, UsedTokens
 from zerotune.options.sections import Speed

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from zerotune.packing.overlap import sampled_steps
 from zerotune.packing.tree import Layout
-from zerotune.packing.trunk import Share, split_step
+from zerotune.packing.trunk import RankShare, split_step
 from zerotune.packing.work import divided
 from zerotune.plan import speed
 from zerotune.plan.job import Job
@@ -14,7 +14,7 @@ from zerotune.plan.job import Job
 class PackedSample(NamedTuple):
     """The means over a sample of the steps."""
 
-    work: speed.Work
+    work: speed.StepCost
     shared_fraction: float
     """The fraction of the sequences' tokens that prefix sharing saves."""
 
@@ -28,7 +28,7 @@ class PackedSample(NamedTuple):
                 examples = divided(examples, layout, budget)[1]
             lengths = [example.unshared_tokens for example in examples]
 
-            def with_padding(share: Share, lengths: list[int] = lengths) -> float:
+            def with_padding(share: RankShare, lengths: list[int] = lengths) -> float:
                 return share.flops * max(1, share.tokens / (sum(lengths[index] for index in share.members) or math.inf))
 
             divides_trunk = scenario.execution.divides_trunk
@@ -37,4 +37,4 @@ class PackedSample(NamedTuple):
             rounds += len(plan)
             computed += sum(share.tokens for shares in plan for share in shares)
             whole += sum(lengths)
-        return cls(speed.Work(flops / len(steps), rounds / len(steps)), max(0.0, 1 - computed / whole))
+        return cls(speed.StepCost(flops / len(steps), rounds / len(steps)), max(0.0, 1 - computed / whole))

@@ -31,7 +31,7 @@ _HOST_LINK = np.array([25e9, 8e9])
 _HOST_ADAM_WEIGHTS = np.array([3e9, 0.7e9])  # Per second, on a whole node.
 
 
-class Work(NamedTuple):
+class StepCost(NamedTuple):
     """The busiest rank's part of a mean step."""
 
     flops: float
@@ -39,12 +39,12 @@ class Work(NamedTuple):
     micro_batches: float
 
 
-def approximate_work(scenario: Scenario) -> Work:
+def approximate_work(scenario: Scenario) -> StepCost:
     """Estimate the work from the token counts alone, which is quick enough to compare many settings."""
     computed = scenario.computed
     tokens, micro_batches = computed.share(scenario.budget, scenario.ranks, scenario.cap)
     per_token = scenario.sizes.flops_per_token(computed.sequence_length, computed.targets_per_computed_token)
-    return Work(tokens * per_token, micro_batches)
+    return StepCost(tokens * per_token, micro_batches)
 
 
 def _link(scenario: Scenario) -> str:
@@ -89,7 +89,7 @@ def _launch_seconds(scenario: Scenario) -> Range:
 
 
 def step_seconds(
-    scenario: Scenario, work: Work, matmul_throughput: float | None = None, extra_passes: float = 0
+    scenario: Scenario, work: StepCost, matmul_throughput: float | None = None, extra_passes: float = 0
 ) -> Range:
     """A step's time at best and at worst. `extra_passes` counts passes without gradients, such as the reference's."""
     spec, sizes, device = scenario.spec, scenario.sizes, scenario.device

@@ -19,8 +19,8 @@ from zerotune.data.corpus import load_corpus
 from zerotune.data.order import Keys
 from zerotune.data.tokenizer import load_tokenizer
 from zerotune.formats import Json, Lineage
-from zerotune.model import stored_adapter
-from zerotune.model.download import current_commit, is_hub_id
+from zerotune.model.lora import stored_adapter
+from zerotune.model.source.download import current_commit, is_hub_id
 from zerotune.options.resolved import ModelSpec, revision_key
 from zerotune.plan.job import Job
 from zerotune.settings import Settings

@@ -25,7 +25,7 @@ from zerotune.hooks.wandb import WandB
 from zerotune.inference.generation import generate
 from zerotune.inference.sampler import ModelSampler
 from zerotune.model.description import stop_ids
-from zerotune.model.load import DTYPES
+from zerotune.model.loading.load import DTYPES
 from zerotune.plan.job import Job
 from zerotune.plan.speedups import likeliest_speedup
 from zerotune.redaction import without_credentials

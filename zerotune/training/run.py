@@ -18,7 +18,7 @@ from zerotune.checkpoint.saver import Position, Saver
 from zerotune.checkpoint.stored import DESCRIPTION, EXAMPLES, Checkpoint, checkpoints_in
 from zerotune.data.order import Keys
 from zerotune.data.prompts import load_prompts
-from zerotune.data.sources import Source
+from zerotune.data.read.sources import DataSource
 from zerotune.distributed import patches
 from zerotune.distributed.heartbeat import Heartbeat
 from zerotune.distributed.ranks import Ranks
@@ -31,8 +31,8 @@ from zerotune.formats import KernelChoice, Lineage
 from zerotune.hooks.base import Hook, Hooks
 from zerotune.inference.frozen import RunModels
 from zerotune.model.description import description_files
-from zerotune.model.fingerprint import config_digest
-from zerotune.model.load import DTYPES
+from zerotune.model.loading.fingerprint import config_digest
+from zerotune.model.loading.load import DTYPES
 from zerotune.plan import advice, room
 from zerotune.plan.fitting import what_would_fit
 from zerotune.plan.job import prepare_on_ranks
@@ -67,10 +67,10 @@ class Run:
         with ranks.together():
             inputs = [*(part.store.name for part in job.corpus.pool.parts), settings.deepspeed.file]
             inputs += [
-                Source.parse(name).location for name in (*settings.data.dataset_name, *settings.data.eval_dataset)
+                DataSource.parse(name).location for name in (*settings.data.dataset_name, *settings.data.eval_dataset)
             ]
             folder.refuse_to_overwrite(
-                [*inputs, prompts and Source.parse(prompts).location], self.output, self.is_benchmark
+                [*inputs, prompts and DataSource.parse(prompts).location], self.output, self.is_benchmark
             )
             job.corpus.announce(job.objective.name)
             advice.before_loading(job)

@@ -23,7 +23,7 @@ from zerotune.errors import ZerotuneError
 from zerotune.hooks.base import StepReport
 from zerotune.inference.frozen import RunModels
 from zerotune.objectives.base import Objective, Term, Terms, Update
-from zerotune.packing.trunk import Share
+from zerotune.packing.trunk import RankShare
 from zerotune.training.terms import Contribution, PendingContribution, as_terms, checked, means, on_host, summed
 
 
@@ -34,7 +34,7 @@ class LoadedStep(NamedTuple):
     examples: list[Example]
     packed: tuple[Update, list[MicroBatch]] | None = None
     """Its update and this rank's micro-batches, if the objective could prepare them ahead of time."""
-    split: list[Share] | None = None
+    split: list[RankShare] | None = None
     """Otherwise, the split of the examples as they were read. It holds if the objective keeps their tokens."""
 
 
@@ -76,7 +76,7 @@ class Trainer:
     models: RunModels
     seed: int
 
-    def _pack(self, examples: Sequence[Example], split: list[Share] | None = None) -> list[MicroBatch]:
+    def _pack(self, examples: Sequence[Example], split: list[RankShare] | None = None) -> list[MicroBatch]:
         if self.objective.needs.sums_over_sequences:
             return self.runner.pack_divisible(examples)
         return self.runner.pack(examples, split)

@@ -23,7 +23,7 @@ def target_logp(logits: Tensor, rows: slice, targets: Tensor, with_gradients: bo
 
 
 @dataclass(frozen=True)
-class TopK:
+class TopKGoal:
     """Records a teacher's distribution. Each row of `result` has k ids, their probabilities, and that of all others."""
 
     result: Tensor
@@ -43,8 +43,8 @@ class TopK:
 
 
 @dataclass(frozen=True)
-class ForwardKL:
-    """Minus the sum of KL(teacher || student) on the outcomes of `TopK`, and of the weighted loss on the target."""
+class ForwardKLGoal:
+    """Minus the sum of KL(teacher || student) on the outcomes of `TopKGoal`, and of the weighted loss on the target."""
 
     teacher: Tensor
     target_weights: Tensor
@@ -68,7 +68,7 @@ class ForwardKL:
 
 
 @dataclass(frozen=True)
-class ReverseKL:
+class ReverseKLGoal:
     """Minus KL(student || teacher), over all the tokens that both have."""
 
     teacher_logits: Callable[[slice], Tensor]

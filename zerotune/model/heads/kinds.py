@@ -147,7 +147,7 @@ class TopK(Head):
         batch = inputs.batch
         options = self.modules.options
         top = batch.multiplicity.new_empty(len(batch.predicted_ids), 2 * options.top_k + 1)
-        self.main(inputs.predicting(), batch.predicted_ids, goal=goals.TopK(top, options.student_vocabulary))
+        self.main(inputs.predicting(), batch.predicted_ids, goal=goals.TopKGoal(top, options.student_vocabulary))
         return {"top_k": top[batch.prediction_of_target]}
 
 
@@ -173,7 +173,7 @@ class ForwardKL(Head):
         goal: goals.Goal = goals.target_logp
         if batch.extras:  # A dummy batch has none, and its result is not used.
             first = batch.target_of_prediction
-            goal = goals.ForwardKL(batch.extras["teacher"][first], batch.extras["target_weight"][first], logps)
+            goal = goals.ForwardKLGoal(batch.extras["teacher"][first], batch.extras["target_weight"][first], logps)
         total = self.main(inputs.predicting(), batch.predicted_ids, batch.multiplicity, goal=goal)
         return {"forward_kl": -total, "total_logp": logps @ batch.multiplicity}
 
@@ -187,7 +187,7 @@ class ReverseKL(Head):
         """See `Head`."""
         assert inputs.teacher is not None
         batch = inputs.batch
-        goal = goals.ReverseKL(inputs.teacher)
+        goal = goals.ReverseKLGoal(inputs.teacher)
         return {"reverse_kl": -self.main(inputs.predicting(), batch.predicted_ids, batch.multiplicity, goal=goal)}
 
 

@@ -53,7 +53,7 @@ class LogitTransform(NamedTuple):
         return logits.div_(self.softcap).tanh_().mul_(self.softcap) if self.softcap else logits
 
 
-class Operands(NamedTuple):
+class HeadInputs(NamedTuple):
     """The inputs of the LM head. The first four get gradients."""
 
     hidden: Tensor
@@ -80,7 +80,7 @@ class _Chunks:
     The vocabulary is taken in blocks: the weight's aligned part, any unaligned remainder, and any new rows.
     """
 
-    def __init__(self, operands: Operands, rules: _Rules) -> None:
+    def __init__(self, operands: HeadInputs, rules: _Rules) -> None:
         self.operands = operands
         self.transform, self.goal, self.is_fused = rules
         hidden, vocabulary = operands.hidden, len(operands.weight)
@@ -202,7 +202,7 @@ class _TokenLogProbs(torch.autograd.Function):
     def forward(ctx: Any, rules: _Rules, *operands: Tensor) -> Tensor:
         ctx.save_for_backward(*operands)
         ctx.rules = rules
-        head = _Chunks(Operands(*operands), rules)
+        head = _Chunks(HeadInputs(*operands), rules)
         for rows in head.chunks[:-1]:
             head.compute(rows, with_gradients=False)
         ctx.kept = []
@@ -212,7 +212,7 @@ class _TokenLogProbs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        head = _Chunks(Operands(*ctx.saved_tensors), ctx.rules)
+        head = _Chunks(HeadInputs(*ctx.saved_tensors), ctx.rules)
         wanted = ctx.needs_input_grad[1:]
         for rows in reversed(head.chunks):
             head.add_gradients(rows, ctx.kept.pop() if ctx.kept else head.compute(rows, True), upstream, wanted)
@@ -224,7 +224,7 @@ class _TotalLogProb(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, rules: _Rules, weights: Tensor, *operands: Tensor) -> Tensor:
-        head = _Chunks(Operands(*operands), rules)
+        head = _Chunks(HeadInputs(*operands), rules)
         for rows in head.chunks:
             head.add_gradients(rows, head.compute(rows, True), weights, ctx.needs_input_grad[2:])
         ctx.gradients = head.gradients
@@ -244,7 +244,7 @@ def _without_gradients(head: _Chunks, is_likeliest: Tensor | None) -> Tensor:
     return head.values
 
 
-def lazy_logits(operands: Operands, transform: LogitTransform, chosen: Tensor) -> Callable[[slice], Tensor]:
+def lazy_logits(operands: HeadInputs, transform: LogitTransform, chosen: Tensor) -> Callable[[slice], Tensor]:
     """A function from some of the `chosen` rows to their logits."""
     return _Chunks(operands._replace(hidden=operands.hidden[chosen]), _Rules(transform)).logits
 
@@ -292,13 +292,13 @@ class ChunkedLMHead(nn.Module):
         rows = max(2, min(tokens, CHUNK_ELEMENTS[like.device.type] // vocabulary))
 
         @functools.cache
-        def operands() -> Operands:
+        def operands() -> HeadInputs:
             # Both kernels have the same matmuls, so a narrow one will do.
             generator = torch.Generator(like.device).manual_seed(0)
             hidden = like.new_empty(rows, _TRIAL_WIDTH).normal_(generator=generator)
             weight = like.new_empty(vocabulary, _TRIAL_WIDTH).normal_(std=0.5, generator=generator)
             targets = torch.randint(vocabulary, (rows,), generator=generator, device=like.device)
-            return Operands(hidden, weight, None, None, None, targets)
+            return HeadInputs(hidden, weight, None, None, None, targets)
 
         def trial(is_fused: bool) -> list[Tensor]:
             head = _Chunks(operands(), _Rules(self.transform, is_fused=is_fused))
@@ -310,7 +310,7 @@ class ChunkedLMHead(nn.Module):
         trials = {"pytorch": functools.partial(trial, False), FUSED: functools.partial(trial, True)}
         self.is_fused = chooser.choose("loss head", [rows, vocabulary, self.transform], trials) == FUSED
 
-    def operands(self, hidden: Tensor, targets: Tensor) -> Operands:
+    def operands(self, hidden: Tensor, targets: Tensor) -> HeadInputs:
         """Under ZeRO-3, this works only within `forward`."""
         weight, rows = self.weight, self.rows
         if self.row_ids is not None:
@@ -319,7 +319,7 @@ class ChunkedLMHead(nn.Module):
             hidden = torch.cat([hidden, F.linear(self.lora_dropout(hidden), self.lora_a) * self.lora_scale], dim=1)
             weight = torch.cat([weight, self.lora_b], dim=1)
             rows = None if rows is None else torch.cat([rows, self.lora_b[self.row_ids]], dim=1)
-        return Operands(hidden.to(weight.dtype), weight, self.bias, rows, self.row_ids, targets)
+        return HeadInputs(hidden.to(weight.dtype), weight, self.bias, rows, self.row_ids, targets)
 
     def forward(
         self,
@@ -328,7 +328,7 @@ class ChunkedLMHead(nn.Module):
         weights: Tensor | None = None,
         is_likeliest: Tensor | None = None,
         goal: Goal | None = target_logp,
-    ) -> Tensor | Operands:
+    ) -> Tensor | HeadInputs:
         """The goal's value for each target, or with `weights` only their weighted sum.
 
         A pass without gradients fills `is_likeliest`, [targets], with whether each target has the highest logit.
@@ -336,7 +336,7 @@ class ChunkedLMHead(nn.Module):
         """
         operands = self.operands(hidden, targets)
         if goal is None:
-            return Operands(*(operand if operand is None else operand.detach() for operand in operands))  # type: ignore[arg-type]
+            return HeadInputs(*(operand if operand is None else operand.detach() for operand in operands))  # type: ignore[arg-type]
         rules = _Rules(self.transform, goal, self.is_fused)
         if not torch.is_grad_enabled():
             logps = _without_gradients(_Chunks(operands, rules), is_likeliest)

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from zerotune.distributed import patches
 from zerotune.distributed.parameters import is_sharded
 from zerotune.distributed.sums import recorded_and_replayed
-from zerotune.model.skeleton import decoder_layers
+from zerotune.model.structure.skeleton import decoder_layers
 
 
 def _checkpointed(forward: Callable[..., object], *args: object, **kwargs: object) -> object:

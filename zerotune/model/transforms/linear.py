@@ -14,9 +14,9 @@ from zerotune.distributed import patches
 from zerotune.errors import UserError
 from zerotune.kernels import fp8
 from zerotune.kernels.choice import Chooser
-from zerotune.kernels.linear import Adapter, Projection, project
-from zerotune.model import quantized
-from zerotune.model.skeleton import decoder_layers, weight_shape
+from zerotune.kernels.linear import LoraFactors, Projection, project
+from zerotune.model.structure import quantized
+from zerotune.model.structure.skeleton import decoder_layers, weight_shape
 
 _ADAPTER = "default"
 _TO_FP8 = "zerotune_to_fp8"
@@ -51,7 +51,7 @@ def projection_of(module: Any) -> Projection:
     adapter = None
     if not isinstance(module, nn.Linear):
         dropout = module.lora_dropout[_ADAPTER]
-        adapter = Adapter(
+        adapter = LoraFactors(
             a=module.lora_A[_ADAPTER].weight,
             b=module.lora_B[_ADAPTER].weight,
             scale=module.scaling[_ADAPTER],

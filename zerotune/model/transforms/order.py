@@ -1,7 +1,7 @@
 """The one function that changes a loaded model's layers, with the reason for each change's place in the order.
 
 A change either replaces a module's forward, which raises if an earlier one has changed it, or wraps the forward that
-the module has by then. Weights are quantized and adapters are added while the model loads, in `model/load.py`.
+the module has by then. Weights are quantized and adapters are added while the model loads, in `model/loading/load.py`.
 """
 
 from collections.abc import Callable
@@ -13,11 +13,11 @@ from transformers import PreTrainedModel
 from zerotune.attention.choice import choose_attention
 from zerotune.distributed import parameters
 from zerotune.kernels.choice import Chooser
-from zerotune.model import experts, recurrent, unshared
-from zerotune.model.load import DTYPES
+from zerotune.model.loading.load import DTYPES
 from zerotune.model.path import ForwardPath
-from zerotune.model.skeleton import decoder_layers, recurrent_modules
-from zerotune.model.transforms import checkpointing, fusion, linear, trials
+from zerotune.model.recurrence import recurrent, unshared
+from zerotune.model.structure.skeleton import decoder_layers, recurrent_modules
+from zerotune.model.transforms import checkpointing, experts, fusion, linear, trials
 from zerotune.options.resolved import Execution
 
 _TRIAL_TOKENS = {"cpu": 64, "meta": 64, "cuda": 4096}

@@ -20,8 +20,8 @@ from zerotune.errors import first_line
 from zerotune.kernels.choice import Chooser, close
 from zerotune.model.layers import undisturbed
 from zerotune.model.path import ForwardPath
-from zerotune.model.quantized import is_quantized
-from zerotune.model.skeleton import body, decoder_layers, text_decoder, weight_shape
+from zerotune.model.structure.quantized import is_quantized
+from zerotune.model.structure.skeleton import body, decoder_layers, text_decoder, weight_shape
 from zerotune.model.transforms import fusion
 from zerotune.model.transforms.fusion import ELEMENTWISE, LINEAR, Switches
 from zerotune.model.transforms.wiring import Wiring, observing

@@ -14,7 +14,7 @@ from zerotune.objectives.sft import SFT
 from zerotune.options.fields import Fraction, Words
 from zerotune.options.sections import TRACKERS, Saving
 from zerotune.settings.recipes.datasets import interval
-from zerotune.settings.recipes.reading import Reading
+from zerotune.settings.recipes.reading import RecipeReader
 
 PAIR_LOSSES = ("sigmoid", "ipo", "hinge", "robust", "apo_zero", "apo_down")
 LORA_KEYS = ("lora_r", "lora_alpha", "lora_dropout", "use_rslora")
@@ -43,7 +43,7 @@ _ALL_CHECKPOINTS = 100_000
 _PER_DEVICE = 8
 
 
-def batch(reading: Reading) -> Json:
+def batch(reading: RecipeReader) -> Json:
     """The global batch size."""
     if "per_device_train_batch_size" not in reading and "batch_size" in reading:
         reading.passes_over("gradient_accumulation_steps")
@@ -65,19 +65,19 @@ def batch(reading: Reading) -> Json:
     return {}
 
 
-def optimizer(reading: Reading) -> Json:
+def optimizer(reading: RecipeReader) -> Json:
     """Paged and fused variants compute the same update."""
     if (name := reading.get("optim", str)) not in _OPTIMIZERS:
         reading.refuse("optim", f"Use one of {', '.join(_OPTIMIZERS)}, or name an optimizer in the DeepSpeed JSON.")
     return {"optimizer": _OPTIMIZERS[name]}
 
 
-def betas(reading: Reading) -> Json:
+def betas(reading: RecipeReader) -> Json:
     """Adam's two betas."""
     return {"adam_betas": [reading.get("adam_beta1", Fraction, 0.9), reading.get("adam_beta2", Fraction, 0.999)]}
 
 
-def schedule(reading: Reading) -> Json:
+def schedule(reading: RecipeReader) -> Json:
     """The schedule, its floor and its warm-up."""
     name, options = reading.get("lr_scheduler_type", str), Json()
     if name:
@@ -100,7 +100,7 @@ def schedule(reading: Reading) -> Json:
     return options | dict(floor)
 
 
-def precision(reading: Reading) -> Json:
+def precision(reading: RecipeReader) -> Json:
     """Mixed precision decides, and otherwise the weights' type does."""
     flags = {name: reading.get(name, Literal["auto"] | bool) for name in ("bf16", "fp16")}
     if flags["bf16"] is True and flags["fp16"] is True:
@@ -113,7 +113,7 @@ def precision(reading: Reading) -> Json:
     return {"precision": chosen or "fp32"} if chosen or flags["bf16"] is False else {}
 
 
-def lora(reading: Reading) -> Json:
+def lora(reading: RecipeReader) -> Json:
     """As in TRL, LoRA's keys count only with use_peft."""
     lists = ("lora_target_modules", "lora_target_parameters", "lora_modules_to_save")
     if not reading.get("use_peft", bool, "model_name_or_path" not in reading):
@@ -127,7 +127,7 @@ def lora(reading: Reading) -> Json:
     return {name: names for name, names in options.items() if names}
 
 
-def loss(reading: Reading) -> Json:
+def loss(reading: RecipeReader) -> Json:
     """The objective's loss. TRL lists an SFT term as a second loss."""
     names = reading.get("loss_type", Words, ("sigmoid",))
     weights = reading.get("loss_weights", list[float] | float, [1.0] * len(names))
@@ -155,7 +155,7 @@ def loss(reading: Reading) -> Json:
     return known[name] | options
 
 
-def sampling(reading: Reading) -> Json:
+def sampling(reading: RecipeReader) -> Json:
     """The order of the examples."""
     if (strategy := reading.get("train_sampling_strategy", str)) not in ("random", "sequential"):
         reading.recipe.differences.append(
@@ -164,19 +164,19 @@ def sampling(reading: Reading) -> Json:
     return {"no_shuffle": strategy == "sequential"}
 
 
-def text_column(reading: Reading) -> Json:
+def text_column(reading: RecipeReader) -> Json:
     """TRL reads this column only from rows of plain text, and `text` is its default."""
     name = reading.get("dataset_text_field", str) or reading.get("text_column", str)
     return {} if name == "text" else {"columns": [*reading.get("columns", Words, ()), f"text={name}"]}
 
 
-def eos_token(reading: Reading) -> Json:
+def eos_token(reading: RecipeReader) -> Json:
     """The token that ends a turn."""
     reading.recipe.eos_token = reading.get("eos_token", str)
     return {"stop_tokens": [reading.recipe.eos_token]}
 
 
-def saving(reading: Reading) -> Json:
+def saving(reading: RecipeReader) -> Json:
     """When to save, and how many checkpoints to keep."""
     strategy = reading.get("save_strategy", Literal["no", "steps", "epoch", "best", False], "steps")
     options: Json = {"epoch": {"checkpoint_epochs": 1}, "best": {"keep_best": True}}.get(strategy, {})  # type: ignore[assignment]
@@ -198,7 +198,7 @@ def _as_switch(value: object) -> bool | None:
     return {"true": True, "yes": True, "false": False, "no": False}.get(str(value).lower())
 
 
-def resuming(reading: Reading) -> Json:
+def resuming(reading: RecipeReader) -> Json:
     """A run always resumes from its own folder."""
     if _as_switch(value := reading.values["resume_from_checkpoint"]) is None:
         return {"resume_from": value}
@@ -206,7 +206,7 @@ def resuming(reading: Reading) -> Json:
     return {}
 
 
-def repository(reading: Reading) -> Json:
+def repository(reading: RecipeReader) -> Json:
     """zerotune's option is the repository's id, and Trainer's is a switch."""
     if not _as_switch(value := reading.values.get("push_to_hub")):
         reading.passes_over("hub_model_id")
@@ -216,7 +216,7 @@ def repository(reading: Reading) -> Json:
     return {"push_to_hub": reading.get("hub_model_id", str) or Path(reading.values["output_dir"]).absolute().name}
 
 
-def trackers(reading: Reading) -> Json:
+def trackers(reading: RecipeReader) -> Json:
     """Trainer knows more trackers than zerotune does."""
     names = reading.get("report_to", Words)
     reading.recipe.unused += [f"report_to {name}" for name in names if name in _OTHER_TRACKERS]
@@ -224,7 +224,7 @@ def trackers(reading: Reading) -> Json:
     return {"report_to": [name for name in names if name not in (*_OTHER_TRACKERS, "all")] + installed}
 
 
-def noted(reading: Reading) -> Json:
+def noted(reading: RecipeReader) -> Json:
     """Whether these make a difference depends on the data and the model, so the run says it once it has them."""
     recipe = reading.recipe
     recipe.packs = reading.get("packing", bool, False)

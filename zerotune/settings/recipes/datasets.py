@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, PositiveFloat, model_validator
 from zerotune.errors import UserError
 from zerotune.formats import Json
 from zerotune.options.fields import Words
-from zerotune.settings.recipes.reading import Reading
+from zerotune.settings.recipes.reading import RecipeReader
 
 _MOST_SOURCES = 1000
 _LOADERS = ("json", "csv", "parquet", "arrow", "text")
@@ -71,13 +71,13 @@ def _source(source: str, **settings: object) -> str:
     return f"{location}::{text}" if (text := ",".join(filter(None, (*stated, own)))) else location
 
 
-def _strategy(reading: Reading) -> str | None:
+def _strategy(reading: RecipeReader) -> str | None:
     key = "eval_strategy" if "eval_strategy" in reading else "evaluation_strategy"
     strategy = reading.get(key, Literal["no", "steps", "epoch", False])  # YAML's own reader takes `no` for false.
     return "no" if strategy is False else strategy
 
 
-def _evaluates(reading: Reading) -> bool:
+def _evaluates(reading: RecipeReader) -> bool:
     if strategy := _strategy(reading):
         return strategy != "no" or reading.get("do_eval", bool, False)
     return (
@@ -87,7 +87,7 @@ def _evaluates(reading: Reading) -> bool:
     )
 
 
-def interval(reading: Reading, option: str, value: object) -> Json:
+def interval(reading: RecipeReader, option: str, value: object) -> Json:
     """An option that counts steps. Trainer takes a value below 1 for a fraction of all steps."""
     try:
         share = float(str(value))
@@ -98,7 +98,7 @@ def interval(reading: Reading, option: str, value: object) -> Json:
     return {option: 1 if 0 < share < 1 else value}
 
 
-def evaluation(reading: Reading) -> Json:
+def evaluation(reading: RecipeReader) -> Json:
     """When to evaluate. A recipe that does not ask for evaluation trains on all of its rows."""
     if not _evaluates(reading):
         reading.defaults["eval_fraction"] = 0
@@ -118,7 +118,7 @@ def _check_count(count: int) -> None:
         raise UserError(f"the recipe mixes {count:,} data sets and splits, and the limit is {_MOST_SOURCES:,}.")
 
 
-def _of_mixer(reading: Reading) -> Json:
+def _of_mixer(reading: RecipeReader) -> Json:
     weights, splits = reading.get("dataset_mixer", dict[str, PositiveFloat]), reading.get("dataset_splits", Words)
     configs = reading.get("dataset_configs", Words) or [None] * len(weights)
     if len(configs) != len(weights):
@@ -138,7 +138,7 @@ def _of_mixer(reading: Reading) -> Json:
     return {"dataset_name": train} | ({"eval_dataset": tests} if tests and _evaluates(reading) else {})
 
 
-def _of_one_name(reading: Reading) -> Json:
+def _of_one_name(reading: RecipeReader) -> Json:
     names, config = reading.get("dataset_name", Words), reading.get("dataset_config", str)
     config = config or reading.get("dataset_config_name", str)
     train, test = reading.get("dataset_train_split", str), reading.get("dataset_test_split", str, "test")
@@ -148,7 +148,7 @@ def _of_one_name(reading: Reading) -> Json:
     return options
 
 
-def sources(reading: Reading) -> Json:
+def sources(reading: RecipeReader) -> Json:
     """The sources that the recipe's data keys describe."""
     of_name = ("dataset_config", "dataset_config_name", "dataset_train_split", "dataset_test_split")
     held_out = _held_out(reading.get("test_split_size", PositiveFloat))

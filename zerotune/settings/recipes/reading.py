@@ -39,7 +39,7 @@ def _without_nulls(value: object) -> object:
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
-class Reading:
+class RecipeReader:
     """The rules read typed values from this, and leave their findings on it."""
 
     def __init__(self, values: Mapping[str, object], ranks: int) -> None:

@@ -8,7 +8,7 @@ from zerotune.formats import Json
 from zerotune.objectives.kto import KTO
 from zerotune.objectives.reward import RewardModeling
 from zerotune.settings.recipes import conversions, datasets
-from zerotune.settings.recipes.reading import Reading
+from zerotune.settings.recipes.reading import RecipeReader
 
 DEFAULTS: Json = {
     "follow_trainer": True,
@@ -37,19 +37,19 @@ class Rule(NamedTuple):
     outcome: Outcome
     keys: tuple[str, ...]
     meaning: str
-    convert: Callable[[Reading], Json] | None = None
+    convert: Callable[[RecipeReader], Json] | None = None
     harmless: tuple[str, ...] = ()
     """The values, as lower-case text, that ask for what zerotune does anyway."""
     sets_defaults: bool = False
     """Whether it applies to every recipe, even one without its keys."""
 
 
-def _mapped(keys: str, meaning: str, convert: Callable[[Reading], Json], sets_defaults: bool = False) -> Rule:
+def _mapped(keys: str, meaning: str, convert: Callable[[RecipeReader], Json], sets_defaults: bool = False) -> Rule:
     return Rule(Outcome.MAPPED, tuple(keys.split()), meaning, convert, sets_defaults=sets_defaults)
 
 
 def _renamed(key: str, option: str, remark: str = "") -> Rule:
-    def convert(reading: Reading) -> Json:
+    def convert(reading: RecipeReader) -> Json:
         return {option: reading.values[key]}
 
     return _mapped(key, f"`--{option}`{remark}", convert)

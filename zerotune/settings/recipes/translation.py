@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from zerotune.errors import UserError
 from zerotune.formats import Json
-from zerotune.settings.recipes.reading import Reading, Recipe
+from zerotune.settings.recipes.reading import Recipe, RecipeReader
 from zerotune.settings.recipes.table import DEFAULTS, KEYS, RULES, Outcome, Rule
 from zerotune.settings.schema import all_fields
 
@@ -26,7 +26,7 @@ def _as_text(value: object) -> str:
     return str(value).lower().removesuffix(".0")
 
 
-def _applied(rule: Rule, keys: list[str], reading: Reading) -> Json:
+def _applied(rule: Rule, keys: list[str], reading: RecipeReader) -> Json:
     if rule.convert:
         return rule.convert(reading)
     harmless = (*rule.harmless, "none", "[]", "{}")
@@ -44,7 +44,7 @@ def _applied(rule: Rule, keys: list[str], reading: Reading) -> Json:
 
 def translate(values: Mapping[str, object], ranks: int) -> Translation:
     """Where an option and a recipe's key set the same thing, the later one wins. All refusals are raised at once."""
-    reading, own = Reading(values, ranks), all_fields()
+    reading, own = RecipeReader(values, ranks), all_fields()
     place = {key: index for index, key in enumerate(reading.values)}
     options = {key: value for key, value in reading.values.items() if key in own or key not in KEYS}
     origins: dict[str, str] = {}

@@ -16,9 +16,9 @@ from transformers.modeling_utils import load_state_dict
 from zerotune.distributed import patches
 from zerotune.distributed.parameters import gathered, is_sharded
 from zerotune.errors import UserError, first_line, is_out_of_memory
-from zerotune.model.accounting import Ledger
-from zerotune.model.download import ADAPTER_FILES, weight_files
-from zerotune.model.quantized import plain_values
+from zerotune.model.source.accounting import Ledger
+from zerotune.model.source.download import ADAPTER_FILES, weight_files
+from zerotune.model.structure.quantized import plain_values
 from zerotune.options.resolved import ModelSpec
 
 if TYPE_CHECKING:  # peft is slow to import, and a run without LoRA does not need it.
@@ -37,7 +37,7 @@ _NOT_REPEATABLE = ("pissa_niter", "corda", "astra", "lora_ga")
 """These rewrite the base weights too, but from random numbers or from data that the adapter does not hold."""
 
 
-class Loaded(NamedTuple):
+class LoadedAdapter(NamedTuple):
     """A stored adapter on its model."""
 
     wrapped: PeftModel
@@ -168,7 +168,9 @@ def _assign(target: Tensor, stored: Tensor) -> None:
         raise ValueError(f"a tensor has the shape {list(stored.shape)}, not {list(target.shape)}")
 
 
-def load(model: PreTrainedModel, spec: ModelSpec, whole: Collection[Tensor] = (), skips_frozen: bool = False) -> Loaded:
+def load(
+    model: PreTrainedModel, spec: ModelSpec, whole: Collection[Tensor] = (), skips_frozen: bool = False
+) -> LoadedAdapter:
     """Put the spec's stored adapter on the model. `whole` are sharded parameters that peft copies rows out of.
 
     With `skips_frozen`, the model keeps its own values of the frozen tensors that the adapter's file also holds.
@@ -227,4 +229,4 @@ def load(model: PreTrainedModel, spec: ModelSpec, whole: Collection[Tensor] = ()
             frozen[name_in_file(key)] = weights[key]
         elif first_names[id(target)] != name_in_file(key):
             aliases[name_in_file(key)] = first_names[id(target)]
-    return Loaded(wrapped, frozen, aliases, has_tied_factors)
+    return LoadedAdapter(wrapped, frozen, aliases, has_tied_factors)

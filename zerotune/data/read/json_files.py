@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterator
 from typing import TextIO
 
-from zerotune.data.records import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenFile, Padding, Record, record
+from zerotune.data.read.records import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenFile, Padding, Record, record
 from zerotune.preprocess import COLUMNS
 from zerotune.preprocess.detect import tidy
 from zerotune.preprocess.fields import TOO_DEEP, BadRow, Decimal

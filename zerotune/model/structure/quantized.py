@@ -11,7 +11,7 @@ from transformers import BitsAndBytesConfig
 
 from zerotune.distributed import parameters, patches
 from zerotune.formats import Json
-from zerotune.model.skeleton import decoder_layers, fused_weights, weight_shape
+from zerotune.model.structure.skeleton import decoder_layers, fused_weights, weight_shape
 
 if TYPE_CHECKING:
     from bitsandbytes.nn import Params4bit

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from zerotune.errors import UserError
-from zerotune.model.skeleton import fused_weights, weight_shape
+from zerotune.model.structure.skeleton import fused_weights, weight_shape
 
 _ALSO_CALLED = {
     "q_proj": ("qkv_proj",),

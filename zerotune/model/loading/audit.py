@@ -11,11 +11,11 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.core_model_loading import dot_natural_key
 
-from zerotune.model.accounting import Ledger, differ
-from zerotune.model.blueprint import Blueprint, own_class
-from zerotune.model.layout import SourceLayout
-from zerotune.model.skeleton import decoder_layers
-from zerotune.model.source import Source
+from zerotune.model.loading.blueprint import Blueprint, own_class
+from zerotune.model.source.accounting import Ledger, differ
+from zerotune.model.source.layout import SourceLayout
+from zerotune.model.source.weights import WeightSource
+from zerotune.model.structure.skeleton import decoder_layers
 from zerotune.options.resolved import ModelSpec
 
 _NEVER_READ = (
@@ -71,7 +71,7 @@ def _missing(layout: SourceLayout) -> list[str]:
     return [name for name, _ in layout.model.named_parameters() if name not in stored and not name.startswith("score.")]
 
 
-def _check_converted(ledger: Ledger, layout: SourceLayout, source: Source) -> None:
+def _check_converted(ledger: Ledger, layout: SourceLayout, source: WeightSource) -> None:
     """transformers stacks an MoE's experts in the order of their names, whatever their numbers are."""
     tensors = layout.model.state_dict()
     by_targets: dict[tuple[str, ...], list[str]] = defaultdict(list)
@@ -101,7 +101,7 @@ def _check_converted(ledger: Ledger, layout: SourceLayout, source: Source) -> No
                 break
 
 
-def _has_own_head(layout: SourceLayout, source: Source) -> bool:
+def _has_own_head(layout: SourceLayout, source: WeightSource) -> bool:
     """Whether the config ties the LM head to the embeddings, and the files hold a different one all the same."""
     model = layout.model
     head = model.get_output_embeddings()
@@ -127,7 +127,7 @@ def untied(config: PreTrainedConfig) -> PreTrainedConfig:
 
 def audited_config(form: Blueprint, config: PreTrainedConfig, spec: ModelSpec, dtype: torch.dtype) -> PreTrainedConfig:
     """The config to load the checkpoint with. Raises a UserError if the model would not be the stored one."""
-    source = Source(spec.name, spec.revision, config, dtype)
+    source = WeightSource(spec.name, spec.revision, config, dtype)
     layout = SourceLayout(form.skeleton(config, spec.trust_remote_code), source)
     if _has_own_head(layout, source):
         config = untied(config)

@@ -39,7 +39,7 @@ def _explained(name: str) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class HubRevision:
     """One config of a data set at one commit, which fixes its content."""
 
     name: str
@@ -69,14 +69,14 @@ class Snapshot:
             start = stop
 
 
-def _ask(name: str, config: str | None, revision: str | None) -> Snapshot | None:
+def _ask(name: str, config: str | None, revision: str | None) -> HubRevision | None:
     import datasets
 
     builder = datasets.load_dataset_builder(name, config, revision=revision)
     if not builder.config.data_files:  # The hub is out of reach, and `datasets` has the whole data set in its cache.
         return None
     counts = {str(split): len(files) for split, files in builder.config.data_files.items()}
-    return Snapshot(name, config, builder.base_path.rpartition("@")[2].partition("/")[0], counts)
+    return HubRevision(name, config, builder.base_path.rpartition("@")[2].partition("/")[0], counts)
 
 
 @contextlib.contextmanager
@@ -95,7 +95,7 @@ def _tolerating_an_outage(name: str) -> Iterator[None]:
         console.notice(f"the hub answers with status {status}, so {name} is read at the commit that was last seen here")
 
 
-def look_up(name: str, config: str | None, revision: str | None) -> Snapshot | None:
+def look_up(name: str, config: str | None, revision: str | None) -> HubRevision | None:
     """The revision's current commit or, offline, the last one seen. None leaves it to the cache of `datasets`."""
     record, asked_at = _cache_path(name, config, revision).with_suffix(".json"), time.time()
     is_read_only = record.exists() and not os.access(record.parent, os.W_OK)  # The recorded commit is what it holds.
@@ -107,7 +107,7 @@ def look_up(name: str, config: str | None, revision: str | None) -> Snapshot | N
                 if snapshot := _ask(name, config, revision):
                     disk.write_json(record, seen := {"time": time.time(), "snapshot": asdict(snapshot)})
         if seen:
-            return Snapshot(**seen["snapshot"])
+            return HubRevision(**seen["snapshot"])
     if revision:
         raise UserError(f"the hub cannot be reached, and revision {revision} of {name} has not been read here before.")
     return None

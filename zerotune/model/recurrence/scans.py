@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from zerotune.packing.scan import Level
-from zerotune.packing.schedule import Schedule
+from zerotune.packing.schedule import AttentionSchedule
 
 
-def whole_row(schedule: Schedule, tensors: Sequence[Tensor]) -> list[Tensor]:
+def whole_row(schedule: AttentionSchedule, tensors: Sequence[Tensor]) -> list[Tensor]:
     """Add the other ranks' pieces of the trunk to [tokens, ...] tensors, in one exchange."""
     if not schedule.piece:
         return list(tensors)
@@ -19,13 +19,13 @@ def whole_row(schedule: Schedule, tensors: Sequence[Tensor]) -> list[Tensor]:
     return [part.unflatten(1, like.shape[1:]).to(like.dtype) for part, like in zip(parts, tensors, strict=True)]
 
 
-def own_tokens(schedule: Schedule, row: Tensor) -> Tensor:
+def own_tokens(schedule: AttentionSchedule, row: Tensor) -> Tensor:
     """The inverse of `whole_row`."""
     piece = schedule.piece
     return torch.cat([row[piece.start : piece.end], row[piece.trunk :]]) if piece else row
 
 
-def in_batches(schedule: Schedule, run: Callable[..., Any], tensors: Sequence[Tensor]) -> Tensor:
+def in_batches(schedule: AttentionSchedule, run: Callable[..., Any], tensors: Sequence[Tensor]) -> Tensor:
     """`run` maps [nodes, tokens, ...] tensors and initial states to outputs and final states.
 
     A token whose inputs are all zero must leave the state as it is, because that is how nodes are padded.
@@ -48,7 +48,7 @@ def in_batches(schedule: Schedule, run: Callable[..., Any], tensors: Sequence[Te
 
 
 def by_level(
-    schedule: Schedule,
+    schedule: AttentionSchedule,
     run: Callable[[Level, Sequence[Tensor], Tensor | None], tuple[Tensor, Tensor]],
     tensors: Sequence[Tensor],
 ) -> Tensor:

@@ -15,7 +15,7 @@ from zerotune import console, disk
 from zerotune.data.tokenizer import as_stored
 from zerotune.errors import first_line
 from zerotune.formats import Json
-from zerotune.model.download import is_hub_id
+from zerotune.model.source.download import is_hub_id
 from zerotune.options.resolved import ModelSpec
 
 _OF_THE_MODEL = ("config.json", "*processor_config.json", "LICENSE*", "NOTICE*")

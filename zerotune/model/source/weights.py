@@ -11,9 +11,9 @@ from transformers import PreTrainedConfig
 from transformers.modeling_utils import load_state_dict
 
 from zerotune.formats import Json
-from zerotune.model import fp8_scales
-from zerotune.model.accounting import Ledger, differ
-from zerotune.model.download import weight_files
+from zerotune.model.source import fp8_scales
+from zerotune.model.source.accounting import Ledger, differ
+from zerotune.model.source.download import weight_files
 
 _BNB_PART = re.compile(r"(.+?)\.(absmax|quant_map|nested_absmax|nested_quant_map|quant_state\.\w+)")
 _ACTIVATION_SCALE = re.compile(r"[._](activation|input|q|k|v|kv|prob)_scale$|\.qscale_act$")
@@ -61,7 +61,7 @@ def _from_bnb(values: Tensor, parts: dict[str, Tensor]) -> _Quantized:
     return _Quantized(tuple(state.shape), functools.partial(dequantize_4bit, values, state))
 
 
-class Source(Mapping[str, Tensor]):
+class WeightSource(Mapping[str, Tensor]):
     """The tensors by their names in the files. The files are mapped, so a tensor is read only when it is used."""
 
     def __init__(self, name: str, revision: str | None, config: PreTrainedConfig, dtype: torch.dtype) -> None:
@@ -157,7 +157,7 @@ class Source(Mapping[str, Tensor]):
 
 
 class _Unread:
-    def __init__(self, source: Source, key: str) -> None:
+    def __init__(self, source: WeightSource, key: str) -> None:
         self.source, self.key = source, key
 
     def __getitem__(self, _: object) -> Tensor:

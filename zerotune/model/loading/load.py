@@ -18,14 +18,15 @@ from zerotune.distributed import patches
 from zerotune.distributed.parameters import gathered, is_sharded
 from zerotune.errors import UserError, first_line, is_out_of_memory
 from zerotune.formats import Json
-from zerotune.model import quantized, stored_adapter, towers, vocabulary
-from zerotune.model.accounting import Ledger
-from zerotune.model.adapters import Adapter, add_adapter
-from zerotune.model.audit import audited_config
-from zerotune.model.blueprint import Blueprint, blueprint, has_same_type
-from zerotune.model.skeleton import freeze_unmatched
-from zerotune.model.source import BNB_4BIT, READABLE, Source, stored_format
-from zerotune.model.untrained import untrained_tokens
+from zerotune.model.loading.audit import audited_config
+from zerotune.model.loading.blueprint import Blueprint, blueprint, has_same_type
+from zerotune.model.lora import stored_adapter
+from zerotune.model.lora.adapters import Adapter, add_adapter
+from zerotune.model.source.accounting import Ledger
+from zerotune.model.source.weights import BNB_4BIT, READABLE, WeightSource, stored_format
+from zerotune.model.structure import quantized, towers, vocabulary
+from zerotune.model.structure.skeleton import freeze_unmatched
+from zerotune.model.structure.untrained import untrained_tokens
 from zerotune.options.resolved import ModelSpec
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -146,7 +147,7 @@ def _read_weights(
             return form.auto_class.from_pretrained(
                 spec.name, config=config, revision=spec.revision, trust_remote_code=spec.trust_remote_code, **extras
             )
-        weights = Source(spec.name, spec.revision, config, dtype).slices()
+        weights = WeightSource(spec.name, spec.revision, config, dtype).slices()
         plain = _unquantized(config if has_same_type(built, config) else config.get_text_config())
         model, loading = type(built).from_pretrained(None, config=plain, state_dict=weights, **extras)
     with contextlib.suppress(OSError):

@@ -9,8 +9,8 @@ from transformers import PreTrainedConfig
 
 from zerotune.distributed.parameters import local_part
 from zerotune.distributed.ranks import Ranks
-from zerotune.model.adapters import Adapter
-from zerotune.model.stored_adapter import rewrites_base
+from zerotune.model.lora.adapters import Adapter
+from zerotune.model.lora.stored_adapter import rewrites_base
 
 _CHUNK = 1 << 20
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from transformers.integrations.moe import _grouped_mm as grouped_mm
 
 from zerotune.distributed import patches
-from zerotune.model.quantized import is_quantized, plain_values
-from zerotune.model.skeleton import fused_weights
+from zerotune.model.structure.quantized import is_quantized, plain_values
+from zerotune.model.structure.skeleton import fused_weights
 
 _ALIGNMENT = 8
 """A grouped matmul needs rows of a multiple of 16 bytes, so an adapter's rank is padded to a multiple of this."""

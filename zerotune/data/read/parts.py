@@ -18,8 +18,8 @@ import xxhash
 from backports import zstd
 
 from zerotune import disk
-from zerotune.data import hub, json_files, tables, workbooks
-from zerotune.data.records import MAX_ROW_CHARACTERS, BrokenFile, Record, record
+from zerotune.data.read import hub, json_files, tables, workbooks
+from zerotune.data.read.records import MAX_ROW_CHARACTERS, BrokenFile, Record, record
 from zerotune.errors import UserError, first_line
 from zerotune.preprocess.detect import tidy
 from zerotune.preprocess.fields import BadRow
@@ -32,7 +32,7 @@ _OPENERS: dict[str, Any] = {".gz": gzip.open, ".zst": zstd.open}
 _ARROW_ROWS = 32  # A batch is small, because each row may be as large as the limit on a row.
 
 
-class Reading(NamedTuple):
+class ReadOptions(NamedTuple):
     """How to read a file."""
 
     encoding: str
@@ -43,7 +43,7 @@ class Reading(NamedTuple):
     remark: Callable[[str], None]
 
 
-class Part(Protocol):
+class SourcePart(Protocol):
     """A file, a sheet, a split or a slice of these."""
 
     @property
@@ -53,7 +53,7 @@ class Part(Protocol):
     def digest(self) -> str:
         """What identifies its content, for the token cache."""
 
-    def records(self, reading: Reading) -> Iterator[Record]:
+    def records(self, reading: ReadOptions) -> Iterator[Record]:
         """Its rows."""
 
 
@@ -94,7 +94,7 @@ def _opened(path: Path, encoding: str) -> TextIO:
     return _OPENERS.get(path.suffix.lower(), open)(path, "rt", encoding=codec)
 
 
-def _check_encoding(path: Path, reading: Reading) -> None:
+def _check_encoding(path: Path, reading: ReadOptions) -> None:
     """Text in another encoding is almost never valid UTF-8 too, unless it is all ASCII."""
     if codecs.lookup(encoding := reading.encoding).name.startswith("utf-8"):
         return
@@ -150,7 +150,7 @@ class FilePart:
         reader = pyarrow.ipc.open_file if mapped.read_at(6, 0) == b"ARROW1" else pyarrow.ipc.open_stream
         return iter(reader(mapped).read_all().to_batches(_ARROW_ROWS))
 
-    def _read(self, reading: Reading) -> Iterator[Record]:
+    def _read(self, reading: ReadOptions) -> Iterator[Record]:
         kind = suffix(self.path)
         if self.sheet:
             yield from workbooks.read(self.path, self.sheet, reading.known, reading.remark)
@@ -166,7 +166,7 @@ class FilePart:
                         json_files.read(file) if kind in JSON else tables.read(file, reading.known, reading.remark)
                     )
 
-    def records(self, reading: Reading) -> Iterator[Record]:
+    def records(self, reading: ReadOptions) -> Iterator[Record]:
         """The file's rows."""
         try:
             yield from self._read(reading)
@@ -187,7 +187,7 @@ class JoinedPart:
     """Several parts as one, such as a folder's text files, or a slice of them as `datasets` spells it."""
 
     name: str
-    parts: tuple[Part, ...]
+    parts: tuple[SourcePart, ...]
     bounds: tuple[str, str] = ("", "")
     """Each is a number of rows or a percentage, counted from the end if it is negative."""
 
@@ -195,10 +195,10 @@ class JoinedPart:
         """A digest of all the parts and the bounds."""
         return xxhash.xxh3_128_hexdigest(json.dumps([self.bounds, *(part.digest() for part in self.parts)]).encode())
 
-    def _all(self, reading: Reading) -> Iterator[Record]:
+    def _all(self, reading: ReadOptions) -> Iterator[Record]:
         return itertools.chain.from_iterable(part.records(reading) for part in self.parts)
 
-    def records(self, reading: Reading) -> Iterator[Record]:
+    def records(self, reading: ReadOptions) -> Iterator[Record]:
         """The rows within the bounds. A percentage or a negative bound takes a pass to count the rows."""
         if not re.search("[%-]", "".join(self.bounds)):
             return itertools.islice(self._all(reading), *(int(bound) if bound else None for bound in self.bounds))
@@ -222,7 +222,7 @@ class SplitPart:
                 digest.update(piece.serialize())
         return digest.hexdigest()
 
-    def records(self, reading: Reading) -> Iterator[Record]:
+    def records(self, reading: ReadOptions) -> Iterator[Record]:
         """The split's rows."""
         for batch in self.dataset.with_format("arrow").iter(_ARROW_ROWS):
             yield from _arrow_records(batch)
@@ -233,7 +233,7 @@ class HubPart:
     """One split on the hub. Its commit identifies it, so nothing is downloaded if the token cache has it."""
 
     name: str
-    snapshot: hub.Snapshot
+    snapshot: hub.HubRevision
     split: str
     is_limited: bool
 
@@ -241,7 +241,7 @@ class HubPart:
         """The commit and the split's name."""
         return f"{self.snapshot} {self.split}"
 
-    def records(self, reading: Reading) -> Iterator[Record]:
+    def records(self, reading: ReadOptions) -> Iterator[Record]:
         """The split's rows, downloaded as they are needed."""
         for table in self.snapshot.tables(self.split, gradually=self.is_limited):
             yield from SplitPart(self.name, table).records(reading)

@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-from zerotune.data import tables
-from zerotune.data.records import Record
+from zerotune.data.read import tables
+from zerotune.data.read.records import Record
 from zerotune.errors import UserError, ZerotuneError, first_line
 from zerotune.preprocess.fields import BadRow
 

@@ -8,7 +8,8 @@ import torch
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from zerotune.model import stored_adapter, towers
+from zerotune.model.lora import stored_adapter
+from zerotune.model.structure import towers
 from zerotune.options.resolved import ModelSpec
 
 _GENERATING = ("AutoModelForImageTextToText", "AutoModelForMultimodalLM", "AutoModelForCausalLM")

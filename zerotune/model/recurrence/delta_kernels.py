@@ -13,10 +13,10 @@ from torch import Tensor
 
 from zerotune.attention.interface import Packing
 from zerotune.kernels.choice import Chooser
-from zerotune.model import scans
-from zerotune.model.delta_rule import gated_delta_rule
+from zerotune.model.recurrence import scans
+from zerotune.model.recurrence.delta_rule import gated_delta_rule
 from zerotune.packing.scan import SHORTEST_NODE, Level
-from zerotune.packing.schedule import Schedule
+from zerotune.packing.schedule import AttentionSchedule
 from zerotune.packing.tree import place
 
 Function = Callable[..., Any]
@@ -88,7 +88,7 @@ def choose(
     trunk = [0] * (SHORTEST_NODE + 9)
     sequences = [trunk + [1 + index // 2] * (SHORTEST_NODE + 3) + [index] * (_TRIAL_TOKENS // 4) for index in range(4)]
     placement = place([np.array(ids, np.int32) for ids in sequences], "tree")
-    schedule = Schedule.of(placement.branches).to(device)
+    schedule = AttentionSchedule.of(placement.branches).to(device)
 
     @torch.enable_grad()
     def trial(wrapper: Function) -> list[Tensor]:

@@ -13,9 +13,10 @@ from torch import nn
 from zerotune.distributed.parameters import gathered
 from zerotune.errors import UserError, first_line
 from zerotune.formats import Json
-from zerotune.model import stored_adapter, targets, towers, vocabulary
-from zerotune.model.quantized import is_quantized, with_true_shapes
-from zerotune.model.skeleton import freeze_unmatched, fused_weights
+from zerotune.model.lora import stored_adapter, targets
+from zerotune.model.structure import towers, vocabulary
+from zerotune.model.structure.quantized import is_quantized, with_true_shapes
+from zerotune.model.structure.skeleton import freeze_unmatched, fused_weights
 from zerotune.options.resolved import ModelSpec, NewLora
 
 if TYPE_CHECKING:  # peft is slow to import, and a run without LoRA does not need it.
@@ -27,7 +28,7 @@ class Adapter(NamedTuple):
     """The adapter that a model has been given."""
 
     config: LoraConfig
-    stored: stored_adapter.Loaded | None
+    stored: stored_adapter.LoadedAdapter | None
     """If it was loaded from a file, what else that holds, which its exports must keep."""
 
 

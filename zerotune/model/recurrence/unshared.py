@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from zerotune.attention.interface import Packing
 from zerotune.distributed import patches
 from zerotune.model import layer_pass
-from zerotune.model.skeleton import decoder_layers
+from zerotune.model.structure.skeleton import decoder_layers
 
 Forward = Callable[..., Any]
 

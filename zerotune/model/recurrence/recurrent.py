@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from zerotune.attention.interface import Packing
 from zerotune.distributed import patches
 from zerotune.kernels.choice import Chooser
-from zerotune.model import delta_kernels, scans
-from zerotune.model.skeleton import decoder_layers, recurrent_modules
+from zerotune.model.recurrence import delta_kernels, scans
+from zerotune.model.structure.skeleton import decoder_layers, recurrent_modules
 
 Function = Callable[..., Any]
 

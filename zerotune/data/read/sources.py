@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from zerotune import console, disk, ownership
-from zerotune.data import hub, workbooks
-from zerotune.data.parts import JSON, TABLES, FilePart, HubPart, JoinedPart, Part, SplitPart, suffix
+from zerotune.data.read import hub, workbooks
+from zerotune.data.read.parts import JSON, TABLES, FilePart, HubPart, JoinedPart, SourcePart, SplitPart, suffix
 from zerotune.errors import UserError, first_line
 from zerotune.formats import Json
 from zerotune.options.sections import DATA_VERSION
@@ -51,7 +51,7 @@ _SETTINGS: dict[str, tuple[Callable[[str], object], str]] = {
 
 
 @dataclass(frozen=True)
-class Source:
+class DataSource:
     """One value of --dataset_name or --eval_dataset: a location and its settings."""
 
     location: str
@@ -68,7 +68,7 @@ class Source:
     """The columns to read, if not all."""
 
     @classmethod
-    def parse(cls, spec: str) -> "Source":
+    def parse(cls, spec: str) -> "DataSource":
         """Parse LOCATION or LOCATION::key=value,key=value."""
         location, _, text = spec.partition("::")
         settings: Json = {"columns": {}}
@@ -124,20 +124,20 @@ def _data_files(folder: Path) -> list[Path]:
     return [path for path in files if _precedence(path) == first]
 
 
-def _sheets(path: Path) -> dict[str, list[Part]]:
+def _sheets(path: Path) -> dict[str, list[SourcePart]]:
     if not (names := workbooks.sheet_names(path)):
         raise UserError(f"{path} holds no rows. There is nothing to train on.")
     return {name: [FilePart(path, name, len(names) > 1)] for name in names}
 
 
-def _split_named(folder: Path, files: list[Path], name: str) -> list[Part]:
+def _split_named(folder: Path, files: list[Path], name: str) -> list[SourcePart]:
     """The files of a split with a longer name, as in train_sft.jsonl or data/train_sft-00000-of-00002.parquet."""
     pattern = rf"(.*/)?{re.escape(name)}([-./].*)"
     return [FilePart(path) for path in files if re.fullmatch(pattern, path.relative_to(folder).as_posix())]
 
 
-def _folder_splits(folder: Path, named: list[str]) -> dict[str, list[Part]]:
-    splits: dict[str, list[Part]] = {}
+def _folder_splits(folder: Path, named: list[str]) -> dict[str, list[SourcePart]]:
+    splits: dict[str, list[SourcePart]] = {}
     for path in (files := _data_files(folder)):
         # By the first or last word of a name, as in test/a.json, test-001.parquet or chats_test.csv.
         names = (re.findall("[a-z]+", part.partition(".")[0].lower()) for part in path.relative_to(folder).parts)
@@ -155,7 +155,7 @@ def _folder_splits(folder: Path, named: list[str]) -> dict[str, list[Part]]:
     return splits
 
 
-def _library_splits(source: Source, saved: Path | None) -> dict[str, list[Part]]:
+def _library_splits(source: DataSource, saved: Path | None) -> dict[str, list[SourcePart]]:
     import datasets  # It is slow to import, and most runs read a file.
 
     try:
@@ -168,7 +168,7 @@ def _library_splits(source: Source, saved: Path | None) -> dict[str, list[Part]]
     return {name: [SplitPart(f"{source.location} ({name})", dataset)] for name, dataset in splits.items()}
 
 
-def _splits(source: Source, named: list[str]) -> dict[str, list[Part]]:
+def _splits(source: DataSource, named: list[str]) -> dict[str, list[SourcePart]]:
     """The source's parts by their split. `named` are the splits that the user has asked for."""
     path = source.local_path()
     if path and source.config:
@@ -190,7 +190,7 @@ def _splits(source: Source, named: list[str]) -> dict[str, list[Part]]:
     return {name: [FilePart(path)] for name in named or ["train"]}
 
 
-def _terms(source: Source, data_version: int) -> list[tuple[str, tuple[str, str] | None]]:
+def _terms(source: DataSource, data_version: int) -> list[tuple[str, tuple[str, str] | None]]:
     """The name and any bounds of each split in a setting such as `train[:20%]+extra`."""
     if not source.split or (data_version == 1 and disk.user_path(source.location).is_file()):
         return []  # The first release ignored a file's split.
@@ -202,8 +202,8 @@ def _terms(source: Source, data_version: int) -> list[tuple[str, tuple[str, str]
 
 
 def open_source(
-    source: Source, prefer: str = "validation", held_out: bool = False, data_version: int = DATA_VERSION
-) -> tuple[list[Part], list[Part]]:
+    source: DataSource, prefer: str = "validation", held_out: bool = False, data_version: int = DATA_VERSION
+) -> tuple[list[SourcePart], list[SourcePart]]:
     """The parts to use, and the source's own held-out parts, if it has any."""
     terms = _terms(source, data_version)
     splits, held_out_names = (
@@ -212,7 +212,7 @@ def open_source(
     )
     tests = [name for name in held_out_names if name in splits]
     default = tests[0] if held_out and tests else next(iter(splits)) if len(splits) == 1 else "train"
-    used: list[Part] = []
+    used: list[SourcePart] = []
     for wanted, bounds in terms or [(default, None)]:
         if wanted not in splits:
             raise UserError(
@@ -236,7 +236,7 @@ def open_source(
     return used, splits.get(own_split or "", [])
 
 
-def short_names(sources: list[Source]) -> list[str]:
+def short_names(sources: list[DataSource]) -> list[str]:
     """A distinct name for each source, of the characters that every experiment tracker allows."""
     stems = [Path(source.location).name.partition(".")[0] for source in sources]
     names: list[str] = []

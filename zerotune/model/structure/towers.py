@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from zerotune.model.skeleton import decoder_layers, holds, text_decoder
+from zerotune.model.structure.skeleton import decoder_layers, holds, text_decoder
 
 
 class Absent(nn.Module):

@@ -1,0 +1,1 @@
+"""LoRA adapters, new and stored."""

@@ -1,0 +1,1 @@
+"""What a model consists of: its layers, its towers, its tables of tokens and its 4-bit weights."""
