@@ -13,7 +13,7 @@ from bench.results import OURS, Measurement, write_results
 from bench.workload import Workload, choose_rows
 from zerotune import console
 from zerotune.errors import ZerotuneError
-from zerotune.settings import resolve
+from zerotune.settings import request
 
 
 def arguments() -> argparse.Namespace:
@@ -58,13 +58,13 @@ def prepare(parsed: argparse.Namespace) -> tuple[Arena, int]:
     """Choose and tokenize the rows. Also returns the useful tokens of the timed steps."""
     from zerotune.distributed import device as devices
     from zerotune.packing.work import work_of
-    from zerotune.plan.job import prepare as prepare_job
+    from zerotune.training.resolve import resolve
 
     folder = parsed.output_dir
     folder.mkdir(parents=True, exist_ok=True)
     shared = ("model_name", "batch_size", "max_length", "lora_r", "precision", "random_init", "chat_template")
     flags = {name: getattr(parsed, name) for name in shared} | {"eval_fraction": 0, "no_shuffle": True}
-    settings = resolve(flags | {"dataset_name": parsed.dataset_name})
+    settings = request(flags | {"dataset_name": parsed.dataset_name}).checked()
     count = (parsed.warmup_steps + parsed.steps) * parsed.batch_size
     longest = min(parsed.longest or parsed.max_length, parsed.max_length)
     choose_rows(parsed.dataset_name, settings, count, longest, folder / "rows.jsonl")
@@ -79,7 +79,7 @@ def prepare(parsed: argparse.Namespace) -> tuple[Arena, int]:
         "gradient_checkpointing": "none" if parsed.no_checkpointing else "all",
     }
     device = devices.describe(devices.local_device(), parsed.ranks)
-    job = prepare_job(resolve(flags, parsed.ranks), device, node_size=parsed.ranks)
+    job = resolve(request(flags, parsed.ranks), device, node_size=parsed.ranks)
     examples = job.corpus.examples(job.corpus.train)
     if job.corpus.kind not in ("single", "pair"):
         raise SystemExit("The comparison takes single answers or pairs.")

@@ -22,8 +22,8 @@ from zerotune.checkpoint.folder import read_metrics
 from zerotune.data.tokenizer import load_tokenizer
 from zerotune.distributed import device as devices
 from zerotune.formats import Json
-from zerotune.plan.job import prepare
-from zerotune.settings import resolve
+from zerotune.settings import request
+from zerotune.training.resolve import resolve
 
 _SENTENCE = "Shop w{} sold {} apples and {} pears to the people of the town. "
 """The synthetic tokenizer of `make gpu-check` knows only words such as w7."""
@@ -53,7 +53,7 @@ def arguments() -> argparse.Namespace:
 
 def write_prompts(flags: Json, count: int, length: int) -> None:
     """The prompts differ from their first sentence on, and all have about this length, so that TRL pads nothing."""
-    tokenizer, rng = load_tokenizer(resolve(flags).model_spec), random.Random(0)
+    tokenizer, rng = load_tokenizer(request(flags).checked().model_spec), random.Random(0)
     texts = ("".join(_SENTENCE.format(*rng.sample(range(100), 3)) for _ in range(length)) for _ in range(count))
     prompts = (tokenizer.decode(tokenizer.encode(text, add_special_tokens=False)[:length]) for text in texts)
     Path(flags["dataset_name"]).write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
@@ -62,7 +62,7 @@ def write_prompts(flags: Json, count: int, length: int) -> None:
 def trl_settings(parsed: argparse.Namespace, flags: Json) -> dict[str, Json]:
     """What `bench.grpo_peer` needs for each micro-batch size, and for continuous batching at the first of them."""
     device = devices.describe(devices.local_device(), parsed.ranks)
-    job = prepare(resolve(flags, parsed.ranks), device, node_size=parsed.ranks)
+    job = resolve(request(flags, parsed.ranks), device, node_size=parsed.ranks)
     completions = parsed.batch_size * parsed.num_generations // parsed.ranks
 
     def setting(size: int, **more: object) -> Json:

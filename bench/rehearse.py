@@ -20,9 +20,10 @@ from zerotune.data.example import Example
 from zerotune.engine.runner import MicroBatch, Runner
 from zerotune.formats import Json
 from zerotune.hardware import GIB, known_gpu
-from zerotune.plan.job import Job, prepare
+from zerotune.plan.job import Job
 from zerotune.plan.memory import footprint
-from zerotune.settings import resolve
+from zerotune.settings import request
+from zerotune.training.resolve import resolve
 from zerotune.training.step import LoadedStep
 
 TOLERANCE = 0.15
@@ -91,7 +92,7 @@ def _prepare(case: Case, folder: Path) -> Job:
     }
     device = known_gpu(case.gpu)
     assert device is not None
-    return prepare(resolve(values | case.options, case.ranks), device, node_size=8)
+    return resolve(request(values | case.options, case.ranks), device, node_size=8)
 
 
 def _fullest_share(runner: Runner, examples: Sequence[Example]) -> list[MicroBatch]:

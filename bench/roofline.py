@@ -20,9 +20,10 @@ from zerotune import console
 from zerotune.errors import UserError, ZerotuneError
 from zerotune.formats import Json
 from zerotune.hardware import GPUS, known_gpu
-from zerotune.plan.job import Job, prepare
-from zerotune.settings import resolve
+from zerotune.plan.job import Job
+from zerotune.settings import request
 from zerotune.settings.flags import Parser, given_values
+from zerotune.training.resolve import resolve
 
 _STEPS = 3
 """The last one is counted. The first ones compile, and let ZeRO-3 record its trace."""
@@ -59,11 +60,11 @@ def _prepare(values: Json, ranks: int, gpu: str, folder: Path) -> Job:
     if device is None:
         raise UserError(f"--gpu {gpu} is unknown. Choose among {', '.join(one.name for one in GPUS)}.")
     values = _with_inputs(values, folder)
-    if resolve(values, ranks).adapters.load_in_4bit:
+    if request(values, ranks).checked().adapters.load_in_4bit:
         simulation.write_empty_weights(folder)
     else:
         values["random_init"] = True
-    job = prepare(resolve(values, ranks), device, node_size=8)
+    job = resolve(request(values, ranks), device, node_size=8)
     needs = job.objective.needs
     if needs.samples or needs.inference_passes or needs.teacher_model or needs.reward_model:
         raise UserError(f"a step of {job.objective.name} depends on a model's outputs, which are not computed here.")

@@ -46,7 +46,7 @@ def convert_votes(row: Row) -> Row:
 
 
 _SIDES = {"response_a": ("conversation_a", "answer_a"), "response_b": ("conversation_b", "answer_b")}
-FORMAT = Format("arena", convert, {**_SIDES, "winner": ()}, {"prompt": completion.PROMPT}, since=2)
+FORMAT = Format("arena", convert, {**_SIDES, "winner": ()}, {"prompt": completion.PROMPT})
 VOTES = replace(
     FORMAT, name="arena_votes", convert=convert_votes, required={**_SIDES, "winner_model_a": (), "winner_model_b": ()}
 )

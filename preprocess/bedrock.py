@@ -22,5 +22,4 @@ FORMAT = Format(
     required={"messages": ()},
     optional={"system": (), "toolconfig": ("tool_config",), "schemaversion": ()},
     accepts=lambda columns: any(name in columns for name in ("schemaversion", "toolconfig", "tool_config")),
-    since=2,
 )

@@ -3,8 +3,9 @@
 import copy
 import functools
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from . import FORMATS, TIERS, pairs
 from .fields import TEMPLATE_KWARGS, BadRow, Format, Row
@@ -24,8 +25,10 @@ def tidy(column: str) -> str:
 
 def listed(columns: Sequence[str]) -> str:
     """The columns' names for a message. A file that is laid out in an unknown way may seem to have thousands."""
-    more = f" and {len(columns) - _MOST_LISTED:,} more" if len(columns) > _MOST_LISTED else ""
-    return ", ".join(f"{name:.40}" for name in columns[:_MOST_LISTED]) + more or "(none)"
+    names = ", ".join(f"{name:.40}" for name in columns[:_MOST_LISTED])
+    if len(columns) > _MOST_LISTED:
+        names += f" and {len(columns) - _MOST_LISTED:,} more"
+    return names or "(none)"
 
 
 @dataclass(frozen=True)
@@ -40,12 +43,18 @@ class Converter:
 
     def __call__(self, row: Row) -> Row | list[Row]:
         """The row in one of the standard shapes, or several examples in them."""
-        renamed = {self.fields[name]: value for key, value in row.items() if (name := tidy(key)) in self.fields}
+        renamed = {}
+        for column, value in row.items():
+            if field := self.fields.get(tidy(column)):
+                renamed[field] = value
         try:
-            converted, kwargs = self.format.convert(renamed), {TEMPLATE_KWARGS: renamed.get(TEMPLATE_KWARGS)}
-            return [example | kwargs for example in converted] if isinstance(converted, list) else converted | kwargs
+            converted = self.format.convert(renamed)
         except BadRow as error:
             raise self.in_their_words(error) from None
+        template_kwargs = {TEMPLATE_KWARGS: renamed.get(TEMPLATE_KWARGS)}
+        if isinstance(converted, list):
+            return [example | template_kwargs for example in converted]
+        return converted | template_kwargs
 
     def in_their_words(self, error: BadRow) -> BadRow:
         """Name the field as the file does."""
@@ -53,78 +62,135 @@ class Converter:
         theirs.setdefault("completion", theirs.get("output", "completion"))
         message = str(error)
         ours = next((name for name in theirs if message.startswith(f"field '{name}'")), None)
+        if ours is None:
+            return error
         if ours == "rating":
             message += f" (to ignore it, pass --columns {shlex.quote(theirs[ours])}=)"
-        return BadRow(message.replace(ours, theirs[ours], 1)) if ours else error
+        return BadRow(message.replace(ours, theirs[ours], 1))
 
 
-def _matches(format: Format, columns: Mapping[str, str]) -> dict[str, list[str]]:
-    """For each field of the format, the columns that could fill it."""
-    return {name: [column for column in spellings if column in columns] for name, spellings in format.spellings.items()}
+@dataclass(frozen=True)
+class Header:
+    """A file's columns, as `--columns` has renamed and hidden them. The names in the sets and maps are `tidy`."""
+
+    written: Sequence[str]
+    """The columns as the file spells them."""
+    named: Mapping[str, str]
+    """The column that the user has given to each of these fields."""
+    ignored: frozenset[str]
+
+    @classmethod
+    def of(cls, columns: Sequence[str], renames: Mapping[str, str]) -> "Header":
+        """`renames` maps our names to the file's, or to "" to ignore a column."""
+        present = set(map(tidy, columns))
+        named = {ours: tidy(theirs) for ours, theirs in renames.items() if theirs and tidy(theirs) in present}
+        ignored = frozenset(ours for ours, theirs in renames.items() if not theirs)
+        return cls(columns, named, ignored)
+
+    @property
+    def hidden(self) -> frozenset[str]:
+        """The columns that no format may read under their own names."""
+        return self.ignored.union(self.named.values())
+
+    @functools.cached_property
+    def visible(self) -> dict[str, str]:
+        """The file's column for each name that a format can see."""
+        columns = {column: column for column in map(tidy, self.written)}
+        for column in self.hidden:
+            columns.pop(column, None)
+        return columns | dict(self.named)
+
+    def candidates(self, format: Format) -> dict[str, list[str]]:
+        """For each field of the format, the visible names that could fill it."""
+        candidates = {}
+        for field, spellings in format.spellings.items():
+            candidates[field] = [name for name in spellings if name in self.visible]
+        return candidates
 
 
-def _choose(columns: Mapping[str, str], named: set[str], found: str, data_version: int) -> Format:
-    fitting = [
-        (tier, format, {column for found in matches.values() for column in found})
-        for tier, formats in enumerate(TIERS)
-        for format in formats
-        if (matches := _matches(format, columns)) and all(matches[name] for name in format.required)
-        if format.accepts(columns) and format.since <= data_version
-    ]
-    fitting = [fit for fit in fitting if named <= fit[2]] or fitting  # What --columns names is meant to be used.
-    if not fitting:
+class _Fit(NamedTuple):
+    """A format that finds all the columns that it requires."""
+
+    tier: int
+    format: Format
+    used: set[str]
+    is_ambiguous: bool
+    """Whether two columns could fill one field."""
+
+
+def _fits(header: Header, among: Collection[str]) -> Iterator[_Fit]:
+    for tier, formats in enumerate(TIERS):
+        for format in formats:
+            candidates = header.candidates(format)
+            has_required = all(candidates[field] for field in format.required)
+            if format.name in among and has_required and format.accepts(header.visible):
+                used = set().union(*candidates.values())
+                yield _Fit(tier, format, used, any(len(names) > 1 for names in candidates.values()))
+
+
+def _choose(header: Header, among: Collection[str]) -> Format:
+    fits = list(_fits(header, among))
+    # What --columns names is meant to be used.
+    fits = [fit for fit in fits if fit.used.issuperset(header.named)] or fits
+    if not fits:
         # Nothing tells which column is the answer, and a guess could train the model on the questions.
         raise UnclearColumns(
-            f"no known format has the columns {found}. Say which is which, as in --columns prompt=YOUR_PROMPT "
-            "completion=YOUR_ANSWER (or chosen=, rejected=, label=, rating=, messages=, text=), "
-            "or pass --preprocessor FILE.py:FUNCTION"
+            f"no known format has the columns {listed(header.written)}. Say which is which, as in "
+            "--columns prompt=YOUR_PROMPT completion=YOUR_ANSWER "
+            "(or chosen=, rejected=, label=, rating=, messages=, text=), or pass --preprocessor FILE.py:FUNCTION"
         )
-    rivals = [(format, used) for tier, format, used in fitting if tier == fitting[0][0]]
+    rivals = [fit for fit in fits if fit.tier == fits[0].tier]
     # A format that has two columns for one field explains them no better than one that has a field for each.
-    rivals = [fit for fit in rivals if all(len(found) < 2 for found in _matches(fit[0], columns).values())] or rivals
-    for format, used in rivals:
-        if all(used >= others for _, others in rivals):
-            return format
-    ways = " or ".join(f"--preprocessor {format.name}" for format, _ in rivals)
+    rivals = [fit for fit in rivals if not fit.is_ambiguous] or rivals
+    for fit in rivals:
+        if all(fit.used >= other.used for other in rivals):
+            return fit.format
+    ways = " or ".join(f"--preprocessor {fit.format.name}" for fit in rivals)
     raise UnclearColumns(
-        f"the columns {found} fit more than one format. Choose with {ways}, or with --columns OURS=THEIRS"
+        f"the columns {listed(header.written)} fit more than one format. "
+        f"Choose with {ways}, or with --columns OURS=THEIRS"
     )
 
 
-def detect(header: Sequence[str], renames: Mapping[str, str], name: str, data_version: int) -> Converter:
-    """The converter for a file with these columns. `renames` maps our names to the file's, or to "" to hide one."""
-    found = listed(header)
-    present = list(dict.fromkeys(map(tidy, header)))
-    named = {ours: tidy(theirs) for ours, theirs in renames.items() if tidy(theirs) in present and theirs}
-    hidden = {*named.values(), *(ours for ours, theirs in renames.items() if not theirs)}
-    if named.keys() & {"completion", "output"} and data_version > 1:  # The user has picked one of the answers.
-        hidden |= {"rejected", *pairs.MORE_SIDES["rejected"]}
-    columns = {column: column for column in present if column not in hidden} | named
-    format = _choose(columns, set(named), found, data_version) if name == "auto" else FORMATS[name]
-    format = replace(format, convert=copy.deepcopy(format.convert)) if format.has_memory else format
+def _ambiguous(header: Header, field: str, candidates: list[str]) -> UnclearColumns:
+    ways = " or ".join(f"--columns {field}={header.visible[name]}" for name in candidates)
+    message = f"of the columns {listed(header.written)}, more than one could be the {field}. Choose with {ways}."
+    if field == "prompt":
+        message += " To use two in the prompt, pass --columns instruction=... input=... output=..."
+    return UnclearColumns(message)
 
-    fields = (
-        {columns.get(TEMPLATE_KWARGS, TEMPLATE_KWARGS): TEMPLATE_KWARGS} if renames.get(TEMPLATE_KWARGS) != "" else {}
-    )
-    for ours, candidates in _matches(format, columns).items():
-        candidates = [column for column in candidates if column in named] or candidates
+
+def converter_for(header: Header, name: str, among: Collection[str]) -> Converter:
+    """The converter of the format with this name. "auto" chooses one `among` these names."""
+    format = _choose(header, among) if name == "auto" else FORMATS[name]
+    if format.has_memory:
+        format = replace(format, convert=copy.deepcopy(format.convert))
+
+    fields = {}
+    if TEMPLATE_KWARGS not in header.ignored:
+        fields[header.visible.get(TEMPLATE_KWARGS, TEMPLATE_KWARGS)] = TEMPLATE_KWARGS
+    for field, candidates in header.candidates(format).items():
+        candidates = [name for name in candidates if name in header.named] or candidates
         if len(candidates) > 1:
-            ways = " or ".join(f"--columns {ours}={columns[column]}" for column in candidates)
-            both = (
-                " To use two in the prompt, pass --columns instruction=... input=... output=..."
-                if ours == "prompt"
-                else ""
-            )
-            raise UnclearColumns(
-                f"of the columns {found}, more than one could be the {ours}. Choose with {ways}.{both}"
-            )
+            raise _ambiguous(header, field, candidates)
         if candidates:
-            fields[columns[candidates[0]]] = ours
-        elif ours in format.required:
+            fields[header.visible[candidates[0]]] = field
+        elif field in format.required:
             raise UnclearColumns(
-                f"the {format.name} format needs a column '{ours}', and the columns are {found}. "
-                f"Name it with --columns {ours}=YOUR_COLUMN"
+                f"the {format.name} format needs a column '{field}', and the columns are {listed(header.written)}. "
+                f"Name it with --columns {field}=YOUR_COLUMN"
             )
-        elif ours not in hidden and ours not in present:
-            fields[ours] = ours  # An optional field may first appear far down a JSON file.
-    return Converter(format, fields, frozenset(hidden))
+        elif field not in header.hidden:
+            fields[field] = field  # An optional field may first appear far down a JSON file.
+    return Converter(format, fields, header.hidden)
+
+
+def detect(
+    columns: Sequence[str], renames: Mapping[str, str], name: str = "auto", among: Collection[str] = FORMATS
+) -> Converter:
+    """The converter for a file with these columns. `Header.of` and `converter_for` describe the arguments."""
+    header = Header.of(columns, renames)
+    if "completion" in header.named or "output" in header.named:
+        # The user has picked one of a pair's answers, so the other must not make the rows pairs again.
+        header = replace(header, ignored=header.ignored | {"rejected", *pairs.MORE_SIDES["rejected"]})
+    return converter_for(header, name, among)

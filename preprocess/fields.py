@@ -21,7 +21,7 @@ TOO_DEEP = f"the row nests deeper than the limit of {MAX_DEPTH} levels"
 class BadRow(ValueError):
     """A row that cannot be read. The message names the field; whoever catches it adds the file and row."""
 
-    advice = "Mend the row"
+    advice = "Fix the row"
 
 
 class Dropped(Exception):
@@ -42,8 +42,6 @@ class Format:
     optional: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     accepts: Callable[[Collection[str]], bool] = lambda columns: True
     """A further condition on the columns, for detection only."""
-    since: int = 1
-    """The first --data_version that detects it."""
     has_memory: bool = False
     """Whether `convert` keeps something of earlier rows, so that each file needs its own copy of it."""
 

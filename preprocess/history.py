@@ -30,5 +30,5 @@ def convert_pair(row: Row) -> Row:
     return {"prompt": _prompt(row), "tools": row.get("tools"), **{side: required(row, side) for side in pairs.SIDES}}
 
 
-FORMAT = Format("history", convert, {**_ASKED, "completion": completion.ANSWER}, completion.OPTIONAL, since=2)
-PAIRS = Format("history_pairs", convert_pair, {**_ASKED, **pairs.SIDES}, completion.OPTIONAL, since=2)
+FORMAT = Format("history", convert, {**_ASKED, "completion": completion.ANSWER}, completion.OPTIONAL)
+PAIRS = Format("history_pairs", convert_pair, {**_ASKED, **pairs.SIDES}, completion.OPTIONAL)

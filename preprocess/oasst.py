@@ -52,7 +52,6 @@ FORMAT = Format(
     required={"message_id": (), "role": (), "text": ()},
     optional=_OPTIONAL,
     accepts=lambda columns: "parent_id" in columns or "replies" in columns,
-    since=2,
     has_memory=True,
 )
-TREES = Format("oasst_trees", _Trees(), required={"message_tree_id": (), "prompt": ()}, since=2, has_memory=True)
+TREES = Format("oasst_trees", _Trees(), required={"message_tree_id": (), "prompt": ()}, has_memory=True)

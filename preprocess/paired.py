@@ -30,5 +30,4 @@ def of(base: Format) -> Format:
         convert=convert,
         required={**base.required, "rejected": pairs.MORE_SIDES["rejected"]},
         accepts=lambda columns: base.accepts(columns) and not any(name in columns for name in _CHOSEN),
-        since=2,
     )

@@ -80,4 +80,4 @@ FORMAT = Format(
     optional={"prompt": completion.PROMPT, "conversations": ("messages", "conversation"), **completion.OPTIONAL},
 )
 # These spellings have a later tier, so that a file with both `chosen` and `chosen_messages` is not ambiguous.
-RESPELLED = replace(FORMAT, name="respelled_pairs", required=MORE_SIDES, since=2)
+RESPELLED = replace(FORMAT, name="respelled_pairs", required=MORE_SIDES)

@@ -13,6 +13,4 @@ def of(base: Format) -> Format:
     def convert(row: Row) -> Row:
         return base.convert(row) | {"rating": as_number(required(row, "rating"), "rating")}
 
-    return replace(
-        base, name=f"rated_{base.name}", convert=convert, required={**base.required, "rating": RATING}, since=2
-    )
+    return replace(base, name=f"rated_{base.name}", convert=convert, required={**base.required, "rating": RATING})

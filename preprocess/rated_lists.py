@@ -77,11 +77,10 @@ def convert_ranked(row: Row) -> list[Row]:
 _PROMPT = {"prompt": (*completion.PROMPT, "messages")}
 _NUMBERS = {"ratings": ("scores", "rewards"), "ranks": ()}
 _LISTS = ("responses", "completions", "generations", "outputs", "candidates")
-FORMAT = Format("rated_list", convert, {**_PROMPT, "answers": _LISTS}, _NUMBERS | completion.OPTIONAL, since=2)
+FORMAT = Format("rated_list", convert, {**_PROMPT, "answers": _LISTS}, _NUMBERS | completion.OPTIONAL)
 RANKED = Format(
     "ranked_list",
     convert_ranked,
     {**_PROMPT, "ranked_answers": tuple(f"ranked_{name}" for name in _LISTS)},
     completion.OPTIONAL,
-    since=2,
 )

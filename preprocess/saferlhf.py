@@ -18,5 +18,4 @@ FORMAT = Format(
     convert,
     required={"prompt": (), "response_0": (), "response_1": (), "better_response_id": ()},
     optional={"safer_response_id": ()},
-    since=2,
 )

@@ -118,14 +118,23 @@ def _parse_shape(example: Row, chat: bool) -> ParsedRow:
     return ParsedRow(shape, prompt, answers, tools, as_label(example["label"]) if shape == "labelled" else None, kwargs)
 
 
-def parse_row(example: object, chat: bool, data_version: int) -> ParsedRow:
+def as_written(example: object, chat: bool) -> ParsedRow:
     """Check a preprocessor's result. With `chat`, or if any part is a message, strings become turns."""
     if not isinstance(example, dict):
         raise BadRow(f"the preprocessor returned {kind(example)}, not a dict or a list of dicts")
     parsed = _parse_shape(example, chat)
-    if isinstance(parsed.prompt, list) and data_version > 1:
-        prompt, *answers = map(with_calls_joined, (parsed.prompt, *parsed.answers))
-        parsed = parsed._replace(prompt=prompt, answers=answers, tools=standard_tools(parsed.tools))
     if "rating" in example and parsed.kind == "single":
         parsed = parsed._replace(rating=as_number(example["rating"], "rating"))
-    return parsed._replace(remark=example[REMARK]) if REMARK in example else parsed
+    return parsed._replace(remark=example.get(REMARK))
+
+
+def parse_row(example: object, chat: bool) -> ParsedRow:
+    """`as_written`, with a conversation's tools and tool calls in the form that chat templates expect."""
+    parsed = as_written(example, chat)
+    if not isinstance(parsed.prompt, list):
+        return parsed
+    return parsed._replace(
+        prompt=with_calls_joined(parsed.prompt),
+        answers=[with_calls_joined(answer) for answer in parsed.answers],
+        tools=standard_tools(parsed.tools),
+    )

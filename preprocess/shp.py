@@ -9,4 +9,4 @@ def convert(row: Row) -> Row:
     return {"prompt": text(row, "history"), "chosen": chosen, "rejected": rejected}
 
 
-FORMAT = Format("shp", convert, required={"history": (), "human_ref_a": (), "human_ref_b": (), "labels": ()}, since=2)
+FORMAT = Format("shp", convert, required={"history": (), "human_ref_a": (), "human_ref_b": (), "labels": ()})

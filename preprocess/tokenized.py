@@ -60,12 +60,10 @@ FORMAT = Format(
     optional=dict.fromkeys(("labels", *_MASKS, "attention_mask", "seq_lengths"), ()),
     # Beside a text, ids are of use only if they come with a loss mask. They may be another tokenizer's.
     accepts=lambda columns: "text" not in columns or any(name in columns for name in ("labels", *_MASKS)),
-    since=2,
 )
 PAIRS = Format(
     "tokenized_pairs",
     convert_pair,
     required={f"{side}_ids": (f"{side}_input_ids", f"input_ids_{side}") for side in ("chosen", "rejected")},
     optional={"prompt_ids": ("prompt_input_ids",)},
-    since=2,
 )

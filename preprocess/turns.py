@@ -7,7 +7,7 @@ from . import parts
 from .fields import TOO_DEEP, BadRow, Message, Row, as_text, characters, kind, optional_text, value_of
 
 NEW_SPELLING = "has_new_spelling"
-"""This key marks a message that --data_version 1 could not read, and so may have skipped."""
+"""This key marks a message that came in another layout than OpenAI's or ShareGPT's."""
 _TOOL_RESPONSE = "tool_response"
 _ROLES = {
     "system": ("system", "developer"),

@@ -22,5 +22,4 @@ FORMAT = Format(
     convert,
     required={"contents": ()},
     optional={"systeminstruction": ("system_instruction",), "tools": (), "completions": ()},
-    since=2,
 )

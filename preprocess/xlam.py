@@ -32,4 +32,4 @@ def convert(row: Row) -> Row:
     return {"messages": [{"role": "user", "content": text(row, "query")}, answer], "tools": tools}
 
 
-FORMAT = Format("xlam", convert, required={"query": (), "answers": (), "tools": ()}, since=2)
+FORMAT = Format("xlam", convert, required={"query": (), "answers": (), "tools": ()})

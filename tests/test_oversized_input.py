@@ -7,7 +7,7 @@ import pytest
 from tests.support import tiny
 from tests.support.ranks import train, zerotune
 from zerotune import UserError
-from zerotune.settings import resolve
+from zerotune.settings import request
 from zerotune.settings.flags import read_yaml
 
 CALL = {"type": "function", "function": {"name": "f", "arguments": {}}}
@@ -63,7 +63,7 @@ def test_it_is_refused_with_its_limit(llama, files, tmp_path, name):
 )
 def test_sampling_beyond_its_limits_is_refused(changes):
     with pytest.raises(UserError, match=f"--{next(iter(changes))}"):
-        resolve({"model_name": "m", "reward_funcs": "my.py:f", **changes})
+        request({"model_name": "m", "reward_funcs": "my.py:f", **changes}).checked()
 
 
 @pytest.mark.parametrize(

@@ -30,13 +30,13 @@ def train(*, config: str | os.PathLike[str] | None = None, hooks: Sequence[Hook]
     """
     from zerotune.commands.train import launch
     from zerotune.launchers import adopt_rank
-    from zerotune.settings import resolve
+    from zerotune.settings import request
     from zerotune.settings.flags import with_file
 
     adopt_rank()
-    settings = resolve(with_file(os.fspath(config) if config else None, options))
-    launch(settings, hooks, called_at=time.time())
-    return settings.output
+    requested = request(with_file(os.fspath(config) if config else None, options))
+    launch(requested, hooks, called_at=time.time())
+    return requested.settings().output
 
 
 def __getattr__(name: str) -> type["PairScores"]:

@@ -47,7 +47,7 @@ def writing(what: Path) -> Iterator[None]:
             raise
         raise WriteFailed(
             f"cannot write {what}: {getattr(error, 'strerror', None) or first_line(error)}. Earlier checkpoints are "
-            "intact: make room or mend the folder's permissions, and run the same command again."
+            "intact: make room or fix the folder's permissions, and run the same command again."
         ) from error
 
 
@@ -118,6 +118,14 @@ def write_bytes(path: Path, content: bytes) -> None:
     """Write a file atomically."""
     with replacing(path) as file:
         file.write(content)
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    """A hard link takes no space, but needs one file system that supports it."""
+    try:
+        target.hardlink_to(source)
+    except OSError:
+        shutil.copyfile(source, target)
 
 
 def as_json(value: object) -> bytes:

@@ -1,6 +1,7 @@
 """The schemas of the JSON files that zerotune stores. Every later release must still read each of them.
 
-A key marked `NotRequired` is absent from the files of the first release, or from files that have no use for it.
+A key marked `NotRequired` is absent from files that have no use for it, or from those of an earlier release. In a
+`Lineage`, `migration.records` supplies such keys as the file is read.
 """
 
 from typing import Any, Literal, NotRequired
@@ -103,6 +104,53 @@ class Lineage(TypedDict):
     """By a digest of the device, the shapes and the versions. A resume repeats those whose digest is the same."""
     commits: NotRequired[dict[str, str]]
     """The commit that the run reads of each model on the hub, by NAME@REVISION."""
+    given: NotRequired[list[str]]
+    """The names of the options that the run's latest command gave."""
+    loading: NotRequired[dict[str, bool]]
+    """The fields of `LoadingRules`."""
+    tokens: NotRequired[str | None]
+    """The name of the folder in tokens/ that holds the run's examples."""
+    token_rules: NotRequired[str | None]
+    """For `migration.tokens`: the release that began the run, if that release stored no tokens."""
+
+
+class StoredPart(TypedDict):
+    """One tokenized file or split of a run."""
+
+    name: str
+    digest: str
+    """What identified its content when it was read."""
+    file: str
+    counts: Json
+    """The fields of `data.counts.Counts`."""
+
+
+class StoredSource(TypedDict):
+    """One value of --dataset_name or --eval_dataset."""
+
+    preprocessor: str
+    """Its name, or the digest of the user's own."""
+    used: list[StoredPart]
+    own_split: list[StoredPart]
+
+
+class StoredSelection(TypedDict):
+    """What one of those two options gave. Its keys are in keys.safetensors."""
+
+    sources: list[StoredSource]
+    eval_sources: dict[str, int]
+
+
+class StoredCorpus(TypedDict):
+    """The corpus.json of a folder in tokens/. The folder's name is the checksum of this file."""
+
+    format_version: int
+    tokenizer: str
+    """The tokenizer's fingerprint."""
+    stop_tokens: list[str]
+    selections: dict[str, StoredSelection]
+    """By the name of the option."""
+    files: Listing
 
 
 class TensorEntry(TypedDict):

@@ -15,8 +15,17 @@ from pathlib import Path
 from zerotune import console, disk
 from zerotune.formats import ExportOrigin, FileEntry, Listing, LoggedRollout
 
-RUN, METRICS, REPORT, BENCH, EVALUATION = "run.json", "metrics.jsonl", "report.html", "bench.json", "evaluation.csv"
-FINAL, BEST, SAMPLES, REFERENCE, TENSORBOARD = "final", "best", "samples", "reference", "tensorboard"
+RUN = "run.json"
+METRICS = "metrics.jsonl"
+REPORT = "report.html"
+BENCH = "bench.json"
+EVALUATION = "evaluation.csv"
+FINAL = "final"
+BEST = "best"
+SAMPLES = "samples"
+REFERENCE = "reference"
+TENSORBOARD = "tensorboard"
+TOKENS = "tokens"
 ROLLOUTS = "rollouts.jsonl"
 EXPORTS = (FINAL, BEST)
 EVENT_FILES = f"{TENSORBOARD}/events.out.tfevents.*.zerotune"
@@ -29,6 +38,7 @@ _OF_TRAINING = r"run\.json|(metrics|rollouts)\.jsonl|report\.html|samples/sample
 _OF_MEASURING = r"run\.json|(metrics|rollouts)\.jsonl|report\.html|bench\.json|trace(_rank\d+)?\.json"
 _FOLDERS = r"(damaged_|other_|kept_from_)?(step_\d+|final|best)(_\d+)?|previous(_\d+)?|wandb"
 _OF_TUNING = r"(other_)?tuned_deepspeed(_\d+)?\.json|tune/(planned_deepspeed\.json|trial_\d+/.*)"
+_OF_TOKENS = r"tokens/\.?[0-9a-f]{16}(\.partial)?/.*"
 
 
 def _head(path: Path) -> bytes:
@@ -111,10 +121,11 @@ def read_origin(folder: Path) -> ExportOrigin | None:
 def list_files(folder: Path) -> Listing:
     """The size and checksum of every file below the folder."""
     files = (path for path in sorted(folder.rglob("*")) if path.is_file())
-    return {path.relative_to(folder).as_posix(): _entry(path) for path in files}
+    return {path.relative_to(folder).as_posix(): file_entry(path) for path in files}
 
 
-def _entry(path: Path) -> FileEntry:
+def file_entry(path: Path) -> FileEntry:
+    """A file's size and checksum."""
     return {"bytes": path.stat().st_size, "xxh3_128": disk.checksum(path)}
 
 
@@ -127,7 +138,9 @@ def move_out_foreign(folder: Path, listing: Listing, unchecked: Collection[str])
             name = path.relative_to(folder).as_posix()
             if path.is_dir() and not path.is_symlink() and any(other.startswith(f"{name}/") for other in listing):
                 found += foreign(list(path.iterdir()))
-            elif name not in unchecked and not (name in listing and path.is_file() and _entry(path) == listing[name]):
+            elif name not in unchecked and not (
+                name in listing and path.is_file() and file_entry(path) == listing[name]
+            ):
                 found.append(path)
         return found
 
@@ -157,7 +170,7 @@ def is_output(path: Path, root: Path) -> bool:
         inside = path.relative_to(folder).as_posix()
         is_model = (folder / ORIGIN).exists() or (folder / "rank_0.safetensors").exists()  # An export or a checkpoint.
         is_model_or_cache = is_model or folder.resolve() == disk.cache_folder().resolve()
-        if re.fullmatch(_OF_TUNING, inside) or (is_model_or_cache and folder != root):
+        if re.fullmatch(f"{_OF_TUNING}|{_OF_TOKENS}", inside) or (is_model_or_cache and folder != root):
             return True
         if re.fullmatch(rf"{_OF_TRAINING}|({_FOLDERS})/.*", inside) and is_ours(folder / RUN):
             return True

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +11,7 @@ from tests.support import plain
 from tests.support.ranks import Launch, column, command, words
 from zerotune import ownership
 from zerotune.checkpoint.stored import Checkpoint
+from zerotune.settings import request
 
 
 def stopping_at(step, rank, number, line):
@@ -42,10 +44,22 @@ def steps_in(folder):
     return sorted(int(path.name.removeprefix("step_")) for path in folder.glob("step_*"))
 
 
+_SINCE_THE_SECOND_RELEASE = ("kernel_choices", "commits", "given", "loading", "tokens", "token_rules")
+
+
+def begun_by_second_release(flags):
+    """Write the run.json of a run of release ec0ed27 with these flags, which was killed before its first save."""
+    record = json.loads((Path(__file__).parent / "fixtures/ec0ed27/instructions/run/run.json").read_text())
+    options = request(flags | {"objective": "sft"}).settings().as_json()
+    record["options"] |= {name: options[name] for name in record["options"] if name in options}
+    flags["output_dir"].mkdir()
+    (flags["output_dir"] / "run.json").write_text(json.dumps(record))
+
+
 def as_first_release(checkpoint):
     """Take out of a checkpoint what release ecbaaa1 did not record."""
     state, metrics = Checkpoint(checkpoint).state(), Checkpoint(checkpoint).metrics()
-    for key in ("base_digest", "origin_id", "former_bests"):
+    for key in ("base_digest", "origin_id", "former_bests", *_SINCE_THE_SECOND_RELEASE):
         del state[key]
     for name in ("chat_template_date", "eval_split", "background_save", "save_only_model", "allow_changed_data"):
         del state["options"][name]

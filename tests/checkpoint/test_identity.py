@@ -112,7 +112,7 @@ def test_mended_data_resumes_with_the_same_eval_rows_and_the_unseen_examples(fla
     run(2)
     trained_rows = np.setdiff1d(np.arange(30), shuffled(30, 42, 1)[:6])
     removed, edited = trained_rows[shuffled(24, 42, 0, 0)[[10, 20]]]  # Neither is in the first two steps.
-    rows[edited] = {"prompt": "mended\n", "completion": "row"}
+    rows[edited] = {"prompt": "fixed\n", "completion": "row"}
     del rows[removed]
     tiny.write_jsonl(data, rows)
     assert "pass --allow_changed_data" in train(1, **flags, status=2)
@@ -172,7 +172,7 @@ def test_the_best_is_kept_through_a_stop_a_dropped_flag_and_another_eval_set(ove
     stop(best, overfitting, ranks=1)
     train(1, **overfitting)
     assert steps_in(run) == [best, 4] and column(run, "eval_loss") == column(tmp_path / "unbroken", "eval_loss")
-    assert f"step_{best}, the best while" in train(1, **overfitting | {"keep_best": None, "max_steps": 5})
+    assert f"step_{best}, the best while" in train(1, **overfitting | {"keep_best": "false", "max_steps": 5})
     assert steps_in(run) == [best, 5]
     output = train(1, **overfitting | {"eval_dataset": files["single"], "max_steps": 7})
     assert "the eval set has changed" in output and steps_in(run)[0] == best

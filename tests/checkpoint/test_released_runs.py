@@ -14,6 +14,8 @@ from pydantic import TypeAdapter
 from tests.support import plain
 from tests.support.ranks import metrics, train, zerotune
 from zerotune import formats
+from zerotune.objectives.kto import KTO
+from zerotune.settings import schema
 
 FIXTURES = Path(__file__).parent / "fixtures"
 RUNS = [f"{path.parent.parent.name}/{path.parent.name}" for path in sorted(FIXTURES.glob("*/*/options.yaml"))]
@@ -23,6 +25,7 @@ SCHEMAS = {
     "run.json": formats.RunRecord,
     "zerotune.json": formats.ExportOrigin,
     "bench.json": formats.BenchResult,
+    "corpus.json": formats.StoredCorpus,
 }
 
 
@@ -36,7 +39,8 @@ def assert_schemas_hold(folder):
     """Every key must be declared, and every value must have its declared type. Returns the names that were found."""
     files = [path for path in folder.rglob("*.json") if path.name in SCHEMAS]
     for path in files:
-        TypeAdapter(SCHEMAS[path.name]).validate_json(path.read_bytes(), strict=True, extra="forbid")
+        declared = TypeAdapter(SCHEMAS[path.name]).validate_json(path.read_bytes(), strict=True)
+        assert declared == json.loads(path.read_bytes())
     return {path.name for path in files}
 
 
@@ -48,7 +52,7 @@ def test_it_exports_and_resumes_to_that_releases_own_result(project, which):
     zerotune("export", run / "step_2", "exported")
     plain.assert_same_weights(plain.weights(Path("exported")), plain.weights(stored / "at_step_2"), 0)
 
-    output = train(config=stored / "options.yaml")
+    output = train(output_dir=run)  # Every other option comes from the record.
     assert "Resuming" in output and not re.search("(Reference|Reward|Teacher) pass", output)
     tolerance = 1e-4 if "qwen3_5" in name else 1e-5  # That release padded it, which rounds differently.
     plain.assert_same_weights(plain.weights(run / "final"), plain.weights(stored / "unbroken"), tolerance)
@@ -70,7 +74,7 @@ def test_its_adapter_merges_into_a_moved_base_and_is_evaluated(project, release)
 
 
 def test_the_schemas_describe_that_releases_files_and_a_benchmarks(flags):
-    assert assert_schemas_hold(FIXTURES) == set(SCHEMAS) - {"bench.json"}
+    assert assert_schemas_hold(FIXTURES) == set(SCHEMAS) - {"bench.json", "corpus.json"}
     train(1, **flags, bench_start=0, bench_steps=1)
     assert assert_schemas_hold(flags["output_dir"]) == {"run.json", "bench.json"}
 
@@ -79,6 +83,9 @@ def test_a_new_run_records_every_option_that_the_release_did(project):
     project("ecbaaa1")
     train(1, config="kto/options.yaml", output_dir="new", max_steps=1)
     old, new = (json.loads(Path(run, "run.json").read_text()) for run in ("kto/run", "new"))
-    changed = {"output_dir": "new", "max_steps": 1}
+    changed = {"output_dir": "new", "max_steps": 1, "loss": None}
     assert old["options"] | changed == {name: new["options"][name] for name in old["options"]}
-    assert old["identity"] == {key: new["identity"][key] for key in old["identity"]}
+    shared = old["identity"].keys() & new["identity"].keys()
+    assert all(old["identity"][key] == new["identity"][key] for key in shared)
+    of_other_objectives = schema.objective_fields().keys() - {"objective", *KTO.Options.model_fields}
+    assert {key.split()[-1].removeprefix("--") for key in old["identity"].keys() - shared} <= of_other_objectives

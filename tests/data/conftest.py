@@ -1,7 +1,8 @@
 import pytest
 
 from tests.support import tiny
-from zerotune.data.corpus import load_corpus
+from zerotune.data.corpus import tokenize_corpus
+from zerotune.data.pipeline import Pipeline
 from zerotune.settings import Settings
 
 
@@ -14,13 +15,14 @@ def words():
 def load(tmp_path, words):
     """Rows, a file's bytes or a source -> the corpus, with nothing held out unless asked."""
 
-    def load(data, name="data.jsonl", tokenizer=words, **options):
+    def load(data, name="data.jsonl", tokenizer=words, pipeline=Pipeline, **options):
         if isinstance(data, bytes):
             (tmp_path / name).write_bytes(data)
         elif isinstance(data, list):
             tiny.write_jsonl(tmp_path / name, data)
         sources = data if isinstance(data, tuple) else (str(tmp_path / name),)
-        return load_corpus(Settings.of({"dataset_name": sources, "eval_fraction": 0} | options).data_spec, tokenizer)
+        spec = Settings.of({"dataset_name": sources, "eval_fraction": 0} | options).data_spec
+        return tokenize_corpus(pipeline(spec, tokenizer))
 
     return load
 

@@ -13,7 +13,9 @@ from zerotune.data.chat.encoder import ChatRules
 from zerotune.data.chat.per_turn import PerTurnChats
 from zerotune.data.chat.template import ChatTemplate
 from zerotune.data.encode import Encoder
+from zerotune.data.pipeline import Pipeline
 from zerotune.errors import UserError
+from zerotune.migration.tokens import FirstRelease
 from zerotune.preprocess.shapes import parse_row
 
 AGENT = {"messages": agent_round(1) + agent_round(2), "tools": TOOLS}
@@ -222,7 +224,7 @@ def test_a_dropped_call_or_system_message_is_reported(trained):
 def test_a_limit_of_the_template_is_not_blamed_on_the_row(trained):
     with pytest.raises(UserError, match=r"single tool-calls.*The limit is the template's") as error:
         trained({"messages": agent_round(1, calls=2), "tools": TOOLS}, "llama3_1")
-    assert "Mend" not in str(error.value)
+    assert "Fix" not in str(error.value)
 
 
 def test_arguments_are_json_text_for_a_template_that_needs_that(trained):
@@ -287,7 +289,7 @@ def test_a_tokenizer_that_appends_eos_leaves_none_after_the_prompt(shown):
     tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("<s> $A </s>", special_tokens=tokens)
     rows = [{"prompt": "the cat", "completion": " sees"}]
     assert shown(rows, tokenizer=tokenizer) == ["<s>the cat⟦ sees</s>⟧"]
-    assert shown(rows, tokenizer=tokenizer, data_version=1) == ["<s>the cat</s>⟦ sees</s>⟧"]
+    assert shown(rows, tokenizer=tokenizer, pipeline=FirstRelease) == ["<s>the cat</s>⟦ sees</s>⟧"]
 
 
 def test_strings_on_a_chat_model_get_a_notice(trained):
@@ -352,7 +354,7 @@ ORDINARY = ["qwen2_5", "llama3_1", "gemma3", "phi3", "smollm2", "mistral_large_4
 def test_ordinary_templates_give_the_tokens_of_the_first_release(load, name, style):
     tokenizer = templates.tokenizer(name, style)
     rows = [{"messages": chat("the cat", "yes", "a dog", "no", "a bird")[:count]} for count in (2, 4, 5)]
-    new, old = (load(rows, tokenizer=tokenizer, data_version=version) for version in (2, 1))
+    new, old = (load(rows, tokenizer=tokenizer, pipeline=pipeline) for pipeline in (Pipeline, FirstRelease))
     assert new.digests(new.train).tolist() == old.digests(old.train).tolist()
 
 
@@ -373,7 +375,7 @@ def test_renderings_do_not_grow_with_the_number_of_turns(name, monkeypatch):
             turns += agent_round(number % 4, reasoning=False) + chat("a", "Ends in a newline.\n")
         assert encoder.chat
         characters.clear()
-        [[answer]] = encoder.encode([encoder.render(parse_row({"messages": turns, "tools": TOOLS}, False, 2))])
+        [[answer]] = encoder.encode([encoder.render(parse_row({"messages": turns, "tools": TOOLS}, False))])
         assert [len(sequence.spans) for sequence in answer] == [3 * rounds]
         totals.append(sum(characters))
     assert totals[1] < 5 * totals[0]
@@ -408,7 +410,7 @@ def test_the_shortcuts_give_what_rendering_and_tokenizing_each_turn_does(name, s
     @settings(max_examples=25)
     @given(conversations())
     def check(turns):
-        parsed = parse_row({"messages": turns, "tools": TOOLS}, False, 2)
+        parsed = parse_row({"messages": turns, "tools": TOOLS}, False)
         conversation = encoder.chat.conversation(parsed.answers[0], parsed, set())
         learned = [
             i for i, turn in enumerate(conversation.turns) if turn["role"] == "assistant" and "weight" not in turn

@@ -8,6 +8,7 @@ import pytest
 from tests.support import templates
 from tests.support.templates import chat, said
 from zerotune.errors import UserError
+from zerotune.migration.tokens import FirstRelease
 
 Q, GOOD, BAD = "7 x 6?", "42.", "48."
 
@@ -279,8 +280,8 @@ def test_a_column_that_changes_the_meaning_is_never_overlooked(load, late, colum
 
 
 def test_a_run_of_the_first_release_reads_its_rows_as_before(shown):
-    assert shown(RATED, data_version=1) == plain(BAD, GOOD, "40.")
-    assert shown([{"query": Q, "response": GOOD, "history": [["Hi", "Hello"]]}], data_version=1) == plain(GOOD)
+    assert shown(RATED, pipeline=FirstRelease) == plain(BAD, GOOD, "40.")
+    assert shown([{"query": Q, "response": GOOD, "history": [["Hi", "Hello"]]}], pipeline=FirstRelease) == plain(GOOD)
 
 
 def test_advice_names_none_of_the_files_columns_as_the_answer(load):

@@ -73,7 +73,7 @@ def serving_prompts(tokenizer, turns, tools):
 def check_side(corpus, tokenizer, stops, turns, first, tools, side=""):
     remarks = set(corpus.pool.parts[0].counts.remarks)
     if remarks & {"tools_as_text", "system_folded"}:  # The template has no place for these, so they were rewritten.
-        adaptation = corpus.pool.encoder.chat.adaptation
+        adaptation = corpus.pipeline.encoder.chat.adaptation
         served, tools, _ = adaptation.apply(Conversation(turns, tools), set())
     else:
         served = turns

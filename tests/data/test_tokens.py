@@ -53,7 +53,7 @@ def test_strings_keep_the_prompts_ids_and_every_space(kind, parts, data):
     tokenizer, cut = TOKENIZERS[kind], data.draw(st.integers(0, len(parts) - 1))
     prompt, answer, encoder = "a" + "".join(parts[:cut]), "".join(parts[cut:]), Encoder(tokenizer)
     [[[(ids, [(start, stop)])]]] = encoder.encode(
-        [encoder.render(parse_row({"prompt": prompt, "completion": answer}, False, 2))]
+        [encoder.render(parse_row({"prompt": prompt, "completion": answer}, False))]
     )
     ids, joint = ids.tolist(), tokenizer(prompt + answer)["input_ids"]
     assert ids[:start] == tokenizer(prompt)["input_ids"]

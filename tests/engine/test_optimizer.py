@@ -6,7 +6,7 @@ import torch
 from tests.support.ranks import Launch
 from zerotune.distributed.startup import join
 from zerotune.engine.optimizer import lr_schedule
-from zerotune.settings import resolve
+from zerotune.settings import request
 
 
 @pytest.mark.parametrize(
@@ -14,9 +14,9 @@ from zerotune.settings import resolve
 )
 def test_the_rate_warms_up_and_falls(shape, last):
     rate = lr_schedule(
-        resolve(
-            {"objective": "sft", "learning_rate": 4, "min_lr": 2, "warmup": 0.3, "lr_scheduler": shape}
-        ).optimizer_spec,
+        request({"objective": "sft", "learning_rate": 4, "min_lr": 2, "warmup": 0.3, "lr_scheduler": shape})
+        .checked()
+        .optimizer_spec,
         total=6,
     )
     assert [rate(step) for step in range(1, 7)] == pytest.approx([2, 4, *last], abs=1e-4)
@@ -50,6 +50,6 @@ def test_a_jsons_scheduler_gives_deepspeeds_own_learning_rates(config, tmp_path,
     result = Launch(deepspeeds_own_learning_rates, path, tmp_path / "rates.json", ranks=1).finish()
     assert result.statuses == [0], result.output
     schedule = lr_schedule(
-        resolve({"objective": "sft", "deepspeed_config": path, "learning_rate": 1e-3}).optimizer_spec, 6
+        request({"objective": "sft", "deepspeed_config": path, "learning_rate": 1e-3}).checked().optimizer_spec, 6
     )
     assert list(map(schedule, range(1, 7))) == pytest.approx(json.loads((tmp_path / "rates.json").read_text()))

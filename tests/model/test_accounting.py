@@ -10,6 +10,7 @@ from peft import PeftModel
 from safetensors.torch import save_file
 from transformers import AutoModelForSequenceClassification
 
+from tests.checkpoint.runs import begun_by_second_release
 from tests.model.test_adapters import IDS, adapter
 from tests.support import plain, tiny
 from tests.support.ranks import Launch, column, train, zerotune
@@ -144,7 +145,9 @@ def test_a_run_under_the_earlier_rules_loads_what_it_began_with(flags, tmp_path)
         tmp_path / "model", words=tokenizer, vocabulary=340, tie_word_embeddings=False, attention_bias=True
     )
     edit_config(model, tie_word_embeddings=True, attention_bias=False)
-    train(1, **flags | {"model_name": model, "max_steps": 1}, lora_r=2, model_version=2)
+    flags |= {"model_name": model, "max_steps": 1, "lora_r": 2}
+    begun_by_second_release(flags)
+    train(1, output_dir=flags["output_dir"], deepspeed_config=flags["deepspeed_config"])
     expected = plain.load(model)
     expected.resize_token_embeddings(341, mean_resizing=False)
     expected.lm_head.weight = weight = expected.get_input_embeddings().weight

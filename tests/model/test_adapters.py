@@ -86,12 +86,14 @@ def test_added_tokens_train_and_are_saved(flags, tmp_path, lora_r, tied, shards)
 
 
 def report_4bit_shards(line):
-    from zerotune.commands import read_options
+    from zerotune.commands import read_request
     from zerotune.distributed.stop import StopRequest
     from zerotune.settings.flags import Parser
     from zerotune.training import run
 
-    built = run.Run(read_options(Parser("train", ""), line)[1], run.join(), StopRequest(None)).load()
+    ranks = run.join()
+    job = run.resolve_on_ranks(read_request(Parser("train", ""), line)[1], ranks)
+    built = run.Run(job, run.New(), ranks, StopRequest(None)).load()
     weight = built.runner.model.model.model.layers[0].self_attn.q_proj.base_layer.weight
     print("holds", weight.nbytes, weight.ds_tensor.nbytes, weight.quant_state.quant_type, weight.quant_state.nested)
 

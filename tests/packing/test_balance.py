@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tests.support import trees
 from zerotune.data.example import Example
 from zerotune.packing.balance import balance
-from zerotune.packing.trunk import shares_of, trunk_length
+from zerotune.packing.common_prefix import common_prefix_length, shares_of
 from zerotune.packing.work import ExampleWork, work_of
 
 
@@ -57,15 +57,15 @@ def test_the_budget_counts_computed_tokens(examples, ranks, budget, cap):
 @given(
     st.lists(st.integers(2, 300), min_size=1, max_size=20), st.integers(0, 400), st.integers(1, 5), st.integers(1, 2000)
 )
-def test_the_pieces_cover_the_trunk_and_never_slow_a_round_down(lengths, prefix, ranks, budget):
+def test_the_pieces_cover_the_common_prefix_and_never_slow_a_round_down(lengths, prefix, ranks, budget):
     examples = [Example.of(np.zeros(prefix + 1), np.full(length, index + 1)) for index, length in enumerate(lengths)]
-    trunk, one_token = trunk_length(examples), Counter().layer_flops(800, 801)
+    common_prefix, one_token = common_prefix_length(examples), Counter().layer_flops(800, 801)
     for bins in balance(work_of(examples, "tree", Counter()), ranks, budget):
-        shares = shares_of(bins, examples, trunk, Counter())
+        shares = shares_of(bins, examples, common_prefix, Counter())
         assert max(share.tokens for share in shares) <= max(bin.tokens for bin in bins)
         assert max(share.flops for share in shares) <= max(bin.flops for bin in bins)
         if pieces := [share.piece for share in shares if share.piece]:
-            assert len(pieces) == ranks > 1 and (pieces[0].start, pieces[-1].end) == (0, trunk)
+            assert len(pieces) == ranks > 1 and (pieces[0].start, pieces[-1].end) == (0, common_prefix)
             assert all(left.start <= left.end == right.start for left, right in itertools.pairwise(pieces))
             heads = (Counter().head_flops(sum(lengths[index] for index in share.members)) for share in shares)
             loads = [share.flops - head for share, head in zip(shares, heads, strict=True)]

@@ -4,8 +4,8 @@ import pytest
 
 from bench import synthetic
 from zerotune.hardware import known_gpu
-from zerotune.plan.job import prepare
-from zerotune.settings import resolve
+from zerotune.settings import request
+from zerotune.training.resolve import resolve
 
 
 @pytest.fixture(scope="session")
@@ -25,8 +25,8 @@ def inputs(tmp_path_factory):
 
 @pytest.fixture
 def job(inputs, tmp_path):
-    def job(shape, ranks=8, gpu="h100", median=250, pairs=False, **options):
+    def job(shape, ranks=8, gpu="h100", median=250, pairs=False, past=None, **options):
         values = options | inputs(shape, median, pairs) | {"output_dir": tmp_path}
-        return prepare(resolve(values, ranks), known_gpu(gpu), node_size=8)
+        return resolve(request(values, ranks), known_gpu(gpu), node_size=8, past=past)
 
     return job

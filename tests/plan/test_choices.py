@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,18 +13,22 @@ from hypothesis import strategies as st
 from tests.support import tiny
 from tests.support.ranks import zerotune
 from zerotune import console
+from zerotune.checkpoint.past import Past
 from zerotune.errors import UserError
 from zerotune.hardware import known_gpu
 from zerotune.hooks.time_shares import IDLE, KINDS
+from zerotune.migration.records import upgraded
 from zerotune.packing.balance import balance
 from zerotune.packing.work import ExampleWork
 from zerotune.plan import advice, host, memory, speed
 from zerotune.plan.data_sizes import DataSizes
 from zerotune.plan.fitting import what_would_fit
-from zerotune.plan.job import prepare
 from zerotune.plan.speedups import likeliest_speedup
 from zerotune.plan.tuning import Choice, Trial, Tuner
-from zerotune.settings import resolve
+from zerotune.settings import request
+from zerotune.training.resolve import resolve
+
+FIRST_RELEASE_RUN = Path(__file__).parents[1] / "checkpoint/fixtures/ecbaaa1/text/run/run.json"
 
 
 def notices(job):
@@ -67,7 +72,7 @@ def test_everything_advised_fits_and_nothing_advised_is_already_so(job):
 def test_a_lower_max_length_is_advised_where_it_fits(inputs, tmp_path):
     def long(**options):
         values = inputs("8b") | {"dataset_name": str(tmp_path / "long.json"), "lora_r": 16} | options
-        return prepare(resolve(values, 1), known_gpu("4090"), node_size=8)
+        return resolve(request(values, 1), known_gpu("4090"), node_size=8)
 
     (tmp_path / "long.json").write_text(json.dumps([{"prompt": "a ", "completion": "b " * 30_000}]))
     (limit,) = (int(way.split()[1]) for way in advised(long(max_length=32768)) if way.startswith("--max_length"))
@@ -83,7 +88,8 @@ def test_qlora_of_a_30b_moe_fits_one_gpu(job):
 
 
 def test_4_bits_are_said_to_miss_fused_experts_under_the_first_releases_rules(job):
-    experts = job("qwen3-30b-a3b", ranks=1, gpu="4090", lora_r=16, load_in_4bit=True, model_version=1)
+    past = Past(Path("."), upgraded(json.loads(FIRST_RELEASE_RUN.read_text())) | {"token_rules": None})
+    experts = job("qwen3-30b-a3b", ranks=1, gpu="4090", past=past, lora_r=16, load_in_4bit=True)
     assert "quantizes only 3% of this model's weights" in notices(experts)
     assert "quantizes only" not in notices(job("qwen3-30b-a3b", lora_r=16, load_in_4bit=True))
 

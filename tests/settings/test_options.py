@@ -7,14 +7,14 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.ranks import ROOT
-from zerotune.commands import read_options
+from zerotune.commands import check_quickly, read_request
 from zerotune.errors import UserError
-from zerotune.settings import conflicts, docs_page, resolve
+from zerotune.settings import conflicts, docs_page, request
 from zerotune.settings.flags import Parser, given_values, read_yaml
 
 
 def parse(line, ranks=2):
-    return resolve(given_values(Parser("train", "").add_options().read(line.split())), ranks)
+    return request(given_values(Parser("train", "").add_options().read(line.split())), ranks).checked()
 
 
 def test_a_flag_beats_the_yaml_which_beats_the_json(tmp_path):
@@ -122,7 +122,7 @@ def test_help_errors_and_preview_do_not_import_deepspeed(line, llama, files):
 def test_a_yaml_file_that_stands_for_too_much_is_refused(tmp_path, content, message):
     (tmp_path / "job.yaml").write_text(content)
     with pytest.raises(UserError, match=message):
-        resolve(read_yaml(str(tmp_path / "job.yaml")))
+        request(read_yaml(str(tmp_path / "job.yaml"))).checked()
 
 
 @pytest.mark.parametrize(
@@ -132,22 +132,24 @@ def test_a_yaml_file_that_stands_for_too_much_is_refused(tmp_path, content, mess
 def test_lists_may_be_written_with_commas(tmp_path, line, tokens):
     (tmp_path / "job.yaml").write_text(f"special_tokens: {line}\nlora_r: 2")
     parsed = Parser("train", "").add_options().read(["--config", str(tmp_path / "job.yaml"), "--lora_targets", "q,v"])
-    options = SimpleNamespace(**resolve(given_values(parsed)).values)
+    options = SimpleNamespace(**request(given_values(parsed)).checked().values)
     assert (options.special_tokens, options.lora_targets) == (tokens, ("q", "v"))
 
 
 def test_batch_keys_that_contradict_each_other_are_refused(config):
     keys = {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 4}
-    assert resolve({"deepspeed_config": config(train_batch_size=64, **keys)}, ranks=2).general.batch_size == 64
+    assert (
+        request({"deepspeed_config": config(train_batch_size=64, **keys)}, ranks=2).checked().general.batch_size == 64
+    )
     with pytest.raises(UserError, match="train_batch_size 7 is not"):
-        resolve({"deepspeed_config": config(train_batch_size=7, **keys)})
+        request({"deepspeed_config": config(train_batch_size=7, **keys)}).checked()
 
 
 @pytest.mark.parametrize("flag", ["dataset_name", "config", "deepspeed_config", "preprocessor"])
 def test_a_path_that_starts_with_a_tilde_and_names_no_user_is_a_path(flag):
     name = "~$data.py:f" if flag == "preprocessor" else "~$data.csv"
     with pytest.raises(UserError, match=r"~\$data"):
-        read_options(Parser("train", ""), ["--model_name", "m", f"--{flag}", name])
+        check_quickly(read_request(Parser("train", ""), ["--model_name", "m", f"--{flag}", name])[1])
 
 
 def test_a_url_is_no_output_folder():

@@ -9,13 +9,13 @@ from transformers import LlamaConfig
 
 from tests.support.ranks import ROOT
 from zerotune.errors import UserError
-from zerotune.plan.recipe_defaults import with_trainer_defaults
-from zerotune.settings import resolve
+from zerotune.settings import request
 from zerotune.settings.flags import Parser, given_values
 from zerotune.settings.recipes.counterparts import COUNTERPARTS
 from zerotune.settings.recipes.page import page
 from zerotune.settings.recipes.table import KEYS, RULES
 from zerotune.settings.schema import all_fields
+from zerotune.training.resolve import _trainer_defaults
 
 RECIPE = "model_name_or_path: m\ndataset_name: a/b\n"
 
@@ -25,7 +25,7 @@ def read(tmp_path):
     def read(text="", line="", ranks=1, start=RECIPE):
         (tmp_path / "r.yaml").write_text(start + text)
         parsed = Parser("train", "").add_options().read(["--config", str(tmp_path / "r.yaml"), *shlex.split(line)])
-        return resolve(given_values(parsed), ranks)
+        return request(given_values(parsed), ranks).checked()
 
     return read
 
@@ -60,7 +60,8 @@ def test_a_recipe_that_spells_out_trls_defaults_is_the_same_as_one_that_leaves_t
     names = ("batch_size", "lr_scheduler", "warmup", "weight_decay", "max_length", "num_train_epochs", "seed")
     names += ("adam_betas", "adam_eps", "max_grad_norm", "lora_r", "lora_alpha", "lora_dropout", "eval_fraction")
     assert {name: short.values[name] for name in names} == {name: long.values[name] for name in names}
-    short = with_trainer_defaults(short, LlamaConfig())
+    requested = request({"model_name_or_path": "m", "dataset_name": "a/b", "use_peft": True})
+    short = short.what_if(**_trainer_defaults(requested, short, LlamaConfig()))
     assert short.optimizer_spec.learning_rate == long.optimizer.learning_rate
     assert short.data.no_shuffle == long.data.no_shuffle
 

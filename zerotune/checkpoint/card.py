@@ -54,7 +54,7 @@ def _table(header: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> str:
 def _settings(settings: Settings) -> str:
     """The options that affect the result, if they differ from their defaults."""
     options, defaults, rows = settings.as_json(), Settings.of({}).as_json(), []
-    for name in schema.names_with(*(rule for rule in OnResume if rule is not OnResume.FREE)):
+    for name in schema.names_with(*(rule for rule in OnResume if rule not in (OnResume.FREE, OnResume.PER_START))):
         if name in _ALWAYS_LISTED or (options[name] != defaults[name] and name not in _TOLD_ELSEWHERE):
             rows.append((name, _code(_for_the_public(options[name]))))
     return _table(("Option", "Value"), rows)
@@ -74,7 +74,7 @@ def _results(lines: list[Json], step: int) -> str:
 def model_card(checkpoint: Checkpoint, is_adapter: bool) -> bytes:
     """The README.md of an export of this checkpoint."""
     state = checkpoint.state()
-    settings = Settings.recorded(state["options"])
+    settings = Settings.recorded(state)
     base, data, objective = settings.model_spec.name, settings.data, settings.make_objective()
     hub_data = [name for source in data.dataset_name if (name := _hub_id(DataSource.parse(source).location))]
     metadata = ModelCardData(

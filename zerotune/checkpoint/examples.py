@@ -1,4 +1,4 @@
-"""Which examples a run trains on and holds out, so that it can resume sensibly after its data has been mended."""
+"""Which examples a run trains on and holds out, so that it can resume sensibly after its data has been fixed."""
 
 from collections import defaultdict, deque
 from dataclasses import dataclass
@@ -27,14 +27,14 @@ class ExampleList:
     """See `DataOrder.rearranged`."""
 
     @classmethod
-    def of(cls, corpus: Corpus, order: DataOrder, pinned: Keys | None) -> "ExampleList":
-        """The list of a run's examples. For `pinned`, see `load_corpus`."""
-        held_out = corpus.digests(corpus.eval) if pinned is None else pinned
-        return cls(corpus.digests(corpus.train), held_out, pinned is not None, order.rearranged)
+    def of(cls, corpus: Corpus, order: DataOrder) -> "ExampleList":
+        """The list of a run's examples."""
+        held_out = corpus.digests(corpus.eval) if corpus.pinned is None else corpus.pinned
+        return cls(corpus.digests(corpus.train), held_out, corpus.pinned is not None, order.rearranged)
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> "ExampleList | None":
-        """Read a checkpoint's list. Returns None for one of the first release, which does not list its examples."""
+        """Read a checkpoint's list, if it has one."""
         if EXAMPLES not in checkpoint.files():
             return None
         arrays = load((checkpoint.path / EXAMPLES).read_bytes())

@@ -22,6 +22,7 @@ from zerotune.checkpoint.trust import check_model_code
 from zerotune.checkpoint.weights_files import Unread
 from zerotune.errors import UserError
 from zerotune.formats import CheckpointState, ExportOrigin, Json
+from zerotune.migration.records import has_all_shards
 from zerotune.model.loading.audit import ties, untied
 from zerotune.model.loading.blueprint import skeleton
 from zerotune.model.loading.load import DTYPES
@@ -182,7 +183,7 @@ def export(checkpoint: Checkpoint, destination: Path, options: ExportOptions) ->
         raise UserError(f"--base is for an adapter, and {checkpoint.path} holds a whole model. Leave it out.")
     if options.merge or options.base or not is_adapter:
         check_model_code(checkpoint.path / stored.DESCRIPTION, state["options"], options.trust_remote_code)
-    spec = replace(Settings.recorded(state["options"]).model_spec, trust_remote_code=options.trust_remote_code)
+    spec = replace(Settings.recorded(state).model_spec, trust_remote_code=options.trust_remote_code)
     spec = replace(spec, ignored_tensors=options.ignore_tensors or spec.ignored_tensors)
     needs_base = is_adapter and (options.merge or options.base)
     base = verified_base(checkpoint, options.base, options.trust_remote_code) if needs_base else None
@@ -227,9 +228,8 @@ def is_export_of(folder: Path, checkpoint: Checkpoint) -> bool:
 def has_all_files(folder: Path) -> bool:
     """Whether no file of an export is missing. The user may have edited some."""
     origin = ownership.read_origin(folder)
-    if not origin or "files" not in origin:  # The first release listed none, but the shards' names count them.
-        weights = [path.stem for path in folder.glob("*model*.safetensors")]
-        return bool(weights) and all(int(name.partition("-of-")[2] or 0) <= len(weights) for name in weights)
+    if not origin or "files" not in origin:
+        return has_all_shards(folder)
     return all(
         (folder / name).is_file()
         and (not name.endswith(".safetensors") or (folder / name).stat().st_size == entry["bytes"])

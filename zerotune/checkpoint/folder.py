@@ -7,15 +7,16 @@ import re
 import shutil
 import socket
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from zerotune import console, disk, ownership
-from zerotune.checkpoint import stored
+from zerotune.checkpoint import stored, tokens
 from zerotune.errors import UserError
 from zerotune.formats import Json, RunRecord
+from zerotune.migration.records import upgraded
 from zerotune.ownership import FINAL, METRICS, REPORT, RUN, SAMPLES
 
 FORMAT_VERSION = 1
@@ -29,7 +30,7 @@ def _explained(folder: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise UserError(
-            f"--output_dir: cannot write in {folder}: {error.strerror}. Mend that, or choose another folder."
+            f"--output_dir: cannot write in {folder}: {error.strerror}. Fix that, or choose another folder."
         ) from None
 
 
@@ -91,10 +92,11 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def refuse_to_overwrite(inputs: Iterable[str | None], folder: Path, measuring: bool) -> None:
+def refuse_to_overwrite(inputs: Iterable[str], folder: Path, measuring: bool) -> None:
     """Raise a UserError if one of the run's input files lies where the run writes."""
-    for name in filter(None, inputs):
-        if (path := disk.user_path(name)).is_file() and ownership.is_written_by_a_run(path, folder, measuring):
+    for name in inputs:
+        path = disk.user_path(name)
+        if path.is_file() and ownership.is_written_by_a_run(path, folder, measuring):
             raise UserError(
                 f"{name} is an input of this run, and a run in {folder} writes its own output there. "
                 "Move or rename the file, or choose another --output_dir."
@@ -108,11 +110,11 @@ def read_run(folder: Path) -> RunRecord | None:
     try:
         run: RunRecord = json.loads((folder / RUN).read_bytes())
         version = int(run["format_version"])
+        if version > FORMAT_VERSION:
+            raise UserError(f"{folder / RUN} has format version {version}, from a later zerotune. Upgrade to open it.")
+        return upgraded(run)
     except (OSError, ValueError, KeyError, TypeError):
         return None
-    if version > FORMAT_VERSION:
-        raise UserError(f"{folder / RUN} has format version {version}, from a later zerotune. Upgrade to open it.")
-    return run
 
 
 def read_metrics(folder: Path) -> list[Json]:
@@ -134,7 +136,22 @@ def holds_training(folder: Path) -> bool:
     )
 
 
-def move_aside(folder: Path, checkpoints: Iterable[stored.Checkpoint], in_use: Iterable[str | None]) -> None:
+def _tokens_of(folder: Path, checkpoints: Iterable[stored.Checkpoint]) -> set[str]:
+    """The names of the tokens that the folder's run.json and these checkpoints need."""
+    record = read_run(folder)
+    names = {record["tokens"] if record else None}
+    for checkpoint in checkpoints:
+        with contextlib.suppress(stored.Damaged, OSError, ValueError, KeyError, TypeError):
+            names.add(checkpoint.state()["tokens"])
+    return set(filter(None, names))
+
+
+def prune_tokens(folder: Path) -> None:
+    """Delete the tokens of earlier data, once no checkpoint needs them."""
+    tokens.prune(folder, _tokens_of(folder, stored.checkpoints_in(folder)))
+
+
+def move_aside(folder: Path, checkpoints: Sequence[stored.Checkpoint], in_use: Iterable[str | None]) -> None:
     """Move these checkpoints and the run's other files into previous/, keeping what a new run can use again."""
     samples = [path for path in folder.glob(f"{SAMPLES}/samples_epoch_*") if path.stem != "samples_epoch_0"]
     paths = [
@@ -154,9 +171,14 @@ def move_aside(folder: Path, checkpoints: Iterable[stored.Checkpoint], in_use: I
             )
     if paths:
         previous = disk.unused_name(folder / "previous")
+        # The tokens are copied and not moved, since the new run may be reading them.
+        for name in _tokens_of(folder, checkpoints):
+            if needed := tokens.StoredTokens.open(folder, name):
+                needed.copy_to(previous)
         with disk.writing(previous):
             for path in paths:
-                (target := previous / path.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
+                target = previous / path.relative_to(folder)
+                target.parent.mkdir(parents=True, exist_ok=True)
                 if path.is_symlink():  # A relative link would point to nothing from its new place.
                     target.symlink_to(path.resolve())
                     console.notice(f"{path} was a link to {path.resolve()}, which keeps the earlier run's files")

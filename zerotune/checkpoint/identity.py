@@ -12,7 +12,8 @@ from zerotune.options.fields import OnResume
 from zerotune.settings import Settings, schema
 
 TRAINING_DATA = "training data"
-_JSON_OPTIMIZER, _JSON_SCHEDULER = "the DeepSpeed JSON's optimizer.params", "the DeepSpeed JSON's scheduler"
+_JSON_OPTIMIZER = "the DeepSpeed JSON's optimizer.params"
+_JSON_SCHEDULER = "the DeepSpeed JSON's scheduler"
 
 
 def options_that_name_the_model() -> list[str]:
@@ -20,31 +21,38 @@ def options_that_name_the_model() -> list[str]:
     return [name for name in schema.names_with(OnResume.SAME_WEIGHTS) if name not in schema.objective_fields()]
 
 
-def data_identity(corpus: Corpus) -> str:
-    """The number of training examples, and a digest of their tokens and order."""
-    return f"{len(corpus.train):,} examples with digest {corpus.digest(corpus.train)}"
-
-
 def optimization_identity(options: Json, json: DeepSpeedJson) -> Json:
-    """The values that only --resume_from may change. The length of the schedule is free, as --max_steps is."""
-    schedule = json.scheduler and {"type": json.scheduler.name} | {
-        key: value for key, value in json.scheduler.params.items() if key != "total_num_steps"
-    }
+    """The values that only --resume_from may change."""
     values = {f"--{name}": options[name] for name in schema.names_with(OnResume.DELIBERATE)}
-    return values | {_JSON_OPTIMIZER: json.optimizer.params if json.optimizer else {}, _JSON_SCHEDULER: schedule}
+    values[_JSON_OPTIMIZER] = json.optimizer.params if json.optimizer else {}
+    values[_JSON_SCHEDULER] = None
+    if json.scheduler:
+        schedule = {"type": json.scheduler.name} | json.scheduler.params
+        schedule.pop("total_num_steps", None)  # The length of the schedule is free, as --max_steps is.
+        values[_JSON_SCHEDULER] = schedule
+    return values
 
 
-def run_identity(options: Json, json: DeepSpeedJson, objective: Objective, corpus: Corpus) -> Json:
+def run_identity(settings: Settings, objective: Objective, corpus: Corpus) -> Json:
     """What is known before the weights load. The caller adds each model's fingerprint once that model has loaded."""
-    values = {f"--{name}": options[name] for name in schema.names_with(OnResume.FIXED)} | objective.identity()
+    options = settings.as_json()
+    json = settings.deepspeed
+    own = objective.Options.model_fields.keys()
+    of_other_objectives = schema.objective_fields().keys() - own - {"objective"}
+    values = {}
+    for name in schema.names_with(OnResume.FIXED):
+        if name not in of_other_objectives:
+            values[f"--{name}"] = options[name]
+    values |= objective.identity()
+    for name in schema.names_with(OnResume.SAME_WEIGHTS):
+        if name in own:
+            values[f"has {name}"] = bool(options[name])
     if json.optimizer:
         values["--optimizer"] = json.optimizer.name.lower()
-    for name in set(schema.names_with(OnResume.SAME_WEIGHTS)) & set(schema.objective_fields()):
-        values[f"has {name}"] = bool(options[name])
     # Turning on one such as momentum or amsgrad changes which state the optimizer has, so it is never allowed.
     params = json.optimizer.params if json.optimizer else {}
     values["the optimizer.params that are turned on"] = sorted(name for name, value in params.items() if value)
-    return values | optimization_identity(options, json) | {TRAINING_DATA: data_identity(corpus)}
+    return values | optimization_identity(options, json) | {TRAINING_DATA: corpus.identity}
 
 
 def _likely_causes(key: str) -> list[str]:
@@ -67,27 +75,27 @@ def mention_changed_code(recorded: Lineage, identity: Json) -> None:
             console.notice(f"{key} has changed since the checkpoint, and the run continues with the new code")
 
 
-def check_same_run(recorded: Lineage, identity: Json, options: Json, where: Path) -> None:
-    """Raise a UserError that lists the differences.
-
-    Other keys that only one side has are ignored, so releases can add some.
-    """
-    old_options = recorded["options"]
-    # A run from before an option existed has run as its default says.
-    old_values = Settings.recorded(old_options).as_json()
-    newer = set(schema.names_with(OnResume.FIXED)) - set(old_options) - set(schema.objective_fields())
-    before = {f"--{name}": old_values[name] for name in newer} | recorded["identity"]
+def check_same_run(recorded: Lineage, identity: Json, settings: Settings, where: Path) -> None:
+    """Raise a UserError that lists the differences. A key that only one side has is ignored."""
     deliberate = {*(f"--{name}" for name in schema.names_with(OnResume.DELIBERATE)), _JSON_OPTIMIZER, _JSON_SCHEDULER}
-    waived = [*deliberate] * bool(options["resume_from"]) + [TRAINING_DATA] * options["allow_changed_data"]
-    waived += [key for key in identity if key.startswith(CODE_OF)]
+    waived = {key for key in identity if key.startswith(CODE_OF)}
+    if settings.saving.resume_from:
+        waived |= deliberate
+    if settings.saving.allow_changed_data:
+        waived.add(TRAINING_DATA)
+    before = recorded["identity"]
     keys = [key for key in identity if key in before and identity[key] != before[key] and key not in waived]
     if not keys:
         return
+
+    options = settings.as_json()
     lines = [f"{where} belongs to a different run:"]
     for key in keys:
         lines.append(f"  {key}: was {before[key]}, is now {identity[key]}")
-        changed = [name for name in _likely_causes(key) if options[name] != old_options.get(name, options[name])]
-        lines += [f"    --{name}: was {old_options[name]}, is now {options[name]}" for name in changed]
+        for name in _likely_causes(key):
+            was = recorded["options"].get(name, options[name])
+            if was != options[name]:
+                lines.append(f"    --{name}: was {was}, is now {options[name]}")
     if deliberate.issuperset(keys):
         lines.append(f"To resume with the change, pass --resume_from {where}.")
     if keys == [TRAINING_DATA]:

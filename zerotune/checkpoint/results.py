@@ -10,6 +10,7 @@ from zerotune import console, disk, ownership
 from zerotune.checkpoint import folder
 from zerotune.checkpoint.stored import Checkpoint, checkpoints_in
 from zerotune.errors import UserError
+from zerotune.formats import Json
 from zerotune.settings import Settings
 
 MODEL_OPTIONS = (
@@ -74,16 +75,16 @@ def _recorded_result(name: str, recorded: object) -> str | None:
     return recorded if Path(recorded).parent == Path(name) else None
 
 
-def with_results(settings: Settings) -> Settings:
-    """The settings with a model's folder in the place of each run or checkpoint that they name as a model."""
-    record = None if settings.saving.override_checkpoints else folder.read_run(settings.output)
-    earlier = record["options"] if record else {}
-    changes = {}
+def named_results(settings: Settings, recorded: Json) -> Json:
+    """The folder of a model for each option that names one. A run that is continued has `recorded` options."""
+    folders = {}
     for option in MODEL_OPTIONS:
         name = settings.values[option]
-        if not isinstance(name, str):
-            continue
-        # An adapter that is named as the model is recorded under --load_lora_from.
-        recorded = filter(None, (_recorded_result(name, earlier.get(key)) for key in (option, "load_lora_from")))
-        changes[option] = next(recorded, None) or model_in(name, settings.model.trust_remote_code)
-    return settings.with_options(**changes)
+        if isinstance(name, str):
+            # An adapter that is named as the model is recorded under --load_lora_from.
+            folders[option] = (
+                _recorded_result(name, recorded.get(option))
+                or _recorded_result(name, recorded.get("load_lora_from"))
+                or model_in(name, settings.model.trust_remote_code)
+            )
+    return folders

@@ -58,17 +58,15 @@ def _has_same_origin(state: CheckpointState, settings: Settings) -> bool:
 
 def _is_restart(state: CheckpointState, settings: Settings) -> bool:
     """Whether this is a --resume_from run that is started again, and so must not go back to where it began."""
-    options = settings.as_json()
-    if options["learning_rate"] is None:
-        default = Settings.recorded(state["options"] | {"learning_rate": None}).optimizer_spec
-        options["learning_rate"] = default.learning_rate
-    now = optimization_identity(options, settings.deepspeed)
+    given = {name: value for name, value in settings.as_json().items() if name in settings.given}
+    now = optimization_identity(state["options"] | given, settings.deepspeed)
     return _has_same_origin(state, settings) and all(state["identity"].get(key, now[key]) == now[key] for key in now)
 
 
 def find(settings: Settings, ranks: Ranks) -> Checkpoint | None:
     """The checkpoint to resume from, or None to start at step 0. It changes nothing on disk."""
-    saving, output = settings.saving, settings.output
+    saving = settings.saving
+    output = settings.output
     newest, damaged = (None, []) if saving.override_checkpoints else _newest_intact(output, ranks)
     if saving.resume_from and not (newest and _is_restart(newest.state(), settings)):
         chosen = Checkpoint(Path(saving.resume_from))
@@ -87,7 +85,8 @@ def clear_the_way(settings: Settings, start: Checkpoint | None) -> None:
 
     The first rank calls this once the run is sure to start.
     """
-    saving, output = settings.saving, settings.output
+    saving = settings.saving
+    output = settings.output
     is_own = start is not None and start.is_in(output) and not saving.override_checkpoints
     last_own = start.state()["step"] if start and is_own else 0
     later = [checkpoint for checkpoint in stored.checkpoints_in(output) if checkpoint.step > last_own]

@@ -7,8 +7,7 @@ from pathlib import Path
 from zerotune import console
 from zerotune.checkpoint.stored import checkpoints_in
 from zerotune.formats import Best, CheckpointState, Json, Plateau, Retained
-
-_CHOOSES_EVAL_SET = ("eval_dataset", "eval_fraction", "max_eval_examples")
+from zerotune.migration.records import eval_set_of_best
 
 
 @dataclass(frozen=True)
@@ -30,9 +29,7 @@ class Retention:
         recorded = cls.of(state).on_eval_set(eval_set)
         if not recorded.best or not (path := folder / f"step_{recorded.best['step']}").exists():
             return replace(recorded, best=None)
-        # The first release did not record the digest, so the options that choose the eval set stand in for it.
-        same_options = all(state["options"][name] == options[name] for name in _CHOOSES_EVAL_SET)
-        if recorded.best.get("eval_set", eval_set if same_options else None) != eval_set:
+        if eval_set_of_best(state, options, eval_set) != eval_set:
             what = "the eval set or the code that scores it" if " " in eval_set else "the eval set"
             console.notice(f"{what} has changed. {path}, the best on the earlier one, stays until you delete it")
             return cls(None, (*recorded.former_bests, recorded.best["step"]))

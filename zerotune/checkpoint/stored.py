@@ -11,12 +11,17 @@ import xxhash
 from zerotune import disk, ownership
 from zerotune.errors import UserError
 from zerotune.formats import CheckpointState, EvaluatedState, Listing, Manifest
+from zerotune.migration.records import upgraded
 
 FORMAT_VERSION = 1
 EXPORT_SHARD_GIB = 4
-MANIFEST, STATE, DESCRIPTION, EXAMPLES = "manifest.json", "state.json", "model", "examples.safetensors"
+MANIFEST = "manifest.json"
+STATE = "state.json"
+DESCRIPTION = "model"
+EXAMPLES = "examples.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
-SOURCE_KEYS, SOURCE_DTYPES = "source_keys.json", "source_dtypes.json"
+SOURCE_KEYS = "source_keys.json"
+SOURCE_DTYPES = "source_dtypes.json"
 ALIASES = "aliases.json"
 STARTING_VALUES = "starting_values.safetensors"
 
@@ -104,7 +109,9 @@ class Checkpoint:
         """Its state.json, with the results of an evaluation that ended after the save."""
         amendment = self._manifest().get("amendment")
         state = json.loads((self.path / STATE).read_bytes())
-        return state | amendment["content"]["state"] if amendment else state
+        if amendment:
+            state |= amendment["content"]["state"]
+        return upgraded(state)
 
     def vocabulary_size(self) -> int:
         """The rows of its model's embeddings, or 0 if its config leaves that to a default."""

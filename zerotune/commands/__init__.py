@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from zerotune import console
 from zerotune.data.corpus import check_sources
-from zerotune.settings import Settings, resolve
+from zerotune.settings import Requested, request
 from zerotune.settings.flags import Parser, given_values
 
 
@@ -23,11 +23,15 @@ def add_ranks(parser: Parser) -> Parser:
     return parser
 
 
-def read_options(parser: Parser, words: Sequence[str]) -> tuple[argparse.Namespace, Settings]:
-    """Parse a command's own flags and the training flags, and check all that needs no library."""
+def read_request(parser: Parser, words: Sequence[str]) -> tuple[argparse.Namespace, Requested]:
+    """Parse a command's own flags and the training flags."""
     parsed = parser.add_options().read(words)
-    settings = resolve(given_values(parsed), getattr(parsed, "ranks", None))
-    if not settings.general.verbose:
+    requested = request(given_values(parsed), getattr(parsed, "ranks", None))
+    if not requested.settings().general.verbose:
         console.quiet_libraries()
-    check_sources(settings.data)
-    return parsed, settings
+    return parsed, requested
+
+
+def check_quickly(requested: Requested) -> None:
+    """Make all checks that need no slow library, so that a mistake is answered at once."""
+    check_sources(requested.checked().data)

@@ -97,7 +97,7 @@ def main(words: Sequence[str]) -> None:
     is_trusted = bool(parsed.trust_remote_code)
     with _model_of(parsed.target, is_trusted) as (name, recorded):
         trust.check_model_code(Path(name), recorded, is_trusted)
-        if recorded and Settings.recorded(recorded).model_spec.has_score_head:
+        if recorded and Settings.of(recorded).model_spec.has_score_head:
             raise UserError(f"{parsed.target} is a reward model, which scores answers and cannot write them.")
         settings = Settings.of({key: recorded.get(key) for key in _OF_THE_RUN} | given | {"model_name": name})
         session = ChatSession(

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from zerotune import console, disk, launchers, ownership, plugins
 from zerotune.checkpoint import folder, trust
-from zerotune.checkpoint.results import model_in, with_results
+from zerotune.checkpoint.results import model_in
 from zerotune.checkpoint.stored import DESCRIPTION, Checkpoint, checkpoints_in
 from zerotune.data.corpus import check_sources
 from zerotune.errors import UserError
 from zerotune.formats import Json
 from zerotune.options import sections
-from zerotune.settings import Settings, conflicts, resolve, schema
+from zerotune.settings import Requested, Settings, conflicts, request, schema
 from zerotune.settings.flags import Parser, given_values
 from zerotune.settings.recipes.translation import translate
 
@@ -30,7 +30,7 @@ def _of_the_run(recorded: Json) -> Json:
 
 def _recorded(options: Json) -> Json:
     """A run's options without the objective's own defaults, which may be others once a flag has changed the loss."""
-    values = Settings.recorded(options).as_json()
+    values = Settings.of(options | {"trust_remote_code": False}).as_json()
     for name in Settings.of(values).make_objective().Options.model_fields:
         if getattr(Settings.of(values | {name: None}).make_objective().options, name) == values[name]:
             values[name] = None
@@ -65,7 +65,7 @@ def _check_code(run: Path, model: Path, options: Json, given: Json) -> None:
     trust.check_plugins(run, {name: value for name, value in options.items() if name not in given})
 
 
-def _targets(names: Sequence[str], given: Json) -> Iterator[tuple[str, Settings, list[Checkpoint]]]:
+def _targets(names: Sequence[str], given: Json) -> Iterator[tuple[str, Requested, list[Checkpoint]]]:
     checkpoints = {name: _checkpoints(Path(name)) for name in names}
     recorded = {name: _recorded(found[-1].state()["options"]) for name, found in checkpoints.items() if found}
     for name, found in checkpoints.items():
@@ -87,9 +87,11 @@ def _targets(names: Sequence[str], given: Json) -> Iterator[tuple[str, Settings,
             values["dataset_name"] = values["eval_dataset"]
         if "dataset_name" not in values:
             raise UserError(f"{name} is not a run's folder, so name the data to evaluate it on: --eval_dataset FILE.")
-        settings = with_results(resolve(values))
-        check_sources(settings.data)
-        yield name, settings, found
+        requested = request(values)
+        settings = requested.checked()
+        if not found:  # A run can do without its files, since it has their tokens.
+            check_sources(settings.data)
+        yield name, requested, found
 
 
 def _publish(rows: dict[str, dict[str, float]], output: Path) -> None:
@@ -130,9 +132,10 @@ def main(words: Sequence[str]) -> None:
     given = translate(given_values(parsed), 1).options
     reward_model = given.pop("reward_model", None)
     targets = list(_targets(parsed.targets, given))
-    if not targets[0][1].general.verbose:
+    settings = targets[0][1].settings()
+    if not settings.general.verbose:
         console.quiet_libraries()
-    reward_model = reward_model and model_in(reward_model, targets[0][1].model.trust_remote_code)
+    reward_model = reward_model and model_in(reward_model, settings.model.trust_remote_code)
     scorer = plugins.from_file(parsed.scorer, "--scorer").function if parsed.scorer else None
 
     from zerotune.distributed import patches

@@ -6,8 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from zerotune import console
-from zerotune.checkpoint.results import with_results
-from zerotune.commands import add_ranks, read_options
+from zerotune.commands import add_ranks, check_quickly, read_request
 from zerotune.errors import UserError
 from zerotune.formats import Json
 from zerotune.hardware import GIB, GPUS, known_gpu
@@ -76,7 +75,8 @@ def main(words: Sequence[str]) -> None:
     parser.add_argument("--gpu_gib", type=float, metavar="N", help="That GPU's memory, if yours has another amount.")
     parser.add_argument("--ranks_per_node", type=int, default=8, metavar="N", help="(default: 8)")
     parser.add_argument("--json", action="store_true", help="Print one JSON object, and nothing else.")
-    parsed, settings = read_options(parser, words)
+    parsed, requested = read_request(parser, words)
+    check_quickly(requested)
     device = known_gpu(parsed.gpu) if parsed.gpu else None
     if parsed.gpu and device is None:
         parser.error(f"--gpu {parsed.gpu} is unknown. Choose the nearest of {names}, with --gpu_gib for its memory")
@@ -95,11 +95,12 @@ def main(words: Sequence[str]) -> None:
         from zerotune.plan import advice
         from zerotune.plan.estimate import estimate
         from zerotune.plan.fitting import what_would_fit
-        from zerotune.plan.job import prepare
+        from zerotune.training.resolve import resolve
 
         with console.collecting_notices() as notes:
             planned_for = device or devices.describe(devices.local_device(), per_node)
-            job = prepare(with_results(settings), planned_for, parsed.ranks_per_node)
+            job = resolve(requested, planned_for, parsed.ranks_per_node)
+            settings = job.settings
             # These load the user's own code and files, whose errors must show before a GPU is rented.
             job.objective.start(job.corpus, settings.general.seed, job.setup.longest)
             job.objective.identity()

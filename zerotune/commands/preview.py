@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from zerotune import console, objectives
-from zerotune.checkpoint.results import with_results
-from zerotune.commands import read_options
+from zerotune.checkpoint.results import named_results
+from zerotune.commands import check_quickly, read_request
 from zerotune.data.corpus import Corpus, load_corpus
 from zerotune.data.example import Example
 from zerotune.data.order import DataOrder
@@ -28,8 +28,8 @@ if TYPE_CHECKING:
 
 
 def _in_file_order(corpus: Corpus) -> Iterator[tuple[str, int, Example]]:
-    for part in corpus.pool.parts:
-        for key, row in zip(part.keys, part.store.column("row").tolist(), strict=True):
+    for part, keys in corpus.pool.keys_by_part():
+        for key, row in zip(keys, part.store.column("row").tolist(), strict=True):
             yield part.store.name, row, corpus.pool[key]
 
 
@@ -65,12 +65,13 @@ def main(words: Sequence[str]) -> None:
     parser.add_argument(
         "--json", action="store_true", help="One line of token ids and labels per row, and nothing else."
     )
-    parsed, settings = read_options(parser, words)
+    parsed, requested = read_request(parser, words)
+    check_quickly(requested)
     if parsed.rows < 0:
         parser.error("--rows must be 0 or more")
 
     with contextlib.redirect_stdout(sys.stderr):  # A user's preprocessor may print.
-        settings = with_results(settings)
+        settings = requested.settings(named_results(requested.settings(), recorded={}))
         tokenizer = load_tokenizer(settings.model_spec)
         corpus = load_corpus(settings.data_spec, tokenizer)
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")

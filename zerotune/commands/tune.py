@@ -4,8 +4,7 @@ import shlex
 from collections.abc import Sequence
 
 from zerotune import console
-from zerotune.checkpoint.results import with_results
-from zerotune.commands import add_ranks, read_options
+from zerotune.commands import add_ranks, check_quickly, read_request
 from zerotune.errors import ZerotuneError
 from zerotune.settings.flags import Parser, given_values
 
@@ -13,7 +12,9 @@ from zerotune.settings.flags import Parser, given_values
 def main(words: Sequence[str]) -> None:
     """Search for the fastest settings, print the trials, and write the chosen settings."""
     about = "Find the fastest settings by short runs here. Takes the training flags; --bench_steps defaults to 4."
-    parsed, settings = read_options(add_ranks(Parser("tune", about)), words)
+    parsed, requested = read_request(add_ranks(Parser("tune", about)), words)
+    check_quickly(requested)
+    settings = requested.settings()
     options = settings.benchmarking
     window = {
         "bench_start": options.bench_start if options.bench_start >= 0 else 1,
@@ -22,11 +23,11 @@ def main(words: Sequence[str]) -> None:
     values = {name: value for name, value in given_values(parsed).items() if name not in window}
 
     from zerotune.distributed import device as devices
-    from zerotune.plan.job import prepare
     from zerotune.plan.tuning import CLEAR_GAIN, MARGIN, Tuner
+    from zerotune.training.resolve import resolve
 
     device = devices.describe(devices.local_device(), parsed.ranks)
-    job = prepare(with_results(settings).with_options(bench_start=-1), device, parsed.ranks)
+    job = resolve(requested.changed(bench_start=None), device, parsed.ranks)
     job.corpus.announce(job.objective.name)
     tuner = Tuner(job, values, settings.output / "tune", window)
     best = tuner.search()

@@ -61,8 +61,9 @@ class Encoder:
     """Turns parsed rows into tokens, with one tokenizer and its chat template."""
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", rules: ChatRules | None = None) -> None:
-        rules = rules or ChatRules()
-        self.tokenizer, self.rules, self.text = tokenizer, rules, TextTokenizer(tokenizer, rules.data_version)
+        self.tokenizer = tokenizer
+        self.rules = rules or ChatRules()
+        self.text = TextTokenizer(tokenizer)
         self._special = re.compile(
             any_of(one.content for one in tokenizer.added_tokens_decoder.values() if one.special)
         )

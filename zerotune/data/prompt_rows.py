@@ -29,14 +29,14 @@ class PromptConverter:
         return next(iter(converted), None) if isinstance(converted, list) else converted
 
 
-def for_samples(columns: Sequence[str], renames: Mapping[str, str], data_version: int) -> PromptConverter | None:
+def for_samples(columns: Sequence[str], renames: Mapping[str, str]) -> PromptConverter | None:
     """The file's own format if it has one, or else the format that it would have with a column of answers."""
     renames = {ours: theirs for ours, theirs in renames.items() if tidy(theirs) in map(tidy, columns)}
     # A prompt's rating or reference answer is for a scorer, and says nothing of the format.
     renames = dict.fromkeys(("rating", *rated.RATING), "") | renames
     for blank in ({}, *({name: ""} for name in _BLANKS)):
         try:
-            converter = detect([*columns, *blank], renames, "auto", data_version)
+            converter = detect([*columns, *blank], renames)
         except UnclearColumns:
             continue
         if converter.format.name not in _WITHOUT_ONE_PROMPT:
@@ -44,7 +44,7 @@ def for_samples(columns: Sequence[str], renames: Mapping[str, str], data_version
     return None
 
 
-def for_training(columns: Sequence[str], renames: Mapping[str, str], data_version: int) -> PromptConverter:
+def for_training(columns: Sequence[str], renames: Mapping[str, str]) -> PromptConverter:
     """A column named `prompt` is the prompt, whatever else there is. Answers are only for the reward functions."""
     hidden = {ours for ours, theirs in renames.items() if not theirs}
     read = [name for name in columns if tidy(name) not in (*_OF_ANSWERS, *hidden)]
@@ -52,7 +52,8 @@ def for_training(columns: Sequence[str], renames: Mapping[str, str], data_versio
         wanted = (prompt, *_BESIDE_A_PROMPT, *(tidy(renames.get(name, "")) for name in _BESIDE_A_PROMPT))
         read = [name for name in read if tidy(name) in wanted]
     renames = {ours: theirs for ours, theirs in renames.items() if ours not in _OF_ANSWERS}
-    if not (converter := for_samples(read, renames, data_version)):
+    converter = for_samples(read, renames)
+    if converter is None:
         raise UnclearColumns(
             f"it is not clear which of the columns {listed(columns)} is the prompt. "
             "Name it with --columns prompt=COLUMN"
@@ -72,9 +73,7 @@ def prompt_of(parsed: ParsedRow) -> Content:
     return turns
 
 
-def parse_prompt(
-    convert: Callable[[Row], object], row: Row, renames: Mapping[str, str], chat: bool, data_version: int
-) -> list[ParsedRow]:
+def parse_prompt(convert: Callable[[Row], object], row: Row, renames: Mapping[str, str], chat: bool) -> list[ParsedRow]:
     """The row's prompt, if it has one. Keys that a user's preprocessor returns beside it become columns."""
     if (converted := convert(row)) is None:
         return []
@@ -84,7 +83,7 @@ def parse_prompt(
         key = "prompt" if "prompt" in converted else "messages"
         converted = {name: converted[name] for name in (key, "tools", TEMPLATE_KWARGS) if name in converted}
         converted |= {"completion": ""} if key == "prompt" else {}
-    parsed = parse_row(converted, False, data_version)
+    parsed = parse_row(converted, chat=False)
     prompt, written = prompt_of(parsed), columns.pop("prompt", None)
     as_written = written if isinstance(written, list if isinstance(prompt, list) else str) else prompt
     if chat:

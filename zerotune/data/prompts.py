@@ -34,7 +34,7 @@ def _converter(rows: Rows) -> tuple[Callable[[Row], object], str]:
     if rows.rules.plugin:
         return rows.converter(), ""
     columns = rows.counts.columns
-    if not (found := prompt_rows.for_samples(columns, rows.rules.columns, rows.rules.data_version)):
+    if not (found := prompt_rows.for_samples(columns, rows.rules.columns)):
         raise UserError(
             f"--sample_prompts: {rows.part.name} has the columns {', '.join(columns)}. Name one of them 'prompt'."
         )
@@ -61,9 +61,9 @@ def _shown(prompt: Content) -> str:
 
 def load_prompts(location: str, corpus: Corpus) -> list[SamplePrompt]:
     """The prompts of a data source. Where the objective has control tokens, each ends with the desirable one."""
-    source, encoder, options = DataSource.parse(location), corpus.pool.encoder, corpus.pool.spec.options
+    source, encoder, options = DataSource.parse(location), corpus.pipeline.encoder, corpus.spec.options
     rules = RowRules.of(options.model_copy(update={"preprocessor": "auto", "skip_bad_rows": False}), source)
-    control = encoder.tokenizer.convert_tokens_to_ids(list(corpus.pool.spec.needs.control_tokens[:1]))
+    control = encoder.tokenizer.convert_tokens_to_ids(list(corpus.spec.needs.control_tokens[:1]))
     limit = options.max_prompt_length or options.max_length - 1
     prompts, truncated = [], 0
     for part in open_source(source, "test", held_out=True)[0]:
@@ -75,7 +75,7 @@ def load_prompts(location: str, corpus: Corpus) -> list[SamplePrompt]:
                     raise row
                 if (converted := convert(row)) is None:
                     continue
-                parsed = parse_row(converted, False, rules.data_version)
+                parsed = parse_row(converted, chat=False)
                 asked = prompt_rows.prompt_of(parsed)
                 parsed = parsed._replace(prompt=_in_training_form(asked, format, corpus))
                 ids = encoder.prompt_ids(parsed)

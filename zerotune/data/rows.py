@@ -3,7 +3,7 @@
 import functools
 import itertools
 import shlex
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from zerotune import plugins
@@ -35,8 +35,28 @@ _COMMON_FIELDS = (
     "system",
     "tools",
 )
+_ANY_ROWS = DataNeeds()
 _ROWS_FOR_DETECTION = 100
 _KINDS = {"single": "one answer", "pair": "a pair of answers", "labelled": "a labelled answer"}
+
+
+def _plugin(name: str) -> plugins.Plugin | None:
+    """The user's function that `--preprocessor` names, or None for a built-in format."""
+    if plugins.names_a_file(name):
+        return plugins.from_file(name, "--preprocessor")
+    if name == "auto" or name in FORMATS:
+        return None
+    plugin = plugins.from_entry_point(ENTRY_POINTS, name)
+    if plugin is None:
+        raise UserError(f"--preprocessor {name} is unknown. Choose auto, {', '.join(FORMATS)} or FILE.py:FUNCTION.")
+    return plugin
+
+
+def _check_fields(renames: dict[str, str]) -> None:
+    for ours, theirs in renames.items():
+        if theirs and ours not in COLUMNS:
+            examples = ", ".join(_COMMON_FIELDS)
+            raise UserError(f"--columns is OURS=THEIRS, and {ours} is not one of ours, such as {examples}.")
 
 
 @dataclass(frozen=True)
@@ -52,40 +72,30 @@ class RowRules:
     only: tuple[str, ...]
     ratings: RatingRules
     skip_bad_rows: bool
-    data_version: int
     only_prompts: bool
     plugin: plugins.Plugin | None = field(repr=False)
 
     @classmethod
-    def of(cls, options: Data, source: DataSource, needs: DataNeeds | None = None) -> "RowRules":
+    def of(cls, options: Data, source: DataSource, needs: DataNeeds = _ANY_ROWS) -> "RowRules":
         """From the data options and the source's own settings, which override them."""
-        name, plugin = source.format or options.preprocessor, None
-        if plugins.names_a_file(name):
-            plugin = plugins.from_file(name, "--preprocessor")
-        elif name not in ("auto", *FORMATS) and not (plugin := plugins.from_entry_point(ENTRY_POINTS, name)):
-            raise UserError(f"--preprocessor {name} is unknown. Choose auto, {', '.join(FORMATS)} or FILE.py:FUNCTION.")
+        name = source.format or options.preprocessor
+        plugin = _plugin(name)
         columns = dict(pair.split("=", 1) for pair in options.columns) | source.columns
-        if plugin is None:
+        if plugin is None:  # The user's own function may read any name, and a format only its own.
             columns = {tidy(ours): theirs for ours, theirs in columns.items()}
-            if unknown := [ours for ours, theirs in columns.items() if theirs and ours not in COLUMNS]:
-                raise UserError(
-                    f"--columns is OURS=THEIRS, and {unknown[0]} is not one of ours, "
-                    f"such as {', '.join(_COMMON_FIELDS)}."
-                )
+            _check_fields(columns)
+        min_rating = options.min_rating if source.min_rating is None else source.min_rating
         return cls(
-            name,
-            columns,
-            options.apply_chat_template,
-            source.encoding or options.encoding,
-            not source.encoding and options.data_version > 1,
-            source.only,
-            RatingRules.of(
-                options.min_rating if source.min_rating is None else source.min_rating, needs or DataNeeds()
-            ),
-            options.skip_bad_rows,
-            options.data_version,
-            needs is not None and needs.answers == "sampled",
-            plugin,
+            preprocessor=name,
+            columns=columns,
+            chat=options.apply_chat_template,
+            encoding=source.encoding or options.encoding,
+            checks_encoding=not source.encoding,
+            only=source.only,
+            ratings=RatingRules.of(min_rating, needs),
+            skip_bad_rows=options.skip_bad_rows,
+            only_prompts=needs.answers == "sampled",
+            plugin=plugin,
         )
 
 
@@ -100,11 +110,22 @@ def _with_only(columns: set[str], entry: Record) -> Record:
     return Record(entry.line, {name: value for name, value in entry.value.items() if tidy(name) in columns})
 
 
+def _rating_column(convert: Callable[[Row], object]) -> str | None:
+    """The column that rates a row's one answer, as it would be typed in a shell."""
+    if isinstance(convert, Converter):
+        for column, ours in convert.fields.items():
+            if ours == "rating":
+                return shlex.quote(column)
+    return None
+
+
 class Rows:
     """Iterates over the examples of the rows, and keeps the counts."""
 
     def __init__(self, part: SourcePart, rules: RowRules, limit: int | None = None) -> None:
-        self.part, self.rules, self.counts = part, rules, Counts()
+        self.part = part
+        self.rules = rules
+        self.counts = Counts()
         known = COLUMNS | {tidy(theirs) for theirs in rules.columns.values()}
         reading = ReadOptions(rules.encoding, rules.checks_encoding, known, self.counts.file_remarks.append)
         records: Iterator[Record] = itertools.islice(part.records(reading), limit)
@@ -149,6 +170,10 @@ class Rows:
         self.counts.format = self.rules.preprocessor
         return convert
 
+    def detect(self) -> Converter:
+        """The built-in format that reads these rows."""
+        return detect(self.counts.columns, self.rules.columns, self.rules.preprocessor)
+
     def converter(self) -> Callable[[Row], object]:
         """The function that brings a row into one of the standard shapes."""
         if self.rules.plugin:
@@ -156,37 +181,42 @@ class Rows:
         try:
             if self.rules.only_prompts:
                 self.counts.format = "prompt"
-                return prompt_rows.for_training(self.counts.columns, self.rules.columns, self.rules.data_version)
-            converter = detect(
-                self.counts.columns, self.rules.columns, self.rules.preprocessor, self.rules.data_version
-            )
+                return prompt_rows.for_training(self.counts.columns, self.rules.columns)
+            converter = self.detect()
         except UnclearColumns as error:
             raise UserError(f"{self.part.name}: {error}") from None
         self.counts.format = converter.format.name
         return converter
 
-    def _parsed(self, convert: Callable[[Row], object], row: Row) -> list[ParsedRow]:
-        """The examples of one row."""
+    def parse(self, converted: object) -> list[ParsedRow]:
+        """The examples of one converted row, which may have made several or none."""
+        examples = converted if isinstance(converted, list | tuple) else [converted]
+        return [parse_row(example, self.rules.chat) for example in examples if example is not None]
+
+    def overlooked(self, convert: Callable[[Row], object]) -> Overlooked | None:
+        """The check of the columns that a built-in format does not read."""
+        if isinstance(convert, Converter):
+            return Overlooked(convert, is_detected=self.rules.preprocessor == "auto")
+        if isinstance(convert, prompt_rows.PromptConverter):
+            return Overlooked(convert.converter, is_detected=False)
+        return None
+
+    def _examples(self, convert: Callable[[Row], object], row: Row) -> list[ParsedRow]:
         if self.rules.only_prompts:
-            return prompt_rows.parse_prompt(convert, row, self.rules.columns, self.rules.chat, self.rules.data_version)
-        converted = convert(row)
-        is_list = isinstance(converted, list | tuple) and self.rules.data_version > 1
-        examples = converted if is_list and isinstance(converted, Iterable) else [converted]
-        return [parse_row(one, self.rules.chat, self.rules.data_version) for one in examples if one is not None]
+            return prompt_rows.parse_prompt(convert, row, self.rules.columns, self.rules.chat)
+        return self.parse(convert(row))
 
     def _items(self, convert: Callable[[Row], object]) -> Iterator[Item]:
-        counts, columns, overlooked = self.counts, dict.fromkeys(self.counts.columns), None
-        if isinstance(convert, Converter) and self.rules.data_version > 1:
-            overlooked = Overlooked(convert, self.rules.preprocessor == "auto")
-        elif isinstance(convert, prompt_rows.PromptConverter):
-            overlooked = Overlooked(convert.converter, is_detected=False)
+        counts = self.counts
+        columns = dict.fromkeys(counts.columns)
+        overlooked = self.overlooked(convert)
         for index, (line, row) in enumerate(self.records):
             counts.rows += 1
             try:
                 if isinstance(row, BadRow):
                     raise row
                 columns.update(dict.fromkeys(row))
-                examples = self._parsed(convert, row)
+                examples = self._examples(convert, row)
                 if overlooked and examples:
                     overlooked.check(row, examples[0])
             except BadRow as error:
@@ -200,15 +230,21 @@ class Rows:
                     yield Item(index, line, parsed)
         counts.columns = list(columns)
 
+    def _unused_columns(self, converter: Converter) -> list[str]:
+        ignored = {ours for ours, theirs in self.rules.columns.items() if not theirs}
+        known = ignored.union(converter.fields)
+        if not self.counts.chat:  # Only a chat template reads this column.
+            known.discard(TEMPLATE_KWARGS)
+        return [name for name in self.counts.columns if tidy(name) not in known]
+
     def __iter__(self) -> Iterator[Item]:
-        convert, counts = self.converter(), self.counts
-        fields = convert.fields if isinstance(convert, Converter) else {}
-        rating_column = next((shlex.quote(column) for column, ours in fields.items() if ours == "rating"), None)
+        convert = self.converter()
+        counts = self.counts
         has_ratings = False
-        for item in self.rules.ratings.apply(self._items(convert), counts, rating_column, self.part.name):
-            counts.kind = kind = counts.kind or item.parsed.kind
-            if item.parsed.kind != kind:
-                problem = f"the row has {_KINDS[item.parsed.kind]}, and the rows before it {_KINDS[kind]}"
+        for item in self.rules.ratings.apply(self._items(convert), counts, _rating_column(convert), self.part.name):
+            counts.kind = counts.kind or item.parsed.kind
+            if item.parsed.kind != counts.kind:
+                problem = f"the row has {_KINDS[item.parsed.kind]}, and the rows before it {_KINDS[counts.kind]}"
                 self.reject(item.row, item.line, BadRow(problem))
                 continue
             counts.chat |= isinstance(item.parsed.prompt, list)
@@ -217,6 +253,4 @@ class Rows:
         if counts.kind and not has_ratings and self.rules.ratings.threshold is not None:
             counts.file_remarks.append("--min_rating has no effect, since no answer is rated (see --columns rating=)")
         if isinstance(convert, Converter):
-            known = {*fields, *(ours for ours, theirs in self.rules.columns.items() if not theirs)}
-            known -= set() if counts.chat and self.rules.data_version > 1 else {TEMPLATE_KWARGS}
-            counts.unused_columns = [name for name in counts.columns if tidy(name) not in known]
+            counts.unused_columns = self._unused_columns(convert)

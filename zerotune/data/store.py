@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from zerotune.data.example import Example, TokenSequence
 from zerotune.data.prefixes import common_length
 
+# Runs store files of this schema, so a later release must still read each of its columns.
 SCHEMA = pa.schema(
     {
         # An example's sequences lie end to end, each without the unlearned tokens that it takes from the one before.
@@ -94,9 +95,10 @@ def to_batch(places: Sequence[tuple[int, int]], examples: Sequence[Example]) -> 
 
 
 class Store:
-    """One file of the token cache, memory-mapped."""
+    """One file of tokenized examples, memory-mapped."""
 
     def __init__(self, path: Path, name: str) -> None:
+        self.path = path
         self.name = name
         self._table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
         self._columns = {name: self._table[name] for name in SCHEMA.names}

@@ -19,11 +19,12 @@ class Encoded(NamedTuple):
 class TextTokenizer:
     """A tokenizer, called in batches and without its Python wrapper, which would take as long as the tokenizing."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", data_version: int) -> None:
-        self.tokenizer, self.eos, self.bos = tokenizer, tokenizer.eos_token_id, tokenizer.bos_token_id
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+        self.tokenizer = tokenizer
+        self.eos = tokenizer.eos_token_id
+        self.bos = tokenizer.bos_token_id
         # The call also resets the padding and truncation that a saved tokenizer may carry.
         self.appends_eos = tokenizer("a")["input_ids"][-1:] == [self.eos]
-        self._removes_eos = self.appends_eos and data_version > 1
 
     def _encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
         if not self.tokenizer.is_fast:
@@ -38,7 +39,7 @@ class TextTokenizer:
     def from_the_start(self, texts: list[str]) -> list[list[int]]:
         """The tokens of each text, after the BOS that the tokenizer adds. An EOS that it adds would end the prompt."""
         rows = self._encode(texts, add_special_tokens=True)
-        if self._removes_eos:
+        if self.appends_eos:
             rows = [ids[:-1] for ids in rows]
         # A text that spells its BOS out must not get a second one.
         return [

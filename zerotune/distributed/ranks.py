@@ -98,3 +98,7 @@ class Ranks:
                 f"rank {self.index} lost another rank, which has died or been killed ({first_line(error)[-120:]}). "
                 "The same command resumes from the last checkpoint."
             ) from None
+
+
+ALONE = Ranks(0, 1, torch.device("cpu"), None)
+"""For a command that runs in one process, without a launcher."""

@@ -111,8 +111,10 @@ def _transform(
             placement.any_rank,
             setup.spec.has_score_head,
         )
-        divides_trunk = execution.divides_trunk and not (path.runs_examples_alone or path.has_unshared_modules)
-        return replace(path, shares_prefixes=execution.shares_prefixes, divides_trunk=divides_trunk)
+        divides_common_prefix = execution.divides_common_prefix and not (
+            path.runs_examples_alone or path.has_unshared_modules
+        )
+        return replace(path, shares_prefixes=execution.shares_prefixes, divides_common_prefix=divides_common_prefix)
 
     return transform(model, execution, placement, chooser, self_check)
 
@@ -154,7 +156,7 @@ def build(
     model, adapter = load_model(setup.config, spec, setup.tokenizer, device, dtype, config, setup.zero.json.stage == 3)
     if not optimizer:
         model.requires_grad_(False)
-    elif adapter and adapter.stored and adapter.stored.has_tied_factors and spec.version > 2:
+    elif adapter and adapter.stored and adapter.stored.has_tied_factors and spec.loading.checks_tensors:
         raise UserError(
             f"the adapter {spec.stored_lora} shares its factors between the embeddings and the LM head "
             "(ensure_weight_tying), and ZeRO would train them apart. Merge it first: "
@@ -183,7 +185,7 @@ def build(
         wrapped.head.choose_kernel(placement.trial_tokens(setup.execution), chooser)
     if not optimizer:
         wrapped.requires_grad_(False)
-    fingerprint = starting_fingerprint(model, setup.config, adapter, ranks, spec.version)
+    fingerprint = starting_fingerprint(model, setup.config, adapter, ranks, spec.loading)
 
     engine = None
     if optimizer or zero["stage"] == 3:

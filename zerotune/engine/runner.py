@@ -15,9 +15,9 @@ from zerotune.model.outputs import Output, Outputs
 from zerotune.model.sizes import ModelSizes
 from zerotune.model.wrapper import ModelWithHead
 from zerotune.packing.batch import Batch, collate
+from zerotune.packing.common_prefix import RankShare, dummy_example, split_step
 from zerotune.packing.schedule import AttentionSchedule
 from zerotune.packing.tree import Branch
-from zerotune.packing.trunk import RankShare, dummy_example, split_step
 from zerotune.packing.work import divided
 
 INFERENCE_BUDGET = 2
@@ -38,7 +38,7 @@ class MicroBatch(NamedTuple):
 
     @property
     def useful_branches(self) -> list[Branch]:
-        """Of a dummy batch, only a piece of the trunk is of use. Its own tokens are the last branch."""
+        """Of a dummy batch, only a piece of the common prefix is of use. Its own tokens are the last branch."""
         return self.batch.branches if self.indices else self.batch.branches[:-1]
 
 
@@ -75,7 +75,9 @@ class Runner:
         path = self.model.path
         limits = [count for count in (limit, self.examples_per_micro_batch, int(path.runs_examples_alone)) if count]
         budget, cap = budget or self.token_budget, min(limits, default=None)
-        rounds = split_step(examples, path.layout, self.sizes, self.ranks.count, budget, cap, path.divides_trunk)
+        rounds = split_step(
+            examples, path.layout, self.sizes, self.ranks.count, budget, cap, path.divides_common_prefix
+        )
         return [shares[self.ranks.index] for shares in rounds]
 
     def pack(self, examples: Sequence[Example], split: list[RankShare] | None = None) -> list[MicroBatch]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zerotune.data.corpus import Corpus, load_corpus
+from zerotune.data.corpus import Corpus, tokenize_corpus
 from zerotune.data.encode import Encoder
 from zerotune.data.example import Example
 from zerotune.data.tokenizer import load_tokenizer, model_stop_tokens
@@ -31,7 +31,7 @@ def _spec(name: str, flag: str, trained: ModelSpec) -> ModelSpec:
         ignored_tensors=trained.ignored_tensors,
         commits=trained.commits,
         seed=trained.seed,
-        version=trained.version,
+        loading=trained.loading,
     )
     return stored_adapter.with_base_model(spec)
 
@@ -68,7 +68,7 @@ def reward_setup(name: str, trained: ModelSetup) -> ModelSetup:
     config.num_labels = 1
     tokenizer = load_tokenizer(spec)
     # It has no LM head, so a row for a token that it lacks changes no score. An adapter has its own number of rows.
-    vocabulary = 0 if spec.stored_lora and spec.version > 2 else len(tokenizer)
+    vocabulary = 0 if spec.stored_lora and spec.loading.checks_tensors else len(tokenizer)
     spec = replace(spec, has_score_head=True, learns_to_score=False, vocabulary=vocabulary)
     return replace(
         trained,
@@ -128,10 +128,21 @@ class Setups(NamedTuple):
         )
 
 
-def sizes_of(name: str, flag: str, trained: ModelSpec) -> ModelSizes:
-    """The sizes of another model, for the plan."""
-    spec = replace(_spec(name, flag, trained), has_score_head=flag == "--reward_model")
-    return ModelSizes.of(load_config(spec), spec)
+def sizes_beside(needs: Needs, trained: ModelSpec, own: ModelSizes) -> tuple[ModelSizes, ...]:
+    """The sizes of the other models, for the plan. `own` are those of the model that trains."""
+    named = {
+        "--teacher_model": needs.teacher_model,
+        "--reward_model": needs.reward_model,
+        "--ref_model": needs.reference_model,
+    }
+    sizes = []
+    for flag, name in named.items():
+        if name:
+            spec = replace(_spec(name, flag, trained), has_score_head=flag == "--reward_model")
+            sizes.append(ModelSizes.of(load_config(spec), spec))
+    if needs.samples and needs.reference and not needs.reference_model and not trained.uses_lora:
+        sizes.append(own)  # A copy of the starting model stays loaded as the reference.
+    return tuple(sizes)
 
 
 def as_scored(encoder: Encoder, row: ParsedRow, answer: str, longest: int) -> Example:
@@ -144,10 +155,12 @@ def as_scored(encoder: Encoder, row: ParsedRow, answer: str, longest: int) -> Ex
 
 def retokenized(corpus: Corpus, setup: ModelSetup) -> tuple[Callable[[Example], Example], int]:
     """A function from an example to the same row as the reward model reads it, and the length of the longest row."""
-    spec = corpus.pool.spec
+    spec = corpus.spec
     own = {"max_length": setup.longest, "max_prompt_length": None, "chat_template_kwargs": None, "stop_tokens": ()}
     needs, options = replace(spec.needs, is_scored=True), spec.options.model_copy(update=own)
-    theirs = load_corpus(replace(spec, options=options, needs=needs, model=None), setup.tokenizer)
+    theirs = tokenize_corpus(
+        type(corpus.pipeline)(replace(spec, options=options, needs=needs, model=None), setup.tokenizer)
+    )
     our_rows, their_rows = (
         zip(pool.row_ids().tolist(), pool.column("item").tolist(), pool.column("label").tolist(), strict=True)
         for pool in (corpus.pool, theirs.pool)

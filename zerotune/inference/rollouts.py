@@ -49,7 +49,7 @@ class RolloutSampler:
         wanted: dict[str, tuple[ModelSetup, Output]] = {}
         if reward:
             self.reward_length = min(reward.longest, _LONGER_FOR_REWARDS * self.setup.longest)
-            date = self.corpus.pool.spec.options.chat_template_date
+            date = self.corpus.spec.options.chat_template_date
             self.reward_encoder = Encoder(reward.tokenizer, ChatRules("scored", date))
             wanted["reward model"] = replace(reward, longest=self.reward_length), "rewards"
         if teacher:

@@ -40,7 +40,7 @@ def _name_stop_tokens(
     end_of_turn = corpus.stop_tokens[0]
     stops = list(dict.fromkeys([tokenizer.convert_tokens_to_ids(end_of_turn), *stops]))
     set_eos_ids(config, stops)
-    if stops[0] not in _own_stop_ids(model) and corpus.pool.encoder.chat.can_be_eos(end_of_turn):
+    if stops[0] not in _own_stop_ids(model) and corpus.pipeline.encoder.chat.can_be_eos(end_of_turn):
         for file in filter(Path.exists, (folder / "tokenizer_config.json", folder / "special_tokens_map.json")):
             disk.write_json(file, json.loads(file.read_bytes()) | {"eos_token": end_of_turn})
 
@@ -133,6 +133,6 @@ def stop_ids(
 
     The model's own give way to any that the user has named.
     """
-    own = [] if corpus.pool.spec.options.stop_tokens else _own_stop_ids(model)
+    own = [] if corpus.spec.options.stop_tokens else _own_stop_ids(model)
     taught = [tokenizer.eos_token_id, *map(tokenizer.convert_tokens_to_ids, corpus.stop_tokens), *teacher_stops]
     return list(dict.fromkeys([*own, *taught]))

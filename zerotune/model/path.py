@@ -26,7 +26,7 @@ class ForwardPath:
     """Whether an example's length affects the others in its micro-batch, so that each needs its own."""
     logit_transform: LogitTransform = LogitTransform()
     shares_prefixes: bool = True
-    divides_trunk: bool = False
+    divides_common_prefix: bool = False
     """Whether the ranks may each compute a piece of the prefix that a whole step shares."""
     unshared_kinds: tuple[str, ...] = ()
     """The classes of the recurrent modules that must run on each sequence of a packed row separately."""

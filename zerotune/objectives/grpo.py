@@ -253,7 +253,7 @@ class GRPO(Objective):
         return {} if self.options.beta else {"ref_model": Unused("needs a KL term. Add --beta 0.04", "error")}
 
     def identity(self) -> dict[str, object]:
-        """A function's code may change, since a run that it has stopped must be able to resume once it is mended."""
+        """A function's code may change, since a run that it has stopped must be able to resume once it is fixed."""
         code = [function.digest for function in self.functions]
         return {"the rewards": self.reward_names, f"{CODE_OF}--reward_funcs": code}
 

@@ -140,5 +140,5 @@ class RewardFunction:
             rows = console.some([group.example.origin for group in groups[:4]], len(groups))
             raise UserError(
                 f"--reward_funcs {self.location}, on {rows}, {problem.rstrip('.')}. "
-                "Once the function is mended, the same command resumes the run."
+                "Once the function is fixed, the same command resumes the run."
             ) from None

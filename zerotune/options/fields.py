@@ -12,6 +12,7 @@ from pydantic.fields import FieldInfo
 class OnResume(enum.Enum):
     """Whether an option may differ from the value that a checkpoint recorded."""
 
+    PER_START = "It applies only to the command that gives it."
     FREE = "It may change."
     FIXED = "It changes the result, so a change is refused."
     DELIBERATE = "It changes how the loss is minimised, so a change is refused unless --resume_from is given."

@@ -9,7 +9,6 @@ from zerotune.options.sections import (
     FLASH_KERNELS,
     FUSED_KERNELS,
     KERNELS,
-    MODEL_VERSION,
     Adapters,
     Model,
     Optimizer,
@@ -45,6 +44,27 @@ class UsedTokens(NamedTuple):
 
     anywhere: tuple[int, ...] = ()
     as_target: tuple[int, ...] = ()
+
+
+class LoadingRules(NamedTuple):
+    """How a run's models are built. A run records these, so that it resumes on the very model that it began with."""
+
+    keeps_own_class: bool = True
+    """Whether a model is built as its checkpoint's own class, and not always as a causal LM."""
+    chooses_targets: bool = True
+    """Whether zerotune chooses the modules that an adapter goes on, and not peft."""
+    quantizes_experts: bool = True
+    """Whether --load_in_4bit includes fused experts."""
+    checks_tensors: bool = True
+    """Whether a model or an adapter is refused if its stored tensors do not match it."""
+    keeps_stored_tensors: bool = True
+    """Whether ZeRO-3 too uses a stored LM head that the config ties, and the frozen tensors in an adapter's file."""
+    grows_only_as_needed: bool = True
+    """Whether the embeddings keep their size where the tokenizer has further tokens that the run never uses."""
+    grows_every_table: bool = True
+    """Whether added tokens get usable rows in every table of tokens, and not only in the embeddings and the head."""
+    fingerprints_rewritten_weights: bool = False
+    """Whether the fingerprint covers base weights that loading an adapter has rewritten."""
 
 
 @dataclass(frozen=True)
@@ -85,9 +105,7 @@ class ModelSpec:
     """A regular expression for the parameters that train, if not all do."""
     router_loss_weight: float | None = None
     """An override of the coefficient in the model's config."""
-    version: int = MODEL_VERSION
-    """With 1, the class is always the causal LM's, peft chooses the adapter's targets, and no expert is quantized.
-    Before 3, stored tensors are not accounted for, and added tokens get rows only in the embeddings and the head."""
+    loading: LoadingRules = LoadingRules()
 
     @classmethod
     def of(
@@ -99,6 +117,7 @@ class ModelSpec:
         has_score_head: bool = False,
         control_tokens: tuple[str, ...] = (),
         commits: Mapping[str, str] | None = None,
+        loading: LoadingRules | None = None,
     ) -> Self:
         """The model that trains. `has_score_head` and `control_tokens` come from the objective's needs."""
         commits = commits or {}
@@ -129,7 +148,7 @@ class ModelSpec:
             load_in_4bit=adapters.load_in_4bit,
             trainable=model.trainable,
             router_loss_weight=model.router_loss_weight,
-            version=model.model_version,
+            loading=loading or LoadingRules(),
         )
 
     def pinned(self, name: str, revision: str | None = None) -> str | None:
@@ -189,8 +208,8 @@ class Execution:
     layouts: tuple[Literal["packed", "padded"], ...] = ("packed", "padded")
     """Likewise, the layouts that are allowed."""
     shares_prefixes: bool = True
-    divides_trunk: bool = True
-    """Whether the ranks may divide the trunk, which is the prefix that a whole step shares."""
+    divides_common_prefix: bool = True
+    """Whether the ranks may divide the common prefix, which is the prefix that a whole step shares."""
     sampling_room: SamplingRoom = SamplingRoom()
 
     @classmethod
@@ -206,7 +225,7 @@ class Execution:
             attention=cls.attention if speed.attention == "auto" else (speed.attention,),
             layouts=cls.layouts if speed.layout == "auto" else (speed.layout,),
             shares_prefixes=speed.prefix_sharing,
-            divides_trunk=speed.prefix_across_ranks,
+            divides_common_prefix=speed.prefix_across_ranks,
         )
 
 

@@ -7,11 +7,15 @@ from pydantic import NonNegativeInt, field_validator
 
 from zerotune.options.fields import Fraction, JsonObject, OnResume, Section, Words, option
 
-FREE, FIXED, DELIBERATE = OnResume.FREE, OnResume.FIXED, OnResume.DELIBERATE
-SAME_DATA, SAME_WEIGHTS = OnResume.SAME_DATA, OnResume.SAME_WEIGHTS
+PER_START = OnResume.PER_START
+FREE = OnResume.FREE
+FIXED = OnResume.FIXED
+DELIBERATE = OnResume.DELIBERATE
+SAME_DATA = OnResume.SAME_DATA
+SAME_WEIGHTS = OnResume.SAME_WEIGHTS
 
-DATA_VERSION = 2
-MODEL_VERSION = 3
+NEW_LORA = ("lora_r", "lora_alpha", "lora_dropout", "lora_targets", "use_rslora", "modules_to_save")
+"""The options that describe a new adapter. A stored adapter has its own."""
 TRACKERS = ("wandb", "tensorboard", "mlflow")
 FUSED_KERNELS = ("fused-linear", "fused-layers", "fused-head", "fused-fp8")
 FLASH_KERNELS = ("flash-attn-3", "flash-attn-4", "cudnn")
@@ -23,10 +27,10 @@ class General(Section):
     """Where a run is kept, how long it trains, and when it is evaluated."""
 
     output_dir: str | None = option(
-        None, FREE, "The run's output folder. Default: runs/MODEL-DATA.", is_path=True, min_length=1
+        None, PER_START, "The run's output folder. Default: runs/MODEL-DATA.", is_path=True, min_length=1
     )
     deepspeed_config: str = option(
-        "zero3", FREE, "A DeepSpeed JSON file, or one of zero3, zero3_offload, zero3_offload_params and zero2."
+        "zero3", PER_START, "A DeepSpeed JSON file, or one of zero3, zero3_offload, zero3_offload_params and zero2."
     )
     seed: int = option(
         42, FIXED, "Seeds the order of examples, the eval split, new weights and dropout.", ge=0, lt=2**63
@@ -48,7 +52,7 @@ class General(Section):
         "Take the order of examples, the warm-up and LoRA's defaults from TRL and transformers' Trainer. "
         "Their recipes turn this on.",
     )
-    verbose: bool = option(False, FREE, "Show the libraries' warnings and logs.")
+    verbose: bool = option(False, PER_START, "Show the libraries' warnings and logs.")
 
 
 class Model(Section):
@@ -57,7 +61,7 @@ class Model(Section):
     model_name: str | None = option(None, SAME_WEIGHTS, "A hub id or a folder.", is_path=True, min_length=1)
     model_revision: str | None = option(None, SAME_WEIGHTS, "A branch, tag or commit of the hub model.")
     tokenizer_name: str | None = option(None, SAME_DATA, "A hub id or a folder. Default: the model's.", is_path=True)
-    trust_remote_code: bool = option(False, FREE, "Run the Python code that comes with a model or a run.")
+    trust_remote_code: bool = option(False, PER_START, "Run the Python code that comes with a model or a run.")
     ignore_tensors: str | None = option(
         None, FREE, "A regular expression for stored tensors that a model has no place for, and does not need."
     )
@@ -68,13 +72,6 @@ class Model(Section):
     )
     router_loss_weight: float | None = option(
         None, FIXED, "The weight of an MoE's load-balancing loss. Default: the model's.", ge=0
-    )
-    model_version: int = option(
-        MODEL_VERSION,
-        FIXED,
-        "The version of the rules for loading a model. A resumed run keeps its own; the first release had 1.",
-        ge=1,
-        le=MODEL_VERSION,
     )
 
 
@@ -154,13 +151,6 @@ class Data(Section):
     no_shuffle: bool = option(False, FIXED, "Train in file order.")
     skip_bad_rows: bool = option(False, SAME_DATA, "List the rows that cannot be read, and train without them.")
     encoding: str = option("utf-8", SAME_DATA, "The text encoding of all data files. FILE::encoding=NAME sets one's.")
-    data_version: int = option(
-        DATA_VERSION,
-        SAME_DATA,
-        "The version of the rules that turn rows into tokens. A resumed run keeps its own; the first release had 1.",
-        ge=1,
-        le=DATA_VERSION,
-    )
 
 
 class Optimizer(Section):
@@ -191,43 +181,43 @@ class Speed(Section):
     )
     micro_batch_tokens: int | None = option(
         None,
-        FREE,
+        PER_START,
         "The most tokens that a micro-batch computes, with a shared prefix counted once. A longer example runs alone. "
         "Default: chosen for the data and the device's memory.",
         ge=1,
     )
     gradient_checkpointing: Literal["all", "none", "auto"] | NonNegativeInt | None = option(
         None,
-        FREE,
+        PER_START,
         "The layers with gradient checkpointing: all (or true), none (or false), a number, or auto for the fastest "
         "that fits. Default: auto on a GPU, all on a CPU.",
     )
     attention: Literal["auto", "flash", "sdpa"] = option(
-        "auto", FREE, "auto means a flash attention kernel where one can run, and otherwise sdpa."
+        "auto", PER_START, "auto means a flash attention kernel where one can run, and otherwise sdpa."
     )
     layout: Literal["auto", "packed", "padded"] = option(
-        "auto", FREE, "auto means packed if the model passes the self-check, and otherwise padded."
+        "auto", PER_START, "auto means packed if the model passes the self-check, and otherwise padded."
     )
     prefix_sharing: bool = option(
         True,
-        FREE,
+        PER_START,
         "Compute a prefix once if several sequences of a micro-batch start with it, such as a system prompt.",
     )
     prefix_across_ranks: bool = option(
         True,
-        FREE,
+        PER_START,
         "Divide the prefix that a whole step shares among the ranks, which then exchange its keys and values.",
     )
     kernels: Literal["auto", "compiled", "off"] = option(
         "auto",
-        FREE,
+        PER_START,
         "The fused kernels for LoRA, norms, rotary embeddings, gates and the loss. auto times them on a GPU and keeps "
         "the faster ones, and on a CPU fuses only LoRA. compiled uses all that pass their check, and off none.",
     )
-    disable_kernels: Words = option((), FREE, f"Kernels that are not to be tried: any of {', '.join(KERNELS)}.")
+    disable_kernels: Words = option((), PER_START, f"Kernels that are not to be tried: any of {', '.join(KERNELS)}.")
     shard_frozen_weights: Literal["auto", "true", "false"] = option(
         "auto",
-        FREE,
+        PER_START,
         "Whether ZeRO-3 shards a frozen model: LoRA's base, a reference model, a reward model or a teacher. auto does "
         "so only if it does not fit whole on each rank.",
     )
@@ -283,23 +273,27 @@ class Saving(Section):
     keep_best: bool = option(False, FREE, "Also keep the checkpoint with the lowest eval loss, and export it to best/.")
     background_save: bool = option(
         True,
-        FREE,
+        PER_START,
         "Write checkpoints from a snapshot in host memory, if there is room for one, while training continues.",
     )
     save_only_model: bool = option(False, FREE, "Leave the optimizer state out of checkpoints. A resume resets it.")
     allow_changed_data: bool = option(
-        False, FREE, "Resume although the training data has changed, and say what changed."
+        False, PER_START, "Resume although the training data has changed, and say what changed."
     )
-    resume_from: str | None = option(None, FREE, "A checkpoint to resume from, in place of the newest.", is_path=True)
-    override_checkpoints: bool = option(False, FREE, "Start from scratch, and move the folder's earlier run aside.")
-    max_minutes: float | None = option(None, FREE, "Save and exit with status 75 after this many minutes.", gt=0)
+    resume_from: str | None = option(
+        None, PER_START, "A checkpoint to resume from, in place of the newest.", is_path=True
+    )
+    override_checkpoints: bool = option(
+        False, PER_START, "Start from scratch, and move the folder's earlier run aside."
+    )
+    max_minutes: float | None = option(None, PER_START, "Save and exit with status 75 after this many minutes.", gt=0)
     hang_minutes: float = option(
         30.0, FREE, "End a run of several ranks, with its last step saved, once it has not moved for this long.", gt=0
     )
     push_to_hub: str | None = option(
-        None, FREE, "Upload the result to this Hugging Face repository when the run ends.", min_length=1
+        None, PER_START, "Upload the result to this Hugging Face repository when the run ends.", min_length=1
     )
-    hub_private_repo: bool = option(True, FREE, "Whether a repository that --push_to_hub creates is private.")
+    hub_private_repo: bool = option(True, PER_START, "Whether a repository that --push_to_hub creates is private.")
 
 
 class Samples(Section):
@@ -310,7 +304,7 @@ class Samples(Section):
     )
     sample_max_new_tokens: int = option(128, FREE, "The most tokens to generate per answer.", ge=1)
     override_base: bool = option(
-        False, FREE, "Generate the starting model's samples again, although their file exists."
+        False, PER_START, "Generate the starting model's samples again, although their file exists."
     )
 
 
@@ -318,13 +312,13 @@ class Benchmarking(Section):
     """Benchmark and profile runs, which never evaluate, save or resume."""
 
     bench_start: int = option(
-        -1, FREE, "Benchmark: skip this many steps, time --bench_steps steps, and stop. -1 turns this off.", ge=-1
+        -1, PER_START, "Benchmark: skip this many steps, time --bench_steps steps, and stop. -1 turns this off.", ge=-1
     )
-    bench_steps: int = option(100, FREE, "The number of steps to time.", ge=1)
+    bench_steps: int = option(100, PER_START, "The number of steps to time.", ge=1)
     profile_start: int = option(
-        -1, FREE, "Profile: skip this many steps, trace --profile_steps steps, and stop. -1 turns this off.", ge=-1
+        -1, PER_START, "Profile: skip this many steps, trace --profile_steps steps, and stop. -1 turns this off.", ge=-1
     )
-    profile_steps: int = option(4, FREE, "The number of steps to trace.", ge=1)
+    profile_steps: int = option(4, PER_START, "The number of steps to trace.", ge=1)
 
     @property
     def is_on(self) -> bool:
@@ -343,5 +337,9 @@ class Logging(Section):
     @property
     def trackers(self) -> set[str]:
         """Those that are asked for. Any of W&B's options asks for it."""
-        names_wandb = bool(self.wandb_name or self.wandb_project or self.wandb_entity)
-        return set() if self.report_to == ("none",) else {*self.report_to, *["wandb"] * names_wandb} - {"none"}
+        if self.report_to == ("none",):
+            return set()
+        names = set(self.report_to) - {"none"}
+        if self.wandb_name or self.wandb_project or self.wandb_entity:
+            names.add("wandb")
+        return names

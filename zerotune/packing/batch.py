@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from zerotune.data.example import Example, TokenSequence
+from zerotune.packing.common_prefix import PrefixPiece
 from zerotune.packing.schedule import AttentionSchedule
 from zerotune.packing.tensors import Movable, joined
 from zerotune.packing.tree import Branch, Layout, Slots, place
-from zerotune.packing.trunk import PrefixPiece
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Batch(Movable):
     """The tokens that this rank computes."""
 
     def by_slot(self, per_token: Tensor) -> Tensor:
-        """[computed tokens, ...] -> [slots, ...]. If the ranks have divided the trunk, this is a collective."""
+        """[computed tokens, ...] -> [slots, ...]. If the ranks have divided the common prefix, this is a collective."""
         return self.schedule.piece.whole(per_token) if self.schedule and self.schedule.piece else per_token
 
 

@@ -22,7 +22,7 @@ def sampled_steps(corpus: Corpus, order: DataOrder) -> list[list[Example]]:
     steps = list(itertools.islice(order.steps(), min(order.steps_per_epoch, _STEPS_TO_CHOOSE_FROM)))
     chosen = np.unique(np.arange(count) * len(steps) // count)
     sample = [corpus.examples(steps[index].keys) for index in chosen]
-    if sampling := corpus.pool.spec.needs.sampling:  # These stand for completions of the greatest length.
+    if sampling := corpus.spec.needs.sampling:  # These stand for completions of the greatest length.
         completions = [[index] * sampling.max_new_tokens for index in range(sampling.per_prompt)]
         return [[example.with_completions(completions) for example in step] for step in sample]
     return sample

@@ -19,11 +19,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from zerotune.packing.common_prefix import PrefixPiece
 from zerotune.packing.dense import Span, cut
 from zerotune.packing.scan import Gather, Scan, VarlenScan, with_context
 from zerotune.packing.tensors import Movable, joined
 from zerotune.packing.tree import Branch, Slots
-from zerotune.packing.trunk import PrefixPiece
 
 KEYS_PER_TOKEN = 2
 """No call copies more keys than this many times the row's tokens, which bounds the memory of attention."""
@@ -175,7 +175,7 @@ class AttentionSchedule(Movable):
 
     branches: list[Branch]
     piece: PrefixPiece | None
-    """With a piece of the trunk, the queries are this rank's tokens, and the keys are those of the whole row."""
+    """With a piece of the prefix, the queries are this rank's tokens, and the keys are those of the whole row."""
     longest: int
     """The number of tokens in the longest sequence."""
     by_reach: dict[Reach, tuple[Call, ...]]

@@ -94,7 +94,7 @@ def what_would_fit(job: Job) -> list[Change]:
     if memory.fits(job.scenario):
         return []
     frugal = job.scenario.with_options(micro_batch_tokens=None, gradient_checkpointing="all")
-    own = {name: job.settings.values[name] for name in ("micro_batch_tokens", "gradient_checkpointing")}
+    own = {name: job.scenario.settings.values[name] for name in ("micro_batch_tokens", "gradient_checkpointing")}
 
     def first_that_fits(changes: Iterable[Change]) -> list[Change]:
         """The user's own budget and checkpointing are overridden only where the change does not fit with them."""

@@ -3,9 +3,9 @@
 import math
 from typing import NamedTuple
 
+from zerotune.packing.common_prefix import RankShare, split_step
 from zerotune.packing.overlap import sampled_steps
 from zerotune.packing.tree import Layout
-from zerotune.packing.trunk import RankShare, split_step
 from zerotune.packing.work import divided
 from zerotune.plan import speed
 from zerotune.plan.job import Job
@@ -31,8 +31,10 @@ class PackedSample(NamedTuple):
             def with_padding(share: RankShare, lengths: list[int] = lengths) -> float:
                 return share.flops * max(1, share.tokens / (sum(lengths[index] for index in share.members) or math.inf))
 
-            divides_trunk = scenario.execution.divides_trunk
-            plan = split_step(examples, layout, scenario.sizes, scenario.ranks, budget, scenario.cap, divides_trunk)
+            divides_common_prefix = scenario.execution.divides_common_prefix
+            plan = split_step(
+                examples, layout, scenario.sizes, scenario.ranks, budget, scenario.cap, divides_common_prefix
+            )
             flops += sum(max(map(with_padding, shares)) for shares in plan)
             rounds += len(plan)
             computed += sum(share.tokens for shares in plan for share in shares)

@@ -38,9 +38,8 @@ def _in_the_data(job: Job) -> Iterator[str]:
         yield "long rows lose the start of their prompt or whole turns, where TRL cuts them at max_length"
     if any(found.dropped or found.bad for found in counts):
         yield "some rows are dropped, which changes the order of the others and may change the number of steps"
-    if any(
-        np.isin(part.keys, corpus.eval).any() and np.isin(part.keys, corpus.train).any() for part in corpus.pool.parts
-    ):
+    by_part = corpus.pool.keys_by_part()
+    if any(np.isin(keys, corpus.eval).any() and np.isin(keys, corpus.train).any() for _, keys in by_part):
         yield "the eval examples are a random draw from the training rows, so the training examples are others too"
 
 

@@ -5,6 +5,7 @@ import psutil
 
 from zerotune import console
 from zerotune.checkpoint.stored import checkpoints_in
+from zerotune.checkpoint.tokens import bytes_to_copy
 from zerotune.errors import UserError
 from zerotune.plan import host, speed
 from zerotune.plan.job import Job
@@ -18,10 +19,12 @@ def disk_needed(job: Job, scenario: Scenario) -> int:
     """The most bytes that the output folder will hold, if the run is as slow as it may be."""
     order = job.order
     slowest = speed.step_seconds(scenario, speed.approximate_work(scenario), None if job.device.is_gpu else _SLOW_CPU)
-    cache, top_k = 0, job.objective.needs.teacher_top_k
-    if top_k and not job.settings.benchmarking.is_on:
+    if job.settings.benchmarking.is_on:
+        return 0
+    cache = bytes_to_copy(job.corpus, job.settings.output)
+    if top_k := job.objective.needs.teacher_top_k:
         targets = job.corpus.pool.column("targets")[np.union1d(order.visited(), job.corpus.eval)].sum()
-        cache = int(targets) * 4 * (2 * min(top_k, job.setup.sizes.vocabulary) + 1)
+        cache += int(targets) * 4 * (2 * min(top_k, job.setup.sizes.vocabulary) + 1)
     return cache + host.disk_bytes(scenario, order.total, order.steps_per_epoch, order.total * slowest[1])
 
 
@@ -51,7 +54,9 @@ def check_disk(job: Job, done: int) -> None:
     saves = 1 + max(((order.total - 1) // period - done // period for period in periods), default=0)
     present = 0 if options.override_checkpoints else sum(old.step <= done for old in checkpoints_in(output))
     needed = host.more_disk_bytes(job.scenario, saves, present, options.keep_checkpoints)
-    if needed > (free := host.free_on_disk(output)):
+    needed += bytes_to_copy(job.corpus, output)
+    free = host.free_on_disk(output)
+    if needed > free:
         raise UserError(
             f"this run's checkpoints and export need at least {console.size(needed)} more, and the disk of {output} "
             f"has {console.size(free)} free. Make room, choose another --output_dir, or need less with "

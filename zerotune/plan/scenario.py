@@ -25,7 +25,7 @@ class Scenario:
     """A run as the estimates see it. It is cheap to copy with a change, and so to compare alternatives."""
 
     settings: Settings
-    """What the user asked for."""
+    """The run's, except that the token budget and gradient checkpointing are still as the user asked for them."""
     execution: Execution
     """How it would run. `choose_execution` derives this from the settings."""
     sizes: ModelSizes
@@ -43,7 +43,7 @@ class Scenario:
 
     def with_options(self, **values: object) -> "Scenario":
         """A copy with other options. Its `execution` stays as it is."""
-        return replace(self, settings=self.settings.with_options(**values))
+        return replace(self, settings=self.settings.what_if(**values))
 
     def with_config(self, name: str) -> "Scenario":
         """A copy with another DeepSpeed config, given by a shipped config's name or a file's path."""

@@ -82,7 +82,7 @@ class RunFiles:
         """The rows of the table at the top of the page."""
         options, hardware = self.record["options"], self.record["hardware"]
         steps = [line for line in self.lines if "loss" in line]
-        settings, planned = Settings.recorded(options), self.record.get("planned_steps")
+        settings, planned = Settings.recorded(self.record), self.record.get("planned_steps")
         rows = {
             "Model": options["model_name"],
             "Data": "\n".join(settings.data.dataset_name),
@@ -122,7 +122,7 @@ class RunFiles:
 
     def options(self) -> Json:
         """Every option, including those that did not exist yet when the run was made."""
-        return Settings.recorded(self.record["options"]).as_json()
+        return Settings.recorded(self.record).as_json()
 
     def sample_rows(self) -> dict[str, list[str]]:
         """Each prompt's response in each epoch. The starting model may have answered other prompts."""

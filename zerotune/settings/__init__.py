@@ -1,6 +1,6 @@
-"""Flags, the YAML file and the DeepSpeed JSON become one frozen, validated `Settings`."""
+"""Read and validate what the user gave: flags, a YAML file, a recipe and the DeepSpeed JSON."""
 
-from zerotune.settings.resolution import resolve
+from zerotune.settings.requested import Requested, request
 from zerotune.settings.values import Settings
 
-__all__ = ["Settings", "resolve"]
+__all__ = ["Requested", "Settings", "request"]

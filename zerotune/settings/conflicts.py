@@ -8,9 +8,10 @@ from pathlib import Path
 
 from zerotune import objectives
 from zerotune.data.chat import sources
+from zerotune.errors import UserError
 from zerotune.objectives.base import Needs, Unused
 from zerotune.options.fields import rules
-from zerotune.options.sections import KERNELS, TRACKERS, Data
+from zerotune.options.sections import KERNELS, NEW_LORA, TRACKERS, Data
 from zerotune.settings import schema
 from zerotune.settings.values import Settings
 
@@ -24,27 +25,27 @@ _APPLIES_IF: dict[str, Callable[[Needs], bool]] = {
 
 
 def _is_changed(settings: Settings, name: str) -> bool:
-    return bool(settings.values[name] != schema.all_fields()[name].default)
+    return name in settings.given and not schema.is_a_default(name, settings.values[name])
 
 
 def unused(settings: Settings) -> dict[str, Unused]:
     """The options that have no effect with the run's objective. It is empty while the objective is not known."""
-    if not (running := settings.objective_name):
+    running = settings.objective_name
+    if running is None:
         return {}
     users: dict[str, list[str]] = {name: [] for name in _APPLIES_IF}
     for kind in objectives.REGISTERED.values():
         needs = kind(kind.Options()).needs
-        for name in (*kind.Options.model_fields, *(name for name, applies in _APPLIES_IF.items() if applies(needs))):
+        shared = [name for name, applies in _APPLIES_IF.items() if applies(needs)]
+        for name in (*kind.Options.model_fields, *shared):
             users.setdefault(name, []).append(kind.name)
+    found = settings.make_objective().unused_options()
     fields = schema.all_fields()
-    return settings.make_objective().unused_options() | {
-        name: Unused(
-            f"is for --objective {' or '.join(names)}, and this run is {running}",
-            "notice" if rules(fields[name]).is_lenient else "error",
-        )
-        for name, names in users.items()
-        if running not in names
-    }
+    for name, names in users.items():
+        if running not in names:
+            reason = f"is for --objective {' or '.join(names)}, and this run is {running}"
+            found[name] = Unused(reason, "notice" if rules(fields[name]).is_lenient else "error")
+    return found
 
 
 def ignored(settings: Settings) -> list[str]:
@@ -52,19 +53,21 @@ def ignored(settings: Settings) -> list[str]:
     return [name for name, why in unused(settings).items() if why.severity == "notice" and _is_changed(settings, name)]
 
 
+def _may_be_an_adapter(model: str | None) -> bool:
+    """A folder without a model's config may be an adapter, or a run that made one. This is checked again later."""
+    return model is not None and os.path.isdir(model) and not (Path(model) / "config.json").exists()
+
+
 def _adapters(settings: Settings) -> Iterator[str]:
-    adapters, of_new_lora = (
-        settings.adapters,
-        ("lora_alpha", "lora_dropout", "lora_targets", "use_rslora", "modules_to_save"),
-    )
-    for name in ("lora_r", *of_new_lora) if adapters.load_lora_from else ():
-        if _is_changed(settings, name):
+    adapters = settings.adapters
+    changed = [name for name in NEW_LORA if _is_changed(settings, name)]
+    if adapters.load_lora_from:
+        for name in changed:
             yield f"--{name} is set by the adapter of --load_lora_from. Leave it out."
-    # A folder without a model's config may be an adapter, or a run that made one. This is checked again later.
-    model = Path(settings.model.model_name or "")
-    may_be_an_adapter = bool(model.name) and os.path.isdir(model) and not (model / "config.json").exists()
-    for name in () if adapters.uses_lora else (*of_new_lora, *["load_in_4bit"] * (not may_be_an_adapter)):
-        if _is_changed(settings, name):
+    if not adapters.uses_lora:
+        if _is_changed(settings, "load_in_4bit") and not _may_be_an_adapter(settings.model.model_name):
+            changed.append("load_in_4bit")
+        for name in changed:
             yield f"--{name} needs LoRA. Add --lora_r 16."
     if adapters.uses_lora and settings.model.trainable:
         yield "--trainable cannot be used with LoRA. Choose the adapted modules with --lora_targets."
@@ -81,7 +84,8 @@ def _adapters(settings: Settings) -> Iterator[str]:
 
 
 def _optimizer(settings: Settings) -> Iterator[str]:
-    options, json = settings.optimizer, settings.deepspeed
+    options = settings.optimizer
+    json = settings.deepspeed
     if options.warmup >= 1 and options.warmup % 1:
         yield f"--warmup {options.warmup} is neither a fraction below 1 nor a whole number of steps."
     peak = settings.optimizer_spec.learning_rate if settings.needs else options.learning_rate
@@ -128,9 +132,9 @@ def _data(data: Data) -> Iterator[str]:
         yield f"--encoding {data.encoding} is unknown. Common ones are utf-8, utf-16 and cp1252."
 
 
-def find(settings: Settings) -> Iterator[str]:
-    """One message per conflict. Call it again once the data has chosen the objective."""
-    general, saving = settings.general, settings.saving
+def _all(settings: Settings) -> Iterator[str]:
+    general = settings.general
+    saving = settings.saving
     for name, why in unused(settings).items():
         if why.severity == "error" and _is_changed(settings, name):
             yield f"--{name} {why.reason}."
@@ -141,15 +145,13 @@ def find(settings: Settings) -> Iterator[str]:
     yield from _data(settings.data)
     if settings.model.model_name is None:
         yield f"--model_name is missing. Give a hub id, such as {DEMO_MODEL}, or a folder."
-    if re.match(r"\w+://", general.output_dir or ""):
-        yield f"--output_dir {general.output_dir} is a URL. Give a folder on a local or mounted disk."
     if general.max_steps == 0:
         yield "--max_steps must be 1 or more, or -1 to let --num_train_epochs decide."
     yield from _speed(settings)
     if saving.resume_from and settings.benchmarking.is_on:
         yield "--resume_from cannot be used in a benchmark or profile run, which never resumes."
-    for name in () if general.eval_steps or general.eval_epochs else ("keep_best", "early_stopping_patience"):
-        if settings.values[name]:
+    for name in ("keep_best", "early_stopping_patience"):
+        if settings.values[name] and not (general.eval_steps or general.eval_epochs):
             yield f"--{name} chooses among evaluations. Add --eval_steps N or --eval_epochs N."
     for name in sorted(settings.logging.trackers - set(TRACKERS)):
         yield f"--report_to {name} is unknown. Choose among {', '.join(TRACKERS)}, or none."
@@ -163,3 +165,9 @@ def find(settings: Settings) -> Iterator[str]:
             re.compile(str(settings.values[name] or ""))
         except re.error as error:
             yield f"--{name} {settings.values[name]} is not a regular expression: {error}."
+
+
+def check(settings: Settings) -> None:
+    """Raise a UserError that lists every conflict. Call it again once the data has chosen the objective."""
+    if problems := dict.fromkeys(_all(settings)):
+        raise UserError("\n".join(problems))

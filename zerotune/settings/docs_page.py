@@ -15,6 +15,9 @@ that launchers add are accepted. An option that belongs to certain objectives na
 
 The default learning rates are {rates}.
 
+A [resumed run](checkpoints.md#resuming) keeps the value of each option that its command leaves out, except those marked
+"per start".
+
 | On resume | Meaning |
 | --- | --- |"""
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import typing
 from collections.abc import Mapping
 from typing import Literal, TypeVar
 
@@ -15,8 +16,6 @@ from zerotune.options import sections
 from zerotune.options.fields import OnResume, Section, choices, option, rules
 
 S = TypeVar("S", bound=Section)
-_KEEPS_FIRST_DEFAULT = ("loss",)
-"""Stored runs of every objective have recorded this default, and resume only if it is still the same."""
 
 
 def _merged(name: str, declarations: Mapping[str, FieldInfo]) -> FieldInfo:
@@ -28,8 +27,9 @@ def _merged(name: str, declarations: Mapping[str, FieldInfo]) -> FieldInfo:
     field.description = " ".join(f"[{', '.join(names)}] {help}" for help, names in users.items())
     if len(users) > 1:
         limits = [item for item in field.metadata if all(item in other.metadata for other in declarations.values())]
-        if name not in _KEEPS_FIRST_DEFAULT:
-            field.annotation, field.default = field.annotation | None, None  # type: ignore[operator, assignment]
+        # The objectives have their own defaults, so the flag has none.
+        field.annotation = field.annotation | None  # type: ignore[operator, assignment]
+        field.default = None
         field.metadata = [rules(field), *limits]
     return field
 
@@ -45,7 +45,9 @@ def _sections(registered: tuple[type[Objective], ...]) -> tuple[type[Section], .
     own: dict[str, tuple[object, FieldInfo]] = {
         "objective": (names | None, option(None, OnResume.FIXED, f"What to train for. Default: {defaults}."))
     }
-    own |= {name: ((field := _merged(name, declared)).annotation, field) for name, declared in declarations.items()}
+    for name, declared in declarations.items():
+        merged = _merged(name, declared)
+        own[name] = (merged.annotation, merged)
     objective_section = create_model("Objective", __base__=Section, **own)  # type: ignore[call-overload]
     return (
         *(sections.General, sections.Model, sections.Data, objective_section, sections.Optimizer, sections.Speed),
@@ -73,15 +75,29 @@ def names_with(*on_resume: OnResume) -> list[str]:
     return [name for name, field in all_fields().items() if rules(field).on_resume in on_resume]
 
 
+def is_a_default(name: str, value: object) -> bool:
+    """Whether this is the option's default, or that of any objective which declares it."""
+    declaring = (*all_sections(), *(objective.Options for objective in objectives.REGISTERED.values()))
+    return any(section.model_fields[name].default == value for section in declaring if name in section.model_fields)
+
+
 def is_path(name: str) -> bool:
     """Whether the option's value may be a file or a folder."""
     return rules(all_fields()[name]).is_path
 
 
 def validated(section: type[S], values: Mapping[str, object], origins: Mapping[str, str] | None = None) -> S:
-    """The section, from those of the values that belong to it. `origins` names the file that a value came from."""
+    """The section, from those of the values that belong to it. `origins` names the file that a value came from.
+
+    None stands for the default of an option that cannot be None.
+    """
+    own = {}
+    for name, field in section.model_fields.items():
+        may_be_none = type(None) in typing.get_args(field.annotation)
+        if values.get(name) is not None or (name in values and may_be_none):
+            own[name] = values[name]
     try:
-        return section(**{name: value for name, value in values.items() if name in section.model_fields})
+        return section(**own)
     except ValidationError as error:
         problems: dict[str, str] = {}
         for detail in error.errors():

@@ -1,4 +1,4 @@
-"""A command's options as the user gave them, handed out section by section."""
+"""A value for every option, handed out section by section."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -11,18 +11,15 @@ from pydantic_core import to_jsonable_python
 from zerotune import objectives
 from zerotune.data.needs import DataNeeds, DataSpec
 from zerotune.errors import UserError
-from zerotune.formats import Json
+from zerotune.formats import Json, Lineage
 from zerotune.objectives.base import Needs, Objective
 from zerotune.options import deepspeed_json, sections
 from zerotune.options.deepspeed_json import DeepSpeedJson
-from zerotune.options.resolved import ModelSpec, OptimizerSpec
+from zerotune.options.resolved import LoadingRules, ModelSpec, OptimizerSpec
 from zerotune.settings import schema
 from zerotune.settings.flags import hint
 from zerotune.settings.recipes.reading import Recipe
 from zerotune.settings.schema import S
-
-_BEFORE_THEY_EXISTED = {"eval_split": "test", "chat_sequences": "whole", "data_version": 1, "model_version": 1}
-"""How runs behaved that did not record these options, where that differs from the default."""
 
 
 @dataclass(frozen=True)
@@ -32,12 +29,13 @@ class Settings:
     values: Mapping[str, object]
     """Every option, by name."""
     given: frozenset[str]
-    """The names of the options that did not come from a default."""
+    """The names of the options that the user gave."""
     deepspeed: DeepSpeedJson
     ranks: int
     recipe: Recipe = field(default_factory=Recipe)
     commits: Mapping[str, str] = field(default_factory=dict)
     """See `ModelSpec.commits`."""
+    loading: LoadingRules = LoadingRules()
 
     @classmethod
     def of(
@@ -47,9 +45,10 @@ class Settings:
         ranks: int = 1,
         origins: Mapping[str, str] | None = None,
     ) -> Self:
-        """Validate each value on its own. `resolve` also checks that they work together."""
-        values, known = {name: value for name, value in values.items() if value is not None}, schema.all_fields()
-        problems = [f"unknown option {name}.{hint(name)}" for name in values if name not in known]
+        """Validate each value on its own, and fill in the defaults. `conflicts` checks that they work together."""
+        given = [name for name, value in values.items() if value is not None]
+        known = schema.all_fields()
+        problems = [f"unknown option {name}.{hint(name)}" for name in given if name not in known]
         converted: dict[str, object] = {}
         for section in schema.all_sections():
             try:
@@ -58,19 +57,24 @@ class Settings:
                 problems.append(str(error))
         if problems:
             raise UserError("\n".join(problems))
-        return cls(converted, frozenset(values), deepspeed or deepspeed_json.read("zero3", ranks), ranks)
+        if converted["objective"]:
+            # Objectives that share a flag each have their own default and limits for it.
+            kind = objectives.REGISTERED[str(converted["objective"])]
+            converted |= dict(kind(schema.validated(kind.Options, values, origins)).options)
+        return cls(converted, frozenset(given), deepspeed or deepspeed_json.read("zero3", ranks), ranks)
 
     @classmethod
-    def recorded(cls, options: Json) -> Self:
-        """From the `options` of a checkpoint or of run.json. The run's DeepSpeed JSON is not read.
+    def recorded(cls, record: Lineage) -> Self:
+        """Those of a checkpoint or of run.json. The run's DeepSpeed JSON is not read.
 
         Whoever made the run cannot decide what code runs here, so its `trust_remote_code` is not taken over.
         """
-        return cls.of(_BEFORE_THEY_EXISTED | options | {"trust_remote_code": False})
+        settings = cls.of(record["options"] | {"trust_remote_code": False})
+        return replace(settings, commits=record["commits"], loading=LoadingRules(**record["loading"]))
 
-    def with_options(self, **values: object) -> Self:
-        """A copy with other values, which must already have the right types."""
-        return replace(self, values={**self.values, **values}, given=self.given | set(values))
+    def what_if(self, **values: object) -> Self:
+        """A copy with other values, for an estimate."""
+        return replace(self, values=self.of({**self.values, **values}, self.deepspeed).values)
 
     def as_json(self) -> Json:
         """Every option, as it would be stored."""
@@ -78,7 +82,7 @@ class Settings:
 
     def _section(self, kind: type[S]) -> S:
         values: Json = {name: self.values[name] for name in kind.model_fields}
-        return cast(S, kind.model_construct(set(self.given), **values))
+        return cast(S, kind.model_construct(**values))
 
     @cached_property
     def general(self) -> sections.General:
@@ -128,13 +132,12 @@ class Settings:
     @property
     def objective_name(self) -> str | None:
         """None until the data has decided, if `--objective` was not given."""
-        return str(name) if (name := self.values["objective"]) else None
+        return cast(str | None, self.values["objective"])
 
     def make_objective(self) -> Objective:
         """A new instance of the objective, which must be known by now."""
         kind = objectives.REGISTERED[str(self.objective_name)]
-        given = {name: self.values[name] for name in self.given if self.values[name] is not None}
-        return kind(schema.validated(kind.Options, given))
+        return kind(self._section(kind.Options))
 
     @cached_property
     def needs(self) -> Needs | None:
@@ -142,10 +145,8 @@ class Settings:
 
     @cached_property
     def data_spec(self) -> DataSpec:
-        needs, model = (
-            self.needs.data if self.needs else DataNeeds(),
-            self.model_spec if self.model.model_name else None,
-        )
+        needs = self.needs.data if self.needs else DataNeeds()
+        model = self.model_spec if self.model.model_name else None
         return DataSpec(self.data, needs, self.general.seed, self.objective_name, model)
 
     @cached_property
@@ -161,13 +162,16 @@ class Settings:
             has_score_head,
             control_tokens,
             self.commits,
+            self.loading,
         )
 
     @cached_property
     def optimizer_spec(self) -> OptimizerSpec:
         """The objective must be known by now, because the default learning rate is its own."""
         assert self.needs is not None
-        default = self.needs.learning_rate * (10 if self.adapters.uses_lora and not self.general.follow_trainer else 1)
+        default = self.needs.learning_rate
+        if self.adapters.uses_lora and not self.general.follow_trainer:
+            default *= 10
         return OptimizerSpec.of(self.optimizer, self.deepspeed, default)
 
     @property

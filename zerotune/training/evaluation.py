@@ -10,6 +10,7 @@ import numpy as np
 
 from zerotune import console
 from zerotune.checkpoint import identity, live_state, shards
+from zerotune.checkpoint.past import Past
 from zerotune.checkpoint.stored import Checkpoint
 from zerotune.data.chat.encoder import ChatRules
 from zerotune.data.encode import Encoder
@@ -21,11 +22,11 @@ from zerotune.engine.build import LoadedModel, ModelSetup, frozen
 from zerotune.errors import UserError, first_line
 from zerotune.inference import other_models
 from zerotune.inference.frozen import RunModels
-from zerotune.plan.job import Job, prepare_on_ranks
+from zerotune.plan.job import Job
 from zerotune.preprocess.detect import tidy
-from zerotune.settings import Settings, schema
+from zerotune.settings import Requested, schema
 from zerotune.training import observers
-from zerotune.training.continuation import pinned_eval_rows, with_recorded_setup
+from zerotune.training.resolve import resolve_on_ranks
 from zerotune.training.step import Trainer
 
 
@@ -33,7 +34,7 @@ class EvalTarget(NamedTuple):
     """A model, or a run's starting model with the checkpoints to load over it."""
 
     name: str
-    settings: Settings
+    requested: Requested
     checkpoints: Sequence[Checkpoint]
 
 
@@ -47,12 +48,18 @@ class Judges(NamedTuple):
 def _wanted_columns(function: Callable[..., float], prompt: SamplePrompt) -> dict[str, object]:
     """The row's columns that the scorer's further parameters name, or with **kwargs all. `row` is the whole row."""
     parameters = list(inspect.signature(function).parameters.values())
-    offered = {tidy(name): value for name, value in prompt.columns.items()} | prompt.columns
-    taken = {parameter.name for parameter in parameters[:2] if parameter.kind is not parameter.VAR_KEYWORD}
-    offered = {"row": prompt.columns} | offered
-    named = {one.name: offered[one.name] for one in parameters[2:] if one.name in offered}
-    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
-    return {name: value for name, value in prompt.columns.items() if takes_all and name not in taken} | named
+    wanted: dict[str, object] = {}
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        wanted |= prompt.columns
+        for parameter in parameters[:2]:  # These two get the prompt and the response.
+            if parameter.kind is not parameter.VAR_KEYWORD:
+                wanted.pop(parameter.name, None)
+    tidied = {tidy(name): value for name, value in prompt.columns.items()}
+    offered = {"row": prompt.columns} | tidied | prompt.columns
+    for parameter in parameters[2:]:
+        if parameter.name in offered:
+            wanted[parameter.name] = offered[parameter.name]
+    return wanted
 
 
 def _mean_score(function: Callable[..., float], prompts: list[SamplePrompt], answers: list[str]) -> float:
@@ -84,18 +91,21 @@ def _mean_rewards(
         }
 
 
-def _without_own_reference(job: Job, ranks: Ranks) -> Job:
-    """A model without a run would be its own reference, and then every model would get the same loss."""
+def _job(target: EvalTarget, ranks: Ranks) -> Job:
+    if target.checkpoints:
+        return resolve_on_ranks(target.requested, ranks, Past.of(target.checkpoints[-1]))
+    job = resolve_on_ranks(target.requested, ranks)
     needs = job.objective.needs
-    if needs.reference_model or not needs.reference or needs.samples:
-        return job
-    defaults = {name: field.default for name, field in schema.objective_fields().items()}
-    settings = job.settings.with_options(**defaults | job.objective.without_reference())
-    console.notice(
-        f"there is no --ref_model, so {job.setup.spec.name} is evaluated with {settings.make_objective()}, "
-        "which needs none"
-    )
-    return prepare_on_ranks(settings, ranks)
+    if needs.reference and not needs.reference_model and not needs.samples:
+        # A model without a run would be its own reference, and then every model would get the same loss.
+        changes = dict.fromkeys(schema.objective_fields()) | job.objective.without_reference()
+        requested = target.requested.changed(**changes)
+        console.notice(
+            f"there is no --ref_model, so {job.setup.spec.name} is evaluated with "
+            f"{requested.settings().make_objective()}, which needs none"
+        )
+        job = resolve_on_ranks(requested, ranks)
+    return replace(job, setup=replace(job.setup, spec=replace(job.setup.spec, learns_to_score=False)))
 
 
 def _check_and_announce(target: EvalTarget, job: Job, judges: Judges) -> None:
@@ -109,7 +119,7 @@ def _check_and_announce(target: EvalTarget, job: Job, judges: Judges) -> None:
     console.say(f"{target.name}: {len(job.corpus.eval):,} eval examples")
     if target.checkpoints and not job.settings.data.eval_dataset:
         trained_on = target.checkpoints[-1].state()["identity"][identity.TRAINING_DATA]
-        if trained_on != identity.data_identity(job.corpus):
+        if trained_on != job.corpus.identity:
             console.notice(
                 "the data or its split has changed since training, so some eval rows may have been trained on"
             )
@@ -118,14 +128,7 @@ def _check_and_announce(target: EvalTarget, job: Job, judges: Judges) -> None:
 def evaluate_target(target: EvalTarget, judges: Judges, ranks: Ranks) -> dict[str, dict[str, float]]:
     """The metrics of the model, or of the run's starting model and each of its checkpoints, by their names."""
     checkpoints = target.checkpoints
-    settings = replace(target.settings, commits=checkpoints[-1].state().get("commits", {}) if checkpoints else {})
-    pinned = ranks.on_first(lambda: pinned_eval_rows(settings, checkpoints[-1])) if checkpoints else None
-    job = prepare_on_ranks(settings, ranks, pinned)
-    if checkpoints:
-        job = with_recorded_setup(job, checkpoints[-1])
-    else:
-        job = _without_own_reference(job, ranks)
-        job = replace(job, setup=replace(job.setup, spec=replace(job.setup.spec, learns_to_score=False)))
+    job = _job(target, ranks)
     general = job.settings.general
     with ranks.together():
         _check_and_announce(target, job, judges)
@@ -138,10 +141,12 @@ def evaluate_target(target: EvalTarget, judges: Judges, ranks: Ranks) -> dict[st
         if role == "model" and checkpoints and (job.setup.spec.uses_lora or job.objective.needs.reference):
             state = checkpoints[0].state()
             if state["options"]["precision"] == job.setup.execution.precision:
-                identity.check_same_run(state, {role: loaded.fingerprint}, job.recorded_options, checkpoints[0].path)
+                identity.check_same_run(state, {role: loaded.fingerprint}, job.settings, checkpoints[0].path)
 
     loaded = models.load([job.corpus.eval], check_starting_weights)
-    trainer, rows, answers = Trainer(loaded.runner, job.objective, models, general.seed), {}, {}
+    trainer = Trainer(loaded.runner, job.objective, models, general.seed)
+    rows = {}
+    answers = {}
     for checkpoint in (None, *checkpoints):
         name = f"{target.name} (start)" if checkpoints else target.name
         if checkpoint:

@@ -34,7 +34,7 @@ from zerotune.redaction import without_credentials
 def logging_hooks(job: Job, folder: Path, finished_steps: int, lineage: Lineage) -> list[Hook]:
     """The first rank's hooks: the progress display, the files in `folder`, and the trackers that were asked for."""
     options = job.settings.logging
-    public = without_credentials(job.recorded_options)
+    public = without_credentials(lineage["options"])
     trackers: dict[str, Callable[[], Hook]] = {
         "wandb": lambda: WandB(options, public, folder, lineage["run_id"]),
         "tensorboard": lambda: TensorBoard(folder, read_metrics(folder)),

@@ -23,7 +23,7 @@ from zerotune.errors import ZerotuneError
 from zerotune.hooks.base import StepReport
 from zerotune.inference.frozen import RunModels
 from zerotune.objectives.base import Objective, Term, Terms, Update
-from zerotune.packing.trunk import RankShare
+from zerotune.packing.common_prefix import RankShare
 from zerotune.training.terms import Contribution, PendingContribution, as_terms, checked, means, on_host, summed
 
 
@@ -61,7 +61,7 @@ def _not_finite(what: str, step: Step, examples: Sequence[Example]) -> ZerotuneE
     error = ZerotuneError(
         f"the {what} is not finite at step {step.number}, on {rows}. This step was not saved. "
         "Look at those rows with `zerotune preview`, or lower --learning_rate. "
-        "If you mend or remove them, --allow_changed_data resumes from the last checkpoint."
+        "If you fix or remove them, --allow_changed_data resumes from the last checkpoint."
     )
     error.on_all_ranks = True
     return error

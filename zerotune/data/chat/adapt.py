@@ -40,22 +40,27 @@ def _with_call_ids(turns: list[Message]) -> list[Message]:
 class Adaptation:
     """The rewriting that one template needs."""
 
-    def __init__(self, template: ChatTemplate, data_version: int) -> None:
-        self.keeps_other_keys = data_version > 1
-        self.arguments_as_text = data_version > 1 and template.needs_arguments_as_text
+    def __init__(self, template: ChatTemplate, arguments_as_text: bool) -> None:
+        """With `arguments_as_text`, the template is given a tool call's arguments as JSON text."""
+        self.arguments_as_text = arguments_as_text
         none, some = ("{}", '{"a": 1}') if self.arguments_as_text else ({}, {"a": 1})
         self.knows_system = template.prints([{"role": "system", "content": MARK}, USER])
         self.knows_schemas = template.prints([USER], [{"type": "function", "function": _SCHEMA}])
         self.knows_calls = template.prints([USER, calling(some, name=MARK)])
         self.knows_results = template.prints([USER, calling(none), result(MARK)])
 
+    def with_calls_as_text(self, turn: Message) -> Message:
+        """The turn with its tool calls moved into its content."""
+        rewritten = turn | {"content": _calls_as_text(turn)}
+        del rewritten["tool_calls"]
+        return rewritten
+
     def _spell_out_tools(self, turns: list[Message], tools: Sequence[Row]) -> tuple[list[Message], Sequence[Row]]:
         """Write as JSON text whatever about tools the template would leave out."""
         plain = []
         for turn in turns:
             if turn.get("tool_calls") and not self.knows_calls:
-                kept = turn.keys() - {"tool_calls"} if self.keeps_other_keys else turn.keys() & {"role", "weight"}
-                turn = {key: turn[key] for key in turn if key in kept} | {"content": _calls_as_text(turn)}
+                turn = self.with_calls_as_text(turn)
             elif turn["role"] == "tool" and not self.knows_results:
                 turn = {"role": "user", "content": turn["content"]}
             plain.append(turn)

@@ -26,10 +26,8 @@ from zerotune.data.chat.template import (
 from zerotune.data.chat.tokens import TurnTokenizer
 from zerotune.data.chat.whole import WholeChats
 from zerotune.data.text import Encoded, TextTokenizer
-from zerotune.options.sections import DATA_VERSION
 from zerotune.preprocess.fields import BadRow, Message, Row
 from zerotune.preprocess.shapes import ParsedRow
-from zerotune.preprocess.turns import NEW_SPELLING
 
 _CHARACTERS_PER_TOKEN = 6
 """Few texts have more, so a shorter text is not worth tokenizing just to see whether it is over a limit."""
@@ -48,7 +46,6 @@ class ChatRules:
     model_stop_tokens: tuple[str, ...] = ()
     max_length: int | None = None
     max_prompt_length: int | None = None
-    data_version: int = DATA_VERSION
 
 
 def _is_in_order(parts: list[str], text: str) -> bool:
@@ -70,9 +67,12 @@ class ChatEncoder:
     """Renders and tokenizes conversations with one tokenizer and its chat template."""
 
     def __init__(self, text: TextTokenizer, rules: ChatRules) -> None:
-        self.text, self.rules = text, rules
-        self.template = template = ChatTemplate(text.tokenizer, rules.date, rules.kwargs)
-        self.adaptation, self.whole = Adaptation(template, rules.data_version), WholeChats(template, text)
+        template = ChatTemplate(text.tokenizer, rules.date, rules.kwargs)
+        self.text = text
+        self.rules = rules
+        self.template = template
+        self.adaptation = Adaptation(template, template.needs_arguments_as_text)
+        self.whole = WholeChats(template, text)
         self.stops = Stops.of(template, rules.model_stop_tokens, rules.stop_tokens)
         self.per_turn = PerTurnChats(ServedTurns(template, self.stops, self.whole))
         self.longest = None if rules.max_prompt_length else rules.max_length
@@ -99,10 +99,6 @@ class ChatEncoder:
 
     def conversation(self, turns: list[Message], parsed: ParsedRow, remarks: set[str]) -> Conversation:
         """The turns with the row's tools and variables, as the template is given them."""
-        if self.rules.data_version == 1:
-            if any(NEW_SPELLING in turn for turn in turns):
-                raise BadRow("--data_version 1 reads no typed parts except OpenAI's text parts, and no newer layouts")
-            return self.adaptation.apply(Conversation(turns, parsed.tools), remarks)
         kwargs = parsed.template_kwargs or {}
         if kwargs and (reserved := sorted(kwargs.keys() & reserved_kwargs())):
             raise BadRow(f"field 'chat_template_kwargs' sets {reserved[0]}, which is not a template's variable")

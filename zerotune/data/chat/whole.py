@@ -1,7 +1,6 @@
 """Render a conversation once, and find the assistant's turns in the result, for `--chat_sequences whole`.
 
-A turn is found by rendering again with a mark in its place, which needs no generation tags. Runs of the first release
-resume with this, so the tokens and loss masks that it gives cannot change.
+A turn is found by rendering again with a mark in its place, which needs no generation tags.
 """
 
 import bisect

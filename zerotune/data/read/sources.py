@@ -11,7 +11,6 @@ from zerotune.data.read import hub, workbooks
 from zerotune.data.read.parts import JSON, TABLES, FilePart, HubPart, JoinedPart, SourcePart, SplitPart, suffix
 from zerotune.errors import UserError, first_line
 from zerotune.formats import Json
-from zerotune.options.sections import DATA_VERSION
 from zerotune.preprocess import COLUMNS
 
 _SUFFIXES = (*JSON, *TABLES, ".parquet", ".arrow", ".xlsx", ".txt")
@@ -190,10 +189,10 @@ def _splits(source: DataSource, named: list[str]) -> dict[str, list[SourcePart]]
     return {name: [FilePart(path)] for name in named or ["train"]}
 
 
-def _terms(source: DataSource, data_version: int) -> list[tuple[str, tuple[str, str] | None]]:
+def _terms(source: DataSource) -> list[tuple[str, tuple[str, str] | None]]:
     """The name and any bounds of each split in a setting such as `train[:20%]+extra`."""
-    if not source.split or (data_version == 1 and disk.user_path(source.location).is_file()):
-        return []  # The first release ignored a file's split.
+    if not source.split:
+        return []
     matches = ((term.strip(), _SLICED.fullmatch(term.strip())) for term in source.split.split("+"))
     terms = [(match[1], (match[2] or "", match[3] or "")) if match else (term, None) for term, match in matches]
     if any("[" in name for name, _ in terms):
@@ -202,10 +201,10 @@ def _terms(source: DataSource, data_version: int) -> list[tuple[str, tuple[str, 
 
 
 def open_source(
-    source: DataSource, prefer: str = "validation", held_out: bool = False, data_version: int = DATA_VERSION
+    source: DataSource, prefer: str = "validation", held_out: bool = False
 ) -> tuple[list[SourcePart], list[SourcePart]]:
     """The parts to use, and the source's own held-out parts, if it has any."""
-    terms = _terms(source, data_version)
+    terms = _terms(source)
     splits, held_out_names = (
         _splits(source, [name for name, _ in terms]),
         _HELD_OUT.get(prefer, _HELD_OUT["validation"]),

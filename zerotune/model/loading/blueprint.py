@@ -53,9 +53,11 @@ def blueprint(config: PreTrainedConfig, spec: ModelSpec) -> Blueprint:
     """The checkpoint's own class without its towers, unless a stored run or adapter was made for another form."""
     scoring = transformers.AutoModelForSequenceClassification
     causal = Blueprint(scoring if spec.has_score_head else transformers.AutoModelForCausalLM)
-    if spec.version == 1 or not config.sub_configs:
-        return causal if spec.version == 1 or spec.has_score_head else Blueprint(own_class(config))
+    if not spec.loading.keeps_own_class:
+        return causal
     whole = causal if spec.has_score_head else Blueprint(own_class(config))
+    if not config.sub_configs:
+        return whole
     text = Blueprint(whole.auto_class, towers.find(whole.skeleton(config, spec.trust_remote_code)), True)
     if not spec.stored_lora:
         return text

@@ -11,6 +11,7 @@ from zerotune.distributed.parameters import local_part
 from zerotune.distributed.ranks import Ranks
 from zerotune.model.lora.adapters import Adapter
 from zerotune.model.lora.stored_adapter import rewrites_base
+from zerotune.options.resolved import LoadingRules
 
 _CHUNK = 1 << 20
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -42,10 +43,10 @@ def config_digest(config: PreTrainedConfig, adapter_scale: object = None) -> str
 
 
 def starting_fingerprint(
-    model: nn.Module, config: PreTrainedConfig, adapter: Adapter | None, ranks: Ranks, version: int
+    model: nn.Module, config: PreTrainedConfig, adapter: Adapter | None, ranks: Ranks, rules: LoadingRules
 ) -> str:
     """A digest of the weights and the config. Checkpoints and stored reference log-probs record it."""
     scale = adapter and (adapter.config.lora_alpha, adapter.config.use_rslora)
     # The last bits of a weight that PiSSA has decomposed depend on the machine, and a run must resume on another.
-    skips_adapted = adapter is not None and rewrites_base(adapter.config) and version > 2
+    skips_adapted = adapter is not None and rewrites_base(adapter.config) and not rules.fingerprints_rewritten_weights
     return _weights_digest(model, ranks, skips_adapted) + config_digest(config, scale)

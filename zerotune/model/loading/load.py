@@ -99,7 +99,7 @@ def _draw_scalar_head(weight: torch.Tensor, seed: int) -> None:
 
 def quantizes_experts(config: PreTrainedConfig, spec: ModelSpec) -> bool:
     """Whether fused experts are quantized as they load. A model that is stored in 4 bits stays as it is."""
-    return spec.load_in_4bit and spec.version > 1 and stored_format(config) != BNB_4BIT
+    return spec.load_in_4bit and spec.loading.quantizes_experts and stored_format(config) != BNB_4BIT
 
 
 def _unquantized(config: PreTrainedConfig) -> PreTrainedConfig:
@@ -160,7 +160,7 @@ def _may_draw_head(config: PreTrainedConfig, spec: ModelSpec) -> bool:
     if not spec.has_score_head:
         return False
     is_classifier = any("ForSequenceClassification" in name for name in config.architectures or ())
-    return bool(spec.stored_lora) or spec.version < 3 or (spec.learns_to_score and not is_classifier)
+    return bool(spec.stored_lora) or not spec.loading.checks_tensors or (spec.learns_to_score and not is_classifier)
 
 
 def _from_pretrained(
@@ -172,7 +172,7 @@ def _from_pretrained(
     zero: Json | None,
 ) -> PreTrainedModel:
     try:
-        if spec.version > 2:
+        if spec.loading.checks_tensors:
             config = audited_config(form, config, spec, dtype)
         try:
             model, loading = _read_weights(form, config, spec, dtype, device, zero)
@@ -218,7 +218,7 @@ def _vocabulary_size(model: PreTrainedModel, spec: ModelSpec) -> int:
     own_rows = stored_adapter.trained_rows(config.trainable_token_indices)
     stored_size = stored_adapter.stored_rows(model, spec)
     size = stored_size or max(size, max(own_rows, default=0) + 1)
-    if spec.vocabulary > size and spec.version > 2:
+    if spec.vocabulary > size and spec.loading.checks_tensors:
         raise _without_new_embeddings(spec)
     return max(size, spec.vocabulary)
 
@@ -232,7 +232,9 @@ def _trainable_rows(
     settled = spec.recorded_rows
     if spec.stored_lora:
         config = stored_adapter.read_config(spec)
-        has_all_rows = stored_adapter.stored_rows(model, spec) or (config.modules_to_save and spec.version < 3)
+        has_all_rows = stored_adapter.stored_rows(model, spec) or (
+            config.modules_to_save and not spec.loading.checks_tensors
+        )
         settled = tuple(untrained if has_all_rows else stored_adapter.trained_rows(config.trainable_token_indices))
         if not has_all_rows and added - set(settled):
             raise _without_new_embeddings(spec)
@@ -277,10 +279,12 @@ def load_base(
         towers.remove(model, form.towers)
     else:
         model = _from_pretrained(form, config, spec, dtype, device, zero)
-        if spec.version < 3 and draws_as_zero3 and not zero:
-            model.tie_weights()  # These rules followed the config under ZeRO-3, even if another head was stored.
+        if not spec.loading.keeps_stored_tensors and draws_as_zero3 and not zero:
+            model.tie_weights()  # ZeRO-3 follows the config, even if another head is stored.
     with _zero_init(zero if is_sharded(model.get_input_embeddings().weight) else None):
-        new_tokens = vocabulary.resize(model, _vocabulary_size(model, spec), only_ends=spec.version < 3)
+        new_tokens = vocabulary.resize(
+            model, _vocabulary_size(model, spec), only_ends=not spec.loading.grows_every_table
+        )
     if form.freezes_remains:
         towers.freeze_remains(model)
     return model, new_tokens
@@ -305,7 +309,7 @@ def load_model(
     if spec.uses_lora:
         rows = _trainable_rows(model, spec, tokenizer, new_tokens)
         torch.manual_seed(spec.seed)
-        adapter = add_adapter(model, spec, rows, skips_frozen=spec.version < 3 and draws_as_zero3)
+        adapter = add_adapter(model, spec, rows, skips_frozen=not spec.loading.keeps_stored_tensors and draws_as_zero3)
     elif spec.trainable:
         freeze_unmatched(model, spec.trainable)
     for parameter in model.parameters():

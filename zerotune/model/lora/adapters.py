@@ -35,7 +35,7 @@ class Adapter(NamedTuple):
 def _targets(model: PreTrainedModel, spec: ModelSpec, lora: NewLora) -> Json:
     """The keys of peft's config that say where the adapter goes. They must mean the same on the model with towers."""
     chosen, absent = targets.choose(model, lora.targets), towers.removed(model)
-    if spec.version == 1:
+    if not spec.loading.chooses_targets:
         return {"target_modules": "all-linear" if lora.targets in ((), ("all-linear",)) else list(lora.targets)}
     # peft takes a bare gate_proj or down_proj to mean the fused experts too.
     least_parts = 2 if any(map(fused_weights, model.modules())) else 1
@@ -54,7 +54,7 @@ def _new_config(model: PreTrainedModel, spec: ModelSpec, lora: NewLora, new_toke
     if spec.load_in_4bit and any(is_quantized(weight) for module in saved for weight in module.parameters()):
         raise UserError("--modules_to_save names a module that is in 4 bits, and so cannot train in full.")
     embedding, head = model.get_input_embeddings(), None if spec.has_score_head else model.get_output_embeddings()
-    tables = set(vocabulary.token_tables(model) if spec.version > 2 else [embedding, head])
+    tables = set(vocabulary.token_tables(model) if spec.loading.grows_every_table else [embedding, head])
     if head is not None and head.weight is embedding.weight:  # peft follows a tied head by itself.
         tables.remove(head)
     rows = {name: new_tokens for name, module in model.named_modules() if module in tables - saved}

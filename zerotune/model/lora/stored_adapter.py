@@ -68,7 +68,7 @@ def read_config(spec: ModelSpec) -> LoraConfig:
     for key in _UNSUPPORTED:
         if getattr(config, key, None):
             raise UserError(f"the adapter {name} sets {key}, which is not supported. Use it with peft.")
-    if str(config.init_lora_weights).lower().startswith(_NOT_REPEATABLE) and spec.version > 2:
+    if str(config.init_lora_weights).lower().startswith(_NOT_REPEATABLE) and spec.loading.checks_tensors:
         raise UserError(
             f"the adapter {name} began with init_lora_weights={config.init_lora_weights}, which changed the base "
             "weights in a way that cannot be repeated. Save it with peft's path_initial_model_for_weight_conversion, "
@@ -214,7 +214,7 @@ def load(
         if is_out_of_memory(error):
             raise
         raise UserError(f"{subject}: {' '.join(str(error).split())[:300]}") from None
-    if spec.version > 2:
+    if spec.loading.checks_tensors:
         _audit(wrapped, weights, spec.ignored_tensors).settle(subject)
 
     trained = [weight for weight in wrapped.parameters() if weight.requires_grad and not is_sharded(weight)]

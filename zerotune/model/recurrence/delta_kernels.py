@@ -85,8 +85,10 @@ def choose(
     """
     if not has_fla(device):
         return in_pytorch
-    trunk = [0] * (SHORTEST_NODE + 9)
-    sequences = [trunk + [1 + index // 2] * (SHORTEST_NODE + 3) + [index] * (_TRIAL_TOKENS // 4) for index in range(4)]
+    common_prefix = [0] * (SHORTEST_NODE + 9)
+    sequences = [
+        common_prefix + [1 + index // 2] * (SHORTEST_NODE + 3) + [index] * (_TRIAL_TOKENS // 4) for index in range(4)
+    ]
     placement = place([np.array(ids, np.int32) for ids in sequences], "tree")
     schedule = AttentionSchedule.of(placement.branches).to(device)
 

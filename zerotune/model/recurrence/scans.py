@@ -11,7 +11,7 @@ from zerotune.packing.schedule import AttentionSchedule
 
 
 def whole_row(schedule: AttentionSchedule, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Add the other ranks' pieces of the trunk to [tokens, ...] tensors, in one exchange."""
+    """Add the other ranks' pieces of the common prefix to [tokens, ...] tensors, in one exchange."""
     if not schedule.piece:
         return list(tensors)
     flat = [tensor.flatten(1) for tensor in tensors]
@@ -22,7 +22,7 @@ def whole_row(schedule: AttentionSchedule, tensors: Sequence[Tensor]) -> list[Te
 def own_tokens(schedule: AttentionSchedule, row: Tensor) -> Tensor:
     """The inverse of `whole_row`."""
     piece = schedule.piece
-    return torch.cat([row[piece.start : piece.end], row[piece.trunk :]]) if piece else row
+    return torch.cat([row[piece.start : piece.end], row[piece.common_prefix :]]) if piece else row
 
 
 def in_batches(schedule: AttentionSchedule, run: Callable[..., Any], tensors: Sequence[Tensor]) -> Tensor:

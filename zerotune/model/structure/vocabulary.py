@@ -25,7 +25,7 @@ def rows_needed(run: ModelSpec, config: PreTrainedConfig, tokenizer: PreTrainedT
     needed = 1 + max([*corpus.used_tokens.anywhere, *named, *padding, tokenizer.eos_token_id])
     has_ordinary_tokens_beyond = not tokenizer.added_tokens_decoder.keys() >= set(range(rows, len(tokenizer)))
     is_another_tokenizer = run.tokenizer_name not in (None, run.name)
-    grows = needed > rows or has_ordinary_tokens_beyond or is_another_tokenizer or run.version < 3
+    grows = needed > rows or has_ordinary_tokens_beyond or is_another_tokenizer or not run.loading.grows_only_as_needed
     return len(tokenizer) if is_longer and grows else needed
 
 

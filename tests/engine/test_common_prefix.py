@@ -13,11 +13,11 @@ SYSTEM = "the cat sees a dog " * 30 + "\n"
 
 @pytest.fixture
 def flags(flags):
-    """Ten rows make steps of 9, 1 and 9. In the second, the trunk has learned tokens and a rank has no example."""
+    """Ten rows make steps of 9, 1 and 9. In the second, the prefix has learned tokens and a rank has no example."""
     return flags | {"batch_size": 9, "max_steps": 3}
 
 
-def with_a_trunk(flags, folder, kind):
+def with_a_common_prefix(flags, folder, kind):
     rows = [row | {"prompt": SYSTEM + row["prompt"]} for row in trees.rows(kind, 10, seed=1)]
     flags["dataset_name"] = tiny.write_jsonl(folder / "rows.jsonl", rows)
     return rows
@@ -27,7 +27,7 @@ def with_a_trunk(flags, folder, kind):
     ("objective", "ranks", "budget"), [("sft", 2, 5000), ("sft", 3, 240), ("dpo", 2, 240), ("kto", 2, 5000)]
 )
 def test_equals_plain_pytorch(flags, llama, tmp_path, objective, ranks, budget):
-    rows, output = with_a_trunk(flags, tmp_path, KINDS[objective]), flags["output_dir"]
+    rows, output = with_a_common_prefix(flags, tmp_path, KINDS[objective]), flags["output_dir"]
     train(ranks, **flags, micro_batch_tokens=budget)
     model = plain.load(llama)
     loss = kto_loss(llama, flags["dataset_name"], rows) if objective == "kto" else getattr(plain, objective)(llama)
@@ -40,14 +40,14 @@ def test_equals_plain_pytorch(flags, llama, tmp_path, objective, ranks, budget):
 @pytest.mark.parametrize("family", ["mistral", "gemma2", "gpt_oss", "gpt2"])
 def test_windows_soft_capping_sinks_and_learned_positions(flags, tmp_path, family):
     no_dropout = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0) if family == "gpt2" else {}
-    folder, rows = tiny.save(tmp_path / "model", family, **no_dropout), with_a_trunk(flags, tmp_path, "single")
+    folder, rows = tiny.save(tmp_path / "model", family, **no_dropout), with_a_common_prefix(flags, tmp_path, "single")
     train(**flags | {"model_name": folder}, router_loss_weight=0, gradient_checkpointing="none")
     plain.assert_same_steps(flags["output_dir"], plain.train(plain.load(folder), plain.sft(folder), rows, flags))
 
 
 def test_the_router_loss_counts_the_other_ranks_pieces(flags, tmp_path):
     folder = tiny.save(tmp_path / "model", "mixtral", router_aux_loss_coef=0.5)
-    rows = with_a_trunk(flags, tmp_path, "single")
+    rows = with_a_common_prefix(flags, tmp_path, "single")
     train(**flags | {"model_name": folder})
     expected = plain.train(plain.load(folder), with_router_loss(folder), rows, flags)
     plain.assert_same_steps(flags["output_dir"], expected)
@@ -62,7 +62,7 @@ def test_the_router_loss_counts_the_other_ranks_pieces(flags, tmp_path):
     ],
 )
 def test_turning_it_off_changes_only_the_computed_tokens(flags, tmp_path, changes, tolerance):
-    with_a_trunk(flags, tmp_path, "pair")
+    with_a_common_prefix(flags, tmp_path, "pair")
     flags |= {"eval_dataset": flags["dataset_name"], **changes}
     train(**flags)
     train(**flags | {"output_dir": (off := tmp_path / "off")}, prefix_across_ranks="false")

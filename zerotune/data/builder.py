@@ -1,0 +1,167 @@
+"""Turn the parsed rows of one file or split into batches of tokenized examples."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from zerotune.data import store
+from zerotune.data.chat.encoder import ChatRules
+from zerotune.data.encode import Answer, Encoder, RenderedRow
+from zerotune.data.example import Example
+from zerotune.data.fit import Limits, check_answers
+from zerotune.data.rows import Rows
+from zerotune.preprocess.fields import BadRow, Dropped
+from zerotune.preprocess.shapes import ParsedRow
+
+_BATCH_ROWS = 1024
+_BATCH_CHARACTERS = 1 << 20
+
+
+@dataclass(frozen=True)
+class Tokenization:
+    """How parsed rows become examples. It is part of the cache's key."""
+
+    tokenizer: str
+    """The tokenizer's fingerprint."""
+    limits: Limits
+    answers: str
+    control_tokens: tuple[str, ...]
+    """`DataNeeds` describes this field and the one before."""
+    chat: ChatRules
+
+
+class _Waiting(NamedTuple):
+    """A rendered row that waits for its batch to be tokenized."""
+
+    row: int
+    item: int
+    """It counts the examples that a preprocessor has made of this row."""
+    rendered: RenderedRow
+
+
+class ExampleBuilder:
+    """Tokenizes rows a batch at a time, which lets the tokenizer use several cores. It adds to the rows' counts."""
+
+    def __init__(self, rows: Rows, encoder: Encoder, tokenization: Tokenization) -> None:
+        self.rows = rows
+        self.counts = rows.counts
+        self.encoder = encoder
+        self.tokenization = tokenization
+
+    def _used_answers(self, parsed: ParsedRow, row: int) -> ParsedRow:
+        if self.tokenization.answers == "best":
+            if parsed.label is False:
+                raise Dropped("undesirable")
+            if len(parsed.answers) == 2:
+                self.counts.add("rejected_unused", row)
+            parsed = parsed._replace(answers=parsed.answers[:1], label=None)
+        check_answers(parsed)
+        return parsed
+
+    def _rendered(self) -> Iterator[list[_Waiting]]:
+        batch: list[_Waiting] = []
+        characters = 0
+        for row, items in itertools.groupby(self.rows, key=lambda item: item.row):
+            for index, (_, line, parsed) in enumerate(items):
+                try:
+                    rendered = self.encoder.render(self._used_answers(parsed, row))
+                except Dropped as reason:
+                    self.counts.add(str(reason), row)
+                except BadRow as error:
+                    self.rows.reject(row, line, error)
+                else:
+                    batch.append(_Waiting(row, index, rendered))
+                    characters += rendered.size
+                if len(batch) == _BATCH_ROWS or characters > _BATCH_CHARACTERS:
+                    yield batch
+                    batch = []
+                    characters = 0
+        yield batch
+
+    def groups(self, rendered: RenderedRow, answers: list[Answer]) -> list[tuple[list[Answer], bool | None]]:
+        """The answers and the label of each example that a row makes."""
+        limits = self.tokenization.limits
+        if self.tokenization.answers == "labelled" and len(answers) == 2 and answers[0] != answers[1]:
+            return [(answers[:1], True), (answers[1:], False)]
+        if rendered.parsed.is_document and len(answers[0][0].ids) > limits.max_length:
+            rendered.remarks.add("document_split")
+            return [([[piece]], None) for piece in limits.pieces(answers[0][0])]
+        return [(answers, rendered.parsed.label)]
+
+    def _examples(self, rendered: RenderedRow, answers: list[Answer]) -> list[Example]:
+        examples = []
+        for group, label in self.groups(rendered, answers):
+            examples.append(self.tokenization.limits.fit(group, label, self._control(label), rendered.cuts))
+        if rendered.chats and ("turns_dropped" in rendered.cuts or "turns_dropped" in rendered.remarks):
+            rendered.cuts["turns_dropped"] = self._tokens_of_dropped_turns(rendered.parsed, examples)
+        return examples
+
+    def _tokens_of_dropped_turns(self, parsed: ParsedRow, examples: list[Example]) -> int:
+        kept: Counter[tuple[int, str]] = Counter()  # For each answer, the number of its turns that are learned.
+        for index, example in enumerate(examples):
+            for sequence in example.sequences:
+                starts_a_turn = sequence.loss_mask[1:] & ~sequence.loss_mask[:-1]
+                kept[index, sequence.side] += int(np.count_nonzero(starts_a_turn))
+        answers = zip(parsed.answers, kept.values(), strict=True)
+        return sum(self.encoder.chat.tokens_after(parsed, answer, count) for answer, count in answers)
+
+    def _control(self, label: bool | None) -> list[int]:
+        """The token that goes before an answer with this label, if the objective has such tokens."""
+        if not self.tokenization.control_tokens or label is None:
+            return []
+        desirable, undesirable = self.tokenization.control_tokens
+        return [self.encoder.tokenizer.convert_tokens_to_ids(desirable if label else undesirable)]
+
+    def _count_remarks(self, row: int, remarks: set[str], cuts: Counter[str]) -> None:
+        for remark in sorted(remarks.union(cuts)):
+            self.counts.add(remark, row, cuts[remark])
+
+    def _prompts(self) -> Iterator[tuple[tuple[int, int], Example]]:
+        for row, line, parsed in self.rows:
+            cuts: Counter[str] = Counter()
+            try:
+                ids, remarks = self.encoder.training_prompt(parsed, cuts)
+                example = self.tokenization.limits.fit_prompt(ids, parsed.record, cuts)
+            except Dropped as reason:
+                self.counts.add(str(reason), row)
+            except BadRow as error:
+                self.rows.reject(row, line, error)
+            else:
+                self.counts.examples += 1
+                self._count_remarks(row, remarks, cuts)
+                yield (row, 0), example
+
+    def _prompt_batches(self) -> Iterator[pa.RecordBatch]:
+        prompts = self._prompts()
+        while batch := list(itertools.islice(prompts, _BATCH_ROWS)):
+            places, examples = zip(*batch, strict=True)
+            yield store.to_batch(places, examples)
+
+    def _answer_batches(self) -> Iterator[pa.RecordBatch]:
+        for batch in self._rendered():
+            places: list[tuple[int, int]] = []
+            examples: list[Example] = []
+            encoded = self.encoder.encode([waiting.rendered for waiting in batch])
+            for (row, item, rendered), answers in zip(batch, encoded, strict=True):
+                try:
+                    made = self._examples(rendered, answers)
+                except Dropped as reason:
+                    self.counts.add(str(reason), row)
+                    continue
+                places += [(row, item)] * len(made)
+                examples += made
+                self._count_remarks(row, rendered.remarks, rendered.cuts)
+            self.counts.examples += len(examples)
+            if examples:
+                yield store.to_batch(places, examples)
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        """All examples, in the rows' order and in the schema of a `Store`."""
+        if self.rows.rules.only_prompts:
+            return self._prompt_batches()
+        return self._answer_batches()

@@ -1,0 +1,103 @@
+"""The way from a source to tokenized examples: read its rows, parse them, and tokenize them through the cache."""
+
+import datetime
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from zerotune import disk
+from zerotune.data import cache
+from zerotune.data.builder import ExampleBuilder, Tokenization
+from zerotune.data.chat.date import prints_date
+from zerotune.data.chat.encoder import ChatRules
+from zerotune.data.encode import Encoder
+from zerotune.data.fit import Limits
+from zerotune.data.needs import DataSpec
+from zerotune.data.pool import TokenizedPart
+from zerotune.data.read.parts import SourcePart
+from zerotune.data.read.sources import DataSource, open_source
+from zerotune.data.rows import RowRules, Rows
+from zerotune.data.tokenizer import check_stop_tokens, fingerprint, model_stop_tokens
+from zerotune.errors import UserError
+from zerotune.preprocess.detect import listed, tidy
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+def check_named(renames: dict[str, str], columns: list[str], where: str) -> None:
+    """Refuse a `--columns` that names a column which the data does not have."""
+    for ours, theirs in renames.items():
+        if theirs and tidy(theirs) not in map(tidy, columns):
+            raise UserError(f"--columns {ours}={theirs}: {where} has no column {theirs}, only {listed(columns)}.")
+
+
+class Pipeline:
+    """Tokenizes sources for one run. A subclass can replace any stage."""
+
+    rows_class: type[Rows] = Rows
+    encoder_class: type[Encoder] = Encoder
+    builder_class: type[ExampleBuilder] = ExampleBuilder
+
+    def __init__(self, spec: DataSpec, tokenizer: "PreTrainedTokenizerBase", cache_folder: Path | None = None) -> None:
+        self.spec = spec
+        self.tokenizer = tokenizer
+        self.cache_folder = cache_folder or disk.cache_folder()
+        options = spec.options
+        check_stop_tokens(options.stop_tokens, tokenizer)
+        rules = self.chat_rules()
+        self.encoder = self.encoder_class(tokenizer, rules)
+        limits = Limits(
+            options.max_length, options.max_prompt_length, tokenizer.bos_token_id, rules.sequences == "per_turn"
+        )
+        needs = spec.needs
+        self.tokenization = Tokenization(fingerprint(tokenizer), limits, needs.answers, needs.control_tokens, rules)
+
+    def chat_rules(self) -> ChatRules:
+        """All that decides a conversation's tokens."""
+        options = self.spec.options
+        date = None
+        if prints_date(self.tokenizer.chat_template):
+            date = options.chat_template_date or datetime.date.today()
+        return ChatRules(
+            sequences="scored" if self.spec.needs.is_scored else options.chat_sequences,
+            date=date,
+            kwargs=options.chat_template_kwargs,
+            stop_tokens=options.stop_tokens,
+            model_stop_tokens=model_stop_tokens(self.spec.model, self.tokenizer) if self.spec.model else (),
+            max_length=options.max_length,
+            max_prompt_length=options.max_prompt_length,
+        )
+
+    def row_rules(self, source: DataSource) -> RowRules:
+        """How this source's rows are read."""
+        return RowRules.of(self.spec.options, source, self.spec.needs)
+
+    def open(self, source: DataSource, is_eval: bool) -> tuple[list[SourcePart], list[SourcePart]]:
+        """The parts of the source to use, and those of its own eval split, if it has one."""
+        return open_source(source, self.spec.options.eval_split, is_eval)
+
+    def _tokenize_part(self, part: SourcePart, rules: RowRules, limit: int | None) -> TokenizedPart:
+        def make_builder() -> ExampleBuilder:
+            return self.builder_class(self.rows_class(part, rules, limit), self.encoder, self.tokenization)
+
+        digest = part.digest()
+        reading = vars(rules) | {"plugin": rules.plugin and rules.plugin.digest}
+        inputs = [type(self).__name__, digest, reading, limit, asdict(self.tokenization)]
+        store, counts = cache.tokenized(self.cache_folder, inputs, part.name, make_builder)
+        return TokenizedPart(store, counts, digest)
+
+    def tokenize(self, source: DataSource, parts: Iterable[SourcePart], limit: int | None) -> list[TokenizedPart]:
+        """Tokenize these parts of a source, up to `limit` rows in all."""
+        rules = self.row_rules(source)
+        tokenized = []
+        for part in parts:
+            if limit == 0:
+                break
+            result = self._tokenize_part(part, rules, limit)
+            check_named(source.columns, result.counts.columns, part.name)
+            tokenized.append(result)
+            if limit is not None:
+                limit -= result.counts.rows
+        return tokenized

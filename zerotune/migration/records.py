@@ -1,0 +1,95 @@
+"""Upgrade what an earlier release recorded of a run, in memory. Stored files are never rewritten for this."""
+
+import re
+from pathlib import Path
+from typing import TypeVar
+
+from zerotune.formats import CheckpointState, Json, Lineage
+
+Record = TypeVar("Record", bound=Lineage)
+
+FIRST_RELEASE = "ecbaaa1"
+SECOND_RELEASE = "ec0ed27"
+
+_BEFORE_THEY_EXISTED: Json = {
+    "follow_trainer": False,
+    "eval_epochs": 0,
+    "early_stopping_patience": 0,
+    "eval_split": "test",
+    "eval_rows": None,
+    "chat_template_kwargs": None,
+    "chat_template_date": None,
+    "chat_sequences": "whole",
+    "stop_tokens": [],
+    "min_rating": None,
+    "use_rslora": False,
+    "modules_to_save": [],
+    "save_only_model": False,
+    "fp8": False,
+}
+"""How runs behaved that do not record these options. A new option that affects the result needs an entry."""
+_CHOSE_THE_EVAL_SET = ("eval_dataset", "eval_fraction", "max_eval_examples")
+
+
+def _loading_rules(model_version: int) -> dict[str, bool]:
+    """The `LoadingRules` of the first release, whose version is 1, and of the second."""
+    return {
+        "keeps_own_class": model_version > 1,
+        "chooses_targets": model_version > 1,
+        "quantizes_experts": model_version > 1,
+        "checks_tensors": False,
+        "keeps_stored_tensors": False,
+        "grows_only_as_needed": False,
+        "grows_every_table": False,
+        "fingerprints_rewritten_weights": True,
+    }
+
+
+def upgraded(record: Record) -> Record:
+    """A checkpoint's state or a run.json, as this release would have written it."""
+    if "loading" in record:
+        return record
+    options = _BEFORE_THEY_EXISTED | record["options"]
+    identity = {f"--{name}": options[name] for name in _BEFORE_THEY_EXISTED} | record["identity"]
+    if options["lora_r"] and options["lora_alpha"] is None:
+        options["lora_alpha"] = 2.0 * options["lora_r"]
+        identity["--lora_alpha"] = options["lora_alpha"]
+    data_version = options.pop("data_version", 1)
+    model_version = options.pop("model_version", 1)
+
+    record = record.copy()
+    record["options"] = options
+    record["identity"] = identity
+    record["loading"] = _loading_rules(model_version)
+    record["tokens"] = None
+    record["token_rules"] = FIRST_RELEASE if data_version == 1 else SECOND_RELEASE
+    record["given"] = ["max_steps"] if options["max_steps"] > 0 else []  # Only this can be told from its value.
+    record["commits"] = record.get("commits", {})
+    record["kernel_choices"] = record.get("kernel_choices", {})
+    return record
+
+
+def unsplit_tokens(record: Lineage, special_tokens: tuple[str, ...]) -> tuple[str, ...]:
+    """The first release took `<a>,<b>` for one token, and its runs keep that token where they are given two."""
+    recorded = tuple(record["options"]["special_tokens"])
+    split = [token for word in recorded for token in re.split(r"(?<=[>\]])(?:\s*,\s*| +)(?=[<\[])", word)]
+    return recorded if list(special_tokens) == split else special_tokens
+
+
+def eval_set_of_best(state: CheckpointState, options: Json, eval_set: str) -> str | None:
+    """The eval set on which the best checkpoint is the best. `options` and `eval_set` are those of the present start.
+
+    The first release did not record it, so the options that choose the eval examples stand in for their digest.
+    """
+    assert state["best"] is not None
+    if "eval_set" in state["best"]:
+        return state["best"]["eval_set"]
+    is_same = all(state["options"][name] == options[name] for name in _CHOSE_THE_EVAL_SET)
+    return eval_set if is_same else None
+
+
+def has_all_shards(export: Path) -> bool:
+    """An export of the first release does not list its files, but the names of its shards count them."""
+    shards = [path.stem for path in export.glob("*model*.safetensors")]
+    counts = [int(name.partition("-of-")[2] or 1) for name in shards]
+    return bool(shards) and max(counts) <= len(shards)
