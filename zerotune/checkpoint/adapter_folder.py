@@ -27,24 +27,25 @@ def _on_its_base(folder: Path, options: ExportOptions) -> ModelSpec:
     """The adapter on its base model, which must still have the weights that the folder has recorded, if it has."""
     spec = ModelSpec(str(folder), flag="the adapter", trust_remote_code=options.trust_remote_code)
     if options.base:
-        base = str(Path(options.base).resolve()) if Path(options.base).is_dir() else options.base
+        base = options.base
+        if Path(base).is_dir():
+            base = str(Path(base).resolve())
         spec = replace(spec, name=base, stored_lora=str(folder))
     else:
         spec = stored_adapter.with_base_model(spec)
-    if not (files := weight_files(spec.name, spec.revision)):
+    files = weight_files(spec.name, spec.revision)
+    if not files:
         raise UserError(
             f"the adapter needs its base model, and there are no weights in {spec.name}. Pass --base MODEL."
         )
     origin = ownership.read_origin(folder)
-    if (
-        origin
-        and "base" in origin
-        and origin["base"]["digest"] != base_weights.digest([base_weights.hash_share(files)])
-    ):
-        raise UserError(
-            f"the base model has changed: {spec.name} is not what the adapter was trained on. Name a copy of the "
-            "weights that it was trained on with --base MODEL."
-        )
+    if origin and "base" in origin:
+        digest = base_weights.digest([base_weights.hash_share(files)])
+        if origin["base"]["digest"] != digest:
+            raise UserError(
+                f"the base model has changed: {spec.name} is not what the adapter was trained on. Name a copy of the "
+                "weights that it was trained on with --base MODEL."
+            )
     is_reward_model = stored_adapter.read_config(spec).task_type == "SEQ_CLS"
     return replace(spec, flag="the base model", has_score_head=is_reward_model, ignored_tensors=options.ignore_tensors)
 
@@ -61,10 +62,13 @@ def _write_description(target: Path, model: PreTrainedModel, spec: ModelSpec) ->
         if config.get_text_config().pad_token_id is None:
             config.get_text_config().pad_token_id = padding_id(load_tokenizer(spec))
     elif (Path(str(spec.stored_lora)) / _GENERATION_CONFIG).exists():
-        stops = json.loads(files[_GENERATION_CONFIG]).get("eos_token_id")
-        if stops is not None and stops != model.generation_config.eos_token_id:
-            eos = load_tokenizer(spec).eos_token_id  # It comes first, for a config that takes only one.
-            set_eos_ids(config, sorted(stops if isinstance(stops, list) else [stops], key=lambda stop: stop != eos))
+        stop_ids = json.loads(files[_GENERATION_CONFIG]).get("eos_token_id")
+        if stop_ids is not None and stop_ids != model.generation_config.eos_token_id:
+            if not isinstance(stop_ids, list):
+                stop_ids = [stop_ids]
+            # The tokenizer's own EOS token comes first, for a config that takes only one.
+            eos_id = load_tokenizer(spec).eos_token_id
+            set_eos_ids(config, sorted(stop_ids, key=lambda stop_id: stop_id != eos_id))
     write_config(target, config, spec)
 
 
@@ -84,13 +88,12 @@ def export_adapter(folder: Path, destination: Path, options: ExportOptions) -> N
     """Merge the adapter, or copy it with a new place for its base model."""
     spec = _on_its_base(folder, options)
     earlier = ownership.read_origin(folder)
-    origin: ExportOrigin = {
-        "format_version": FORMAT_VERSION,
-        "checkpoint": earlier["checkpoint"] if earlier else "",
-        "step": earlier["step"] if earlier else 0,
-    }
-    if earlier and "base" in earlier and not options.merge:
-        origin["base"] = {"name": spec.name, "digest": earlier["base"]["digest"]}
+    origin: ExportOrigin = {"format_version": FORMAT_VERSION, "checkpoint": "", "step": 0}
+    if earlier:  # A folder that peft wrote has no such record.
+        origin["checkpoint"] = earlier["checkpoint"]
+        origin["step"] = earlier["step"]
+        if "base" in earlier and not options.merge:
+            origin["base"] = {"name": spec.name, "digest": earlier["base"]["digest"]}
     with sealed_folder(destination, origin) as target:
         if not options.merge:
             _copy(folder, target, spec, options.dtype)

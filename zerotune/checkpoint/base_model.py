@@ -29,7 +29,7 @@ def source_of(state: CheckpointState) -> Base:
 
 
 def _is_same_base(checkpoint: Checkpoint, base: Base, adapter: Json, trust_remote_code: bool) -> bool | None:
-    """None if that cannot be told."""
+    """Whether `base` has the weights that the adapter was trained on, or None if that cannot be told."""
     state = checkpoint.state()
     if recorded := state.get("base_digest"):
         return recorded == base_weights.digest([base_weights.hash_share(weight_files(*base))])
@@ -52,7 +52,9 @@ def verified_base(checkpoint: Checkpoint, moved_to: str | None, trust_remote_cod
         raise UserError("this run began from --random_init, so its base model's weights are stored nowhere.")
     base = Base(adapter["base_model_name_or_path"], source_of(state).revision)
     if moved_to:
-        base = Base(str(Path(moved_to).resolve()) if Path(moved_to).is_dir() else moved_to, None)
+        if Path(moved_to).is_dir():
+            moved_to = str(Path(moved_to).resolve())
+        base = Base(moved_to, revision=None)
     advice = "Name a copy of the weights that it was trained on with --base MODEL."
     is_gone = Path(base.name).is_absolute() and not Path(base.name).is_dir()
     if is_gone or not weight_files(*base):

@@ -12,88 +12,126 @@ from zerotune.checkpoint.identity import TRAINING_DATA
 from zerotune.checkpoint.stored import Checkpoint
 from zerotune.data.read.sources import DataSource
 from zerotune.formats import Json
+from zerotune.objectives.base import Objective
 from zerotune.options.fields import OnResume
 from zerotune.settings import Settings, schema
 
 NAME = "README.md"
 _ALWAYS_LISTED = ("batch_size", "learning_rate", "lr_scheduler", "warmup", "optimizer", "max_length", "seed")
-_TOLD_ELSEWHERE = ("model_name", "dataset_name", "eval_dataset", "objective")
+_SHOWN_ELSEWHERE = ("model_name", "dataset_name", "eval_dataset", "objective")
 _LONGEST_VALUE = 200
 
 
 def _hub_id(name: str) -> str | None:
-    is_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII) and not re.search(r"\.[a-z]{2,}$", name)
-    return name if is_id and not disk.user_path(name).exists() else None
+    """The name if it is the id of a repository on the Hub, and None if it is a path."""
+    looks_like_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII)
+    has_file_suffix = re.search(r"\.[a-z]{2,}$", name)
+    if looks_like_id and not has_file_suffix and not disk.user_path(name).exists():
+        return name
+    return None
 
 
 def _without_folders(name: str) -> str:
     """A card may be published, and a path would tell of the user's machine."""
     location, separator, settings = name.partition("::")
-    return (_hub_id(location) or Path(location).name) + separator + re.sub(r"[^=,]*/", "", settings)
+    public_location = _hub_id(location) or Path(location).name
+    public_settings = re.sub(r"[^=,]*/", "", settings)
+    return public_location + separator + public_settings
 
 
 def _for_the_public(value: object) -> object:
     """An option's value without the folders of any path in it."""
     if isinstance(value, list):
         return list(map(_for_the_public, value))
-    is_file = isinstance(value, str) and "{" not in value and "/" in value and not value.startswith(("<", "["))
-    return _without_folders(str(value)) if is_file else value
+    # A template, a tag such as </s> or JSON may have a slash too, and is no path.
+    if isinstance(value, str) and "/" in value and "{" not in value and not value.startswith(("<", "[")):
+        return _without_folders(value)
+    return value
 
 
 def _code(value: object) -> str:
     """A Markdown code span, in which no text of the user's can act as markup, even inside a table."""
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     text = console.printable(" ".join(text.split())).replace("`", "'").replace("|", r"\|")
-    return f"`{text[:_LONGEST_VALUE]}{'...' * (len(text) > _LONGEST_VALUE)}`" if text else ""
+    if not text:
+        return ""
+    if len(text) > _LONGEST_VALUE:
+        text = text[:_LONGEST_VALUE] + "..."
+    return f"`{text}`"
 
 
 def _table(header: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ("---",) * len(header), *rows))
+    divider = ("---",) * len(header)
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, divider, *rows))
 
 
 def _settings(settings: Settings) -> str:
     """The options that affect the result, if they differ from their defaults."""
-    options, defaults, rows = settings.as_json(), Settings.of({}).as_json(), []
-    for name in schema.names_with(*(rule for rule in OnResume if rule not in (OnResume.FREE, OnResume.PER_START))):
-        if name in _ALWAYS_LISTED or (options[name] != defaults[name] and name not in _TOLD_ELSEWHERE):
+    options = settings.as_json()
+    defaults = Settings.of({}).as_json()
+    affecting_result = [rule for rule in OnResume if rule not in (OnResume.FREE, OnResume.PER_START)]
+    rows = []
+    for name in schema.names_with(*affecting_result):
+        if name in _ALWAYS_LISTED or (options[name] != defaults[name] and name not in _SHOWN_ELSEWHERE):
             rows.append((name, _code(_for_the_public(options[name]))))
     return _table(("Option", "Value"), rows)
 
 
+def _metric_cell(value: float) -> str:
+    return console.metric(value).replace("nan", "")
+
+
 def _results(lines: list[Json], step: int) -> str:
-    first, last = dict[str, float](), dict[str, float]()
+    first: dict[str, float] = {}
+    last: dict[str, float] = {}
     for line in lines:
         for name, value in line.items():
-            if value is not None and (name == "loss" or name.startswith("eval_")):
-                first.setdefault(name, value)
-                last[name] = value if name == "loss" or line["step"] == step else float("nan")
-    rows = [(_code(name), *(console.metric(side[name]).replace("nan", "") for side in (first, last))) for name in first]
+            if value is None or not (name == "loss" or name.startswith("eval_")):
+                continue
+            first.setdefault(name, value)
+            if name == "loss" or line["step"] == step:
+                last[name] = value
+            else:  # An earlier evaluation says nothing of the exported weights, so the cell stays empty.
+                last[name] = float("nan")
+    rows = [(_code(name), _metric_cell(first[name]), _metric_cell(last[name])) for name in first]
     return _table(("Metric", "At the start", f"At step {step:,}"), rows)
+
+
+def _metadata(settings: Settings, objective: Objective, is_adapter: bool) -> ModelCardData:
+    """The card's YAML header, by which the Hub links a model to its base model and its datasets."""
+    hub_datasets = []
+    for source in settings.data.dataset_name:
+        if name := _hub_id(DataSource.parse(source).location):
+            hub_datasets.append(name)
+    tags = ["zerotune", objective.name]
+    if settings.adapters.uses_lora:
+        tags.append("lora")
+    return ModelCardData(
+        base_model=None if settings.model.random_init else _hub_id(settings.model_spec.name),
+        datasets=hub_datasets or None,
+        library_name="peft" if is_adapter else "transformers",
+        pipeline_tag="text-classification" if objective.needs.has_score_head else "text-generation",
+        tags=tags,
+    )
 
 
 def model_card(checkpoint: Checkpoint, is_adapter: bool) -> bytes:
     """The README.md of an export of this checkpoint."""
     state = checkpoint.state()
     settings = Settings.recorded(state)
-    base, data, objective = settings.model_spec.name, settings.data, settings.make_objective()
-    hub_data = [name for source in data.dataset_name if (name := _hub_id(DataSource.parse(source).location))]
-    metadata = ModelCardData(
-        base_model=None if settings.model.random_init else _hub_id(base),
-        datasets=hub_data or None,
-        library_name="peft" if is_adapter else "transformers",
-        pipeline_tag="text-classification" if objective.needs.has_score_head else "text-generation",
-        tags=["zerotune", objective.name, *["lora"] * settings.adapters.uses_lora],
-    )
-    sources = [f"- {_code(_without_folders(name))}" for name in data.dataset_name]
-    sources += [f"- {_code(_without_folders(name))}, for evaluation" for name in data.eval_dataset]
+    base = settings.model_spec.name
+    objective = settings.make_objective()
+    metadata = _metadata(settings, objective, is_adapter)
+    sources = [f"- {_code(_without_folders(name))}" for name in settings.data.dataset_name]
+    sources += [f"- {_code(_without_folders(name))}, for evaluation" for name in settings.data.eval_dataset]
     examples = str(state["identity"][TRAINING_DATA]).partition(" with")[0]
-    kind = (
-        "A LoRA adapter for"
-        if is_adapter
-        else "A model with the architecture of"
-        if settings.model.random_init
-        else "A fine-tune of"
-    )
+    metrics = [json.loads(line) for line in checkpoint.metrics().splitlines()]
+    if is_adapter:
+        kind = "A LoRA adapter for"
+    elif settings.model.random_init:
+        kind = "A model with the architecture of"
+    else:
+        kind = "A fine-tune of"
     sections = (
         f"---\n{metadata.to_yaml()}\n---",
         f"# {kind} {_code(_without_folders(base))}",
@@ -104,7 +142,7 @@ def model_card(checkpoint: Checkpoint, is_adapter: bool) -> bytes:
         "## Settings",
         _settings(settings),
         "## Results",
-        _results([json.loads(line) for line in checkpoint.metrics().splitlines()], state["step"]),
+        _results(metrics, state["step"]),
         "The metric `loss` is that of one training step.",
     )
     return ("\n\n".join(sections) + "\n").encode(errors="replace")

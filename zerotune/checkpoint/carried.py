@@ -34,7 +34,9 @@ _SAMPLED_VALUES = 4096
 
 def not_loaded(layout: SourceLayout, has_score_head: bool) -> list[str]:
     """The source's tensors that an export keeps unchanged. A reward model has no use for the LM head."""
-    return [key for key in layout.not_loaded if not (has_score_head and "lm_head" in key.split("."))]
+    if not has_score_head:
+        return list(layout.not_loaded)
+    return [key for key in layout.not_loaded if "lm_head" not in key.split(".")]
 
 
 def sampled_values(tensor: Tensor) -> Tensor:
@@ -47,21 +49,24 @@ def sampled_values(tensor: Tensor) -> Tensor:
 class Carried:
     """What goes into every checkpoint of a run."""
 
-    mine: dict[str, Tensor] = field(default_factory=dict)
+    local_tensors: dict[str, Tensor] = field(default_factory=dict)
     """This rank's share of the tensors, in host memory."""
     entries: dict[str, TensorEntry] = field(default_factory=dict)
     files: dict[str, bytes] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, mine: dict[str, Tensor], ranks: Ranks, files: dict[str, bytes]) -> "Carried":
+    def of(cls, share: dict[str, Tensor], ranks: Ranks, files: dict[str, bytes]) -> "Carried":
         """All ranks call this, each with its share."""
-        mine = {PREFIX + key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in mine.items()}
-        entries: dict[str, TensorEntry] = {
-            name: {"shape": list(tensor.shape), "dtype": rounding.name_of(tensor.dtype)}
-            for name, tensor in mine.items()
-        }
-        everyone = dict(sorted(item for share in ranks.gather(entries) for item in share.items()))
-        return cls(mine, everyone, files)
+        local_tensors = {}
+        local_entries: dict[str, TensorEntry] = {}
+        for key, tensor in share.items():
+            local_tensors[PREFIX + key] = tensor.clone(memory_format=torch.contiguous_format)
+            local_entries[PREFIX + key] = {"shape": list(tensor.shape), "dtype": rounding.name_of(tensor.dtype)}
+        # The first rank writes state.json, which must list the tensors of all ranks.
+        entries: dict[str, TensorEntry] = {}
+        for rank_entries in ranks.gather(local_entries):
+            entries |= rank_entries
+        return cls(local_tensors, dict(sorted(entries.items())), files)
 
 
 class _Origin:
@@ -71,11 +76,14 @@ class _Origin:
         spec = setup.spec
         self.dtype = DTYPES[setup.execution.precision]
         self.source = WeightSource(spec.name, spec.revision, setup.config, self.dtype)
-        is_untied = ties(setup.config) and not ties(loaded.config)
-        model = skeleton(untied(setup.config) if is_untied else setup.config, spec)
+        config = setup.config
+        if ties(config) and not ties(loaded.config):
+            config = untied(config)
+        model = skeleton(config, spec)
         self.layout = SourceLayout(model, self.source)
         # The loaded model may have grown. Expert parallelism has renamed some of its tensors, all of which train.
-        tensors = model.state_dict() | (live := loaded.state_dict(keep_vars=True))
+        live = loaded.state_dict(keep_vars=True)
+        tensors = model.state_dict() | live
         self.shapes = {name: shape_of(tensor) for name, tensor in tensors.items()}
         self.frozen = {name for name, tensor in live.items() if not tensor.requires_grad}
 
@@ -85,9 +93,14 @@ class _Origin:
         return stored.is_floating_point and torch.promote_types(stored, self.dtype) != self.dtype
 
     def _same_shape(self, trains: bool) -> Iterator[tuple[str, str]]:
+        """The name in the model and the key in the source of each trained, or each frozen, tensor of the same shape."""
         for name, keys in self.layout.renamed.items():
-            if (name not in self.frozen) == trains:
-                yield from ((name, key) for key in keys if self.source.header(key).shape == self.shapes[name])
+            is_trained = name not in self.frozen
+            if is_trained != trains:
+                continue
+            for key in keys:
+                if self.source.header(key).shape == self.shapes[name]:
+                    yield name, key
 
     def rounded_frozen_keys(self) -> list[str]:
         keys = [key for _, key in self._same_shape(trains=False)]
@@ -126,20 +139,25 @@ def take_from_source(setup: ModelSetup, loaded: LoadedModel, ranks: Ranks) -> Ca
 
     All ranks call this. An adapter's checkpoint needs nothing of the base model, since merging reads that anyway.
     """
-    spec, model = setup.spec, loaded.runner.model.model
-    if stored := loaded.adapter and loaded.adapter.stored:
+    spec = setup.spec
+    model = loaded.runner.model.model
+    if loaded.adapter and loaded.adapter.stored:
+        stored = loaded.adapter.stored
         frozen = list(stored.frozen.items())
-        files = {ALIASES: disk.as_json(stored.aliases)} if stored.aliases else {}
+        files = {}
+        if stored.aliases:
+            files[ALIASES] = disk.as_json(stored.aliases)
         return Carried.of(dict(frozen[ranks.index :: ranks.count]), ranks, files)
     if spec.uses_lora or spec.random_init or not has_same_type(model, setup.config):
         return Carried()
+    # A rank that cannot read the source must not leave the others waiting in the gather that follows.
     with ranks.together():
         origin = _Origin(setup, model)
         _start_from_exact_values(origin, loaded)
         keys = [*not_loaded(origin.layout, spec.has_score_head), *origin.rounded_frozen_keys()]
-        mine = {key: origin.source[key] for key in keys[ranks.index :: ranks.count]}
+        share = {key: origin.source[key] for key in keys[ranks.index :: ranks.count]}
         files = origin.files() if ranks.is_first else {}
-    return Carried.of(mine, ranks, files)
+    return Carried.of(share, ranks, files)
 
 
 def source_dtypes(checkpoint: Path, chosen: torch.dtype | None) -> rounding.ExportDtypes | None:

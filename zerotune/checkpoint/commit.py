@@ -19,7 +19,8 @@ from zerotune.formats import Listing
 
 def _write(folder: Path, name: str, pieces: Iterable[memoryview]) -> Listing:
     """Write and flush a file, and return its entry in the manifest. It is hashed on the way, and never read back."""
-    path, digest = folder / name, xxhash.xxh3_128()
+    path = folder / name
+    digest = xxhash.xxh3_128()
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb", buffering=0) as file:
         for piece in pieces:
@@ -30,16 +31,21 @@ def _write(folder: Path, name: str, pieces: Iterable[memoryview]) -> Listing:
 
 
 def _publish(path: Path, listing: Listing, shared: Mapping[str, bytes]) -> None:
+    """Add the shared files and the manifest to the ranks' files, and give the folder its name."""
     partial = disk.temporary_name(path)
-    if missing := [name for name in listing if not (partial / name).exists()]:
+    missing = [name for name in listing if not (partial / name).exists()]
+    if missing:
         raise UserError(
             f"the first rank cannot see {missing[0]}: --output_dir must be on storage that all nodes share."
         )
     with disk.writing(path):
         for name, content in shared.items():
             listing |= _write(partial, name, [memoryview(content)])
+        # The manifest is written last, because the next start takes it as the sign that the save had finished.
         disk.write_json(partial / stored.MANIFEST, {"format_version": stored.FORMAT_VERSION, "files": listing})
-        for folder in {(partial / name).parent for name in listing}:
+        # Flushing a file does not flush its name, which belongs to its folder.
+        folders = {(partial / name).parent for name in listing}
+        for folder in folders:
             disk.flush(folder)
     try:
         ownership.move_aside(path)
@@ -57,9 +63,13 @@ def commit(path: Path, ranks: Ranks, pieces: Iterable[Tensor], shared: Mapping[s
     partial = disk.temporary_name(path)
     try:
         with ranks.together(), disk.writing(path):
+            # This must stay lazy, because a streamed piece is valid only until the next one is asked for.
             on_host = (piece.numpy().data for piece in pieces)
-            mine = _write(partial, f"rank_{ranks.index}.safetensors", on_host)
-        listing = {name: entry for theirs in ranks.gather(mine) for name, entry in theirs.items()}
+            local_listing = _write(partial, f"rank_{ranks.index}.safetensors", on_host)
+        # Every rank's file is on disk by now. The first rank needs their checksums for the manifest.
+        listing: Listing = {}
+        for rank_listing in ranks.gather(local_listing):
+            listing |= rank_listing
         ranks.on_first(lambda: _publish(path, listing, shared))
     except ZerotuneError:
         # On a full disk, this leaves the room as it was. A folder with its manifest is kept for the next start.
@@ -75,6 +85,7 @@ def check_storage(output: Path, ranks: Ranks) -> None:
     try:
         commit(trial, ranks, [torch.zeros(1, dtype=torch.uint8)], {})
     except WriteFailed as error:
+        # The message has the form "cannot write PATH: REASON. ADVICE", and its advice does not fit here.
         reason = str(error).partition(": ")[2].partition(". ")[0]
         refusal = UserError(
             f"--output_dir {output} cannot take a checkpoint, which is written, flushed and then renamed as a folder: "
@@ -83,5 +94,6 @@ def check_storage(output: Path, ranks: Ranks) -> None:
         refusal.on_all_ranks = True
         raise refusal from None
     finally:
-        for leftover in (trial, disk.temporary_name(trial)) if ranks.is_first else ():
-            shutil.rmtree(leftover, ignore_errors=True)
+        if ranks.is_first:
+            for leftover in (trial, disk.temporary_name(trial)):
+                shutil.rmtree(leftover, ignore_errors=True)

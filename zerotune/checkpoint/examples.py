@@ -13,6 +13,10 @@ from zerotune.data.order import DataOrder, Keys
 from zerotune.errors import UserError
 from zerotune.formats import CheckpointState
 
+_GONE = -1
+"""The position of an example that the changed data no longer has."""
+_EXAMPLES_SHOWN = 3
+
 
 @dataclass(frozen=True)
 class ExampleList:
@@ -29,7 +33,9 @@ class ExampleList:
     @classmethod
     def of(cls, corpus: Corpus, order: DataOrder) -> "ExampleList":
         """The list of a run's examples."""
-        held_out = corpus.digests(corpus.eval) if corpus.pinned is None else corpus.pinned
+        held_out = corpus.pinned
+        if held_out is None:
+            held_out = corpus.digests(corpus.eval)
         return cls(corpus.digests(corpus.train), held_out, corpus.pinned is not None, order.rearranged)
 
     @classmethod
@@ -38,9 +44,11 @@ class ExampleList:
         if EXAMPLES not in checkpoint.files():
             return None
         arrays = load((checkpoint.path / EXAMPLES).read_bytes())
-        orders = {
-            int(name.removeprefix("order_")): order for name, order in arrays.items() if name.startswith("order_")
-        }
+        orders = {}
+        for name, order in arrays.items():
+            if name.startswith("order_"):
+                epoch = int(name.removeprefix("order_"))
+                orders[epoch] = order
         return cls(arrays["train"], arrays["held_out"], bool(arrays["is_pinned"][0]), orders)
 
     def as_file(self) -> bytes:
@@ -50,24 +58,56 @@ class ExampleList:
 
 
 def _match(old: Keys, new: Keys) -> tuple[Keys, Keys]:
-    """The position in `new` of each digest in `old`, or -1; and the positions left over. Duplicates pair up in turn."""
-    places: dict[int, deque[int]] = defaultdict(deque)
+    """The position in `new` of each digest in `old`, or `_GONE`; and the positions left over."""
+    # Each digest has a queue, so that duplicates pair up in turn.
+    unmatched: dict[int, deque[int]] = defaultdict(deque)
     for position, digest in enumerate(new.tolist()):
-        places[digest].append(position)
-    matched = np.array([places[digest].popleft() if places[digest] else -1 for digest in old.tolist()], np.int64)
+        unmatched[digest].append(position)
+    positions = []
+    for digest in old.tolist():
+        if unmatched[digest]:
+            positions.append(unmatched[digest].popleft())
+        else:
+            positions.append(_GONE)
+    matched = np.array(positions, np.int64)
     return matched, np.setdiff1d(np.arange(len(new)), matched)
+
+
+def _count_with_verb(count: int) -> str:
+    return "1 is" if count == 1 else f"{count:,} are"
+
+
+def _mention_changes(before: ExampleList, corpus: Corpus, gone: int, added: Keys, surplus: int) -> None:
+    """`surplus` is the number of unseen examples less the room that the present epoch has left."""
+    new = f"{_count_with_verb(len(added))} new"
+    examples = [corpus.pool[key].origin for key in corpus.train[added[:_EXAMPLES_SHOWN]]]
+    if examples:
+        new += f" ({console.some(examples, len(added))})"
+    exceptions = ""
+    if surplus > 0:
+        exceptions = f", but has no room for {surplus:,} of them"
+    elif surplus < 0:
+        exceptions = f", and repeats {-surplus:,} others"
+    console.notice(
+        f"the training data has changed: of its {len(before.train):,} examples {_count_with_verb(gone)} gone, "
+        f"and {new}. The rest of this epoch takes those that it has not seen{exceptions}"
+    )
+    leaked = int(np.isin(corpus.digests(corpus.eval), before.train).sum())
+    if leaked:
+        console.notice(f"{leaked:,} eval examples were in the earlier training data, which flatters the eval loss")
 
 
 def continue_on_changed_data(
     before: ExampleList | None, state: CheckpointState, corpus: Corpus, order: DataOrder
 ) -> None:
     """Say what has changed, and rearrange the present epoch so that its remaining steps take what it has not seen."""
-    done, total = state["step"], len(corpus.train)
+    done = state["step"]
+    total = len(corpus.train)
     if done >= order.total:
         raise UserError(
             f"the changed data has {total:,} examples, which makes this a run of {order.total:,} steps, and "
-            f"{done:,} are "
-            "already done. To train on the examples that it has not seen, raise --max_steps or --num_train_epochs."
+            f"{done:,} are already done. To train on the examples that it has not seen, raise --max_steps or "
+            "--num_train_epochs."
         )
     if before is None:
         console.notice(
@@ -79,24 +119,17 @@ def continue_on_changed_data(
     earlier = order.of_other_examples(len(before.train), before.rearranged)
     old_epoch, old_steps = divmod(done, earlier.steps_per_epoch)
     matched, added = _match(before.train, corpus.digests(corpus.train))
-    seen, unseen = (
-        part[part >= 0] for part in np.split(matched[earlier.of_epoch(old_epoch)], [old_steps * order.batch_size])
-    )
+    # This is the interrupted epoch in its old order, with each example as its position in the changed data.
+    old_order = matched[earlier.of_epoch(old_epoch)]
+    seen, unseen = np.split(old_order, [old_steps * order.batch_size])
+    seen = seen[seen != _GONE]
+    unseen = unseen[unseen != _GONE]
+
     epoch, steps = divmod(done, order.steps_per_epoch)
     position = steps * order.batch_size
+    # The roll puts the unseen examples at the position from which the next step reads.
     order.rearranged = {epoch: np.roll(np.concatenate([unseen, added, seen]), position)}
 
-    examples = [corpus.pool[key].origin for key in corpus.train[added[:3]]]
-    new = f"{len(added):,} {'is' if len(added) == 1 else 'are'} new" + (
-        f" ({console.some(examples, len(added))})" if examples else ""
-    )
-    gone = int((matched < 0).sum())
+    gone = int((matched == _GONE).sum())
     surplus = len(unseen) + len(added) - (total - position)
-    exceptions = f", but has no room for {surplus:,} of them" if surplus > 0 else f", and repeats {-surplus:,} others"
-    console.notice(
-        f"the training data has changed: of its {len(before.train):,} examples {gone:,} "
-        f"{'is' if gone == 1 else 'are'} gone, "
-        f"and {new}. The rest of this epoch takes those that it has not seen{exceptions if surplus else ''}"
-    )
-    if leaked := int(np.isin(corpus.digests(corpus.eval), before.train).sum()):
-        console.notice(f"{leaked:,} eval examples were in the earlier training data, which flatters the eval loss")
+    _mention_changes(before, corpus, gone, added, surplus)

@@ -5,6 +5,7 @@ import functools
 import json
 import math
 import shutil
+import stat
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -64,28 +65,34 @@ def _tensors(
     """
     tensors = {}
     for name, entry in state["tensors"].items():
-        if name.startswith(prefix):
-            kind = getattr(torch, entry["dtype"])
-            kind = dtype if dtype and kind.is_floating_point else kind
-            read = functools.partial(reader.whole, name, entry["shape"], kind)
-            tensors[name.removeprefix(prefix)] = Unread(math.prod(entry["shape"]) * (written_in or kind).itemsize, read)
+        if not name.startswith(prefix):
+            continue
+        read_in = getattr(torch, entry["dtype"])
+        if dtype and read_in.is_floating_point:
+            read_in = dtype
+        nbytes = math.prod(entry["shape"]) * (written_in or read_in).itemsize
+        read = functools.partial(reader.whole, name, entry["shape"], read_in)
+        tensors[name.removeprefix(prefix)] = Unread(nbytes, read)
     return tensors
 
 
 def edit_config(target: Path, dtype: torch.dtype, has_own_head: bool, parsed: PreTrainedConfig) -> None:
     """Make an export's config.json agree with its tensors. `parsed` is that config as transformers reads it."""
-    config = side_files.with_dtype(json.loads((target / "config.json").read_bytes()), rounding.name_of(dtype))
+    config = json.loads((target / "config.json").read_bytes())
+    config = side_files.with_dtype(config, rounding.name_of(dtype))
     if has_own_head and ties(parsed):
         for part in (config, config.get("text_config") or {}):
             part["tie_word_embeddings"] = False
     disk.write_json(target / "config.json", config)
 
 
-def _changes(checkpoint: Checkpoint, own: dict[str, Unread]) -> Iterator[TensorUpdate]:
+def _changes(checkpoint: Checkpoint, model_tensors: dict[str, Unread]) -> Iterator[TensorUpdate]:
     """A sample of what training has changed. It is stored only if the source is in half precision."""
     file = checkpoint.path / stored.STARTING_VALUES
-    for name, before in (load_file(file) if file.exists() else {}).items():
-        after = own[name].read()
+    if not file.exists():
+        return
+    for name, before in load_file(file).items():
+        after = model_tensors[name].read()
         yield TensorUpdate(before, carried.sampled_values(after), after.numel())
 
 
@@ -104,23 +111,29 @@ def _write_model(
     state = checkpoint.state()
     config = AutoConfig.from_pretrained(target, trust_remote_code=spec.trust_remote_code)
     model = skeleton(config, spec)
-    ends = (model.get_input_embeddings(), model.get_output_embeddings())
-    names = [f"{_MODEL}{name}.weight" for name, module in model.named_modules() if module in ends]
+    embedding_and_head = (model.get_input_embeddings(), model.get_output_embeddings())
+    names = [f"{_MODEL}{name}.weight" for name, module in model.named_modules() if module in embedding_and_head]
+    # A checkpoint stores tied weights once, so it has both names only if the run trained them apart.
     has_own_head = sum(name in state["tensors"] for name in names) == 2
     if has_own_head and ties(config):
         model = skeleton(untied(config), spec)
-    keys = checkpoint.path / stored.SOURCE_KEYS
-    layout = SourceLayout(model, json.loads(keys.read_bytes()) if keys.exists() else None)
+    keys_file = checkpoint.path / stored.SOURCE_KEYS
+    source_keys = None
+    if keys_file.exists():
+        source_keys = json.loads(keys_file.read_bytes())
+    layout = SourceLayout(model, source_keys)
 
-    if dtypes := carried.source_dtypes(checkpoint.path, options.dtype):
+    dtypes = carried.source_dtypes(checkpoint.path, options.dtype)
+    if dtypes:
         changes = _changes(checkpoint, _tensors(reader, state, _MODEL, torch.float32, None))
         dtypes = dtypes.keeping(changes, computed_in=DTYPES[state["options"]["precision"]])
     else:
         dtypes = _dtypes_of_the_run(state, layout, options.dtype)
     edit_config(target, dtypes.to_load_in, has_own_head, config)
-    own = _tensors(reader, state, _MODEL, torch.float32, dtypes.to_load_in)
+    # The master weights are read in fp32, so that each tensor is rounded only once, to the dtype it is written in.
+    model_tensors = _tensors(reader, state, _MODEL, torch.float32, dtypes.to_load_in)
     unchanged = _tensors(reader, state, carried.PREFIX, None, options.dtype)
-    weights_files.write(target, layout, own, unchanged, dtypes, options.shard_bytes)
+    weights_files.write(target, layout, model_tensors, unchanged, dtypes, options.shard_bytes)
 
 
 def _write_adapter(
@@ -132,11 +145,16 @@ def _write_adapter(
     if base:
         config |= {"base_model_name_or_path": base.name, "revision": base.revision}
         disk.write_json(target / ADAPTER_CONFIG, config)
-    trained = _tensors(reader, state, _MODEL, dtype, None)
-    weights = {stored_adapter.name_in_file(name): tensor.read() for name, tensor in trained.items()}
-    weights |= {key: tensor.read() for key, tensor in _tensors(reader, state, carried.PREFIX, dtype, None).items()}
-    if (aliases := reader.folder / stored.ALIASES).exists():
-        weights |= {alias: weights[first].clone() for alias, first in json.loads(aliases.read_bytes()).items()}
+    weights = {}
+    for name, unread in _tensors(reader, state, _MODEL, dtype, None).items():
+        weights[stored_adapter.name_in_file(name)] = unread.read()
+    for key, unread in _tensors(reader, state, carried.PREFIX, dtype, None).items():
+        weights[key] = unread.read()
+    aliases_file = reader.folder / stored.ALIASES
+    if aliases_file.exists():
+        aliases = json.loads(aliases_file.read_bytes())
+        # safetensors refuses tensors that share their memory.
+        weights |= {alias: weights[original].clone() for alias, original in aliases.items()}
     save_file(weights, target / stored_adapter.WEIGHTS, {"format": "pt"})
     return str(config["base_model_name_or_path"])
 
@@ -144,7 +162,9 @@ def _write_adapter(
 def _write_merged(
     reader: shards.Reader, checkpoint: Checkpoint, spec: ModelSpec, base: Base, target: Path, options: ExportOptions
 ) -> None:
-    state, adapter = checkpoint.state(), target / "adapter"
+    state = checkpoint.state()
+    # A merge loads the adapter from a folder, so it is first exported to a temporary one.
+    adapter = target / "adapter"
     shutil.copytree(checkpoint.path / stored.DESCRIPTION, adapter, copy_function=shutil.copyfile)
     (target / ADAPTER_CONFIG).unlink()
     _write_adapter(reader, state, adapter, None, base)
@@ -173,25 +193,29 @@ def sealed_folder(destination: Path, origin: ExportOrigin) -> Iterator[Path]:
             path.chmod(target.stat().st_mode & 0o666)
         disk.write_json(target / ownership.ORIGIN, origin | {"files": ownership.list_files(target)})
         earlier = ownership.read_origin(destination)
-        ownership.move_out_foreign(destination, earlier.get("files", {}) if earlier else {}, [ownership.ORIGIN])
+        earlier_files = earlier.get("files", {}) if earlier else {}
+        ownership.move_out_foreign(destination, earlier_files, [ownership.ORIGIN])
 
 
 def export(checkpoint: Checkpoint, destination: Path, options: ExportOptions) -> None:
     """Write the export, atomically replacing `destination`."""
-    state, is_adapter = checkpoint.state(), checkpoint.holds_adapter
+    state = checkpoint.state()
+    is_adapter = checkpoint.holds_adapter
     if options.base and not is_adapter:
         raise UserError(f"--base is for an adapter, and {checkpoint.path} holds a whole model. Leave it out.")
     if options.merge or options.base or not is_adapter:
         check_model_code(checkpoint.path / stored.DESCRIPTION, state["options"], options.trust_remote_code)
     spec = replace(Settings.recorded(state).model_spec, trust_remote_code=options.trust_remote_code)
     spec = replace(spec, ignored_tensors=options.ignore_tensors or spec.ignored_tensors)
-    needs_base = is_adapter and (options.merge or options.base)
-    base = verified_base(checkpoint, options.base, options.trust_remote_code) if needs_base else None
+    base = None
+    if is_adapter and (options.merge or options.base):
+        base = verified_base(checkpoint, options.base, options.trust_remote_code)
 
     origin: ExportOrigin = {"format_version": stored.FORMAT_VERSION, "checkpoint": state["id"], "step": state["step"]}
     with shards.Reader(checkpoint.path) as reader, sealed_folder(destination, origin) as target:
         shutil.copytree(checkpoint.path / stored.DESCRIPTION, target, dirs_exist_ok=True, copy_function=shutil.copyfile)
-        target.chmod(target.stat().st_mode | 0o700)
+        # `copytree` also copies the folder's mode, and the checkpoint may be read-only.
+        target.chmod(target.stat().st_mode | stat.S_IRWXU)
         if options.completes_side_files:
             side_files.add_missing(target, *source_of(state))
         if not is_adapter:
@@ -212,7 +236,8 @@ def mention_differences(trained_with: Json, is_merged: bool = False) -> None:
             "the adapter was trained on 4-bit weights and is merged into the unquantized ones, "
             "so the outputs differ somewhat"
         )
-    if kwargs := trained_with.get("chat_template_kwargs"):  # A Hugging Face folder has no place for them.
+    kwargs = trained_with.get("chat_template_kwargs")
+    if kwargs:  # A Hugging Face folder has no place for them.
         console.notice(
             f"the model was trained with the chat_template_kwargs {json.dumps(kwargs, ensure_ascii=False)}, which an "
             "export cannot hold. Give the same to whatever serves it"
@@ -230,8 +255,10 @@ def has_all_files(folder: Path) -> bool:
     origin = ownership.read_origin(folder)
     if not origin or "files" not in origin:
         return has_all_shards(folder)
-    return all(
-        (folder / name).is_file()
-        and (not name.endswith(".safetensors") or (folder / name).stat().st_size == entry["bytes"])
-        for name, entry in origin["files"].items()
-    )
+    for name, entry in origin["files"].items():
+        path = folder / name
+        if not path.is_file():
+            return False
+        if name.endswith(".safetensors") and path.stat().st_size != entry["bytes"]:
+            return False
+    return True

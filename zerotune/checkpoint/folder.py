@@ -43,6 +43,7 @@ def ensure_writable(folder: Path) -> None:
 
 
 def _sign(lock_file: int) -> None:
+    """Write who holds the lock, for the message that a second run gives."""
     with contextlib.suppress(OSError):  # The disk may be full until the leftovers are swept up.
         os.ftruncate(lock_file, 0)
         os.write(lock_file, f"process {os.getpid()} on {socket.gethostname()}".encode())
@@ -52,12 +53,15 @@ def _publish_finished_saves(folder: Path) -> None:
     """Give its name to a checkpoint that was complete when its rename failed, or when its run was killed."""
     newest = max((checkpoint.step for checkpoint in stored.checkpoints_in(folder)), default=0)
     for partial in folder.glob(disk.temporary_name(Path("step_*")).name):
-        step = re.fullmatch(r"\.step_([1-9][0-9]*)\.partial", partial.name)
-        if not step or int(step[1]) <= newest:  # An older one was being deleted.
+        match = re.fullmatch(r"\.step_([1-9][0-9]*)\.partial", partial.name)
+        if not match:
+            continue
+        step = int(match[1])
+        if step <= newest:  # An older one was being deleted.
             continue
         checkpoint = stored.Checkpoint(partial)
-        if checkpoint.fault() is None and checkpoint.state()["step"] == int(step[1]):
-            path = folder / f"step_{step[1]}"
+        if checkpoint.fault() is None and checkpoint.state()["step"] == step:
+            path = folder / f"step_{step}"
             with _explained(folder):
                 ownership.move_aside(path)
                 disk.rename(partial, path)
@@ -82,6 +86,7 @@ def locked(folder: Path) -> Iterator[None]:
             ) from None
         except OSError as error:
             console.notice(f"{folder} cannot be locked ({error.strerror}), so nothing keeps a second run out of it")
+        # This comes before the sweep, which would delete a finished save that still has its temporary name.
         _publish_finished_saves(folder)
         for leftover in folder.glob(f"*{STORAGE_TRIAL}*"):
             shutil.rmtree(leftover, ignore_errors=True)
@@ -119,8 +124,11 @@ def read_run(folder: Path) -> RunRecord | None:
 
 def read_metrics(folder: Path) -> list[Json]:
     """The lines of the folder's metrics.jsonl."""
+    path = folder / METRICS
+    if not path.exists():
+        return []
     lines = []
-    for line in (folder / METRICS).read_bytes().splitlines() if (folder / METRICS).exists() else []:
+    for line in path.read_bytes().splitlines():
         with contextlib.suppress(ValueError):  # A kill may have left the last line incomplete.
             lines.append(json.loads(line))
     return lines
@@ -139,7 +147,9 @@ def holds_training(folder: Path) -> bool:
 def _tokens_of(folder: Path, checkpoints: Iterable[stored.Checkpoint]) -> set[str]:
     """The names of the tokens that the folder's run.json and these checkpoints need."""
     record = read_run(folder)
-    names = {record["tokens"] if record else None}
+    names = set()
+    if record:
+        names.add(record["tokens"])
     for checkpoint in checkpoints:
         with contextlib.suppress(stored.Damaged, OSError, ValueError, KeyError, TypeError):
             names.add(checkpoint.state()["tokens"])
@@ -151,38 +161,47 @@ def prune_tokens(folder: Path) -> None:
     tokens.prune(folder, _tokens_of(folder, stored.checkpoints_in(folder)))
 
 
+def _paths_of_run(folder: Path, checkpoints: Sequence[stored.Checkpoint]) -> list[Path]:
+    """What `move_aside` moves, in the order in which it does so."""
+    paths = [folder / FINAL]
+    paths.extend(checkpoint.path for checkpoint in checkpoints)
+    if ownership.read_origin(folder / ownership.BEST):
+        paths.append(folder / ownership.BEST)
+    for path in folder.glob(f"{SAMPLES}/samples_epoch_*"):
+        if path.stem != "samples_epoch_0":  # Those are the starting model's, which a new run can use again.
+            paths.append(path)
+    if ownership.is_ours(folder / ownership.ROLLOUTS):
+        paths.append(folder / ownership.ROLLOUTS)
+    paths.extend(folder.glob(ownership.EVENT_FILES))
+    # run.json goes last, because after a kill it still proves that metrics.jsonl is zerotune's.
+    paths += [folder / REPORT, folder / METRICS, folder / RUN]
+    return [path for path in paths if disk.is_occupied(path)]
+
+
 def move_aside(folder: Path, checkpoints: Sequence[stored.Checkpoint], in_use: Iterable[str | None]) -> None:
     """Move these checkpoints and the run's other files into previous/, keeping what a new run can use again."""
-    samples = [path for path in folder.glob(f"{SAMPLES}/samples_epoch_*") if path.stem != "samples_epoch_0"]
-    paths = [
-        folder / FINAL,
-        *(checkpoint.path for checkpoint in checkpoints),
-        *filter(ownership.read_origin, [folder / ownership.BEST]),
-        *samples,
-        *filter(ownership.is_ours, [folder / ownership.ROLLOUTS]),
-        *folder.glob(ownership.EVENT_FILES),
-        *(folder / name for name in (REPORT, METRICS, RUN)),
-    ]
-    paths = [path for path in paths if disk.is_occupied(path)]
+    paths = _paths_of_run(folder, checkpoints)
     for name in filter(None, in_use):
         if any(Path(name).resolve().is_relative_to(path.resolve()) for path in paths):
             raise UserError(
                 f"{name} is part of the run in {folder}, which would be moved aside. Choose another --output_dir."
             )
-    if paths:
-        previous = disk.unused_name(folder / "previous")
-        # The tokens are copied and not moved, since the new run may be reading them.
-        for name in _tokens_of(folder, checkpoints):
-            if needed := tokens.StoredTokens.open(folder, name):
-                needed.copy_to(previous)
-        with disk.writing(previous):
-            for path in paths:
-                target = previous / path.relative_to(folder)
-                target.parent.mkdir(parents=True, exist_ok=True)
-                if path.is_symlink():  # A relative link would point to nothing from its new place.
-                    target.symlink_to(path.resolve())
-                    console.notice(f"{path} was a link to {path.resolve()}, which keeps the earlier run's files")
-                    path.unlink()
-                else:
-                    path.rename(target)
-        console.notice(f"the earlier run's files were moved to {previous}")
+    if not paths:
+        return
+    previous = disk.unused_name(folder / "previous")
+    # The tokens are copied and not moved, since the new run may be reading them.
+    for name in _tokens_of(folder, checkpoints):
+        needed = tokens.StoredTokens.open(folder, name)
+        if needed:
+            needed.copy_to(previous)
+    with disk.writing(previous):
+        for path in paths:
+            target = previous / path.relative_to(folder)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if path.is_symlink():  # A relative link would point to nothing from its new place.
+                target.symlink_to(path.resolve())
+                console.notice(f"{path} was a link to {path.resolve()}, which keeps the earlier run's files")
+                path.unlink()
+            else:
+                path.rename(target)
+    console.notice(f"the earlier run's files were moved to {previous}")

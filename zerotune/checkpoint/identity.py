@@ -37,15 +37,15 @@ def run_identity(settings: Settings, objective: Objective, corpus: Corpus) -> Js
     """What is known before the weights load. The caller adds each model's fingerprint once that model has loaded."""
     options = settings.as_json()
     json = settings.deepspeed
-    own = objective.Options.model_fields.keys()
-    of_other_objectives = schema.objective_fields().keys() - own - {"objective"}
+    objective_options = objective.Options.model_fields.keys()
+    of_other_objectives = schema.objective_fields().keys() - objective_options - {"objective"}
     values = {}
     for name in schema.names_with(OnResume.FIXED):
         if name not in of_other_objectives:
             values[f"--{name}"] = options[name]
     values |= objective.identity()
     for name in schema.names_with(OnResume.SAME_WEIGHTS):
-        if name in own:
+        if name in objective_options:
             values[f"has {name}"] = bool(options[name])
     if json.optimizer:
         values["--optimizer"] = json.optimizer.name.lower()
@@ -59,13 +59,18 @@ def _likely_causes(key: str) -> list[str]:
     """The options whose change would explain a difference in a digest."""
     if key == TRAINING_DATA:
         return [*schema.names_with(OnResume.SAME_DATA), "model_name"]
-    return schema.names_with(OnResume.SAME_WEIGHTS) if "model" in key.split() else []
+    if "model" in key.split():
+        return schema.names_with(OnResume.SAME_WEIGHTS)
+    return []
 
 
 def eval_identity(corpus: Corpus, identity: Json) -> str:
     """Eval losses can be compared only while this stays the same: the examples, and any code that scores them."""
-    code = [digest for key, digests in identity.items() if key.startswith(CODE_OF) for digest in digests]
-    return " ".join([corpus.digest(corpus.eval), *code])
+    digests = [corpus.digest(corpus.eval)]
+    for key, value in identity.items():
+        if key.startswith(CODE_OF):
+            digests.extend(value)
+    return " ".join(digests)
 
 
 def mention_changed_code(recorded: Lineage, identity: Json) -> None:
@@ -77,28 +82,33 @@ def mention_changed_code(recorded: Lineage, identity: Json) -> None:
 
 def check_same_run(recorded: Lineage, identity: Json, settings: Settings, where: Path) -> None:
     """Raise a UserError that lists the differences. A key that only one side has is ignored."""
-    deliberate = {*(f"--{name}" for name in schema.names_with(OnResume.DELIBERATE)), _JSON_OPTIMIZER, _JSON_SCHEDULER}
+    deliberate = {f"--{name}" for name in schema.names_with(OnResume.DELIBERATE)}
+    deliberate |= {_JSON_OPTIMIZER, _JSON_SCHEDULER}
+    # Edited code is allowed, and `mention_changed_code` gives it a notice.
     waived = {key for key in identity if key.startswith(CODE_OF)}
     if settings.saving.resume_from:
         waived |= deliberate
     if settings.saving.allow_changed_data:
         waived.add(TRAINING_DATA)
     before = recorded["identity"]
-    keys = [key for key in identity if key in before and identity[key] != before[key] and key not in waived]
-    if not keys:
+    changed = []
+    for key, value in identity.items():
+        if key in before and value != before[key] and key not in waived:
+            changed.append(key)
+    if not changed:
         return
 
     options = settings.as_json()
     lines = [f"{where} belongs to a different run:"]
-    for key in keys:
+    for key in changed:
         lines.append(f"  {key}: was {before[key]}, is now {identity[key]}")
         for name in _likely_causes(key):
             was = recorded["options"].get(name, options[name])
             if was != options[name]:
                 lines.append(f"    --{name}: was {was}, is now {options[name]}")
-    if deliberate.issuperset(keys):
+    if deliberate.issuperset(changed):
         lines.append(f"To resume with the change, pass --resume_from {where}.")
-    if keys == [TRAINING_DATA]:
+    if changed == [TRAINING_DATA]:
         lines.append("To resume with the changed data, pass --allow_changed_data.")
     lines.append("To continue that run as it was, restore what has changed.")
     lines.append(

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from zerotune.checkpoint.carried import Carried
 from zerotune.checkpoint.shards import Buffer, Reader
 from zerotune.distributed import experts
-from zerotune.distributed.optimizer_state import OptimizerState
+from zerotune.distributed.optimizer_state import Flat, OptimizerState
 from zerotune.distributed.parameters import Fragment, local_part, shape_of
 from zerotune.engine.runner import Runner
 from zerotune.formats import OptimizerEntry, TensorEntry
@@ -23,24 +23,28 @@ def stored_tensors(model: nn.Module, with_frozen: bool) -> dict[str, Tensor]:
     if not with_frozen:
         return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     persistent = model.state_dict(keep_vars=True)
-    return dict(model.named_parameters()) | {
-        name: buffer for name, buffer in model.named_buffers() if name in persistent
-    }
+    tensors: dict[str, Tensor] = dict(model.named_parameters())
+    for name, buffer in model.named_buffers():
+        if name in persistent:
+            tensors[name] = buffer
+    return tensors
 
 
 class LiveState:
     """What a checkpoint takes from a model that is training."""
 
     def __init__(self, runner: Runner, with_frozen: bool, with_optimizer: bool, carried: Carried) -> None:
-        self.is_first_rank, self.with_optimizer = runner.ranks.is_first, with_optimizer
+        self.is_first_rank = runner.ranks.is_first
+        self.with_optimizer = with_optimizer
         self.optimizer = OptimizerState(runner.training_engine)
         stored = stored_tensors(runner.model, with_frozen)
         self.frozen = {name: tensor for name, tensor in stored.items() if not tensor.requires_grad}
         self.tensors: dict[str, TensorEntry] = {}
         for name, tensor in stored.items():
-            own_name, shape = experts.own_form(runner.model, name, list(shape_of(tensor)))
-            self.tensors[own_name] = {"shape": shape, "dtype": str(tensor.dtype).removeprefix("torch.")}
-        self.carried = carried.mine
+            # Expert parallelism renames and splits some tensors. A checkpoint has them as the model itself does.
+            stored_name, shape = experts.own_form(runner.model, name, list(shape_of(tensor)))
+            self.tensors[stored_name] = {"shape": shape, "dtype": str(tensor.dtype).removeprefix("torch.")}
+        self.carried = carried.local_tensors
         self.tensors |= carried.entries
 
     def capture(self) -> tuple[list[Buffer], OptimizerEntry]:
@@ -48,32 +52,45 @@ class LiveState:
         buffers = []
         entry: OptimizerEntry = {"kinds": [], "scalars": {}}
         for master in self.optimizer.masters:
-            tensors, scalars = self.optimizer.of(master) if self.with_optimizer else ({}, {})
+            tensors: dict[str, Flat] = {}
+            scalars: dict[str, float] = {}
+            if self.with_optimizer:
+                tensors, scalars = self.optimizer.of(master)
             buffers.append(Buffer(master.fragments, {"weight": master.weights, **tensors}))
             entry = {"kinds": list(tensors), "scalars": scalars}
-        if loss_scaler := self.optimizer.loss_scaler():
+        loss_scaler = self.optimizer.loss_scaler()
+        if loss_scaler:
             entry["loss_scaler"] = loss_scaler
         for name, tensor in self.frozen.items():
+            # Every rank has all of an unsharded tensor, so only the first writes it.
             values, start = local_part(tensor, takes_unsharded=self.is_first_rank)
-            buffers.append(Buffer([Fragment(name, start, len(values), 0)], {"weight": values}))
+            fragment = Fragment(name, start, length=len(values), offset=0)
+            buffers.append(Buffer([fragment], {"weight": values}))
         for name, tensor in self.carried.items():
-            buffers.append(Buffer([Fragment(name, 0, tensor.numel(), 0)], {"weight": tensor.flatten()}))
+            fragment = Fragment(name, start=0, length=tensor.numel(), offset=0)
+            buffers.append(Buffer([fragment], {"weight": tensor.flatten()}))
         return buffers, entry
 
     @torch.no_grad()
     def first_not_finite(self, dtype: torch.dtype) -> str | None:
         """The name of a trained tensor that would hold NaN or infinity in this dtype, if there is one."""
-        parts = [
-            (name, weights[offset : offset + length])
-            for weights, fragments in self.optimizer.masters
-            for name, _, length, offset in fragments
-            if length
-        ]
-        if not parts:
+        names = []
+        extremes: list[Tensor] = []
+        for weights, fragments in self.optimizer.masters:
+            for name, _, length, offset in fragments:
+                if length:
+                    names.append(name)
+                    # A NaN or an overflow shows in the minimum or the maximum, so only these two need to be cast.
+                    extremes.extend(weights[offset : offset + length].aminmax())
+        if not names:
             return None
-        extremes = torch.stack([extreme for _, values in parts for extreme in values.aminmax()])
-        are_finite = extremes.to(dtype).isfinite().view(-1, 2).all(1).tolist()
-        return next((name for (name, _), is_finite in zip(parts, are_finite, strict=True) if not is_finite), None)
+        # They are read together, so that the host waits for the device only once.
+        finite_extremes = torch.stack(extremes).to(dtype).isfinite().view(-1, 2)  # [fragments, 2]
+        are_finite = finite_extremes.all(1).tolist()
+        for name, is_finite in zip(names, are_finite, strict=True):
+            if not is_finite:
+                return name
+        return None
 
 
 def restore(runner: Runner, reader: Reader, optimizer: OptimizerEntry) -> None:

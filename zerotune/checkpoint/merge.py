@@ -1,6 +1,7 @@
 """Merge an adapter into its base model, in fp32 one matrix at a time."""
 
 import copy
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -41,12 +42,12 @@ class Merged(NamedTuple):
         """Write its weights under the source's names, in files of at most `limit` bytes."""
         itemsize = self.dtypes.to_load_in.itemsize
         tensors = stored_tensors(self.model, with_frozen=True)
-        own = {name: Unread(tensor.numel() * itemsize, tensor.detach) for name, tensor in tensors.items()}
-        unchanged = {
-            key: Unread(self.source.header(key).nbytes, lambda key=key: self.source[key])  # type: ignore[misc]
-            for key in carried.not_loaded(self.layout, self.has_score_head)
-        }
-        weights_files.write(target, self.layout, own, unchanged, self.dtypes, limit)
+        model_tensors = {name: Unread(tensor.numel() * itemsize, tensor.detach) for name, tensor in tensors.items()}
+        unchanged = {}
+        for key in carried.not_loaded(self.layout, self.has_score_head):
+            read = functools.partial(self.source.__getitem__, key)
+            unchanged[key] = Unread(self.source.header(key).nbytes, read)
+        weights_files.write(target, self.layout, model_tensors, unchanged, self.dtypes, limit)
 
 
 def _layout(model: PreTrainedModel, config: PreTrainedConfig, source: WeightSource) -> SourceLayout:
@@ -56,14 +57,19 @@ def _layout(model: PreTrainedModel, config: PreTrainedConfig, source: WeightSour
 def _exact_base(config: PreTrainedConfig, spec: ModelSpec, source: WeightSource, usual: torch.dtype) -> PreTrainedModel:
     """The base model with every value as it is stored, in as little memory as that allows."""
     unusual = {key for key, dtype in source.dtypes().items() if dtype.is_floating_point and dtype != usual}
-    is_mixed = not unusual.isdisjoint(_layout(skeleton(config, spec), config, source).converted)
-    needs_fp32 = is_mixed or stored_adapter.rewrites_base(stored_adapter.read_config(spec))
-    model, _ = load_base(config, spec, _CPU, torch.float32 if needs_fp32 else usual, None)
+    # Only a renamed tensor can be copied from the source below. A converted one must be loaded in fp32 to stay exact.
+    converted = _layout(skeleton(config, spec), config, source).converted
+    has_unusual_conversion = not unusual.isdisjoint(converted)
+    needs_fp32 = has_unusual_conversion or stored_adapter.rewrites_base(stored_adapter.read_config(spec))
+    dtype = torch.float32 if needs_fp32 else usual
+    model, _ = load_base(config, spec, _CPU, dtype, None)
     tensors = model.state_dict(keep_vars=True)
     for name, keys in _layout(model, config, source).renamed.items():
-        if keys[0] in unusual:
+        key = keys[0]
+        if key in unusual:
             exact = tensors[name].float()
-            exact.flatten()[: source[keys[0]].numel()] = source[keys[0]].flatten()[: exact.numel()]
+            # The sizes may differ, because an embedding may have been resized.
+            exact.flatten()[: source[key].numel()] = source[key].flatten()[: exact.numel()]
             tensors[name].data = exact.detach()
     return model
 
@@ -79,11 +85,23 @@ def _merge_in_fp32(layer: Any) -> None:
 
 def _changes(model: nn.Module, merged_layers: list[Any], before: dict[Tensor, Tensor]) -> Iterator[TensorUpdate]:
     """Those of the layers that are merged so far, and those of the modules that trained in full."""
-    pairs = [(before[weight], weight) for layer in merged_layers for weight in _adapted_weights(layer)]
+    pairs = []
+    for layer in merged_layers:
+        for weight in _adapted_weights(layer):
+            pairs.append((before[weight], weight))
     for module in model.modules():
-        if isinstance(copies := getattr(module, "modules_to_save", None), nn.ModuleDict):
+        copies = getattr(module, "modules_to_save", None)
+        if isinstance(copies, nn.ModuleDict):
             pairs += zip(module.original_module.parameters(), copies["default"].parameters(), strict=True)  # type: ignore[union-attr]
     return (TensorUpdate(old, new, new.numel()) for old, new in pairs)
+
+
+def _values_before_adapter(model: PreTrainedModel, spec: ModelSpec, usual: torch.dtype) -> dict[Tensor, Tensor]:
+    """Each parameter's present values, against which the update is measured."""
+    # Loading an adapter leaves the memory of these values alone, unless it rewrites the base weights.
+    if stored_adapter.rewrites_base(stored_adapter.read_config(spec)):
+        return {weight: weight.data.to(usual, copy=True) for weight in model.parameters()}
+    return {weight: weight.data for weight in model.parameters()}
 
 
 @torch.no_grad()
@@ -95,14 +113,11 @@ def merged(spec: ModelSpec, precision: torch.dtype, chosen: torch.dtype | None) 
     source = WeightSource(spec.name, spec.revision, config, precision)
     usual = rounding.commonest(map(source.header, source))
     model = _exact_base(config, spec, source, usual)
-    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    head = model.get_output_embeddings()
+    embedding = model.get_input_embeddings()
     was_tied = head is not None and head.weight is embedding.weight
 
-    # Loading an adapter leaves the memory of these values alone, unless it rewrites the base weights.
-    needs_copies = stored_adapter.rewrites_base(stored_adapter.read_config(spec))
-    before: dict[Tensor, Tensor] = {
-        weight: weight.data.to(usual, copy=True) if needs_copies else weight.data for weight in model.parameters()
-    }
+    before = _values_before_adapter(model, spec, usual)
     wrapped = stored_adapter.load(model, spec).wrapped
     if was_tied:  # Otherwise an update of either would go into both.
         head.weight = nn.Parameter(head.weight.detach().clone())
@@ -111,13 +126,19 @@ def merged(spec: ModelSpec, precision: torch.dtype, chosen: torch.dtype | None) 
     # A sample is merged first, which shows whether all the others must stay in fp32 too.
     layers = [module for module in model.modules() if isinstance(module, LoraLayer)]
     sample = rounding.sample_of(layers)
-    for weight in (weight for layer in sample for weight in _adapted_weights(layer)):
-        before[weight] = before[weight].clone()
+    for layer in sample:
+        for weight in _adapted_weights(layer):
+            # A weight that is already in fp32 is merged in place.
+            before[weight] = before[weight].clone()
     for layer in sample:
         _merge_in_fp32(layer)
     dtypes = ExportDtypes(source.dtypes(), usual, chosen).keeping(_changes(model, sample, before))
-    before.clear()
-    for layer in (layer for layer in layers if layer not in sample):
+    before.clear()  # Otherwise it would keep each weight's old values in memory beside the merged ones.
+
+    for layer in layers:
+        if layer in sample:
+            continue
+        # Each layer is cast back at once, so that the whole model is in fp32 only if the export needs that.
         narrow = [weight for weight in _adapted_weights(layer) if chosen or weight.dtype == usual]
         _merge_in_fp32(layer)
         for weight in narrow:
@@ -126,7 +147,8 @@ def merged(spec: ModelSpec, precision: torch.dtype, chosen: torch.dtype | None) 
     wrapped.merge_and_unload()
     model.config = config_as_loaded
 
-    head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+    head = model.get_output_embeddings()
+    embedding = model.get_input_embeddings()
     if was_tied and torch.equal(head.weight, embedding.weight):
         head.weight = embedding.weight
     return Merged(model, source, _layout(model, config, source), dtypes, spec.has_score_head)

@@ -25,8 +25,10 @@ from zerotune.hooks.base import Hook
 GRACE_SECONDS = 5.0
 """How long the main thread has to act on a signal by itself."""
 _POLL_SECONDS = 0.5
-_AGREE_SECONDS, _SAVE_SECONDS = 10, 600
-"""How long a rank that has failed waits for the others to agree to a save, and then for the save."""
+_AGREE_SECONDS = 10
+"""How long a rank that has failed waits for the others to agree to a save."""
+_SAVE_SECONDS = 600
+"""How long it then waits for the save."""
 
 
 class _Vote(NamedTuple):
@@ -42,13 +44,20 @@ class Rescue:
     def __init__(
         self, saver: Saver, ranks: Ranks, stop: StopRequest, heartbeat: Heartbeat, hooks: Hook, steps: int
     ) -> None:
-        self.saver, self.ranks, self.stop, self.hooks, self.steps = saver, ranks, stop, hooks, steps
+        self.saver = saver
+        self.ranks = ranks
+        self.stop = stop
+        self.hooks = hooks
+        self.steps = steps
         self.first_step = saver.position.step if saver.position else 0
         self.heartbeat = heartbeat
         # The main thread's stream may be stuck behind a collective that a failed rank will never join.
-        self.stream = torch.cuda.Stream(ranks.device) if ranks.device.type == "cuda" else None
+        self.stream: torch.cuda.Stream | None = None
+        if ranks.device.type == "cuda":
+            self.stream = torch.cuda.Stream(ranks.device)
         self.has_failed = False
-        self.is_closing, self.is_saving = threading.Event(), threading.Event()
+        self.is_closing = threading.Event()
+        self.is_saving = threading.Event()
         self.thread = threading.Thread(target=self._watch, name="rescue", daemon=True)
 
     def __enter__(self) -> None:
@@ -78,32 +87,46 @@ class Rescue:
 
     def _vote(self) -> bool:
         """One round, with the save if all agree to it. Returns whether to keep watching."""
-        overdue = self.stop.signal if time.monotonic() - self.stop.signalled_at > GRACE_SECONDS else None
-        votes = self.ranks.gather(_Vote(self.is_closing.is_set(), self.has_failed, overdue, self.heartbeat.is_stalled))
+        overdue_signal = None
+        if time.monotonic() - self.stop.signalled_at > GRACE_SECONDS:
+            overdue_signal = self.stop.signal
+        local_vote = _Vote(self.is_closing.is_set(), self.has_failed, overdue_signal, self.heartbeat.is_stalled)
+        # A save is a collective, so every rank decides on it from the same votes.
+        votes = self.ranks.gather(local_vote)
         if any(vote.is_closing for vote in votes):
             return False
-        signal = next(filter(None, (vote.overdue_signal for vote in votes)), None)
+        signals = [vote.overdue_signal for vote in votes if vote.overdue_signal]
         has_failed = any(vote.has_failed for vote in votes)
-        must_end = bool(signal or has_failed)
+        must_end = bool(signals) or has_failed
         if not must_end and not any(vote.is_stalled for vote in votes):
             return True
         with contextlib.ExitStack() as stack:
-            if is_held := self.saver.lock.acquire(blocking=False):
+            position = None
+            # Waiting for the lock could take forever, because its holder may be stuck in a collective.
+            if self.saver.lock.acquire(blocking=False):
                 stack.callback(self.saver.lock.release)
-            positions = set(self.ranks.gather(self.saver.position if is_held else None))
-            if len(positions) > 1 or (position := positions.pop()) is None:
+                position = self.saver.position
+            # The ranks' shards make one checkpoint only if all of them hold the weights of the same step.
+            positions = set(self.ranks.gather(position))
+            if len(positions) > 1 or position is None:
                 return True  # Some rank is in an update or a save, and will soon be past it.
             if not must_end:  # The run may yet go on.
                 return self._save(position.step)
             self.is_saving.set()
-            if self._save(position.step) and signal and not has_failed and self.stop.may_exit:
-                self._exit(self.stop.error(signal, f"after step {position.step} of {self.steps}", saved=True))
+            is_saved = self._save(position.step)
+            if is_saved and signals and not has_failed and self.stop.may_exit:
+                self._exit(self.stop.error(signals[0], f"after step {position.step} of {self.steps}", saved=True))
         return False
 
     def _save(self, step: int) -> bool:
-        with torch.cuda.stream(self.stream) if self.stream else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if self.stream:
+                stack.enter_context(torch.cuda.stream(self.stream))
             try:
-                self.saver.save() if step > self.first_step else self.saver.wait()
+                if step > self.first_step:
+                    self.saver.save()
+                else:  # No step has finished since the start, so there is nothing new to save.
+                    self.saver.wait()
             except Exception as error:
                 console.notice(f"step {step} could not be saved: {first_line(error)}")
                 return False

@@ -34,9 +34,11 @@ def _exported(checkpoint: Checkpoint, trust_remote_code: bool) -> Path:
     from zerotune.checkpoint.export import ExportOptions, export, is_export_of
 
     destination = _beside(checkpoint.path)
-    with disk.writing(destination), FileLock(checkpoint.path.with_name(".export.lock")):  # Every rank gets here.
+    # Every rank gets here. The lock lets one of them export, and the others then find its result.
+    with disk.writing(destination), FileLock(checkpoint.path.with_name(".export.lock")):
         if not is_export_of(destination, checkpoint):
-            if fault := checkpoint.fault():
+            fault = checkpoint.fault()
+            if fault:
                 raise UserError(f"{checkpoint.path} is damaged: {fault}. Name another checkpoint.")
             ownership.move_aside(destination)
             export(checkpoint, destination, ExportOptions(trust_remote_code=trust_remote_code))
@@ -46,18 +48,20 @@ def _exported(checkpoint: Checkpoint, trust_remote_code: bool) -> Path:
 def model_in(name: str, trust_remote_code: bool) -> str:
     """The folder of a run's result, which is its best model if it kept one. Any other name is returned as it is."""
     path = Path(name)
+    # An export outlives its checkpoint, so the name of one that has been rotated out may still stand for a model.
     if re.fullmatch(r"step_\d+", path.name) and not os.path.exists(name) and os.path.isdir(path.parent):
         if not _beside(path).is_dir():
             raise UserError(f"the checkpoint {name} does not exist. It may have been rotated out.")
         return str(_beside(path))
     if not os.path.isdir(name) or any((path / file).exists() for file in _CONFIGS):
         return name
-    checkpoints = [Checkpoint(path)] if Checkpoint(path).is_ours else checkpoints_in(path)
-    exports = [path / export for export in (ownership.BEST, ownership.FINAL) if ownership.read_origin(path / export)]
+    named = Checkpoint(path)
+    checkpoints = [named] if named.is_ours else checkpoints_in(path)
     final = ownership.read_origin(path / ownership.FINAL)
     is_finished = final is not None and all(checkpoint.step <= final["step"] for checkpoint in checkpoints)
     if is_finished:
-        result = exports[0]
+        has_best = ownership.read_origin(path / ownership.BEST) is not None
+        result = path / (ownership.BEST if has_best else ownership.FINAL)
     elif checkpoints:
         result = _exported(checkpoints[-1], trust_remote_code)
     elif folder.read_run(path):
@@ -72,7 +76,9 @@ def _recorded_result(name: str, recorded: object) -> str | None:
     """The export that the name stood for when the run began. The run that it names may have gone on since."""
     if not isinstance(recorded, str) or not os.path.isfile(os.path.join(recorded, ownership.ORIGIN)):
         return None
-    return recorded if Path(recorded).parent == Path(name) else None
+    if Path(recorded).parent != Path(name):
+        return None
+    return recorded
 
 
 def named_results(settings: Settings, recorded: Json) -> Json:

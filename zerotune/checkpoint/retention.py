@@ -27,10 +27,15 @@ class Retention:
     def resumed(cls, state: CheckpointState, folder: Path, options: Json, eval_set: str) -> "Retention":
         """The record to resume with. A best checkpoint that can no longer be compared is kept permanently."""
         recorded = cls.of(state).on_eval_set(eval_set)
-        if not recorded.best or not (path := folder / f"step_{recorded.best['step']}").exists():
+        if not recorded.best:
+            return replace(recorded, best=None)
+        path = folder / f"step_{recorded.best['step']}"
+        if not path.exists():
             return replace(recorded, best=None)
         if eval_set_of_best(state, options, eval_set) != eval_set:
-            what = "the eval set or the code that scores it" if " " in eval_set else "the eval set"
+            # `eval_identity` joins the digests of any scoring code to that of the examples with spaces.
+            has_scoring_code = " " in eval_set
+            what = "the eval set or the code that scores it" if has_scoring_code else "the eval set"
             console.notice(f"{what} has changed. {path}, the best on the earlier one, stays until you delete it")
             return cls(None, (*recorded.former_bests, recorded.best["step"]))
         if not options["keep_best"]:
@@ -39,19 +44,25 @@ class Retention:
 
     def after_evaluation(self, step: int, eval_loss: float, eval_set: str) -> "Retention":
         """A copy with this step as the best, if its eval loss is the lowest so far."""
-        if eval_loss < (self.best["eval_loss"] if self.best else math.inf):
+        lowest = self.best["eval_loss"] if self.best else math.inf
+        if eval_loss < lowest:
             return replace(self, best={"step": step, "eval_loss": eval_loss, "eval_set": eval_set})
         return self
 
     def on_eval_set(self, eval_set: str) -> "Retention":
         """A copy without a plateau that was measured on other examples."""
-        return self if self.plateau and self.plateau["eval_set"] == eval_set else replace(self, plateau=None)
+        if self.plateau and self.plateau["eval_set"] == eval_set:
+            return self
+        return replace(self, plateau=None)
 
     def with_plateau(self, eval_loss: float, eval_set: str) -> "Retention":
         """A copy that has counted one more evaluation. One that is not finite is no improvement."""
-        if eval_loss < (self.plateau["eval_loss"] if self.plateau else math.inf):
+        lowest = self.plateau["eval_loss"] if self.plateau else math.inf
+        if eval_loss < lowest:
             return replace(self, plateau={"eval_loss": eval_loss, "eval_set": eval_set, "evaluations": 0})
-        return replace(self, plateau=self.plateau and self.plateau | {"evaluations": self.plateau["evaluations"] + 1})
+        if not self.plateau:
+            return self
+        return replace(self, plateau=self.plateau | {"evaluations": self.plateau["evaluations"] + 1})
 
     def has_run_out_of(self, patience: int) -> bool:
         """Whether `--early_stopping_patience` ends the run."""
@@ -64,5 +75,6 @@ class Retention:
     def prune(self, folder: Path, keep: int) -> None:
         """Delete all but the newest `keep` checkpoints and the best ones."""
         for old in checkpoints_in(folder)[:-keep]:
-            if old.step not in self.former_bests and not (self.best and old.step == self.best["step"]):
+            is_best = self.best and old.step == self.best["step"]
+            if not is_best and old.step not in self.former_bests:
                 old.delete()

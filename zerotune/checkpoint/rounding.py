@@ -50,16 +50,18 @@ class TensorUpdate(NamedTuple):
 
 def rounding_error(changes: Iterable[TensorUpdate], dtype: torch.dtype) -> float:
     """The norm of a tensor's rounding error over that of its update, averaged over the tensors by their size."""
-    total = 0.0
-    sizes = 0
+    weighted_errors = 0.0
+    total_size = 0
     for before, after, size in changes:
         after = after.float()
         update = (after - before.float()).norm()
         if update > _SMALLEST_UPDATE * after.norm():
             error = (after.to(dtype).float() - after).norm()
-            total += size * float(error / update)
-            sizes += size
-    return total / sizes if sizes else 0.0
+            weighted_errors += size * float(error / update)
+            total_size += size
+    if not total_size:
+        return 0.0
+    return weighted_errors / total_size
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,11 @@ class ExportDtypes:
     @property
     def to_load_in(self) -> torch.dtype:
         """The dtype for the config. Loading in a narrower one would round the widened tensors after all."""
-        return self.chosen or (torch.float32 if self.is_widened else self.usual)
+        if self.chosen:
+            return self.chosen
+        if self.is_widened:
+            return torch.float32
+        return self.usual
 
     def keeping(self, changes: Iterable[TensorUpdate], computed_in: torch.dtype = torch.float32) -> "ExportDtypes":
         """The dtypes that keep these changes, unless the user has chosen one. A large error gets a notice.
@@ -110,4 +116,6 @@ class ExportDtypes:
         if self.chosen:
             return tensor.to(self.chosen)
         narrow = tensor.to(self.of_source.get(key, self.usual))
-        return tensor.float() if self.is_widened and not torch.equal(narrow, tensor) else narrow
+        if self.is_widened and not torch.equal(narrow, tensor):
+            return tensor.float()
+        return narrow

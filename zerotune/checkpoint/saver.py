@@ -90,44 +90,62 @@ class Saver:
             self.position = Position(report.step, report.epoch, is_evaluated)
             if self.ranks.is_first:
                 self.history += metrics_line(report.as_line())
-            if self._wants_memory and any(period / 2 <= done < period for done, period in self._periods()):
-                self._wants_memory, size = False, shards.file_size(self.live.capture()[0])
+            if self._wants_memory and self._is_half_way_to_a_save():
+                buffers, _ = self.live.capture()
+                size = shards.file_size(buffers)
+                self._wants_memory = False
                 self._in_background(functools.partial(self._snapshot.prepare, size))
 
     def after_evaluation(self, metrics: Mapping[str, float]) -> None:
         """Record the step's evaluation in its checkpoint. A step that has none gets one if it is the best."""
         with self.lock:
             assert self.position is not None
-            self.position = position = self.position._replace(is_evaluated=True)
-            self.history += (line := metrics_line({"step": position.step, **metrics}) if metrics else b"")
-            best = self.retention.best
+            position = self.position._replace(is_evaluated=True)
+            self.position = position
+            line = b""
+            if metrics:
+                line = metrics_line({"step": position.step, **metrics})
+            self.history += line
+            best_before = self.retention.best
+            # Step 0 is the starting model, which has no checkpoint and so cannot be the best.
             if metrics and position.step:
                 self.retention = self.retention.with_plateau(metrics["eval_loss"], self.eval_set)
                 if self.options.keep_best:
                     self.retention = self.retention.after_evaluation(position.step, metrics["eval_loss"], self.eval_set)
             if position.step and position.step == self.saved_step:
+                # The writer takes its jobs in order, so this one follows a write of the step that is still under way.
                 self._in_background(functools.partial(self._amend, position.step, line, self.retention))
-            elif self.retention.best != best:
+            elif self.retention.best != best_before:
                 self.save(background=True)
 
     def _periods(self) -> list[tuple[float, float]]:
         """For each saving interval that is set, how much of it has passed (all of it, at its end) and its length."""
         assert self.position is not None
-        options, minutes = self.options, (time.monotonic() - self._saved_at) / 60
+        options = self.options
         counted = ((self.position.step, options.checkpoint_steps), (self.position.epoch, options.checkpoint_epochs))
-        periods = [(count % period or period, float(period)) for count, period in counted if period]
-        return periods + [(minutes, options.checkpoint_minutes)] * (options.checkpoint_minutes > 0)
+        periods = []
+        for count, period in counted:
+            if period:
+                passed = count % period or period  # A remainder of 0 means that a whole period has just ended.
+                periods.append((passed, float(period)))
+        if options.checkpoint_minutes > 0:
+            minutes = (time.monotonic() - self._saved_at) / 60
+            periods.append((minutes, options.checkpoint_minutes))
+        return periods
+
+    def _is_half_way_to_a_save(self) -> bool:
+        return any(period / 2 <= passed < period for passed, period in self._periods())
 
     def is_due(self) -> bool:
         """Whether a save is due, by this rank's clock.
 
         A failed background write also makes a save due, which then raises its error.
         """
-        return (
-            any(done >= period for done, period in self._periods())
-            or any(job.done() and job.exception() for job in list(self._pending))
-            or self.failure is not None
-        )
+        if any(passed >= period for passed, period in self._periods()):
+            return True
+        # The list is copied, because the rescue thread may take jobs off it meanwhile.
+        has_failed_job = any(job.done() and job.exception() for job in list(self._pending))
+        return has_failed_job or self.failure is not None
 
     @contextlib.contextmanager
     def _with_idle_writer(self) -> Iterator[None]:
@@ -158,18 +176,23 @@ class Saver:
             buffers, optimizer = self.live.capture()
             shared = self._shared_files(position, optimizer)
             write = functools.partial(self._write, position.step, shared, self.retention)
-            wanted = background and self.options.background_save
-            self._wants_memory &= not wanted
-            if wanted and self._snapshot.reserve(shards.file_size(buffers), self.ranks):
-                self._in_background(functools.partial(write, self._snapshot.take(shards.serialize(buffers))))
+            wants_background = background and self.options.background_save
+            if wants_background:
+                self._wants_memory = False  # `reserve` allocates whatever has not been prepared by now.
+            if wants_background and self._snapshot.reserve(shards.file_size(buffers), self.ranks):
+                # The copy is made in this thread, so that the next update cannot change what the writer writes.
+                pieces = self._snapshot.take(shards.serialize(buffers))
+                self._in_background(functools.partial(write, pieces))
             else:
                 write(self._stream(shards.serialize(buffers)))
-            self.saved_step, self._saved_at = position.step, time.monotonic()
+            self.saved_step = position.step
+            self._saved_at = time.monotonic()
 
     def warm_up(self) -> None:
         """Run a save's kernels once on the present stream, without writing anything."""
         self.live.first_not_finite(self.dtype)
-        pieces = shards.serialize(self.live.capture()[0])
+        buffers, _ = self.live.capture()
+        pieces = shards.serialize(buffers)
         list(self._stream(itertools.islice(pieces, 2)))  # These are the header and the start of the first tensor.
 
     def close(self) -> None:
@@ -181,8 +204,10 @@ class Saver:
 
     def _check_weights(self, step: int) -> None:
         """A step's loss comes before its update, so it says nothing of the weights that are about to be saved."""
+        # Each rank sees only its own shard, and all must refuse the save if one does.
         with self.ranks.together():
-            if name := self.live.first_not_finite(self.dtype):
+            name = self.live.first_not_finite(self.dtype)
+            if name:
                 raise ZerotuneError(
                     f"the weights are not finite after step {step}, such as {name.removeprefix('model.')}. "
                     "This step was not saved. Lower --learning_rate."
@@ -217,9 +242,12 @@ class Saver:
     def _write(self, step: int, shared: dict[str, bytes], retention: Retention, pieces: Iterable[Tensor]) -> None:
         path = self.folder / f"step_{step}"
         commit(self._home / path.name, self.ranks, self._reporting(pieces), shared)
+        # Old checkpoints are deleted only once the new one has its name, so a kill always leaves one.
         self.ranks.on_first(lambda: self._prune(retention))
-        is_best = retention.best and retention.best["step"] == step
-        console.say(f"Saved {path}, the best so far" if is_best else f"Saved {path}")
+        if retention.best and retention.best["step"] == step:
+            console.say(f"Saved {path}, the best so far")
+        else:
+            console.say(f"Saved {path}")
 
     def _amend(self, step: int, line: bytes, retention: Retention) -> None:
         checkpoint = stored.Checkpoint(self._home / f"step_{step}")

@@ -21,6 +21,10 @@ from zerotune.errors import UserError
 from zerotune.formats import Json
 
 PIECE_BYTES = 32 << 20
+_HEADER_LENGTH_BYTES = 8
+"""A safetensors file starts with the length of its JSON header, as a little-endian integer of this size."""
+_ALIGNMENT = 8
+"""The size of the widest element."""
 _DTYPE_NAMES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -48,16 +52,22 @@ class Buffer(NamedTuple):
 
 def _layout(buffers: Sequence[Buffer]) -> tuple[bytes, list[Flat]]:
     """The safetensors header, and the tensors in file order: widest elements first, which keeps all of them aligned."""
-    named = [(f"{index}.{kind}", flat) for index, buffer in enumerate(buffers) for kind, flat in buffer.tensors.items()]
+    named = []
+    for index, buffer in enumerate(buffers):
+        for kind, flat in buffer.tensors.items():
+            named.append((f"{index}.{kind}", flat))
     named.sort(key=lambda item: -item[1].dtype.itemsize)
-    header: Json = {"__metadata__": {"fragments": json.dumps([buffer.fragments for buffer in buffers])}}
-    end = 0
+    fragments = [buffer.fragments for buffer in buffers]
+    header: Json = {"__metadata__": {"fragments": json.dumps(fragments)}}
+    start = 0
     for name, flat in named:
-        start, end = end, end + len(flat) * flat.dtype.itemsize
+        end = start + len(flat) * flat.dtype.itemsize
         header[name] = {"dtype": _DTYPE_NAMES[flat.dtype], "shape": [len(flat)], "data_offsets": [start, end]}
+        start = end
     text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text, [flat for _, flat in named]
+    text += b" " * (-len(text) % _ALIGNMENT)  # The first tensor follows the header, and must be aligned too.
+    length = len(text).to_bytes(_HEADER_LENGTH_BYTES, "little")
+    return length + text, [flat for _, flat in named]
 
 
 def file_size(buffers: Sequence[Buffer]) -> int:
@@ -96,10 +106,13 @@ class Reader(contextlib.ExitStack):
         """Fill a flat tensor with a parameter's elements from `start` on."""
         filled = 0
         for fragment, file, index in self._where[name]:
-            low, high = max(start, fragment.start), min(start + len(target), fragment.start + fragment.length)
+            # The overlap of the wanted range and the fragment is counted in elements of the flattened parameter.
+            low = max(start, fragment.start)
+            high = min(start + len(target), fragment.start + fragment.length)
             if low < high:
-                at = fragment.offset - fragment.start
-                target[low - start : high - start] = file.get_slice(f"{index}.{kind}")[at + low : at + high]
+                buffer = file.get_slice(f"{index}.{kind}")
+                shift = fragment.offset - fragment.start
+                target[low - start : high - start] = buffer[low + shift : high + shift]
                 filled += high - low
         if filled != len(target):
             raise UserError(f"{self.folder} does not hold all of {name}, so it is not a checkpoint of this model.")

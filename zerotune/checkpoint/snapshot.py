@@ -26,20 +26,24 @@ def _block(length: int, device: torch.device) -> Tensor:
         with torch.cuda.device(device):  # A new thread's current device is the first, where it would open a context.
             return torch.empty(length, dtype=torch.uint8, pin_memory=True)
     memory = torch.empty(length + mmap.PAGESIZE, dtype=torch.uint8)
-    return memory[-memory.data_ptr() % mmap.PAGESIZE :][:length]
+    to_next_page = -memory.data_ptr() % mmap.PAGESIZE
+    return memory[to_next_page : to_next_page + length]
 
 
 def _fill(blocks: Iterator[Tensor], pieces: Iterable[Tensor]) -> Iterator[Tensor]:
     """Copy the byte tensors end to end, and yield each block's filled part. A copy from a GPU may be under way."""
-    block, used = next(blocks), 0
+    block = next(blocks)
+    used = 0
     for piece in pieces:
         while len(piece):
             if used == len(block):
                 yield block
-                block, used = next(blocks), 0
+                block = next(blocks)
+                used = 0
             count = min(len(piece), len(block) - used)
             block[used : used + count].copy_(piece[:count], non_blocking=True)
-            piece, used = piece[count:], used + count
+            piece = piece[count:]
+            used += count
     yield block[:used]
 
 
@@ -86,19 +90,29 @@ class Snapshot:
 
         The ranks need not agree here, because `reserve` has the last word.
         """
-        if size * local_ranks() <= _SHARE_OF_AVAILABLE * host_memory.available_bytes() and self._allocate(size):
+        fits = size * local_ranks() <= _SHARE_OF_AVAILABLE * host_memory.available_bytes()
+        if fits and self._allocate(size):
             for block in self.blocks:
-                block[:: mmap.PAGESIZE] = 0
+                block[:: mmap.PAGESIZE] = 0  # The system provides a page only when it is first written to.
 
     def reserve(self, size: int, ranks: Ranks) -> bool:
         """Whether every rank has memory for its `size` bytes. All ranks call this, and a refusal is for good."""
         if self.is_refused:
             return False
-        more, node = max(0, size - sum(map(len, self.blocks))), socket.gethostname()
-        available = host_memory.available_bytes() if more else math.inf
-        needed = sum(theirs for name, theirs in ranks.gather((node, more)) if name == node)
-        if ranks.first_of(needed > _SHARE_OF_AVAILABLE * available or not self._allocate(more)):
-            self.blocks, self.is_refused = [], True
+        missing = max(0, size - sum(map(len, self.blocks)))
+        node = socket.gethostname()
+        # This is read before the gather, and so before any rank of the node has allocated its part.
+        available = host_memory.available_bytes() if missing else math.inf
+        # The ranks of a node share its memory, so their needs add up.
+        needed = 0
+        for rank_node, rank_missing in ranks.gather((node, missing)):
+            if rank_node == node:
+                needed += rank_missing
+        has_failed = needed > _SHARE_OF_AVAILABLE * available or not self._allocate(missing)
+        # If any rank has no room then all stream, so that they go on making the same collectives.
+        if ranks.first_of(has_failed):
+            self.blocks = []
+            self.is_refused = True
             console.notice(
                 f"host memory has no room for a snapshot of {console.size(size)} per rank, so training waits while "
                 "each checkpoint is streamed to disk"

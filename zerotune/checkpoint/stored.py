@@ -61,15 +61,17 @@ class Checkpoint:
     def _manifest(self) -> Manifest:
         try:
             manifest: Manifest = json.loads((self.path / MANIFEST).read_bytes())
-            version, files = int(manifest["format_version"]), dict(manifest["files"])
-            whole = STATE in files and all({"bytes", "xxh3_128"} <= set(entry) for entry in files.values())
+            version = int(manifest["format_version"])
+            files = dict(manifest["files"])
+            is_complete = STATE in files and all({"bytes", "xxh3_128"} <= set(entry) for entry in files.values())
             amendment = manifest.get("amendment")
             is_intact = amendment is None or _digest(amendment["content"]) == amendment["xxh3_128"]
         except (OSError, ValueError, KeyError, TypeError):
             raise Damaged(f"{MANIFEST} is missing or unreadable") from None
         if version > FORMAT_VERSION:
             raise UserError(f"{self.path} has format version {version}, from a later zerotune. Upgrade to open it.")
-        if not whole or any(Path(name).is_absolute() or ".." in Path(name).parts for name in files):
+        # A checkpoint may come from anyone, so its manifest must not name a file outside its folder.
+        if not is_complete or any(Path(name).is_absolute() or ".." in Path(name).parts for name in files):
             raise Damaged(f"{MANIFEST} is not a list of this checkpoint's files")
         if not is_intact:
             raise Damaged(f"{MANIFEST} does not match its checksum")
@@ -121,9 +123,10 @@ class Checkpoint:
     def metrics(self) -> bytes:
         """The lines of metrics.jsonl up to this step."""
         amendment = self._manifest().get("amendment")
-        return (self.path / ownership.METRICS).read_bytes() + (
-            amendment["content"]["metrics"].encode() if amendment else b""
-        )
+        lines = (self.path / ownership.METRICS).read_bytes()
+        if amendment:
+            lines += amendment["content"]["metrics"].encode()
+        return lines
 
     def delete(self) -> None:
         """Delete it. It is renamed first, so that a kill never leaves half of it looking like a checkpoint."""
@@ -134,18 +137,21 @@ class Checkpoint:
         if self.path.is_symlink():  # The user has moved it somewhere else to keep it.
             return
         # Nobody edits a rank's file, and reading it again would take as long as a save.
-        unchecked = [
-            MANIFEST,
-            disk.temporary_name(Path(MANIFEST)).name,
-            *(name for name in files if name.startswith("rank_")),
-        ]
+        rank_files = [name for name in files if name.startswith("rank_")]
+        unchecked = [MANIFEST, disk.temporary_name(Path(MANIFEST)).name, *rank_files]
         ownership.move_out_foreign(self.path, files, unchecked)
-        shutil.rmtree(disk.temporary_name(self.path), ignore_errors=True)
+        temporary = disk.temporary_name(self.path)
+        shutil.rmtree(temporary, ignore_errors=True)
+        self.path.rename(temporary)
         # On NFS a file that someone has open cannot go yet. The next start sweeps it up.
-        shutil.rmtree(self.path.rename(disk.temporary_name(self.path)), ignore_errors=True)
+        shutil.rmtree(temporary, ignore_errors=True)
 
 
 def checkpoints_in(folder: Path) -> list[Checkpoint]:
     """The checkpoints in an output folder, oldest first."""
-    found = (Checkpoint(path) for path in folder.glob("step_*") if re.fullmatch(r"step_[1-9][0-9]*", path.name))
-    return sorted((checkpoint for checkpoint in found if checkpoint.is_ours), key=lambda checkpoint: checkpoint.step)
+    checkpoints = []
+    for path in folder.glob("step_*"):
+        checkpoint = Checkpoint(path)
+        if re.fullmatch(r"step_[1-9][0-9]*", path.name) and checkpoint.is_ours:
+            checkpoints.append(checkpoint)
+    return sorted(checkpoints, key=lambda checkpoint: checkpoint.step)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _LARGEST_TO_COMPARE = 256 << 20
 """A larger file of an earlier upload is recognised by its name and size alone, and is not downloaded."""
+_REMOVED_FILES_SHOWN = 10
 NO_TOKEN = "--push_to_hub needs a Hugging Face token: run `hf auth login`, or set HF_TOKEN."
 
 
@@ -52,9 +53,10 @@ def repository(name: str, is_private: bool) -> str:
 def _without_local_paths(value: object, key: str = "") -> object:
     """A JSON value with only the last part of each path that a key for a name or a file holds."""
     if isinstance(value, dict):
-        return {inner: _without_local_paths(item, inner) for inner, item in value.items()}
-    is_path = isinstance(value, str) and key.endswith(("name", "path", "_file")) and value.startswith(("/", "~", "."))
-    return Path(str(value)).name if is_path else value
+        return {inner_key: _without_local_paths(item, inner_key) for inner_key, item in value.items()}
+    if isinstance(value, str) and key.endswith(("name", "path", "_file")) and value.startswith(("/", "~", ".")):
+        return Path(value).name
+    return value
 
 
 def _contents(folder: Path) -> dict[str, Path | bytes]:
@@ -64,12 +66,17 @@ def _contents(folder: Path) -> dict[str, Path | bytes]:
     listing = dict(origin.get("files") or ownership.list_files(folder))
     listing.pop(ownership.ORIGIN, None)
     contents: dict[str, Path | bytes] = {name: folder / name for name in listing}
-    for name in (name for name in listing if name.endswith("config.json")):
+    configs = [name for name in listing if name.endswith("config.json")]
+    for name in configs:
         stored = json.loads((folder / name).read_bytes())
-        if (public := _without_local_paths(stored)) != stored:
-            contents[name] = content = disk.as_json(public)
+        public = _without_local_paths(stored)
+        if public != stored:
+            content = disk.as_json(public)
+            contents[name] = content
+            # The next upload recognises a file by this entry, so it must describe what is sent.
             listing[name] = {"bytes": len(content), "xxh3_128": xxhash.xxh3_128_hexdigest(content)}
-    return contents | {ownership.ORIGIN: disk.as_json(_without_local_paths(origin | {"files": listing}))}
+    public_origin = _without_local_paths(origin | {"files": listing})
+    return contents | {ownership.ORIGIN: disk.as_json(public_origin)}
 
 
 def _present(api: "HfApi", repository: str) -> dict[str, int]:
@@ -90,8 +97,10 @@ def _uploaded_earlier(api: "HfApi", repository: str, present: dict[str, int], ca
     with tempfile.TemporaryDirectory() as temporary:
         download = functools.partial(api.hf_hub_download, repository, local_dir=temporary)
         origin = ownership.read_origin(Path(download(ownership.ORIGIN)).parent)
+        if not origin:
+            return set()
         ours = set()
-        for name, entry in (origin.get("files", {}) if origin else {}).items():
+        for name, entry in origin.get("files", {}).items():
             if name not in candidates or present[name] != entry["bytes"]:
                 continue
             if entry["bytes"] > _LARGEST_TO_COMPARE or disk.checksum(Path(download(name))) == entry["xxh3_128"]:
@@ -116,7 +125,9 @@ def push(folder: Path, repository: str) -> None:
         contents = _contents(folder)
         present = _present(api, repository)
         others = present.keys() - contents.keys()
-        stale = set() if _adapts(folder, repository) else _uploaded_earlier(api, repository, present, others)
+        stale: set[str] = set()
+        if not _adapts(folder, repository):  # Otherwise the earlier upload is the base model that the adapter needs.
+            stale = _uploaded_earlier(api, repository, present, others)
     # transformers would load either of these in place of a whole model's new weights, or on top of them.
     in_the_way = [name for name in ("model.safetensors", ADAPTER_CONFIG) if name in others - stale]
     if in_the_way and ADAPTER_CONFIG not in contents:
@@ -128,5 +139,8 @@ def push(folder: Path, repository: str) -> None:
         additions = [CommitOperationAdd(name, content) for name, content in contents.items()]
         deletions = [CommitOperationDelete(name) for name in sorted(stale)]
         api.create_commit(repository, [*deletions, *additions], commit_message="Upload a model trained with zerotune")
-    removed = f", and removed the previous upload's {console.some(sorted(stale)[:10], len(stale))}" if stale else ""
-    console.say(f"Uploaded {folder} to {url}{removed}")
+    message = f"Uploaded {folder} to {url}"
+    if stale:
+        names = console.some(sorted(stale)[:_REMOVED_FILES_SHOWN], len(stale))
+        message += f", and removed the previous upload's {names}"
+    console.say(message)

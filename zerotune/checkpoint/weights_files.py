@@ -24,49 +24,64 @@ class Unread(NamedTuple):
     read: Callable[[], Tensor]
 
 
+def _layer_of(name: str) -> str:
+    """The name up to its first number, such as model.layers.3 for model.layers.3.mlp.up_proj.weight."""
+    return re.sub(r"(\.\d+)\..*", r"\1", name)
+
+
 def _layers(names: Iterable[str]) -> Iterator[list[str]]:
     """A layer's tensors stay together, because converting back to the source's layout may join some of them."""
-    for _, group in itertools.groupby(names, lambda name: re.sub(r"(\.\d+)\..*", r"\1", name)):
+    for _, group in itertools.groupby(names, _layer_of):
         yield list(group)
 
 
 def _files(tensors: Mapping[str, Unread], limit: int) -> Iterator[list[str]]:
+    """The names in each file. A file exceeds `limit` bytes only if a single layer does."""
     file: list[str] = []
     size = 0
     for names in _layers(tensors):
         needed = sum(tensors[name].nbytes for name in names)
         if file and size + needed > limit:
             yield file
-            file, size = [], 0
-        file, size = file + names, size + needed
+            file = []
+            size = 0
+        file.extend(names)
+        size += needed
     yield file
 
 
 def write(
     target: Path,
     layout: SourceLayout,
-    own: Mapping[str, Unread],
+    model_tensors: Mapping[str, Unread],
     carried: Mapping[str, Unread],
     dtypes: ExportDtypes,
     limit: int,
 ) -> None:
-    """`own` has the model's tensors by its names for them. The source's tensors in `carried` take precedence."""
+    """`model_tensors` go by the model's names for them. The source's tensors in `carried` take precedence."""
     # The two kinds of name may coincide, so a carried tensor gets a prefix while the files are planned.
-    planned = {**own, **{_CARRIED + key: tensor for key, tensor in carried.items()}}
+    planned = dict(model_tensors)
+    for key, unread in carried.items():
+        planned[_CARRIED + key] = unread
     groups = list(_files(planned, limit))
-    files: dict[str, str] = {}
-    total = 0
+    weight_map: dict[str, str] = {}
+    total_bytes = 0
     for number, names in enumerate(groups, 1):
         weights: dict[str, Tensor] = {}
-        for layer in _layers(name for name in names if name in own):
-            restored = layout.restore({name: own[name].read() for name in layer})
+        model_names = [name for name in names if name in model_tensors]
+        carried_keys = [name.removeprefix(_CARRIED) for name in names if name not in model_tensors]
+        for layer in _layers(model_names):
+            restored = layout.restore({name: model_tensors[name].read() for name in layer})
             weights |= {key: dtypes.cast(key, tensor) for key, tensor in restored.items() if key not in carried}
-        for key in (name.removeprefix(_CARRIED) for name in names if name not in own):
+        for key in carried_keys:
+            # safetensors refuses a tensor that is not contiguous, or that shares its memory with another.
             weights[key] = dtypes.cast(key, carried[key].read()).clone(memory_format=torch.contiguous_format)
-        file = "model.safetensors" if len(groups) == 1 else f"model-{number:05}-of-{len(groups):05}.safetensors"
+        file = "model.safetensors"
+        if len(groups) > 1:
+            file = f"model-{number:05}-of-{len(groups):05}.safetensors"
         save_file(weights, target / file, {"format": "pt"})
-        files |= dict.fromkeys(weights, file)
-        total += sum(tensor.nbytes for tensor in weights.values())
+        weight_map |= dict.fromkeys(weights, file)
+        total_bytes += sum(tensor.nbytes for tensor in weights.values())
     if len(groups) > 1:
-        index = {"metadata": {"total_size": total}, "weight_map": files}
+        index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
         disk.write_json(target / "model.safetensors.index.json", index)
