@@ -46,10 +46,21 @@ class StepReport:
 
     def as_line(self) -> Json:
         """The step's line of metrics.jsonl."""
-        timing = {f"{name}_seconds": round(seconds, 6) for name, seconds in self.phase_seconds.items()}
-        names = ("grad_norm", "lr", "tokens", "computed_tokens", "samples_seen", "seconds")
-        rest = {name: getattr(self, name) for name in names} | timing | {"peak_memory_bytes": self.peak_memory}
-        return {"step": self.step, "epoch": self.epoch, **self.metrics, **rest}
+        line: Json = {
+            "step": self.step,
+            "epoch": self.epoch,
+            **self.metrics,
+            "grad_norm": self.grad_norm,
+            "lr": self.lr,
+            "tokens": self.tokens,
+            "computed_tokens": self.computed_tokens,
+            "samples_seen": self.samples_seen,
+            "seconds": self.seconds,
+        }
+        for phase, seconds in self.phase_seconds.items():
+            line[f"{phase}_seconds"] = round(seconds, 6)
+        line["peak_memory_bytes"] = self.peak_memory
+        return line
 
 
 class Hook:
@@ -100,5 +111,5 @@ class Hooks(Hook):
     @override
     def close(self) -> None:
         with contextlib.ExitStack() as stack:  # A hook that fails does not keep the others from closing.
-            for hook in reversed(self.hooks):
+            for hook in reversed(self.hooks):  # The stack runs its callbacks from last to first.
                 stack.callback(hook.close)

@@ -13,9 +13,10 @@ from zerotune.hooks.base import Hook, StepReport
 
 def metrics_line(values: Mapping[str, object]) -> bytes:
     """One line of metrics.jsonl. JSON has no NaN, so a value that is not finite is written as null."""
-    finite = {
-        key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in values.items()
-    }
+    finite = dict(values)
+    for key, value in values.items():
+        if isinstance(value, float) and not math.isfinite(value):
+            finite[key] = None
     return json.dumps(finite).encode() + b"\n"
 
 
@@ -40,9 +41,13 @@ class MetricsFile(Hook):
 
 def rewind_rollouts(path: Path, last_step: int) -> None:
     """Drop the lines of any later step from rollouts.jsonl."""
-    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-    whole = (line for line in lines if line.endswith(b"\n"))  # A kill may have cut the last one short.
-    disk.write_bytes(path, b"".join(line for line in whole if json.loads(line)["step"] <= last_step))
+    kept = []
+    if path.exists():
+        for line in path.read_bytes().splitlines(keepends=True):
+            is_whole = line.endswith(b"\n")  # A kill may have cut the last one short.
+            if is_whole and json.loads(line)["step"] <= last_step:
+                kept.append(line)
+    disk.write_bytes(path, b"".join(kept))
 
 
 class RolloutsFile(Hook):
@@ -56,7 +61,8 @@ class RolloutsFile(Hook):
     @override
     def after_step(self, report: StepReport) -> None:
         with disk.writing(self.path), self.path.open("ab") as file:
-            file.writelines(metrics_line({"step": report.step, **rollout}) for rollout in report.rollouts)
+            for rollout in report.rollouts:
+                file.write(metrics_line({"step": report.step, **rollout}))
 
 
 class SampleFiles(Hook):
@@ -67,11 +73,11 @@ class SampleFiles(Hook):
 
     @override
     def after_samples(self, step: int, epoch: int, samples: Sequence[tuple[str, str]]) -> None:
-        path = self.folder / f"samples_epoch_{epoch}.csv"
-        ownership.make_way(path, path.with_suffix(".jsonl"))
-        with disk.replacing(path.with_suffix(".jsonl")) as file:
-            file.writelines(
-                json.dumps({"prompt": prompt, "response": response}).encode() + b"\n" for prompt, response in samples
-            )
-        disk.write_bytes(path, ownership.samples_csv(samples))
-        console.say(f"Wrote {len(samples)} samples to {path}")
+        csv_path = self.folder / f"samples_epoch_{epoch}.csv"
+        jsonl_path = csv_path.with_suffix(".jsonl")
+        ownership.make_way(csv_path, jsonl_path)
+        with disk.replacing(jsonl_path) as file:
+            for prompt, response in samples:
+                file.write(json.dumps({"prompt": prompt, "response": response}).encode() + b"\n")
+        disk.write_bytes(csv_path, ownership.samples_csv(samples))
+        console.say(f"Wrote {len(samples)} samples to {csv_path}")

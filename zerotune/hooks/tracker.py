@@ -17,12 +17,18 @@ FINISH_SECONDS = 60
 
 def with_throughput(line: Json) -> Json:
     """A line of metrics.jsonl, with the tokens per second if it is a training step's."""
-    return line | {"tokens_per_second": line["tokens"] / line["seconds"]} if "tokens" in line else line
+    if "tokens" not in line:
+        return line
+    return line | {"tokens_per_second": line["tokens"] / line["seconds"]}
 
 
 def scalars(line: Json) -> dict[str, float]:
     """The numbers to plot of a line of metrics.jsonl."""
-    return {name: float(value) for name, value in with_throughput(line).items() if name != "step" and value is not None}
+    numbers = {}
+    for name, value in with_throughput(line).items():
+        if name != "step" and value is not None:
+            numbers[name] = float(value)
+    return numbers
 
 
 class Tracker(Hook, ABC):

@@ -31,7 +31,9 @@ class WandB(Tracker):
     name = "W&B"
 
     def __init__(self, options: Logging, config: Json, folder: Path, run_id: str) -> None:
-        self.folder, self.samples_seen, self.rollouts_due = folder, 0, 0.0
+        self.folder = folder
+        self.samples_seen = 0
+        self.rollouts_due = 0.0
         with self.guarded():
             self.run = self._start(options, config, folder, run_id)
             # W&B drops what is logged against a step of its own that has passed, as steps redone after a resume are.
@@ -74,6 +76,7 @@ class WandB(Tracker):
 
     @override
     def write(self, line: Json) -> None:
+        # An evaluation's line has no count of samples, so it gets that of the step before it.
         self.samples_seen = line.get("samples_seen", self.samples_seen)
         self.run.log({"samples_seen": self.samples_seen, **with_throughput(line)})
 
@@ -96,7 +99,8 @@ class WandB(Tracker):
 
             rows = [[epoch, prompt, response] for prompt, response in samples]
             with self.guarded():
-                self.write({"step": step, "samples": wandb.Table(columns=["epoch", "prompt", "response"], data=rows)})
+                table = wandb.Table(columns=["epoch", "prompt", "response"], data=rows)
+                self.write({"step": step, "samples": table})
 
     @override
     def close(self) -> None:
