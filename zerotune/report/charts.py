@@ -19,20 +19,41 @@ Lines = list[Json]
 
 # The palette of Okabe and Ito, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
-_FIRST = {"loss": "Loss", "lr": "Learning rate", "grad_norm": "Gradient norm", "tokens_per_second": "Tokens per second"}
+_NEUTRAL_COLOUR = "#333333"
+# These charts come first, in this order.
+_MAIN_TITLES = {
+    "loss": "Loss",
+    "lr": "Learning rate",
+    "grad_norm": "Gradient norm",
+    "tokens_per_second": "Tokens per second",
+}
 _REWARDS = ("reward_chosen", "reward_rejected", "reward_desirable", "reward_undesirable")
-_EVAL, _OF_A_SOURCE = "eval_", "eval_loss_"
-_DASHES, _MARKERS = ("-", ":", "-.", (0, (5, 1, 1, 1, 1, 1))), "os^D"
-_PHASES = {"sample": "#009e73", "score": "#cc79a7"}
-_PHASES |= {"data": "#999999", "forward": "#56b4e9", "backward": "#0072b2", "optimizer": "#e69f00"}
+_EVAL = "eval_"
+_EVAL_LOSS_OF_SOURCE = "eval_loss_"
+_DASHES = ("-", ":", "-.", (0, (5, 1, 1, 1, 1, 1)))
+_MARKERS = "os^D"
+_PHASE_COLOURS = {
+    "sample": "#009e73",
+    "score": "#cc79a7",
+    "data": "#999999",
+    "forward": "#56b4e9",
+    "backward": "#0072b2",
+    "optimizer": "#e69f00",
+}
 _BOOKKEEPING = ("step", "epoch", "tokens", "computed_tokens", "samples_seen", "seconds", "peak_memory_bytes")
-_MOST_POINTS, _MOST_LABELS = 400, 4
+_MOST_POINTS = 400
+_MOST_MARKED_POINTS = 40
+_MOST_UNSMOOTHED_POINTS = 60
+"""A noisy curve with more points is drawn faintly, under a smoothed one."""
+_SMOOTHED_POINTS = 25
+_MOST_LABELS = 4
+_LONGEST_LABEL = 24
 _STYLE: Any = {
     "svg.fonttype": "none",
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "svg.hashsalt": "zerotune",
+    "svg.hashsalt": "zerotune",  # Without a fixed salt, the SVG's ids would be random.
 }
 
 
@@ -43,18 +64,29 @@ def colour(index: int) -> str:
 
 def series(lines: Lines, key: str) -> tuple[list[int], list[float]]:
     """The steps at which a metric was logged, and its values."""
-    having = [line for line in lines if line.get(key) is not None]
-    return [line["step"] for line in having], [line[key] for line in having]
+    steps = []
+    values = []
+    for line in lines:
+        if line.get(key) is not None:
+            steps.append(line["step"])
+            values.append(line[key])
+    return steps, values
 
 
 def _means(values: Sequence[float], parts: int) -> list[float]:
-    return [float(part.mean()) for part in np.array_split(np.array(values, float), min(parts, len(values)))]
+    """Downsample the values to the means of at most this many consecutive parts."""
+    chunks = np.array_split(np.array(values, float), min(parts, len(values)))
+    return [float(chunk.mean()) for chunk in chunks]
 
 
 def _svg(figure: Figure) -> str:
     text = io.StringIO()
+    # matplotlib leaves out an entry of the metadata that is None.
     figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    return re.sub(r' xmlns(:\w+)?="[^"]*"', "", text.getvalue()[text.getvalue().index("<svg") :])
+    document = text.getvalue()
+    # Inside an HTML page, an SVG needs neither the XML prolog nor namespaces.
+    element = document[document.index("<svg") :]
+    return re.sub(r' xmlns(:\w+)?="[^"]*"', "", element)
 
 
 def _axes() -> tuple[Figure, Axes]:
@@ -64,29 +96,54 @@ def _axes() -> tuple[Figure, Axes]:
 
 
 def _plot(axes: Axes, steps: list[int], values: list[float], style: Json, is_smooth: bool) -> None:
-    is_noisy = len(steps) > 60 and not is_smooth
-    thick: Json = style | {"marker": "", "linewidth": 1.6}
-    style = style | {"marker": style["marker"] if len(steps) <= 40 else ""}
-    axes.plot(_means(steps, _MOST_POINTS), _means(values, _MOST_POINTS), alpha=0.25 if is_noisy else 1, **style)
+    is_noisy = len(steps) > _MOST_UNSMOOTHED_POINTS and not is_smooth
+    if len(steps) > _MOST_MARKED_POINTS:
+        style = style | {"marker": ""}
+    alpha = 0.25 if is_noisy else 1
+    axes.plot(_means(steps, _MOST_POINTS), _means(values, _MOST_POINTS), alpha=alpha, **style)
     if is_noisy:
-        axes.plot(_means(steps, 25), _means(values, 25), **thick)
+        thick: Json = style | {"marker": "", "linewidth": 1.6}
+        axes.plot(_means(steps, _SMOOTHED_POINTS), _means(values, _SMOOTHED_POINTS), **thick)
+
+
+def _styles(keys: Sequence[str], run_count: int) -> Iterator[Json]:
+    """Each metric's line style. Colours tell runs apart or, with only one, the metrics, which then have a `color`."""
+    # A metric and its eval counterpart are of one kind.
+    kinds = list(dict.fromkeys(key.removeprefix(_EVAL) for key in keys))
+    has_counterparts = len(kinds) < len(keys)
+    for position, key in enumerate(keys):
+        kind = kinds.index(key.removeprefix(_EVAL))
+        is_eval = key.startswith(_EVAL)
+        style: Json = {"linestyle": "-", "marker": "", "markersize": 3.5, "linewidth": 1.2}
+        if is_eval and has_counterparts:
+            style["linestyle"] = "--"
+        elif run_count > 1:
+            style["linestyle"] = _DASHES[kind % len(_DASHES)]
+        if is_eval:
+            style["marker"] = _MARKERS[kind % len(_MARKERS)]
+        if run_count == 1:
+            style["color"] = colour(kind if len(kinds) > 1 else position)
+        yield style
 
 
 def _curves(runs: Sequence[Lines], curves: Mapping[str, str]) -> str:
-    """`curves` are the metrics' labels by their keys. Colours tell runs apart or, with only one, the metrics."""
+    """One chart. `curves` are the metrics' labels by their keys."""
     figure, axes = _axes()
-    kinds, legend = list(dict.fromkeys(key.removeprefix(_EVAL) for key in curves)), []
-    for position, (key, label) in enumerate(curves.items()):
-        kind, is_eval = kinds.index(key.removeprefix(_EVAL)), key.startswith(_EVAL)
-        dashes = "--" if is_eval and len(kinds) < len(curves) else _DASHES[kind % 4 if len(runs) > 1 else 0]
-        style: Json = {"linestyle": dashes, "marker": _MARKERS[kind % 4] * is_eval, "markersize": 3.5, "linewidth": 1.2}
-        own = colour(kind if len(kinds) > 1 else position) if len(runs) == 1 else None
-        legend.append(Line2D([], [], color=own or "#333333", label=label, **style))
+    legend = []
+    for key, style in zip(curves, _styles(list(curves), len(runs)), strict=True):
+        legend_style: Json = {"color": _NEUTRAL_COLOUR} | style
+        legend.append(Line2D([], [], label=curves[key], **legend_style))
+        is_smooth = key.startswith(_EVAL) or key == "lr"
         for index, lines in enumerate(runs):
-            if (points := series(lines, key))[0]:
-                lone = {"marker": "o"} if len(points[0]) == 1 else {}
-                _plot(axes, *points, style | lone | {"color": own or colour(index)}, is_eval or key == "lr")
+            steps, values = series(lines, key)
+            if not steps:
+                continue
+            run_style = {"color": colour(index)} | style
+            if len(steps) == 1:  # A single point makes no line, and would be invisible.
+                run_style["marker"] = "o"
+            _plot(axes, steps, values, run_style, is_smooth)
     if len(curves) > 1:
+        # The legend lies above the axes, and takes a second row for more than two labels.
         figure.subplots_adjust(top=0.88 if len(curves) == 2 else 0.82)
         axes.legend(
             handles=legend[:_MOST_LABELS], ncols=2, frameon=False, loc="lower center", bbox_to_anchor=(0.5, 0.97)
@@ -99,16 +156,23 @@ def _curves(runs: Sequence[Lines], curves: Mapping[str, str]) -> str:
     return _svg(figure)
 
 
+def _mean_seconds(lines: Lines, phase: str) -> float:
+    _, seconds = series(lines, f"{phase}_seconds")
+    return float(np.mean(seconds or [0]))
+
+
 def _phases(runs: Sequence[Lines]) -> str:
+    """A bar for each run, in which the phases of a step are stacked."""
     figure, axes = _axes()
     left = np.zeros(len(runs))
-    for name, shade in _PHASES.items():
-        seconds = np.array([np.mean(series(lines, f"{name}_seconds")[1] or [0]) for lines in runs])
-        axes.barh(range(len(runs)), seconds, 0.5, left, color=shade, label=name if seconds.any() else None)
+    for phase, shade in _PHASE_COLOURS.items():
+        seconds = np.array([_mean_seconds(lines, phase) for lines in runs])  # [runs]
+        label = phase if seconds.any() else None  # A phase that no run has stays out of the legend.
+        axes.barh(range(len(runs)), seconds, height=0.5, left=left, color=shade, label=label)
         left += seconds
     axes.set_yticks(range(len(runs)), ["●"] * len(runs))
-    for index, label in enumerate(axes.get_yticklabels()):
-        label.set_color(colour(index))
+    for index, tick in enumerate(axes.get_yticklabels()):
+        tick.set_color(colour(index))
     axes.set(xlabel="mean seconds per step", ylim=(len(runs) - 0.3, -1))
     axes.legend(ncols=4, frameon=False, loc="upper center", columnspacing=0.8, handlelength=1)
     return _svg(figure)
@@ -116,29 +180,52 @@ def _phases(runs: Sequence[Lines]) -> str:
 
 def _charts(keys: Sequence[str]) -> dict[str, dict[str, str]]:
     """For each chart's title, the labels of its metrics. A metric shares its chart with its eval counterpart."""
-    sources = [key for key in keys if key.startswith(_OF_A_SOURCE)]
-    charts: dict[str, dict[str, str]] = {title: {} for title in _FIRST.values()}
-    for key in sorted(keys, key=lambda key: key.startswith(_EVAL)):
-        name, label = key.removeprefix(_EVAL), "eval" if key.startswith(_EVAL) else "training"
+    sources = [key for key in keys if key.startswith(_EVAL_LOSS_OF_SOURCE)]
+    charts: dict[str, dict[str, str]] = {title: {} for title in _MAIN_TITLES.values()}
+    training_first = sorted(keys, key=lambda key: key.startswith(_EVAL))
+    for key in training_first:
+        name = key.removeprefix(_EVAL)
+        label = "eval" if key.startswith(_EVAL) else "training"
         if key in sources:
+            title = "Eval loss by source"
             page = sources.index(key) // _MOST_LABELS
-            title, label = f"Eval loss by source{f' ({page + 1})' * bool(page)}", key.removeprefix(_OF_A_SOURCE)[:24]
+            if page > 0:
+                title += f" ({page + 1})"
+            label = key.removeprefix(_EVAL_LOSS_OF_SOURCE)[:_LONGEST_LABEL]
         elif name in _REWARDS:
-            title, label = "Rewards", f"{name.removeprefix('reward_')}, {label}"
+            title = "Rewards"
+            label = f"{name.removeprefix('reward_')}, {label}"
+        elif name in _MAIN_TITLES:
+            title = _MAIN_TITLES[name]
         else:
-            title = _FIRST.get(name) or (name if name in keys else key).replace("_", " ").capitalize()
+            # A metric that only the evaluation has keeps "Eval" in its title.
+            shown_name = name if name in keys else key
+            title = shown_name.replace("_", " ").capitalize()
         charts.setdefault(title, {})[key] = label
     return {title: curves for title, curves in charts.items() if curves}
+
+
+def _logged_keys(runs: Sequence[Lines]) -> list[str]:
+    """Every key of any line, in the order of first appearance."""
+    keys: dict[str, None] = {}
+    for lines in runs:
+        for line in lines:
+            keys |= dict.fromkeys(line)
+    return list(keys)
+
+
+def _has_curve(key: str) -> bool:
+    is_phase = key.endswith("_seconds") and not key.startswith(_EVAL)  # The phases share a chart of bars.
+    return key not in _BOOKKEEPING and not is_phase
 
 
 def draw(runs: Sequence[Lines]) -> Iterator[tuple[str, str]]:
     """Each chart's title and SVG."""
     runs = [list(map(with_throughput, lines)) for lines in runs]
-    present = dict.fromkeys(key for lines in runs for line in lines for key in line)
-    keys = [
-        key for key in present if key not in _BOOKKEEPING and (key.startswith(_EVAL) or not key.endswith("_seconds"))
-    ]
+    logged = _logged_keys(runs)
+    keys = [key for key in logged if _has_curve(key)]
     with matplotlib.rc_context(_STYLE):
-        yield from ((title, _curves(runs, curves)) for title, curves in _charts(keys).items())
-        if "tokens" in present:
+        for title, curves in _charts(keys).items():
+            yield title, _curves(runs, curves)
+        if "tokens" in logged:
             yield "Where a step's time goes", _phases(runs)

@@ -13,16 +13,22 @@ from zerotune.settings import Settings
 
 
 def _side_by_side(columns: Sequence[Mapping[str, object]]) -> dict[str, list[object]]:
-    return {
-        key: [column.get(key, "") for column in columns]
-        for key in dict.fromkeys(key for column in columns for key in column)
-    }
+    """A row for each key of any column. A column that lacks the key has an empty cell."""
+    rows: dict[str, list[object]] = {}
+    for index, column in enumerate(columns):
+        for key, value in column.items():
+            row = rows.setdefault(key, [""] * len(columns))
+            row[index] = value
+    return rows
 
 
 def _options(runs: Sequence[RunFiles]) -> tuple[dict[str, list[object]], dict[str, list[object]]]:
     """The options that differ between the runs, and the others that differ from their defaults."""
-    defaults, differing, changed = Settings.of({}).as_json(), {}, {}
-    for name, values in _side_by_side([run.options() for run in runs]).items():
+    defaults = Settings.of({}).as_json()
+    differing = {}
+    changed = {}
+    rows = _side_by_side([run.options() for run in runs])
+    for name, values in rows.items():
         if any(value != values[0] for value in values):
             differing[f"--{name}"] = values
         elif values[0] != defaults[name]:
@@ -33,13 +39,14 @@ def _options(runs: Sequence[RunFiles]) -> tuple[dict[str, list[object]], dict[st
 def write_report(paths: Sequence[Path], destination: Path) -> None:
     """Write one page for the runs in these output folders."""
     names = [path.resolve().name for path in paths]
-    runs = [
-        RunFiles.read(path, name if names.count(name) == 1 else str(path))
-        for path, name in zip(paths, names, strict=True)
-    ]
-    template = jinja2.Environment(autoescape=True).from_string(
-        (resources.files("zerotune.report") / "report.jinja").read_text("utf-8")
-    )
+    runs = []
+    for path, name in zip(paths, names, strict=True):
+        if names.count(name) > 1:  # Only their paths tell folders of the same name apart.
+            name = str(path)
+        runs.append(RunFiles.read(path, name))
+    source = (resources.files("zerotune.report") / "report.jinja").read_text("utf-8")
+    # Prompts, responses and names may hold any text, which must not act as HTML.
+    template = jinja2.Environment(autoescape=True).from_string(source)
     differing, changed = _options(runs)
     page = template.render(
         runs=runs,

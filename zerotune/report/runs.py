@@ -17,6 +17,8 @@ from zerotune.report import charts
 from zerotune.settings import Settings
 
 _SAMPLES_SHOWN = 50
+_MOST_SECONDS_SHOWN = 120
+"""A longer time is shown in minutes."""
 _SUMMARIZED = {
     "loss": "Loss",
     "eval_loss": "Eval loss",
@@ -31,16 +33,70 @@ _SUMMARIZED = {
 def _adapter(settings: Settings) -> str:
     spec = settings.model_spec
     kind = "QLoRA" if spec.load_in_4bit else "LoRA"
-    if lora := spec.new_lora:
-        return f"{kind}, rank {lora.rank}, alpha {lora.alpha:g}, on {', '.join(lora.targets) or 'all linear layers'}"
-    return f"{kind}, continued from {spec.stored_lora}" if spec.stored_lora else "none"
+    lora = spec.new_lora
+    if lora:
+        targets = ", ".join(lora.targets) or "all linear layers"
+        return f"{kind}, rank {lora.rank}, alpha {lora.alpha:g}, on {targets}"
+    if spec.stored_lora:
+        return f"{kind}, continued from {spec.stored_lora}"
+    return "none"
 
 
 def _some_rollouts(path: Path) -> list[Json]:
-    lines = path.read_bytes().split(b"\n")[:-1] if ownership.is_ours(path) else []
+    if not ownership.is_ours(path):
+        return []
+    # What follows the last newline is either empty or a line that a kill has cut short.
+    lines = path.read_bytes().split(b"\n")[:-1]
     rollouts = list(map(json.loads, lines))
-    steps = {rollouts[index]["step"] for index in (0, len(rollouts) // 2, -1)} if rollouts else set()
+    if not rollouts:
+        return []
+    middle = len(rollouts) // 2
+    steps = {rollouts[0]["step"], rollouts[middle]["step"], rollouts[-1]["step"]}
     return [rollout for rollout in rollouts if rollout["step"] in steps]
+
+
+def _read_bench(path: Path, record: RunRecord) -> BenchResult | None:
+    # A benchmark keeps its other files in a subfolder if its output folder holds a training run.
+    for file in (path / ownership.BENCH, path.parent / ownership.BENCH):
+        if ownership.is_ours(file):
+            is_benchmark = record["options"]["bench_start"] >= 0
+            return json.loads(file.read_bytes()) if is_benchmark else None
+    return None
+
+
+def _read_samples(path: Path) -> dict[int, list[dict[str, str]]]:
+    """Each epoch's samples, in the order of the epochs."""
+    samples = {}
+    for file in path.glob(f"{ownership.SAMPLES}/*.jsonl"):
+        match = re.fullmatch(r"samples_epoch_(\d+)", file.stem)
+        if match and ownership.is_ours(file):
+            epoch = int(match[1])
+            samples[epoch] = [json.loads(line) for line in file.read_bytes().splitlines()]
+    return dict(sorted(samples.items()))
+
+
+def _speed_rows(steps: list[Json]) -> dict[str, str]:
+    seconds = sum(line["seconds"] for line in steps)
+    tokens = sum(line["tokens"] for line in steps)
+    peak_memory = max(line["peak_memory_bytes"] for line in steps)
+    duration = f"{seconds:.1f} s"
+    if seconds > _MOST_SECONDS_SHOWN:
+        duration = f"{seconds / 60:,.1f} min"
+    return {
+        "Time in steps": duration,
+        "Tokens per second": f"{tokens / seconds:,.0f}",
+        "Peak memory per rank": console.size(peak_memory),
+    }
+
+
+def _bench_rows(bench: BenchResult) -> dict[str, str]:
+    statistics = [f"{name} {seconds:.3f} s" for name, seconds in bench["seconds_per_step"].items()]
+    return {
+        "Benchmark: time per step": ", ".join(statistics),
+        "Benchmark: tokens per second": f"{bench['tokens_per_second']:,.0f}",
+        "Benchmark: MFU": f"{bench['mfu']:.1%} of the {bench['peak_tflops_source']} peak",
+        "Benchmark: padding": f"{bench['padding_fraction']:.2%}",
+    }
 
 
 @dataclass(frozen=True)
@@ -58,31 +114,31 @@ class RunFiles:
     @classmethod
     def read(cls, path: Path, name: str) -> "RunFiles":
         """Read the folder at `path`. The page calls the run `name`."""
-        if not (record := folder.read_run(path)):
+        record = folder.read_run(path)
+        if not record:
             raise UserError(f"{path} is not a run's folder: it has no {ownership.RUN}.")
-        bench = next(
-            (file for file in (path / ownership.BENCH, path.parent / ownership.BENCH) if ownership.is_ours(file)), None
-        )
-        measured = bench is not None and record["options"]["bench_start"] >= 0
-        samples = {
-            int(epoch.group(1)): [json.loads(line) for line in file.read_bytes().splitlines()]
-            for file in path.glob(f"{ownership.SAMPLES}/*.jsonl")
-            if (epoch := re.fullmatch(r"samples_epoch_(\d+)", file.stem)) and ownership.is_ours(file)
-        }
         return cls(
-            name,
-            record,
-            folder.read_metrics(path),
-            json.loads(bench.read_bytes()) if bench and measured else None,
-            dict(sorted(samples.items())),
-            _some_rollouts(path / ownership.ROLLOUTS),
+            name=name,
+            record=record,
+            lines=folder.read_metrics(path),
+            bench=_read_bench(path, record),
+            samples=_read_samples(path),
+            rollouts=_some_rollouts(path / ownership.ROLLOUTS),
         )
 
     def summary(self) -> dict[str, str]:
         """The rows of the table at the top of the page."""
-        options, hardware = self.record["options"], self.record["hardware"]
+        options = self.record["options"]
+        settings = Settings.recorded(self.record)
+        hardware = self.record["hardware"]
+        devices = f"{hardware['ranks']} × {hardware['device']}, {options['precision']}"
+        if options.get("fp8"):
+            devices += " with fp8 matmuls"
         steps = [line for line in self.lines if "loss" in line]
-        settings, planned = Settings.recorded(self.record), self.record.get("planned_steps")
+        planned = self.record.get("planned_steps")
+        progress = f"{len(steps):,} of {planned or self.record['steps']:,}"
+        if planned:  # Only a run that has stopped early records it.
+            progress += ", stopped early"
         rows = {
             "Model": options["model_name"],
             "Data": "\n".join(settings.data.dataset_name),
@@ -90,35 +146,26 @@ class RunFiles:
             "Learning rate": f"{options['learning_rate']:g}, {options['lr_scheduler']}, "
             f"batch size {options['batch_size']}",
             "Adapter": _adapter(settings),
-            "Hardware": f"{hardware['ranks']} × {hardware['device']}, {options['precision']}"
-            + (" with fp8 matmuls" if options.get("fp8") else ""),
+            "Hardware": devices,
             "Forward pass": self.record["model"]["path"],
             "Kernels": console.pairs(self.record["model"].get("kernels", {})) or "not recorded",
             "Trainable parameters": f"{self.record['model']['trainable']:,}",
-            "Steps": f"{len(steps):,} of {planned or self.record['steps']:,}" + ", stopped early" * bool(planned),
+            "Steps": progress,
         }
         for key, title in _SUMMARIZED.items():
-            if values := charts.series(self.lines, key)[1]:
+            _, values = charts.series(self.lines, key)
+            if values:
                 rows[title] = f"{console.metric(values[0])} → {console.metric(values[-1])}"
         if steps:
-            seconds = sum(line["seconds"] for line in steps)
-            rows["Time in steps"] = f"{seconds / 60:,.1f} min" if seconds > 120 else f"{seconds:.1f} s"
-            rows["Tokens per second"] = f"{sum(line['tokens'] for line in steps) / seconds:,.0f}"
-            rows["Peak memory per rank"] = console.size(max(line["peak_memory_bytes"] for line in steps))
-        if bench := self.bench:
-            rows["Benchmark: time per step"] = ", ".join(
-                f"{name} {value:.3f} s" for name, value in bench["seconds_per_step"].items()
-            )
-            rows["Benchmark: tokens per second"] = f"{bench['tokens_per_second']:,.0f}"
-            rows["Benchmark: MFU"] = f"{bench['mfu']:.1%} of the {bench['peak_tflops_source']} peak"
-            rows["Benchmark: padding"] = f"{bench['padding_fraction']:.2%}"
+            rows |= _speed_rows(steps)
+        if self.bench:
+            rows |= _bench_rows(self.bench)
         return rows
 
     def sources(self) -> list[tuple[str, Counts]]:
         """The name and the counts of each file or split."""
-        return [
-            (source["name"], TypeAdapter(Counts).validate_python(source)) for source in self.record["data"]["sources"]
-        ]
+        as_counts = TypeAdapter(Counts).validate_python
+        return [(source["name"], as_counts(source)) for source in self.record["data"]["sources"]]
 
     def options(self) -> Json:
         """Every option, including those that did not exist yet when the run was made."""
@@ -126,6 +173,14 @@ class RunFiles:
 
     def sample_rows(self) -> dict[str, list[str]]:
         """Each prompt's response in each epoch. The starting model may have answered other prompts."""
-        epochs = [{row["prompt"]: row["response"] for row in rows} for rows in self.samples.values()]
-        prompts = list(dict.fromkeys(prompt for epoch in reversed(epochs) for prompt in epoch))
-        return {prompt: [epoch.get(prompt, "") for epoch in epochs] for prompt in prompts[:_SAMPLES_SHOWN]}
+        epochs = []
+        for rows in self.samples.values():
+            epochs.append({row["prompt"]: row["response"] for row in rows})
+        # The last epoch's prompts come first, so that they are the ones to be shown if there are too many.
+        prompts: dict[str, None] = {}
+        for responses in reversed(epochs):
+            prompts |= dict.fromkeys(responses)
+        table = {}
+        for prompt in list(prompts)[:_SAMPLES_SHOWN]:
+            table[prompt] = [responses.get(prompt, "") for responses in epochs]
+        return table
