@@ -23,7 +23,12 @@ COMMANDS = {
     "export": "Turn a checkpoint into a Hugging Face folder.",
     "report": "Draw one or more runs as a web page.",
 }
+# A rank that does not print an error waits this many seconds for the one that does.
 _WAIT_FOR_FIRST_RANK = 5.0
+_WAIT_AFTER_SHARED_ERROR = 0.5
+# A shell reports a process that a signal has ended as 128 plus the signal's number.
+_SIGINT_STATUS = 130
+_SIGPIPE_STATUS = 141
 
 
 def run(words: Sequence[str]) -> None:
@@ -40,17 +45,16 @@ def run(words: Sequence[str]) -> None:
             raise UserError(f"{words[0]} is not a command. The commands are {', '.join(COMMANDS)}.")
         words.insert(0, "--objective")  # `zerotune sft` stands for `trl sft`.
     if words[:1] in (["-h"], ["--help"]):
-        print(
-            "Commands, each with its own --help:",
-            *(f"  zerotune {name:<9} {what}" for name, what in COMMANDS.items()),
-            "",
-            sep="\n",
-        )
-    command = words.pop(0) if words and words[0] in COMMANDS else "train"
+        lines = [f"  zerotune {name:<9} {summary}" for name, summary in COMMANDS.items()]
+        print("Commands, each with its own --help:", *lines, "", sep="\n")
+    command = "train"
+    if words and words[0] in COMMANDS:
+        command = words.pop(0)
     importlib.import_module(f"zerotune.commands.{command}").main(words)
 
 
 def _has_joined_others() -> bool:
+    # Importing torch only to ask would take seconds, and a process that has not imported it has joined nobody.
     distributed = sys.modules.get("torch.distributed")
     return distributed is not None and distributed.is_initialized() and distributed.get_world_size() > 1
 
@@ -72,22 +76,27 @@ def _leave(error: ZerotuneError) -> NoReturn:
     if speaks:
         text = str(error) if isinstance(error, Stopped) else f"error: {error}"
         console.complain(text)
+    elif error.on_all_ranks:
+        time.sleep(_WAIT_AFTER_SHARED_ERROR)
     else:
-        time.sleep(0.5 if error.on_all_ranks else _WAIT_FOR_FIRST_RANK)
+        time.sleep(_WAIT_FOR_FIRST_RANK)
     _exit(error.status, error.abandons_threads)
 
 
 def main(words: Sequence[str] | None = None) -> None:
     """The entry point of the `zerotune` command. It exits the process if the command fails."""
+    if words is None:
+        words = sys.argv[1:]
     try:
-        run(sys.argv[1:] if words is None else words)
+        run(words)
     except ZerotuneError as error:
         _leave(error)
     except BrokenPipeError:  # This happens in `zerotune preview | head`.
+        # Python flushes stdout again as it exits, which would fail on the closed pipe.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(141)
+        sys.exit(_SIGPIPE_STATUS)
     except KeyboardInterrupt:
-        _exit(130)
+        _exit(_SIGINT_STATUS)
     except Exception as error:
         if is_out_of_memory(error):
             _leave(ZerotuneError(f"out of memory ({first_line(error)}). Free some, or use a machine with more."))

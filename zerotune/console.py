@@ -15,7 +15,11 @@ from tqdm import tqdm
 from zerotune.redaction import without_secrets
 
 _collected: ContextVar[list[str] | None] = ContextVar("collected", default=None)
+# These are the control characters but tab and newline, the marks that reorder text, and lone surrogates.
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_SCIENTIFIC_FROM = 1e7
+_MIB = 2**20
+_GIB = 2**30
 
 
 def printable(text: str) -> str:
@@ -32,9 +36,11 @@ class _Terminal(logging.Handler):
     """Writes past a progress bar, to whatever the standard streams are at the moment. It lets a failed write raise."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        is_notice = record.levelno == logging.WARNING
+        text = record.getMessage()
+        if record.levelno == logging.WARNING:
+            text = f"note: {text}"
         stream = sys.stdout if record.levelno < logging.WARNING else sys.stderr
-        tqdm.write(f"note: {record.getMessage()}" if is_notice else record.getMessage(), file=stream)
+        tqdm.write(text, file=stream)
         stream.flush()
 
 
@@ -48,7 +54,8 @@ _logger.setLevel(_logger.level or logging.INFO)
 def _log(level: int, text: str) -> None:
     # `Logger.log` would obey `logging.disable`, with which `quiet_libraries` silences the other libraries.
     if level >= _logger.getEffectiveLevel():
-        _logger.handle(_logger.makeRecord(_logger.name, level, "", 0, printable(text), (), None))
+        record = _logger.makeRecord(_logger.name, level, fn="", lno=0, msg=printable(text), args=(), exc_info=None)
+        _logger.handle(record)
 
 
 def say(text: str) -> None:
@@ -60,7 +67,8 @@ def say(text: str) -> None:
 def notice(text: str) -> None:
     """Log a warning that something was dropped, truncated, overridden or slowed down, from the first rank only."""
     text = without_secrets(text)
-    if (collected := _collected.get()) is not None:
+    collected = _collected.get()
+    if collected is not None:
         collected.append(text)
     elif is_first_rank():
         _log(logging.WARNING, text)
@@ -79,7 +87,8 @@ def collecting_notices() -> Iterator[list[str]]:
 
 class _TolerantStream:
     def __init__(self, stream: TextIO, on_closed_pipe: Callable[[], None]) -> None:
-        self._stream, self._on_closed_pipe = stream, on_closed_pipe
+        self._stream = stream
+        self._on_closed_pipe = on_closed_pipe
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._stream, name)
@@ -102,8 +111,10 @@ class _TolerantStream:
 @contextlib.contextmanager
 def tolerating_failed_output(on_closed_pipe: Callable[[], None] = lambda: None) -> Iterator[None]:
     """In this block, printing to a closed pipe, a lost terminal or a full disk loses the text and raises nothing."""
+    # The two streams are read, replaced and restored as a pair, because another thread may enter this block too.
     streams = sys.stdout, sys.stderr
-    sys.stdout, sys.stderr = (_TolerantStream(stream, on_closed_pipe) for stream in streams)
+    tolerant_streams = [_TolerantStream(stream, on_closed_pipe) for stream in streams]
+    sys.stdout, sys.stderr = tolerant_streams
     try:
         yield
     finally:
@@ -123,22 +134,30 @@ def complain(text: str) -> None:
 
 def progress(description: str, total: int | None, unit: str) -> tqdm:
     """A transient bar for a long pass, shown only on a terminal."""
-    return tqdm(desc=description, total=total, unit=unit, leave=False, disable=None if is_first_rank() else True)
+    disable = None if is_first_rank() else True  # With None, tqdm shows the bar only on a terminal.
+    return tqdm(desc=description, total=total, unit=unit, leave=False, disable=disable)
 
 
 def metric(value: float) -> str:
     """With four decimals, unless it is as large as a diverged run's perplexity."""
-    return f"{value:z.4f}" if abs(value) < 1e7 else f"{value:.3g}"
+    if abs(value) < _SCIENTIFIC_FROM:
+        return f"{value:z.4f}"  # The z prints a value that rounds to -0.0000 without its sign.
+    return f"{value:.3g}"
 
 
 def size(count: float) -> str:
     """A number of bytes in MiB or GiB."""
-    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
+    if count >= _GIB:
+        return f"{count / _GIB:.2f} GiB"
+    return f"{count / _MIB:.1f} MiB"
 
 
 def some(first: Sequence[object], count: int) -> str:
     """The first few of `count` things."""
-    return ", ".join([*map(str, first), "..."] if count > len(first) else map(str, first))
+    names = list(map(str, first))
+    if count > len(first):
+        names.append("...")
+    return ", ".join(names)
 
 
 def pairs(values: Mapping[str, str]) -> str:
@@ -149,8 +168,13 @@ def pairs(values: Mapping[str, str]) -> str:
 def table(rows: list[list[str]]) -> str:
     """Aligned columns: the first to the left, the others to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in rows)
-    return "\n".join("  ".join(line).rstrip() for line in lines)
+    lines = []
+    for row in rows:
+        cells = [row[0].ljust(widths[0])]
+        for cell, width in zip(row[1:], widths[1:], strict=True):
+            cells.append(cell.rjust(width))
+        lines.append("  ".join(cells).rstrip())
+    return "\n".join(lines)
 
 
 def quiet_libraries() -> None:

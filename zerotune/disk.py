@@ -22,7 +22,9 @@ from safetensors import SafetensorError
 
 from zerotune.errors import WriteFailed, first_line
 
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+# Python has no wrapper for renameat2, nor these constants from Linux's fcntl.h and fs.h.
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
 _RENAME_PAUSES = (0.1, 0.5, 2.0)
 
 
@@ -45,14 +47,15 @@ def writing(what: Path) -> Iterator[None]:
         # safetensors and tokenizers report the system's error in their own types, the latter a bare Exception.
         if not (isinstance(error, OSError | SafetensorError) or "(os error" in str(error)):
             raise
+        reason = getattr(error, "strerror", None) or first_line(error)
         raise WriteFailed(
-            f"cannot write {what}: {getattr(error, 'strerror', None) or first_line(error)}. Earlier checkpoints are "
+            f"cannot write {what}: {reason}. Earlier checkpoints are "
             "intact: make room or fix the folder's permissions, and run the same command again."
         ) from error
 
 
 def flush(path: Path) -> None:
-    """A file's content, or a folder's list of names."""
+    """Force a file's content, or a folder's list of names, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -105,13 +108,15 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     """The atomic write of a file: `path` has its old content or all of the new, whenever the process ends."""
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
+        temporary = temporary_name(path)
         try:
-            with temporary_name(path).open("wb") as file:
+            with temporary.open("wb") as file:
                 yield file
-            flush(temporary_name(path))
-            temporary_name(path).replace(path)
+            # Without the flush, a power cut could keep the rename and lose the content.
+            flush(temporary)
+            temporary.replace(path)
         finally:
-            temporary_name(path).unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
 
 def write_bytes(path: Path, content: bytes) -> None:
@@ -138,42 +143,77 @@ def write_json(path: Path, value: object) -> None:
     write_bytes(path, as_json(value))
 
 
-def as_csv(rows: Sequence[Sequence[object]]) -> bytes:
+def _inert(cell: object) -> object:
     """Text that a spreadsheet would run as a formula gets an apostrophe in front, which keeps it text."""
+    if not isinstance(cell, str):
+        return cell
+    if cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r")):
+        return f"'{cell}"
+    return cell
 
-    def inert(cell: object) -> object:
-        risky = isinstance(cell, str) and (
-            cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
-        )
-        return f"'{cell}" if risky else cell
 
+def as_csv(rows: Sequence[Sequence[object]]) -> bytes:
+    """The bytes of a CSV file that is safe to open in a spreadsheet. The first row is the header."""
     text = io.StringIO()
-    # Quoted, so that a spreadsheet that splits on semicolons finds no formula after one either.
     csv.writer(text).writerow(rows[0])
-    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows([inert(cell) for cell in row] for row in rows[1:])
+    # Text is quoted, so that a spreadsheet that splits on semicolons finds no formula after one either.
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+    for row in rows[1:]:
+        writer.writerow([_inert(cell) for cell in row])
     return text.getvalue().encode(errors="replace")
 
 
 def _exchange(first: Path, second: Path) -> bool:
-    rename = getattr(ctypes.CDLL(None), "renameat2", None)
-    return rename is not None and rename(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0
+    """Swap two paths atomically. Returns False where the C library or the file system cannot."""
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+    if renameat2 is None:
+        return False
+    status: int = renameat2(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE)
+    return status == 0
 
 
 def contents(folder: Path) -> list[Path]:
     """What a folder holds, apart from what a file system or an interrupted write leaves in an empty one."""
     ignored = ("lost+found", temporary_name(folder.resolve()).name)
-    return [path for path in folder.iterdir() if path.name not in ignored] if folder.is_dir() else []
+    if not folder.is_dir():
+        return []
+    return [path for path in folder.iterdir() if path.name not in ignored]
 
 
 def is_occupied(path: Path) -> bool:
     """Whether there is anything at the path other than an empty folder."""
-    return bool(contents(path)) if path.is_dir() else path.exists()
+    if path.is_dir():
+        return bool(contents(path))
+    return path.exists()
 
 
 def _must_stay(folder: Path) -> bool:
     """A mount point cannot be renamed, and an empty folder may have permissions that someone chose for it."""
     is_mounted = str(folder) in {partition.mountpoint for partition in psutil.disk_partitions(all=True)}
     return folder.is_dir() and (is_mounted or not contents(folder) or not os.access(folder.parent, os.W_OK))
+
+
+def _replace_contents(folder: Path, new: Path, marker: str) -> None:
+    """Empty the folder, and move the files of `new` into it."""
+    for stale in contents(folder):
+        if stale.is_dir():
+            shutil.rmtree(stale)
+        else:
+            stale.unlink()
+    # The marker is moved last, because it says that the folder is complete.
+    for written in sorted(new.iterdir(), key=lambda file: file.name == marker):
+        written.rename(folder / written.name)
+    flush(folder)
+
+
+def _swap_in(path: Path, new: Path, old: Path) -> None:
+    """Give `new` the name `path`. A folder that had this name is then at `new` or at `old`."""
+    is_exchanged = path.exists() and _exchange(new, path)
+    if not is_exchanged:
+        if path.exists():
+            path.rename(old)
+        rename(new, path)
+    flush(path.parent)
 
 
 @contextlib.contextmanager
@@ -185,10 +225,10 @@ def replacing_folder(path: Path, marker: str) -> Iterator[Path]:
     """
     path = path.resolve()
     in_place = _must_stay(path)
-    new, old = (
-        path / temporary_name(path).name if in_place else temporary_name(path),
-        path.with_name(f".{path.name}.old"),
-    )
+    new = temporary_name(path)
+    if in_place:
+        new = path / new.name
+    old = path.with_name(f".{path.name}.old")
     try:
         with writing(path):
             for leftover in (new, old):
@@ -198,21 +238,20 @@ def replacing_folder(path: Path, marker: str) -> Iterator[Path]:
             for written in (*new.rglob("*"), new):
                 flush(written)
             if in_place:
-                for stale in contents(path):
-                    shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
-                for written in sorted(new.iterdir(), key=lambda file: file.name == marker):
-                    written.rename(path / written.name)
-            elif not (path.exists() and _exchange(new, path)):
-                if path.exists():
-                    path.rename(old)
-                rename(new, path)
-            flush(path if in_place else path.parent)
+                _replace_contents(path, new, marker)
+            else:
+                _swap_in(path, new, old)
     finally:
-        for leftover in (new, old) if path.exists() else (new,):
-            shutil.rmtree(leftover, ignore_errors=True)
+        shutil.rmtree(new, ignore_errors=True)
+        if path.exists():  # Otherwise a swap has failed half-way, and `old` may be the only copy.
+            shutil.rmtree(old, ignore_errors=True)
 
 
 def unused_name(path: Path) -> Path:
     """`path`, or the first of path_2, path_3 and so on that is free. A file keeps its suffix."""
-    names = (path if count == 1 else path.with_stem(f"{path.stem}_{count}") for count in range(1, 1 << 30))
-    return next(name for name in names if not os.path.lexists(name))
+    candidate = path
+    count = 1
+    while os.path.lexists(candidate):
+        count += 1
+        candidate = path.with_stem(f"{path.stem}_{count}")
+    return candidate

@@ -6,8 +6,10 @@ _LONGEST_LINE = 2000
 
 
 def _shortened(line: str) -> str:
+    if len(line) <= _LONGEST_LINE:
+        return line
     half = _LONGEST_LINE // 2
-    return line if len(line) <= _LONGEST_LINE else f"{line[:half]} ... {line[-half:]}"
+    return f"{line[:half]} ... {line[-half:]}"
 
 
 class ZerotuneError(Exception):
@@ -21,7 +23,9 @@ class ZerotuneError(Exception):
 
     def __str__(self) -> str:
         """A message may quote the user's input, which can be huge or hold a password."""
-        return "\n".join(_shortened(without_secrets(line)) for line in super().__str__().split("\n"))
+        lines = super().__str__().split("\n")
+        # Secrets are hidden first, because shortening could leave a part of one that is no longer recognised.
+        return "\n".join(_shortened(without_secrets(line)) for line in lines)
 
 
 class UserError(ZerotuneError):
@@ -42,11 +46,15 @@ class Stopped(ZerotuneError):
 
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, to quote inside one of ours."""
-    return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)
+    for line in str(error).splitlines():
+        if line.strip():
+            return line.strip()
+    return type(error).__name__
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     """PyTorch, safetensors and the system each report a failed allocation in their own words."""
     signs = ("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc")
-    found = isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs)
-    return found or (error.__cause__ is not None and is_out_of_memory(error.__cause__))
+    if isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs):
+        return True
+    return error.__cause__ is not None and is_out_of_memory(error.__cause__)

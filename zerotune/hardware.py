@@ -36,7 +36,11 @@ class Device(NamedTuple):
 
     @property
     def precision(self) -> Precision:
-        return "fp32" if not self.is_gpu else "bf16" if self.has_bf16 else "fp16"
+        if not self.is_gpu:
+            return "fp32"
+        if self.has_bf16:
+            return "bf16"
+        return "fp16"
 
 
 # The more specific name of a family comes first.
@@ -70,6 +74,11 @@ def known_gpu(name: str) -> Device | None:
 
     A slice of a card, or its namesake in a laptop, is unknown: it has neither that card's speed nor its memory.
     """
+    # The added space lets "rtx4090" match as "RTX 4090" does.
     words = set(re.split(r"[\s-]+", name.lower().replace("rtx", "rtx ")))
-    matches = (gpu for gpu in GPUS if words.issuperset(gpu.name.split("-")))
-    return None if words & _NOT_THE_WHOLE_CARD else next(matches, None)
+    if words & _NOT_THE_WHOLE_CARD:
+        return None
+    for gpu in GPUS:
+        if words.issuperset(gpu.name.split("-")):
+            return gpu
+    return None

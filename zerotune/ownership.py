@@ -40,29 +40,48 @@ _FOLDERS = r"(damaged_|other_|kept_from_)?(step_\d+|final|best)(_\d+)?|previous(
 _OF_TUNING = r"(other_)?tuned_deepspeed(_\d+)?\.json|tune/(planned_deepspeed\.json|trial_\d+/.*)"
 _OF_TOKENS = r"tokens/\.?[0-9a-f]{16}(\.partial)?/.*"
 
+_HEAD_BYTES = 1 << 16
+_LINE_START = b'{"step": '
+"""Every line of metrics.jsonl and rollouts.jsonl starts with this."""
+_NAMES_SHOWN = 3
+
 
 def _head(path: Path) -> bytes:
     with path.open("rb") as file:
-        return file.read(1 << 16)
+        return file.read(_HEAD_BYTES)
 
 
 def _is_run(path: Path) -> bool:
     return all(key in _head(path) for key in (b'"format_version"', b'"run_id"', b'"identity"'))
 
 
+def _starts_as_ours(line: bytes) -> bool:
+    # A kill may have cut the last line short, even within its start.
+    return line.startswith(_LINE_START[: len(line)])
+
+
 def _is_metrics(path: Path) -> bool:
+    # Other trainers write such lines too, so zerotune's run.json must lie beside them.
     if path.stat().st_size and not is_ours(path.with_name(RUN)):
         return False
-    with path.open("rb") as file:  # A kill may have cut the last line short.
-        return all(
-            line.startswith(b'{"step": '[: len(line)]) and (b'loss": ' in line or line[-1:] != b"\n") for line in file
-        )
+    with path.open("rb") as file:
+        for line in file:
+            if not _starts_as_ours(line):
+                return False
+            is_whole = line.endswith(b"\n")
+            if is_whole and b'loss": ' not in line:
+                return False
+    return True
 
 
 def _is_rollouts(path: Path) -> bool:
+    keys = ["step", *LoggedRollout.__annotations__]
     with path.open("rb") as file:
-        whole = (line for line in file if line[-1:] == b"\n" or not line.startswith(b'{"step": '[: len(line)]))
-        return all(list(json.loads(line)) == ["step", *LoggedRollout.__annotations__] for line in whole)
+        for line in file:
+            is_cut_short = not line.endswith(b"\n") and _starts_as_ours(line)
+            if not is_cut_short and list(json.loads(line)) != keys:
+                return False
+    return True
 
 
 def samples_csv(samples: Collection[tuple[str, str]]) -> bytes:
@@ -73,9 +92,11 @@ def samples_csv(samples: Collection[tuple[str, str]]) -> bytes:
 def _is_samples(path: Path) -> bool:
     """The two files of an epoch prove each other. Notes added to either one make both the user's."""
     rows = [json.loads(line) for line in path.with_suffix(".jsonl").read_bytes().splitlines()]
-    return samples_csv([tuple(row.values()) for row in rows]) == path.with_suffix(".csv").read_bytes()
+    samples = [tuple(row.values()) for row in rows]
+    return samples_csv(samples) == path.with_suffix(".csv").read_bytes()
 
 
+# The keys are regular expressions for a file's name.
 _PROOFS: dict[str, Callable[[Path], object]] = {
     RUN: _is_run,
     METRICS: _is_metrics,
@@ -90,8 +111,11 @@ _PROOFS: dict[str, Callable[[Path], object]] = {
 
 def is_ours(path: Path) -> bool:
     """Whether the content of a file with one of zerotune's names shows that zerotune wrote it."""
+    # A file of the user's may hold anything, and one that a proof cannot even parse is not ours.
     with contextlib.suppress(OSError, ValueError, TypeError, AttributeError, RecursionError):
-        return any(re.fullmatch(name, path.name) and proof(path) for name, proof in _PROOFS.items())
+        for pattern, proof in _PROOFS.items():
+            if re.fullmatch(pattern, path.name) and proof(path):
+                return True
     return False
 
 
@@ -105,7 +129,9 @@ def move_aside(path: Path) -> None:
 
 def make_way(*paths: Path) -> None:
     """Call this before writing to these paths."""
-    for path in [path for path in paths if not is_ours(path)]:
+    # All are judged before any is moved, because one file may be the proof of another.
+    foreign = [path for path in paths if not is_ours(path)]
+    for path in foreign:
         move_aside(path)
 
 
@@ -113,15 +139,20 @@ def read_origin(folder: Path) -> ExportOrigin | None:
     """The zerotune.json of an export, or None if the folder is not one."""
     try:
         origin = json.loads((folder / ORIGIN).read_bytes())
-        return origin if isinstance(origin, dict) and "checkpoint" in origin else None  # type: ignore[return-value]
     except (OSError, ValueError, TypeError):
         return None
+    if isinstance(origin, dict) and "checkpoint" in origin:
+        return origin  # type: ignore[return-value]
+    return None
 
 
 def list_files(folder: Path) -> Listing:
     """The size and checksum of every file below the folder."""
-    files = (path for path in sorted(folder.rglob("*")) if path.is_file())
-    return {path.relative_to(folder).as_posix(): file_entry(path) for path in files}
+    listing: Listing = {}
+    for path in sorted(folder.rglob("*")):
+        if path.is_file():
+            listing[path.relative_to(folder).as_posix()] = file_entry(path)
+    return listing
 
 
 def file_entry(path: Path) -> FileEntry:
@@ -136,37 +167,45 @@ def move_out_foreign(folder: Path, listing: Listing, unchecked: Collection[str])
         found = []
         for path in paths:
             name = path.relative_to(folder).as_posix()
-            if path.is_dir() and not path.is_symlink() and any(other.startswith(f"{name}/") for other in listing):
+            is_subfolder = path.is_dir() and not path.is_symlink()
+            # A subfolder that has no listed file is moved as a whole.
+            if is_subfolder and any(listed.startswith(f"{name}/") for listed in listing):
                 found += foreign(list(path.iterdir()))
-            elif name not in unchecked and not (
-                name in listing and path.is_file() and file_entry(path) == listing[name]
-            ):
-                found.append(path)
+            elif name not in unchecked:
+                is_unchanged = name in listing and path.is_file() and file_entry(path) == listing[name]
+                if not is_unchanged:
+                    found.append(path)
         return found
 
-    if paths := foreign(sorted(disk.contents(folder))):
-        kept = disk.unused_name(folder.with_name(f"kept_from_{folder.name}"))
-        for path in paths:
-            (target := kept / path.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
-            shutil.move(path, target)
-        names = console.some([path.relative_to(folder) for path in paths[:3]], len(paths))
-        console.notice(f"{folder} held files that zerotune cannot vouch for ({names}). They are now in {kept}")
+    paths = foreign(sorted(disk.contents(folder)))
+    if not paths:
+        return
+    kept = disk.unused_name(folder.with_name(f"kept_from_{folder.name}"))
+    for path in paths:
+        target = kept / path.relative_to(folder)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(path, target)
+    names = console.some([path.relative_to(folder) for path in paths[:_NAMES_SHOWN]], len(paths))
+    console.notice(f"{folder} held files that zerotune cannot vouch for ({names}). They are now in {kept}")
 
 
 def is_written_by_a_run(path: Path, output: Path, measuring: bool) -> bool:
     """Whether a run in `output` writes to, or replaces the folder of, this path."""
     pattern = _OF_MEASURING if measuring else rf"{_OF_TRAINING}|{FINAL}/.*"
-    return any(
-        ours.is_relative_to(output.resolve()) and re.fullmatch(pattern, ours.relative_to(output.resolve()).as_posix())
-        for ours in (path.resolve(), path.parent.resolve() / path.name)
-    )
+    output = output.resolve()
+    # If the path is a link, both its target and the link itself count.
+    for location in (path.resolve(), path.parent.resolve() / path.name):
+        if location.is_relative_to(output) and re.fullmatch(pattern, location.relative_to(output).as_posix()):
+            return True
+    return False
 
 
 def is_output(path: Path, root: Path) -> bool:
     """Whether a file that was found in the data folder `root` is one of zerotune's outputs, and so is not data."""
-    if is_ours(path) or (path.name.startswith("other_metrics") and _head(path).startswith(b'{"step": ')):
+    if is_ours(path) or (path.name.startswith("other_metrics") and _head(path).startswith(_LINE_START)):
         return True
-    for folder in (root / parent for parent in path.relative_to(root).parents):
+    for parent in path.relative_to(root).parents:
+        folder = root / parent
         inside = path.relative_to(folder).as_posix()
         is_model = (folder / ORIGIN).exists() or (folder / "rank_0.safetensors").exists()  # An export or a checkpoint.
         is_model_or_cache = is_model or folder.resolve() == disk.cache_folder().resolve()

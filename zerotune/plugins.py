@@ -33,15 +33,19 @@ def names_a_file(spec: str) -> bool:
 
 def files_named_in(value: str) -> list[str]:
     """The Python files in an option's value, which is `FILE.py:FUNCTION` or a source with `format=FILE.py:FUNCTION`."""
-    matches = (re.match(r"\s*(.*?\.py):", part) for part in re.split(r"format\s*=", value))
-    return [match[1] for match in matches if match]
+    files = []
+    for part in re.split(r"format\s*=", value):
+        if match := re.match(r"\s*(.*?\.py):", part):
+            files.append(match[1])
+    return files
 
 
 @functools.cache
 def _run_file(path: Path, digest: str) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"zerotune_plugin_{digest}", path)
     assert spec is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module  # dataclasses and pickle look a class's module up there.
     if str(path.parent) not in sys.path:  # The file may import its neighbours. They come last, so they hide no package.
         sys.path.append(str(path.parent))
     # Compiled from the text: Python's bytecode cache misses an edit of the same size within the same second.
@@ -61,8 +65,10 @@ def from_file(spec: str, flag: str) -> Plugin:
         module = _run_file(path, digest)
     except Exception as error:
         raise UserError(f"{flag}: cannot load {file}: {type(error).__name__}: {first_line(error)}") from error
-    if not callable(function := getattr(module, name, None)):
-        found = ", ".join(key for key, value in vars(module).items() if inspect.isfunction(value)) or "none"
+    function = getattr(module, name, None)
+    if not callable(function):
+        names = [key for key, value in vars(module).items() if inspect.isfunction(value)]
+        found = ", ".join(names) or "none"
         raise UserError(f"{flag}: {file} has no function '{name}'. Its functions: {found}.")
     return Plugin(function, f"{digest}:{name}")
 
@@ -72,5 +78,6 @@ def from_entry_point(group: str, name: str) -> Plugin | None:
     for entry in importlib.metadata.entry_points(group=group, name=name):
         function = entry.load()
         source = inspect.getsource(sys.modules[entry.module])
-        return Plugin(function, f"{xxhash.xxh3_64_hexdigest(source.encode())}:{entry.value}")
+        digest = xxhash.xxh3_64_hexdigest(source.encode())
+        return Plugin(function, f"{digest}:{entry.value}")
     return None

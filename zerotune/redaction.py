@@ -16,6 +16,7 @@ def _public_part(url: re.Match[str]) -> str:
     address, has_query, query = _USER_INFO.sub(f"{HIDDEN}@", url[0]).partition("?")
     if not has_query:
         return address
+    # In a message, punctuation after a URL belongs to the sentence and is kept.
     end_of_sentence = query[len(query.rstrip(_PUNCTUATION)) :]
     return f"{address}?{HIDDEN}{end_of_sentence}"
 
@@ -28,11 +29,14 @@ def without_secrets(text: str) -> str:
 def without_credentials(value: Any) -> Any:
     """A JSON value without what its keys call a key, a token or a password, at any depth."""
     if isinstance(value, dict):
-        return {
-            key: without_credentials(inner)
-            for key, inner in value.items()
-            if not (inner and _CREDENTIAL_KEY.search(key))
-        }
+        public = {}
+        for key, inner in value.items():
+            is_credential = inner and _CREDENTIAL_KEY.search(key)
+            if not is_credential:
+                public[key] = without_credentials(inner)
+        return public
     if isinstance(value, list):
         return list(map(without_credentials, value))
-    return without_secrets(value) if isinstance(value, str) else value
+    if isinstance(value, str):
+        return without_secrets(value)
+    return value
