@@ -11,4 +11,7 @@ class ConditionalSFT(SFT):
 
     name = "csft"
     default_for = None
-    needs = replace(SFT.needs, data=DataNeeds(("pair", "labelled"), "labelled", control_tokens=("<|good|>", "<|bad|>")))
+    needs = replace(
+        SFT.needs,
+        data=DataNeeds(kinds=("pair", "labelled"), answers="labelled", control_tokens=("<|good|>", "<|bad|>")),
+    )

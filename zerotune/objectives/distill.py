@@ -10,13 +10,13 @@ import numpy as np
 
 from zerotune.data.example import Example
 from zerotune.data.needs import DataNeeds
-from zerotune.formats import Json
+from zerotune.formats import Json, LoggedRollout
 from zerotune.objectives.base import SFT_WEIGHT, Models, Needs, Objective, Term, Terms, Unused, Update
 from zerotune.objectives.sampling import MOST_GENERATIONS, SamplingOptions, completion_measures, logged_rollout
 from zerotune.options.fields import OnResume, option
 
 if TYPE_CHECKING:
-    from zerotune.model.outputs import Outputs
+    from zerotune.model.outputs import Output, Outputs
 
 _FIXED = OnResume.FIXED
 _LOGGED_PROMPTS = 2
@@ -37,7 +37,7 @@ class DistillOptions(SamplingOptions):
 
 
 class Distillation(Objective):
-    """The mean over the learned tokens of a KL divergence between the teacher and the student."""
+    """The mean over the target tokens of a KL divergence between the teacher and the student."""
 
     name = "distill"
     Options = DistillOptions
@@ -49,19 +49,33 @@ class Distillation(Objective):
         """The base model learns from its instruction-tuned sibling."""
         base = "HuggingFaceTB/SmolLM2-135M"
         data = str(resources.files("zerotune.demo") / "instructions.jsonl")
-        names = dict.fromkeys(("teacher_model", "tokenizer_name"), f"{base}-Instruct")
-        return {"model_name": base, "dataset_name": data, "learning_rate": 1e-4, **names}
+        teacher = f"{base}-Instruct"
+        return {
+            "model_name": base,
+            "dataset_name": data,
+            "learning_rate": 1e-4,
+            "teacher_model": teacher,
+            "tokenizer_name": teacher,
+        }
 
     @property
     def needs(self) -> Needs:
         options = self.options
-        sampled = DataNeeds(answers="sampled", sampling=options.sampling(options.num_generations))
+        divergence: Output
+        if options.on_policy:
+            data = DataNeeds(answers="sampled", sampling=options.sampling(options.num_generations))
+            divergence = "reverse_kl"
+            teacher_top_k = None  # The tokens are not known in advance, so the teacher stays loaded.
+        else:
+            data = DataNeeds(answers="best")
+            divergence = "forward_kl"
+            teacher_top_k = options.teacher_top_k
         return Needs(
-            sampled if options.on_policy else DataNeeds(answers="best"),
-            outputs=("reverse_kl",) if options.on_policy else ("forward_kl",),
+            data,
+            outputs=(divergence,),
             learning_rate=2e-5,
             teacher_model=options.teacher_model,
-            teacher_top_k=None if options.on_policy else options.teacher_top_k,
+            teacher_top_k=teacher_top_k,
             sums_over_sequences=True,
         )
 
@@ -72,35 +86,46 @@ class Distillation(Objective):
             yield "--objective distill needs --teacher_model: a hub id or a folder."
 
     def _on_policy(self, examples: Sequence[Example], models: Models) -> Update:
-        groups = list(zip(examples, rollouts := models.sample(examples, self.options.num_generations), strict=True))
-        sampled = [example.with_completions([rollout.ids for rollout in group]) for example, group in groups]
+        groups = models.sample(examples, self.options.num_generations)
+        sampled = []
+        logged: list[LoggedRollout] = []
+        for example, rollouts in zip(examples, groups, strict=True):
+            sampled.append(example.with_completions([rollout.ids for rollout in rollouts]))
+            if len(logged) < _LOGGED_PROMPTS:
+                logged.append(logged_rollout(example, rollouts[0]))
         targets = sum(example.targets for example in sampled)
-        return Update(
-            sampled,
-            lambda outputs: {"loss": Term(outputs["reverse_kl"], targets, weight=1.0)},
-            completion_measures(rollouts),
-            rollouts=[logged_rollout(example, group[0]) for example, group in groups[:_LOGGED_PROMPTS]],
-        )
+
+        def loss(outputs: Outputs) -> Terms:
+            return {"loss": Term(outputs["reverse_kl"], targets, weight=1.0)}
+
+        return Update(sampled, loss, completion_measures(groups), rollouts=logged)
 
     def prepare(self, examples: Sequence[Example], models: Models) -> Update:
         """Attach the teacher's probabilities, or with `--on_policy` sample the completions."""
         if self.options.on_policy:
             return self._on_policy(examples, models)
-        targets, weight = sum(example.targets for example in examples), self.options.sft_weight
+        targets = sum(example.targets for example in examples)
+        sft_weight = self.options.sft_weight
 
         def loss(outputs: Outputs) -> Terms:
-            total, sft_loss = outputs["forward_kl"], -outputs["total_logp"]
+            # The LM head has already added the weighted SFT loss to this, so the logged KL subtracts it again.
+            total = outputs["forward_kl"]
+            sft_loss = -outputs["total_logp"]
             return {
                 "loss": Term(total, targets, weight=1.0),
-                "kl": Term(total - weight * sft_loss, targets),
+                "kl": Term(total - sft_weight * sft_loss, targets),
                 "sft_loss": Term(sft_loss, targets),
             }
 
-        taught = (models.with_teacher(example) for example in examples)
-        return Update([one.with_extras(target_weight=np.full(one.targets, weight)) for one in taught], loss)
+        prepared = []
+        for example in examples:
+            with_teacher = models.with_teacher(example)
+            prepared.append(with_teacher.with_extras(target_weight=np.full(with_teacher.targets, sft_weight)))
+        return Update(prepared, loss)
 
     def unused_options(self) -> dict[str, Unused]:
         """Each of the two modes has its own."""
         if self.options.on_policy:
             return dict.fromkeys(("teacher_top_k", "sft_weight"), Unused("cannot be used with --on_policy", "error"))
-        return dict.fromkeys((*SamplingOptions.model_fields, "num_generations"), Unused("needs --on_policy", "error"))
+        sampling_options = (*SamplingOptions.model_fields, "num_generations")
+        return dict.fromkeys(sampling_options, Unused("needs --on_policy", "error"))

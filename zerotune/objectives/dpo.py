@@ -34,7 +34,11 @@ class _Variant(NamedTuple):
 
     @property
     def reads(self) -> list[str]:
-        return [*list(inspect.signature(self.function).parameters)[2:], *["ref_model"] * self.has_reference]
+        """The names of the options that this loss reads, besides beta."""
+        names = list(inspect.signature(self.function).parameters)[2:]
+        if self.has_reference:
+            names.append("ref_model")
+        return names
 
 
 _LOSSES = {
@@ -82,18 +86,36 @@ def _users_loss(location: str) -> PairLoss:
     import torch
 
     function = plugins.from_file(location, "--loss").function
-    logps = -torch.arange(1.0, 13.0).view(4, 3).requires_grad_()
+    pair_count = 3
+    # There is one row for each field of `PairScores` that holds log-probs or log-ratios.
+    logps = -torch.arange(1.0, 4 * pair_count + 1).view(4, pair_count).requires_grad_()
+    pairs = PairScores(logps[0], logps[1], logps[2], logps[3], torch.ones(pair_count), torch.ones(pair_count))
     try:
-        result = function(PairScores(logps[0], logps[1], logps[2], logps[3], torch.ones(3), torch.ones(3)), 0.1)
+        result = function(pairs, 0.1)
     except Exception as error:
         raise UserError(
             f"--loss {location}, called with (pairs, beta), raised {type(error).__name__}: {first_line(error)}"
         ) from None
-    if not (isinstance(result, torch.Tensor) and result.shape == (3,) and result.requires_grad):
+    if not (isinstance(result, torch.Tensor) and result.shape == (pair_count,) and result.requires_grad):
         raise UserError(
             f"--loss {location} must return a differentiable tensor with one loss per pair, not their mean."
         )
     return function
+
+
+def _pair_scores(outputs: Outputs, has_reference: bool) -> PairScores:
+    """Sum a micro-batch's values per target token into one number per answer."""
+    logps = outputs["logps"]  # [targets]
+    log_ratios = outputs.log_ratios() if has_reference else logps
+    ones = logps.new_ones(len(logps))
+    return PairScores(
+        chosen=outputs.sum_per_example(logps, CHOSEN),
+        rejected=outputs.sum_per_example(logps, REJECTED),
+        chosen_ratio=outputs.sum_per_example(log_ratios, CHOSEN),
+        rejected_ratio=outputs.sum_per_example(log_ratios, REJECTED),
+        chosen_tokens=outputs.sum_per_example(ones, CHOSEN),
+        rejected_tokens=outputs.sum_per_example(ones, REJECTED),
+    )
 
 
 class DPO(Objective):
@@ -129,42 +151,50 @@ class DPO(Objective):
 
     def prepare(self, examples: Sequence[Example], models: Models) -> Update:
         """Attach the reference log-probs, for the losses that use them."""
-        beta, has_reference = self.options.beta, self.variant.has_reference
-        chosen_tokens = sum(part.targets for pair in examples for part in pair.sequences if part.side == CHOSEN)
+        beta = self.options.beta
+        has_reference = self.variant.has_reference
+        chosen_tokens = 0
+        for pair in examples:
+            chosen_tokens += sum(sequence.targets for sequence in pair.sequences if sequence.side == CHOSEN)
 
         def loss(outputs: Outputs) -> Terms:
-            logps = outputs["logps"]
-            log_ratios = outputs.log_ratios() if has_reference else logps
-            sums, ratios, tokens = (
-                [outputs.sum_per_example(values, side) for side in (CHOSEN, REJECTED)]
-                for values in (logps, log_ratios, logps.new_ones(len(logps)))
-            )
-            pairs = PairScores(*sums, *ratios, *tokens)
-            chosen, rejected = (
-                beta * (ratio / count if self.variant.rewards_per_token else ratio)
-                for ratio, count in zip(ratios, tokens, strict=True)
-            )
+            pairs = _pair_scores(outputs, has_reference)
+            # These are the implicit rewards, [pairs] each. They are only logged.
+            if self.variant.rewards_per_token:
+                chosen_rewards = beta * (pairs.chosen_ratio / pairs.chosen_tokens)
+                rejected_rewards = beta * (pairs.rejected_ratio / pairs.rejected_tokens)
+            else:
+                chosen_rewards = beta * pairs.chosen_ratio
+                rejected_rewards = beta * pairs.rejected_ratio
             return {
                 "loss": Term(self.pair_loss(pairs, beta).sum(), len(examples), weight=1.0),
                 "sft_loss": Term(-pairs.chosen.sum(), chosen_tokens, weight=self.options.sft_weight),
-                **ranking_terms(chosen, rejected, len(examples)),
+                **ranking_terms(chosen_rewards, rejected_rewards, len(examples)),
             }
 
-        return Update([models.with_reference(pair) if has_reference else pair for pair in examples], loss)
+        if has_reference:
+            return Update([models.with_reference(pair) for pair in examples], loss)
+        return Update(list(examples), loss)
 
     def unused_options(self) -> dict[str, Unused]:
         """The options that belong to other losses."""
-        loss, unused = self.options.loss, {}
+        loss = self.options.loss
+        is_built_in = loss in _LOSSES
+        unused = {}
         for name in DPOOptions.model_fields:
+            if name == "ref_model" and not is_built_in:  # The user's own loss always has a reference.
+                continue
             readers = [other for other, variant in _LOSSES.items() if name in variant.reads]
-            if readers and loss not in readers and (loss in _LOSSES or name != "ref_model"):
+            if readers and loss not in readers:
                 reason = f"is for --loss {' or '.join(readers)}, not {loss}"
-                unused[name] = Unused(reason, "error" if loss in _LOSSES else "notice")
+                unused[name] = Unused(reason, "error" if is_built_in else "notice")
         return unused
 
     def identity(self) -> dict[str, object]:
         """The user's own loss counts by the content of its file, which may move."""
-        return {} if self.options.loss in _LOSSES else {"--loss": plugins.from_file(self.options.loss, "--loss").digest}
+        if self.options.loss in _LOSSES:
+            return {}
+        return {"--loss": plugins.from_file(self.options.loss, "--loss").digest}
 
     def without_reference(self) -> dict[str, str]:
         """SimPO also ranks the two answers, and needs no reference."""

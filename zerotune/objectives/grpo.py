@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import warnings
 from collections.abc import Iterator, Sequence
@@ -28,7 +29,7 @@ from zerotune.objectives.base import (
     Unused,
     Update,
 )
-from zerotune.objectives.reward_functions import Group, RewardFunction
+from zerotune.objectives.reward_functions import Group, RewardFunction, Scores
 from zerotune.objectives.sampling import MOST_GENERATIONS, SamplingOptions, completion_measures, logged_rollout
 from zerotune.options.fields import Numbers, OnResume, Words, option
 
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
 LOSSES = ("dapo", "grpo", "dr_grpo")
 _FIXED = OnResume.FIXED
 _SMALLEST_SPREAD = 1e-4
+"""It is added to the standard deviation that divides the advantages, which may be 0."""
 _LOGGED_GROUPS = 2
 _PATIENCE = 5
 """After this many steps in a row in which nothing could be learned, the run says so."""
@@ -77,15 +79,53 @@ class GRPOOptions(SamplingOptions, ReferenceOptions):
 def advantages(rewards: np.ndarray, scale: str) -> np.ndarray:
     """[groups, completions] -> the same shape. A completion without a reward, which is NaN, has an advantage of 0."""
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # A group may have under two rewards.
-        centred = rewards - np.nanmean(rewards, 1, keepdims=True)
-        centred *= np.nanmax(rewards, 1, keepdims=True) > np.nanmin(rewards, 1, keepdims=True)  # A mean is rounded.
+        centred = rewards - np.nanmean(rewards, axis=1, keepdims=True)
+        # The mean of equal rewards may be off by a rounding error, but their advantages must be exactly 0.
+        rewards_differ = np.nanmax(rewards, axis=1, keepdims=True) > np.nanmin(rewards, axis=1, keepdims=True)
+        centred *= rewards_differ
         if scale != "none":
-            centred /= np.nanstd(rewards, 1 if scale == "group" else None, ddof=1, keepdims=True) + _SMALLEST_SPREAD
+            axis = 1 if scale == "group" else None
+            centred /= np.nanstd(rewards, axis=axis, ddof=1, keepdims=True) + _SMALLEST_SPREAD
     return np.nan_to_num(centred)
 
 
 def _mean(values: np.ndarray) -> Mean:
+    """The mean of the values that are not NaN."""
     return Mean(float(np.nansum(values)), int(np.count_nonzero(~np.isnan(values))))
+
+
+def _metric_name(name: str) -> str:
+    return re.sub(r"\W", "_", name, flags=re.ASCII)
+
+
+def _logged_measures(scores_by_rank: list[list[Scores]]) -> dict[str, Mean]:
+    """The mean of each metric that the reward functions have passed to `log_metric`."""
+    values_by_name: dict[str, list[float]] = {}
+    for scores in itertools.chain.from_iterable(scores_by_rank):
+        for name, value in scores.logged:
+            values_by_name.setdefault(name, []).append(value)
+    return {f"logged_{_metric_name(name)}": _mean(np.array(values)) for name, values in values_by_name.items()}
+
+
+def _completion_lengths(groups: Sequence[Group]) -> np.ndarray:
+    """The number of tokens in each completion, as [groups, completions]."""
+    lengths = []
+    for group in groups:
+        lengths.append([len(rollout.ids) for rollout in group.rollouts])
+    return np.array(lengths)
+
+
+def _training_examples(
+    groups: Sequence[Group], per_completion: np.ndarray, weights: np.ndarray, lengths: np.ndarray
+) -> list[Example]:
+    """An example for each group, in which every token has its completion's advantage and weight."""
+    examples = []
+    for index, (prompt, rollouts) in enumerate(groups):
+        example = prompt.with_completions([rollout.ids for rollout in rollouts])
+        token_advantages = per_completion[index].repeat(lengths[index])  # [targets]
+        token_weights = weights[index].repeat(lengths[index])  # [targets]
+        examples.append(example.with_extras(advantage=token_advantages, weight=token_weights))
+    return examples
 
 
 class GRPO(Objective):
@@ -131,14 +171,20 @@ class GRPO(Objective):
     @property
     def reward_names(self) -> list[str]:
         """A distinct name for each reward's metric."""
-        names = [re.sub(r"\W", "_", name.rpartition(":")[2], flags=re.ASCII) for name in self.options.reward_funcs]
-        names += ["model"] * bool(self.options.reward_model)
-        return [f"{name}_{at + 1}" if names.count(name) > 1 else name for at, name in enumerate(names)]
+        names = [_metric_name(location.rpartition(":")[2]) for location in self.options.reward_funcs]
+        if self.options.reward_model:
+            names.append("model")
+        distinct = []
+        for number, name in enumerate(names, start=1):
+            is_repeated = names.count(name) > 1
+            distinct.append(f"{name}_{number}" if is_repeated else name)
+        return distinct
 
     def problems(self) -> Iterator[str]:
         """There must be a reward, and a weight for each if there are weights."""
         yield from self.options.size_problems(self.options.num_generations)
-        count, weights = len(self.reward_names), self.options.reward_weights
+        count = len(self.reward_names)
+        weights = self.options.reward_weights
         if not count:
             yield "--objective grpo needs a reward: --reward_funcs FILE.py:FUNCTION, or --reward_model MODEL."
         elif len(weights) not in (0, count):
@@ -157,40 +203,61 @@ class GRPO(Objective):
         """The groups, their weighted rewards as [groups, completions], and the metrics."""
         rollouts = models.sample(examples, count)
         groups = list(map(Group, examples, rollouts))
-        shares = models.divided(lambda mine: [function(mine, models.step) for function in self.functions], groups)
-        by_function = [np.concatenate([scores.rewards for scores in theirs]) for theirs in zip(*shares, strict=True)]
-        columns = [np.reshape(rewards, (len(groups), count)) for rewards in by_function]
-        rewards = np.stack(columns + ([models.rewards(examples, rollouts)] if self.options.reward_model else []), -1)
-        total = np.nansum(rewards * (self.options.reward_weights or 1), -1)
-        total[np.isnan(rewards).all(-1)] = np.nan
 
-        rated = total[~np.isnan(total)]
-        if len(rated) < total.size and not self.told_of_unscored:
+        def score(rank_groups: Sequence[Group]) -> list[Scores]:
+            return [function(rank_groups, models.step) for function in self.functions]
+
+        # Reward functions can be slow, so each rank scores some of the groups, and then all ranks gather the scores.
+        scores_by_rank = models.divided(score, groups)
+        columns = []
+        for function_scores in zip(*scores_by_rank, strict=True):
+            flat = np.concatenate([scores.rewards for scores in function_scores])
+            columns.append(np.reshape(flat, (len(groups), count)))
+        if self.options.reward_model:
+            columns.append(models.rewards(examples, rollouts))
+        rewards = np.stack(columns, axis=-1)  # [groups, completions, rewards]
+        total = np.nansum(rewards * (self.options.reward_weights or 1), axis=-1)  # [groups, completions]
+        # `nansum` gives 0 for a completion without any reward, which would count as a real one.
+        total[np.isnan(rewards).all(axis=-1)] = np.nan
+
+        measures = self._reward_measures(rewards, total)
+        measures |= _logged_measures(scores_by_rank)
+        measures |= completion_measures(rollouts)
+        return groups, total, measures
+
+    def _reward_measures(self, rewards: np.ndarray, total: np.ndarray) -> dict[str, Mean]:
+        """The metrics of the rewards and of their weighted total. The first unscored completions cause a notice."""
+        scored = total[~np.isnan(total)]
+        unscored_count = total.size - len(scored)
+        if unscored_count and not self.told_of_unscored:
             console.notice(
-                f"every reward function returned None for {total.size - len(rated)} of {total.size} completions, "
+                f"every reward function returned None for {unscored_count} of {total.size} completions, "
                 "which teach nothing. unscored_share in metrics.jsonl counts such completions"
             )
             self.told_of_unscored = True
-        measures = {MEAN_REWARD: _mean(total), "reward_std": Mean(float(rated.std(ddof=1)) if len(rated) > 1 else 0, 1)}
-        measures |= {f"rewards_{name}": _mean(rewards[..., at]) for at, name in enumerate(self.reward_names)}
-        if len(rated) < total.size:
-            measures["unscored_share"] = Mean(total.size - len(rated), total.size)
-        logged = [entry for theirs in shares for scores in theirs for entry in scores.logged]
-        for name in dict(logged):
-            values = np.array([value for key, value in logged if key == name])
-            measures["logged_" + re.sub(r"\W", "_", name, flags=re.ASCII)] = _mean(values)
-        return groups, total, measures | completion_measures(rollouts)
+        deviation = float(scored.std(ddof=1)) if len(scored) > 1 else 0
+        measures = {MEAN_REWARD: _mean(total), "reward_std": Mean(deviation, 1)}
+        for index, name in enumerate(self.reward_names):
+            measures[f"rewards_{name}"] = _mean(rewards[..., index])
+        if unscored_count:
+            measures["unscored_share"] = Mean(unscored_count, total.size)
+        return measures
 
     def _logged(self, groups: list[Group], rewards: np.ndarray) -> list[LoggedRollout]:
         """The best and the worst completion of the first groups."""
-        return [
-            logged_rollout(example, rollouts[at], None if np.isnan(own[at]) else float(own[at]))
-            for (example, rollouts), own in zip(groups[:_LOGGED_GROUPS], rewards, strict=False)
-            for at in np.argsort(-own, kind="stable")[[0, -1]]
-        ]
+        logged = []
+        for (example, rollouts), group_rewards in zip(groups[:_LOGGED_GROUPS], rewards, strict=False):
+            best_first = np.argsort(-group_rewards, kind="stable")  # NaN sorts last.
+            for index in (best_first[0], best_first[-1]):
+                reward = None if np.isnan(group_rewards[index]) else float(group_rewards[index])
+                logged.append(logged_rollout(example, rollouts[index], reward))
+        return logged
 
-    def _watch(self, learns: bool) -> None:
-        self.steps_without_signal = 0 if learns else self.steps_without_signal + 1
+    def _watch_signal(self, has_signal: bool) -> None:
+        if has_signal:
+            self.steps_without_signal = 0
+        else:
+            self.steps_without_signal += 1
         if self.steps_without_signal == _PATIENCE:
             console.notice(
                 f"for {_PATIENCE} steps, all completions of each prompt have had the same reward or none, which "
@@ -198,46 +265,50 @@ class GRPO(Objective):
                 "easier prompts"
             )
 
+    def _averaging(self, lengths: np.ndarray) -> tuple[np.ndarray, int]:
+        """The weight of each completion's tokens, as [groups, completions], and the divisor of their weighted sum."""
+        if self.options.loss == "grpo":  # Every completion counts the same, whatever its length.
+            return 1 / lengths, lengths.size
+        if self.options.loss == "dr_grpo":  # The divisor does not depend on the lengths that were sampled.
+            return np.ones(lengths.shape), lengths.size * self.options.max_completion_length
+        # In DAPO, every token of the step counts the same.
+        return np.ones(lengths.shape), int(lengths.sum())
+
     def prepare(self, examples: Sequence[Example], models: Models) -> Update:
         """Sample and score the completions. A group whose gradient is zero is not trained on."""
         options = self.options
         groups, rewards, measures = self._scored(examples, options.num_generations, models)
-        per_completion = advantages(rewards, options.scale_rewards)
-        lengths = np.array([[len(rollout.ids) for rollout in group.rollouts] for group in groups])
-        divisor = {"dapo": lengths.sum(), "grpo": lengths.size, "dr_grpo": lengths.size * options.max_completion_length}
-        weights = 1 / lengths if options.loss == "grpo" else np.ones(lengths.shape)
-        sampled = [
-            example.with_completions([rollout.ids for rollout in rollouts]).with_extras(
-                advantage=per_completion[at].repeat(lengths[at]), weight=weights[at].repeat(lengths[at])
-            )
-            for at, (example, rollouts) in enumerate(groups)
-        ]
-        has_signal = np.count_nonzero(per_completion, 1) > 0
-        self._watch(bool(has_signal.any()))
+        per_completion = advantages(rewards, options.scale_rewards)  # [groups, completions]
+        lengths = _completion_lengths(groups)
+        weights, divisor = self._averaging(lengths)
+        sampled = _training_examples(groups, per_completion, weights, lengths)
+        has_signal = np.count_nonzero(per_completion, axis=1) > 0  # [groups]
+        self._watch_signal(bool(has_signal.any()))
         measures["equal_rewards_share"] = Mean(float((~has_signal).sum()), len(groups))
 
         def loss(outputs: Outputs) -> Terms:
-            logps, extras = outputs["logps"], outputs.extras
+            logps = outputs["logps"]  # [targets]
+            extras = outputs.extras
             ratios = (logps - logps.detach()).exp()  # They are 1, and have the gradient of the log-probs.
-            per_token, terms = -extras["advantage"] * ratios, {}
-            if options.beta:  # This is Schulman's estimator. As in TRL, the ratio makes its gradient unbiased too.
+            per_token = -extras["advantage"] * ratios
+            kl_terms = {}
+            if options.beta:
+                # This is Schulman's k3 estimator. As in TRL, the ratio makes its gradient unbiased too.
                 gaps = -outputs.log_ratios()
                 penalties = (gaps.expm1() - gaps) * ratios
-                per_token, terms = (
-                    per_token + options.beta * penalties,
-                    {"kl": Term(penalties.sum(), int(lengths.sum()))},
-                )
-            return {
-                "loss": Term((per_token * extras["weight"]).double().sum(), int(divisor[options.loss]), 1.0),
-                **terms,
-            }
+                per_token = per_token + options.beta * penalties
+                kl_terms["kl"] = Term(penalties.sum(), int(lengths.sum()))
+            total = (per_token * extras["weight"]).double().sum()
+            return {"loss": Term(total, divisor, weight=1.0), **kl_terms}
 
         if options.beta:
-            trained, idle = models.with_current_reference(sampled), []
+            # The KL term has a gradient even where the advantages are zero.
+            trained = models.with_current_reference(sampled)
+            idle = []
         else:
-            trained, idle = (
-                [one for one, has in zip(sampled, has_signal, strict=True) if has == wanted] for wanted in (True, False)
-            )
+            # A group whose rewards are all equal has zero advantages, and so no gradient.
+            trained = list(itertools.compress(sampled, has_signal))
+            idle = list(itertools.compress(sampled, ~has_signal))
         return Update(trained, loss, measures, idle, self._logged(groups, rewards))
 
     def evaluate(self, examples: Sequence[Example], models: Models) -> Update:
@@ -250,7 +321,9 @@ class GRPO(Objective):
 
     def unused_options(self) -> dict[str, Unused]:
         """A reference model is only for the KL term."""
-        return {} if self.options.beta else {"ref_model": Unused("needs a KL term. Add --beta 0.04", "error")}
+        if self.options.beta:
+            return {}
+        return {"ref_model": Unused("needs a KL term. Add --beta 0.04", "error")}
 
     def identity(self) -> dict[str, object]:
         """A function's code may change, since a run that it has stopped must be able to resume once it is fixed."""

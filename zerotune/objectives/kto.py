@@ -19,6 +19,10 @@ if TYPE_CHECKING:
     from zerotune.data.corpus import Corpus
     from zerotune.model.outputs import Outputs
 
+_BALANCED_FROM = 3 / 4
+_BALANCED_UP_TO = 4 / 3
+"""Between these, the ratio of the desirable rows' total weight to the undesirable rows' needs no notice."""
+
 
 class KTOOptions(ReferenceOptions):
     """The options of `--objective kto`."""
@@ -58,12 +62,15 @@ class KTO(Objective):
         """One row's prompt with another row's answer may be longer than any row."""
         if self.options.kto_zero_baseline:
             return corpus.longest
-        prompts = corpus.pool.column("prompt_length")
-        return int(prompts.max() + (corpus.pool.column("longest") - prompts).max())
+        prompt_lengths = corpus.pool.column("prompt_length")
+        answer_lengths = corpus.pool.column("longest") - prompt_lengths
+        return int(prompt_lengths.max() + answer_lengths.max())
 
     def start(self, corpus: Corpus, seed: int, max_length: int) -> None:
         """Check the balance of the labels, and keep the training examples, whose answers the baseline borrows."""
-        self.corpus, self.seed, self.max_length = corpus, seed, max_length
+        self.corpus = corpus
+        self.seed = seed
+        self.max_length = max_length
         self.prompts = corpus.pool.column("prompt_digest")
         self._warn_of_imbalance(corpus.pool.column("label")[corpus.train])
         if not self.options.kto_zero_baseline and len(np.unique(self.prompts[corpus.train])) < 2:
@@ -72,57 +79,72 @@ class KTO(Objective):
             )
 
     def _warn_of_imbalance(self, labels: np.ndarray) -> None:
-        options, good, bad = self.options, int(labels.sum()), int((1 - labels).sum())
-        if not good or not bad:
-            label = "desirable" if good else "undesirable"
+        options = self.options
+        desirable = int(labels.sum())
+        undesirable = int((1 - labels).sum())
+        if not desirable or not undesirable:
+            label = "desirable" if desirable else "undesirable"
             console.notice(f"every training row is {label}, and kto works best with both kinds")
-        elif not 3 / 4 <= options.desirable_weight * good / (options.undesirable_weight * bad) <= 4 / 3:
+            return
+        ratio = options.desirable_weight * desirable / (options.undesirable_weight * undesirable)
+        if not _BALANCED_FROM <= ratio <= _BALANCED_UP_TO:
             console.notice(
-                f"the weights do not offset the imbalance of {good:,} desirable and {bad:,} undesirable rows: "
-                f"try --desirable_weight {options.undesirable_weight * bad / good:.3g}"
+                f"the weights do not offset the imbalance of {desirable:,} desirable and {undesirable:,} undesirable "
+                f"rows: try --desirable_weight {options.undesirable_weight * undesirable / desirable:.3g}"
             )
+
+    def _partner(self, example: Example) -> Example:
+        """A training example with another prompt. The search starts at a seeded hash of this example's tokens."""
+        keys = self.corpus.train
+        start = xxhash.xxh3_64_intdigest(example.digest.to_bytes(8, "little"), self.seed)
+        candidates = (keys[(start + offset) % len(keys)] for offset in range(len(keys)))
+        # There is one, because `KTO.start` has checked that the training data has two different prompts.
+        partner_key = next(key for key in candidates if self.prompts[key] != self.prompts[example.key])
+        return self.corpus.pool[partner_key]
 
     def mismatched(self, example: Example) -> Example:
         """The example's prompt with the answer to another prompt.
 
         The choice is fixed, so its reference can be cached.
         """
-        keys = self.corpus.train
-        start = xxhash.xxh3_64_intdigest(example.digest.to_bytes(8, "little"), self.seed)
-        drawn = (keys[(start + offset) % len(keys)] for offset in range(len(keys)))
-        partner = self.corpus.pool[next(key for key in drawn if self.prompts[key] != self.prompts[example.key])]
-        prompt, answer = example.sequences[0].input_ids[: example.prompt_length], slice(partner.prompt_length, None)
-        sequences = (
-            TokenSequence(
-                np.concatenate([prompt, other.input_ids[answer]])[: self.max_length],
-                np.concatenate([np.zeros(len(prompt), bool), other.loss_mask[answer]])[: self.max_length],
-            )
-            for other in partner.sequences
-        )
+        partner = self._partner(example)
+        prompt = example.sequences[0].input_ids[: example.prompt_length]
+        answer = slice(partner.prompt_length, None)
+        sequences = []
+        for sequence in partner.sequences:
+            input_ids = np.concatenate([prompt, sequence.input_ids[answer]])
+            loss_mask = np.concatenate([np.zeros(len(prompt), bool), sequence.loss_mask[answer]])
+            sequences.append(TokenSequence(input_ids[: self.max_length], loss_mask[: self.max_length]))
         return Example(tuple(sequences), example.prompt_length)
 
     def needing_reference(self, example: Example) -> list[Example]:
         """The baseline needs the reference log-probs of the mismatched example too."""
-        return [example] if self.options.kto_zero_baseline else [example, self.mismatched(example)]
+        if self.options.kto_zero_baseline:
+            return [example]
+        return [example, self.mismatched(example)]
 
     def _baseline(self, examples: Sequence[Example], models: Models) -> float:
         mismatched = [models.with_reference(self.mismatched(example)) for example in examples]
-        log_ratios = [
-            (outputs["logps"] - example.extra("reference")).sum(dtype=np.float64)
-            for example, outputs in zip(mismatched, models.infer(mismatched), strict=True)
-        ]
+        log_ratios = []
+        for example, outputs in zip(mismatched, models.infer(mismatched), strict=True):
+            per_target = outputs["logps"] - example.extra("reference")
+            log_ratios.append(per_target.sum(dtype=np.float64))
+        # A KL divergence is never negative, but this estimate of it can be.
         return max(0.0, float(np.mean(log_ratios)))
 
     def prepare(self, examples: Sequence[Example], models: Models) -> Update:
         """The baseline is one number for the whole step, and has no gradient."""
-        options, count = self.options, len(examples)
+        options = self.options
+        count = len(examples)
         baseline = 0.0 if options.kto_zero_baseline else self._baseline(examples, models)
         desirable = sum(bool(example.label) for example in examples)
 
         def loss(outputs: Outputs) -> Terms:
-            good = outputs.on_device([bool(example.label) for example in outputs.examples])
-            log_ratios = outputs.sum_per_example(outputs.log_ratios())
-            margins = options.beta * (log_ratios - baseline) * (2 * good - 1)
+            # `good` is 1.0 for a desirable example and 0.0 otherwise, so multiplying by it selects.
+            good = outputs.on_device([bool(example.label) for example in outputs.examples])  # [examples]
+            log_ratios = outputs.sum_per_example(outputs.log_ratios())  # [examples]
+            signs = 2 * good - 1
+            margins = options.beta * (log_ratios - baseline) * signs
             weights = good * options.desirable_weight + (1 - good) * options.undesirable_weight
             return {
                 "loss": Term((weights * (-margins).sigmoid()).sum(), count, weight=1.0),

@@ -66,7 +66,8 @@ def sigmoid(pairs: PairScores, beta: float, label_smoothing: float) -> Tensor:
 
 def robust(pairs: PairScores, beta: float, label_smoothing: float) -> Tensor:
     """rDPO (Chowdhury et al. 2024), which is unbiased when that fraction of the pairs is flipped."""
-    logits, flipped = beta * pairs.margin, label_smoothing
+    logits = beta * pairs.margin
+    flipped = label_smoothing
     return (flipped * logsigmoid(-logits) - (1 - flipped) * logsigmoid(logits)) / (1 - 2 * flipped)
 
 
@@ -108,5 +109,6 @@ def orpo(pairs: PairScores, beta: float) -> Tensor:
         # The clamp is for an answer of probability 1, whose odds would be infinite.
         return mean_logp - (-mean_logp.clamp(max=-1e-7).expm1()).log()
 
-    chosen, rejected = pairs.chosen / pairs.chosen_tokens, pairs.rejected / pairs.rejected_tokens
+    chosen = pairs.chosen / pairs.chosen_tokens
+    rejected = pairs.rejected / pairs.rejected_tokens
     return -chosen - beta * logsigmoid(log_odds(chosen) - log_odds(rejected))

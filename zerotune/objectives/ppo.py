@@ -15,6 +15,10 @@ from zerotune.options.fields import OnResume, option
 if TYPE_CHECKING:
     from zerotune.model.outputs import Outputs
 
+_VARIANCE_EPSILON = 1e-8
+_LARGEST_LOG_RATIO = 20
+"""Clamping to this keeps the probability ratio from overflowing."""
+
 
 class PPOOptions(ReferenceOptions):
     """The options of `--objective ppo`."""
@@ -34,10 +38,14 @@ class PPOOptions(ReferenceOptions):
 
 def _advantages(values: np.ndarray, reward: float, gamma: float, lam: float) -> np.ndarray:
     """GAE (Schulman et al. 2016) for an answer whose only reward comes with its last token."""
-    td_errors = np.append(gamma * values[1:].astype(np.float64), reward) - values
-    advantages, running = np.empty_like(td_errors), 0.0
+    # Nothing follows the last token, so its TD target is the reward. Every other token's is the next value, discounted.
+    td_targets = np.append(gamma * values[1:].astype(np.float64), reward)  # [targets]
+    td_errors = td_targets - values
+    advantages = np.empty_like(td_errors)
+    running = 0.0
     for index in reversed(range(len(values))):
-        advantages[index] = running = td_errors[index] + gamma * lam * running
+        running = td_errors[index] + gamma * lam * running
+        advantages[index] = running
     return advantages
 
 
@@ -50,8 +58,10 @@ class OfflinePPO(Objective):
 
     @property
     def needs(self) -> Needs:
+        # Without a reward model the rewards come from the labels, which single answers do not have.
+        kinds = ALL_KINDS if self.options.reward_model else ("pair", "labelled")
         return Needs(
-            DataNeeds(ALL_KINDS if self.options.reward_model else ("pair", "labelled"), answers="labelled"),
+            DataNeeds(kinds, answers="labelled"),
             outputs=("logps", "values"),
             learning_rate=1e-6,
             reference=True,
@@ -69,23 +79,25 @@ class OfflinePPO(Objective):
         """Attach each token's return, and its advantage, whitened over the whole step."""
         options = self.options
         rewards = [self._reward(example, models) for example in examples]
-        advantages = [
-            _advantages(outputs["values"], reward, options.ppo_gamma, options.ppo_lambda)
-            for outputs, reward in zip(models.infer(examples), rewards, strict=True)
-        ]
-        pooled = np.concatenate(advantages)
-        mean, deviation, targets = pooled.mean(), np.sqrt(pooled.var() + 1e-8), len(pooled)
-        prepared = [
-            models.with_reference(example).with_extras(
-                advantages=(advantage - mean) / deviation,
-                returns=reward * options.ppo_gamma ** np.arange(example.targets)[::-1],
-            )
-            for example, reward, advantage in zip(examples, rewards, advantages, strict=True)
-        ]
+        advantages = []
+        for inferred, reward in zip(models.infer(examples), rewards, strict=True):
+            advantages.append(_advantages(inferred["values"], reward, options.ppo_gamma, options.ppo_lambda))
+
+        pooled = np.concatenate(advantages)  # [the step's targets]
+        mean = pooled.mean()
+        deviation = np.sqrt(pooled.var() + _VARIANCE_EPSILON)
+        targets = len(pooled)
+        prepared = []
+        for example, reward, advantage in zip(examples, rewards, advantages, strict=True):
+            whitened = (advantage - mean) / deviation
+            tokens_until_reward = np.arange(example.targets)[::-1]
+            returns = reward * options.ppo_gamma**tokens_until_reward
+            prepared.append(models.with_reference(example).with_extras(advantages=whitened, returns=returns))
 
         def loss(outputs: Outputs) -> Terms:
-            advantage, log_ratio = outputs.extras["advantages"], outputs.log_ratios()
-            ratio = log_ratio.clamp(max=20).exp()
+            advantage = outputs.extras["advantages"]  # [targets]
+            log_ratio = outputs.log_ratios()  # [targets]
+            ratio = log_ratio.clamp(max=_LARGEST_LOG_RATIO).exp()
             clipped = ratio.clamp(1 - options.ppo_clip, 1 + options.ppo_clip)
             value_errors = outputs["values"] - outputs.extras["returns"]
             return {

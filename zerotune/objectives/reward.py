@@ -24,7 +24,8 @@ class RewardModeling(Objective):
         """The examples are used as they are."""
 
         def loss(outputs: Outputs) -> Terms:
-            chosen, rejected = outputs.rewards(CHOSEN), outputs.rewards(REJECTED)
+            chosen = outputs.rewards(CHOSEN)  # [pairs]
+            rejected = outputs.rewards(REJECTED)  # [pairs]
             term = Term(-logsigmoid(chosen - rejected).sum(), len(examples), weight=1.0)
             return {"loss": term, **ranking_terms(chosen, rejected, len(examples))}
 

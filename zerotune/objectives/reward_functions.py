@@ -8,7 +8,7 @@ import json
 import math
 import numbers
 import traceback
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ from zerotune.preprocess.detect import listed, tidy
 _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids")
 _GIVEN_BY_NAME = ("trainer_state", "log_metric", "log_extra")
 """These are not lists, so `**kwargs` has them only if the function's file mentions them."""
+_ROWS_IN_A_MESSAGE = 4
 
 
 @functools.cache
@@ -51,18 +52,37 @@ class _WrongResult(Exception):
         self.completion = completion
 
 
+def _as_python(value: object) -> object:
+    """A NumPy array or a tensor as a list, or as a number if it is a scalar."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return value
+
+
 def _checked(result: object, count: int) -> list[float]:
-    values = result.tolist() if hasattr(result, "tolist") else result
-    if not isinstance(values, list | tuple) or len(values) != count:
-        found = f"{len(values)} values" if isinstance(values, list | tuple) else f"{values!r:.60}"
-        raise _WrongResult(f"returned {found} for {count} completions. It must return a number or None for each")
+    values = _as_python(result)
+    expected = f"for {count} completions. It must return a number or None for each"
+    if not isinstance(values, list | tuple):
+        raise _WrongResult(f"returned {values!r:.60} {expected}")
+    if len(values) != count:
+        raise _WrongResult(f"returned {len(values)} values {expected}")
     rewards = []
     for index, entry in enumerate(values):
-        value = entry.tolist() if hasattr(entry, "tolist") else entry
-        if value is not None and not (isinstance(value, numbers.Real) and math.isfinite(value)):
+        value = _as_python(entry)
+        if value is None:
+            rewards.append(math.nan)
+        elif isinstance(value, numbers.Real) and math.isfinite(value):
+            rewards.append(float(value))
+        else:
             raise _WrongResult(f"returned {value!r:.60} for a completion, and not a finite number or None", index)
-        rewards.append(math.nan if value is None else float(value))
     return rewards
+
+
+def _completion(record: Json, rollout: Rollout) -> str | list[Json]:
+    """As in TRL, the completion of a chat is a list of messages, and that of a plain text is a string."""
+    if isinstance(record["as_written"], list):
+        return [{"role": "assistant", "content": rollout.text}]
+    return rollout.text
 
 
 class RewardFunction:
@@ -70,10 +90,11 @@ class RewardFunction:
 
     def __init__(self, location: str, columns: Collection[str]) -> None:
         """Load it, and check that the data has the columns that it needs."""
-        self.location, self.columns = location, [name for name in columns if name != "prompt"]
+        self.location = location
+        self.columns = [name for name in columns if name != "prompt"]
         self.function, self.digest = plugins.from_file(location, "--reward_funcs")
         self.parameters = inspect.signature(self.function).parameters
-        self.takes_all = any(one.kind is one.VAR_KEYWORD for one in self.parameters.values())
+        self.takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self.parameters.values())
         self.file = disk.user_path(location.rpartition(":")[0]).resolve()
         source = self.file.read_bytes() if self.takes_all else b""
         self.extras = [name for name in _GIVEN_BY_NAME if name in self.parameters or name.encode() in source]
@@ -91,31 +112,58 @@ class RewardFunction:
 
     def _arguments(self, groups: Sequence[Group]) -> Json:
         """Every call gets copies of its own, so a function may change them."""
-        pairs = [(json.loads(example.record), rollout) for example, rollouts in groups for rollout in rollouts]
-        names = dict.fromkeys([*self.columns, *(name for record, _ in pairs for name in record["columns"])])
-        columns = {name: [record["columns"].get(name) for record, _ in pairs] for name in names}
+        records = []
+        completions = []
+        completion_ids = []
+        for example, rollouts in groups:
+            for rollout in rollouts:
+                record = json.loads(example.record)
+                records.append(record)
+                completions.append(_completion(record, rollout))
+                completion_ids.append(list(rollout.ids))
+
+        columns = self._column_values(records)
         given = columns | {
-            "prompts": [record["as_written"] for record, _ in pairs],
-            "completions": [
-                [{"role": "assistant", "content": one.text}] if isinstance(record["as_written"], list) else one.text
-                for record, one in pairs
-            ],
-            "completion_ids": [list(one.ids) for _, one in pairs],
+            "prompts": [record["as_written"] for record in records],
+            "completions": completions,
+            "completion_ids": completion_ids,
         }
-        by_name = {tidy(name): values for name, values in columns.items()} | given
-        return (given if self.takes_all else {}) | {name: by_name[name] for name in self.parameters if name in by_name}
+        # A column's name need not be an identifier, so a parameter may also have its tidied name.
+        offered = {tidy(name): values for name, values in columns.items()} | given
+        named = {name: offered[name] for name in self.parameters if name in offered}
+        if self.takes_all:
+            return given | named
+        return named
+
+    def _column_values(self, records: Sequence[Json]) -> dict[str, list]:
+        """Each column as a list with one entry per record, which is None where the record lacks the column."""
+        names = list(self.columns)
+        for record in records:
+            names.extend(record["columns"])
+        columns = {}
+        for name in dict.fromkeys(names):
+            columns[name] = [record["columns"].get(name) for record in records]
+        return columns
 
     def _call(self, groups: Sequence[Group], step: int) -> Scores:
         logged: list[tuple[str, float]] = []
-        log: Callable[[str, float], None] = lambda name, value: logged.append((str(name), float(value)))  # noqa: E731
-        extras = {"trainer_state": SimpleNamespace(global_step=max(0, step - 1)), "log_metric": log}
-        extras["log_extra"] = lambda column, values: None
-        with contextlib.chdir(
-            "."
-        ):  # A sandbox may leave the process in another folder, and the run's paths are relative.
-            result = self.function(**self._arguments(groups) | {name: extras[name] for name in self.extras})
-            result = _event_loop().run_until_complete(result) if inspect.isawaitable(result) else result
-        return Scores(_checked(result, sum(len(group.rollouts) for group in groups)), logged)
+
+        def log_metric(name: str, value: float) -> None:
+            logged.append((str(name), float(value)))
+
+        offered = {
+            "trainer_state": SimpleNamespace(global_step=max(0, step - 1)),  # TRL counts the finished steps.
+            "log_metric": log_metric,
+            "log_extra": lambda column, values: None,
+        }
+        extras = {name: offered[name] for name in self.extras}
+        # Restore the working directory afterwards: a sandbox may change it, and the run's paths are relative.
+        with contextlib.chdir("."):
+            result = self.function(**(self._arguments(groups) | extras))
+            if inspect.isawaitable(result):
+                result = _event_loop().run_until_complete(result)
+        count = sum(len(group.rollouts) for group in groups)
+        return Scores(_checked(result, count), logged)
 
     def _fails(self, group: Group, step: int) -> bool:
         try:
@@ -124,20 +172,34 @@ class RewardFunction:
             return True
         return False
 
+    def _describe(self, error: BaseException) -> str:
+        """What the function did wrong. For an exception, it names the innermost line in the function's own file."""
+        if isinstance(error, _WrongResult):
+            return str(error)
+        problem = f"raised {type(error).__name__}: {first_line(error)}"
+        for frame in reversed(traceback.extract_tb(error.__traceback__)):
+            if frame.filename == str(self.file):
+                return f"{problem} (line {frame.lineno})"
+        return problem
+
+    def _failing_groups(self, error: BaseException, groups: Sequence[Group], step: int) -> Sequence[Group]:
+        """The one group that caused the error if that can be found, and otherwise all of them."""
+        if isinstance(error, _WrongResult) and error.completion is not None:
+            return [groups[error.completion // len(groups[0].rollouts)]]
+        if len(groups) > 1 and isinstance(error, Exception):  # A function that has called `sys.exit` is not retried.
+            for group in groups:
+                if self._fails(group, step):
+                    return [group]
+        return groups
+
     def __call__(self, groups: Sequence[Group], step: int) -> Scores:
         """Score the groups in one call. If that fails, they are tried one by one, to name the row."""
         try:
             return self._call(groups, step)
         except (Exception, SystemExit) as error:
-            is_wrong = isinstance(error, _WrongResult)
-            lines = [one.lineno for one in traceback.extract_tb(error.__traceback__) if one.filename == str(self.file)]
-            where = f" (line {lines[-1]})" if lines else ""
-            problem = str(error) if is_wrong else f"raised {type(error).__name__}: {first_line(error)}{where}"
-            if isinstance(error, _WrongResult) and error.completion is not None:
-                groups = [groups[error.completion // len(groups[0].rollouts)]]
-            elif len(groups) > 1 and isinstance(error, Exception):
-                groups = next(([group] for group in groups if self._fails(group, step)), groups)
-            rows = console.some([group.example.origin for group in groups[:4]], len(groups))
+            problem = self._describe(error)
+            failing = self._failing_groups(error, groups, step)
+            rows = console.some([group.example.origin for group in failing[:_ROWS_IN_A_MESSAGE]], len(failing))
             raise UserError(
                 f"--reward_funcs {self.location}, on {rows}, {problem.rstrip('.')}. "
                 "Once the function is fixed, the same command resumes the run."

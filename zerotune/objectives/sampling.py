@@ -1,5 +1,6 @@
 """What the objectives that sample completions have in common."""
 
+import itertools
 import json
 from collections.abc import Iterator, Sequence
 
@@ -40,7 +41,7 @@ class SamplingOptions(Section):
 
 def completion_measures(groups: Sequence[Sequence[Rollout]]) -> dict[str, Mean]:
     """The completions' mean length, and the share of them that were truncated."""
-    rollouts = [rollout for group in groups for rollout in group]
+    rollouts = list(itertools.chain.from_iterable(groups))
     return {
         "completion_length": Mean(sum(len(rollout.ids) for rollout in rollouts), len(rollouts)),
         "truncated_share": Mean(sum(rollout.is_truncated for rollout in rollouts), len(rollouts)),
@@ -50,5 +51,6 @@ def completion_measures(groups: Sequence[Sequence[Rollout]]) -> dict[str, Mean]:
 def logged_rollout(example: Example, rollout: Rollout, reward: float | None = None) -> LoggedRollout:
     """A rollout for people to read. Of a chat, only the last message is shown, and of a long text only its end."""
     prompt = json.loads(example.record)["prompt"]
-    shown = prompt[-1]["content"] if isinstance(prompt, list) else prompt
-    return {"prompt": shown[-_LOGGED_CHARACTERS:], "completion": rollout.text[-_LOGGED_CHARACTERS:], "reward": reward}
+    if isinstance(prompt, list):
+        prompt = prompt[-1]["content"]
+    return {"prompt": prompt[-_LOGGED_CHARACTERS:], "completion": rollout.text[-_LOGGED_CHARACTERS:], "reward": reward}

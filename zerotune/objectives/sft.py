@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from zerotune.model.outputs import Outputs
 
 _LARGEST_EXPONENT = 700
+"""`math.exp` raises OverflowError a little above this."""
 
 
 class SFT(Objective):
@@ -39,4 +40,6 @@ class SFT(Objective):
 
     def derived_metrics(self, metrics: Mapping[str, float]) -> dict[str, float]:
         """The perplexity per target token."""
-        return {"perplexity": math.inf if metrics["loss"] > _LARGEST_EXPONENT else math.exp(metrics["loss"])}
+        if metrics["loss"] > _LARGEST_EXPONENT:
+            return {"perplexity": math.inf}
+        return {"perplexity": math.exp(metrics["loss"])}
