@@ -4,7 +4,7 @@ Under ZeRO-3 every micro-batch gathers the whole model, and every rank waits for
 on every rank. Two greedy heuristics propose rounds, and the proposal that would finish sooner is taken:
 
 - Cutting the depth-first order into runs keeps examples with a common prefix together.
-- Dealing the examples out, longest first, fills the micro-batches better when they share little.
+- Assigning the examples one by one, longest first, fills the micro-batches better when they share little.
 """
 
 import bisect
@@ -13,14 +13,38 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from zerotune.packing.work import Bin, ExampleWork
 
 _ROUND_OVERHEAD_TOKENS = 128
 """What a further round is assumed to cost by itself, for gathering the weights and reducing the gradients."""
-_TRADES_PER_ROUND, _CANDIDATES_PER_TRADE, _BISECTIONS = 16, 16, 12
+_TRADES_PER_ROUND = 16
+_CANDIDATES_PER_TRADE = 16
+_BISECTIONS = 12
+_TOLERATED_IMBALANCE = 0.01
+"""Two bins whose FLOPs differ by less than this fraction are not evened out."""
 
 Rounds = list[list[Bin]]
+
+
+class _Candidate(NamedTuple):
+    """An example that could move to another bin, with what its own bin would save and what the other would gain."""
+
+    example: int
+    saved_tokens: int
+    saved_flops: float
+    added_tokens: int
+    added_flops: float
+
+
+_NO_EXAMPLE = _Candidate(-1, 0, 0, 0, 0)
+
+
+def _candidates(source: Bin, target: Bin) -> list[_Candidate]:
+    """An evenly spaced sample of the source's examples, so that a trade need not try every pair."""
+    stride = math.ceil(len(source.members) / _CANDIDATES_PER_TRADE) or 1
+    return [_Candidate(index, *source.to_remove(index), *target.to_add(index)) for index in source.members[::stride]]
 
 
 @dataclass(frozen=True)
@@ -39,40 +63,68 @@ class _Packer:
     def _is_allowed(self, members: int, tokens: int) -> bool:
         return members <= 1 or (members <= self.cap and tokens <= self.budget)
 
+    def _running_totals(self, order: list[int]) -> tuple[list[int], list[float]]:
+        """The cumulative tokens and FLOPs in this order, where each example shares what it can with the one before."""
+        tokens, flops = self.work[order[0]].beyond()
+        token_sums = [tokens]
+        flop_sums = [flops]
+        for previous, index in itertools.pairwise(order):
+            tokens, flops = self.work[index].beyond(self.work[previous].shared)
+            token_sums.append(token_sums[-1] + tokens)
+            flop_sums.append(flop_sums[-1] + flops)
+        return token_sums, flop_sums
+
     def in_runs(self) -> list[Bin]:
         """Cut the depth-first order into runs: the fewest rounds of them, and then the most even in cost."""
         order = sorted(range(len(self.work)), key=lambda index: self.work[index].order)
+        # A run costs what its first example costs alone, plus the growth of the running totals over the others.
         alone = [self.work[index].beyond() for index in order]
-        added = (self.work[index].beyond(self.work[before].shared) for before, index in itertools.pairwise(order))
-        token_sums, flop_sums = (list(itertools.accumulate(column)) for column in zip(alone[0], *added, strict=True))
+        token_sums, flop_sums = self._running_totals(order)
 
         def cuts(most_flops: float) -> list[int]:
-            starts = [0]
-            while (start := starts[-1]) < len(order):
-                by_tokens = bisect.bisect_right(token_sums, token_sums[start] + self.budget - alone[start][0])
-                by_flops = bisect.bisect_right(flop_sums, flop_sums[start] + most_flops - alone[start][1])
-                starts.append(max(start + 1, min(by_tokens, by_flops, start + self.cap)))
-            return starts
+            """The boundaries of the runs, from 0 to `len(order)`, if each run is as long as the limits allow."""
+            boundaries = [0]
+            while boundaries[-1] < len(order):
+                start = boundaries[-1]
+                first_tokens, first_flops = alone[start]
+                end_by_tokens = bisect.bisect_right(token_sums, token_sums[start] + self.budget - first_tokens)
+                end_by_flops = bisect.bisect_right(flop_sums, flop_sums[start] + most_flops - first_flops)
+                end = min(end_by_tokens, end_by_flops, start + self.cap)
+                boundaries.append(max(start + 1, end))  # An example over a limit runs alone.
+            return boundaries
+
+        def run_flops(start: int, end: int) -> float:
+            _, first_flops = alone[start]
+            return first_flops + flop_sums[end - 1] - flop_sums[start]
 
         best = cuts(math.inf)
-        count = math.ceil((len(best) - 1) / self.ranks) * self.ranks
-        low, high = 0.0, max(alone[a][1] + flop_sums[b - 1] - flop_sums[a] for a, b in itertools.pairwise(best))
+        bin_count = math.ceil((len(best) - 1) / self.ranks) * self.ranks
+        # Bisect for the lowest limit on a run's FLOPs that needs no further round.
+        low = 0.0
+        high = max(run_flops(start, end) for start, end in itertools.pairwise(best))
         for _ in range(_BISECTIONS):
-            if len(starts := cuts(middle := (low + high) / 2)) - 1 <= count:
-                best, high = starts, middle
+            middle = (low + high) / 2
+            boundaries = cuts(middle)
+            if len(boundaries) - 1 <= bin_count:
+                best = boundaries
+                high = middle
             else:
                 low = middle
         bins = [self._bin(order[start:end]) for start, end in itertools.pairwise(best)]
-        return bins + [self._bin() for _ in range(count - len(bins))]
+        while len(bins) < bin_count:
+            bins.append(self._bin())
+        return bins
 
-    def _deal(self, order: list[int], count: int) -> list[Bin] | None:
+    def _assign(self, order: list[int], count: int) -> list[Bin] | None:
         """Put each example into the emptiest of `count` bins. Returns None if one does not fit there."""
         bins = [self._bin() for _ in range(count)]
+        # This is a heap of (tokens, bin number), for the bins that are still under the cap.
         emptiest = [(0, number) for number in range(count)]
         for index in order:
             if not emptiest:
                 return None
-            bin = bins[number := heapq.heappop(emptiest)[1]]
+            _, number = heapq.heappop(emptiest)
+            bin = bins[number]
             bin.add(index)
             if not self._is_allowed(len(bin.members), bin.tokens):
                 return None
@@ -81,45 +133,59 @@ class _Packer:
         return bins
 
     def longest_first(self, most_rounds: int) -> list[Bin] | None:
-        """Deal the examples out to the fewest rounds that hold them. Returns None if `most_rounds` do not."""
+        """Assign the examples to the fewest rounds that hold them. Returns None if `most_rounds` do not."""
         order = sorted(range(len(self.work)), key=lambda index: -self.work[index].beyond()[0])
-        tokens = sum(min(work.tokens, self.budget) for work in self.work)
-        low, high, best = max(1, math.ceil(tokens / self.budget / self.ranks)), most_rounds, None
+        # No packing avoids the tokens that an example shares with no other, which bounds the rounds from below.
+        private_tokens = sum(min(work.tokens, self.budget) for work in self.work)
+        low = max(1, math.ceil(private_tokens / self.budget / self.ranks))
+        high = most_rounds
+        best = None
         while low <= high:
             rounds = (low + high) // 2
-            if bins := self._deal(order, rounds * self.ranks):
-                best, high = bins, rounds - 1
+            bins = self._assign(order, rounds * self.ranks)
+            if bins:
+                best = bins
+                high = rounds - 1
             else:
                 low = rounds + 1
         return best
 
-    def _best_trade(self, heavy: Bin, light: Bin) -> tuple[int, int | None] | None:
+    def _allows_trade(self, heavy: Bin, light: Bin, given: _Candidate, taken: _Candidate) -> bool:
+        """Whether both bins promise to stay within the limits."""
+        net_moved = 1 if taken is _NO_EXAMPLE else 0
+        light_tokens = light.tokens + given.added_tokens - taken.saved_tokens
+        if not self._is_allowed(len(light.members) + net_moved, light_tokens):
+            return False
+        heavy_tokens = heavy.tokens + taken.added_tokens - given.saved_tokens
+        return self._is_allowed(len(heavy.members) - net_moved, heavy_tokens)
+
+    def _best_trade(self, heavy: Bin, light: Bin) -> tuple[_Candidate, _Candidate] | None:
         """The move or swap that promises to lower the costlier bin most, as the example given and the one taken."""
-
-        def candidates(source: Bin, target: Bin) -> list[tuple[int, tuple[int, float], tuple[int, float]]]:
-            spread = source.members[:: math.ceil(len(source.members) / _CANDIDATES_PER_TRADE) or 1]
-            return [(index, source.to_remove(index), target.to_add(index)) for index in spread]
-
-        best, lowest = None, heavy.flops
-        for (given, saved, added), (taken, freed, returned) in itertools.product(
-            candidates(heavy, light), [(None, (0, 0), (0, 0)), *candidates(light, heavy)]
-        ):
-            cost = max(heavy.flops - saved[1] + returned[1], light.flops + added[1] - freed[1])
-            if (
-                cost < lowest
-                and self._is_allowed(len(light.members) + (taken is None), light.tokens + added[0] - freed[0])
-                and self._is_allowed(len(heavy.members) - (taken is None), heavy.tokens + returned[0] - saved[0])
-            ):
-                best, lowest = (given, taken), cost
+        to_give = _candidates(heavy, light)
+        to_take = [_NO_EXAMPLE, *_candidates(light, heavy)]  # Taking nothing back makes the trade a plain move.
+        best = None
+        lowest_cost = heavy.flops
+        for given, taken in itertools.product(to_give, to_take):
+            heavy_flops = heavy.flops - given.saved_flops + taken.added_flops
+            light_flops = light.flops + given.added_flops - taken.saved_flops
+            cost = max(heavy_flops, light_flops)
+            if cost < lowest_cost and self._allows_trade(heavy, light, given, taken):
+                best = (given, taken)
+                lowest_cost = cost
         return best
 
     def _even_out(self, heavy: Bin, light: Bin) -> bool:
         """Make the best trade between two bins, and return whether there was one."""
         before = heavy.flops
-        if before - light.flops < 0.01 * before or not (trade := self._best_trade(heavy, light)):
+        if before - light.flops < _TOLERATED_IMBALANCE * before:
+            return False
+        trade = self._best_trade(heavy, light)
+        if trade is None:
             return False
         given, taken = trade
-        moves = [(given, heavy, light)] if taken is None else [(given, heavy, light), (taken, light, heavy)]
+        moves = [(given.example, heavy, light)]
+        if taken is not _NO_EXAMPLE:
+            moves.append((taken.example, light, heavy))
         for index, source, target in moves:
             source.remove(index)
             target.add(index)
@@ -135,10 +201,10 @@ class _Packer:
         """Bins of similar cost run in the same round, and are then evened out by trading examples."""
         bins = sorted(bins, key=lambda bin: -bin.flops)
         rounds = [bins[start : start + self.ranks] for start in range(0, len(bins), self.ranks)]
-        for together in rounds:
+        for round_bins in rounds:
             for _ in range(_TRADES_PER_ROUND):
-                together.sort(key=lambda bin: -bin.flops)
-                if not self._even_out(together[0], together[-1]):
+                round_bins.sort(key=lambda bin: -bin.flops)
+                if not self._even_out(round_bins[0], round_bins[-1]):
                     break
         return rounds
 
@@ -150,6 +216,16 @@ def balance(work: Sequence[ExampleWork], ranks: int, budget: int, cap: int | Non
     """
     packer = _Packer(work, ranks, budget, cap or len(work))
     runs = packer.in_runs()
-    overhead = _ROUND_OVERHEAD_TOKENS * sum(bin.flops for bin in runs) / sum(bin.tokens for bin in runs)
-    proposals = [packer.as_rounds(bins) for bins in (packer.longest_first(len(runs) // ranks), runs) if bins]
-    return min(proposals, key=lambda rounds: sum(overhead + max(bin.flops for bin in bins) for bins in rounds))
+    total_flops = sum(bin.flops for bin in runs)
+    total_tokens = sum(bin.tokens for bin in runs)
+    overhead_flops = _ROUND_OVERHEAD_TOKENS * total_flops / total_tokens
+
+    def round_cost(bins: list[Bin]) -> float:
+        # Every rank waits for the slowest.
+        return overhead_flops + max(bin.flops for bin in bins)
+
+    proposals = []
+    if assigned := packer.longest_first(most_rounds=len(runs) // ranks):
+        proposals.append(packer.as_rounds(assigned))
+    proposals.append(packer.as_rounds(runs))
+    return min(proposals, key=lambda rounds: sum(map(round_cost, rounds)))

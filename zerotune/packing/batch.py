@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from zerotune.data.example import Example, TokenSequence
 from zerotune.packing.common_prefix import PrefixPiece
 from zerotune.packing.schedule import AttentionSchedule
 from zerotune.packing.tensors import Movable, joined
-from zerotune.packing.tree import Branch, Layout, Slots, place
+from zerotune.packing.tree import Branch, Layout, RowLayout, Slots, place
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,9 @@ class Batch(Movable):
 
     def by_slot(self, per_token: Tensor) -> Tensor:
         """[computed tokens, ...] -> [slots, ...]. If the ranks have divided the common prefix, this is a collective."""
-        return self.schedule.piece.whole(per_token) if self.schedule and self.schedule.piece else per_token
+        if self.schedule and self.schedule.piece:
+            return self.schedule.piece.whole(per_token)
+        return per_token
 
 
 def _extra(name: str, sequences: list[TokenSequence]) -> Tensor:
@@ -66,15 +69,47 @@ def _by_side(sequences: list[TokenSequence]) -> dict[str, Tensor]:
 
 
 def _token_groups(examples: Sequence[Example], slots: list[Slots]) -> TokenGroups:
-    groups, weights, remaining = list[Slots](), list[float](), iter(slots)
+    groups: list[Slots] = []
+    weights: list[float] = []
+    remaining = iter(slots)
     for example in examples:
-        own = [next(remaining) for _ in example.sequences]
+        example_groups = list(itertools.islice(remaining, len(example.sequences)))
         if example.sequences[0].side:
-            own = [np.concatenate([own[0], *(where[example.prompt_length :] for where in own[1:])])]
-        groups += own
-        weights += [example.fraction / len(own)] * len(own)
+            # The sides of a pair make one group, in which only the first keeps the prompt.
+            other_answers = [side[example.prompt_length :] for side in example_groups[1:]]
+            example_groups = [np.concatenate([example_groups[0], *other_answers])]
+        groups += example_groups
+        weights += [example.fraction / len(example_groups)] * len(example_groups)
     starts = np.cumsum([0, *map(len, groups[:-1])])
     return TokenGroups(joined(groups), torch.from_numpy(starts), torch.tensor(weights))
+
+
+class _ModelInputs(NamedTuple):
+    """The fields of a `Batch` that depend on whether it is padded or packed."""
+
+    input_ids: Tensor
+    position_ids: Tensor | None
+    attention_mask: Tensor | None
+    schedule: AttentionSchedule | None
+
+
+def _model_inputs(ids: np.ndarray, row: RowLayout, layout: Layout, piece: PrefixPiece | None) -> _ModelInputs:
+    """A padded batch needs an attention mask. A packed row needs positions and an attention schedule instead."""
+    input_ids = torch.from_numpy(piece.of(ids) if piece else ids)
+    if layout == "padded":
+        is_token = np.zeros(row.size, np.int64)
+        for slots in row.slots:
+            is_token[slots] = 1
+        shape = (len(row.slots), -1)  # [sequences, longest]
+        return _ModelInputs(input_ids.view(shape), None, torch.from_numpy(is_token).view(shape), None)
+
+    positions = np.zeros(row.size, np.int64)
+    for slots in row.slots:
+        positions[slots] = np.arange(len(slots))
+    if piece:
+        positions = piece.of(positions)
+    schedule = AttentionSchedule.of(row.branches, piece)
+    return _ModelInputs(input_ids.view(1, -1), torch.from_numpy(positions)[None], None, schedule)
 
 
 def collate(
@@ -82,35 +117,43 @@ def collate(
 ) -> Batch:
     """Lay the examples out. As in transformers, a sequence's score is read at its last token that is not `pad_id`."""
     sequences = [sequence for example in examples for sequence in example.sequences]
-    slots, branches, size = place([sequence.input_ids for sequence in sequences], layout)
-    ids, positions, is_token = np.full(size, pad_id or 0), np.zeros(size, np.int64), np.zeros(size, np.int64)
-    predictors, targets, score_slots = [], [], []
-    for sequence, where in zip(sequences, slots, strict=True):
-        ids[where], positions[where], is_token[where] = sequence.input_ids, np.arange(len(where)), 1
-        predictors.append(where[:-1][sequence.loss_mask[1:]])
-        targets.append(where[sequence.loss_mask])
-        score_slots.append(where[np.flatnonzero(sequence.input_ids != pad_id).max(initial=0)])
-    predicted, first, prediction_of_target, multiplicity = np.unique(
+    row = place([sequence.input_ids for sequence in sequences], layout)
+    ids = np.full(row.size, pad_id or 0)  # [slots]
+    predictors = []
+    targets = []
+    score_slots = []
+    for sequence, slots in zip(sequences, row.slots, strict=True):
+        ids[slots] = sequence.input_ids
+        # A target is predicted by the token before it in its sequence, which need not be the one before it in the row.
+        predictors.append(slots[:-1][sequence.loss_mask[1:]])
+        targets.append(slots[sequence.loss_mask])
+        last_position = np.flatnonzero(sequence.input_ids != pad_id).max(initial=0)
+        score_slots.append(slots[last_position])
+    # Targets in the same slot have the same prefix and the same token, so one prediction serves them all.
+    predicted_slots, first_targets, prediction_of_target, multiplicity = np.unique(
         np.concatenate(targets), return_index=True, return_inverse=True, return_counts=True
     )
 
-    is_padded = layout == "padded"
-    rows = len(sequences) if is_padded else 1
+    inputs = _model_inputs(ids, row, layout, piece)
+    computed_branches = row.branches
+    if piece:
+        computed_branches = list(itertools.chain.from_iterable(piece.trees(row.branches)))
     return Batch(
-        input_ids=torch.from_numpy(piece.of(ids) if piece else ids).view(rows, -1),
-        position_ids=None if is_padded else torch.from_numpy(piece.of(positions) if piece else positions)[None],
-        attention_mask=torch.from_numpy(is_token).view(rows, -1) if is_padded else None,
-        schedule=None if is_padded else AttentionSchedule.of(branches, piece),
-        predictors=joined(predictors)[first],
-        predicted_ids=torch.from_numpy(ids[predicted]),
+        input_ids=inputs.input_ids,
+        position_ids=inputs.position_ids,
+        attention_mask=inputs.attention_mask,
+        schedule=inputs.schedule,
+        predictors=joined(predictors)[first_targets],
+        predicted_ids=torch.from_numpy(ids[predicted_slots]),
         multiplicity=torch.from_numpy(multiplicity).float(),
         prediction_of_target=torch.from_numpy(prediction_of_target),
-        target_of_prediction=torch.from_numpy(first),
+        target_of_prediction=torch.from_numpy(first_targets),
         extras={name: _extra(name, sequences) for name in sequences[0].extras},
-        sequence_of_target=torch.repeat_interleave(torch.tensor([len(tokens) for tokens in targets])),
+        # Given only counts, `repeat_interleave` repeats their indices: [2, 1] becomes [0, 0, 1].
+        sequence_of_target=torch.repeat_interleave(torch.tensor([len(slots) for slots in targets])),
         example_of_sequence=torch.repeat_interleave(torch.tensor([len(example.sequences) for example in examples])),
         sequences_of_side=_by_side(sequences),
         score_slots=torch.tensor(np.array(score_slots)),
-        groups=_token_groups(examples, slots),
-        branches=list(itertools.chain(*piece.trees(branches))) if piece else branches,
+        groups=_token_groups(examples, row.slots),
+        branches=computed_branches,
     )

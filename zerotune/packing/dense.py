@@ -36,7 +36,8 @@ def rounded(length: int) -> int:
     """The largest side of a dense block that this length has room for."""
     blocks = length // BLOCK
     dropped_bits = max(0, blocks.bit_length() - _SIGNIFICANT_BITS)
-    return (blocks >> dropped_bits << dropped_bits) * BLOCK
+    kept_blocks = (blocks >> dropped_bits) << dropped_bits
+    return kept_blocks * BLOCK
 
 
 def cut(span: Span, causal: bool) -> Cut | None:
@@ -46,8 +47,17 @@ def cut(span: Span, causal: bool) -> Cut | None:
     width = height if causal else rounded(len(keys))
     if height * width < (2 * BLOCK) ** 2:
         return None
-    below = Span(queries[height:], keys)
-    if not causal:
-        return Cut(Span(queries[:height], keys[:width]), Span(queries[:height], keys[width:]), below)
-    prefix = len(keys) - len(queries)
-    return Cut(Span(queries[:height], keys[prefix : prefix + height]), Span(queries[:height], keys[:prefix]), below)
+    dense_queries = queries[:height]
+    if causal:
+        # The block is a square on the diagonal, and its queries see all the keys before that square.
+        prefix = len(keys) - len(queries)
+        dense_keys = keys[prefix : prefix + height]
+        other_keys = keys[:prefix]
+    else:
+        dense_keys = keys[:width]
+        other_keys = keys[width:]
+    return Cut(
+        dense=Span(dense_queries, dense_keys),
+        beside=Span(dense_queries, other_keys),
+        below=Span(queries[height:], keys),
+    )

@@ -11,8 +11,12 @@ from zerotune.data.example import Example
 from zerotune.data.order import DataOrder
 from zerotune.data.prefixes import depth_first
 
-_MOST_STEPS, _MOST_EXAMPLES, _MOST_TOKENS = 50, 1024, 2_000_000
+_MOST_STEPS = 50
+_MOST_EXAMPLES = 1024
+_MOST_TOKENS = 2_000_000
 _STEPS_TO_CHOOSE_FROM = 5_000
+_LARGE_SAVING = 0.1
+"""From this shared fraction on, a message also gives the saving as a factor."""
 
 
 def sampled_steps(corpus: Corpus, order: DataOrder) -> list[list[Example]]:
@@ -22,13 +26,19 @@ def sampled_steps(corpus: Corpus, order: DataOrder) -> list[list[Example]]:
     steps = list(itertools.islice(order.steps(), min(order.steps_per_epoch, _STEPS_TO_CHOOSE_FROM)))
     chosen = np.unique(np.arange(count) * len(steps) // count)
     sample = [corpus.examples(steps[index].keys) for index in chosen]
-    if sampling := corpus.spec.needs.sampling:  # These stand for completions of the greatest length.
-        completions = [[index] * sampling.max_new_tokens for index in range(sampling.per_prompt)]
-        return [[example.with_completions(completions) for example in step] for step in sample]
-    return sample
+    sampling = corpus.spec.needs.sampling
+    if not sampling:
+        return sample
+    # These stand for completions of the greatest length. Each repeats a token of its own, so they share nothing.
+    completions = [[token] * sampling.max_new_tokens for token in range(sampling.per_prompt)]
+    completed = []
+    for step in sample:
+        completed.append([example.with_completions(completions) for example in step])
+    return completed
 
 
 def _shared_lengths(examples: Sequence[Example]) -> list[int]:
+    """The length of the prefix that each sequence but the first shares with the one before it in depth-first order."""
     sequences = [sequence.input_ids for example in examples for sequence in example.sequences]
     return [length for _, length in depth_first(sequences)][1:]
 
@@ -46,16 +56,24 @@ class Overlap(NamedTuple):
     @classmethod
     def of(cls, steps: Sequence[Sequence[Example]]) -> "Overlap":
         """Measure it on these steps."""
-        examples = [example for step in steps for example in step]
-        shared = sum(sum(_shared_lengths(step)) for step in steps)
-        whole = sum(example.unshared_tokens for example in examples)
-        if not (neighbours := len(examples) - len(steps)):
-            return cls(shared / whole)
-        within_examples = sum(sum(_shared_lengths([example])) for example in examples if len(example.sequences) > 1)
-        return cls(shared / whole, (shared - within_examples) / neighbours, min(_shared_lengths(examples)))
+        examples = list(itertools.chain.from_iterable(steps))
+        shared_tokens = sum(sum(_shared_lengths(step)) for step in steps)
+        all_tokens = sum(example.unshared_tokens for example in examples)
+        shared_fraction = shared_tokens / all_tokens
+        neighbours = len(examples) - len(steps)  # A step of n examples has n - 1 pairs of neighbours.
+        if not neighbours:
+            return cls(shared_fraction)
+        shared_within_examples = 0
+        for example in examples:
+            if len(example.sequences) > 1:
+                shared_within_examples += sum(_shared_lengths([example]))
+        typical_prefix = (shared_tokens - shared_within_examples) / neighbours
+        return cls(shared_fraction, typical_prefix, universal_prefix=min(_shared_lengths(examples)))
 
 
 def in_words(shared_fraction: float) -> str:
     """The saving, for a message."""
     saving = f"saves {shared_fraction:.0%} of the tokens"
-    return f"{saving}, so {1 / (1 - shared_fraction):.1f}x fewer are computed" if shared_fraction >= 0.1 else saving
+    if shared_fraction >= _LARGE_SAVING:
+        return f"{saving}, so {1 / (1 - shared_fraction):.1f}x fewer are computed"
+    return saving

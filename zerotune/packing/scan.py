@@ -4,6 +4,7 @@ A scan cuts the tree into nodes at its forks. Each node starts from the final st
 runs a whole level in one call. For any other, nodes of the same level and of similar length run as one padded batch.
 """
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -38,11 +39,14 @@ class Gather(Movable):
     def of(cls, slots: Sequence[Slots], tokens: int) -> Self:
         """A token that is repeated has the same result everywhere, provided that its first place has its context."""
         flat = joined(slots)
-        return cls(flat, torch.from_numpy(np.unique(flat.numpy(), return_index=True)[1][:tokens]))
+        _, first_places = np.unique(flat.numpy(), return_index=True)
+        # The padding's slot sorts after those of all tokens, so the slice drops it.
+        return cls(flat, torch.from_numpy(first_places[:tokens]))
 
     def spread(self, row: Tensor) -> Tensor:
         """[tokens, ...] -> [places, ...], with zeros as the padding."""
-        return torch.cat([row, row.new_zeros(1, *row.shape[1:])]).index_select(0, self.slots)
+        padding = row.new_zeros(1, *row.shape[1:])
+        return torch.cat([row, padding]).index_select(0, self.slots)
 
     def collect(self, results: Tensor) -> Tensor:
         """[places, ...] -> [tokens, ...]"""
@@ -54,7 +58,9 @@ def with_context(branches: Sequence[Branch], context: int) -> Gather:
     tokens = sum(branch.tokens for branch in branches)
     parts = []
     for path, depth in branches:
-        parts += [np.full(max(0, context - depth), tokens), path[max(0, depth - context) :]]
+        padding = np.full(max(0, context - depth), tokens)
+        context_and_branch = path[max(0, depth - context) :]
+        parts += [padding, context_and_branch]
     return Gather.of(parts, tokens)
 
 
@@ -65,21 +71,29 @@ class _Node(NamedTuple):
 
 
 def _nodes(branches: Sequence[Branch]) -> list[_Node]:
+    """Cut the branches at their forks. Every node comes after its parent."""
+    # A fork is the slot of the last token that a branch shares with earlier ones.
     forks = {int(path[depth - 1]) for path, depth in branches if depth}
     nodes: list[_Node] = []
     resume: dict[int, tuple[int, int | None]] = {}  # For a fork: the position and node of the last state before it.
 
     def add(slots: Slots, parent: int | None) -> int:
-        nodes.append(_Node(slots, parent, 0 if parent is None else nodes[parent].level + 1))
+        level = 0 if parent is None else nodes[parent].level + 1
+        nodes.append(_Node(slots, parent, level))
         return len(nodes) - 1
 
     for path, depth in branches:
-        begin, parent = resume[int(path[depth - 1])] if depth else (0, None)
-        for end, slot in enumerate(path[depth:].tolist(), depth + 1):
+        begin = 0
+        parent = None
+        if depth:
+            begin, parent = resume[int(path[depth - 1])]
+        for end, slot in enumerate(path[depth:].tolist(), start=depth + 1):
             if slot in forks:
+                # A shorter stretch gets no node of its own, so each branch that forks here repeats it.
                 if end - begin >= SHORTEST_NODE:
-                    begin, parent = end, add(path[begin:end], parent)
-                resume[slot] = begin, parent
+                    parent = add(path[begin:end], parent)
+                    begin = end
+                resume[slot] = (begin, parent)
         if begin < len(path):
             add(path[begin:], parent)
     return nodes
@@ -93,6 +107,7 @@ def _by_level(nodes: Sequence[_Node]) -> dict[int, list[int]]:
 
 
 def _similar(members: list[int], nodes: Sequence[_Node]) -> Iterator[list[int]]:
+    """Group the nodes into batches of similar length, each of which starts with its longest."""
     chunks = {member: math.ceil(len(nodes[member].slots) / CHUNK) for member in members}
     batch: list[int] = []
     for member in sorted(members, key=lambda member: -len(nodes[member].slots)):
@@ -123,17 +138,26 @@ class Scan(Movable):
     @classmethod
     def of(cls, branches: Sequence[Branch]) -> Self:
         """Cut the branches into nodes, and batch them."""
-        nodes, tokens = _nodes(branches), sum(branch.tokens for branch in branches)
-        levels, parts, state_of = [], list[Slots](), dict[int | None, int]()
+        nodes = _nodes(branches)
+        tokens = sum(branch.tokens for branch in branches)
+        levels = []
+        parts: list[Slots] = []
+        state_of: dict[int | None, int] = {}  # For each node of the level before, the index of its final state.
         for level, members in _by_level(nodes).items():
-            batches, calls = list(_similar(members, nodes)), []
+            batches = list(_similar(members, nodes))
+            calls = []
             for batch in batches:
                 width = len(nodes[batch[0]].slots)
                 for member in batch:
-                    parts += [nodes[member].slots, np.full(width - len(nodes[member].slots), tokens)]
-                parents = torch.tensor([state_of[nodes[member].parent] for member in batch]) if level else None
+                    slots = nodes[member].slots
+                    padding = np.full(width - len(slots), tokens)
+                    parts += [slots, padding]
+                parents = None
+                if level > 0:
+                    parents = torch.tensor([state_of[nodes[member].parent] for member in batch])
                 calls.append(NodeBatch(len(batch), width, parents))
-            state_of = {member: index for index, member in enumerate(member for batch in batches for member in batch)}
+            in_call_order = itertools.chain.from_iterable(batches)
+            state_of = {member: index for index, member in enumerate(in_call_order)}
             levels.append(tuple(calls))
         return cls(tuple(levels), Gather.of(parts, tokens))
 
@@ -168,9 +192,13 @@ class VarlenScan(Movable):
         parts: list[Slots] = []
         index_in_level: dict[int | None, int] = {}
         for level, members in _by_level(nodes).items():
-            starts = np.cumsum([0, *(len(nodes[member].slots) for member in members)])
-            parents = torch.tensor([index_in_level[nodes[member].parent] for member in members]) if level else None
+            node_slots = [nodes[member].slots for member in members]
+            starts = np.cumsum([0, *map(len, node_slots)])
+            parents = None
+            if level > 0:
+                parents = torch.tensor([index_in_level[nodes[member].parent] for member in members])
             levels.append(Level(starts, torch.tensor(starts), parents))
-            parts += [nodes[member].slots for member in members]
+            parts += node_slots
             index_in_level = {member: index for index, member in enumerate(members)}
-        return cls(tuple(levels), Gather.of(parts, sum(branch.tokens for branch in branches)))
+        tokens = sum(branch.tokens for branch in branches)
+        return cls(tuple(levels), Gather.of(parts, tokens))

@@ -60,23 +60,41 @@ class Call(Movable):
 
 def _index(parts: Sequence[Slots]) -> slice | Tensor:
     slots = np.concatenate(parts)
-    return slice(int(slots[0]), int(slots[-1]) + 1) if (np.diff(slots) == 1).all() else torch.from_numpy(slots)
+    is_consecutive = (np.diff(slots) == 1).all()
+    if is_consecutive:
+        return slice(int(slots[0]), int(slots[-1]) + 1)
+    return torch.from_numpy(slots)
+
+
+def _cu_seqlens(lengths: list[int]) -> Tensor:
+    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
 
 
 def _call(spans: Sequence[Span], causal: bool) -> Call:
     queries, keys = zip(*spans, strict=True)
-    lengths = [list(map(len, parts)) for parts in (queries, keys)]
-    starts_q, starts_k = (torch.tensor([0, *itertools.accumulate(part)], dtype=torch.int32) for part in lengths)
-    return Call(_index(queries), _index(keys), lengths[0], lengths[1], starts_q, starts_k, causal)
+    query_lengths = list(map(len, queries))
+    key_lengths = list(map(len, keys))
+    return Call(
+        queries=_index(queries),
+        keys=_index(keys),
+        query_lengths=query_lengths,
+        key_lengths=key_lengths,
+        cu_seqlens_q=_cu_seqlens(query_lengths),
+        cu_seqlens_k=_cu_seqlens(key_lengths),
+        causal=causal,
+    )
 
 
 def _calls(spans: Sequence[Span], causal: bool, most_keys: int) -> Iterator[Call]:
-    first, keys = 0, 0
+    """Group consecutive spans into calls of at most `most_keys` keys."""
+    first = 0
+    key_count = 0
     for index, span in enumerate(spans):
-        if keys + len(span.keys) > most_keys:
+        if key_count + len(span.keys) > most_keys:
             yield _call(spans[first:index], causal)
-            first, keys = index, 0
-        keys += len(span.keys)
+            first = index
+            key_count = 0
+        key_count += len(span.keys)
     yield _call(spans[first:], causal)
 
 
@@ -86,29 +104,40 @@ def _long_prefixes(branches: Sequence[Branch]) -> tuple[list[int], list[list[Spa
     Returns the position from which each branch still copies its path, and the non-causal spans by their nesting level.
     """
     depths = np.array([branch.depth for branch in branches])
-    starts = [*(branch.start for branch in branches), branches[-1].start + branches[-1].tokens]
+    starts = [branch.start for branch in branches]
+    starts.append(branches[-1].start + branches[-1].tokens)
     first_copied = np.zeros(len(branches), np.int64)
     levels: dict[int, list[Span]] = defaultdict(list)
     # Each entry is a run of branches, the length of the prefix that spans already cover for it, and their number.
     pending = [(0, len(branches), 0, 0)]
     while pending:
         first, end, covered, level = pending.pop()
-        common = int(depths[first:end].min())
-        if (common - covered) * (end - first) > KEYS_PER_TOKEN * (starts[end] - starts[first]):
-            levels[level].append(Span(np.arange(starts[first], starts[end]), branches[first].path[covered:common]))
-            covered, level = common, level + 1
+        common = int(depths[first:end].min())  # The length of the prefix that all branches of the run share.
+        keys_to_copy = (common - covered) * (end - first)
+        run_tokens = starts[end] - starts[first]
+        if keys_to_copy > KEYS_PER_TOKEN * run_tokens:
+            queries = np.arange(starts[first], starts[end])
+            levels[level].append(Span(queries, branches[first].path[covered:common]))
+            covered = common
+            level += 1
+        # The shallowest branches are now done. The deeper ones between them form runs with longer prefixes.
         shallowest = first + np.flatnonzero(depths[first:end] == common)
         first_copied[shallowest] = covered
-        between = itertools.pairwise([first - 1, *shallowest.tolist(), end])
-        pending += reversed([(left + 1, right, covered, level) for left, right in between if left + 1 < right])
+        deeper_runs = []
+        for left, right in itertools.pairwise([first - 1, *shallowest.tolist(), end]):
+            if left + 1 < right:
+                deeper_runs.append((left + 1, right, covered, level))
+        pending += reversed(deeper_runs)  # They are then popped in row order, which keeps the spans in that order.
     return first_copied.tolist(), list(levels.values())
 
 
 def _in_chunks(branches: Sequence[Branch], chunk: int) -> Iterator[Span]:
     """With chunked attention, a token sees only the positions in its own multiple of `chunk`."""
     for path, depth in branches:
-        for start in range(depth - depth % chunk, len(path), chunk):
-            yield Span(path[max(start, depth) : start + chunk], path[start : start + chunk])
+        first_chunk_start = depth - depth % chunk
+        for start in range(first_chunk_start, len(path), chunk):
+            end = start + chunk
+            yield Span(queries=path[max(start, depth) : end], keys=path[start:end])
 
 
 def _spans(branches: Sequence[Branch], window: int | None, chunk: int | None) -> list[list[Span]]:
@@ -121,8 +150,10 @@ def _spans(branches: Sequence[Branch], window: int | None, chunk: int | None) ->
         levels: list[list[Span]] = []
     else:
         first_copied, levels = _long_prefixes(branches)
-    own = [Span(path[depth:], path[first:]) for (path, depth), first in zip(branches, first_copied, strict=True)]
-    return [own, *levels]
+    causal_spans = []
+    for (path, depth), first in zip(branches, first_copied, strict=True):
+        causal_spans.append(Span(queries=path[depth:], keys=path[first:]))
+    return [causal_spans, *levels]
 
 
 class Reach(NamedTuple):
@@ -139,7 +170,8 @@ def _with_dense_blocks(spans: Sequence[Span], causal: bool, most_keys: int) -> I
     remaining = []
     strips = []
     for span in spans:
-        if (parts := cut(span, causal)) is None:
+        parts = cut(span, causal)
+        if parts is None:
             remaining.append(span)
             continue
         yield replace(_call([parts.dense], causal), is_dense=True)
@@ -150,22 +182,33 @@ def _with_dense_blocks(spans: Sequence[Span], causal: bool, most_keys: int) -> I
     if remaining:
         yield from _calls(remaining, causal, most_keys)
     if strips:
-        yield from _calls(strips, False, most_keys)
+        yield from _calls(strips, causal=False, most_keys=most_keys)
+
+
+def _copies(keys: np.ndarray, tokens: int) -> Copies:
+    """Invert a call's keys, so that the backward pass can sum the gradients of each slot's copies."""
+    places = keys.argsort(kind="stable")  # [the call's keys]
+    starts = np.searchsorted(keys[places], np.arange(tokens))  # [tokens]
+    return Copies(torch.from_numpy(places), torch.from_numpy(starts))
 
 
 def _schedule(branches: Sequence[Branch], piece: PrefixPiece | None, reach: Reach) -> tuple[Call, ...]:
+    trees = piece.trees(branches) if piece else [branches]
     levels: dict[int, list[Span]] = defaultdict(list)
-    for tree in piece.trees(branches) if piece else [branches]:
+    for tree in trees:
         for level, spans in enumerate(_spans(tree, reach.window, reach.chunk)):
-            levels[level] += [Span(piece.places(span.queries), span.keys) if piece else span for span in spans]
+            if piece:
+                # This rank has the queries of only the tokens that it computes, but the keys of the whole row.
+                spans = [Span(piece.places(span.queries), span.keys) for span in spans]
+            levels[level] += spans
+
     tokens = sum(branch.tokens for branch in branches)
     calls_of = _with_dense_blocks if reach.has_dense_kernel else _calls
-    calls = [call for level, spans in levels.items() for call in calls_of(spans, level == 0, KEYS_PER_TOKEN * tokens)]
+    calls: list[Call] = []
+    for level, spans in levels.items():
+        calls += calls_of(spans, causal=level == 0, most_keys=KEYS_PER_TOKEN * tokens)
     if len(calls) == 1 and isinstance(calls[0].keys, Tensor):
-        keys = calls[0].keys.numpy()
-        places = keys.argsort(kind="stable")
-        starts = np.searchsorted(keys[places], np.arange(tokens))
-        return (replace(calls[0], copies=Copies(torch.from_numpy(places), torch.from_numpy(starts))),)
+        return (replace(calls[0], copies=_copies(calls[0].keys.numpy(), tokens)),)
     return tuple(calls)
 
 
@@ -175,7 +218,7 @@ class AttentionSchedule(Movable):
 
     branches: list[Branch]
     piece: PrefixPiece | None
-    """With a piece of the prefix, the queries are this rank's tokens, and the keys are those of the whole row."""
+    """If the ranks divide a common prefix, the queries are this rank's tokens, and the keys are the whole row's."""
     longest: int
     """The number of tokens in the longest sequence."""
     by_reach: dict[Reach, tuple[Call, ...]]
@@ -220,6 +263,7 @@ class AttentionSchedule(Movable):
             self.calls(reach)
         for context in list(used.by_context):
             self.with_context(context)
+        # A cached property is in `vars` once it has been read, and reading it here computes it for this row.
         for name in ("scan", "varlen_scan", "paths"):
             if name in vars(used):
                 getattr(self, name)
@@ -228,4 +272,5 @@ class AttentionSchedule(Movable):
     def paths(self) -> tuple[Tensor, ...]:
         """The path of each branch, on the device."""
         paths = [branch.path for branch in self.branches]
+        # Joining them first makes it one copy to the device.
         return joined(paths).to(self._device).split(list(map(len, paths)))

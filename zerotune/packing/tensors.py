@@ -12,11 +12,13 @@ from torch import Tensor
 def _moved(value: object, device: torch.device) -> object:
     if isinstance(value, dict):
         return {key: _moved(item, device) for key, item in value.items()}
-    if type(value) is tuple:
+    if type(value) is tuple:  # This leaves a NamedTuple as it is, whose type `tuple(...)` would lose.
         return tuple(_moved(item, device) for item in value)
     if isinstance(value, Tensor) and value.is_cpu and device.type == "cuda":
         return value.pin_memory().to(device, non_blocking=True)  # Only a copy from pinned memory is asynchronous.
-    return value.to(device) if isinstance(value, Tensor | Movable) else value
+    if isinstance(value, Tensor | Movable):
+        return value.to(device)
+    return value
 
 
 @dataclass(frozen=True)
@@ -31,4 +33,5 @@ class Movable:
 def joined(parts: Sequence[np.ndarray]) -> Tensor:
     """Concatenate the arrays into an int64 or fp32 tensor."""
     whole = np.concatenate(parts)
-    return torch.from_numpy(whole.astype(np.float32 if whole.dtype.kind == "f" else np.int64))
+    dtype = np.float32 if whole.dtype.kind == "f" else np.int64
+    return torch.from_numpy(whole.astype(dtype))

@@ -9,7 +9,7 @@ that it does not have in common with the one before it:
                                                   F G    at depth 2
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -50,17 +50,28 @@ class RowLayout(NamedTuple):
     """The number of slots, including any padding."""
 
 
+def _placement_order(sequences: Sequence[Ids], layout: Layout) -> Iterator[tuple[int, int]]:
+    """Each sequence's index, with the number of tokens that it shares with the one before."""
+    if layout == "tree":
+        return depth_first(sequences)
+    return ((index, 0) for index in range(len(sequences)))
+
+
 def place(sequences: Sequence[Ids], layout: Layout) -> RowLayout:
     """Give every token of the sequences a slot."""
-    order = depth_first(sequences) if layout == "tree" else ((index, 0) for index in range(len(sequences)))
-    width, size = max(map(len, sequences)), 0
-    path: Slots = np.empty(0, np.int64)
-    slots, branches = [path] * len(sequences), list[Branch]()
-    for index, depth in order:
+    width = max(map(len, sequences))
+    size = 0
+    path: Slots = np.empty(0, np.int64)  # The slots of the sequence that was placed last.
+    slots = [path] * len(sequences)
+    branches: list[Branch] = []
+    for index, depth in _placement_order(sequences, layout):
         new_tokens = len(sequences[index]) - depth
+        depth_of_branch = depth
         # If the previous sequence is a prefix of this one, its branch grows.
-        depth_of_branch = branches.pop().depth if 0 < depth == len(path) else depth
-        slots[index] = path = np.concatenate([path[:depth], np.arange(size, size + new_tokens)])
+        if 0 < depth == len(path):
+            depth_of_branch = branches.pop().depth
+        path = np.concatenate([path[:depth], np.arange(size, size + new_tokens)])
+        slots[index] = path
         branches.append(Branch(path, depth_of_branch))
         size += width if layout == "padded" else new_tokens
     return RowLayout(slots, branches, size)

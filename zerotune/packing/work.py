@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -48,49 +49,62 @@ class ExampleWork(NamedTuple):
 
     def beyond(self, present: Iterable[Node] = ()) -> tuple[int, float]:
         """The tokens and FLOPs that the example adds where these nodes are computed anyway."""
-        tokens, flops = self.tokens, self.flops
+        tokens = self.tokens
+        flops = self.flops
         for node in self.shared.difference(present):
-            tokens, flops = tokens + node.tokens, flops + node.flops
+            tokens += node.tokens
+            flops += node.flops
         return tokens, flops
 
 
 def _leaves(examples: Sequence[Example]) -> dict[int, list[Node]]:
     """Build the prefix tree. Returns the nodes at which each example's sequences end, in depth-first order."""
-    owners = [index for index, example in enumerate(examples) for _ in example.sequences]
-    sequences = [sequence.input_ids for example in examples for sequence in example.sequences]
-    path, leaves = [Node(None, 0)], dict[int, list[Node]]()
+    owners = []
+    sequences = []
+    for index, example in enumerate(examples):
+        for sequence in example.sequences:
+            owners.append(index)
+            sequences.append(sequence.input_ids)
+
+    path = [Node(None, 0)]  # The nodes from the root to the end of the previous sequence.
+    leaves: dict[int, list[Node]] = {}
     for index, depth in depth_first(sequences):
         while path[-1].end > depth:
-            left = path.pop()
-        if path[-1].end < depth:  # The fork is in the middle of the node that was left last, which is split.
-            left.parent = Node(path[-1], depth)
-            path.append(left.parent)
+            popped = path.pop()
+        if path[-1].end < depth:  # The fork is in the middle of the node that was popped last, which is split.
+            popped.parent = Node(path[-1], depth)
+            path.append(popped.parent)
         if depth < len(sequences[index]):
             path.append(Node(path[-1], len(sequences[index])))
         leaves.setdefault(owners[index], []).append(path[-1])
     return leaves
 
 
+def _with_ancestors(leaves: list[Node]) -> set[Node]:
+    """The nodes on the paths to these leaves, without the root, which has no tokens."""
+    nodes = set()
+    for node in leaves:
+        while node.parent and node not in nodes:
+            nodes.add(node)
+            node = node.parent
+    return nodes
+
+
 def _work_in_a_tree(examples: Sequence[Example], counter: FlopCounter) -> list[ExampleWork]:
-    nodes: dict[int, set[Node]] = {}
-    for index, leaves in _leaves(examples).items():
-        own = nodes[index] = set()
-        for node in leaves:
-            while node.parent and node not in own:
-                own.add(node)
-                node = node.parent
-    users = Counter(node for own in nodes.values() for node in own)
+    nodes_of_example = {index: _with_ancestors(leaves) for index, leaves in _leaves(examples).items()}
+    users = Counter(itertools.chain.from_iterable(nodes_of_example.values()))
     for node in users:
         assert node.parent is not None
+        node.tokens = node.end - node.parent.end
         # Whole numbers add up exactly in any order, so that all ranks find the same packing.
-        node.tokens, node.flops = node.end - node.parent.end, round(counter.layer_flops(node.parent.end, node.end))
+        node.flops = round(counter.layer_flops(node.parent.end, node.end))
     work = {}
-    for order, (index, own) in enumerate(nodes.items()):
-        private = [node for node in own if users[node] == 1]
+    for order, (index, nodes) in enumerate(nodes_of_example.items()):
+        private = [node for node in nodes if users[node] == 1]
+        shared = frozenset(nodes.difference(private))
+        tokens = sum(node.tokens for node in private)
         flops = sum(node.flops for node in private) + round(counter.head_flops(examples[index].targets))
-        work[index] = ExampleWork(
-            sum(node.tokens for node in private), flops, frozenset(own.difference(private)), order
-        )
+        work[index] = ExampleWork(tokens, flops, shared, order)
     return [work[index] for index in range(len(examples))]
 
 
@@ -111,11 +125,13 @@ def divided(examples: Sequence[Example], layout: Layout, budget: int) -> tuple[l
 
     Returns the index of the example that each part came from, and the parts.
     """
-    owners, parts = list[int](), list[Example]()
+    owners: list[int] = []
+    parts: list[Example] = []
     for index, example in enumerate(examples):
         sizes = {"tree": example.tokens, "flat": example.unshared_tokens, "padded": padded_tokens([example])}
-        parts += example.parts() if sizes[layout] > budget else [example]
-        owners += [index] * (len(parts) - len(owners))
+        example_parts = example.parts() if sizes[layout] > budget else [example]
+        parts += example_parts
+        owners += [index] * len(example_parts)
     return owners, parts
 
 
@@ -136,12 +152,15 @@ class Bin:
 
     def to_remove(self, index: int) -> tuple[int, float]:
         """The tokens and FLOPs that only this member needs."""
-        return self.work[index].beyond(node for node in self.work[index].shared if self.users[node] > 1)
+        work = self.work[index]
+        needed_by_others = (node for node in work.shared if self.users[node] > 1)
+        return work.beyond(needed_by_others)
 
     def add(self, index: int) -> None:
         """Make the example a member."""
         tokens, flops = self.to_add(index)
-        self.tokens, self.flops = self.tokens + tokens, self.flops + flops
+        self.tokens += tokens
+        self.flops += flops
         self.members.append(index)
         for node in self.work[index].shared:
             self.users[node] = self.users.get(node, 0) + 1
@@ -149,7 +168,8 @@ class Bin:
     def remove(self, index: int) -> None:
         """Take a member out."""
         tokens, flops = self.to_remove(index)
-        self.tokens, self.flops = self.tokens - tokens, self.flops - flops
+        self.tokens -= tokens
+        self.flops -= flops
         self.members.remove(index)
         for node in self.work[index].shared:
             self.users[node] -= 1
