@@ -1,6 +1,7 @@
 """Eval metrics, and scores of generated answers, for the checkpoints of a run or for any model."""
 
 import inspect
+import itertools
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -54,6 +55,7 @@ def _wanted_columns(function: Callable[..., float], prompt: SamplePrompt) -> dic
         for parameter in parameters[:2]:  # These two get the prompt and the response.
             if parameter.kind is not parameter.VAR_KEYWORD:
                 wanted.pop(parameter.name, None)
+    # A column's name need not be an identifier, so a parameter may also have its tidied name.
     tidied = {tidy(name): value for name, value in prompt.columns.items()}
     offered = {"row": prompt.columns} | tidied | prompt.columns
     for parameter in parameters[2:]:
@@ -64,10 +66,11 @@ def _wanted_columns(function: Callable[..., float], prompt: SamplePrompt) -> dic
 
 def _mean_score(function: Callable[..., float], prompts: list[SamplePrompt], answers: list[str]) -> float:
     try:
-        return statistics.fmean(
-            float(function(prompt.shown, answer, **_wanted_columns(function, prompt)))
-            for prompt, answer in zip(prompts, answers, strict=True)
-        )
+        scores = []
+        for prompt, answer in zip(prompts, answers, strict=True):
+            columns = _wanted_columns(function, prompt)
+            scores.append(float(function(prompt.shown, answer, **columns)))
+        return statistics.fmean(scores)
     except Exception as error:
         raise UserError(
             "--scorer takes (prompt, response) and any of the row's columns by name, and returns a number. "
@@ -83,12 +86,13 @@ def _mean_rewards(
         return other_models.as_scored(encoder, prompt.row, answer, setup.longest)
 
     examples = {name: list(map(example, prompts, texts)) for name, texts in answers.items()}
-    longest = max(example.tokens for group in examples.values() for example in group)
+    longest = max(example.tokens for example in itertools.chain.from_iterable(examples.values()))
+    mean_rewards = {}
     with frozen(replace(setup, longest=longest), ranks, ("rewards",)) as judge:
-        return {
-            name: float(np.mean([outputs["rewards"] for outputs in judge.runner.infer(group)]))
-            for name, group in examples.items()
-        }
+        for name, group in examples.items():
+            rewards = [outputs["rewards"] for outputs in judge.runner.infer(group)]
+            mean_rewards[name] = float(np.mean(rewards))
+    return mean_rewards
 
 
 def _job(target: EvalTarget, ranks: Ranks) -> Job:
@@ -105,7 +109,8 @@ def _job(target: EvalTarget, ranks: Ranks) -> Job:
             f"{requested.settings().make_objective()}, which needs none"
         )
         job = resolve_on_ranks(requested, ranks)
-    return replace(job, setup=replace(job.setup, spec=replace(job.setup.spec, learns_to_score=False)))
+    spec = replace(job.setup.spec, learns_to_score=False)
+    return replace(job, setup=replace(job.setup, spec=spec))
 
 
 def _check_and_announce(target: EvalTarget, job: Job, judges: Judges) -> None:
@@ -130,10 +135,15 @@ def evaluate_target(target: EvalTarget, judges: Judges, ranks: Ranks) -> dict[st
     checkpoints = target.checkpoints
     job = _job(target, ranks)
     general = job.settings.general
+    prompts: list[SamplePrompt] = []
+    judge = None
+    # If one rank fails here, all must raise. The others would otherwise wait for it in the next collective.
     with ranks.together():
         _check_and_announce(target, job, judges)
-        prompts = load_prompts(str(job.settings.samples.sample_prompts), job.corpus) if any(judges) else []
-        judge = other_models.reward_setup(judges.reward_model, job.setup) if judges.reward_model else None
+        if any(judges):
+            prompts = load_prompts(str(job.settings.samples.sample_prompts), job.corpus)
+        if judges.reward_model:
+            judge = other_models.reward_setup(judges.reward_model, job.setup)
         models = RunModels(job.objective, job.setup, job.corpus, ranks, StopRequest(None), cache=None)
 
     def check_starting_weights(role: str, loaded: LoadedModel) -> None:
@@ -145,20 +155,24 @@ def evaluate_target(target: EvalTarget, judges: Judges, ranks: Ranks) -> dict[st
 
     loaded = models.load([job.corpus.eval], check_starting_weights)
     trainer = Trainer(loaded.runner, job.objective, models, general.seed)
-    rows = {}
+    rows: dict[str, dict[str, float]] = {}
     answers = {}
-    for checkpoint in (None, *checkpoints):
-        name = f"{target.name} (start)" if checkpoints else target.name
+    start_name = f"{target.name} (start)" if checkpoints else target.name
+    for checkpoint in (None, *checkpoints):  # None stands for the starting weights, which are loaded already.
+        name = start_name
         if checkpoint:
             name = str(checkpoint.path)
             with shards.Reader(checkpoint.path) as reader:
                 live_state.load_weights(loaded.runner, reader, checkpoint.state()["tensors"])
-        rows[name] = trainer.evaluate(job.corpus, general.eval_batch_size) if len(job.corpus.eval) else {}
+        rows[name] = {}
+        if len(job.corpus.eval):
+            rows[name] = trainer.evaluate(job.corpus, general.eval_batch_size)
         if prompts:
             answers[name] = observers.generate_answers(job, loaded.runner, prompts)
         if judges.function:
-            with ranks.together():
+            with ranks.together():  # The user's scorer may fail on only some of the ranks.
                 rows[name]["score"] = _mean_score(judges.function, prompts, answers[name])
+    # The reward model loads only after this, so that the two models need not fit in memory together.
     models.release()
     if judge:
         encoder = Encoder(judge.tokenizer, ChatRules("scored", job.settings.data.chat_template_date))

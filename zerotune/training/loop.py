@@ -36,7 +36,8 @@ class Loop:
         `is_evaluated` is false if evaluation or sample generation is still due at `finished_steps`, which is the case
         at the start of a run and after an interruption.
         """
-        saver, ranks = self.saver, self.trainer.runner.ranks
+        saver = self.saver
+        ranks = self.trainer.runner.ranks
         before_update = saver.before_update if saver else lambda: None
         if not is_evaluated:
             # Stopping is not allowed here, so that even a very short --max_minutes trains at least one step.
@@ -90,21 +91,27 @@ class Loop:
         return ends_an_epoch and self.generate_samples is not None
 
     def _is_eval_due(self, step: int) -> bool:
+        if self.saver is None or len(self.corpus.eval) == 0:
+            return False
+        if step in (0, self.order.total):
+            return True
+        # A period of 0 is switched off.
         periods = (self.options.eval_steps, self.options.eval_epochs * self.order.steps_per_epoch)
-        is_due = step in (0, self.order.total) or any(step % period == 0 for period in periods if period)
-        return is_due and self.saver is not None and len(self.corpus.eval) > 0
+        return any(step % period == 0 for period in periods if period)
 
     def _sample_and_evaluate(self, step: int, may_stop: bool = True) -> None:
         """Generate samples if they are due at this step, and evaluate if that is due."""
         metrics: dict[str, float] = {}
         if self.generate_samples and self._is_sampling_due(step):
-            self.generate_samples(step, math.ceil(step / self.order.steps_per_epoch))
+            epoch = math.ceil(step / self.order.steps_per_epoch)
+            self.generate_samples(step, epoch)
         if self._is_eval_due(step):
             metrics = self.trainer.evaluate(self.corpus, self.options.eval_batch_size)
             self.hooks.after_evaluation(step, metrics)
+        local_reason = self.stop.reason() if may_stop else None
         # This collective is also a barrier. If a hook has just raised on rank 0, the other ranks wait here, and so do
         # not mark the step as evaluated in its checkpoint.
-        reason = self.trainer.runner.ranks.first_of(self.stop.reason() if may_stop else None)
+        reason = self.trainer.runner.ranks.first_of(local_reason)
         if self.saver:
             self.saver.after_evaluation(metrics)
         self._stop_if_asked(step, reason)

@@ -34,41 +34,52 @@ from zerotune.redaction import without_credentials
 def logging_hooks(job: Job, folder: Path, finished_steps: int, lineage: Lineage) -> list[Hook]:
     """The first rank's hooks: the progress display, the files in `folder`, and the trackers that were asked for."""
     options = job.settings.logging
-    public = without_credentials(lineage["options"])
-    trackers: dict[str, Callable[[], Hook]] = {
-        "wandb": lambda: WandB(options, public, folder, lineage["run_id"]),
-        "tensorboard": lambda: TensorBoard(folder, read_metrics(folder)),
-        "mlflow": lambda: MLflow(
-            options.run_name or folder.resolve().name, lineage | {"options": public}, read_metrics(folder)
-        ),
-    }
-    return [
-        Progress(finished_steps, job.order.total),
-        MetricsFile(folder / ownership.METRICS),
-        *([RolloutsFile(folder / ownership.ROLLOUTS, finished_steps)] if job.objective.needs.samples else []),
-        SampleFiles(folder / ownership.SAMPLES),
-        *(start() for name, start in trackers.items() if name in options.trackers and find_spec(name)),
-    ]
+    hooks: list[Hook] = [Progress(finished_steps, job.order.total), MetricsFile(folder / ownership.METRICS)]
+    if job.objective.needs.samples:
+        hooks.append(RolloutsFile(folder / ownership.ROLLOUTS, finished_steps))
+    hooks.append(SampleFiles(folder / ownership.SAMPLES))
+
+    def is_wanted_and_installed(tracker: str) -> bool:
+        return tracker in options.trackers and find_spec(tracker) is not None
+
+    public_options = without_credentials(lineage["options"])
+    if is_wanted_and_installed("wandb"):
+        hooks.append(WandB(options, public_options, folder, lineage["run_id"]))
+    if is_wanted_and_installed("tensorboard"):
+        hooks.append(TensorBoard(folder, read_metrics(folder)))
+    if is_wanted_and_installed("mlflow"):
+        run_name = options.run_name or folder.resolve().name
+        hooks.append(MLflow(run_name, lineage | {"options": public_options}, read_metrics(folder)))
+    return hooks
 
 
 def _matmul_throughput(job: Job, ranks: Ranks) -> float:
     ranks.barrier()  # All ranks measure at the same time, as they will train.
-    return float(np.mean(ranks.gather(meters.matmul_throughput(ranks.device, DTYPES[job.setup.execution.precision]))))
+    throughput = meters.matmul_throughput(ranks.device, DTYPES[job.setup.execution.precision])
+    # The ranks' devices may differ in speed, so the peak is the mean over all of them.
+    return float(np.mean(ranks.gather(throughput)))
+
+
+def _steps_after(skipped: int, count: int) -> range:
+    """The numbers of the `count` steps that follow the skipped ones. Steps are numbered from 1."""
+    return range(skipped + 1, skipped + 1 + count)
 
 
 def benchmarking_hooks(job: Job, ranks: Ranks, reference_seconds: float, kernels: dict[str, str]) -> list[Hook]:
     """This rank's step timer and profiler, if they were asked for."""
-    options, output = job.settings.benchmarking, job.settings.output
+    options = job.settings.benchmarking
+    output = job.settings.output
     hooks: list[Hook] = []
-    if (skipped := options.bench_start) >= 0:
+    if options.bench_start >= 0:
+        # The rated FLOPs do not hold in fp32. Measuring the peak instead is a collective, so every rank does it.
         rated = job.device.flops if job.setup.execution.precision != "fp32" else None
         peak = rated or _matmul_throughput(job, ranks)
-        window = range(skipped + 1, skipped + 1 + options.bench_steps)
+        window = _steps_after(options.bench_start, options.bench_steps)
         if ranks.is_first:
             file = output / ownership.BENCH
             hooks.append(StepTimer(file, window, ranks.count, peak, bool(rated), reference_seconds, kernels))
-    if (skipped := options.profile_start) >= 0:
-        window = range(skipped + 1, skipped + 1 + options.profile_steps)
+    if options.profile_start >= 0:
+        window = _steps_after(options.profile_start, options.profile_steps)
         advise = functools.partial(likeliest_speedup, job.scenario)
         hooks.append(Profiler(output, window, ranks.index, ranks.device, advise))
     return hooks
@@ -76,10 +87,11 @@ def benchmarking_hooks(job: Job, ranks: Ranks, reference_seconds: float, kernels
 
 def generate_answers(job: Job, runner: Runner, prompts: Sequence[SamplePrompt]) -> list[str]:
     """The model's greedy answer to each prompt, on every rank."""
-    tokenizer, limit = job.setup.tokenizer, job.settings.samples.sample_max_new_tokens
+    tokenizer = job.setup.tokenizer
+    max_new_tokens = job.settings.samples.sample_max_new_tokens
     stops = stop_ids(runner.model.model, tokenizer, job.corpus, job.setup.teacher_stops)
     sampler = ModelSampler(runner, job.setup.execution.sampling_room, stops)
-    return generate(sampler, job.setup.config, tokenizer, [prompt.ids for prompt in prompts], limit, stops)
+    return generate(sampler, job.setup.config, tokenizer, [prompt.ids for prompt in prompts], max_new_tokens, stops)
 
 
 def sampler(job: Job, runner: Runner, prompts: Sequence[SamplePrompt], hooks: Hooks) -> Callable[[int, int], None]:
@@ -87,12 +99,12 @@ def sampler(job: Job, runner: Runner, prompts: Sequence[SamplePrompt], hooks: Ho
     base = job.settings.output / ownership.SAMPLES / "samples_epoch_0.csv"
 
     def generate_samples(step: int, epoch: int) -> None:
+        # Generation may be a collective, so the first rank looks for the file and decides for all.
         if epoch == 0 and not job.settings.samples.override_base and runner.ranks.on_first(base.exists):
             console.notice(f"{base} is kept as it is (--override_base generates it again)")
             return
         answers = generate_answers(job, runner, prompts)
-        hooks.after_samples(
-            step, epoch, [(prompt.shown, answer) for prompt, answer in zip(prompts, answers, strict=True)]
-        )
+        samples = [(prompt.shown, answer) for prompt, answer in zip(prompts, answers, strict=True)]
+        hooks.after_samples(step, epoch, samples)
 
     return generate_samples

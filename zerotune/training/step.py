@@ -26,6 +26,8 @@ from zerotune.objectives.base import Objective, Term, Terms, Update
 from zerotune.packing.common_prefix import RankShare
 from zerotune.training.terms import Contribution, PendingContribution, as_terms, checked, means, on_host, summed
 
+_ROWS_IN_A_MESSAGE = 16
+
 
 class LoadedStep(NamedTuple):
     """A step whose examples have been read."""
@@ -50,14 +52,29 @@ class _RankResult(NamedTuple):
 
 
 def _have_same_tokens(first: Sequence[Example], second: Sequence[Example]) -> bool:
-    def arrays(examples: Sequence[Example]) -> list[list[int]]:
-        return [[id(sequence.input_ids) for sequence in example.sequences] for example in examples]
+    """Whether both hold the very same token arrays. Comparing identities spares reading the tokens."""
 
-    return arrays(first) == arrays(second)
+    def identities(example: Example) -> list[int]:
+        return [id(sequence.input_ids) for sequence in example.sequences]
+
+    return list(map(identities, first)) == list(map(identities, second))
+
+
+def _read_contributions(
+    micro_batches: Sequence[MicroBatch], pending: Sequence[PendingContribution | None]
+) -> list[tuple[list[int], Contribution]]:
+    """Each micro-batch's example indices with its contribution, on the host. A dummy batch has none."""
+    indices = []
+    on_device = []
+    for micro, contribution in zip(micro_batches, pending, strict=True):
+        if contribution is not None:
+            indices.append(micro.indices)
+            on_device.append(contribution)
+    return list(zip(indices, on_host(on_device), strict=True))
 
 
 def _not_finite(what: str, step: Step, examples: Sequence[Example]) -> ZerotuneError:
-    rows = console.some([example.origin for example in examples[:16]], len(examples))
+    rows = console.some([example.origin for example in examples[:_ROWS_IN_A_MESSAGE]], len(examples))
     error = ZerotuneError(
         f"the {what} is not finite at step {step.number}, on {rows}. This step was not saved. "
         "Look at those rows with `zerotune preview`, or lower --learning_rate. "
@@ -65,6 +82,31 @@ def _not_finite(what: str, step: Step, examples: Sequence[Example]) -> ZerotuneE
     )
     error.on_all_ranks = True
     return error
+
+
+def _check_losses(results: Sequence[_RankResult], step: Step, examples: Sequence[Example]) -> None:
+    """Raise if any micro-batch's loss is not finite, and name the rows of all such micro-batches."""
+    faulty = set()
+    for result in results:
+        for indices, contribution in result.contributions:
+            if not math.isfinite(contribution.values["loss"]):
+                faulty.update(indices)
+    if faulty:
+        raise _not_finite("loss", step, [examples[index] for index in sorted(faulty)])
+
+
+def _step_metrics(results: Sequence[_RankResult], update: Update) -> dict[str, float]:
+    """The sum of the contributions of all ranks' micro-batches, and the update's own measures."""
+    contributions = []
+    for result in results:
+        for _, contribution in result.contributions:
+            contributions.append(contribution)
+    contributions += on_host([PendingContribution.of(as_terms(update.measures))])
+    return summed(contributions)
+
+
+def _on_cpu(terms: Terms) -> Terms:
+    return {name: term._replace(total=term.total.cpu()) for name, term in terms.items()}
 
 
 @dataclass(frozen=True)
@@ -88,7 +130,8 @@ class Trainer:
         """
 
         def load_next() -> LoadedStep | None:
-            if (step := next(steps, None)) is None:
+            step = next(steps, None)
+            if step is None:
                 return None
             examples = corpus.examples(step.keys)
             if self.objective.needs.samples:
@@ -101,26 +144,43 @@ class Trainer:
 
         device = self.runner.ranks.device
         with ThreadPoolExecutor(1, initializer=devices.use_in_this_thread, initargs=(device,)) as pool:
-            coming = pool.submit(load_next)
+            upcoming = pool.submit(load_next)
             while True:
                 with torch.profiler.record_function(meters.WAITING_FOR_DATA):
-                    if (loaded := coming.result()) is None:
-                        return
-                coming = pool.submit(load_next)
+                    loaded = upcoming.result()
+                if loaded is None:
+                    return
+                upcoming = pool.submit(load_next)
                 yield loaded
 
     def _prepare(self, loaded: LoadedStep, phase: meters.Phases) -> Update:
         self.models.begin(loaded.step.number, phase)
-        with contextlib.nullcontext() if self.objective.needs.samples else phase("forward"):
+        # Sampling times its own phases. Any other objective's preparation counts as a forward pass.
+        timer = contextlib.nullcontext() if self.objective.needs.samples else phase("forward")
+        with timer:
             update = self.objective.prepare(loaded.examples, self.models)
         if self.runner.model.router_weight:
+            # An MoE's load-balancing loss has a gradient even on the examples where the objective's has none.
             return update._replace(examples=[*update.examples, *update.idle], idle=())
         return update
 
+    def _micro_batches(self, loaded: LoadedStep, update: Update) -> list[MicroBatch]:
+        """This rank's micro-batches on the device, with whatever the prefetching thread has done for them reused."""
+        if not update.examples:  # The optimizer still steps, on its momentum and its weight decay.
+            micro_batches = [self.runner.idle_batch(loaded.examples)]
+        elif loaded.packed:
+            _, micro_batches = loaded.packed
+        elif loaded.split and _have_same_tokens(loaded.examples, update.examples):
+            micro_batches = self._pack(update.examples, loaded.split)
+        else:
+            micro_batches = self._pack(update.examples)
+        return [self.runner.on_device(micro) for micro in micro_batches]
+
     def _accumulate(self, update: Update, micro: MicroBatch, phase: meters.Phases) -> PendingContribution | None:
         """One micro-batch's forward and backward pass. Its autograd graph is freed on return."""
+        pending = None
         with phase("forward"):
-            outputs, pending = self.runner.forward(micro), None
+            outputs = self.runner.forward(micro)
             # Every output takes part in the backward pass, even a dummy batch's. Otherwise the ranks would reduce
             # the gradients of different parameters, and hang.
             loss = torch.stack([output.sum() * 0.0 for output in outputs.tensors.values()]).sum()
@@ -133,27 +193,30 @@ class Trainer:
                 loss = loss + pending.values["loss"].float()
         with phase("backward"):
             self.runner.training_engine.backward(loss)
-        return pending and pending.detached()
+        if pending is None:
+            return None
+        return pending.detached()
 
     def step(
         self, loaded: LoadedStep, learning_rate: float, before_update: Callable[[], None] = lambda: None
     ) -> StepReport:
         """Train on one step's examples. `before_update` is called just before the optimizer changes the weights."""
-        runner, device = self.runner, self.runner.ranks.device
-        started, phase = time.perf_counter(), meters.Phases(device)
+        runner = self.runner
+        started = time.perf_counter()
+        phase = meters.Phases(runner.ranks.device)
         # Dropout is seeded by the step and the rank, so a resumed run has no random state to restore.
         torch.manual_seed(xxhash.xxh3_64_intdigest(f"{loaded.step.number} {runner.ranks.index}".encode(), self.seed))
-        update = loaded.packed[0] if loaded.packed else self._prepare(loaded, phase)
+        if loaded.packed:
+            update, _ = loaded.packed
+        else:
+            update = self._prepare(loaded, phase)
         with phase("data"):
-            split = loaded.split if loaded.split and _have_same_tokens(loaded.examples, update.examples) else None
-            if not update.examples:  # The optimizer still steps, on its momentum and its weight decay.
-                micro_batches = [runner.idle_batch(loaded.examples)]
-            else:
-                micro_batches = loaded.packed[1] if loaded.packed else self._pack(update.examples, split)
-            micro_batches = [runner.on_device(micro) for micro in micro_batches]
+            micro_batches = self._micro_batches(loaded, update)
 
         runner.model.set_mode(training=True, dropout=self.objective.needs.dropout)
-        parts = [(micro.indices, self._accumulate(update, micro, phase)) for micro in micro_batches]
+        pending = []
+        for micro in micro_batches:
+            pending.append(self._accumulate(update, micro, phase))
         # Once a rank has begun the update, the last step can no longer be saved. Without sharded weights, nothing
         # so far has made it wait for a rank that is slow or has failed. This barrier is on the host, so GPUs keep busy.
         runner.ranks.barrier()
@@ -162,34 +225,48 @@ class Trainer:
             runner.training_engine.step(learning_rate)
 
         # The losses are read only now, so that the host can queue one micro-batch while the device runs another.
-        finished = [(indices, pending) for indices, pending in parts if pending]
-        contributions = on_host([pending for _, pending in finished])
-        meters.synchronize(device)
-        computed = sum(micro.batch.input_ids.numel() for micro in micro_batches)
-        useful = [branch for micro in micro_batches for branch in micro.useful_branches]
-        predictions = sum(len(micro.batch.predictors) for micro in micro_batches if micro.indices)
-        result = _RankResult(
-            contributions=[(indices, part) for (indices, _), part in zip(finished, contributions, strict=True)],
+        contributions = _read_contributions(micro_batches, pending)
+        result = self._measure(micro_batches, contributions, started, phase)
+        # Every rank gets all results, so that all report the same metrics, and all raise if one loss is not finite.
+        results = runner.ranks.gather(result)
+        return self._report(loaded, update, learning_rate, results)
+
+    def _measure(
+        self,
+        micro_batches: Sequence[MicroBatch],
+        contributions: list[tuple[list[int], Contribution]],
+        started: float,
+        phase: meters.Phases,
+    ) -> _RankResult:
+        """This rank's time, memory and work in the step that began at `started`."""
+        device = self.runner.ranks.device
+        meters.synchronize(device)  # Kernels run asynchronously, and the step's time must include them all.
+        computed_tokens = 0
+        predictions = 0
+        useful_branches = []
+        for micro in micro_batches:
+            computed_tokens += micro.batch.input_ids.numel()
+            useful_branches += micro.useful_branches
+            if micro.indices:
+                predictions += len(micro.batch.predictors)
+        return _RankResult(
+            contributions=contributions,
             seconds=time.perf_counter() - started,
             phases=phase.seconds(),
             memory=meters.memory(device),
-            computed_tokens=computed,
-            padding_tokens=computed - sum(branch.tokens for branch in useful),
-            flops=runner.sizes.flops(useful, predictions),
+            computed_tokens=computed_tokens,
+            padding_tokens=computed_tokens - sum(branch.tokens for branch in useful_branches),
+            flops=self.runner.sizes.flops(useful_branches, predictions),
         )
-        return self._report(loaded, update, learning_rate, runner.ranks.gather(result))
 
     def _report(
         self, loaded: LoadedStep, update: Update, learning_rate: float, results: list[_RankResult]
     ) -> StepReport:
         """Combine the ranks' results. Raises on every rank if the loss or the gradient is not finite."""
-        engine, step = self.runner.training_engine, loaded.step
+        engine = self.runner.training_engine
+        step = loaded.step
         examples = update.examples or loaded.examples  # A step may have had nothing to train on.
-        micro_batches = [entry for result in results for entry in result.contributions]
-        if faulty := [
-            index for indices, part in micro_batches if not math.isfinite(part.values["loss"]) for index in indices
-        ]:
-            raise _not_finite("loss", step, [examples[index] for index in sorted(set(faulty))])
+        _check_losses(results, step, examples)
         norm = engine.grad_norm()
         # In fp16 an overflow is expected now and then: the step is skipped, and the loss scale is lowered.
         if not engine.uses_fp16 and (norm is None or not 0 <= norm < math.inf):
@@ -197,20 +274,19 @@ class Trainer:
         slowest = max(results, key=lambda result: result.seconds)
         computed = sum(result.computed_tokens for result in results)
         padding = sum(result.padding_tokens for result in results)
+        tokens_without_sharing = sum(example.unshared_tokens for example in examples)
         return StepReport(
             step=step.number,
             epoch=step.epoch,
             samples_seen=step.samples_seen,
-            metrics=summed(
-                [*(part for _, part in micro_batches), *on_host([PendingContribution.of(as_terms(update.measures))])]
-            ),
+            metrics=_step_metrics(results, update),
             grad_norm=norm,
             lr=learning_rate,
             samples=len(loaded.examples),
             tokens=sum(example.tokens for example in (*examples, *update.idle)),
             computed_tokens=computed,
             padding_tokens=padding,
-            shared_tokens=sum(example.unshared_tokens for example in examples) - (computed - padding),
+            shared_tokens=tokens_without_sharing - (computed - padding),
             flops=sum(result.flops for result in results),
             seconds=slowest.seconds,
             phase_seconds=slowest.phases,
@@ -220,31 +296,43 @@ class Trainer:
             rollouts=update.rollouts,
         )
 
+    def _local_eval_terms(self, update: Update, eval_batch_size: int) -> Iterator[Terms]:
+        """The terms of each of this rank's micro-batches."""
+        divides = self.objective.needs.sums_over_sequences
+        for block in self.runner.blocks(len(update.examples)):
+            examples = update.examples[block]
+            for _, outputs in self.runner.forward_without_gradients(examples, eval_batch_size, divides=divides):
+                yield checked(update.loss(outputs))
+
     def _eval_terms(self, examples: Sequence[Example], eval_batch_size: int) -> list[Terms]:
         """The terms of every rank's micro-batches, with the examples taken as one large step."""
         self.models.begin(0)
         update = self.objective.evaluate(examples, self.models)
-        parts = [
-            checked(update.loss(outputs))
-            for block in self.runner.blocks(len(update.examples))
-            for _, outputs in self.runner.forward_without_gradients(
-                update.examples[block], eval_batch_size, divides=self.objective.needs.sums_over_sequences
-            )
-        ]
-        moved = [{name: term._replace(total=term.total.cpu()) for name, term in terms.items()} for terms in parts]
-        return [*itertools.chain(*self.runner.ranks.gather(moved)), as_terms(update.measures)]
+        # All passes are queued before the first term is copied, which makes the host wait for the device.
+        on_device = list(self._local_eval_terms(update, eval_batch_size))
+        # Every rank gets all terms, so that all compute the same metrics.
+        terms_by_rank = self.runner.ranks.gather([_on_cpu(terms) for terms in on_device])
+        return [*itertools.chain.from_iterable(terms_by_rank), as_terms(update.measures)]
 
     def evaluate(self, corpus: Corpus, eval_batch_size: int) -> dict[str, float]:
         """The eval set's metrics, and each source's loss. An example counts once on any number of ranks."""
-        examples = iter(corpus.examples(corpus.eval))
-        sources = {
-            name: list(itertools.islice(examples, count)) for name, count in corpus.eval_sources.items() if count
-        }
-        terms = {name: self._eval_terms(own, eval_batch_size) for name, own in sources.items()}
-        groups = list(terms.values())
-        if len(groups) > 1 and self.objective.needs.inference_passes:  # An example's loss may depend on the others.
-            groups = [self._eval_terms(sum(sources.values(), []), eval_batch_size)]
-        metrics = means(groups)
+        remaining = iter(corpus.examples(corpus.eval))  # They are in the order of their sources.
+        all_examples = []
+        terms_by_source = {}
+        for source, count in corpus.eval_sources.items():
+            if count:
+                examples = list(itertools.islice(remaining, count))
+                all_examples += examples
+                terms_by_source[source] = self._eval_terms(examples, eval_batch_size)
+
+        has_several_sources = len(terms_by_source) > 1
+        if has_several_sources and self.objective.needs.inference_passes:
+            # An example's loss may depend on the others, so the overall metrics need a pass over all sources together.
+            metrics = means([self._eval_terms(all_examples, eval_batch_size)])
+        else:
+            metrics = means(list(terms_by_source.values()))
         metrics |= self.objective.derived_metrics(metrics)
-        metrics |= {f"loss_{name}": means([own])["loss"] for name, own in terms.items() if len(terms) > 1}
+        if has_several_sources:
+            for source, terms in terms_by_source.items():
+                metrics[f"loss_{source}"] = means([terms])["loss"]
         return {f"eval_{name}": value for name, value in metrics.items()}
