@@ -48,13 +48,17 @@ def plain_values(weight: Any) -> Tensor:
 def _quantize(weight: Tensor, dtype: torch.dtype) -> "Params4bit":
     from bitsandbytes.nn import Params4bit
 
-    return Params4bit(weight.data.to(dtype), False, quant_type="nf4", quant_storage=dtype).to(weight.device)
+    unpacked = Params4bit(weight.data.to(dtype), requires_grad=False, quant_type="nf4", quant_storage=dtype)
+    return unpacked.to(weight.device)  # bitsandbytes quantizes a parameter when it is moved to a device.
 
 
 def _compute_in(dtype: torch.dtype, weight: Any) -> None:
     """Weights that were stored in 4 bits keep their values, but must be packed and unpacked as the run's are."""
-    if weight.numel() * weight.element_size() % dtype.itemsize == 0:
-        weight.data, weight.quant_storage = weight.data.view(-1).view(dtype)[:, None], dtype
+    packed_bytes = weight.numel() * weight.element_size()
+    if packed_bytes % dtype.itemsize == 0:
+        # The same bytes are seen as another type, in the [elements, 1] shape that bitsandbytes packs them in.
+        weight.data = weight.data.view(-1).view(dtype)[:, None]
+        weight.quant_storage = dtype
     weight.quant_state.dtype = dtype
 
 
@@ -74,18 +78,21 @@ class Arrivals:
 
     def expect(self, model: nn.Module) -> None:
         """Call this once the model is built."""
-        self.in_layers = {module for layer in decoder_layers(model) for module in layer.modules()}
+        self.in_layers = set()
+        for layer in decoder_layers(model):
+            self.in_layers.update(layer.modules())
 
     def _receive(self, module: nn.Module, name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
         if parameter is None or parameter.is_meta or parameter.dim() < 2 or parameters.is_sharded(parameter):
             return None
+        # `parameters.shard` registers the parameter in a ParameterList, which calls this hook again.
         if is_quantized(parameter) and not isinstance(module, nn.ParameterList):
             _compute_in(self.dtype, parameter)
         elif module not in self.in_layers:
             return None
         elif self.quantizes_experts and name in fused_weights(module):
             parameter = _quantize(parameter, self.dtype)
-            vars(parameter)["_is_hf_initialized"] = True
+            vars(parameter)["_is_hf_initialized"] = True  # transformers would otherwise initialize it anew.
         else:
             parameter.data = parameter.data.to(self.dtype)
         if self.deepspeed_config:
@@ -107,14 +114,15 @@ class Arrivals:
 @contextlib.contextmanager
 def with_true_shapes(model: nn.Module) -> Iterator[None]:
     """peft reads the sizes of fused experts from their parameter, so 4-bit ones get a stand-in that takes no memory."""
-    packed = [
-        (module, name, weight)
-        for module in model.modules()
-        for name in fused_weights(module)
-        if is_quantized(weight := module.get_parameter(name))
-    ]
+    packed = []
+    for module in model.modules():
+        for name in fused_weights(module):
+            weight = module.get_parameter(name)
+            if is_quantized(weight):
+                packed.append((module, name, weight))
     for module, name, weight in packed:
-        module.register_parameter(name, nn.Parameter(weight.data.new_zeros(()).expand(weight_shape(weight)), False))
+        stand_in = weight.data.new_zeros(()).expand(weight_shape(weight))
+        module.register_parameter(name, nn.Parameter(stand_in, requires_grad=False))
     yield
     for module, name, weight in packed:
         module.register_parameter(name, weight)
@@ -133,14 +141,17 @@ class _Matmul(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, None, Tensor | None]:
-        to_hidden, _, to_bias = ctx.needs_input_grad
-        return (
-            upstream @ dequantized(ctx.weight) if to_hidden else None,
-            None,
-            upstream.flatten(0, -2).sum(0) if to_bias else None,
-        )
+        needs_hidden_gradient, _, needs_bias_gradient = ctx.needs_input_grad
+        hidden_gradient = None
+        bias_gradient = None
+        if needs_hidden_gradient:
+            hidden_gradient = upstream @ dequantized(ctx.weight)  # [..., outputs] @ [outputs, inputs]
+        if needs_bias_gradient:
+            bias_gradient = upstream.flatten(0, -2).sum(0)  # [outputs]
+        return hidden_gradient, None, bias_gradient
 
 
 def releasing_forward(module: Any, hidden: Tensor) -> Tensor:
     """The forward of a 4-bit linear module. On a CPU, its own would also repack the weight for good."""
-    return _Matmul.apply(hidden.to(module.weight.quant_state.dtype), module.weight, module.bias).to(hidden.dtype)
+    compute_dtype = module.weight.quant_state.dtype
+    return _Matmul.apply(hidden.to(compute_dtype), module.weight, module.bias).to(hidden.dtype)

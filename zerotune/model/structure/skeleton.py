@@ -10,22 +10,32 @@ from zerotune.distributed.parameters import shape_of, size_of
 from zerotune.errors import UserError
 
 
+def _parameter_count(module: nn.Module) -> int:
+    return sum(map(size_of, module.parameters()))
+
+
 def decoder_layers(model: nn.Module) -> list[nn.Module]:
     """The model's repeated blocks, found as the `ModuleList` that holds the most weights."""
     stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
-    return list(max(stacks, key=lambda stack: sum(map(size_of, stack.parameters())), default=[]))
+    if not stacks:
+        return []
+    largest = max(stacks, key=_parameter_count)
+    return list(largest)
 
 
 def layer_configs(model: PreTrainedModel) -> list[PreTrainedConfig]:
     """The config of each decoder layer. In some models they differ, in the head size for one."""
     text = model.config.get_text_config()
-    return list(text.per_layer_config) if text.is_heterogeneous else [text] * len(decoder_layers(model))
+    if text.is_heterogeneous:
+        return list(text.per_layer_config)
+    return [text] * len(decoder_layers(model))
 
 
 def text_decoder(model: PreTrainedModel) -> PreTrainedModel:
     """The innermost model that has the token embeddings."""
     embedding = model.get_input_embeddings()
-    return [inner for inner in model.modules() if isinstance(inner, PreTrainedModel) and holds(inner, embedding)][-1]
+    holders = [inner for inner in model.modules() if isinstance(inner, PreTrainedModel) and holds(inner, embedding)]
+    return holders[-1]  # `modules` lists a module before the ones inside it.
 
 
 def holds(module: nn.Module, part: nn.Module | None) -> bool:
@@ -35,18 +45,27 @@ def holds(module: nn.Module, part: nn.Module | None) -> bool:
 
 def body(model: PreTrainedModel) -> PreTrainedModel:
     """The model without its head."""
-    return text_decoder(model) if model.base_model is model else model.base_model
+    if model.base_model is model:  # transformers falls back to the model itself if its prefix names no attribute.
+        return text_decoder(model)
+    return model.base_model
 
 
 def recurrent_modules(model: nn.Module) -> list[nn.Module]:
     """The modules that mix tokens outside attention. Every known kind has a convolution."""
-    modules = (module for layer in decoder_layers(model) for module in layer.modules())
-    return [module for module in modules if any(isinstance(child, nn.Conv1d) for child in module.children())]
+    recurrent = []
+    for layer in decoder_layers(model):
+        for module in layer.modules():
+            if any(isinstance(child, nn.Conv1d) for child in module.children()):
+                recurrent.append(module)
+    return recurrent
 
 
 def weight_shape(parameter: torch.Tensor) -> torch.Size:
     """The shape that the parameter has in the model's maths, however it is sharded or quantized."""
-    return state.shape if (state := getattr(parameter, "quant_state", None)) is not None else shape_of(parameter)
+    quant_state = getattr(parameter, "quant_state", None)
+    if quant_state is not None:
+        return quant_state.shape
+    return shape_of(parameter)
 
 
 def fused_weights(module: nn.Module) -> list[str]:
@@ -58,10 +77,15 @@ def fused_weights(module: nn.Module) -> list[str]:
 
 def freeze_unmatched(model: nn.Module, pattern: str) -> None:
     """Freeze every parameter whose name has no match of the regular expression."""
-    named = [item for item in model.named_parameters(remove_duplicate=False) if item[1].requires_grad]
-    wanted = {id(parameter) for name, parameter in named if re.search(pattern, name)}
+    # A tied parameter is listed under each of its names, so that a match of any one keeps it trainable.
+    trainable = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if parameter.requires_grad:
+            trainable[name] = parameter
+    wanted = {id(parameter) for name, parameter in trainable.items() if re.search(pattern, name)}
     if not wanted:
-        kinds = ", ".join(dict.fromkeys(re.sub(r"\.\d+\.", ".N.", name) for name, _ in named))
+        without_numbers = [re.sub(r"\.\d+\.", ".N.", name) for name in trainable]
+        kinds = ", ".join(dict.fromkeys(without_numbers))
         raise UserError(f"--trainable {pattern} matches no parameter. The names are: {kinds}.")
-    for _, parameter in named:
+    for parameter in trainable.values():
         parameter.requires_grad_(id(parameter) in wanted)

@@ -24,21 +24,25 @@ class _ReachedTheLayers(Exception):
 
 def is_multimodal(model: PreTrainedModel) -> bool:
     """Whether the model's config has a part for text, and others beside it."""
-    return bool(model.config.sub_configs) and (
-        model.config.get_text_config() is not model.config or model.input_modalities not in ("text", ("text",))
-    )
+    if not model.config.sub_configs:
+        return False
+    return model.config.get_text_config() is not model.config or model.input_modalities not in ("text", ("text",))
 
 
 def _beside_the_text(model: PreTrainedModel) -> Iterator[tuple[str, nn.Module]]:
     """The outermost modules that are neither the text decoder nor the head, and other models inside the decoder."""
-    decoder, layers = text_decoder(model), decoder_layers(text_decoder(model))
+    decoder = text_decoder(model)
+    layers = decoder_layers(decoder)
     kept = (decoder, model.get_output_embeddings(), getattr(model, "score", None), *layers[:1])
-    inside, found = set(decoder.modules()), list[str]()
+    in_decoder = set(decoder.modules())
+    found_prefixes: tuple[str, ...] = ()
     for name, module in model.named_modules():
-        is_candidate = module not in inside or isinstance(module, PreTrainedModel)
-        is_new = not name.startswith(tuple(f"{outer}." for outer in found))
-        if is_candidate and is_new and list(module.parameters()) and not any(holds(module, part) for part in kept):
-            found.append(name)
+        if module in in_decoder and not isinstance(module, PreTrainedModel):
+            continue
+        if name.startswith(found_prefixes) or not list(module.parameters()):
+            continue
+        if not any(holds(module, part) for part in kept):
+            found_prefixes += (f"{name}.",)
             yield name, module
 
 
@@ -46,15 +50,20 @@ def find(skeleton: PreTrainedModel) -> tuple[str, ...]:
     """The names of the towers. A forward pass up to the first layer shows which candidates text does need."""
     if not is_multimodal(skeleton):
         return ()
-    candidates, called = dict(_beside_the_text(skeleton)), set[nn.Module]()
+    candidates = dict(_beside_the_text(skeleton))
+    called = set[nn.Module]()
 
     def stop(*_: object) -> None:
         raise _ReachedTheLayers
 
+    def note_call(module: nn.Module, _: object) -> None:
+        called.add(module)
+
     with contextlib.ExitStack() as stack, contextlib.suppress(Exception):  # It also ends where a value is needed.
-        stack.enter_context(decoder_layers(text_decoder(skeleton))[0].register_forward_pre_hook(stop))
+        first_layer = decoder_layers(text_decoder(skeleton))[0]
+        stack.enter_context(first_layer.register_forward_pre_hook(stop))
         for module in candidates.values():
-            stack.enter_context(module.register_forward_pre_hook(lambda module, _: called.add(module)))
+            stack.enter_context(module.register_forward_pre_hook(note_call))
         skeleton(input_ids=torch.zeros(1, 4, dtype=torch.int64, device="meta"), use_cache=False)
     return tuple(name for name, module in candidates.items() if module not in called)
 
@@ -75,8 +84,10 @@ def freeze_remains(model: PreTrainedModel) -> None:
     if not is_multimodal(model):
         return
     decoder = text_decoder(model)
-    wrappers = [module for module in model.modules() if holds(module, decoder) and module is not decoder]
-    for parameter in (parameter for module in wrappers for parameter in module.parameters(recurse=False)):
-        parameter.requires_grad_(False)
+    for module in model.modules():
+        wraps_decoder = holds(module, decoder) and module is not decoder
+        if wraps_decoder:
+            for parameter in module.parameters(recurse=False):
+                parameter.requires_grad_(False)
     for _, module in _beside_the_text(model):
         module.requires_grad_(False)

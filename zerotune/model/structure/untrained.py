@@ -16,28 +16,39 @@ from zerotune.options.resolved import UsedTokens
 _TWIN_DISTANCE = 0.1
 """A row has a twin if another is closer than this fraction of the typical distance between a row and its nearest.
 For the ChatML tokens, the fraction is at most 0.04 in SmolLM2-135M, and at least 0.19 in its Instruct version."""
-_TYPICAL_ROWS, _ROWS_AT_ONCE = 64, 8192
+_TYPICAL_ROWS = 64
+_ROWS_AT_ONCE = 8192
 
 
 def _to_nearest_row(weight: Tensor, rows: Sequence[int]) -> Tensor:
     """The distance from each of these rows to the nearest other row."""
-    chosen, distances = weight[list(rows)].float(), []
+    chosen = weight[list(rows)].float()  # [rows, hidden]
+    distances = []
     for block in weight.split(_ROWS_AT_ONCE):  # The whole matrix in fp32 could take gigabytes.
         distances.append(torch.cdist(chosen, block.float()))
-    return torch.cat(distances, 1).topk(2, largest=False).values[:, 1]
+    # Each row is nearest to itself, so the second smallest of its distances is the one to another row.
+    two_nearest = torch.cat(distances, 1).topk(2, largest=False).values  # [rows, 2]
+    return two_nearest[:, 1]
 
 
 def _with_twins(weight: Tensor, rows: Sequence[int]) -> set[int]:
     if not rows:
         return set()
+    # Any row may be the nearest, so the whole table is gathered.
     with torch.no_grad(), gathered([weight]):
-        spread = range(0, len(weight), max(1, len(weight) // _TYPICAL_ROWS))
-        own, typical = _to_nearest_row(weight, [*rows, *spread]).split([len(rows), len(spread)])
-    return {row for row, distance in zip(rows, own, strict=True) if distance < _TWIN_DISTANCE * typical.median()}
+        stride = max(1, len(weight) // _TYPICAL_ROWS)
+        typical_rows = range(0, len(weight), stride)
+        all_distances = _to_nearest_row(weight, [*rows, *typical_rows])
+    distances, typical_distances = all_distances.split([len(rows), len(typical_rows)])
+    threshold = _TWIN_DISTANCE * typical_distances.median()
+    return {row for row, distance in zip(rows, distances, strict=True) if distance < threshold}
 
 
 def untrained_tokens(model: PreTrainedModel, used: UsedTokens) -> set[int]:
     """Those of the tokens that the model cannot tell from another token, where it reads them or predicts them."""
     head = model.get_output_embeddings()
-    predicted = _with_twins(head.weight, used.as_target) if head is not None else set()
-    return predicted | _with_twins(model.get_input_embeddings().weight, used.anywhere)
+    untrained: set[int] = set()
+    if head is not None:
+        untrained |= _with_twins(head.weight, used.as_target)
+    untrained |= _with_twins(model.get_input_embeddings().weight, used.anywhere)
+    return untrained

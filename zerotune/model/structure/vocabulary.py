@@ -21,12 +21,18 @@ def rows_needed(run: ModelSpec, config: PreTrainedConfig, tokenizer: PreTrainedT
     if not is_longer and not run.stored_lora:  # A stored adapter may have fewer rows than its base.
         return 0
     named = tokenizer.convert_tokens_to_ids([*run.added_tokens, *corpus.stop_tokens])
-    padding = [padding_id(tokenizer)] if run.has_score_head else []
-    needed = 1 + max([*corpus.used_tokens.anywhere, *named, *padding, tokenizer.eos_token_id])
-    has_ordinary_tokens_beyond = not tokenizer.added_tokens_decoder.keys() >= set(range(rows, len(tokenizer)))
+    used = [*corpus.used_tokens.anywhere, *named, tokenizer.eos_token_id]
+    if run.has_score_head:
+        used.append(padding_id(tokenizer))
+    needed = 1 + max(used)
+
+    ids_beyond_rows = set(range(rows, len(tokenizer)))
+    has_ordinary_tokens_beyond = not ids_beyond_rows.issubset(tokenizer.added_tokens_decoder)
     is_another_tokenizer = run.tokenizer_name not in (None, run.name)
     grows = needed > rows or has_ordinary_tokens_beyond or is_another_tokenizer or not run.loading.grows_only_as_needed
-    return len(tokenizer) if is_longer and grows else needed
+    if is_longer and grows:
+        return len(tokenizer)
+    return needed
 
 
 def rows_of(model: PreTrainedModel) -> int:
@@ -34,15 +40,19 @@ def rows_of(model: PreTrainedModel) -> int:
     return shape_of(model.get_input_embeddings().weight)[0]
 
 
+def _end_tables(model: PreTrainedModel) -> list[nn.Module]:
+    """The tables at the two ends of the model: the embeddings and, unless it has a score head, the LM head."""
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    return [module for module in ends if module is not None]
+
+
 def token_tables(model: PreTrainedModel) -> list[nn.Module]:
     """The embeddings, the LM head, and any further table of tokens, such as Gemma 4's per-layer embeddings."""
-    ends = [model.get_input_embeddings(), model.get_output_embeddings()]
-    further = [
-        module
-        for module in model.modules()
-        if isinstance(module, nn.Embedding) and module not in ends and shape_of(module.weight)[0] == rows_of(model)
-    ]
-    return [module for module in (*ends, *further) if module is not None]
+    tables = _end_tables(model)
+    for module in model.modules():
+        if isinstance(module, nn.Embedding) and module not in tables and shape_of(module.weight)[0] == rows_of(model):
+            tables.append(module)
+    return tables
 
 
 def resize(model: PreTrainedModel, size: int, only_ends: bool) -> list[int]:
@@ -56,12 +66,16 @@ def resize(model: PreTrainedModel, size: int, only_ends: bool) -> list[int]:
     old_rows = {name: shape_of(tensor)[0] for name, tensor in model.named_parameters() if shape_of(tensor)}
     model.resize_token_embeddings(size, mean_resizing=False)
 
-    ends = [module for module in (model.get_input_embeddings(), model.get_output_embeddings()) if module is not None]
-    of_ends = {parameter for module in ends for parameter in module.parameters()}
+    of_ends: set[nn.Parameter] = set()
+    for module in _end_tables(model):
+        of_ends.update(module.parameters())
     for name, parameter in model.named_parameters():
-        old = old_rows.get(name)
-        if old is None or shape_of(parameter)[0] <= old or (only_ends and parameter not in of_ends):
+        first_new_row = old_rows.get(name)
+        if first_new_row is None or shape_of(parameter)[0] <= first_new_row:
             continue
+        if only_ends and parameter not in of_ends:
+            continue
+        # The mean is over rows that lie on all ranks, so the table is gathered, and sharded again after the write.
         with torch.no_grad(), gathered([parameter], writes=True):
-            parameter[old:] = parameter[:old].mean(0, dtype=torch.float32)
+            parameter[first_new_row:] = parameter[:first_new_row].mean(0, dtype=torch.float32)
     return list(range(old_size, size))
