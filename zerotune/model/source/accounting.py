@@ -13,7 +13,7 @@ from torch import Tensor
 from zerotune.distributed.parameters import shape_of
 from zerotune.errors import UserError
 
-_SHOWN = 3
+_EXAMPLES_SHOWN = 3
 
 
 def _dtype_name(tensor: Tensor) -> str:
@@ -67,8 +67,10 @@ class Ledger:
             return
         lines = [f"{subject}:"]
         for problem, examples in self._problems.items():
-            rest = f", and {len(examples) - _SHOWN:,} more" if len(examples) > _SHOWN else ""
-            lines.append(f"  {problem}: {', '.join(sorted(examples)[:_SHOWN])}{rest}")
+            shown = ", ".join(sorted(examples)[:_EXAMPLES_SHOWN])
+            if len(examples) > _EXAMPLES_SHOWN:
+                shown += f", and {len(examples) - _EXAMPLES_SHOWN:,} more"
+            lines.append(f"  {problem}: {shown}")
         raise UserError("\n".join([*lines, advice]).rstrip())
 
 

@@ -3,6 +3,7 @@
 It does not depend on the folder's name, on how safetensors files are sharded, or on the precision of the run.
 """
 
+import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -29,40 +30,55 @@ def _spans(path: Path) -> Iterator[_Span]:
         yield _Span(path.name, path, 0, path.stat().st_size)
         return
     with path.open("rb") as file:
-        header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), path.stat().st_size)))
+        # A safetensors file is the length of its header in 8 bytes, the header as JSON, and then the tensors' data.
+        header_bytes = int.from_bytes(file.read(8), "little")
+        header_bytes = min(header_bytes, path.stat().st_size)  # A damaged file may claim any length.
+        header = json.loads(file.read(header_bytes))
         header.pop("__metadata__", None)
+        data_start = file.tell()
         for name, tensor in header.items():
-            start, stop = (file.tell() + offset for offset in tensor["data_offsets"])
-            yield _Span(f"{name} {tensor['dtype']} {tensor['shape']}", path, start, stop)
+            start, stop = tensor["data_offsets"]
+            label = f"{name} {tensor['dtype']} {tensor['shape']}"
+            yield _Span(label, path, data_start + start, data_start + stop)
 
 
 def _hash(span: _Span) -> str:
     digest = xxhash.xxh3_128(span.label.encode())
     with span.path.open("rb") as file:
         file.seek(span.start)
-        for at in range(span.start, span.stop, _READ_BYTES):
-            digest.update(file.read(min(_READ_BYTES, span.stop - at)))
+        for offset in range(span.start, span.stop, _READ_BYTES):
+            digest.update(file.read(min(_READ_BYTES, span.stop - offset)))
     return digest.hexdigest()
 
 
 def hash_share(files: Sequence[Path], share: int = 0, shares: int = 1) -> list[str]:
     """The hashes of one share of the tensors, so that the ranks can divide the reading among them."""
     try:
-        return [_hash(span) for span in sorted(span for path in files for span in _spans(path))[share::shares]]
+        spans: list[_Span] = []
+        for path in files:
+            spans.extend(_spans(path))
+        # The same order on every rank puts each span into exactly one share.
+        spans.sort()
+        return [_hash(span) for span in spans[share::shares]]
     except (OSError, ValueError, KeyError) as error:
         raise UserError(f"the weights in {files[0].parent} cannot be loaded: {first_line(error)}") from None
 
 
 def digest(shares: Iterable[list[str]]) -> str | None:
     """Combine the ranks' hashes into one digest, or None if no weights were found."""
-    hashes = sorted(value for share in shares for value in share)
-    return xxhash.xxh3_128_hexdigest("".join(hashes).encode()) if hashes else None
+    # Sorting makes the digest the same on any number of ranks.
+    hashes = sorted(itertools.chain.from_iterable(shares))
+    if not hashes:
+        return None
+    return xxhash.xxh3_128_hexdigest("".join(hashes).encode())
 
 
 def check_adapter(adapter: str, base: str, found: str | None) -> None:
     """Refuse an adapter that zerotune exported if the base model that it names now has other weights."""
     origin = ownership.read_origin(Path(adapter))
-    recorded = origin.get("base") if origin else None
+    if not origin:
+        return
+    recorded = origin.get("base")
     if not recorded or not found or recorded["digest"] == found:
         return
     if Path(recorded["name"]).resolve() != Path(base).resolve():

@@ -26,7 +26,8 @@ def current_commit(name: str, revision: str | None) -> str | None:
     """The commit that a hub repository's revision is at, or offline was last seen at. Loading reports any error."""
     for file in ("config.json", "adapter_config.json", "tokenizer_config.json"):
         with contextlib.suppress(OSError, ValueError):
-            if path := cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False):
+            path = cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
+            if path:
                 return Path(path).parent.name  # The cache keeps each commit's files in a folder of that name.
     return None
 

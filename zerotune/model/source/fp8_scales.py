@@ -24,14 +24,19 @@ def scale_names(key: str) -> list[str]:
 def declared_blocks(quantization: Json) -> list[tuple[int, ...]]:
     """The block sizes in a `quantization_config`, in transformers' own format or that of compressed-tensors."""
     groups = (quantization.get("config_groups") or {}).values()
-    blocks = [(group.get("weights") or {}).get("block_structure") for group in groups]
+    blocks = []
+    for group in groups:
+        weights = group.get("weights") or {}
+        blocks.append(weights.get("block_structure"))
     blocks.append(quantization.get("weight_block_size"))
-    return [tuple(block) for block in blocks if block] or [_DEFAULT_BLOCK]
+    declared = [tuple(block) for block in blocks if block]
+    return declared or [_DEFAULT_BLOCK]
 
 
 def _grid(shape: torch.Size, scales: Tensor) -> tuple[int, ...]:
     """The shape of the scales with as many dimensions as the values. A vector has one scale for each row."""
-    return (*scales.shape, *[1] * (len(shape) - scales.dim()))
+    missing_dimensions = len(shape) - scales.dim()
+    return tuple(scales.shape) + (1,) * missing_dimensions
 
 
 def block_size(shape: torch.Size, scales: Tensor, declared: list[tuple[int, ...]]) -> tuple[int, ...] | None:
@@ -42,15 +47,18 @@ def block_size(shape: torch.Size, scales: Tensor, declared: list[tuple[int, ...]
     grid = _grid(shape, scales)
     if len(shape) < 2 or len(grid) > len(shape) or 0 in grid:
         return None
-    if any(count not in (1, size) for count, size in zip(grid[:-2], shape[:-2], strict=True)):
-        return None
+    # A leading dimension, such as that of the experts, has one scale for all its entries or one for each.
+    for scale_count, size in zip(grid[:-2], shape[:-2], strict=True):
+        if scale_count not in (1, size):
+            return None
     rows, columns = shape[-2:]
+    scale_rows, scale_columns = grid[-2:]
     for block in declared:
-        if grid[-2:] == (math.ceil(rows / block[0]), math.ceil(columns / block[1])):
+        if scale_rows == math.ceil(rows / block[0]) and scale_columns == math.ceil(columns / block[1]):
             return block
-    if rows % grid[-2] or columns % grid[-1]:
+    if rows % scale_rows or columns % scale_columns:
         return None
-    return rows // grid[-2], columns // grid[-1]
+    return rows // scale_rows, columns // scale_columns
 
 
 def scaled(values: Tensor, scales: Tensor, block: tuple[int, ...]) -> Tensor:
@@ -59,6 +67,7 @@ def scaled(values: Tensor, scales: Tensor, block: tuple[int, ...]) -> Tensor:
         scales = scales.view(torch.float8_e8m0fnu)
     scales = scales.float().reshape(_grid(values.shape, scales))
     for dim in (-2, -1):
-        if scales.shape[dim] > 1:
-            scales = scales.repeat_interleave(block[dim], dim).narrow(dim, 0, values.shape[dim])
+        if scales.shape[dim] > 1:  # A single scale broadcasts by itself.
+            scales = scales.repeat_interleave(block[dim], dim)
+            scales = scales.narrow(dim, 0, values.shape[dim])  # The last block may be partial.
     return values.float().mul_(scales)

@@ -20,11 +20,21 @@ from zerotune.options.resolved import ModelSpec
 
 _OF_THE_MODEL = ("config.json", "*processor_config.json", "LICENSE*", "NOTICE*")
 _OF_THE_VOCABULARY = (
-    *("tokenizer_config.json", "tokenizer*.json", "tokenizer.model*", "*.model", "*.tiktoken", "tekken.json"),
-    *("vocab.json", "vocab.txt", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
+    "tokenizer_config.json",
+    "tokenizer*.json",
+    "tokenizer.model*",
+    "*.model",
+    "*.tiktoken",
+    "tekken.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
 )
 _OF_THE_TEMPLATE = ("chat_template.jinja", "chat_template.json")
 _NOT_FROM_TRAINING = ("transformers_version", "_name_or_path", "dtype", "use_cache")
+_DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
 def _snapshot(name: str, revision: str | None, patterns: tuple[str, ...]) -> Path | None:
@@ -41,14 +51,23 @@ def _snapshot(name: str, revision: str | None, patterns: tuple[str, ...]) -> Pat
                 f"the hub can be reached: {first_line(error.__cause__ or error)}"
             )
     cached = try_to_load_from_cache(name, patterns[0], revision=revision)
-    return Path(cached).parent if isinstance(cached, str) else None
+    if not isinstance(cached, str):  # It is a marker object if the file is known not to exist.
+        return None
+    return Path(cached).parent
 
 
 def read_files(name: str, revision: str | None, patterns: tuple[str, ...]) -> dict[str, bytes]:
     """The files of a folder or a hub model whose names match. Offline, they are those that are cached."""
-    folder = Path(name) if Path(name).is_dir() else _snapshot(name, revision, patterns)
-    files = (path for path in sorted(folder.iterdir()) if path.is_file()) if folder else ()
-    return {path.name: path.read_bytes() for path in files if any(fnmatch.fnmatch(path.name, one) for one in patterns)}
+    folder: Path | None = Path(name)
+    if not Path(name).is_dir():
+        folder = _snapshot(name, revision, patterns)
+    if folder is None:
+        return {}
+    files = {}
+    for path in sorted(folder.iterdir()):
+        if path.is_file() and any(fnmatch.fnmatch(path.name, pattern) for pattern in patterns):
+            files[path.name] = path.read_bytes()
+    return files
 
 
 def edited_config(stored: Json, before: Json, after: Json) -> Json:
@@ -57,7 +76,8 @@ def edited_config(stored: Json, before: Json, after: Json) -> Json:
     for key, value in after.items():
         if key in _NOT_FROM_TRAINING or key == "quantization_config" or value == before.get(key):
             continue
-        if not (isinstance(value, dict) and "model_type" in value):
+        is_sub_config = isinstance(value, dict) and "model_type" in value
+        if not is_sub_config:
             edited[key] = value
         elif isinstance(stored.get(key), dict):
             edited[key] = edited_config(stored[key], before[key], value)
@@ -68,38 +88,58 @@ def edited_config(stored: Json, before: Json, after: Json) -> Json:
 
 def with_dtype(config: Json, dtype: str) -> Json:
     """The config with this dtype under whichever names it has for it, also in its parts."""
-    parts = {key: part for key, part in config.items() if isinstance(part, dict) and {"dtype", "torch_dtype"} & {*part}}
-    keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype"]
-    return config | {key: with_dtype(part, dtype) for key, part in parts.items()} | dict.fromkeys(keys, dtype)
+    edited = dict(config)
+    for key, part in config.items():
+        if isinstance(part, dict) and not part.keys().isdisjoint(_DTYPE_KEYS):
+            edited[key] = with_dtype(part, dtype)
+    present_keys = [key for key in _DTYPE_KEYS if key in config]
+    for key in present_keys or ["dtype"]:
+        edited[key] = dtype
+    return edited
+
+
+def _code_patterns(spec: ModelSpec, pattern: str) -> tuple[str, ...]:
+    """Python files are copied only from a model whose code the user trusts."""
+    return (pattern,) if spec.trust_remote_code else ()
 
 
 def _tokenizer_files(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase, saved: dict[str, bytes]) -> dict[str, bytes]:
-    name, revision, original = as_stored(spec)
-    code = ("tokenization_*.py",) * spec.trust_remote_code
-    files = read_files(name, revision, (*_OF_THE_VOCABULARY, *_OF_THE_TEMPLATE, *code))
+    """The source's tokenizer files, with the run's chat template and added tokens. `saved` fills any gaps."""
+    source_name, revision, original = as_stored(spec)
+    code = _code_patterns(spec, "tokenization_*.py")
+    files = read_files(source_name, revision, (*_OF_THE_VOCABULARY, *_OF_THE_TEMPLATE, *code))
     if "tokenizer_config.json" not in files:
         return files | saved
-    config = stored = json.loads(files["tokenizer_config.json"])
+
+    # Only keys that the source's config has are changed, so that it stays in its own format.
+    config = json.loads(files["tokenizer_config.json"])
+    changes: Json = {}
     if original.chat_template != tokenizer.chat_template:
-        files = {name: content for name, content in files.items() if name not in _OF_THE_TEMPLATE}
+        for name in _OF_THE_TEMPLATE:
+            files.pop(name, None)
         files |= {name: content for name, content in saved.items() if name.endswith(".jinja")}
-        config = config | {"chat_template": tokenizer.chat_template} if "chat_template" in config else config
+        if "chat_template" in config:
+            changes["chat_template"] = tokenizer.chat_template
     if original.added_tokens_decoder != tokenizer.added_tokens_decoder:
         if "tokenizer.json" not in saved:
             return files | saved
         files["tokenizer.json"] = saved["tokenizer.json"]
-        added = {str(index): token.__getstate__() for index, token in tokenizer.added_tokens_decoder.items()}
-        config = config | {"added_tokens_decoder": added} if "added_tokens_decoder" in config else config
+        if "added_tokens_decoder" in config:
+            added = tokenizer.added_tokens_decoder
+            changes["added_tokens_decoder"] = {str(index): token.__getstate__() for index, token in added.items()}
         if "added_tokens.json" in files:
             new = {token: index for token, index in tokenizer.get_added_vocab().items() if index >= len(original)}
             files["added_tokens.json"] = disk.as_json(json.loads(files["added_tokens.json"]) | new)
-    return saved | files | ({} if config is stored else {"tokenizer_config.json": disk.as_json(config)})
+    if changes:
+        files["tokenizer_config.json"] = disk.as_json(config | changes)
+    return saved | files
 
 
 def of_the_source(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase, saved: dict[str, bytes]) -> dict[str, bytes]:
     """The source's files by name, with the run's tokenizer. `saved` is what `tokenizer.save_pretrained` writes."""
-    code = ("*.py",) * spec.trust_remote_code
-    return read_files(spec.name, spec.revision, (*_OF_THE_MODEL, *code)) | _tokenizer_files(spec, tokenizer, saved)
+    code = _code_patterns(spec, "*.py")
+    model_files = read_files(spec.name, spec.revision, (*_OF_THE_MODEL, *code))
+    return model_files | _tokenizer_files(spec, tokenizer, saved)
 
 
 def add_missing(target: Path, name: str, revision: str | None) -> None:
@@ -115,9 +155,9 @@ def add_missing(target: Path, name: str, revision: str | None) -> None:
 def for_a_merge(spec: ModelSpec, *others: str) -> dict[str, bytes]:
     """The files of a stored adapter's base model. Its tokenizer and the `others` are the adapter's, if it has them."""
     of_tokenizer = (*_OF_THE_VOCABULARY, *_OF_THE_TEMPLATE)
-    code = ("*.py",) * spec.trust_remote_code
-    files = read_files(spec.name, spec.revision, (*_OF_THE_MODEL, *others, *code))
-    own = read_files(str(spec.stored_lora), None, (*of_tokenizer, *others))
-    if "tokenizer_config.json" not in own:
-        files |= read_files(spec.name, spec.revision, of_tokenizer)
-    return files | own
+    code = _code_patterns(spec, "*.py")
+    base_files = read_files(spec.name, spec.revision, (*_OF_THE_MODEL, *others, *code))
+    adapter_files = read_files(str(spec.stored_lora), None, (*of_tokenizer, *others))
+    if "tokenizer_config.json" not in adapter_files:
+        base_files |= read_files(spec.name, spec.revision, of_tokenizer)
+    return base_files | adapter_files

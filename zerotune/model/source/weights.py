@@ -19,26 +19,33 @@ _BNB_PART = re.compile(r"(.+?)\.(absmax|quant_map|nested_absmax|nested_quant_map
 _ACTIVATION_SCALE = re.compile(r"[._](activation|input|q|k|v|kv|prob)_scale$|\.qscale_act$")
 _MXFP4_BLOCK = 32
 
+BNB_4BIT = "bitsandbytes 4-bit"
+READABLE = (BNB_4BIT, "MXFP4", "FP8")
+
 
 def quantization(config: PreTrainedConfig) -> Json:
     """The config's description of how the weights are quantized. It is empty if they are not."""
     found = getattr(config, "quantization_config", None) or getattr(config.get_text_config(), "quantization_config", {})
-    return found.to_dict() if hasattr(found, "to_dict") else dict(found or {})
+    if hasattr(found, "to_dict"):
+        return found.to_dict()
+    return dict(found or {})
 
 
 def stored_format(config: PreTrainedConfig) -> str | None:
     """The name of the format that the weights are quantized in, if they are."""
-    if not (described := quantization(config)):
+    described = quantization(config)
+    if not described:
         return None
-    if described.get("load_in_4bit") or described.get("load_in_8bit"):
-        return f"bitsandbytes {4 if described.get('load_in_4bit') else 8}-bit"
+    if described.get("load_in_4bit"):
+        return BNB_4BIT
+    if described.get("load_in_8bit"):
+        return "bitsandbytes 8-bit"
     method = str(described.get("quant_method"))
-    is_fp8 = method == "compressed-tensors" and described.get("format") == "float-quantized"
-    return "FP8" if is_fp8 else {"fp8": "FP8", "mxfp4": "MXFP4"}.get(method, method)
-
-
-BNB_4BIT = "bitsandbytes 4-bit"
-READABLE = (BNB_4BIT, "MXFP4", "FP8")
+    if method == "fp8" or (method == "compressed-tensors" and described.get("format") == "float-quantized"):
+        return "FP8"
+    if method == "mxfp4":
+        return "MXFP4"
+    return method
 
 
 class _Quantized(NamedTuple):
@@ -49,6 +56,7 @@ class _Quantized(NamedTuple):
 def _from_mxfp4(blocks: Tensor, scales: Tensor, dtype: torch.dtype) -> _Quantized:
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+    # Each group is 32 inputs in 16 bytes. The dequantized tensor is transposed, to [experts, inputs, outputs].
     experts, outputs, groups, _ = blocks.shape
     dequantize = functools.partial(convert_moe_packed_tensors, blocks, scales, dtype=dtype)
     return _Quantized((experts, groups * _MXFP4_BLOCK, outputs), dequantize)
@@ -113,17 +121,22 @@ class WeightSource(Mapping[str, Tensor]):
                 self._problems.append(("scales that do not fit the block size", f"{name}_scales"))
             else:
                 self._tensors[name] = _from_mxfp4(blocks, scales, self.dtype)
-            del self._tensors[key], self._tensors[f"{name}_scales"]
+            del self._tensors[key]
+            del self._tensors[f"{name}_scales"]
 
     def _join_bnb(self, stored: dict[str, Tensor]) -> None:
-        parts: dict[str, dict[str, Tensor]] = {}
+        parts_by_weight: dict[str, dict[str, Tensor]] = {}
         for key, tensor in stored.items():
-            if (match := _BNB_PART.fullmatch(key)) and match[1] in stored:
-                parts.setdefault(match[1], {})[match[2]] = tensor
+            match = _BNB_PART.fullmatch(key)
+            if match is None:
+                continue
+            weight_key, part_name = match.groups()
+            if weight_key in stored:
+                parts_by_weight.setdefault(weight_key, {})[part_name] = tensor
                 del self._tensors[key]
-        for key, own in parts.items():
+        for key, parts in parts_by_weight.items():
             try:
-                self._tensors[key] = _from_bnb(stored[key], own)
+                self._tensors[key] = _from_bnb(stored[key], parts)
             except (KeyError, ValueError):
                 self._problems.append(("stored in 4 bits, without all of its scales", key))
 
@@ -140,12 +153,16 @@ class WeightSource(Mapping[str, Tensor]):
 
     def __getitem__(self, key: str) -> Tensor:
         stored = self._tensors[key]
-        return stored.dequantize().to(self.dtype) if isinstance(stored, _Quantized) else stored
+        if isinstance(stored, _Quantized):
+            return stored.dequantize().to(self.dtype)
+        return stored
 
     def header(self, key: str) -> Tensor:
         """A tensor with the shape and dtype of `self[key]`, for which nothing is read or dequantized."""
         stored = self._tensors[key]
-        return torch.empty(stored.shape, dtype=self.dtype, device="meta") if isinstance(stored, _Quantized) else stored
+        if isinstance(stored, _Quantized):
+            return torch.empty(stored.shape, dtype=self.dtype, device="meta")
+        return stored
 
     def dtypes(self) -> dict[str, torch.dtype]:
         """The dtype of each tensor."""
@@ -157,8 +174,11 @@ class WeightSource(Mapping[str, Tensor]):
 
 
 class _Unread:
+    """Stands in for a safetensors slice, which transformers reads by indexing it."""
+
     def __init__(self, source: WeightSource, key: str) -> None:
-        self.source, self.key = source, key
+        self.source = source
+        self.key = key
 
     def __getitem__(self, _: object) -> Tensor:
         return self.source[self.key].clone()  # Training must not write to the mapped file's pages.
