@@ -34,41 +34,78 @@ class Adapter(NamedTuple):
 
 def _targets(model: PreTrainedModel, spec: ModelSpec, lora: NewLora) -> Json:
     """The keys of peft's config that say where the adapter goes. They must mean the same on the model with towers."""
-    chosen, absent = targets.choose(model, lora.targets), towers.removed(model)
+    chosen = targets.choose(model, lora.targets)
     if not spec.loading.chooses_targets:
-        return {"target_modules": "all-linear" if lora.targets in ((), ("all-linear",)) else list(lora.targets)}
+        if lora.targets in ((), ("all-linear",)):
+            return {"target_modules": "all-linear"}
+        return {"target_modules": list(lora.targets)}
+
     # peft takes a bare gate_proj or down_proj to mean the fused experts too.
-    least_parts = 2 if any(map(fused_weights, model.modules())) else 1
+    has_fused_experts = any(map(fused_weights, model.modules()))
+    least_parts = 2 if has_fused_experts else 1
+    excluded = None
+    if tower_names := towers.removed(model):
+        any_tower = "|".join(map(re.escape, tower_names))
+        excluded = rf"({any_tower})(\..*)?"
     return {
         "target_modules": targets.shortest_names(model, chosen.modules, least_parts),
-        "target_parameters": targets.shortest_names(model, chosen.parameters, 2) or None,
-        "exclude_modules": rf"({'|'.join(map(re.escape, absent))})(\..*)?" if absent else None,
+        "target_parameters": targets.shortest_names(model, chosen.parameters, least_parts=2) or None,
+        "exclude_modules": excluded,
     }
+
+
+def _fully_trained_modules(model: PreTrainedModel, spec: ModelSpec, names: list[str]) -> set[nn.Module]:
+    """The modules of these names and all inside them. Raises a UserError if one of them is in 4 bits."""
+    modules: set[nn.Module] = set()
+    for name in names:
+        module = model.get_submodule(name)
+        if spec.load_in_4bit and any(map(is_quantized, module.parameters())):
+            raise UserError("--modules_to_save names a module that is in 4 bits, and so cannot train in full.")
+        modules.update(module.modules())
+    return modules
+
+
+def _token_indices(
+    model: PreTrainedModel, spec: ModelSpec, new_tokens: list[int], fully_trained: set[nn.Module]
+) -> dict[str, list[int]] | None:
+    """peft's `trainable_token_indices`: the rows that train, for each table that does not already train in full."""
+    embedding = model.get_input_embeddings()
+    head = None if spec.has_score_head else model.get_output_embeddings()
+    tables = {embedding, head}
+    if spec.loading.grows_every_table:
+        tables = set(vocabulary.token_tables(model))
+    if head is not None and head.weight is embedding.weight:  # peft follows a tied head by itself.
+        tables.remove(head)
+    tables -= fully_trained
+    rows = {name: new_tokens for name, module in model.named_modules() if module in tables}
+    if not new_tokens or not rows:
+        return None
+    return rows
 
 
 def _new_config(model: PreTrainedModel, spec: ModelSpec, lora: NewLora, new_tokens: list[int]) -> LoraConfig:
     from peft import LoraConfig
 
-    where, whole = _targets(model, spec, lora), targets.whole_modules(model, lora.whole_modules)
-    saved = {inner for name in whole for inner in model.get_submodule(name).modules()}
-    if spec.load_in_4bit and any(is_quantized(weight) for module in saved for weight in module.parameters()):
-        raise UserError("--modules_to_save names a module that is in 4 bits, and so cannot train in full.")
-    embedding, head = model.get_input_embeddings(), None if spec.has_score_head else model.get_output_embeddings()
-    tables = set(vocabulary.token_tables(model) if spec.loading.grows_every_table else [embedding, head])
-    if head is not None and head.weight is embedding.weight:  # peft follows a tied head by itself.
-        tables.remove(head)
-    rows = {name: new_tokens for name, module in model.named_modules() if module in tables - saved}
+    target_keys = _targets(model, spec, lora)
+    full_names = targets.whole_modules(model, lora.whole_modules)
+    fully_trained = _fully_trained_modules(model, spec, full_names)
+    token_indices = _token_indices(model, spec, new_tokens, fully_trained)
+    modules_to_save = list(lora.whole_modules)
+    if towers.removed(model):
+        modules_to_save = full_names  # A short name could also match inside a tower, once the model has it again.
+    dropout = lora.dropout
+    if target_keys.get("target_parameters"):
+        dropout = 0.0  # peft refuses to load a config that has both. `add_adapter` puts the dropout in.
     return LoraConfig(
         task_type="SEQ_CLS" if spec.has_score_head else "CAUSAL_LM",
         r=lora.rank,
         lora_alpha=lora.alpha,
-        # peft refuses to load a config that has both. `add_adapter` puts the dropout in.
-        lora_dropout=0.0 if where.get("target_parameters") else lora.dropout,
+        lora_dropout=dropout,
         use_rslora=lora.is_rank_stabilized,
-        modules_to_save=(whole if towers.removed(model) else list(lora.whole_modules)) or None,
-        trainable_token_indices=rows if new_tokens and rows else None,
+        modules_to_save=modules_to_save or None,
+        trainable_token_indices=token_indices,
         revision=spec.revision,
-        **where,
+        **target_keys,
     )
 
 
@@ -80,7 +117,10 @@ def mark_trainable(skeleton: PreTrainedModel, spec: ModelSpec) -> None:
         return
     from peft import get_peft_model
 
-    config = _new_config(skeleton, spec, spec.new_lora, []) if spec.new_lora else stored_adapter.read_config(spec)
+    if spec.new_lora:
+        config = _new_config(skeleton, spec, spec.new_lora, new_tokens=[])
+    else:
+        config = stored_adapter.read_config(spec)
     config.trainable_token_indices = None  # The skeleton's vocabulary has not been resized.
     config.init_lora_weights = True  # Others would decompose weights that have no values.
     try:
@@ -90,17 +130,37 @@ def mark_trainable(skeleton: PreTrainedModel, spec: ModelSpec) -> None:
         raise UserError(f"LoRA cannot be added to {spec.name}: {first_line(error)}") from None
 
 
+def _with_counts(counts: Counter[str]) -> str:
+    return ", ".join(f"{name} ({count})" for name, count in counts.items())
+
+
 def adapted(model: nn.Module) -> str:
     """What the model's adapter trains, in words, with the number of modules of each name."""
-    low_rank, whole = Counter[str](), Counter[str]()
+    low_rank = Counter[str]()
+    in_full = Counter[str]()
     for name, module in model.named_modules():
-        last = name.replace(".base_layer", "").rpartition(".")[2]
+        # peft nests its wrappers if several parameters of one module are adapted.
+        label = name.replace(".base_layer", "").rpartition(".")[2]
         if hasattr(module, "lora_A"):
-            low_rank[f"{last}.{module.parameter_name}" if hasattr(module, "parameter_name") else last] += 1
+            if hasattr(module, "parameter_name"):
+                label = f"{label}.{module.parameter_name}"
+            low_rank[label] += 1
         elif isinstance(getattr(module, "modules_to_save", None), nn.ModuleDict):
-            whole[last] += 1
-    listed = [", ".join(f"{name} ({count})" for name, count in counts.items()) for counts in (low_rank, whole)]
-    return listed[0] + (f"; in full, {listed[1]}" if whole else "")
+            in_full[label] += 1
+    if in_full:
+        return f"{_with_counts(low_rank)}; in full, {_with_counts(in_full)}"
+    return _with_counts(low_rank)
+
+
+def _parameters_peft_copies(model: PreTrainedModel) -> list[nn.Parameter]:
+    """Those of the token tables and the score head. peft copies rows out of them, and so must see them gathered."""
+    modules = vocabulary.token_tables(model)
+    if score_head := getattr(model, "score", None):
+        modules.append(score_head)
+    parameters: list[nn.Parameter] = []
+    for module in modules:
+        parameters.extend(module.parameters())
+    return parameters
 
 
 def add_adapter(model: PreTrainedModel, spec: ModelSpec, new_tokens: list[int], skips_frozen: bool) -> Adapter:
@@ -110,22 +170,23 @@ def add_adapter(model: PreTrainedModel, spec: ModelSpec, new_tokens: list[int], 
     """
     from peft import get_peft_model
 
-    # peft copies rows out of these modules.
-    copied = [*vocabulary.token_tables(model), *filter(None, [getattr(model, "score", None)])]
-    weights = [parameter for module in copied for parameter in module.parameters()]
+    copied = _parameters_peft_copies(model)
     stored = None
     with with_true_shapes(model):
         if spec.new_lora:
-            with gathered(weights):
+            with gathered(copied):
                 config = _new_config(model, spec, spec.new_lora, new_tokens)
                 wrapped = get_peft_model(model, config, autocast_adapter_dtype=False)
         else:
-            stored = stored_adapter.load(model, spec, weights, skips_frozen)
+            stored = stored_adapter.load(model, spec, copied, skips_frozen)
             wrapped = stored.wrapped
     if spec.new_lora and spec.new_lora.dropout:
-        for module in [module for module in model.modules() if hasattr(module, "lora_dropout")]:
+        lora_layers = [module for module in model.modules() if hasattr(module, "lora_dropout")]
+        for module in lora_layers:
             module.lora_dropout["default"] = nn.Dropout(spec.new_lora.dropout)
     config = wrapped.peft_config["default"]
-    config.base_model_name_or_path = str(Path(spec.name).resolve()) if Path(spec.name).is_dir() else spec.name
+    config.base_model_name_or_path = spec.name
+    if Path(spec.name).is_dir():  # The adapter must find its base from any working directory.
+        config.base_model_name_or_path = str(Path(spec.name).resolve())
     config.revision = spec.revision
     return Adapter(config, stored)

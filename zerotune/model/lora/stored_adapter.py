@@ -25,7 +25,8 @@ if TYPE_CHECKING:  # peft is slow to import, and a run without LoRA does not nee
     from peft import LoraConfig, PeftModel
     from transformers import PreTrainedModel
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
 PREFIX = "base_model.model."
 """What the names in an adapter's file start with."""
 
@@ -35,6 +36,7 @@ _REWRITES_BASE = ("pissa", "olora", "loftq")
 """Loading such an adapter repeats its initialization, which subtracts the first factors from the base weights."""
 _NOT_REPEATABLE = ("pissa_niter", "corda", "astra", "lora_ga")
 """These rewrite the base weights too, but from random numbers or from data that the adapter does not hold."""
+_ERROR_CHARACTERS_SHOWN = 300
 
 
 class LoadedAdapter(NamedTuple):
@@ -96,7 +98,9 @@ def with_base_model(spec: ModelSpec) -> ModelSpec:
     config = read_config(adapted)
     base = config.base_model_name_or_path
     if not base or (Path(base).is_absolute() and not Path(base).is_dir()):
-        problem = f"whose base model is no longer in {base}" if base else "that does not name its base model"
+        problem = "that does not name its base model"
+        if base:
+            problem = f"whose base model is no longer in {base}"
         raise UserError(
             f"{spec.name} is an adapter {problem}. To train it, pass --model_name BASE --load_lora_from {spec.name}. "
             "To merge it or to record the new place, run `zerotune export` with --base BASE."
@@ -118,16 +122,24 @@ def headers(spec: ModelSpec) -> dict[str, Tensor]:
 
 def trained_rows(indices: list[int] | dict[str, list[int]] | None) -> set[int]:
     """The tokens in the `trainable_token_indices` of an adapter's config, which may list them by module."""
-    return {row for rows in (indices.values() if isinstance(indices, dict) else [indices or []]) for row in rows}
+    if not isinstance(indices, dict):
+        return set(indices or [])
+    rows: set[int] = set()
+    for module_rows in indices.values():
+        rows.update(module_rows)
+    return rows
 
 
 def stored_rows(model: PreTrainedModel, spec: ModelSpec) -> int | None:
     """The rows of the embeddings or the LM head, if the adapter's file holds either one whole."""
-    ends = (model.get_input_embeddings(), model.get_output_embeddings())
-    names = "|".join(re.escape(name) for name, module in model.named_modules() if module in ends)
+    tables = (model.get_input_embeddings(), model.get_output_embeddings())
+    names = "|".join(re.escape(name) for name, module in model.named_modules() if module in tables)
+    # The table may lie inside any number of peft's wrappers.
     pattern = rf"{re.escape(PREFIX)}({names})(\.(token_adapter|base_layer|original_module))*\.weight"
-    whole = (tensor for key, tensor in headers(spec).items() if re.fullmatch(pattern, key) and tensor.dim() == 2)
-    return next(map(len, whole), None)
+    for key, tensor in headers(spec).items():
+        if re.fullmatch(pattern, key) and tensor.dim() == 2:
+            return len(tensor)
+    return None
 
 
 def name_in_file(name: str) -> str:
@@ -150,9 +162,11 @@ def _audit(wrapped: nn.Module, weights: Mapping[str, Tensor], ignored: str | Non
             ledger.check_match(name_in_file(key), stored, tensors[key])
         elif not _is_a_copy(key, tensors) and not (ignored and re.search(ignored, key)):
             ledger.without_a_place([key])
+    # Tensors are compared by identity, because a tied parameter is loaded once any one of its names is stored.
     loaded = {id(tensors[key]) for key in weights if key in tensors}
-    trained = (name for name, tensor in wrapped.named_parameters() if tensor.requires_grad and id(tensor) not in loaded)
-    ledger.missing(map(name_in_file, trained))
+    for name, parameter in wrapped.named_parameters():
+        if parameter.requires_grad and id(parameter) not in loaded:
+            ledger.missing([name_in_file(name)])
     return ledger
 
 
@@ -160,12 +174,36 @@ def _audit(wrapped: nn.Module, weights: Mapping[str, Tensor], ignored: str | Non
 def _assign(target: Tensor, stored: Tensor) -> None:
     """A tensor that is not sharded takes the file's dtype too, so that a merge gets the exact values."""
     if is_sharded(target):
+        # The file has the whole tensor, so the parameter is gathered for the copy and sharded again after it.
         with gathered([target], writes=True):
             target.copy_(stored)
     elif target.shape == stored.shape:
         target.data = stored.to(target.device, copy=True)
     else:
         raise ValueError(f"a tensor has the shape {list(stored.shape)}, not {list(target.shape)}")
+
+
+def _fill(wrapped: PeftModel, weights: Mapping[str, Tensor], skips_frozen: bool) -> LoadedAdapter:
+    """Copy the file's tensors into the model, and note what its exports must store besides the trained parameters."""
+    # Tied factors are looked for first, because `_assign` gives each tensor that is not sharded storage of its own.
+    trained = [weight for weight in wrapped.parameters() if weight.requires_grad and not is_sharded(weight)]
+    storages = {weight.untyped_storage().data_ptr() for weight in trained}
+    has_tied_factors = len(storages) < len(trained)
+
+    # `named_parameters` lists a tied parameter once, and `state_dict` lists it under each of its names.
+    first_names = {id(weight): name_in_file(key) for key, weight in wrapped.named_parameters()}
+    frozen = {}
+    aliases = {}
+    for key, target in wrapped.state_dict(keep_vars=True).items():
+        if key not in weights or (skips_frozen and not target.requires_grad):
+            continue
+        _assign(target, weights[key])
+        stored_name = name_in_file(key)
+        if not target.requires_grad:
+            frozen[stored_name] = weights[key]
+        elif first_names[id(target)] != stored_name:
+            aliases[stored_name] = first_names[id(target)]
+    return LoadedAdapter(wrapped, frozen, aliases, has_tied_factors)
 
 
 def load(
@@ -177,7 +215,8 @@ def load(
     """
     from peft import PeftModel
 
-    name, config = str(spec.stored_lora), read_config(spec)
+    name = str(spec.stored_lora)
+    config = read_config(spec)
     subject = f"the adapter {name} does not fit {spec.name}"
     if spec.has_score_head:
         config.task_type = "SEQ_CLS"  # This adds the score head to what trains.
@@ -193,11 +232,15 @@ def load(
     def while_wrapping(module: nn.Module) -> contextlib.AbstractContextManager[object]:
         """DoRA and some initializations read the weights of the module that peft wraps."""
         reads_base = config.use_dora or isinstance(config.init_lora_weights, str)
-        weights = [weight for weight in module.parameters() if all(weight is not other for other in whole)]
-        return gathered(weights if reads_base else (), writes=rewrites_base(config))
+        if not reads_base:
+            return contextlib.nullcontext()
+        already_gathered = set(map(id, whole))
+        parameters = [parameter for parameter in module.parameters() if id(parameter) not in already_gathered]
+        return gathered(parameters, writes=rewrites_base(config))
 
     weights: dict[str, Tensor] = {}
     try:
+        # peft hands the file's tensors over and loads none of them, so that they can be audited before they are used.
         with gathered(whole, writes=rewrites_base(config)), patches.adapter_loading(while_wrapping, weights.update):
             wrapped = PeftModel.from_pretrained(
                 model,
@@ -213,20 +256,8 @@ def load(
     except (RuntimeError, ValueError, TypeError, IndexError, OSError) as error:
         if is_out_of_memory(error):
             raise
-        raise UserError(f"{subject}: {' '.join(str(error).split())[:300]}") from None
+        on_one_line = " ".join(str(error).split())
+        raise UserError(f"{subject}: {on_one_line[:_ERROR_CHARACTERS_SHOWN]}") from None
     if spec.loading.checks_tensors:
         _audit(wrapped, weights, spec.ignored_tensors).settle(subject)
-
-    trained = [weight for weight in wrapped.parameters() if weight.requires_grad and not is_sharded(weight)]
-    has_tied_factors = len({weight.untyped_storage().data_ptr() for weight in trained}) < len(trained)
-    first_names = {id(weight): name_in_file(key) for key, weight in wrapped.named_parameters()}
-    frozen, aliases = {}, {}
-    for key, target in wrapped.state_dict(keep_vars=True).items():
-        if key not in weights or (skips_frozen and not target.requires_grad):
-            continue
-        _assign(target, weights[key])
-        if not target.requires_grad:
-            frozen[name_in_file(key)] = weights[key]
-        elif first_names[id(target)] != name_in_file(key):
-            aliases[name_in_file(key)] = first_names[id(target)]
-    return LoadedAdapter(wrapped, frozen, aliases, has_tied_factors)
+    return _fill(wrapped, weights, skips_frozen)
