@@ -36,43 +36,75 @@ def _draft_layers(model: PreTrainedModel) -> Iterator[str]:
 
 
 def _unneeded_patterns(model: PreTrainedModel, form: Blueprint, spec: ModelSpec) -> list[str]:
-    patterns = [*_NEVER_READ, *(model._keys_to_ignore_on_load_unexpected or ()), *_draft_layers(model)]
-    patterns += [rf"(^|\.){re.escape(tower.rpartition('.')[2])}\." for tower in form.towers]
+    patterns = list(_NEVER_READ)
+    patterns.extend(model._keys_to_ignore_on_load_unexpected or ())
+    patterns.extend(_draft_layers(model))
+    for tower in form.towers:
+        # A checkpoint may store the tower under another parent, so only the last part of its name must match.
+        last_part = tower.rpartition(".")[2]
+        patterns.append(rf"(^|\.){re.escape(last_part)}\.")
     # The model computes its buffers that are not persistent, such as masks, by itself.
-    computed = {name for name, _ in model.named_buffers()} - set(model.state_dict())
-    patterns += [re.escape(name.removeprefix(f"{model.base_model_prefix}.")) + "$" for name in computed]
-    return [*patterns, spec.ignored_tensors] if spec.ignored_tensors else patterns
+    buffers = {name for name, _ in model.named_buffers()}
+    for name in buffers - set(model.state_dict()):
+        patterns.append(re.escape(name.removeprefix(f"{model.base_model_prefix}.")) + "$")
+    if spec.ignored_tensors:
+        patterns.append(spec.ignored_tensors)
+    return patterns
 
 
 def _other_forms(config: PreTrainedConfig, spec: ModelSpec) -> Iterator[PreTrainedModel]:
     """The classes that the checkpoint may have been saved from, which have other heads, towers or an encoder."""
     yield Blueprint(own_class(config)).skeleton(config, spec.trust_remote_code)
     for name in config.architectures or ():
-        kind: Any = getattr(transformers, name, None)
-        if getattr(kind, "config_class", None) is type(config):
+        model_class: Any = getattr(transformers, name, None)
+        if getattr(model_class, "config_class", None) is type(config):
             with torch.device("meta"):
-                other = kind(copy.deepcopy(config))
+                other = model_class(copy.deepcopy(config))
             yield other
 
 
 def _without_a_place(layout: SourceLayout, form: Blueprint, config: PreTrainedConfig, spec: ModelSpec) -> list[str]:
     """The stored tensors that the model does not load, and that are not known to be unneeded."""
     patterns = _unneeded_patterns(layout.model, form, spec)
-    keys = [key for key in layout.not_loaded if not any(re.search(pattern, key) for pattern in patterns)]
-    others = _other_forms(config, spec)
-    while keys and (other := next(others, None)) is not None:
+    keys = []
+    for key in layout.not_loaded:
+        if not any(re.search(pattern, key) for pattern in patterns):
+            keys.append(key)
+    if not keys:
+        return keys
+    # Each of the other forms is built only if the ones before it have left keys unexplained.
+    for other in _other_forms(config, spec):
         keys = SourceLayout(other, keys).not_loaded
+        if not keys:
+            break
     return keys
 
 
 def _missing(layout: SourceLayout) -> list[str]:
     """The parameters that nothing is stored for, apart from a score head, which may be new."""
-    stored = {*layout.renamed, *(name for conversion in layout.converted.values() for name in conversion.targets)}
+    stored = set(layout.renamed)
+    for conversion in layout.converted.values():
+        stored.update(conversion.targets)
     return [name for name, _ in layout.model.named_parameters() if name not in stored and not name.startswith("score.")]
 
 
-def _check_converted(ledger: Ledger, layout: SourceLayout, source: WeightSource) -> None:
+def _check_expert_order(ledger: Ledger, source: WeightSource, pattern: str, keys: list[str]) -> None:
     """transformers stacks an MoE's experts in the order of their names, whatever their numbers are."""
+    keys = sorted(keys, key=dot_natural_key)
+    after_the_number = pattern.rpartition("*")[2].rstrip("$")
+    for position, key in enumerate(keys):
+        # The rest of the name may have digits of its own, as "w1" has. Without it, the last number is the expert's.
+        up_to_the_number = re.sub(f"{after_the_number}$", "", key)
+        numbers = re.findall(r"\d+", up_to_the_number)
+        if source.header(key).shape != source.header(keys[0]).shape:
+            ledger.note("stored with different shapes", f"{keys[0]} and {key}")
+        if not numbers or numbers[-1] != str(position):
+            ledger.note("would be loaded as another expert", f"{key} (as number {position})")
+            break
+
+
+def _check_converted(ledger: Ledger, layout: SourceLayout, source: WeightSource) -> None:
+    """Check the stored tensors that transformers fuses, splits or transposes as it loads them."""
     tensors = layout.model.state_dict()
     by_targets: dict[tuple[str, ...], list[str]] = defaultdict(list)
     by_pattern: dict[tuple[str, str], list[str]] = defaultdict(list)
@@ -88,17 +120,8 @@ def _check_converted(ledger: Ledger, layout: SourceLayout, source: WeightSource)
             ledger.note("stored in parts that do not add up", f"{targets[0]} ({stored:,} values, not {needed:,})")
 
     for (_, pattern), keys in by_pattern.items():
-        if "*" not in pattern:
-            continue
-        keys = sorted(keys, key=dot_natural_key)
-        after_the_number = pattern.rpartition("*")[2].rstrip("$")
-        for position, key in enumerate(keys):
-            numbers = re.findall(r"\d+", re.sub(f"{after_the_number}$", "", key))
-            if source.header(key).shape != source.header(keys[0]).shape:
-                ledger.note("stored with different shapes", f"{keys[0]} and {key}")
-            if numbers[-1:] != [str(position)]:
-                ledger.note("would be loaded as another expert", f"{key} (as number {position})")
-                break
+        if "*" in pattern:
+            _check_expert_order(ledger, source, pattern, keys)
 
 
 def _has_own_head(layout: SourceLayout, source: WeightSource) -> bool:
@@ -114,7 +137,8 @@ def _has_own_head(layout: SourceLayout, source: WeightSource) -> bool:
 
 def ties(config: PreTrainedConfig) -> bool:
     """Whether the config ties the LM head to the embeddings."""
-    return any(getattr(part, "tie_word_embeddings", False) for part in (config, config.get_text_config()))
+    text = config.get_text_config()
+    return bool(getattr(config, "tie_word_embeddings", False) or getattr(text, "tie_word_embeddings", False))
 
 
 def untied(config: PreTrainedConfig) -> PreTrainedConfig:
@@ -142,9 +166,12 @@ def audited_config(form: Blueprint, config: PreTrainedConfig, spec: ModelSpec, d
     _check_converted(ledger, layout, source)
     strays = _without_a_place(layout, form, config, spec)
     ledger.without_a_place(strays)
-    # transformers reports what is missing as it loads. Beside strays it is named here, since they may be misnamed.
-    missing = _missing(layout) if strays else []
-    ledger.missing(missing)
-    advice = "Correct the config or, for tensors that the model does not need, pass --ignore_tensors REGEX."
-    ledger.settle(f"the weights of {spec.name} do not fit its config", advice if strays and not missing else "")
+    advice = ""
+    if strays:
+        # transformers reports what is missing as it loads. Beside strays it is named here, since they may be misnamed.
+        missing = _missing(layout)
+        ledger.missing(missing)
+        if not missing:
+            advice = "Correct the config or, for tensors that the model does not need, pass --ignore_tensors REGEX."
+    ledger.settle(f"the weights of {spec.name} do not fit its config", advice)
     return config

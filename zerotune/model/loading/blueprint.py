@@ -35,37 +35,65 @@ class Blueprint(NamedTuple):
 
 def own_class(config: PreTrainedConfig) -> Any:
     """The auto class that builds the architecture which the config names."""
-    causal, remote = transformers.AutoModelForCausalLM, getattr(config, "auto_map", None) or {}
-    if causal.__name__ in remote or config.is_encoder_decoder:
+    causal = transformers.AutoModelForCausalLM
+    remote_classes = getattr(config, "auto_map", None) or {}
+    if causal.__name__ in remote_classes or config.is_encoder_decoder:
         return causal
-    classes = [getattr(transformers, name) for name in _GENERATING]
-    known = [auto for auto in classes if type(config) in auto._model_mapping]
-    named = [auto for auto in known if auto._model_mapping[type(config)].__name__ in (config.architectures or ())]
-    return next(iter([*named, *known, *(auto for auto in classes if auto.__name__ in remote)]), causal)
+
+    named = []
+    supporting = []
+    remote = []
+    for name in _GENERATING:
+        auto_class = getattr(transformers, name)
+        if type(config) in auto_class._model_mapping:
+            supporting.append(auto_class)
+            if auto_class._model_mapping[type(config)].__name__ in (config.architectures or ()):
+                named.append(auto_class)
+        if auto_class.__name__ in remote_classes:
+            remote.append(auto_class)
+    by_preference = [*named, *supporting, *remote, causal]
+    return by_preference[0]
 
 
 def _adapted_modules(spec: ModelSpec) -> set[str]:
+    """The names of the modules that the stored adapter has tensors for, without what peft adds at either end."""
     keys = stored_adapter.headers(spec)
     return {re.sub(r"^base_model\.model\.|\.(lora_|token_adapter|base_layer|weight$).*", "", key) for key in keys}
 
 
+def _best_fit_for_adapter(forms: list[Blueprint], config: PreTrainedConfig, spec: ModelSpec) -> Blueprint:
+    """The form that has the most of the stored adapter's modules. The earliest wins a tie."""
+    adapted = _adapted_modules(spec)
+
+    def matching_modules(form: Blueprint) -> int:
+        modules = dict(form.skeleton(config, spec.trust_remote_code).named_modules())
+        return len(adapted.intersection(modules))
+
+    return max(forms, key=matching_modules)
+
+
 def blueprint(config: PreTrainedConfig, spec: ModelSpec) -> Blueprint:
     """The checkpoint's own class without its towers, unless a stored run or adapter was made for another form."""
-    scoring = transformers.AutoModelForSequenceClassification
-    causal = Blueprint(scoring if spec.has_score_head else transformers.AutoModelForCausalLM)
+    if spec.has_score_head:
+        generic = Blueprint(transformers.AutoModelForSequenceClassification)
+    else:
+        generic = Blueprint(transformers.AutoModelForCausalLM)
     if not spec.loading.keeps_own_class:
-        return causal
-    whole = causal if spec.has_score_head else Blueprint(own_class(config))
+        return generic
+    whole = generic
+    if not spec.has_score_head:
+        whole = Blueprint(own_class(config))
     if not config.sub_configs:
         return whole
-    text = Blueprint(whole.auto_class, towers.find(whole.skeleton(config, spec.trust_remote_code)), True)
+
+    tower_names = towers.find(whole.skeleton(config, spec.trust_remote_code))
+    text_only = Blueprint(whole.auto_class, tower_names, freezes_remains=True)
     if not spec.stored_lora:
-        return text
-    adapted = _adapted_modules(spec)
-    forms = [text, whole, *[causal] * (type(config) in causal.auto_class._model_mapping)]
-    return max(
-        forms, key=lambda form: len(adapted & {*dict(form.skeleton(config, spec.trust_remote_code).named_modules())})
-    )
+        return text_only
+    forms = [text_only, whole]
+    if type(config) in generic.auto_class._model_mapping:
+        forms.append(generic)
+    return _best_fit_for_adapter(forms, config, spec)
 
 
 def skeleton(config: PreTrainedConfig, spec: ModelSpec) -> PreTrainedModel:

@@ -30,16 +30,19 @@ from zerotune.model.structure.untrained import untrained_tokens
 from zerotune.options.resolved import ModelSpec
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_TOKENS_SHOWN = 10
 
 
 def load_config(spec: ModelSpec) -> PreTrainedConfig:
     """The model's config, with one label if it is to have a score head."""
-    name, flag = spec.name, spec.flag
+    name = spec.name
+    flag = spec.flag
     try:
         config = AutoConfig.from_pretrained(name, revision=spec.revision, trust_remote_code=spec.trust_remote_code)
     except Exception as error:
         raise not_loadable(flag, name, error) from None
-    if (stored := stored_format(config)) and stored not in READABLE and not spec.random_init:
+    stored = stored_format(config)
+    if stored and stored not in READABLE and not spec.random_init:
         raise UserError(
             f"{flag} {name} is stored quantized with {stored}, and only {', '.join(READABLE)} can be read. Name the "
             "unquantized model, with --load_in_4bit if it is too large."
@@ -53,7 +56,10 @@ def load_config(spec: ModelSpec) -> PreTrainedConfig:
 
 def positions(config: PreTrainedConfig) -> int | None:
     """The longest sequence that the model was made for, if its config says."""
-    return max(0, getattr(config.get_text_config(), "max_position_embeddings", None) or 0) or None
+    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+    if not limit or limit < 0:
+        return None
+    return limit
 
 
 def check_positions(config: PreTrainedConfig, longest: int, name: str, sampled: int = 0) -> None:
@@ -63,21 +69,25 @@ def check_positions(config: PreTrainedConfig, longest: int, name: str, sampled: 
     """
     text = config.get_text_config()
     limit = positions(config) or longest
-    if longest > limit and not getattr(text, "rope_parameters", None):
-        if not sampled:
-            found = f"the data has a sequence of {longest} tokens. Pass --max_length {limit}"
-        else:
-            prompt = longest - sampled
-            advice = f"--max_completion_length {limit - prompt}"
-            if prompt >= limit:
-                advice = f"--max_prompt_length {limit // 2} --max_completion_length {min(sampled, limit // 2)}"
-            found = f"a prompt of {prompt} tokens may get a completion of {sampled}. Pass {advice}"
-        raise UserError(f"{name} has {limit} positions, and {found}.")
-    if longest > limit:
+    if longest <= limit:
+        return
+    if getattr(text, "rope_parameters", None):
         console.notice(
             f"the data has a sequence of {longest} tokens, more than the {limit} that {name} was made for "
             "(see --max_length)"
         )
+        return
+
+    if sampled:
+        prompt = longest - sampled
+        if prompt < limit:
+            advice = f"--max_completion_length {limit - prompt}"
+        else:
+            advice = f"--max_prompt_length {limit // 2} --max_completion_length {min(sampled, limit // 2)}"
+        found = f"a prompt of {prompt} tokens may get a completion of {sampled}. Pass {advice}"
+    else:
+        found = f"the data has a sequence of {longest} tokens. Pass --max_length {limit}"
+    raise UserError(f"{name} has {limit} positions, and {found}.")
 
 
 @contextlib.contextmanager
@@ -93,8 +103,10 @@ def _zero_init(deepspeed_config: Json | None) -> Iterator[None]:
 
 def _draw_scalar_head(weight: torch.Tensor, seed: int) -> None:
     """The values are drawn on the host, so that they are the same on any device."""
+    generator = torch.Generator().manual_seed(seed)
+    # A sharded weight has its real shape, [1, hidden], only while it is gathered.
     with torch.no_grad(), gathered([weight], writes=True):
-        weight.copy_(torch.randn(weight.shape, generator=torch.Generator().manual_seed(seed)) / weight.shape[1])
+        weight.copy_(torch.randn(weight.shape, generator=generator) / weight.shape[1])
 
 
 def quantizes_experts(config: PreTrainedConfig, spec: ModelSpec) -> bool:
@@ -118,15 +130,19 @@ def _read_weights(
     zero: Json | None,
 ) -> tuple[PreTrainedModel, Json]:
     """The model, and transformers' report on what it has loaded."""
-    stored, built = stored_format(config), form.skeleton(config, spec.trust_remote_code)
-    arrivals, is_kept = (
-        quantized.Arrivals(dtype, quantizes_experts(config, spec), zero),
-        stored == BNB_4BIT and spec.load_in_4bit,
-    )
-    # Kernels from the hub would replace zerotune's at every change between training and evaluation.
-    extras: Json = {"dtype": dtype, "output_loading_info": True, "use_kernels": False}
-    extras["ignore_mismatched_sizes"] = True  # The report then names them, and the caller refuses.
-    if spec.load_in_4bit and not is_kept:
+    stored = stored_format(config)
+    skeleton = form.skeleton(config, spec.trust_remote_code)
+    arrivals = quantized.Arrivals(dtype, quantizes_experts(config, spec), zero)
+    stays_in_4bit = stored == BNB_4BIT and spec.load_in_4bit
+    extras: Json = {
+        "dtype": dtype,
+        "output_loading_info": True,
+        # Kernels from the hub would replace zerotune's at every change between training and evaluation.
+        "use_kernels": False,
+        # The report then names them, and the caller refuses.
+        "ignore_mismatched_sizes": True,
+    }
+    if spec.load_in_4bit and not stays_in_4bit:
         extras["quantization_config"] = quantized.nf4_config(dtype)
 
     def edit(model: PreTrainedModel) -> None:
@@ -134,33 +150,56 @@ def _read_weights(
         arrivals.expect(model)
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(patches.once_built(type(built), edit))
+        stack.enter_context(patches.once_built(type(skeleton), edit))
         # Under `zero.Init`, transformers gets the tensors of some families wrong that it has to rename or convert.
-        if stored or spec.load_in_4bit or (zero and get_model_conversion_mapping(built, add_legacy=False)):
+        if stored or spec.load_in_4bit or (zero and get_model_conversion_mapping(skeleton, add_legacy=False)):
             stack.enter_context(arrivals.receiving())
             extras["device_map"] = {"": device}
         else:
             stack.enter_context(_zero_init(zero))
             if not zero and device.type != "cpu":  # Otherwise each rank would first hold the whole model on the host.
                 extras["device_map"] = {"": device}
-        if not stored or is_kept:
+        if not stored or stays_in_4bit:
             return form.auto_class.from_pretrained(
                 spec.name, config=config, revision=spec.revision, trust_remote_code=spec.trust_remote_code, **extras
             )
+        # The weights are dequantized as they load, so transformers must take them for those of a plain model.
         weights = WeightSource(spec.name, spec.revision, config, dtype).slices()
-        plain = _unquantized(config if has_same_type(built, config) else config.get_text_config())
-        model, loading = type(built).from_pretrained(None, config=plain, state_dict=weights, **extras)
+        if has_same_type(skeleton, config):
+            plain_config = _unquantized(config)
+        else:
+            plain_config = _unquantized(config.get_text_config())
+        model, report = type(skeleton).from_pretrained(None, config=plain_config, state_dict=weights, **extras)
+    # `from_pretrained` had no name to find the generation config by. Not every model has one.
     with contextlib.suppress(OSError):
         model.generation_config = GenerationConfig.from_pretrained(spec.name, revision=spec.revision)
-    return model, loading
+    return model, report
 
 
 def _may_draw_head(config: PreTrainedConfig, spec: ModelSpec) -> bool:
     """Only a model that is to learn to score gets a new head, and only if it is not stored as a classifier."""
     if not spec.has_score_head:
         return False
+    if spec.stored_lora or not spec.loading.checks_tensors:
+        return True
     is_classifier = any("ForSequenceClassification" in name for name in config.architectures or ())
-    return bool(spec.stored_lora) or not spec.loading.checks_tensors or (spec.learns_to_score and not is_classifier)
+    return spec.learns_to_score and not is_classifier
+
+
+def _check_report(report: Json, config: PreTrainedConfig, spec: ModelSpec) -> None:
+    """Raise if transformers reports a tensor that it has not loaded, other than a score head that may be new."""
+    missing = report["missing_keys"]
+    if _may_draw_head(config, spec):
+        missing = [name for name in missing if not name.startswith("score.")]
+    ledger = Ledger()
+    ledger.missing(missing)
+    for name, stored, expected in report["mismatched_keys"]:
+        ledger.note("stored with another shape", f"{name} ({list(stored)}, not {list(expected)})")
+    for message in report["error_msgs"]:
+        if is_out_of_memory(RuntimeError(message)):  # transformers reports some failures only as text.
+            raise MemoryError(message)
+        ledger.note("not loaded", message)
+    ledger.settle(f"the weights of {spec.name} do not fit its config")
 
 
 def _from_pretrained(
@@ -175,29 +214,20 @@ def _from_pretrained(
         if spec.loading.checks_tensors:
             config = audited_config(form, config, spec, dtype)
         try:
-            model, loading = _read_weights(form, config, spec, dtype, device, zero)
+            model, report = _read_weights(form, config, spec, dtype, device, zero)
         except (IndexError, ValueError):
             if not zero:
                 raise
             # Some families compute with their weights' shapes as they are built, which sharding has emptied.
             # They load whole, and the engine shards them.
-            model, loading = _read_weights(form, config, spec, dtype, device, None)
+            model, report = _read_weights(form, config, spec, dtype, device, None)
     except Exception as error:
         if is_out_of_memory(error) or isinstance(error, UserError):
             raise
         raise UserError(f"the weights of {spec.name} cannot be loaded: {first_line(error)}") from None
 
-    new = ("score.",) if _may_draw_head(config, spec) else ()
-    ledger = Ledger()
-    ledger.missing(name for name in loading["missing_keys"] if not name.startswith(new))
-    for name, stored, expected in loading["mismatched_keys"]:
-        ledger.note("stored with another shape", f"{name} ({list(stored)}, not {list(expected)})")
-    for message in loading["error_msgs"]:
-        if is_out_of_memory(RuntimeError(message)):  # transformers reports some failures only as text.
-            raise MemoryError(message)
-        ledger.note("not loaded", message)
-    ledger.settle(f"the weights of {spec.name} do not fit its config")
-    if "score.weight" in loading["missing_keys"]:
+    _check_report(report, config, spec)
+    if "score.weight" in report["missing_keys"]:
         _draw_scalar_head(model.score.weight, spec.seed)
     return model
 
@@ -215,12 +245,35 @@ def _vocabulary_size(model: PreTrainedModel, spec: ModelSpec) -> int:
     if not spec.stored_lora:
         return max(size, spec.vocabulary)
     config = stored_adapter.read_config(spec)
-    own_rows = stored_adapter.trained_rows(config.trainable_token_indices)
+    adapter_rows = stored_adapter.trained_rows(config.trainable_token_indices)
     stored_size = stored_adapter.stored_rows(model, spec)
-    size = stored_size or max(size, max(own_rows, default=0) + 1)
+    size = stored_size or max(size, max(adapter_rows, default=0) + 1)
     if spec.vocabulary > size and spec.loading.checks_tensors:
         raise _without_new_embeddings(spec)
     return max(size, spec.vocabulary)
+
+
+def _settled_rows(model: PreTrainedModel, spec: ModelSpec, added: set[int], untrained: set[int]) -> set[int] | None:
+    """The rows that a stored adapter or a resumed run has already settled on training, or None for a new adapter."""
+    if not spec.stored_lora:
+        if spec.recorded_rows is None:
+            return None
+        return set(spec.recorded_rows)
+    config = stored_adapter.read_config(spec)
+    has_all_rows = stored_adapter.stored_rows(model, spec) or (
+        config.modules_to_save and not spec.loading.checks_tensors
+    )
+    if has_all_rows:
+        return untrained
+    rows = stored_adapter.trained_rows(config.trainable_token_indices)
+    if added - rows:
+        raise _without_new_embeddings(spec)
+    return rows
+
+
+def _token_names(tokenizer: PreTrainedTokenizerBase, ids: set[int]) -> str:
+    shown = tokenizer.convert_ids_to_tokens(sorted(ids)[:_TOKENS_SHOWN])
+    return console.some(shown, len(ids))
 
 
 def _trainable_rows(
@@ -229,25 +282,23 @@ def _trainable_rows(
     """The tokens whose embeddings an adapter must train: the new ones, and those that the model has never trained."""
     added = {*new_tokens, *tokenizer.convert_tokens_to_ids(list(spec.added_tokens))}
     untrained = untrained_tokens(model, spec.used_tokens) - added
-    settled = spec.recorded_rows
-    if spec.stored_lora:
-        config = stored_adapter.read_config(spec)
-        has_all_rows = stored_adapter.stored_rows(model, spec) or (
-            config.modules_to_save and not spec.loading.checks_tensors
-        )
-        settled = tuple(untrained if has_all_rows else stored_adapter.trained_rows(config.trainable_token_indices))
-        if not has_all_rows and added - set(settled):
-            raise _without_new_embeddings(spec)
-    frozen = untrained if settled is None else untrained - set(settled)
-    names = console.some(tokenizer.convert_ids_to_tokens(sorted(frozen)[:10]), len(frozen))
-    if frozen and settled is None:
-        console.notice(f"{spec.name} has never trained the tokens {names}, so the adapter trains their embeddings too")
-    elif frozen:
+    settled = _settled_rows(model, spec, added, untrained)
+    if settled is None:
+        if untrained:
+            names = _token_names(tokenizer, untrained)
+            console.notice(
+                f"{spec.name} has never trained the tokens {names}, so the adapter trains their embeddings too"
+            )
+        return sorted(added | untrained)
+
+    frozen = untrained - settled
+    if frozen:
+        names = _token_names(tokenizer, frozen)
         console.notice(
             f"{spec.name} has never trained the tokens {names}, and their embeddings stay frozen, as they were when "
             "this adapter began. A new adapter would train them"
         )
-    return sorted(added | (untrained if settled is None else set(settled)))
+    return sorted(added | settled)
 
 
 def load_base(
@@ -281,10 +332,12 @@ def load_base(
         model = _from_pretrained(form, config, spec, dtype, device, zero)
         if not spec.loading.keeps_stored_tensors and draws_as_zero3 and not zero:
             model.tie_weights()  # ZeRO-3 follows the config, even if another head is stored.
-    with _zero_init(zero if is_sharded(model.get_input_embeddings().weight) else None):
-        new_tokens = vocabulary.resize(
-            model, _vocabulary_size(model, spec), only_ends=not spec.loading.grows_every_table
-        )
+
+    # Resizing builds new tables, which are to be sharded only if the old ones are.
+    zero_for_tables = zero if is_sharded(model.get_input_embeddings().weight) else None
+    with _zero_init(zero_for_tables):
+        size = _vocabulary_size(model, spec)
+        new_tokens = vocabulary.resize(model, size, only_ends=not spec.loading.grows_every_table)
     if form.freezes_remains:
         towers.freeze_remains(model)
     return model, new_tokens
@@ -300,7 +353,8 @@ def load_model(
     draws_as_zero3: bool = False,
 ) -> tuple[PreTrainedModel, Adapter | None]:
     """The model, with its adapter if it has one."""
-    zero = deepspeed_config if deepspeed_config["zero_optimization"]["stage"] == 3 else None
+    shards_weights = deepspeed_config["zero_optimization"]["stage"] == 3
+    zero = deepspeed_config if shards_weights else None
     model, new_tokens = load_base(config, spec, device, dtype, zero, draws_as_zero3)
     if spec.has_score_head:
         model.config.get_text_config().pad_token_id = padding_id(tokenizer)
@@ -308,11 +362,14 @@ def load_model(
     adapter = None
     if spec.uses_lora:
         rows = _trainable_rows(model, spec, tokenizer, new_tokens)
+        # With a fresh seed, the adapter's initial values do not depend on how many numbers loading has drawn.
         torch.manual_seed(spec.seed)
-        adapter = add_adapter(model, spec, rows, skips_frozen=not spec.loading.keeps_stored_tensors and draws_as_zero3)
+        skips_frozen = not spec.loading.keeps_stored_tensors and draws_as_zero3
+        adapter = add_adapter(model, spec, rows, skips_frozen=skips_frozen)
     elif spec.trainable:
         freeze_unmatched(model, spec.trainable)
     for parameter in model.parameters():
+        # A sharded parameter's data is only a placeholder, and a cast would corrupt packed 4-bit values.
         if not is_sharded(parameter) and not quantized.is_quantized(parameter):
             parameter.data = parameter.data.to(device, dtype)
     for buffer in model.buffers():
