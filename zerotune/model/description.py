@@ -30,19 +30,31 @@ def _name_stop_tokens(
     teacher_stops: Sequence[int],
 ) -> None:
     """Servers differ in where they look: in the generation config, in the model's config or at the tokenizer's EOS."""
-    generation, stops = copy.deepcopy(model.generation_config), stop_ids(model, tokenizer, corpus, teacher_stops)
+    generation = copy.deepcopy(model.generation_config)
+    stops = stop_ids(model, tokenizer, corpus, teacher_stops)
     generation.eos_token_id = stops if len(stops) > 1 else stops[0]
     generation.to_json_file(folder / "generation_config.json")  # save_pretrained refuses many real ones.
     if not (corpus.has_chats and corpus.stop_tokens):
-        if stops != stop_ids(model, tokenizer, corpus, ()):
+        teacher_adds_stops = stops != stop_ids(model, tokenizer, corpus, ())
+        if teacher_adds_stops:
             set_eos_ids(config, stops)
         return
+
+    # The end-of-turn token goes first, because some config classes keep only one EOS id.
     end_of_turn = corpus.stop_tokens[0]
-    stops = list(dict.fromkeys([tokenizer.convert_tokens_to_ids(end_of_turn), *stops]))
+    end_of_turn_id = tokenizer.convert_tokens_to_ids(end_of_turn)
+    stops = list(dict.fromkeys([end_of_turn_id, *stops]))
     set_eos_ids(config, stops)
-    if stops[0] not in _own_stop_ids(model) and corpus.pipeline.encoder.chat.can_be_eos(end_of_turn):
-        for file in filter(Path.exists, (folder / "tokenizer_config.json", folder / "special_tokens_map.json")):
-            disk.write_json(file, json.loads(file.read_bytes()) | {"eos_token": end_of_turn})
+    if end_of_turn_id not in _model_stop_ids(model) and corpus.pipeline.encoder.chat.can_be_eos(end_of_turn):
+        _set_tokenizer_eos(folder, end_of_turn)
+
+
+def _set_tokenizer_eos(folder: Path, token: str) -> None:
+    for name in ("tokenizer_config.json", "special_tokens_map.json"):
+        file = folder / name
+        if file.exists():
+            stored = json.loads(file.read_bytes())
+            disk.write_json(file, stored | {"eos_token": token})
 
 
 def set_eos_ids(config: PreTrainedConfig, ids: list[int]) -> None:
@@ -55,9 +67,12 @@ def set_eos_ids(config: PreTrainedConfig, ids: list[int]) -> None:
 
 
 def _files_in(folder: Path) -> dict[str, bytes]:
-    return {
-        path.relative_to(folder).as_posix(): path.read_bytes() for path in sorted(folder.rglob("*")) if path.is_file()
-    }
+    files = {}
+    for path in sorted(folder.rglob("*")):
+        if path.is_file():
+            name = path.relative_to(folder).as_posix()
+            files[name] = path.read_bytes()
+    return files
 
 
 def write_config(folder: Path, config: PreTrainedConfig, spec: ModelSpec) -> None:
@@ -65,12 +80,22 @@ def write_config(folder: Path, config: PreTrainedConfig, spec: ModelSpec) -> Non
     file = folder / "config.json"
     source = AutoConfig.from_pretrained(spec.name, revision=spec.revision, trust_remote_code=spec.trust_remote_code)
     if file.exists() and source.model_type == config.model_type:
-        disk.write_json(
-            file, side_files.edited_config(json.loads(file.read_bytes()), source.to_dict(), config.to_dict())
-        )
+        stored = json.loads(file.read_bytes())
+        disk.write_json(file, side_files.edited_config(stored, source.to_dict(), config.to_dict()))
     else:
         vars(config).pop("quantization_config", None)
         config.save_pretrained(folder)
+
+
+def _warn_if_base_does_not_stop(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, corpus: Corpus) -> None:
+    if not (model.can_generate() and corpus.has_chats):
+        return
+    end_of_turn_ids = tokenizer.convert_tokens_to_ids(list(corpus.stop_tokens[:1]))
+    if set(end_of_turn_ids) - set(_model_stop_ids(model)):
+        console.notice(
+            f"the base model does not stop at {corpus.stop_tokens[0]}, and transformers loads an adapter with its "
+            "base's generation config. Use the adapter's generation_config.json, or run `zerotune export --merge`"
+        )
 
 
 def _save(
@@ -87,21 +112,14 @@ def _save(
     tokenizer.save_pretrained(folder)
     for name, content in side_files.of_the_source(spec, tokenizer, _files_in(folder)).items():
         (folder / name).write_bytes(content)
-    if getattr(config, "auto_map", None) and "transformers_modules" in type(model).__module__:
+    has_remote_code = getattr(config, "auto_map", None) and "transformers_modules" in type(model).__module__
+    if has_remote_code:
         custom_object_save(model, folder)
     if model.can_generate():
         _name_stop_tokens(folder, config, model, tokenizer, corpus, teacher_stops)
     write_config(folder, config, spec)
     if adapter is not None:
-        if (
-            model.can_generate()
-            and corpus.has_chats
-            and {*tokenizer.convert_tokens_to_ids(list(corpus.stop_tokens[:1]))} - {*_own_stop_ids(model)}
-        ):
-            console.notice(
-                f"the base model does not stop at {corpus.stop_tokens[0]}, and transformers loads an adapter with its "
-                "base's generation config. Use the adapter's generation_config.json, or run `zerotune export --merge`"
-            )
+        _warn_if_base_does_not_stop(model, tokenizer, corpus)
         adapter = copy.deepcopy(adapter)
         adapter.inference_mode = True
         adapter.save_pretrained(folder)
@@ -116,14 +134,20 @@ def description_files(
     teacher_stops: Sequence[int],
 ) -> dict[str, bytes]:
     """The config, the tokenizer's files and the like, by name. They do not change during a run."""
-    with tempfile.TemporaryDirectory() as name, disk.writing(folder := Path(name)):
-        _save(folder, model, spec, adapter, tokenizer, corpus, teacher_stops)
-        return _files_in(folder)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        with disk.writing(folder):
+            _save(folder, model, spec, adapter, tokenizer, corpus, teacher_stops)
+            return _files_in(folder)
 
 
-def _own_stop_ids(model: PreTrainedModel) -> list[int]:
-    own = model.generation_config.eos_token_id
-    return own if isinstance(own, list) else [] if own is None else [own]
+def _model_stop_ids(model: PreTrainedModel) -> list[int]:
+    eos = model.generation_config.eos_token_id
+    if eos is None:
+        return []
+    if isinstance(eos, list):
+        return eos
+    return [eos]
 
 
 def stop_ids(
@@ -133,6 +157,10 @@ def stop_ids(
 
     The model's own give way to any that the user has named.
     """
-    own = [] if corpus.spec.options.stop_tokens else _own_stop_ids(model)
-    taught = [tokenizer.eos_token_id, *map(tokenizer.convert_tokens_to_ids, corpus.stop_tokens), *teacher_stops]
-    return list(dict.fromkeys([*own, *taught]))
+    ids: list[int] = []
+    if not corpus.spec.options.stop_tokens:
+        ids.extend(_model_stop_ids(model))
+    ids.append(tokenizer.eos_token_id)
+    ids.extend(map(tokenizer.convert_tokens_to_ids, corpus.stop_tokens))
+    ids.extend(teacher_stops)
+    return list(dict.fromkeys(ids))

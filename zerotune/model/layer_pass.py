@@ -42,8 +42,10 @@ class LayerPass:
         ahead = self._ahead.pop(module, None)
         if ahead is None or ahead.input is not input:
             return None
-        is_unchanged = ahead.input_version == input._version and ahead.has_gradients == torch.is_grad_enabled()
-        return ahead.output if is_unchanged else None
+        # PyTorch raises a tensor's version at each in-place change, after which the kept output would be stale.
+        if ahead.input_version != input._version or ahead.has_gradients != torch.is_grad_enabled():
+            return None
+        return ahead.output
 
 
 _current: ContextVar[LayerPass | None] = ContextVar("layer_pass", default=None)

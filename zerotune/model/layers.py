@@ -14,18 +14,23 @@ from zerotune.model.structure.skeleton import decoder_layers
 def _runnable(model: nn.Module) -> Iterator[None]:
     """Let a sharded model run, a layer at a time. An exception leaves nothing gathered."""
     layers = decoder_layers(model)
-    inside = {id(parameter) for layer in layers for parameter in layer.parameters()}
-    current = contextlib.ExitStack()
+    in_layers: set[int] = set()
+    for layer in layers:
+        in_layers.update(map(id, layer.parameters()))
+    outside_layers = [parameter for parameter in model.parameters() if id(parameter) not in in_layers]
+    current_layer = contextlib.ExitStack()
 
-    def enter(layer: nn.Module, _: object) -> None:
-        current.close()
-        current.enter_context(gathered(layer.parameters()))
+    def gather_layer(layer: nn.Module, _: object) -> None:
+        # The previous layer is released before the all-gather, so a rank never holds more than one whole layer.
+        current_layer.close()
+        current_layer.enter_context(gathered(layer.parameters()))
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(gathered(tensor for tensor in model.parameters() if id(tensor) not in inside))
-        stack.enter_context(current)
+        # There is no engine yet whose hooks would gather the embeddings, the final norm and the head.
+        stack.enter_context(gathered(outside_layers))
+        stack.enter_context(current_layer)
         for layer in layers:
-            stack.enter_context(layer.register_forward_pre_hook(enter))
+            stack.enter_context(layer.register_forward_pre_hook(gather_layer))
         yield
 
 
@@ -33,6 +38,7 @@ def _runnable(model: nn.Module) -> Iterator[None]:
 def undisturbed(model: nn.Module, device: torch.device) -> Iterator[None]:
     """In this block the model runs without dropout or gradients, and leaves the random state as it is."""
     model.eval()
-    with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.no_grad(), _runnable(model):
+    cuda_devices = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(cuda_devices), torch.no_grad(), _runnable(model):
         torch.manual_seed(0)
         yield

@@ -60,18 +60,22 @@ class Outputs:
         return self["logps"] - self.extras["reference"]
 
     def _per_example(self, per_sequence: Tensor, side: str | None) -> Tensor:
-        owners = self.batch.example_of_sequence
+        example_of_sequence = self.batch.example_of_sequence  # [sequences]
         if side is not None:
-            if not all(any(sequence.side == side for sequence in example.sequences) for example in self.examples):
-                raise ValueError(f"every example must have a sequence of the side {side!r}")
-            chosen = self.batch.sequences_of_side[side]
-            owners, per_sequence = owners[chosen], per_sequence[chosen]
-        return per_sequence.new_zeros(len(self.examples)).index_add(0, owners, per_sequence).float()
+            for example in self.examples:
+                if not any(sequence.side == side for sequence in example.sequences):
+                    raise ValueError(f"every example must have a sequence of the side {side!r}")
+            of_side = self.batch.sequences_of_side[side]
+            example_of_sequence = example_of_sequence[of_side]
+            per_sequence = per_sequence[of_side]
+        zeros = per_sequence.new_zeros(len(self.examples))
+        return zeros.index_add(0, example_of_sequence, per_sequence).float()
 
     def sum_per_example(self, per_target: Tensor, side: str | None = None) -> Tensor:
         """[targets] -> [examples], summed in float64 over all of an example's sequences, or over those of one side."""
         zeros = per_target.new_zeros(len(self.batch.example_of_sequence), dtype=torch.float64)
-        return self._per_example(zeros.index_add(0, self.batch.sequence_of_target, per_target.double()), side)
+        per_sequence = zeros.index_add(0, self.batch.sequence_of_target, per_target.double())
+        return self._per_example(per_sequence, side)
 
     def rewards(self, side: str | None = None) -> Tensor:
         """[examples]: the score head's output for each example, or for one side of it."""

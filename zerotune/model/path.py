@@ -55,10 +55,13 @@ class ForwardPath:
             inputs["packing"] = interface.Packing(batch.schedule, batch.position_ids, self.backends, self.dense_backend)
         else:
             inputs["attention_mask"] = batch.attention_mask
+        # A config that asks for router logits is overridden, so that they are collected only when the loss needs them.
         if with_router_logits or getattr(model.config.get_text_config(), "output_router_logits", False):
             inputs["output_router_logits"] = with_router_logits
         return inputs
 
     def __str__(self) -> str:
-        layout = f"packed, {self.backends[0]}" if self.backends else f"padded, {self.own_attention}"
-        return f"{layout} attention, {'chunked head' if self.chunked_head else 'full logits'}"
+        head = "chunked head" if self.chunked_head else "full logits"
+        if self.backends:
+            return f"packed, {self.backends[0]} attention, {head}"
+        return f"padded, {self.own_attention} attention, {head}"

@@ -2,11 +2,11 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
@@ -20,9 +20,24 @@ from zerotune.model.structure.skeleton import decoder_layers, fused_weights, lay
 from zerotune.options.resolved import ModelSpec
 from zerotune.packing.tree import Branch
 
+_ERROR_CHARACTERS_SHOWN = 200
+
 
 def _first(config: object, *names: str, default: int = 0) -> int:
-    return next((value for name in names if isinstance(value := getattr(config, name, None), int) and value), default)
+    """The first of these attributes that is an integer other than 0. Families have different names for one size."""
+    for name in names:
+        value = getattr(config, name, None)
+        if isinstance(value, int) and value:
+            return value
+    return default
+
+
+def _count(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.numel() for tensor in tensors)
+
+
+def _causal_pairs(length: int) -> int:
+    return length * (length + 1) // 2
 
 
 class Attention(NamedTuple):
@@ -37,22 +52,35 @@ class Attention(NamedTuple):
         """The query-key pairs in a causal sequence."""
         if self.chunk:
             chunks, rest = divmod(length, self.chunk)
-            return (chunks * self.chunk * (self.chunk + 1) + rest * (rest + 1)) // 2
-        ramp = min(length, self.window or length)
-        return ramp * (ramp + 1) // 2 + (length - ramp) * ramp
+            return chunks * _causal_pairs(self.chunk) + _causal_pairs(rest)
+        # The first queries see every key so far. Each later one sees a full window.
+        window = min(length, self.window or length)
+        return _causal_pairs(window) + (length - window) * window
+
+
+def _attention_of(config: PreTrainedConfig, layer_type: str) -> Attention:
+    heads = _first(config, "num_attention_heads", default=1)
+    key_heads = _first(config, "num_key_value_heads", default=heads)
+    head_size = _first(config, "head_dim", default=_first(config, "hidden_size") // heads)
+    window = None
+    chunk = None
+    if layer_type == "sliding_attention":
+        window = _first(config, "sliding_window") or None
+    elif layer_type == "chunked_attention":
+        chunk = _first(config, "attention_chunk_size") or None
+    return Attention(heads * head_size, key_heads * head_size, window, chunk)
 
 
 def _attention_layers(model: PreTrainedModel) -> Counter[Attention]:
-    mixers, layers, kinds = set(recurrent_modules(model)), decoder_layers(model), Counter[Attention]()
-    types = getattr(model.config.get_text_config(), "layer_types", None) or ["sliding_attention"] * len(layers)
-    for layer, config, kind in zip(layers, layer_configs(model), types, strict=False):
-        if any(re.search("Attention|Attn", type(module).__name__) for module in set(layer.modules()) - mixers):
-            heads = _first(config, "num_attention_heads", default=1)
-            size = _first(config, "head_dim", default=_first(config, "hidden_size") // heads)
-            window = _first(config, "sliding_window") if kind == "sliding_attention" else 0
-            chunk = _first(config, "attention_chunk_size") if kind == "chunked_attention" else 0
-            key_heads = _first(config, "num_key_value_heads", default=heads)
-            kinds[Attention(heads * size, key_heads * size, window or None, chunk or None)] += 1
+    mixers = set(recurrent_modules(model))
+    layers = decoder_layers(model)
+    # A config that has a window and no layer types applies the window in every layer.
+    layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ["sliding_attention"] * len(layers)
+    kinds = Counter[Attention]()
+    for layer, config, layer_type in zip(layers, layer_configs(model), layer_types, strict=False):
+        modules = set(layer.modules()) - mixers  # A recurrent module may have "Attention" in its name too.
+        if any(re.search("Attention|Attn", type(module).__name__) for module in modules):
+            kinds[_attention_of(config, layer_type)] += 1
     return kinds
 
 
@@ -60,6 +88,124 @@ def _state_size(mixer: nn.Module) -> int:
     """The elements in the recurrent state of a gated delta net or a Mamba layer."""
     delta_net = _first(mixer, "value_dim") * _first(mixer, "head_k_dim")
     return delta_net or _first(mixer, "intermediate_size") * _first(mixer, "ssm_state_size")
+
+
+def _skeletons(config: PreTrainedConfig, spec: ModelSpec) -> tuple[PreTrainedModel, PreTrainedModel]:
+    """The model on the meta device, without its towers and with them."""
+    try:
+        form = blueprint(config, spec)
+        model = form.skeleton(config, spec.trust_remote_code)
+        if not form.towers:
+            return model, model
+        return model, form._replace(towers=()).skeleton(config, spec.trust_remote_code)
+    except UserError:
+        raise
+    except Exception as error:
+        kind = "a reward model" if spec.has_score_head else "a causal language model"
+        reason = first_line(error)[:_ERROR_CHARACTERS_SHOWN]
+        raise UserError(f"{spec.name} cannot be built as {kind}: {reason}") from None
+
+
+def _matrices(layer: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """The layer's weights that take part in a matmul, with their names."""
+    for module_name, module in layer.named_modules():
+        if isinstance(module, nn.Embedding):
+            continue
+        for name, parameter in module.named_parameters(recurse=False):
+            if parameter.dim() > 1:
+                yield f"{module_name}.{name}", parameter
+
+
+def _quantizable_sizes(layers: Iterable[nn.Module], includes_experts: bool) -> list[int]:
+    """The size of each weight that 4-bit loading quantizes."""
+    sizes = []
+    for layer in layers:
+        for module in layer.modules():
+            if isinstance(module, nn.Linear | Conv1D):
+                sizes.append(module.weight.numel())
+            if includes_experts:
+                for name in fused_weights(module):
+                    sizes.append(module.get_parameter(name).numel())
+    return sizes
+
+
+class _Routing(NamedTuple):
+    """An MoE's number of experts per layer and per token, as its config says."""
+
+    experts: int
+    chosen: int
+
+    def active(self, expert_parameters: int) -> int:
+        """How many of the experts' parameters one token passes through."""
+        return expert_parameters * self.chosen // max(1, self.experts)
+
+
+def _matrix_sizes(layers: Iterable[nn.Module], text: PreTrainedConfig, routing: _Routing) -> Json:
+    """The fields of `ModelSizes` that describe the decoder layers' matrices and experts."""
+    matrices: list[tuple[str, Tensor]] = []
+    for layer in layers:
+        matrices.extend(_matrices(layer))
+    sizes = [matrix.numel() for _, matrix in matrices]
+    routed = 0
+    if routing.experts:
+        routed = _count(matrix for name, matrix in matrices if re.search(r"(^|\.)experts\.", name))
+    unrouted = sum(sizes) - routed
+
+    mlp_width = _first(text, "intermediate_size", "ffn_dim", "n_inner", default=4 * _first(text, "hidden_size"))
+    experts = 0
+    chosen_experts = 0
+    if routed:  # A config may name experts that none of the layers has.
+        experts = routing.experts
+        chosen_experts = routing.chosen
+        mlp_width = routing.chosen * _first(text, "moe_intermediate_size", default=mlp_width)
+    return {
+        "smallest_matrix": min(sizes, default=0),
+        "layer_matrix_parameters": sum(sizes),
+        "active_parameters": unrouted + routing.active(routed),
+        "gated": any("gate" in name for name, _ in matrices),
+        "mlp_width": mlp_width,
+        "experts": experts,
+        "chosen_experts": chosen_experts,
+    }
+
+
+def _layer_sizes(model: PreTrainedModel, config: PreTrainedConfig, spec: ModelSpec) -> Json:
+    """The other fields of `ModelSizes` that describe the decoder layers."""
+    layers = decoder_layers(model)
+    attention = _attention_layers(model)
+    quantizable = _quantizable_sizes(layers, quantizes_experts(config, replace(spec, load_in_4bit=True)))
+    return {
+        "layers": len(layers),
+        "layer_parameters": max((_count(layer.parameters()) for layer in layers), default=0),
+        "quantizable": sum(quantizable),
+        "largest_quantizable": max(quantizable, default=0),
+        "attention": tuple(attention.items()),
+        "attention_width": max((kind.width for kind in attention), default=0),
+        "key_width": max((kind.key_width for kind in attention), default=0),
+        "state_size": sum(map(_state_size, recurrent_modules(model))),
+        "kernel_packages": tuple(recurrent.kernel_packages(model).items()),
+    }
+
+
+def _trained_sizes(model: PreTrainedModel, spec: ModelSpec, routing: _Routing) -> Json:
+    """The fields of `ModelSizes` that describe what trains, in a model that `mark_trainable` has prepared."""
+    trained = tuple(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    adapter = 0
+    active_adapter = 0
+    if spec.uses_lora:
+        adapter = sum(trained)
+        on_experts = 0
+        for name, parameter in model.named_parameters():
+            if re.search(r"\.experts\..*lora_", name):
+                on_experts += parameter.numel()
+        active_adapter = adapter - on_experts + routing.active(on_experts)
+    return {
+        "trainable": sum(trained),
+        "trained_tensors": trained,
+        "adapter": adapter,
+        "active_adapter": active_adapter,
+        "adapted": adapters.adapted(model),
+    }
 
 
 @dataclass(frozen=True)
@@ -122,79 +268,46 @@ class ModelSizes:
     @classmethod
     def of(cls, config: PreTrainedConfig, spec: ModelSpec) -> "ModelSizes":
         """Measure the model on the meta device. A mistake in `--trainable` or in the LoRA targets shows here."""
-        scalar = spec.has_score_head
-        try:
-            form = blueprint(config, spec)
-            model = form.skeleton(config, spec.trust_remote_code)
-            whole = form._replace(towers=()).skeleton(config, spec.trust_remote_code) if form.towers else model
-        except UserError:
-            raise
-        except Exception as error:
-            kind = "a reward model" if scalar else "a causal language model"
-            raise UserError(f"{spec.name} cannot be built as {kind}: {first_line(error)[:200]}") from None
-        layers, attention = decoder_layers(model), _attention_layers(model)
+        model, with_towers = _skeletons(config, spec)
         text = next(iter(layer_configs(model)), config.get_text_config())
-        hidden = _first(text, "hidden_size")
-        experts = _first(text, "num_local_experts", "num_experts", "n_routed_experts")
-        chosen = _first(text, "num_experts_per_tok", "top_k_experts", "moe_topk")
-        modules = [(name, module) for layer in layers for name, module in layer.named_modules()]
-        matrices = [
-            (f"{name}.{key}", tensor)
-            for name, module in modules
-            for key, tensor in module.named_parameters(recurse=False)
-            if tensor.dim() > 1 and not isinstance(module, nn.Embedding)
-        ]
-        quantizable = [module.weight.numel() for _, module in modules if isinstance(module, nn.Linear | Conv1D)]
-        if quantizes_experts(config, replace(spec, load_in_4bit=True)):
-            quantizable += [module.get_parameter(key).numel() for _, module in modules for key in fused_weights(module)]
-        routed = sum(tensor.numel() for name, tensor in matrices if experts and re.search(r"(^|\.)experts\.", name))
-        unrouted = sum(tensor.numel() for _, tensor in matrices) - routed
-        mlp = _first(text, "intermediate_size", "ffn_dim", "n_inner", default=4 * hidden)
-        parameters = sum(tensor.numel() for tensor in model.parameters())
-        head = None if scalar else model.get_output_embeddings()
-        sizes: Json = {
-            "layer_parameters": max(
-                (sum(tensor.numel() for tensor in layer.parameters()) for layer in layers), default=0
-            ),
-            "largest_parameter": max(tensor.numel() for tensor in model.parameters()),
-            "smallest_matrix": min((tensor.numel() for _, tensor in matrices), default=0),
-            "layer_matrix_parameters": routed + unrouted,
-            "quantizable": sum(quantizable),
-            "largest_quantizable": max(quantizable, default=0),
-            "tower_parameters": sum(tensor.numel() for tensor in whole.parameters()) - parameters,
-            "state_size": sum(map(_state_size, recurrent_modules(model))),
-            "kernel_packages": tuple(recurrent.kernel_packages(model).items()),
-            "skipped_targets": tuple(targets.choose(model, spec.lora_targets).skipped if spec.new_lora else ()),
-            "active_parameters": unrouted + routed * chosen // max(1, experts),
-            "gated": any("gate" in name for name, _ in matrices),
-            "tied": head is not None and head.weight is model.get_input_embeddings().weight,
-        }
+        routing = _Routing(
+            experts=_first(text, "num_local_experts", "num_experts", "n_routed_experts"),
+            chosen=_first(text, "num_experts_per_tok", "top_k_experts", "moe_topk"),
+        )
+        head = None
+        vocabulary = 1
+        if not spec.has_score_head:
+            head = model.get_output_embeddings()
+            vocabulary = _first(text, "vocab_size")
+
+        # The base model is measured first, because `mark_trainable` adds the adapter's parameters to it in place.
+        parameters = _count(model.parameters())
+        tower_parameters = _count(with_towers.parameters()) - parameters
+        largest_parameter = max(parameter.numel() for parameter in model.parameters())
+        layer_sizes = _layer_sizes(model, config, spec)
+        matrix_sizes = _matrix_sizes(decoder_layers(model), text, routing)
+        tied = head is not None and head.weight is model.get_input_embeddings().weight
+        skipped_targets: tuple[str, ...] = ()
+        if spec.new_lora:
+            skipped_targets = tuple(targets.choose(model, spec.lora_targets).skipped)
+
         adapters.mark_trainable(model, spec)
-        trained = tuple(tensor.numel() for tensor in model.parameters() if tensor.requires_grad)
-        named = model.named_parameters()
-        on_experts = sum(tensor.numel() for name, tensor in named if re.search(r"\.experts\..*lora_", name))
         return cls(
-            active_adapter=sum(trained) - on_experts + on_experts * chosen // max(1, experts) if spec.uses_lora else 0,
             class_name=type(model).__name__,
             parameters=parameters,
-            trainable=sum(trained),
-            adapter=sum(trained) if spec.uses_lora else 0,
-            tensors=tuple(tensor.numel() for tensor in model.parameters()),
+            tower_parameters=tower_parameters,
+            largest_parameter=largest_parameter,
+            skipped_targets=skipped_targets,
+            tensors=tuple(parameter.numel() for parameter in model.parameters()),
             stored_bytes=getattr(config.dtype, "itemsize", 0),
-            trained_tensors=trained,
+            hidden=_first(text, "hidden_size"),
+            vocabulary=vocabulary,
+            tied=tied,
             head_trains=head is not None and head.weight.requires_grad,
-            layers=len(layers),
-            adapted=adapters.adapted(model),
-            attention=tuple(attention.items()),
-            hidden=hidden,
-            attention_width=max((kind.width for kind in attention), default=0),
-            key_width=max((kind.key_width for kind in attention), default=0),
-            mlp_width=chosen * _first(text, "moe_intermediate_size", default=mlp) if routed else mlp,
-            experts=experts if routed else 0,
-            chosen_experts=chosen if routed else 0,
             caps_logits=bool(getattr(text, "final_logit_softcapping", None)),
-            vocabulary=1 if scalar else _first(text, "vocab_size"),
-            **sizes,
+            **layer_sizes,
+            **matrix_sizes,
+            **_trained_sizes(model, spec, routing),
         )
 
     def _attended(self, length: int) -> int:
@@ -211,15 +324,22 @@ class ModelSizes:
 
     def flops(self, branches: Iterable[Branch], predictions: int) -> float:
         """The FLOPs that training on these branches takes. Padding does not count, and a shared prefix counts once."""
-        return sum(self.layer_flops(depth, len(path)) for path, depth in branches) + self.head_flops(predictions)
+        in_layers = sum(self.layer_flops(depth, len(path)) for path, depth in branches)
+        return in_layers + self.head_flops(predictions)
 
     def flops_per_token(self, length: float, target_share: float) -> float:
         """The mean FLOPs per token, in sequences of this length."""
-        return self._flops(1, target_share, self._attended(round(length)) / round(length))
+        pairs_per_token = self._attended(round(length)) / round(length)
+        return self._flops(1, target_share, pairs_per_token)
 
     def _flops(self, tokens: float, targets: float, pairs: float) -> float:
         # A weight costs 2 forward, 2 for its input's gradient, and 2 more for its own if it trains.
-        per_weight = 4.0 if self.adapter else 4 + 2 * self.trainable / self.parameters
+        per_weight = 4.0
+        if not self.adapter:
+            per_weight += 2 * self.trainable / self.parameters
         weights = self.active_parameters * tokens + self.hidden * self.vocabulary * targets
         # A token reads a recurrent state and writes to it, as it would with two matrices of that size that train.
-        return per_weight * weights + (6 * self.active_adapter + 12 * self.state_size) * tokens + 12 * pairs
+        per_token = 6 * self.active_adapter + 12 * self.state_size
+        # Attention has two matmuls, for the scores and for the values. Each costs 2 forward and 4 backward.
+        attention = 12 * pairs
+        return per_weight * weights + per_token * tokens + attention

@@ -47,9 +47,12 @@ class ModelWithHead(nn.Module):
             self.head = ChunkedLMHead(model.get_output_embeddings(), transform)
         self.value_head: ScalarHead | None = None
         if "values" in outputs:
-            like = model.get_input_embeddings().weight
-            width = shape_of(like)[1] if path.chunked_head else model.config.get_text_config().hidden_size
-            self.value_head = ScalarHead(nn.Parameter(like.new_zeros(1, width)), nn.Parameter(like.new_zeros(1)))
+            embeddings = model.get_input_embeddings().weight  # [vocabulary, width]
+            text = model.config.get_text_config()
+            width = shape_of(embeddings)[1] if path.chunked_head else text.hidden_size
+            weight = nn.Parameter(embeddings.new_zeros(1, width))
+            bias = nn.Parameter(embeddings.new_zeros(1))
+            self.value_head = ScalarHead(weight, bias)
 
         modules = HeadModules(self.head, self.value_head, self.options)
         self.heads = [HEADS[output](modules) for output in outputs]
@@ -60,7 +63,9 @@ class ModelWithHead(nn.Module):
     @property
     def pad_id(self) -> int | None:
         """It matters only to where a score head reads."""
-        return getattr(self.model.config.get_text_config(), "pad_token_id", None) if "rewards" in self.outputs else None
+        if "rewards" not in self.outputs:
+            return None
+        return getattr(self.model.config.get_text_config(), "pad_token_id", None)
 
     @property
     def trainable(self) -> int:
@@ -93,14 +98,16 @@ class ModelWithHead(nn.Module):
         """See `HeadInputs` for the arguments."""
         has_router_loss = self.router_weight > 0 and torch.is_grad_enabled()
         inputs = self.path.inputs(self.model, batch, has_router_loss)
-        hidden: Tensor | None
+        hidden: Tensor | None = None  # [slots, hidden]
         if self.path.chunked_head:
             states = body(self.model)(**inputs)
+            # If the ranks have divided the common prefix, this collective gives each one the states of all of it.
             hidden = batch.by_slot(states.last_hidden_state.flatten(0, 1))
             logits = None
         else:
             states = self.model(**inputs, output_hidden_states=self.value_head is not None)
-            hidden = states.hidden_states[-1].flatten(0, 1) if states.hidden_states else None
+            if states.hidden_states:
+                hidden = states.hidden_states[-1].flatten(0, 1)
             logits = states.logits
 
         result: dict[Output, Tensor] = {}
