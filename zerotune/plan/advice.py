@@ -27,24 +27,30 @@ WITHOUT_OPTIMIZER_STATE = (
 _WORTH_A_NOTICE = 1.25
 """Sharing that is lost gets a notice if this many times as many tokens are computed."""
 _LAST_RESORT = "a device with more memory, or a smaller model"
+_NEED_EVAL_EXAMPLES = ("keep_best", "early_stopping_patience", "eval_steps", "eval_epochs")
 
 
 def _ways_out(changes: list[Change]) -> str:
     ways = []
     for words, changed in changes:
         offloads = changed.device.is_gpu and memory.footprint(changed).host
-        ways.append(f"{words}, with {console.size(host.memory_bytes(changed))} of host memory" if offloads else words)
+        if offloads:
+            ways.append(f"{words}, with {console.size(host.memory_bytes(changed))} of host memory")
+        else:
+            ways.append(words)
     return "; or ".join(ways) or _LAST_RESORT
 
 
 def _about_idling(job: Job) -> None:
-    scenario, batch_size = job.scenario, job.settings.general.batch_size
+    scenario = job.scenario
+    batch_size = job.settings.general.batch_size
     if job.device.is_gpu and (busier := busier_batch(scenario)):
+        larger_batch_size, speedup = busier
         tokens = scenario.computed.share(scenario.budget, scenario.ranks, scenario.cap).tokens
         console.notice(
             f"--batch_size {batch_size} gives each GPU about {tokens:,.0f} "
-            f"tokens per step, which leaves it mostly idle. --batch_size {busier[0]} would train about "
-            f"{busier[1]:.1f} times as many tokens per second. It takes fewer steps, so the result changes, and "
+            f"tokens per step, which leaves it mostly idle. --batch_size {larger_batch_size} would train about "
+            f"{speedup:.1f} times as many tokens per second. It takes fewer steps, so the result changes, and "
             "the learning rate may need raising"
         )
     elif batch_size < scenario.ranks:
@@ -65,8 +71,8 @@ def about_device_memory(job: Job, changes: list[Change]) -> None:
 
 
 def _about_quantizing(scenario: Scenario) -> None:
-    in_layers, quantized = scenario.sizes.layer_matrix_parameters, scenario.quantized
-    if scenario.spec.load_in_4bit and quantized < in_layers / 2:
+    quantized = scenario.quantized
+    if scenario.spec.load_in_4bit and quantized < scenario.sizes.layer_matrix_parameters / 2:
         console.notice(
             f"--load_in_4bit quantizes only {quantized / scenario.sizes.parameters:.0%} of this model's weights, those "
             f"of its linear modules. The rest, such as fused experts, stay in {scenario.execution.precision}"
@@ -74,8 +80,11 @@ def _about_quantizing(scenario: Scenario) -> None:
 
 
 def _about_the_model(job: Job) -> None:
-    sizes, spec, stored = job.setup.sizes, job.setup.spec, stored_format(job.setup.config)
-    if stored and not spec.random_init and not (stored == BNB_4BIT and spec.load_in_4bit):
+    sizes = job.setup.sizes
+    spec = job.setup.spec
+    stored = stored_format(job.setup.config)
+    stays_quantized = stored == BNB_4BIT and spec.load_in_4bit
+    if stored and not spec.random_init and not stays_quantized:
         console.notice(f"{spec.name} is stored in {stored}, so it is dequantized as it loads, and is exported that way")
     if sizes.skipped_targets:
         console.notice(f"--lora_targets: this model has no {' or '.join(sizes.skipped_targets)} that can be adapted")
@@ -88,7 +97,8 @@ def _about_the_model(job: Job) -> None:
 
 
 def _about_experts(scenario: Scenario) -> None:
-    if launches := speed.expert_launches(scenario):
+    launches = speed.expert_launches(scenario)
+    if launches:
         console.notice(
             f"PyTorch has no grouped matmul for {scenario.execution.precision} on the {scenario.device.name}, so each "
             f"layer of experts takes {launches:,} matmuls per pass and waits for the GPU. Large micro-batches suffer "
@@ -96,28 +106,32 @@ def _about_experts(scenario: Scenario) -> None:
         )
 
 
+def _saves_much_less(fraction: float, than: float) -> bool:
+    """Whether sharing this fraction of the tokens leaves many more to compute than sharing the other."""
+    return 1 - fraction >= _WORTH_A_NOTICE * (1 - than)
+
+
 def _about_sharing(job: Job) -> None:
     """Say what keeps a run from the sharing that its data allows."""
-    scenario, possible = job.scenario, job.scenario.data.overlap.shared_fraction
-
-    def is_much_less(fraction: float, than: float) -> bool:
-        return 1 - fraction >= _WORTH_A_NOTICE * (1 - than)
-
-    if not scenario.execution.shares_prefixes or not is_much_less(0, possible):
+    scenario = job.scenario
+    possible = scenario.data.overlap.shared_fraction
+    if not scenario.execution.shares_prefixes or not _saves_much_less(0, than=possible):
         return
     if scenario.is_padded:
         console.notice(f"prefix sharing would save {possible:.0%} of the tokens, but the padded layout shares nothing")
         return
-    larger = 1 << (PREFIXES_PER_BUDGET * scenario.data.longest - 1).bit_length()
-    now, then = (PackedSample.of(job, "tree", budget).shared_fraction for budget in (scenario.budget, larger))
-    if is_much_less(now, then):
+    # The budget to advise is rounded up to a power of two.
+    larger_budget = 1 << (PREFIXES_PER_BUDGET * scenario.data.longest - 1).bit_length()
+    saved = PackedSample.of(job, "tree", scenario.budget).shared_fraction
+    saved_if_larger = PackedSample.of(job, "tree", larger_budget).shared_fraction
+    if _saves_much_less(saved, than=saved_if_larger):
         console.notice(
-            f"prefix sharing saves {now:.0%} of the tokens at a token budget of {scenario.budget:,}. If memory allows, "
-            f"--micro_batch_tokens {larger} would save {then:.0%}"
+            f"prefix sharing saves {saved:.0%} of the tokens at a token budget of {scenario.budget:,}. "
+            f"If memory allows, --micro_batch_tokens {larger_budget} would save {saved_if_larger:.0%}"
         )
-    elif is_much_less(now, possible):
+    elif _saves_much_less(saved, than=possible):
         console.notice(
-            f"prefix sharing saves {now:.0%} of the tokens and not {possible:.0%}, because each micro-batch has few "
+            f"prefix sharing saves {saved:.0%} of the tokens and not {possible:.0%}, because each micro-batch has few "
             "examples. More of them per rank, with a larger --batch_size, would save more, but change the result"
         )
 
@@ -131,19 +145,22 @@ def _about_the_tools(job: Job) -> None:
             )
     if settings.saving.push_to_hub and not settings.benchmarking.is_on and not upload.has_token():
         console.notice(f"{upload.NO_TOKEN} Until then, the result is only saved in {settings.output}")
-    for name in () if len(job.corpus.eval) else ("keep_best", "early_stopping_patience", "eval_steps", "eval_epochs"):
-        if settings.values[name]:
-            console.notice(f"--{name} has no effect, because there are no eval examples (see --eval_dataset)")
+    if len(job.corpus.eval) == 0:
+        for name in _NEED_EVAL_EXAMPLES:
+            if settings.values[name]:
+                console.notice(f"--{name} has no effect, because there are no eval examples (see --eval_dataset)")
 
 
-def before_loading(job: Job, is_here: bool = True) -> None:
-    """Give the other notices that need no weights. `is_here` says whether the job is for this machine."""
-    settings, json = job.settings, job.settings.deepspeed
+def _about_the_options(job: Job) -> None:
+    """Say where the options and the DeepSpeed config disagree, and which options have no effect."""
+    settings = job.settings
+    json = settings.deepspeed
     if json.stage == 0:
         console.notice(f"{json.file} asks for no ZeRO stage; stage 1 runs, which computes the same in less memory")
     for name, value in json.options.items():
         used = settings.values[name]
-        if (list(used) if isinstance(used, tuple) else used) != value:
+        used_as_json = list(used) if isinstance(used, tuple) else used
+        if used_as_json != value:
             console.notice(f"--{name} {used} overrides {value} from {json.file}")
     for name in json.replaced:
         console.notice(f"--{name} {settings.values[name]} replaces the {name.removeprefix('lr_')} in {json.file}")
@@ -155,6 +172,9 @@ def before_loading(job: Job, is_here: bool = True) -> None:
             f"{json.file} caps a micro-batch at {cap} examples; "
             'its batch keys as "auto" would let the token budget decide'
         )
+
+
+def _about_the_device(job: Job) -> None:
     if job.device.has_bf16 and job.setup.execution.precision == "fp32":
         console.notice("fp32 matmuls run as TF32, with 10 bits of precision (NVIDIA_TF32_OVERRIDE=0 turns that off)")
     if job.setup.execution.fp8 and not job.device.is_gpu:
@@ -164,6 +184,12 @@ def before_loading(job: Job, is_here: bool = True) -> None:
             "the whole model does not fit on one device while it samples, so each token gathers the weights again, "
             "which is very slow. LoRA or more ranks would leave more room"
         )
+
+
+def before_loading(job: Job, is_here: bool = True) -> None:
+    """Give the other notices that need no weights. `is_here` says whether the job is for this machine."""
+    _about_the_options(job)
+    _about_the_device(job)
     recipe_notes.give(job)
     _about_the_tools(job)
     _about_the_model(job)
@@ -171,7 +197,7 @@ def before_loading(job: Job, is_here: bool = True) -> None:
     _about_experts(job.scenario)
     _about_idling(job)
     _about_sharing(job)
-    if settings.saving.save_only_model and not settings.benchmarking.is_on:
+    if job.settings.saving.save_only_model and not job.settings.benchmarking.is_on:
         console.notice(f"with --save_only_model, {WITHOUT_OPTIMIZER_STATE}")
     room.give_notice(job, is_here)
 
@@ -179,8 +205,12 @@ def before_loading(job: Job, is_here: bool = True) -> None:
 def announce(job: Job, loaded: LoadedModel) -> None:
     """Print the lines that describe the model and the run."""
     runner = loaded.runner
-    precision = job.setup.execution.precision + (" with fp8 matmuls" if job.setup.execution.fp8 else "")
-    execution, sizes, ranks = job.setup.execution, job.setup.sizes, runner.ranks.count
+    execution = job.setup.execution
+    sizes = job.setup.sizes
+    ranks = runner.ranks.count
+    precision: str = execution.precision
+    if execution.fp8:
+        precision += " with fp8 matmuls"
     console.say(
         f"Model: {job.setup.spec.name}: {sizes.parameters:,} parameters, {runner.model.trainable:,} trainable; "
         f"{runner.model.path}"
@@ -212,13 +242,19 @@ def on_out_of_memory(job: Job) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, ZerotuneError) or not is_out_of_memory(error):
             raise
-        if job.device.is_gpu and not isinstance(error, torch.OutOfMemoryError) and "CUDA" not in str(error):
+        is_device_error = isinstance(error, torch.OutOfMemoryError) or "CUDA" in str(error)
+        if job.device.is_gpu and not is_device_error:
             raise ZerotuneError(
                 f"out of host memory (planned: {console.size(host.memory_bytes(job.scenario))} per node). Try a job "
                 "with more of it, fewer ranks per node, or a DeepSpeed config without offloading."
             ) from None
         footprint = memory.footprint(job.scenario)
-        advice = "; or ".join(what_would_lower(job)) if memory.fits(job.scenario) else _ways_out(what_would_fit(job))
+        if memory.fits(job.scenario):
+            # The plan was wrong, so it cannot say what would fit, but only what needs less.
+            changes = what_would_lower(job)
+            advice = "; or ".join(changes)
+        else:
+            advice = _ways_out(what_would_fit(job))
         parts = ", ".join(f"{name} {console.size(size)}" for name, size in footprint.parts.items())
         raise ZerotuneError(
             f"out of memory (planned: {parts}). Try {advice or _LAST_RESORT}. "

@@ -11,44 +11,66 @@ from zerotune.plan.scenario import Scenario
 
 _GPU_BUDGETS = (16384, 12288, 8192, 6144, 4096, 3072, 2048, 1024, 512)
 _CPU_BUDGETS = (2048, 1024, 512)
-_LARGER_BUDGETS = tuple(size << power for power in range(15, 9, -1) for size in (4, 3))
-"""From 131,072 down to 3,072, for data with a long shared prefix."""
+_LARGER_BUDGETS = (131072, 98304, 65536, 49152, 32768, 24576, 16384, 12288, 8192, 6144, 4096, 3072)
+"""These are for data with a long shared prefix."""
 PREFIXES_PER_BUDGET = 8
 """Each micro-batch computes the prefix again. In a budget this many times as large, that costs little."""
 _EXAMPLES_PER_BUDGET = 2
 _SOME_SHARING = 0.05
-_IDLE_BELOW, _BUSY_FROM = 0.5, 0.8
-"""The GPUs count as idle or as busy at these fractions of the throughput that a large batch reaches."""
+"""A typical prefix counts as shared from this fraction of an example's mean length on."""
+# The GPUs count as idle or as busy at these fractions of the throughput that a large batch reaches.
+_IDLE_BELOW = 0.5
+_BUSY_FROM = 0.8
 _LARGE_SHARE = 4 * _GPU_BUDGETS[0]
 """Tokens per rank and step, past which a larger batch gains next to nothing."""
 
 
 def _layer_counts(scenario: Scenario) -> range:
-    wanted, layers = scenario.settings.speed.gradient_checkpointing, scenario.sizes.layers
+    """The numbers of layers with gradient checkpointing to choose from, fewest first."""
+    wanted = scenario.settings.speed.gradient_checkpointing
+    layers = scenario.sizes.layers
     if wanted is None:  # By default, memory is only spent on a model whose activations could be measured.
-        wanted = "auto" if scenario.device.is_gpu and scenario.dry_run.layers else "all"
+        is_measured = scenario.device.is_gpu and scenario.dry_run.layers
+        wanted = "auto" if is_measured else "all"
     if wanted == "auto":
         return range(layers + 1)
-    count = min(layers, wanted) if isinstance(wanted, int) else layers if wanted == "all" else 0
+    if isinstance(wanted, int):
+        count = min(layers, wanted)
+    elif wanted == "all":
+        count = layers
+    else:
+        count = 0
     return range(count, count + 1)
+
+
+def _largest_budget_for_sharing(scenario: Scenario) -> float:
+    """The token budget up to which prefix sharing gains from a larger one, or 0 if the data shares too little."""
+    data = scenario.computed
+    prefix = data.overlap.typical_prefix
+    largest = 0.0
+    if prefix >= _SOME_SHARING * data.mean_length:
+        # Even if only a few of the examples share a long prefix, the longest must leave room for branches.
+        largest = max(PREFIXES_PER_BUDGET * prefix, 2 * data.longest)
+    if scenario.layout == "tree" and data.longest > data.smallest_budget:  # A chat that is split repeats its history.
+        largest = max(largest, 2 * data.longest)
+    return largest
 
 
 def _budgets(scenario: Scenario) -> list[int]:
     """The token budgets to choose from, largest first."""
-    if asked := scenario.settings.speed.micro_batch_tokens:
+    asked = scenario.settings.speed.micro_batch_tokens
+    if asked:
         return [asked]
     usual: Sequence[int] = _GPU_BUDGETS if scenario.device.is_gpu else _CPU_BUDGETS
-    data, prefix = scenario.computed, scenario.computed.overlap.typical_prefix
-    # Even if only a few of the examples share a long prefix, the longest must leave room for branches.
-    most = max(PREFIXES_PER_BUDGET * prefix, 2 * data.longest) if prefix >= _SOME_SHARING * data.mean_length else 0
-    if scenario.layout == "tree" and data.longest > data.smallest_budget:  # A chat that is split repeats its history.
-        most = max(most, 2 * data.longest)
+    for_sharing = _largest_budget_for_sharing(scenario)
     if not scenario.device.is_gpu and scenario.spec.uses_lora and not scenario.gathers:
         # A CPU's matmuls are at full speed from a few hundred tokens on. With no weights to gather for each
         # micro-batch, a larger one would only take memory.
-        enough = max(most, _EXAMPLES_PER_BUDGET * data.mean_length)
-        usual = [budget for budget in usual if budget < 2 * enough] or usual[-1:]
-    return [*(budget for budget in _LARGER_BUDGETS if usual[0] < budget <= most), *usual]
+        enough = max(for_sharing, _EXAMPLES_PER_BUDGET * scenario.computed.mean_length)
+        small_enough = [budget for budget in usual if budget < 2 * enough]
+        usual = small_enough or usual[-1:]
+    larger = [budget for budget in _LARGER_BUDGETS if usual[0] < budget <= for_sharing]
+    return [*larger, *usual]
 
 
 def _placements(scenario: Scenario) -> list[Scenario]:
@@ -58,14 +80,17 @@ def _placements(scenario: Scenario) -> list[Scenario]:
         shardings = [True]
     elif wanted != "auto":
         shardings = [wanted == "true"]
+    elif scenario.ranks > 1:
+        shardings = [False, True]
     else:
-        shardings = [False, True] if scenario.ranks > 1 else [False]
-    own = shardings if scenario.has_frozen_weights else [True]
-    others = shardings if scenario.others else [True]
-    return [
-        scenario.with_execution(shards_frozen_weights=shards_own, shards_other_models=shards_others)
-        for shards_own, shards_others in itertools.product(own, others)
-    ]
+        shardings = [False]
+    for_trained_model = shardings if scenario.has_frozen_weights else [True]
+    for_other_models = shardings if scenario.others else [True]
+    placements = []
+    for shards_frozen, shards_others in itertools.product(for_trained_model, for_other_models):
+        placed = scenario.with_execution(shards_frozen_weights=shards_frozen, shards_other_models=shards_others)
+        placements.append(placed)
+    return placements
 
 
 def choose_execution(scenario: Scenario) -> Scenario:
@@ -79,30 +104,51 @@ def choose_execution(scenario: Scenario) -> Scenario:
         fitting = []
         for budget in _budgets(placed):
             choices = [placed.with_execution(token_budget=budget, checkpointed_layers=count) for count in counts]
-            fitting += choices[bisect.bisect_left(choices, True, key=fits) :][:1]
-        if fitting:
-            return max(fitting, key=speed.tokens_per_second) if scenario.device.is_gpu else fitting[0]
+            # Checkpointing more layers needs less memory, so a binary search finds the fewest that fit.
+            first_fit = bisect.bisect_left(choices, True, key=fits)
+            if first_fit < len(choices):
+                fitting.append(choices[first_fit])
+        if not fitting:
+            continue
+        if scenario.device.is_gpu:
+            return max(fitting, key=speed.tokens_per_second)
+        return fitting[0]
+    # Nothing fits. The last choice has the most sharding, the smallest budget and the most checkpointing.
     return choices[-1]
 
 
 def layers_to_checkpoint(scenario: Scenario) -> int:
     """The fewest layers that need gradient checkpointing at this token budget, within what the user allows."""
     counts = _layer_counts(scenario)
-    return next((count for count in counts if fits(scenario.with_execution(checkpointed_layers=count))), counts[-1])
+    for count in counts:
+        if fits(scenario.with_execution(checkpointed_layers=count)):
+            return count
+    return counts[-1]
+
+
+def _throughput(asked: Scenario, batch_size: int) -> float:
+    """Tokens per second at another batch size, with the settings that the plan would choose for it."""
+    rebatched = replace(asked.with_options(batch_size=batch_size), data=asked.data.rebatched(batch_size))
+    return speed.tokens_per_second(choose_execution(rebatched))
 
 
 def busier_batch(asked: Scenario) -> tuple[int, float] | None:
     """If the batch size leaves the GPUs mostly idle: the smallest that would not, and how many times as fast it is."""
-    sizes = [asked.settings.general.batch_size]
-    while sizes[-1] < asked.data.examples and sizes[-1] * asked.data.mean_length < _LARGE_SHARE * asked.ranks:
-        sizes.append(min(asked.data.examples, 1 << sizes[-1].bit_length()))
+    batch_size = asked.settings.general.batch_size
+    current = _throughput(asked, batch_size)
 
-    def throughput(size: int) -> float:
-        return speed.tokens_per_second(
-            choose_execution(replace(asked.with_options(batch_size=size), data=asked.data.rebatched(size)))
-        )
-
-    now, most = throughput(sizes[0]), throughput(sizes[-1])
-    if now >= _IDLE_BELOW * most:
+    larger_sizes = []
+    while batch_size < asked.data.examples and batch_size * asked.data.mean_length < _LARGE_SHARE * asked.ranks:
+        next_power_of_two = 1 << batch_size.bit_length()
+        batch_size = min(asked.data.examples, next_power_of_two)
+        larger_sizes.append(batch_size)
+    highest = _throughput(asked, batch_size)
+    if current >= _IDLE_BELOW * highest:
         return None
-    return next((size, rate / now) for size in sizes[1:] if (rate := throughput(size)) >= _BUSY_FROM * most)
+
+    for batch_size in larger_sizes:
+        throughput = _throughput(asked, batch_size)
+        if throughput >= _BUSY_FROM * highest:
+            break
+    # The loop always breaks, because `highest` is the throughput of the last size.
+    return batch_size, throughput / current

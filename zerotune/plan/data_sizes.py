@@ -12,7 +12,9 @@ from zerotune.data.corpus import Corpus
 from zerotune.data.order import DataOrder, Keys
 from zerotune.packing.overlap import Overlap, sampled_steps
 
-_MOST_STEPS, _MOST_EXAMPLES = 50_000, 1_000_000
+# Only a run's first steps are looked at, which bounds the time that planning takes.
+_MOST_STEPS = 50_000
+_MOST_EXAMPLES = 1_000_000
 
 
 class RankLoad(NamedTuple):
@@ -49,11 +51,15 @@ class DataSizes:
     @classmethod
     def of(cls, corpus: Corpus, order: DataOrder, is_divisible: bool = False) -> "DataSizes":
         """Collect the sizes from the corpus's statistics. Tokens are read only for a sample of the steps."""
-        lengths, widths, sequences, targets = map(corpus.pool.sizes, ("tokens", "longest", "sequences", "targets"))
-        count = max(1, min(_MOST_STEPS, _MOST_EXAMPLES // order.batch_size))
-        steps = [step.keys for step in itertools.islice(order.steps(), count)]
+        lengths = corpus.pool.sizes("tokens")
+        widths = corpus.pool.sizes("longest")
+        sequences = corpus.pool.sizes("sequences")
+        targets = corpus.pool.sizes("targets")
+        step_count = max(1, min(_MOST_STEPS, _MOST_EXAMPLES // order.batch_size))
+        steps = [step.keys for step in itertools.islice(order.steps(), step_count)]
         keys = np.concatenate(steps)
         repeated_prompts = (corpus.pool.sizes("unshared_tokens") - lengths)[keys]
+        # If the run goes on beyond these steps, any training example may come up.
         visited = keys if len(steps) == order.total else corpus.train
         return cls(
             lengths=lengths[keys],
@@ -76,9 +82,13 @@ class DataSizes:
     def rebatched(self, batch_size: int) -> "DataSizes":
         """The same examples in whole steps of another size."""
         count = max(1, len(self.lengths) // batch_size) * batch_size
-        lengths, widths, sequences = (np.resize(sizes, count) for sizes in (self.lengths, self.widths, self.sequences))
-        starts = np.arange(0, count, batch_size)
-        return replace(self, lengths=lengths, widths=widths, sequences=sequences, starts=starts)
+        return replace(
+            self,
+            lengths=np.resize(self.lengths, count),
+            widths=np.resize(self.widths, count),
+            sequences=np.resize(self.sequences, count),
+            starts=np.arange(0, count, batch_size),
+        )
 
     def truncated(self, limit: int) -> "DataSizes":
         """The same examples, truncated to this many tokens per sequence."""
@@ -114,11 +124,12 @@ class DataSizes:
     @functools.cached_property
     def padded(self) -> "DataSizes":
         """The most that the padded path can compute, which is if every sequence runs beside its step's longest."""
-        widths = np.repeat(np.maximum.reduceat(self.widths, self.starts), self._sizes)
+        step_widths = np.maximum.reduceat(self.widths, self.starts)  # [steps]
+        widths = np.repeat(step_widths, self._step_examples)  # [examples]
         return self._inflated(widths * self.sequences, widths)
 
     @functools.cached_property
-    def _sizes(self) -> Keys:
+    def _step_examples(self) -> Keys:
         return np.diff(self.starts, append=len(self.lengths))
 
     @functools.cached_property
@@ -142,36 +153,52 @@ class DataSizes:
     @functools.cached_property
     def targets_per_computed_token(self) -> float:
         """Shared prefixes have few targets, so sharing raises the share of the computed tokens that have one."""
-        return min(1.0, self.target_share * self.mean_length / max(1, self.mean_length - self.overlap.typical_prefix))
+        computed_length = max(1, self.mean_length - self.overlap.typical_prefix)
+        return min(1.0, self.target_share * self.mean_length / computed_length)
 
     @functools.cached_property
-    def _own_tokens(self) -> Callable[[float], Keys]:
+    def _tokens_after_prefix(self) -> Callable[[float], Keys]:
         """Each step's tokens beyond the typical prefix, if no example counts for more than a given number."""
-        own = np.maximum(1, self.lengths - self.overlap.typical_prefix)
-        return functools.cache(lambda most: np.add.reduceat(np.minimum(own, most), self.starts))
+        after_prefix = np.maximum(1, self.lengths - self.overlap.typical_prefix)  # [examples]
+
+        # The plan compares many settings that have the same few budgets.
+        @functools.cache
+        def by_step(limit: float) -> Keys:
+            return np.add.reduceat(np.minimum(after_prefix, limit), self.starts)
+
+        return by_step
 
     def _rounds(self, budget: int, ranks: int, cap: int | None) -> Keys:
         """A step is split into the fewest rounds of one micro-batch per rank that fit the budget and the cap.
 
         Each micro-batch computes the prefix once. A longer example runs alone, and so counts as one full budget.
         """
+        examples = self._step_examples
         room = max(1, budget - self.overlap.typical_prefix)
-        needed = np.maximum(self._own_tokens(room) / room, self._sizes / (cap or self._sizes))
-        return np.ceil(np.minimum(needed, self._sizes) / ranks).astype(np.int64)
+        needed_for_budget = self._tokens_after_prefix(room) / room
+        needed_for_cap = examples / (cap or examples)
+        # A step has no more micro-batches than examples.
+        micro_batches = np.minimum(np.maximum(needed_for_budget, needed_for_cap), examples)
+        return np.ceil(micro_batches / ranks).astype(np.int64)
 
     def micro_batch(self, budget: int, ranks: int, cap: int | None) -> float:
         """Tokens in the largest micro-batch. Examples do not divide evenly, for which half a mean one is allowed.
 
         Memory must suffice in every step, so only the prefix that all examples have is counted as shared.
         """
-        parts, prefix = ranks * self._rounds(budget, ranks, cap), self.overlap.universal_prefix
-        own = self.step_tokens - prefix * self._sizes
-        tokens = prefix + own / parts + (parts > 1) * own / self._sizes / 2
-        return float(max(self.smallest_budget, min(budget, max(self.longest, tokens.max()))))
+        micro_batches = ranks * self._rounds(budget, ranks, cap)  # [steps]
+        prefix = self.overlap.universal_prefix
+        after_prefix = self.step_tokens - prefix * self._step_examples
+        imbalance = (micro_batches > 1) * after_prefix / self._step_examples / 2
+        tokens = prefix + after_prefix / micro_batches + imbalance
+        largest = min(budget, max(self.longest, tokens.max()))
+        return float(max(self.smallest_budget, largest))
 
     def share(self, budget: int, ranks: int, cap: int | None) -> RankLoad:
         """The busiest rank's part of a mean step."""
         rounds = self._rounds(budget, ranks, cap)
-        with_sharing = self._own_tokens(np.inf) / ranks + rounds * self.overlap.typical_prefix
-        tokens = np.maximum(np.minimum(with_sharing, self.step_tokens / ranks), self._step_longest)
+        with_sharing = self._tokens_after_prefix(np.inf) / ranks + rounds * self.overlap.typical_prefix
+        without_sharing = self.step_tokens / ranks
+        # However many ranks there are, one of them gets the step's longest example.
+        tokens = np.maximum(np.minimum(with_sharing, without_sharing), self._step_longest)
         return RankLoad(float(tokens.mean()), float(rounds.mean()))

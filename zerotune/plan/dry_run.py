@@ -63,13 +63,15 @@ class _FirstOfEachKind:
     def __init__(self, model: PreTrainedModel) -> None:
         self.outputs: dict[object, object] = {}
         layers = decoder_layers(model)
-        types = getattr(model.config.get_text_config(), "layer_types", None) or [None] * len(layers)
-        self.kinds = [
-            (name, *((parameter.shape, parameter.requires_grad) for parameter in layer.parameters()))
-            for name, layer in zip(types, layers, strict=True)
-        ]
-        for kind, layer in zip(self.kinds, layers, strict=True):
+        layer_types = getattr(model.config.get_text_config(), "layer_types", None) or [None] * len(layers)
+        self.kinds: list[object] = []
+        for layer_type, layer in zip(layer_types, layers, strict=True):
+            # Layers of one type may still differ, as dense and sparse ones or frozen and trained ones do.
+            weights = [(parameter.shape, parameter.requires_grad) for parameter in layer.parameters()]
+            kind = (layer_type, *weights)
+            self.kinds.append(kind)
             patches.wrap_forward(layer, self._run_layer, kind)
+        # Each forward pass begins with the embeddings, and must not repeat the outputs of the pass before.
         model.get_input_embeddings().register_forward_pre_hook(lambda *_: self.outputs.clear())
 
     def _run_layer(self, kind: object, forward: Callable[..., object], *args: object, **kwargs: object) -> object:
@@ -100,7 +102,9 @@ class _SavedTensorCounter:
         self.storages = set()
         with torch.autograd.graph.saved_tensors_hooks(self._keep, lambda tensor: tensor):
             output = forward(*args, **kwargs)
-        self.saved.setdefault(kind, sum(storage.nbytes() for storage in self.storages - self.weights))
+        # Storages are counted, and not tensors, because views of one tensor share their memory.
+        activations = self.storages - self.weights
+        self.saved.setdefault(kind, sum(storage.nbytes() for storage in activations))
         return output
 
     def bytes_by_layer(self, run: Callable[[], object]) -> list[int]:
@@ -123,16 +127,20 @@ def _why_padded(model: PreTrainedModel, longest: int) -> str | None:
 def _saved_by_layers(model: PreTrainedModel, path: ForwardPath, counter: _SavedTensorCounter) -> tuple[Saved, ...]:
     def run(length: int) -> object:
         batch = _batch(length)
-        inputs = path.inputs(model, batch) if path.backends else {"input_ids": batch.input_ids, "use_cache": False}
-        return body(model)(**inputs)
+        if path.backends:
+            return body(model)(**path.inputs(model, batch))
+        return body(model)(input_ids=batch.input_ids, use_cache=False)
 
     # Below every layer but the first, something trains.
     model.get_input_embeddings().register_forward_hook(lambda _, __, embeddings: embeddings.requires_grad_())
     model.train()
     with torch.enable_grad():
         counts = [counter.bytes_by_layer(functools.partial(run, length)) for length in _LENGTHS]
-    fitted = np.linalg.solve(np.vander(_LENGTHS, increasing=True), counts).T.round(3).clip(min=0)
-    return tuple(Saved(*terms) for terms in fitted.tolist())
+    # Three lengths determine a quadratic in the length, whose coefficients are the fields of `Saved`.
+    powers = np.vander(_LENGTHS, increasing=True)  # [lengths, 3]
+    coefficients = np.linalg.solve(powers, counts).T  # [layers, 3]
+    coefficients = coefficients.round(3).clip(min=0)
+    return tuple(Saved(*terms) for terms in coefficients.tolist())
 
 
 def dry_run(
@@ -149,7 +157,8 @@ def dry_run(
         own_attention = model.config.get_text_config()._attn_implementation
         why_padded = _why_padded(model, longest) or why_padded
         # transformers reads a padded batch's mask, which has no values here, so such a model's kernels are left out.
-        return ForwardPath(own_attention, () if why_padded else _BACKENDS, True, leaf_layers=not why_padded)
+        backends = () if why_padded else _BACKENDS
+        return ForwardPath(own_attention, backends, chunked_head=True, leaf_layers=not why_padded)
 
     with contextlib.suppress(Exception):
         model = skeleton(config, spec)
@@ -166,6 +175,7 @@ def dry_run(
         if measures:
             # Under ZeRO-3, PyTorch's linear function saves its input even if its weight is frozen.
             is_fused = chooser.allows(fusion.LINEAR) and path.leaf_layers
-            counter = _SavedTensorCounter(model, kinds, linear_saves_input=not (spec.load_in_4bit or is_fused))
+            linear_saves_input = not (spec.load_in_4bit or is_fused)
+            counter = _SavedTensorCounter(model, kinds, linear_saves_input)
             return DryRun(why_padded, _saved_by_layers(model, path, counter))
     return DryRun(why_padded)

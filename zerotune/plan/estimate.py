@@ -8,40 +8,64 @@ from zerotune.plan.packed_sample import PackedSample
 from zerotune.plan.scenario import Scenario
 
 FORMAT_VERSION = 1
+_SECONDS_PER_HOUR = 3600
 
 
 def _extra_passes(job: Job) -> float:
     """Forward passes without gradients, for each training pass."""
-    needs, order = job.objective.needs, job.order
-    others = sum(sizes.active_parameters for sizes in job.scenario.others) / max(1, job.setup.sizes.active_parameters)
+    needs = job.objective.needs
+    # Another model's pass is weighed by its size, relative to the model that trains.
+    other_parameters = sum(sizes.active_parameters for sizes in job.scenario.others)
+    passes = other_parameters / max(1, job.setup.sizes.active_parameters)
     is_own_reference = needs.reference and not needs.reference_model
-    if needs.samples:  # Without LoRA, a copy of the starting model is among the others.
-        return others + (is_own_reference and job.setup.spec.uses_lora)
-    return needs.inference_passes + (is_own_reference + others) * min(1, order.steps_per_epoch / order.total)
+    if needs.samples:
+        # Without LoRA, a copy of the starting model is among the others.
+        if is_own_reference and job.setup.spec.uses_lora:
+            passes += 1
+        return passes
+    if is_own_reference:
+        passes += 1
+    # Frozen outputs are cached, so only the first epoch computes them.
+    first_epoch_fraction = min(1, job.order.steps_per_epoch / job.order.total)
+    return needs.inference_passes + passes * first_epoch_fraction
 
 
 def _total_tokens(job: Job) -> int:
-    order, lengths = job.order, job.corpus.pool.sizes("tokens")
-    epochs, rest = divmod(order.total, order.steps_per_epoch)
-    last_epoch = order.steps(epochs * order.steps_per_epoch) if rest else ()
-    return epochs * int(lengths[job.corpus.train].sum()) + sum(int(lengths[step.keys].sum()) for step in last_epoch)
+    order = job.order
+    lengths = job.corpus.pool.sizes("tokens")
+    whole_epochs, remaining_steps = divmod(order.total, order.steps_per_epoch)
+    tokens = whole_epochs * int(lengths[job.corpus.train].sum())
+    if remaining_steps:
+        for step in order.steps(whole_epochs * order.steps_per_epoch):
+            tokens += int(lengths[step.keys].sum())
+    return tokens
 
 
 def _costs(changed: Scenario, matmul_throughput: float) -> Json:
     """The host memory and the speed of a change that would make the run fit."""
     seconds = speed.step_seconds(changed, speed.approximate_work(changed), matmul_throughput)
-    rates = changed.data.step_tokens.mean() / seconds[::-1]
-    return {"host_memory_bytes": host.memory_bytes(changed), "tokens_per_second": rates.tolist()}
+    # The longest time gives the lowest throughput, so the range is reversed.
+    throughput = changed.data.step_tokens.mean() / seconds[::-1]
+    return {"host_memory_bytes": host.memory_bytes(changed), "tokens_per_second": throughput.tolist()}
 
 
 def estimate(job: Job, matmul_throughput: float, notes: list[str], changes: list[Change]) -> Json:
     """What `zerotune plan --json` prints. Each range is [low, high]."""
-    scenario, execution, sizes, steps = job.scenario, job.setup.execution, job.setup.sizes, job.order.total
-    footprint, tokens = memory.footprint(scenario), _total_tokens(job)
+    scenario = job.scenario
+    execution = job.setup.execution
+    sizes = job.setup.sizes
+    steps = job.order.total
+    footprint = memory.footprint(scenario)
+    tokens = _total_tokens(job)
     work, shared_fraction = PackedSample.of(job, scenario.layout, scenario.budget)
     seconds = steps * speed.step_seconds(scenario, work, matmul_throughput, _extra_passes(job))
     seconds += steps * speed.sampling_seconds(scenario, matmul_throughput)
-    checked = "rehearsed without a GPU, and not measured on one" if job.device.is_gpu else "checked against CPU runs"
+    if job.device.is_gpu:
+        gpus = scenario.ranks
+        checked = "rehearsed without a GPU, and not measured on one"
+    else:
+        gpus = 0
+        checked = "checked against CPU runs"
     return {
         "format_version": FORMAT_VERSION,
         "device": job.device.name,
@@ -73,7 +97,7 @@ def estimate(job: Job, matmul_throughput: float, notes: list[str], changes: list
         "communication_bytes_per_step": int(speed.traffic(scenario, work.micro_batches)),
         "seconds": seconds.tolist(),
         "tokens_per_second": (tokens / seconds[::-1]).tolist(),
-        "gpu_hours": (seconds / 3600 * scenario.ranks * job.device.is_gpu).tolist(),
+        "gpu_hours": (seconds / _SECONDS_PER_HOUR * gpus).tolist(),
         "notes": notes,
         "assumptions": [
             *speed.assumptions(scenario, matmul_throughput),

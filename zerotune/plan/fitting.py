@@ -1,7 +1,6 @@
 """What to change when a run does not fit. Each change is checked against the plan before it is advised."""
 
 import contextlib
-import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -16,6 +15,7 @@ from zerotune.plan.scenario import Scenario
 
 _MOST_RANKS = 1024
 _SHORTEST_LIMIT = 512
+"""No lower --max_length is advised."""
 _WORTH_ADVISING = 0.97
 """After running out of memory, a change is advised only if the plan's peak falls below this share."""
 
@@ -30,14 +30,19 @@ class Change(NamedTuple):
 
 def _with_other_weights(job: Job, scenario: Scenario, **values: object) -> Scenario:
     """For options that change which weights train, and so what the layers save."""
-    scenario, config = scenario.with_options(**values), job.setup.config
-    tried = dry_run(config, scenario.spec, job.corpus.longest, job.device.is_gpu, scenario.execution.kernels)
-    return replace(scenario, sizes=ModelSizes.of(config, scenario.spec), dry_run=tried)
+    scenario = scenario.with_options(**values)
+    config = job.setup.config
+    measured = dry_run(config, scenario.spec, job.corpus.longest, job.device.is_gpu, scenario.execution.kernels)
+    return replace(scenario, sizes=ModelSizes.of(config, scenario.spec), dry_run=measured)
 
 
 def _more_ranks(job: Job, scenario: Scenario) -> Iterator[Change]:
-    for power in range(scenario.ranks.bit_length(), _MOST_RANKS.bit_length()) if job.device.is_gpu else ():
-        yield Change(f"on {1 << power} ranks", replace(scenario, settings=replace(scenario.settings, ranks=1 << power)))
+    if not job.device.is_gpu:
+        return
+    ranks = 1 << scenario.ranks.bit_length()  # This is the next power of two.
+    while ranks <= _MOST_RANKS:
+        yield Change(f"on {ranks} ranks", replace(scenario, settings=replace(scenario.settings, ranks=ranks)))
+        ranks *= 2
 
 
 def _sharding(_: Job, scenario: Scenario) -> Iterator[Change]:
@@ -49,12 +54,14 @@ def _sharding(_: Job, scenario: Scenario) -> Iterator[Change]:
 
 def _other_configs(job: Job, scenario: Scenario) -> Iterator[Change]:
     may_offload = job.device.is_gpu and scenario.settings.optimizer.optimizer != "adamw_8bit"
-    allowed = {
-        "zero3": scenario.settings.deepspeed.stage < 3,
-        "zero3_offload": may_offload,
-        "zero3_offload_params": may_offload and not scenario.spec.load_in_4bit,
-    }
-    for name in filter(allowed.get, allowed):
+    names = []
+    if scenario.settings.deepspeed.stage < 3:
+        names.append("zero3")
+    if may_offload:
+        names.append("zero3_offload")
+    if may_offload and not scenario.spec.load_in_4bit:
+        names.append("zero3_offload_params")
+    for name in names:
         yield Change(f"--deepspeed_config {name}", scenario.with_config(name))
 
 
@@ -65,25 +72,55 @@ def _smaller_optimizer(_: Job, scenario: Scenario) -> Iterator[Change]:
 
 def _smaller_weights(job: Job, scenario: Scenario) -> Iterator[Change]:
     spec = scenario.spec
-    lora = {} if spec.uses_lora else {"lora_r": 16, "trainable": None}
-    changes = {"--lora_r 16": lora} if lora else {}
+    changes: dict[str, dict[str, object]] = {}
+    with_lora: dict[str, object] = {"lora_r": 16, "trainable": None}
+    if not spec.uses_lora:
+        changes["--lora_r 16"] = with_lora
     if spec.load_in_4bit:  # Weights that it cannot quantize load whole, which may cost more than it saves.
         changes["--load_in_4bit false"] = {"load_in_4bit": False}
     elif not scenario.settings.deepspeed.offloads("param"):
-        changes[" ".join([*changes, "--load_in_4bit"])] = lora | {"load_in_4bit": True}
+        if spec.uses_lora:
+            changes["--load_in_4bit"] = {"load_in_4bit": True}
+        else:  # 4-bit weights cannot train, so they need an adapter.
+            changes["--lora_r 16 --load_in_4bit"] = with_lora | {"load_in_4bit": True}
     for words, values in changes.items():
         with contextlib.suppress(UserError):  # peft cannot adapt every model.
             yield Change(words, _with_other_weights(job, scenario, **values))
 
 
 def _shorter_examples(_: Job, scenario: Scenario) -> Iterator[Change]:
-    limit = 1 << (int(scenario.data.widths.max()) - 1).bit_length()
-    while (limit := limit // 2) >= _SHORTEST_LIMIT:
+    # The first limit is the largest power of two that truncates any sequence.
+    longest = int(scenario.data.widths.max())
+    limit = (1 << (longest - 1).bit_length()) // 2
+    while limit >= _SHORTEST_LIMIT:
         yield Change(f"--max_length {limit}", replace(scenario, data=scenario.data.truncated(limit)))
+        limit //= 2
 
 
 _KINDS = (_more_ranks, _sharding, _other_configs, _smaller_optimizer, _smaller_weights, _shorter_examples)
 """Each gives its changes from mild to drastic. The first three keep the result."""
+
+
+def _first_that_fits(job: Job, changes: Iterable[Change]) -> Change | None:
+    """The user's own budget and checkpointing are overridden only where the change does not fit with them."""
+    values = job.scenario.settings.values
+    as_asked = {name: values[name] for name in ("micro_batch_tokens", "gradient_checkpointing")}
+    for words, changed in changes:
+        if words:  # Without words, it would be the run as it stands, which does not fit.
+            settled = choose_execution(changed.with_options(**as_asked))
+            if memory.fits(settled):
+                return Change(words, settled)
+        settled = choose_execution(changed)
+        if memory.fits(settled):
+            overrides = f"--gradient_checkpointing all --micro_batch_tokens {settled.budget}"
+            return Change(f"{overrides} {words}".strip(), settled)
+    return None
+
+
+def _on_more_ranks(job: Job, changes: Iterable[Change]) -> Iterator[Change]:
+    for change in changes:
+        for more in _more_ranks(job, change.scenario):
+            yield Change(f"{change.words} {more.words}", more.scenario)
 
 
 def what_would_fit(job: Job) -> list[Change]:
@@ -94,28 +131,23 @@ def what_would_fit(job: Job) -> list[Change]:
     if memory.fits(job.scenario):
         return []
     frugal = job.scenario.with_options(micro_batch_tokens=None, gradient_checkpointing="all")
-    own = {name: job.scenario.settings.values[name] for name in ("micro_batch_tokens", "gradient_checkpointing")}
+    change = _first_that_fits(job, [Change("", frugal)])
+    if change:
+        return [change]
 
-    def first_that_fits(changes: Iterable[Change]) -> list[Change]:
-        """The user's own budget and checkpointing are overridden only where the change does not fit with them."""
-        for words, changed in changes:
-            if words and memory.fits(settled := choose_execution(changed.with_options(**own))):
-                return [Change(words, settled)]
-            if memory.fits(settled := choose_execution(changed)):
-                lead = f"--gradient_checkpointing all --micro_batch_tokens {settled.budget}"
-                return [Change(f"{lead} {words}".strip(), settled)]
-        return []
+    fitting = []
+    for kind in _KINDS:
+        change = _first_that_fits(job, kind(job, frugal))
+        if change:
+            fitting.append(change)
+    if fitting:
+        return fitting
 
-    def on_more_ranks(changes: Iterable[Change]) -> Iterator[Change]:
-        for change in changes:
-            for more in _more_ranks(job, change.scenario):
-                yield Change(f"{change.words} {more.words}", more.scenario)
-
-    return (
-        first_that_fits([Change("", frugal)])
-        or [change for kind in _KINDS for change in first_that_fits(kind(job, frugal))]
-        or [change for kind in _KINDS[1:] for change in first_that_fits(on_more_ranks(kind(job, frugal)))]
-    )
+    for kind in _KINDS[1:]:  # The first kind is more ranks itself.
+        change = _first_that_fits(job, _on_more_ranks(job, kind(job, frugal)))
+        if change:
+            fitting.append(change)
+    return fitting
 
 
 def what_would_lower(job: Job) -> Iterator[str]:
@@ -124,8 +156,11 @@ def what_would_lower(job: Job) -> Iterator[str]:
     if scenario.execution.checkpointed_layers < scenario.sizes.layers:
         yield "--gradient_checkpointing all"
     if scenario.micro_batch > scenario.computed.smallest_budget:
-        yield f"--micro_batch_tokens {max(1, round(min(scenario.budget, scenario.micro_batch) / 2))}"
+        halved = max(1, round(min(scenario.budget, scenario.micro_batch) / 2))
+        yield f"--micro_batch_tokens {halved}"
     limit = _WORTH_ADVISING * memory.footprint(scenario).peak
     for kind in _KINDS:
-        lower = (words for words, changed in kind(job, scenario) if memory.footprint(changed).peak < limit)
-        yield from itertools.islice(lower, 1)
+        for words, changed in kind(job, scenario):
+            if memory.footprint(changed).peak < limit:
+                yield words
+                break

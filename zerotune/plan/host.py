@@ -11,20 +11,31 @@ from zerotune.plan.scenario import Scenario
 
 _PROCESS = 3 * GIB  # An allowance for Python, the libraries and the CUDA driver in each rank.
 _EXPORT = 8 * GIB  # One shard of the export, and its copy while it is written.
+_FP32_BYTES = 4
+_STATE_TENSORS = {"sgd": 0, "adagrad": 1, "rmsprop": 1}
+"""How many tensors of state an optimizer has per weight. Any other has Adam's two moments."""
+_SWITCHES_WITH_STATE = ("momentum", "centered", "amsgrad")
+
+
+def _optimizer_state_tensors(scenario: Scenario) -> int:
+    name, params = scenario.settings.optimizer_spec.optimizer
+    count = _STATE_TENSORS.get(name.lower(), 2)
+    for switch in _SWITCHES_WITH_STATE:
+        if params.get(switch):
+            count += 1
+    return count
 
 
 def checkpoint_bytes(scenario: Scenario) -> int:
     """fp32 weights and optimizer state for what trains. Frozen weights are stored too, except under an adapter."""
-    options, sizes = scenario.settings.saving, scenario.sizes
-    frozen = (
-        0
-        if scenario.spec.uses_lora
-        else (sizes.parameters + sizes.tower_parameters - sizes.trainable) * scenario.element_bytes
-    )
-    name, params = scenario.settings.optimizer_spec.optimizer
-    moments = {"sgd": 0, "adagrad": 1, "rmsprop": 1}.get(name.lower(), 2)
-    moments += sum(bool(params.get(switch)) for switch in ("momentum", "centered", "amsgrad"))
-    return sizes.trainable * 4 * (1 if options.save_only_model else 1 + moments) + frozen
+    sizes = scenario.sizes
+    total = sizes.trainable * _FP32_BYTES
+    if not scenario.settings.saving.save_only_model:
+        total += sizes.trainable * _FP32_BYTES * _optimizer_state_tensors(scenario)
+    if not scenario.spec.uses_lora:
+        frozen = sizes.parameters + sizes.tower_parameters - sizes.trainable
+        total += frozen * scenario.element_bytes
+    return total
 
 
 def export_bytes(scenario: Scenario) -> int:
@@ -37,30 +48,41 @@ def export_bytes(scenario: Scenario) -> int:
 
 def memory_bytes(scenario: Scenario) -> int:
     """The peak of the fullest node. A save's snapshot is left out, because it is taken only if there is room."""
-    ranks, sizes, needs = scenario.ranks_per_node, scenario.sizes, footprint(scenario)
+    ranks = scenario.ranks_per_node
+    per_rank = footprint(scenario)
     if not scenario.device.is_gpu:
-        return needs.peak * ranks
+        return per_rank.peak * ranks
+    loading: float
     if scenario.spec.load_in_4bit:  # Each rank reads one tensor at a time.
-        loading = ranks * sizes.largest_parameter * scenario.element_bytes * 1.0
+        loading = ranks * scenario.sizes.largest_parameter * scenario.element_bytes
     else:  # The ranks map the same files.
         loading = scenario.weight_bytes
-    return int(ranks * _PROCESS + max(loading, ranks * needs.host, min(_EXPORT, 2 * export_bytes(scenario))))
+    training = ranks * per_rank.host
+    exporting = min(_EXPORT, 2 * export_bytes(scenario))
+    return int(ranks * _PROCESS + max(loading, training, exporting))
 
 
 def disk_bytes(scenario: Scenario, steps: int, steps_per_epoch: int, seconds: float) -> int:
     """The most that the output folder holds. A new checkpoint is complete before an old one is deleted."""
-    options, general = scenario.settings.saving, scenario.settings.general
+    options = scenario.settings.saving
+    general = scenario.settings.general
     if scenario.settings.benchmarking.is_on:
         return 0
-    periods = (
+    # Each pair is the run's length and the time between two saves, in the same unit.
+    periods = [
         (steps, options.checkpoint_steps),
         (steps, options.checkpoint_epochs * steps_per_epoch),
         (seconds, options.checkpoint_minutes * 60),
-        (steps, options.keep_best * general.eval_steps),
-        (steps, options.keep_best * general.eval_epochs * steps_per_epoch),
-    )
-    saves = min(steps, 1 + sum(math.ceil(length / period) - 1 for length, period in periods if period))
-    return more_disk_bytes(scenario, saves, 0, options.keep_checkpoints + options.keep_best)
+    ]
+    if options.keep_best:  # Any evaluation may find a new best model.
+        periods.append((steps, general.eval_steps))
+        periods.append((steps, general.eval_epochs * steps_per_epoch))
+    saves = 1  # The run ends with a save.
+    for length, period in periods:
+        if period:
+            saves += math.ceil(length / period) - 1
+    kept = options.keep_checkpoints + options.keep_best
+    return more_disk_bytes(scenario, min(steps, saves), present=0, kept=kept)
 
 
 def more_disk_bytes(scenario: Scenario, saves: int, present: int, kept: int) -> int:
@@ -68,14 +90,19 @@ def more_disk_bytes(scenario: Scenario, saves: int, present: int, kept: int) -> 
     size = checkpoint_bytes(scenario)
     while_saving = max(1, min(saves, kept + 1 - present)) * size
     exports = (1 + scenario.settings.saving.keep_best) * export_bytes(scenario)
-    return max(while_saving, min(saves, kept - present) * size + exports)
+    after_exporting = min(saves, kept - present) * size + exports
+    return max(while_saving, after_exporting)
 
 
 def free_on_disk(output: Path) -> int:
     """The free bytes on the folder's disk. Some network file systems report no size, which counts as no limit."""
-    existing = next(folder for folder in (output.absolute(), *output.absolute().parents) if folder.exists())
+    # The output folder may not exist yet, so its nearest parent that does is asked.
+    output = output.absolute()
+    existing = next(folder for folder in (output, *output.parents) if folder.exists())
     usage = shutil.disk_usage(existing)
-    return usage.free if usage.total else sys.maxsize
+    if not usage.total:
+        return sys.maxsize
+    return usage.free
 
 
 def room_on_disk(output: Path) -> int:

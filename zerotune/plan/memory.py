@@ -15,11 +15,18 @@ from zerotune.plan.scenario import Scenario
 
 USABLE = 0.9
 """The fraction of a device's memory that a run may plan to use. The rest is left to the allocator's fragmentation."""
+_FP32_BYTES = 4
 _STATE_BYTES = {"adamw": 8.0, "rmsprop": 4.0, "adamw_8bit": 2.03}
-_CUDA_CONTEXT, _NCCL_BUFFERS = 1.0 * GIB, 1.5 * GIB  # These two are allowances.
-_CPU_LIBRARIES, _ADAPTER_LIBRARIES = 0.55 * GIB, 0.08 * GIB
+"""The optimizer's state per trained weight, not counting the fp32 master weight."""
+# These two are allowances.
+_CUDA_CONTEXT = 1.0 * GIB
+_NCCL_BUFFERS = 1.5 * GIB
+_CPU_LIBRARIES = 0.55 * GIB
+_ADAPTER_LIBRARIES = 0.08 * GIB
+_DEFAULT_MAX_LIVE_PARAMETERS = 10**9  # This is DeepSpeed's default.
 _FEW_SEQUENCES = 8
 _OFFLOADED_WITH = {"gradients": "optimizer", "optimizer": "optimizer", "weights": "param"}
+"""For each part, the kind of offloading that moves it to the host."""
 
 
 @dataclass(frozen=True)
@@ -39,19 +46,30 @@ class Footprint:
 
 def _saved_by_layer(scenario: Scenario, tokens: float) -> list[float]:
     """What each layer keeps for the backward pass of a micro-batch, if it has no gradient checkpointing."""
-    sizes, computed, width = scenario.sizes, scenario.computed, scenario.element_bytes
+    sizes = scenario.sizes
+    element_bytes = scenario.element_bytes
     if not scenario.dry_run.layers:
-        # Each norm's input, normalized value and output; query, key, value and attention's output (twice); the MLP's
-        # activation before and after, with a gated one's value and product; and each chosen expert's input and output.
-        attention, mlp = 3 * sizes.attention_width + 2 * sizes.key_width, (4 if sizes.gated else 2) * sizes.mlp_width
-        return [tokens * width * ((6 + 2 * sizes.chosen_experts) * sizes.hidden + attention + mlp)] * sizes.layers
-    # The padded path's SDPA copies the keys and values for each query head, and its output is copied once more.
-    copies = 2 * (3 * sizes.attention_width - 2 * sizes.key_width) if scenario.is_padded else 0
-    pairs = max(min(tokens, float(computed.widths.max())) ** 2, tokens * computed.sequence_length)
-    return [
-        (layer.constant + (layer.per_token + copies) * tokens + layer.per_pair * pairs) * width / 2
-        for layer in scenario.dry_run.layers
-    ]
+        # A layer saves each norm's input, normalized value and output, and each chosen expert's input and output.
+        hidden = (6 + 2 * sizes.chosen_experts) * sizes.hidden
+        # It saves the query, the key, the value and, twice, attention's output.
+        attention = 3 * sizes.attention_width + 2 * sizes.key_width
+        # It saves the input and output of the MLP's activation, and in a gated MLP also the value and the product.
+        mlp_tensors = 4 if sizes.gated else 2
+        mlp = mlp_tensors * sizes.mlp_width
+        return [tokens * element_bytes * (hidden + attention + mlp)] * sizes.layers
+
+    copies = 0
+    if scenario.is_padded:
+        # The padded path's SDPA copies the keys and values for each query head, and its output is copied once more.
+        copies = 2 * (3 * sizes.attention_width - 2 * sizes.key_width)
+    longest_sequence = min(tokens, float(scenario.computed.widths.max()))
+    query_key_pairs = max(longest_sequence**2, tokens * scenario.computed.sequence_length)
+    saved = []
+    for layer in scenario.dry_run.layers:
+        # The dry run counts two bytes per element, whatever the run's precision.
+        in_half_precision = layer.constant + (layer.per_token + copies) * tokens + layer.per_pair * query_key_pairs
+        saved.append(in_half_precision * element_bytes / 2)
+    return saved
 
 
 def _logits(scenario: Scenario, tokens: float) -> float:
@@ -59,34 +77,51 @@ def _logits(scenario: Scenario, tokens: float) -> float:
 
     The fused kernel needs a third less, but it may fail its check.
     """
-    limit = CHUNK_ELEMENTS["cuda" if scenario.device.is_gpu else "cpu"]
-    elements = min(tokens * scenario.computed.targets_per_computed_token * scenario.sizes.vocabulary, limit)
-    return elements * ((4 if scenario.element_bytes == 4 else 6) + 4 * scenario.sizes.caps_logits)
+    device_type = "cuda" if scenario.device.is_gpu else "cpu"
+    targets = tokens * scenario.computed.targets_per_computed_token
+    elements = min(targets * scenario.sizes.vocabulary, CHUNK_ELEMENTS[device_type])
+    bytes_per_logit = _FP32_BYTES
+    if scenario.element_bytes != _FP32_BYTES:
+        bytes_per_logit += scenario.element_bytes
+    if scenario.sizes.caps_logits:
+        bytes_per_logit += _FP32_BYTES
+    return elements * bytes_per_logit
 
 
 def _kept(scenario: Scenario, saved: list[float]) -> float:
     """The activations at the end of the forward pass. A layer with gradient checkpointing keeps only its input."""
-    count = scenario.execution.checkpointed_layers
-    return count * scenario.micro_batch * scenario.sizes.hidden * scenario.element_bytes + sum(saved[count:])
+    checkpointed = scenario.execution.checkpointed_layers
+    inputs = checkpointed * scenario.micro_batch * scenario.sizes.hidden * scenario.element_bytes
+    return inputs + sum(saved[checkpointed:])
 
 
 def _cpu_working_memory(scenario: Scenario) -> tuple[float, float]:
     """Activations and buffers. A CPU's heap gives little back, so their peaks add up, though they do not coincide."""
-    sizes, zero, width, tokens = scenario.sizes, scenario.zero, scenario.element_bytes, scenario.micro_batch
+    sizes = scenario.sizes
+    zero = scenario.zero
+    element_bytes = scenario.element_bytes
+    tokens = scenario.micro_batch
     saved = _saved_by_layer(scenario, tokens)
     activations = _kept(scenario, saved) + 2 * max(saved, default=0) + _logits(scenario, tokens)
+
     gathered = 0.0
     if scenario.gathers:
         in_use = zero.get("stage3_prefetch_bucket_size", 0) + sizes.layer_parameters + sizes.largest_parameter
-        gathered = min(scenario.weight_bytes, scenario.kept_gathered + in_use * width)
+        gathered = min(scenario.weight_bytes, scenario.kept_gathered + in_use * element_bytes)
+    head_gradient = 0
+    if not scenario.spec.uses_lora:
+        head_gradient = sizes.hidden * sizes.vocabulary * element_bytes
     # The backward pass begins with the head's whole gradient beside the gathered weights. It ends with the
     # embedding's, its copy for reducing and, where they are tied, the head's still.
-    head = 0 if scenario.spec.uses_lora else sizes.hidden * sizes.vocabulary * width
-    peak = max(gathered + head, head * (sizes.tied + min(2, scenario.ranks)))
-    if sizes.hidden * sizes.mlp_width * width < HEAP_LIMIT:
+    backward_start = gathered + head_gradient
+    backward_end = head_gradient * (sizes.tied + min(2, scenario.ranks))
+    peak = max(backward_start, backward_end)
+    if sizes.hidden * sizes.mlp_width * element_bytes < HEAP_LIMIT:
         peak += gathered  # Small tensors come from the heap, which does not give back what gathering leaves free.
-    trained = sizes.trainable / (sizes.parameters + sizes.adapter)
-    return activations, peak + (2 * zero["reduce_bucket_size"] + trained * sizes.layer_parameters) * width
+
+    trained_fraction = sizes.trainable / (sizes.parameters + sizes.adapter)
+    gradients_in_flight = (2 * zero["reduce_bucket_size"] + trained_fraction * sizes.layer_parameters) * element_bytes
+    return activations, peak + gradients_in_flight
 
 
 def _gathered_on_gpu(scenario: Scenario) -> float:
@@ -94,16 +129,18 @@ def _gathered_on_gpu(scenario: Scenario) -> float:
     which lasts until the last of its weights has been copied out and used."""
     if not scenario.gathers:
         return 0.0
-    zero, width = scenario.zero, scenario.element_bytes
-    last_fetch = max(zero.get("stage3_prefetch_bucket_size", 0), scenario.sizes.largest_parameter)
-    return min(1.5 * scenario.weight_bytes, (zero.get("stage3_max_live_parameters", 10**9) + last_fetch) * width)
+    live = scenario.zero.get("stage3_max_live_parameters", _DEFAULT_MAX_LIVE_PARAMETERS)
+    last_fetch = max(scenario.zero.get("stage3_prefetch_bucket_size", 0), scenario.sizes.largest_parameter)
+    return min(1.5 * scenario.weight_bytes, (live + last_fetch) * scenario.element_bytes)
 
 
 def _head_buffers(scenario: Scenario) -> float:
     """The head's gradient, if it trains. With an adapter on it, the head is also copied, with the adapter beside it."""
-    sizes, spec = scenario.sizes, scenario.spec
-    copies = 2 * ("lm_head" in spec.lora_targets) if spec.uses_lora else sizes.head_trains
-    return copies * sizes.hidden * sizes.vocabulary * scenario.element_bytes
+    sizes = scenario.sizes
+    head_bytes = sizes.hidden * sizes.vocabulary * scenario.element_bytes
+    if scenario.spec.uses_lora:
+        return 2 * head_bytes if "lm_head" in scenario.spec.lora_targets else 0
+    return head_bytes if sizes.head_trains else 0
 
 
 def _optimizer_buffers(scenario: Scenario) -> float:
@@ -111,37 +148,51 @@ def _optimizer_buffers(scenario: Scenario) -> float:
     if scenario.settings.deepspeed.offloads("optimizer"):
         return 0.0
     if scenario.zero["stage"] < 3:
-        return 4 * scenario.sizes.trainable / scenario.ranks
-    return 4 * max(optimizer_groups(scenario.sizes, scenario.ranks, scenario.zero["sub_group_size"]))
+        return _FP32_BYTES * scenario.sizes.trainable / scenario.ranks
+    return _FP32_BYTES * max(optimizer_groups(scenario.sizes, scenario.ranks, scenario.zero["sub_group_size"]))
 
 
 def _gpu_working_memory(scenario: Scenario) -> tuple[str, float, float]:
     """The fullest of a step's moments, and its activations and buffers."""
-    sizes, spec, width, tokens = scenario.sizes, scenario.spec, scenario.element_bytes, scenario.micro_batch
-    saved, gathered, head = _saved_by_layer(scenario, tokens), _gathered_on_gpu(scenario), _head_buffers(scenario)
-    kept, bucket = _kept(scenario, saved), scenario.zero["reduce_bucket_size"] * width
-    hidden, mlp = sizes.hidden * width, (sizes.mlp_width + sizes.chosen_experts * sizes.hidden) * width  # Per token.
+    sizes = scenario.sizes
+    element_bytes = scenario.element_bytes
+    tokens = scenario.micro_batch
+    # These two are bytes per token.
+    hidden = sizes.hidden * element_bytes
+    mlp = (sizes.mlp_width + sizes.chosen_experts * sizes.hidden) * element_bytes
 
+    saved = _saved_by_layer(scenario, tokens)
+    kept = _kept(scenario, saved)
+    in_head = kept + 5 * tokens * hidden + _logits(scenario, tokens)
     # A layer with gradient checkpointing is recomputed after the layers without it have freed their activations.
     inputs = scenario.execution.checkpointed_layers * tokens * hidden
     in_layer = max(kept, inputs + max(saved, default=0)) + tokens * (2 * hidden + 2 * mlp)
-    layer_gradients = sizes.layer_parameters * width * sizes.trainable / (sizes.parameters + sizes.adapter)
-    dequantized = spec.load_in_4bit * sizes.largest_quantizable * width
-    embedding = sizes.largest_parameter * width * (sizes.head_trains or bool(spec.added_tokens))
-    unsaved = min(INFERENCE_BUDGET * scenario.budget, BLOCK_PER_RANK * scenario.computed.mean_length)
+    # A pass without gradients has a larger token budget, but packs only one block of examples at a time.
+    inference_tokens = min(INFERENCE_BUDGET * scenario.budget, BLOCK_PER_RANK * scenario.computed.mean_length)
+    in_inference = inference_tokens * 3 * hidden + max(inference_tokens * 3 * mlp, _logits(scenario, inference_tokens))
 
+    gathered = _gathered_on_gpu(scenario)
+    head = _head_buffers(scenario)
+    layer_gradients = sizes.layer_parameters * element_bytes * sizes.trainable / (sizes.parameters + sizes.adapter)
+    dequantized = 0
+    if scenario.spec.load_in_4bit:
+        dequantized = sizes.largest_quantizable * element_bytes
+    embedding_gradient = 0
+    if sizes.head_trains or scenario.spec.added_tokens:
+        embedding_gradient = sizes.largest_parameter * element_bytes
+
+    # Each moment has its activations and its buffers. A tied head's gradient stays until the embedding's is added.
     moments = {
-        "the LM head": (kept + 5 * tokens * hidden + _logits(scenario, tokens), gathered + head),
+        "the LM head": (in_head, gathered + head),
         "a layer's backward pass": (in_layer, gathered + head * sizes.tied + layer_gradients + dequantized),
-        "the embedding's backward pass": (tokens * hidden, gathered / 2 + embedding * (2 + sizes.tied)),
+        "the embedding's backward pass": (tokens * hidden, gathered / 2 + embedding_gradient * (2 + sizes.tied)),
         "the optimizer step": (0.0, _optimizer_buffers(scenario)),
-        "a pass without gradients": (
-            unsaved * 3 * hidden + max(unsaved * 3 * mlp, _logits(scenario, unsaved)),
-            gathered + dequantized,
-        ),
+        "a pass without gradients": (in_inference, gathered + dequantized),
     }
-    moment, (activations, buffers) = max(moments.items(), key=lambda item: sum(item[1]))
-    return moment, activations, buffers + bucket
+    moment = max(moments, key=lambda name: sum(moments[name]))
+    activations, buffers = moments[moment]
+    reduce_bucket = scenario.zero["reduce_bucket_size"] * element_bytes
+    return moment, activations, buffers + reduce_bucket
 
 
 def _loading_buffers(scenario: Scenario) -> float:
@@ -149,48 +200,75 @@ def _loading_buffers(scenario: Scenario) -> float:
 
     What is not quantized stays whole until the engine shards it, tensor by tensor. On a CPU the mapped file counts too.
     """
-    sizes, shards = scenario.sizes, scenario.ranks if scenario.zero["stage"] == 3 else 1
+    sizes = scenario.sizes
+    shards = _weight_shards(scenario)
     unsharded = (sizes.parameters - scenario.quantized) * (1 - 1 / shards) + sizes.largest_parameter / shards
-    return unsharded * scenario.element_bytes + (0 if scenario.device.is_gpu else 2 * sizes.parameters)
+    mapped_file = 0 if scenario.device.is_gpu else 2 * sizes.parameters
+    return unsharded * scenario.element_bytes + mapped_file
+
+
+def _weight_shards(scenario: Scenario) -> int:
+    """The number of ranks among which the weights of the model that trains are divided."""
+    return scenario.ranks if scenario.zero["stage"] == 3 else 1
+
+
+def _host_allocation(scenario: Scenario, size: float, section: str) -> float:
+    """The host memory that a tensor of this many bytes takes, under this offloading section of the config."""
+    if scenario.zero[section].get("pin_memory"):
+        return pinned_size(size)
+    return size
+
+
+def _offloaded_shards(scenario: Scenario, tensors: Iterable[int]) -> float:
+    """The host memory for a rank's shards of parameters of these sizes. DeepSpeed pins each shard on its own."""
+    allocations = []
+    for elements in tensors:
+        shard_bytes = math.ceil(elements / scenario.ranks) * scenario.element_bytes
+        if shard_bytes:
+            allocations.append(_host_allocation(scenario, shard_bytes, "offload_param"))
+    return sum(allocations)
 
 
 def _offloaded(scenario: Scenario, parts: dict[str, float]) -> float:
     """Bytes per rank in host memory. The fp32 weights and gradients of each optimizer group are pinned."""
-    json, zero = scenario.settings.deepspeed, scenario.zero
-
-    def block(size: float, section: str) -> float:
-        return pinned_size(size) if zero[section].get("pin_memory") else size
-
-    def shards(tensors: Iterable[int]) -> float:
-        """DeepSpeed pins the shard of each parameter on its own."""
-        sizes = (math.ceil(size / scenario.ranks) * scenario.element_bytes for size in tensors)
-        return sum(block(size, "offload_param") for size in sizes if size)
-
     host = 0.0
-    if json.offloads("param"):
+    if scenario.settings.deepspeed.offloads("param"):
+        shards = _offloaded_shards(scenario, scenario.sizes.tensors)
         # The trained shards are then copied into one flat buffer, and PyTorch's cache keeps their first memory.
-        flat = block(scenario.sizes.trainable / scenario.ranks * scenario.element_bytes, "offload_param")
-        others = [shards(sizes.tensors) for sizes in scenario.others]
-        host = shards(scenario.sizes.tensors) + flat + (sum(others) if scenario.sampling else max(others, default=0))
-    if json.offloads("optimizer"):
-        groups = optimizer_groups(scenario.sizes, scenario.ranks, zero["sub_group_size"])
-        host += sum(2 * block(4 * size, "offload_optimizer") for size in groups) - 4 * sum(groups)
-        host += parts["optimizer"] + block(parts["gradients"], "offload_optimizer")
+        trained_bytes = scenario.sizes.trainable / scenario.ranks * scenario.element_bytes
+        flat_buffer = _host_allocation(scenario, trained_bytes, "offload_param")
+        host = shards + flat_buffer
+        others = [_offloaded_shards(scenario, sizes.tensors) for sizes in scenario.others]
+        # The other models stay loaded only if the objective samples. Otherwise they load one after another.
+        if scenario.sampling:
+            host += sum(others)
+        else:
+            host += max(others, default=0)
+    if scenario.settings.deepspeed.offloads("optimizer"):
+        groups = optimizer_groups(scenario.sizes, scenario.ranks, scenario.zero["sub_group_size"])
+        pinned = sum(2 * _host_allocation(scenario, _FP32_BYTES * size, "offload_optimizer") for size in groups)
+        # The fp32 weights are subtracted, because the optimizer's part counts them too.
+        host += pinned - _FP32_BYTES * sum(groups)
+        host += parts["optimizer"] + _host_allocation(scenario, parts["gradients"], "offload_optimizer")
     return host
 
 
 def _resting(scenario: Scenario) -> tuple[dict[str, float], float]:
     """The parts that a rank holds at all times, and the bytes that it has offloaded."""
-    sizes, ranks, stage = scenario.sizes, scenario.ranks, scenario.zero["stage"]
-    trained = sizes.trainable / ranks
+    trained_per_rank = scenario.sizes.trainable / scenario.ranks
+    gradients = _FP32_BYTES * trained_per_rank
+    if scenario.zero["stage"] == 1:  # Only the later stages shard the gradients.
+        gradients *= scenario.ranks
     parts = {
-        "weights": scenario.weight_bytes / (ranks if stage == 3 else 1) + scenario.scale_bytes,
-        "gradients": 4 * trained * (ranks if stage == 1 else 1),
-        "optimizer": (4 + _STATE_BYTES[scenario.settings.optimizer.optimizer]) * trained,
+        "weights": scenario.weight_bytes / _weight_shards(scenario) + scenario.scale_bytes,
+        "gradients": gradients,
+        "optimizer": (_FP32_BYTES + _STATE_BYTES[scenario.settings.optimizer.optimizer]) * trained_per_rank,
     }
     host = _offloaded(scenario, parts)
-    if scenario.device.is_gpu:
-        parts |= {name: 0.0 for name, what in _OFFLOADED_WITH.items() if scenario.settings.deepspeed.offloads(what)}
+    if scenario.device.is_gpu:  # On a CPU, what is offloaded stays in the same memory.
+        for name, offloading in _OFFLOADED_WITH.items():
+            if scenario.settings.deepspeed.offloads(offloading):
+                parts[name] = 0.0
     if scenario.sampling and scenario.others:
         parts["other models"] = _other_models(scenario)
     return parts, host
@@ -199,11 +277,14 @@ def _resting(scenario: Scenario) -> tuple[dict[str, float], float]:
 def _other_models(scenario: Scenario) -> float:
     """Their shards, and the largest tensor of one of them gathered, which a teacher's head stays while it is read."""
     if scenario.device.is_gpu and scenario.settings.deepspeed.offloads("param"):
-        live = scenario.zero.get("stage3_max_live_parameters", 10**9)
-        fetched = (min(sizes.parameters, live + sizes.largest_parameter) for sizes in scenario.others)
-        return max(fetched) * scenario.element_bytes
+        # The shards are on the host, so the GPU holds only what one model has fetched.
+        live = scenario.zero.get("stage3_max_live_parameters", _DEFAULT_MAX_LIVE_PARAMETERS)
+        fetched = max(min(sizes.parameters, live + sizes.largest_parameter) for sizes in scenario.others)
+        return fetched * scenario.element_bytes
     shards = scenario.other_models_shards
-    gathered = max(sizes.largest_parameter for sizes in scenario.others) * (shards > 1)
+    gathered = 0
+    if shards > 1:
+        gathered = max(sizes.largest_parameter for sizes in scenario.others)
     counts = [sizes.parameters for sizes in scenario.others]
     loaded = sum(counts) if scenario.sampling else max(counts)
     return (loaded / shards + gathered) * scenario.element_bytes
@@ -211,8 +292,12 @@ def _other_models(scenario: Scenario) -> float:
 
 def _runtime(scenario: Scenario) -> float:
     if scenario.device.is_gpu:
-        return _CUDA_CONTEXT + _NCCL_BUFFERS * (scenario.ranks > 1)
-    return _CPU_LIBRARIES + _ADAPTER_LIBRARIES * scenario.spec.uses_lora
+        if scenario.ranks > 1:
+            return _CUDA_CONTEXT + _NCCL_BUFFERS
+        return _CUDA_CONTEXT
+    if scenario.spec.uses_lora:
+        return _CPU_LIBRARIES + _ADAPTER_LIBRARIES
+    return _CPU_LIBRARIES
 
 
 def _cached_token(scenario: Scenario) -> float:
@@ -223,54 +308,85 @@ def _cached_token(scenario: Scenario) -> float:
 
 def _while_sampling(scenario: Scenario, gathers: bool) -> float:
     """What sampling needs apart from its cache: the weights, and the prompts' activations or the rows' logits."""
-    sizes, rows = scenario.sizes, min(MOST_ROWS, _sampled_rows(scenario))
-    prompts = min(INFERENCE_BUDGET * scenario.budget, rows * scenario.data.sequence_length)
-    working = max(prompts * 3 * (sizes.hidden + sizes.mlp_width) * scenario.element_bytes, 16 * rows * sizes.vocabulary)
+    sizes = scenario.sizes
+    rows = min(MOST_ROWS, _sampled_rows(scenario))
+    prompt_tokens = min(INFERENCE_BUDGET * scenario.budget, rows * scenario.data.sequence_length)
+    prefill = prompt_tokens * 3 * (sizes.hidden + sizes.mlp_width) * scenario.element_bytes
+    logits = 16 * rows * sizes.vocabulary
+    working = max(prefill, logits)
+    if not gathers:
+        return working + _gathered_on_gpu(scenario)
+
+    weight_copies = 0
+    if scenario.zero["stage"] == 3:  # The gathered weights lie beside their shards.
+        weight_copies += 1
     is_long = not scenario.sampling or scenario.sampling.max_new_tokens > PASSES_BEFORE_PACKING
-    copies = (scenario.zero["stage"] == 3) + (is_long and not scenario.device.is_gpu)
-    return working + (scenario.weight_bytes * copies if gathers else _gathered_on_gpu(scenario))
+    if is_long and not scenario.device.is_gpu:  # `DecodingLinear` then copies the weights into oneDNN's layout.
+        weight_copies += 1
+    return working + scenario.weight_bytes * weight_copies
 
 
 def _sampled_rows(scenario: Scenario) -> float:
-    count = scenario.sampling.per_prompt * scenario.settings.general.batch_size if scenario.sampling else MOST_ROWS
+    """One rank's share of the completions of a step, or of a full batch if the objective does not sample."""
+    count = MOST_ROWS
+    if scenario.sampling:
+        count = scenario.sampling.per_prompt * scenario.settings.general.batch_size
     return max(1, count / scenario.ranks)
 
 
 def sampling_room(scenario: Scenario) -> SamplingRoom:
     """The weights are gathered once if that leaves room for a few sequences. The cache gets what then remains."""
-    free = USABLE * scenario.device.memory - sum(_resting(scenario)[0].values()) - _runtime(scenario)
+    resting, _ = _resting(scenario)
+    free = USABLE * scenario.device.memory - sum(resting.values()) - _runtime(scenario)
     longest = int(scenario.data.widths.max())
     per_token = max(1, _cached_token(scenario))  # A model without attention, such as Mamba, caches nothing per token.
-    whole, sharded = ((free - _while_sampling(scenario, gathers)) / per_token for gathers in (True, False))
-    gathers = whole >= min(sharded, min(_FEW_SEQUENCES, _sampled_rows(scenario)) * longest)
-    return SamplingRoom(gathers, int(max(longest, whole if gathers else sharded)))
+    tokens_if_gathered = (free - _while_sampling(scenario, gathers=True)) / per_token
+    tokens_if_sharded = (free - _while_sampling(scenario, gathers=False)) / per_token
+    enough_tokens = min(_FEW_SEQUENCES, _sampled_rows(scenario)) * longest
+    gathers = tokens_if_gathered >= min(tokens_if_sharded, enough_tokens)
+    cached_tokens = tokens_if_gathered if gathers else tokens_if_sharded
+    return SamplingRoom(gathers, int(max(longest, cached_tokens)))
 
 
 def _sampling(scenario: Scenario) -> float:
-    gathers, most = sampling_room(scenario)
-    needed = min(MOST_ROWS, _sampled_rows(scenario)) * int(scenario.data.widths.max())
-    return _while_sampling(scenario, gathers) + min(most, needed) * _cached_token(scenario)
+    """What sampling needs, with its cache."""
+    room = sampling_room(scenario)
+    needed_tokens = min(MOST_ROWS, _sampled_rows(scenario)) * int(scenario.data.widths.max())
+    cache = min(room.cached_tokens, needed_tokens) * _cached_token(scenario)
+    return _while_sampling(scenario, room.gathers) + cache
 
 
 def footprint(scenario: Scenario) -> Footprint:
     """A rank's peak memory, by part."""
-    spec, (parts, host) = scenario.spec, _resting(scenario)
+    parts, host = _resting(scenario)
+    moment = None
     if scenario.device.is_gpu:
-        moment, parts["activations"], parts["buffers"] = _gpu_working_memory(scenario)
+        moment, activations, buffers = _gpu_working_memory(scenario)
     else:
-        moment, parts["activations"], parts["buffers"] = None, *_cpu_working_memory(scenario)
-    if scenario.sampling and (excess := _sampling(scenario) - parts["activations"] - parts["buffers"]) > 0:
-        moment, parts["buffers"] = "sampling", parts["buffers"] + excess
-    if scenario.others and not scenario.sampling:
-        weights = _other_models(scenario)
-        buffers = _logits(scenario, INFERENCE_BUDGET * scenario.budget) + parts["buffers"]
-        if weights + buffers > sum(parts.values()):
+        activations, buffers = _cpu_working_memory(scenario)
+    parts["activations"] = activations
+    parts["buffers"] = buffers
+
+    if scenario.sampling:
+        # Sampling and training take turns, so only what sampling needs beyond a training step counts.
+        excess = _sampling(scenario) - activations - buffers
+        if excess > 0:
+            moment = "sampling"
+            parts["buffers"] += excess
+    elif scenario.others:
+        # The other models are freed before the one that trains loads, so their peak replaces its peak if higher.
+        other_weights = _other_models(scenario)
+        other_buffers = _logits(scenario, INFERENCE_BUDGET * scenario.budget) + buffers
+        if other_weights + other_buffers > sum(parts.values()):
             moment = "the pass of another model"
-            parts = dict.fromkeys(parts, 0.0) | {"weights": weights, "buffers": buffers}
-    if spec.load_in_4bit and (excess := parts["weights"] + _loading_buffers(scenario) - sum(parts.values())) > 0:
-        moment, parts["buffers"] = "loading", parts["buffers"] + excess
+            parts = dict.fromkeys(parts, 0.0) | {"weights": other_weights, "buffers": other_buffers}
+    if scenario.spec.load_in_4bit:
+        excess = parts["weights"] + _loading_buffers(scenario) - sum(parts.values())
+        if excess > 0:
+            moment = "loading"
+            parts["buffers"] += excess
     parts["runtime"] = _runtime(scenario)
-    return Footprint({name: int(value) for name, value in parts.items()}, moment, int(host))
+    return Footprint({name: int(size) for name, size in parts.items()}, moment, int(host))
 
 
 def fits(scenario: Scenario) -> bool:

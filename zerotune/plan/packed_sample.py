@@ -1,6 +1,5 @@
 """What a run's steps come to when they are packed as the run will pack them."""
 
-import math
 from typing import NamedTuple
 
 from zerotune.packing.common_prefix import RankShare, split_step
@@ -9,6 +8,14 @@ from zerotune.packing.tree import Layout
 from zerotune.packing.work import divided
 from zerotune.plan import speed
 from zerotune.plan.job import Job
+
+
+def _flops_with_padding(share: RankShare, lengths: list[int]) -> float:
+    """A share's FLOPs, scaled up if it computes more tokens than its examples have. `lengths` are the step's."""
+    real_tokens = sum(lengths[index] for index in share.members)
+    if not real_tokens:
+        return share.flops
+    return share.flops * max(1, share.tokens / real_tokens)
 
 
 class PackedSample(NamedTuple):
@@ -21,22 +28,27 @@ class PackedSample(NamedTuple):
     @classmethod
     def of(cls, job: Job, layout: Layout, budget: int) -> "PackedSample":
         """Pack the sample in this layout, at this token budget."""
-        scenario, steps = job.scenario, sampled_steps(job.corpus, job.order)
-        flops, rounds, computed, whole = 0.0, 0, 0, 0
+        scenario = job.scenario
+        divides_common_prefix = scenario.execution.divides_common_prefix
+        steps = sampled_steps(job.corpus, job.order)
+        flops = 0.0
+        round_count = 0
+        computed_tokens = 0
+        unshared_tokens = 0
         for examples in steps:
             if job.objective.needs.sums_over_sequences:
-                examples = divided(examples, layout, budget)[1]
+                _, examples = divided(examples, layout, budget)
             lengths = [example.unshared_tokens for example in examples]
-
-            def with_padding(share: RankShare, lengths: list[int] = lengths) -> float:
-                return share.flops * max(1, share.tokens / (sum(lengths[index] for index in share.members) or math.inf))
-
-            divides_common_prefix = scenario.execution.divides_common_prefix
-            plan = split_step(
+            rounds = split_step(
                 examples, layout, scenario.sizes, scenario.ranks, budget, scenario.cap, divides_common_prefix
             )
-            flops += sum(max(map(with_padding, shares)) for shares in plan)
-            rounds += len(plan)
-            computed += sum(share.tokens for shares in plan for share in shares)
-            whole += sum(lengths)
-        return cls(speed.StepCost(flops / len(steps), rounds / len(steps)), max(0.0, 1 - computed / whole))
+            # A round has one micro-batch per rank, and lasts as long as the slowest of them.
+            slowest_by_round = []
+            for shares in rounds:
+                slowest_by_round.append(max(_flops_with_padding(share, lengths) for share in shares))
+                computed_tokens += sum(share.tokens for share in shares)
+            flops += sum(slowest_by_round)
+            round_count += len(rounds)
+            unshared_tokens += sum(lengths)
+        work = speed.StepCost(flops / len(steps), round_count / len(steps))
+        return cls(work, max(0.0, 1 - computed_tokens / unshared_tokens))

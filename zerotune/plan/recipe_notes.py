@@ -11,11 +11,16 @@ from zerotune.plan.job import Job
 
 
 def _in_the_data(job: Job) -> Iterator[str]:
-    settings, corpus, recipe = job.settings, job.corpus, job.settings.recipe
+    settings = job.settings
+    corpus = job.corpus
+    recipe = settings.recipe
     counts = [part.counts for part in corpus.pool.parts]
-    remarks = {what for found in counts for what in found.remarks}
+    remarks: set[str] = set()
+    for part_counts in counts:
+        remarks.update(part_counts.remarks)
     if recipe.packs:
-        per_row = max(1, settings.data.max_length / corpus.pool.column("tokens")[corpus.train].mean())
+        mean_length = corpus.pool.column("tokens")[corpus.train].mean()
+        per_row = max(1, settings.data.max_length / mean_length)
         size = settings.general.batch_size
         yield (
             f"with packing, a step of TRL's has {size} rows of up to {settings.data.max_length:,} tokens, and a step "
@@ -24,27 +29,30 @@ def _in_the_data(job: Job) -> Iterator[str]:
     if job.objective.needs.data.sampling:
         yield "the completions are other random draws"
     elif corpus.has_chats:
-        learns_all = job.objective.name == SFT.name and not recipe.masks_user_turns
-        yield (
+        difference = (
             "the loss covers each assistant turn after its serving prompt, up to its end-of-turn token. TRL also "
             "counts what the template adds after that token"
-            + (", and in rows of messages the system and user turns (assistant_only_loss)" if learns_all else "")
         )
+        if job.objective.name == SFT.name and not recipe.masks_user_turns:
+            difference += ", and in rows of messages the system and user turns (assistant_only_loss)"
+        yield difference
     elif recipe.eos_token not in (None, job.setup.tokenizer.eos_token):
         yield f"plain text ends with the tokenizer's {job.setup.tokenizer.eos_token}, and not with the eos_token"
     if "document_split" in remarks:
         yield "long documents are split, where TRL truncates them, so there are more examples and steps"
     if remarks & {"prompt_cut", "turns_dropped"}:
         yield "long rows lose the start of their prompt or whole turns, where TRL cuts them at max_length"
-    if any(found.dropped or found.bad for found in counts):
+    if any(part_counts.dropped or part_counts.bad for part_counts in counts):
         yield "some rows are dropped, which changes the order of the others and may change the number of steps"
-    by_part = corpus.pool.keys_by_part()
-    if any(np.isin(keys, corpus.eval).any() and np.isin(keys, corpus.train).any() for _, keys in by_part):
-        yield "the eval examples are a random draw from the training rows, so the training examples are others too"
+    for _, keys in corpus.pool.keys_by_part():
+        if np.isin(keys, corpus.eval).any() and np.isin(keys, corpus.train).any():
+            yield "the eval examples are a random draw from the training rows, so the training examples are others too"
+            break
 
 
 def _in_the_maths(job: Job) -> Iterator[str]:
-    settings, spec = job.settings, job.setup.spec
+    settings = job.settings
+    spec = job.setup.spec
     if job.objective.name == KTO.name and not settings.values["kto_zero_baseline"]:
         yield "the KL baseline joins each prompt to a fixed other answer, and in TRL to one from the same micro-batch"
     if settings.values["label_smoothing"] and settings.values["loss"] == "sigmoid":
@@ -59,18 +67,25 @@ def _in_the_maths(job: Job) -> Iterator[str]:
 
 def give(job: Job) -> None:
     """Say how the recipe was read, which of its keys have no effect, and where TRL would compute something else."""
-    settings, recipe = job.settings, job.settings.recipe
+    settings = job.settings
+    recipe = settings.recipe
     is_recipe = settings.general.follow_trainer
     if is_recipe or recipe.batch_follows_ranks:
-        targets = f", and LoRA adapts {', '.join(names)}" if (names := settings.adapters.lora_targets) else ""
-        defaults = ". What the recipe leaves out has TRL's default" if is_recipe else ""
-        console.notice(f"the batch size over all ranks is {settings.general.batch_size}{targets}{defaults}")
+        summary = f"the batch size over all ranks is {settings.general.batch_size}"
+        if settings.adapters.lora_targets:
+            summary += f", and LoRA adapts {', '.join(settings.adapters.lora_targets)}"
+        if is_recipe:
+            summary += ". What the recipe leaves out has TRL's default"
+        console.notice(summary)
     for remark in recipe.remarks:
         console.notice(remark)
     if recipe.unused:
         console.notice(f"these keys have no effect here: {', '.join(recipe.unused)} (docs/migrating.md says why)")
-    differences = [*recipe.differences, *(_in_the_data(job) if is_recipe or recipe.packs else ())]
-    if differences := differences + list(_in_the_maths(job) if is_recipe else ()):
-        console.notice(
-            "\n  ".join(["the result differs from TRL's in these ways:", *(f"- {way}" for way in differences)])
-        )
+    differences = list(recipe.differences)
+    if is_recipe or recipe.packs:
+        differences.extend(_in_the_data(job))
+    if is_recipe:
+        differences.extend(_in_the_maths(job))
+    if differences:
+        bullets = "".join(f"\n  - {difference}" for difference in differences)
+        console.notice(f"the result differs from TRL's in these ways:{bullets}")

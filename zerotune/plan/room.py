@@ -18,14 +18,18 @@ _SLOW_CPU = 30e9
 def disk_needed(job: Job, scenario: Scenario) -> int:
     """The most bytes that the output folder will hold, if the run is as slow as it may be."""
     order = job.order
-    slowest = speed.step_seconds(scenario, speed.approximate_work(scenario), None if job.device.is_gpu else _SLOW_CPU)
+    matmul_throughput = None if job.device.is_gpu else _SLOW_CPU
+    _, slowest_step = speed.step_seconds(scenario, speed.approximate_work(scenario), matmul_throughput)
     if job.settings.benchmarking.is_on:
         return 0
-    cache = bytes_to_copy(job.corpus, job.settings.output)
-    if top_k := job.objective.needs.teacher_top_k:
+    caches = bytes_to_copy(job.corpus, job.settings.output)
+    top_k = job.objective.needs.teacher_top_k
+    if top_k:
         targets = job.corpus.pool.column("targets")[np.union1d(order.visited(), job.corpus.eval)].sum()
-        cache += int(targets) * 4 * (2 * min(top_k, job.setup.sizes.vocabulary) + 1)
-    return cache + host.disk_bytes(scenario, order.total, order.steps_per_epoch, order.total * slowest[1])
+        # For each target, the teacher's cache has two 4-byte numbers for each of the top k tokens, and one more.
+        bytes_per_target = 4 * (2 * min(top_k, job.setup.sizes.vocabulary) + 1)
+        caches += int(targets) * bytes_per_target
+    return caches + host.disk_bytes(scenario, order.total, order.steps_per_epoch, order.total * slowest_step)
 
 
 def give_notice(job: Job, is_here: bool) -> None:
@@ -33,26 +37,43 @@ def give_notice(job: Job, is_here: bool) -> None:
 
     `is_here` says whether the job is for this machine.
     """
-    scenario, size = job.scenario, console.size
-    needed, total = host.memory_bytes(scenario), psutil.virtual_memory().total
-    if is_here and job.device.is_gpu and needed > total:
-        console.notice(f"this run needs about {size(needed)} of host memory per node, and this one has {size(total)}")
-    if (needed := disk_needed(job, scenario)) > (free := host.room_on_disk(job.settings.output)):
-        fewer_would_fit = disk_needed(job, scenario.with_options(keep_checkpoints=1)) <= free
+    scenario = job.scenario
+    needed_memory = host.memory_bytes(scenario)
+    total_memory = psutil.virtual_memory().total
+    if is_here and job.device.is_gpu and needed_memory > total_memory:
         console.notice(
-            f"checkpoints and the export need up to {size(needed)}, and the disk of {job.settings.output} has "
-            f"{size(free)} free. Choose another --output_dir" + ", or --keep_checkpoints 1" * fewer_would_fit
+            f"this run needs about {console.size(needed_memory)} of host memory per node, "
+            f"and this one has {console.size(total_memory)}"
+        )
+
+    needed_disk = disk_needed(job, scenario)
+    free_disk = host.room_on_disk(job.settings.output)
+    if needed_disk > free_disk:
+        advice = "Choose another --output_dir"
+        if disk_needed(job, scenario.with_options(keep_checkpoints=1)) <= free_disk:
+            advice += ", or --keep_checkpoints 1"
+        console.notice(
+            f"checkpoints and the export need up to {console.size(needed_disk)}, and the disk of "
+            f"{job.settings.output} has {console.size(free_disk)} free. {advice}"
         )
 
 
 def check_disk(job: Job, done: int) -> None:
     """Refuse a run that is sure to fill the disk. Saves that depend on the clock or on the eval loss do not count."""
-    options, order, output = job.settings.saving, job.order, job.settings.output
+    options = job.settings.saving
+    order = job.order
+    output = job.settings.output
     if job.settings.benchmarking.is_on or done >= order.total:
         return
-    periods = filter(None, (options.checkpoint_steps, options.checkpoint_epochs * order.steps_per_epoch))
-    saves = 1 + max(((order.total - 1) // period - done // period for period in periods), default=0)
-    present = 0 if options.override_checkpoints else sum(old.step <= done for old in checkpoints_in(output))
+    # The two periods may fall on the same steps, so only the one with more saves is sure to count.
+    periodic_saves = 0
+    for period in (options.checkpoint_steps, options.checkpoint_epochs * order.steps_per_epoch):
+        if period:
+            periodic_saves = max(periodic_saves, (order.total - 1) // period - done // period)
+    saves = periodic_saves + 1  # The run ends with a save.
+    present = 0
+    if not options.override_checkpoints:
+        present = sum(checkpoint.step <= done for checkpoint in checkpoints_in(output))
     needed = host.more_disk_bytes(job.scenario, saves, present, options.keep_checkpoints)
     needed += bytes_to_copy(job.corpus, output)
     free = host.free_on_disk(output)

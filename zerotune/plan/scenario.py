@@ -18,6 +18,8 @@ from zerotune.settings import Settings
 
 _NF4_BYTES = 0.5
 _NF4_SCALE_BYTES = 1 / 64 + 4 / (64 * 256)  # A byte for each 64 weights, and an fp32 scale for each 256 of those.
+_GROUPED_MATMUL_CAPABILITIES = (9, 10)  # These are Hopper's and Blackwell's major compute capabilities.
+_DEFAULT_MAX_REUSE_DISTANCE = 10**9  # This is DeepSpeed's default.
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,9 @@ class Scenario:
         """The sizes of the data, as this run's layout counts tokens."""
         if self.layout == "tree":
             return self.data
-        return self.data.padded if self.is_padded else self.data.flat
+        if self.is_padded:
+            return self.data.padded
+        return self.data.flat
 
     @property
     def budget(self) -> int:
@@ -109,20 +113,25 @@ class Scenario:
     def other_models_shards(self) -> int:
         """The number of ranks among which each of the other models is divided."""
         is_whole = self.can_keep_weights_whole and not self.execution.shards_other_models
-        return self.ranks if self.settings.deepspeed.stage == 3 and not is_whole else 1
+        if self.settings.deepspeed.stage == 3 and not is_whole:
+            return self.ranks
+        return 1
 
     @property
     def loops_over_experts(self) -> bool:
         """PyTorch has a grouped matmul only for bf16 on Hopper and Blackwell. Elsewhere each expert is a launch."""
-        has_kernel = self.device.capability[0] in (9, 10) and self.execution.precision == "bf16"
+        has_kernel = self.device.capability[0] in _GROUPED_MATMUL_CAPABILITIES and self.execution.precision == "bf16"
         return self.device.is_gpu and self.sizes.experts > 0 and not has_kernel
 
     @property
     def zero_settings(self) -> ZeroSettings:
-        settings, precision = self.settings, self.execution.precision
-        is_whole = self.has_frozen_weights and not self.execution.shards_frozen_weights
         return ZeroSettings(
-            settings.deepspeed, self.ranks, self.device.is_gpu, precision, settings.optimizer.max_grad_norm, is_whole
+            json=self.settings.deepspeed,
+            ranks=self.ranks,
+            on_gpu=self.device.is_gpu,
+            precision=self.execution.precision,
+            max_grad_norm=self.settings.optimizer.max_grad_norm,
+            keeps_weights_whole=self.has_frozen_weights and not self.execution.shards_frozen_weights,
         )
 
     @functools.cached_property
@@ -158,4 +167,6 @@ class Scenario:
     @property
     def kept_gathered(self) -> float:
         """Bytes of weights that stay whole between the forward and the backward pass, within the reuse distance."""
-        return float(min(self.weight_bytes, self.zero.get("stage3_max_reuse_distance", 10**9) / 2 * self.element_bytes))
+        reuse_distance = self.zero.get("stage3_max_reuse_distance", _DEFAULT_MAX_REUSE_DISTANCE)
+        # Between a weight's two uses, every later weight is used twice, so half the distance stays.
+        return float(min(self.weight_bytes, reuse_distance / 2 * self.element_bytes))

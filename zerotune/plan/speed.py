@@ -15,7 +15,9 @@ Range = NDArray[np.float64]
 _UNRATED_FLOPS = 150e12  # For choosing settings on a GPU that is not in the table.
 # The share of the matmul throughput that a pass reaches, counting recomputed work. Published runs of Llama 8B on
 # H100s lie near the middle of the GPU's range.
-_EFFICIENCY = {True: np.array([0.55, 0.3]), False: np.array([0.9, 0.5])}
+_GPU_EFFICIENCY = np.array([0.55, 0.3])
+_CPU_EFFICIENCY = np.array([0.9, 0.5])
+# Links and bandwidths are in bytes per second.
 _LINKS = {
     "over NVLink": np.array([300e9, 120e9]),
     "over PCIe": np.array([20e9, 5e9]),
@@ -47,31 +49,45 @@ def approximate_work(scenario: Scenario) -> StepCost:
     return StepCost(tokens * per_token, micro_batches)
 
 
+def _efficiency(scenario: Scenario) -> Range:
+    return _GPU_EFFICIENCY if scenario.device.is_gpu else _CPU_EFFICIENCY
+
+
 def _link(scenario: Scenario) -> str:
     if not scenario.device.is_gpu:
         return "between CPU ranks"
     if scenario.ranks > scenario.ranks_per_node:
         return "between nodes"
-    return "over NVLink" if scenario.device.has_nvlink else "over PCIe"
+    if scenario.device.has_nvlink:
+        return "over NVLink"
+    return "over PCIe"
 
 
 def traffic(scenario: Scenario, micro_batches: float) -> float:
     """Bytes that one rank receives in a step."""
-    stage, gradients = scenario.zero["stage"], scenario.sizes.trainable * scenario.element_bytes
+    stage = scenario.zero["stage"]
+    gradients = scenario.sizes.trainable * scenario.element_bytes
     if stage == 3:  # Weights are gathered for the forward pass, and again for the backward pass unless they were kept.
         moved = micro_batches * (2 * scenario.weight_bytes - scenario.kept_gathered + gradients)
     else:
-        moved = gradients * (1 + (micro_batches if stage == 2 else 1))
+        # Stage 2 reduces the gradients after each micro-batch, and stage 1 once. Both then gather the new weights.
+        reductions = micro_batches if stage == 2 else 1
+        moved = gradients * (1 + reductions)
+    # A rank already has its own shard.
     return moved * (scenario.ranks - 1) / scenario.ranks
 
 
 def _optimizer_seconds(scenario: Scenario, micro_batches: float) -> Range:
-    json, trained = scenario.settings.deepspeed, scenario.sizes.trainable / scenario.ranks
+    json = scenario.settings.deepspeed
+    trained_per_rank = scenario.sizes.trainable / scenario.ranks
     if not json.offloads("optimizer"):
-        return trained * _OPTIMIZER_BYTES / (scenario.device.memory_bandwidth * _BANDWIDTH_REACHED)
-    moved = trained * (8 * micro_batches + scenario.element_bytes)
-    moved += json.offloads("param") * 2 * micro_batches * scenario.weight_bytes / scenario.ranks
-    return moved / _HOST_LINK + trained * scenario.ranks_per_node / _HOST_ADAM_WEIGHTS
+        return trained_per_rank * _OPTIMIZER_BYTES / (scenario.device.memory_bandwidth * _BANDWIDTH_REACHED)
+    moved = trained_per_rank * (8 * micro_batches + scenario.element_bytes)
+    if json.offloads("param"):  # The forward and the backward pass each fetch the rank's shards from the host.
+        moved += 2 * micro_batches * scenario.weight_bytes / scenario.ranks
+    # The ranks of a node share its CPUs for the update.
+    update = trained_per_rank * scenario.ranks_per_node / _HOST_ADAM_WEIGHTS
+    return moved / _HOST_LINK + update
 
 
 def expert_launches(scenario: Scenario) -> int:
@@ -79,66 +95,83 @@ def expert_launches(scenario: Scenario) -> int:
     if not scenario.loops_over_experts:
         return 0
     has_adapted_experts = scenario.sizes.active_adapter < scenario.sizes.adapter
-    return scenario.sizes.experts * (6 if has_adapted_experts else 2)
+    per_expert = 6 if has_adapted_experts else 2
+    return scenario.sizes.experts * per_expert
 
 
 def _launch_seconds(scenario: Scenario) -> Range:
     """The host's time for one pass through all layers."""
-    for_adapters = 2 if scenario.spec.uses_lora else 1
-    return scenario.sizes.layers * (for_adapters * _LAUNCH_SECONDS + expert_launches(scenario) * _EXPERT_LAUNCH_SECONDS)
+    adapter_factor = 2 if scenario.spec.uses_lora else 1
+    per_layer = adapter_factor * _LAUNCH_SECONDS + expert_launches(scenario) * _EXPERT_LAUNCH_SECONDS
+    return scenario.sizes.layers * per_layer
 
 
 def step_seconds(
     scenario: Scenario, work: StepCost, matmul_throughput: float | None = None, extra_passes: float = 0
 ) -> Range:
     """A step's time at best and at worst. `extra_passes` counts passes without gradients, such as the reference's."""
-    spec, sizes, device = scenario.spec, scenario.sizes, scenario.device
-    forward = 1 / 2 if spec.uses_lora else 1 / 3  # This is the forward pass's fraction of the FLOPs.
-    repeats = extra_passes + scenario.execution.checkpointed_layers / max(1, sizes.layers)
-    rate = matmul_throughput or device.flops or _UNRATED_FLOPS
-    compute = work.flops * (1 + forward * repeats) / (rate * _EFFICIENCY[device.is_gpu])
+    sizes = scenario.sizes
+    device = scenario.device
+    # The backward pass has twice the forward pass's FLOPs, or as many if the weights need no gradients.
+    forward_fraction = 1 / 2 if scenario.spec.uses_lora else 1 / 3
+    extra_forwards = extra_passes + scenario.execution.checkpointed_layers / max(1, sizes.layers)
+    throughput = matmul_throughput or device.flops or _UNRATED_FLOPS
+    compute = work.flops * (1 + forward_fraction * extra_forwards) / (throughput * _efficiency(scenario))
     optimizer = np.zeros(2)
     if device.is_gpu:
         # However few its tokens, a pass reads every weight, expands the 4-bit ones, and launches every kernel.
-        passes = work.micro_batches * (1 / forward + repeats)
-        read = (sizes.parameters + scenario.quantized) * scenario.element_bytes
-        reading = passes * read / (device.memory_bandwidth * _BANDWIDTH_REACHED)
+        passes = work.micro_batches * (1 / forward_fraction + extra_forwards)
+        bytes_read = (sizes.parameters + scenario.quantized) * scenario.element_bytes
+        reading = passes * bytes_read / (device.memory_bandwidth * _BANDWIDTH_REACHED)
         launching = passes * _launch_seconds(scenario)
+        # Computing and reading overlap in part, and the hypotenuse lies between the longer of the two and their sum.
         compute = np.maximum(np.hypot(compute, reading), launching)
         optimizer = _optimizer_seconds(scenario, work.micro_batches)
-    waiting = traffic(scenario, work.micro_batches) / _LINKS[_link(scenario)]
-    return np.array([max(compute[0], waiting[0]), compute[1] + waiting[1]]) + optimizer
+    communication = traffic(scenario, work.micro_batches) / _LINKS[_link(scenario)]
+    # Communication overlaps with compute fully at best, and not at all at worst.
+    best = max(compute[0], communication[0])
+    worst = compute[1] + communication[1]
+    return np.array([best, worst]) + optimizer
 
 
 def sampling_seconds(scenario: Scenario, matmul_throughput: float) -> Range:
     """The time to sample one step's completions, if all reach their greatest length."""
-    if not (sampling := scenario.sampling):
+    sampling = scenario.sampling
+    if not sampling:
         return np.zeros(2)
-    sizes, device, (gathers, cached) = scenario.sizes, scenario.device, scenario.execution.sampling_room
-    rows, length = (
-        sampling.per_prompt * scenario.settings.general.batch_size / scenario.ranks,
-        scenario.data.sequence_length,
-    )
-    batches = math.ceil(rows / max(1, min(MOST_ROWS, cached / length)))
-    passes = batches * sampling.max_new_tokens
+    sizes = scenario.sizes
+    device = scenario.device
+    room = scenario.execution.sampling_room
+    rows = sampling.per_prompt * scenario.settings.general.batch_size / scenario.ranks
+    length = scenario.data.sequence_length
+    rows_per_batch = max(1, min(MOST_ROWS, room.cached_tokens / length))
+    passes = math.ceil(rows / rows_per_batch) * sampling.max_new_tokens
+
     # Each pass reads all weights and the cache, for one token per row.
-    read = passes * sizes.parameters + rows * sampling.max_new_tokens * length * 2 * sizes.layers * sizes.key_width
+    weights_read = passes * sizes.parameters
+    cache_read = rows * sampling.max_new_tokens * length * 2 * sizes.layers * sizes.key_width
     bandwidth = device.memory_bandwidth * _BANDWIDTH_REACHED if device.is_gpu else _CPU_BANDWIDTH
+    reading = (weights_read + cache_read) * scenario.element_bytes / bandwidth
     tokens = scenario.data.step_tokens.mean() / scenario.ranks
-    compute = tokens * 2 * sizes.parameters / (matmul_throughput * _EFFICIENCY[device.is_gpu])
-    moved = scenario.gathers * scenario.weight_bytes * (1 if gathers else passes) * (1 - 1 / scenario.ranks)
-    working = np.maximum(compute + read * scenario.element_bytes / bandwidth, passes * _launch_seconds(scenario))
+    compute = tokens * 2 * sizes.parameters / (matmul_throughput * _efficiency(scenario))
+    working = np.maximum(compute + reading, passes * _launch_seconds(scenario))
+
+    moved = 0.0
+    if scenario.gathers:
+        gathers = 1 if room.gathers else passes
+        moved = scenario.weight_bytes * gathers * (1 - 1 / scenario.ranks)
     return np.asarray(working + moved / _LINKS[_link(scenario)])
 
 
 def tokens_per_second(scenario: Scenario) -> float:
     """The middle of the range, for comparing one setting with another."""
-    return float(scenario.data.step_tokens.mean() / step_seconds(scenario, approximate_work(scenario)).mean())
+    seconds = step_seconds(scenario, approximate_work(scenario))
+    return float(scenario.data.step_tokens.mean() / seconds.mean())
 
 
 def assumptions(scenario: Scenario, matmul_throughput: float) -> list[str]:
     """What the estimate of the time rests on, in words."""
-    best, worst = _EFFICIENCY[scenario.device.is_gpu]
+    best, worst = _efficiency(scenario)
     source = "the rated peak" if scenario.device.flops else "as just measured"
     lines = [f"passes run at {worst:.0%} to {best:.0%} of {matmul_throughput / 1e12:,.3g} TFLOP/s per rank, {source}"]
     if scenario.device.is_gpu:
@@ -150,9 +183,10 @@ def assumptions(scenario: Scenario, matmul_throughput: float) -> list[str]:
             "every completion reaches --max_completion_length and is trained on, and reward functions take no time"
         )
     if scenario.ranks > 1:
-        wide, narrow = _LINKS[_link(scenario)] / 1e9
+        link = _link(scenario)
+        fastest, slowest = _LINKS[link] / 1e9
         lines.append(
-            f"a rank receives {narrow:g} to {wide:g} GB/s {_link(scenario)}, "
+            f"a rank receives {slowest:g} to {fastest:g} GB/s {link}, "
             "overlapping with compute fully at best and not at all at worst"
         )
     return lines
