@@ -27,20 +27,26 @@ class OutputCache:
     """Arrays by `Example.digest`. The folder's name is the model's fingerprint, so nothing stale is ever found."""
 
     def __init__(self, folder: Path | None, output: Output) -> None:
-        self.folder, self.output = folder, output
+        self.folder = folder
+        self.output = output
         self.values: Values = {}
         self.unsaved: Values = {}
-        for path in sorted(folder.glob("*.npz")) if folder else []:
-            try:
-                with np.load(path) as part:
-                    if part.zip.testzip():  # NumPy alone stops reading before the CRC if the shape is what was hit.
-                        raise zipfile.BadZipFile
-                    if part["format_version"] == FORMAT_VERSION:
-                        self.values |= zip(
-                            part["digests"].tolist(), np.split(part["values"], part["ends"]), strict=False
-                        )
-            except Exception:  # One flipped bit can make zipfile or NumPy raise nearly anything.
-                console.notice(f"{path} is damaged; what it held is computed again")
+        if folder:
+            for path in sorted(folder.glob("*.npz")):
+                try:
+                    self._read(path)
+                except Exception:  # One flipped bit can make zipfile or NumPy raise nearly anything.
+                    console.notice(f"{path} is damaged; what it held is computed again")
+
+    def _read(self, path: Path) -> None:
+        with np.load(path) as part:
+            if part.zip.testzip():  # NumPy alone stops reading before the CRC if the shape is what was hit.
+                raise zipfile.BadZipFile
+            if part["format_version"] == FORMAT_VERSION:
+                digests = part["digests"].tolist()
+                # Splitting at every end leaves one empty array over, which has no digest.
+                arrays = np.split(part["values"], part["ends"])
+                self.values.update(zip(digests, arrays, strict=False))
 
     def __contains__(self, digest: int) -> bool:
         return digest in self.values
@@ -52,7 +58,8 @@ class OutputCache:
         results = zip(examples, runner.infer(as_read), strict=True)
         new = {example.digest: outputs[self.output] for example, outputs in results}
         self.values |= new
-        self.unsaved |= new if runner.ranks.is_first else {}
+        if runner.ranks.is_first:  # Every rank has all the results, so one of them writes.
+            self.unsaved |= new
 
     def _is_full(self) -> bool:
         return False
@@ -61,16 +68,12 @@ class OutputCache:
         """Everything has been written."""
 
     def _write(self) -> None:
-        if self.folder and (new := self.unsaved):
-            digests, ends = np.fromiter(new, np.uint64), np.cumsum([len(array) for array in new.values()])
+        if self.folder and self.unsaved:
+            arrays = list(self.unsaved.values())
+            digests = np.fromiter(self.unsaved, np.uint64)
+            ends = np.cumsum([len(array) for array in arrays])
             with disk.replacing(self.folder / f"{xxhash.xxh3_64_hexdigest(digests.tobytes())}.npz") as file:
-                np.savez(
-                    file,
-                    format_version=FORMAT_VERSION,
-                    digests=digests,
-                    ends=ends,
-                    values=np.concatenate(list(new.values())),
-                )
+                np.savez(file, format_version=FORMAT_VERSION, digests=digests, ends=ends, values=np.concatenate(arrays))
         self.unsaved.clear()
 
     def fill(
@@ -84,24 +87,32 @@ class OutputCache:
 
         They are read twice, so that they need not all be in memory.
         """
-        ranks, what = runner.ranks, _PASSES[self.output]
-        missing = {digest: at for at, example in enumerate(examples()) if (digest := example.digest) not in self}
+        ranks = runner.ranks
+        pass_name = _PASSES[self.output]
+        missing = {}  # It has a position for each digest, so equal examples are computed once.
+        for position, example in enumerate(examples()):
+            digest = example.digest
+            if digest not in self:
+                missing[digest] = position
         if missing:
-            console.say(f"{what}: {len(missing):,} examples")
+            console.say(f"{pass_name}: {len(missing):,} examples")
         positions = set(missing.values())
-        remaining = (example for at, example in enumerate(examples()) if at in positions)
+        remaining = (example for position, example in enumerate(examples()) if position in positions)
         saved_at = time.monotonic()
-        with console.progress(what, len(missing), " examples") as bar:
+        with console.progress(pass_name, len(missing), " examples") as bar:
             for block in runner.blocks(len(missing)):
                 chunk = list(itertools.islice(remaining, block.stop - block.start))
                 self._compute(runner, chunk, list(map(retokenize, chunk)))
                 bar.update(len(chunk))
+                # A signal may reach only one rank, and all of them must stop after the same block.
                 reason = ranks.first_of(stop.reason())
+                # If one rank cannot write, all raise its error, so that none waits in the next collective.
                 with ranks.together():
+                    is_last = block.stop >= len(missing)
                     is_due = self._is_full() or time.monotonic() - saved_at > _SAVE_EVERY_SECONDS
-                    if reason or block.stop >= len(missing) or is_due:
+                    if reason or is_last or is_due:
                         self._write()
                         saved_at = time.monotonic()
                 if reason:
-                    raise stop.error(reason, f"in the {what.lower()}", self.folder is not None)
+                    raise stop.error(reason, f"in the {pass_name.lower()}", self.folder is not None)
         self._finish()

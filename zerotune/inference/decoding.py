@@ -35,8 +35,13 @@ class _Completions(NamedTuple):
 
     @classmethod
     def of(cls, requests: Sequence[Request]) -> "_Completions":
-        seeds = [seed for request in requests for seed in request.seeds]
-        return cls([[] for _ in seeds], [np.random.RandomState(divmod(seed, 1 << 32)) for seed in seeds])
+        completions = cls([], [])
+        for request in requests:
+            for seed in request.seeds:
+                completions.ids.append([])
+                # RandomState takes a 64-bit seed only as two 32-bit words.
+                completions.sources.append(np.random.RandomState(divmod(seed, 1 << 32)))
+        return completions
 
 
 def check_prompts(model: PreTrainedModel, requests: Sequence[Request]) -> None:
@@ -59,11 +64,16 @@ def draw(logits: Tensor, sampling: Sampling, sources: Sequence[np.random.RandomS
         logits = TopKLogitsWarper(sampling.top_k)(None, logits)
     if sampling.top_p < 1:
         logits = TopPLogitsWarper(sampling.top_p)(None, logits)
-    rows, side = torch.arange(len(logits), device=logits.device), math.isqrt(logits.shape[1] - 1) + 1
-    noise = logits.new_tensor(np.stack([source.gumbel(size=(2, side)) for source in sources]))
-    blocks = torch.nn.functional.pad(logits, (0, side * side - logits.shape[1]), value=-math.inf).view(-1, side, side)
-    block = (blocks.logsumexp(-1) + noise[:, 0]).argmax(-1)
-    return block * side + (blocks[rows, block] + noise[:, 1]).argmax(-1)
+    row_count, vocabulary = logits.shape
+    rows = torch.arange(row_count, device=logits.device)
+    side = math.isqrt(vocabulary - 1) + 1  # This is the square root, rounded up.
+    noise = logits.new_tensor(np.stack([source.gumbel(size=(2, side)) for source in sources]))  # [rows, 2, side]
+    # The padding has probability zero, so it is never drawn.
+    padded = torch.nn.functional.pad(logits, (0, side * side - vocabulary), value=-math.inf)
+    blocks = padded.view(-1, side, side)  # [rows, blocks, tokens per block]
+    block = (blocks.logsumexp(-1) + noise[:, 0]).argmax(-1)  # [rows]
+    offset = (blocks[rows, block] + noise[:, 1]).argmax(-1)  # [rows]
+    return block * side + offset
 
 
 def _select(state: dict[str, Any], rows: Tensor) -> None:
@@ -72,14 +82,27 @@ def _select(state: dict[str, Any], rows: Tensor) -> None:
         state["cache"].reorder_cache(rows)
     for name in ("attention_mask", "position_ids"):
         if state.get(name) is not None:
+            # The rows are the second dimension from the end, also where positions have a further one in front.
             state[name] = state[name].index_select(-2, rows)
 
 
 def _compacted(continuing: Sequence[bool]) -> list[int]:
     """The rows that go on, with the last ones in the places of those that have ended, so that few have to move."""
     count = sum(continuing)
-    last = (row for row in range(count, len(continuing)) if continuing[row])
-    return [row if continuing[row] else next(last) for row in range(count)]
+    replacements = (row for row in range(count, len(continuing)) if continuing[row])
+    kept = []
+    for row in range(count):
+        if continuing[row]:
+            kept.append(row)
+        else:
+            kept.append(next(replacements))
+    return kept
+
+
+def _left_padded(rows: Sequence[Sequence[int]], padding: int) -> Tensor:
+    """The rows as one [rows, width] tensor in which they all end together, where the next token is appended."""
+    width = max(map(len, rows))
+    return torch.tensor([[padding] * (width - len(row)) + list(row) for row in rows])
 
 
 @dataclass(frozen=True)
@@ -106,7 +129,8 @@ class Decoder:
     def _extend(self, completions: _Completions, running: list[int], logits: Tensor) -> Tensor:
         """Draw and append the next token of each running completion."""
         self.observe(running, logits)
-        tokens = draw(logits[:, : self.vocabulary], self.sampling, [completions.sources[row] for row in running])
+        sources = [completions.sources[row] for row in running]
+        tokens = draw(logits[:, : self.vocabulary], self.sampling, sources)
         for row, token in zip(running, tokens.tolist(), strict=True):
             completions.ids[row].append(token)
             self.on_token(token)
@@ -123,19 +147,27 @@ class Decoder:
         outputs = self.model._prefill(ids, config, state)
         write_in_place(outputs.get("cache"), ids.shape[1] + self.sampling.max_new_tokens)
         # Each prompt has been computed once, and its row of the cache is now repeated for its completions.
-        rows = [row for row, request in enumerate(requests) for _ in request.seeds]
-        logits, running = outputs.logits[rows, -1], list(range(len(rows)))
+        # For each running completion, `cache_rows` has the row of the cache and of `ids` that it continues.
+        cache_rows = []
+        for row, request in enumerate(requests):
+            cache_rows += [row] * len(request.seeds)
+        running = list(range(len(cache_rows)))
+        logits = outputs.logits[cache_rows, -1]  # [completions, vocab]
         while True:
             state = self.model._update_model_kwargs_for_generation(outputs, state, is_encoder_decoder=False)
             if running:
                 tokens = self._extend(completions, running, logits)
             kept = _compacted([not self.has_ended(row, completions.ids[row]) for row in running])
-            if not self.continues(bool(running := [running[at] for at in kept])):
+            running = [running[index] for index in kept]
+            # With sharded weights each forward pass is a collective, so a finished rank waits for all the others.
+            if not self.continues(bool(running)):
                 return completions.ids
             kept = kept or [0]  # A finished rank in lockstep goes on with a row that nobody reads.
-            if (rows := [rows[at] for at in kept]) != list(range(len(ids))):
-                _select(state, ids.new_tensor(rows))
-            ids, rows = torch.cat([ids[rows], tokens[kept, None]], 1), list(range(len(kept)))
+            cache_rows = [cache_rows[index] for index in kept]
+            if cache_rows != list(range(len(ids))):
+                _select(state, ids.new_tensor(cache_rows))
+            ids = torch.cat([ids[cache_rows], tokens[kept, None]], 1)
+            cache_rows = list(range(len(kept)))
             outputs = self._next_outputs(ids, state)
             logits = outputs.logits[:, -1]
 
@@ -169,8 +201,9 @@ class Decoder:
 
     @torch.no_grad()
     def _uncached_loop(self, ids: Tensor, request: Request) -> list[list[int]]:
-        takes_count = "logits_to_keep" in inspect.signature(self.model.forward).parameters
-        extras = {"logits_to_keep": 1} if takes_count else {}
+        extras = {}
+        if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
+            extras["logits_to_keep"] = 1  # Only the last position's logits are read.
 
         def advance(ids: Tensor, _: object) -> Any:
             return self.model(input_ids=ids, use_cache=False, **extras)
@@ -183,13 +216,13 @@ class Decoder:
         if self.batching != "shared":
             [request] = requests
             prompts *= len(request.seeds)
-        device, width = self.model.get_input_embeddings().weight.device, max(map(len, prompts))
-        ids = torch.tensor([[self.stops[0]] * (width - len(prompt)) + [*prompt] for prompt in prompts])
+        device = self.model.get_input_embeddings().weight.device
+        pad_id = self.stops[0]
+        ids = _left_padded(prompts, pad_id)
         if self.batching == "uncached":
             return self._uncached_loop(ids.to(device), requests[0])
-        mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
-        limit = self.sampling.max_new_tokens
-        config = GenerationConfig(max_new_tokens=limit, use_cache=True, pad_token_id=self.stops[0])
+        mask = _left_padded([[1] * len(prompt) for prompt in prompts], 0)
+        config = GenerationConfig(max_new_tokens=self.sampling.max_new_tokens, use_cache=True, pad_token_id=pad_id)
 
         def loop(
             model: object,

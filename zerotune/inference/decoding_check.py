@@ -23,12 +23,16 @@ from zerotune.model.structure.quantized import is_quantized
 _PROMPT_LENGTHS = (4, 13)
 _ROWS_PER_PROMPT = 2
 _NEW_TOKENS = 6
+_NEW_TOKENS_IN_FIRST_ROW = 2
 _TOKEN_IDS = 200
 """The probe draws only low ids, since high ones may stand for an image."""
+_SPECIAL_IDS = 4
+"""The prompts avoid the lowest ids, which are often special tokens."""
 _EXACT = 2e-3
 """An error up to this share of the logits' spread is rounding in any precision."""
-_ROUNDING_IN_FP32, _ROUNDING_IN_HALF = 0.02, 0.25
-"""Errors above these cannot be rounding. A GPU computes fp32 matmuls with fewer bits."""
+# Errors above these cannot be rounding. A GPU computes fp32 matmuls with fewer bits.
+_ROUNDING_IN_FP32 = 0.02
+_ROUNDING_IN_HALF = 0.25
 _TIMES_THE_NOISE = 3
 _NOTICES: dict[Batching, str] = {
     "fixed": "when a batch has padding or changes its rows, so each prompt is decoded in a batch of its own",
@@ -47,20 +51,27 @@ class _Probe(Decoder):
             self.logits[row].append(values.float().clone())
 
     def has_ended(self, row: int, completion: list[int]) -> bool:
-        return len(completion) == (2 if row == 0 else _NEW_TOKENS)
+        if row == 0:
+            return len(completion) == _NEW_TOKENS_IN_FIRST_ROW
+        return len(completion) == _NEW_TOKENS
 
 
 def _batch_error(model: PreTrainedModel, batching: Batching, requests: list[Request], token_ids: int) -> float:
     """The error of the worst row, which is its median over the tokens: rounding may send one to other experts."""
     probe = _Probe(model, Sampling(1, _NEW_TOKENS), stops=[0], vocabulary=token_ids, batching=batching)
     completions = probe(requests)
-    prompts = [request.prompt for request in requests for _ in request.seeds]
-    device, errors = probe.logits[0][0].device, []
+    prompts = []
+    for request in requests:
+        prompts += [request.prompt] * len(request.seeds)
+    device = probe.logits[0][0].device
+    errors = []
     for row, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
         ids = torch.tensor([[*prompt, *completion[:-1]]], device=device)
         expected = model(input_ids=ids, use_cache=False).logits[0, len(prompt) - 1 :].float()
         # A model may mask some tokens with a huge negative number, so only the probe's own are compared.
-        expected, decoded = expected[:, :token_ids], torch.stack(probe.logits[row])[:, :token_ids]
+        expected = expected[:, :token_ids]  # [new tokens, token_ids]
+        decoded = torch.stack(probe.logits[row])[:, :token_ids]
+        # A shift of all logits changes no probability, and the standard deviation ignores it.
         per_token = (decoded - expected).std(-1) / expected.std(-1).clamp(min=1e-6)
         errors.append(statistics.median(per_token.nan_to_num(0.0).tolist()))
     return max(errors)
@@ -70,10 +81,13 @@ def _error(model: PreTrainedModel, batching: Batching) -> float:
     token_ids = min(_TOKEN_IDS, model.config.get_text_config().vocab_size)
     requests = []
     for length in _PROMPT_LENGTHS:
-        prompt = [(7 * position + length) % (token_ids - 4) + 4 for position in range(length)]
+        # The tokens are arbitrary but fixed, so that every rank and every run makes the same probe.
+        prompt = [(7 * position + length) % (token_ids - _SPECIAL_IDS) + _SPECIAL_IDS for position in range(length)]
         requests.append(Request(prompt, range(length, length + _ROWS_PER_PROMPT)))
+    if batching != "shared":  # Only a shared batch has several prompts.
+        requests = requests[-1:]
     try:
-        return _batch_error(model, batching, requests if batching == "shared" else requests[-1:], token_ids)
+        return _batch_error(model, batching, requests, token_ids)
     except Exception as error:
         if is_out_of_memory(error):
             raise
@@ -85,8 +99,11 @@ def widest_padded_batch(model: PreTrainedModel) -> float:
 
     Llama 4 scales its queries by their place in the batch, padding included, from the `floor_scale`-th on.
     """
-    scaling = [module for module in model.modules() if getattr(module, "attn_temperature_tuning", False)]
-    return min((module.floor_scale - 1 for module in scaling), default=math.inf)
+    widest = math.inf
+    for module in model.modules():
+        if getattr(module, "attn_temperature_tuning", False):
+            widest = min(widest, module.floor_scale - 1)
+    return widest
 
 
 def _is_coarse(model: PreTrainedModel) -> bool:
@@ -98,15 +115,18 @@ def choose_batching(
     model: PreTrainedModel, worst_of_ranks: Callable[[float], float] = float, has_one_row: bool = False
 ) -> Batching:
     """All ranks call this, and make the same passes. `has_one_row` says that a batch will never have more."""
-    shared = math.inf if has_one_row else worst_of_ranks(_error(model, "shared"))
-    if shared <= _EXACT:
+    # The worst error of any rank decides, so that all ranks choose alike.
+    shared_error = math.inf
+    if not has_one_row:
+        shared_error = worst_of_ranks(_error(model, "shared"))
+    if shared_error <= _EXACT:
         return "shared"
     # Fixed batches round as shared ones do, so where they are right, their error shows how much is noise.
-    fixed = worst_of_ranks(_error(model, "fixed"))
+    fixed_error = worst_of_ranks(_error(model, "fixed"))
     rounding = _ROUNDING_IN_HALF if _is_coarse(model) else _ROUNDING_IN_FP32
-    if shared <= min(rounding, _TIMES_THE_NOISE * fixed):
+    if shared_error <= min(rounding, _TIMES_THE_NOISE * fixed_error):
         return "shared"
-    batching: Batching = "fixed" if fixed <= rounding else "uncached"
+    batching: Batching = "fixed" if fixed_error <= rounding else "uncached"
     if batching == "uncached" or not has_one_row:
         console.notice(f"sampling is slower, because {type(model).__name__} gives other logits {_NOTICES[batching]}")
     return batching

@@ -5,6 +5,7 @@ Only an objective that samples needs the other models to stay.
 """
 
 import functools
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -42,13 +43,17 @@ class RunModels:
         cache: Path | None,
     ) -> None:
         """`cache` is the folder that keeps the frozen models' outputs for a resume."""
-        self.objective, self.setup, self.corpus = objective, setup, corpus
-        self.ranks, self.stop, self.cache = ranks, stop, cache
+        self.objective = objective
+        self.setup = setup
+        self.corpus = corpus
+        self.ranks = ranks
+        self.stop = stop
+        self.cache = cache
         self.others = other_models.Setups.of(objective.needs, setup, corpus)
         objective.start(corpus, setup.spec.seed, (self.others.reference or setup).longest)
-        self.rollouts = (
-            RolloutSampler(objective.needs, setup, self.others, corpus, ranks) if objective.needs.samples else None
-        )
+        self.rollouts: RolloutSampler | None = None
+        if objective.needs.samples:
+            self.rollouts = RolloutSampler(objective.needs, setup, self.others, corpus, ranks)
         self.begin(0)
         self.reference_logps: dict[int, np.ndarray] = {}
         self.stored_rewards: dict[int, np.ndarray] = {}
@@ -57,7 +62,8 @@ class RunModels:
 
     def with_reference(self, example: Example) -> Example:
         """The example with its reference log-probs as the extra `reference`."""
-        if (logps := self.reference_logps.get(example.digest)) is None:
+        logps = self.reference_logps.get(example.digest)
+        if logps is None:
             raise RuntimeError(
                 f"the objective {self.objective.name} must declare a reference in its needs, and return any example of "
                 "its own making from needing_reference"
@@ -81,7 +87,8 @@ class RunModels:
 
     def begin(self, step: int, phase: Phases | None = None) -> None:
         """Say which step the next calls are for, and what times them. An evaluation is step 0."""
-        self.step, self.phase = step, phase or Phases(self.ranks.device)
+        self.step = step
+        self.phase = phase or Phases(self.ranks.device)
 
     def sample(self, examples: Sequence[Example], count: int) -> list[list[Rollout]]:
         """This many completions of each prompt."""
@@ -104,15 +111,24 @@ class RunModels:
 
     def divided(self, function: Callable[[Sequence[T]], R], items: Sequence[T]) -> list[R]:
         """Call the function on each rank that has any of the items."""
-        start, end = (-(-len(items) * index // self.ranks.count) for index in (self.ranks.index, self.ranks.index + 1))
+        # Rounding up gives the first rank an item even if there are fewer items than ranks.
+        start = math.ceil(len(items) * self.ranks.index / self.ranks.count)
+        end = math.ceil(len(items) * (self.ranks.index + 1) / self.ranks.count)
+        results = []
+        # If the function fails on one rank, all raise its error, so that none waits in the gather.
         with self.phase("score"), self.ranks.together():
-            mine = [function(items[start:end])] if start < end else []
-        return sum(self.ranks.gather(mine), [])
+            if start < end:
+                results.append(function(items[start:end]))
+        return sum(self.ranks.gather(results), [])
 
     def _open_cache(self, model: LoadedModel, output: Output) -> OutputCache:
-        folder = self.cache and self.cache / f"{output}-{model.fingerprint}"
+        folder = None
+        if self.cache:
+            folder = self.cache / f"{output}-{model.fingerprint}"
         cache = OutputCache(folder, output)
-        if len(set(self.ranks.gather(len(cache.values)))) > 1:
+        # Ranks that found different examples missing would make different passes, and hang in a collective.
+        counts = self.ranks.gather(len(cache.values))
+        if len(set(counts)) > 1:
             raise UserError(
                 f"the ranks see different files in {folder}: --output_dir must be on storage that all nodes share."
             )
@@ -126,17 +142,30 @@ class RunModels:
         for keys in groups:
             started = time.perf_counter()
             cache.fill(model.runner, functools.partial(self._needing_reference, keys), self.stop)
+            # The pass lasts as long as the slowest rank takes.
             self.reference_seconds = max(self.ranks.gather(time.perf_counter() - started))
 
     def _reference_pass(self, model: LoadedModel, groups: Sequence[Keys]) -> None:
-        self._fill(cache := self._open_cache(model, "logps"), model, groups)
+        cache = self._open_cache(model, "logps")
+        self._fill(cache, model, groups)
         self.reference_logps = cache.values
 
     def _teacher_pass(self, model: LoadedModel, groups: Sequence[Keys]) -> None:
-        head = model.runner.model.options
-        name = f"top{head.top_k}-of-{head.student_vocabulary}-{model.fingerprint}"
-        self.teacher_cache = TeacherCache(self.cache / name, self.ranks) if self.cache else OutputCache(None, "top_k")
+        self.teacher_cache: OutputCache
+        if self.cache:
+            head = model.runner.model.options
+            name = f"top{head.top_k}-of-{head.student_vocabulary}-{model.fingerprint}"
+            self.teacher_cache = TeacherCache(self.cache / name, self.ranks)
+        else:
+            self.teacher_cache = OutputCache(None, "top_k")
         self._fill(self.teacher_cache, model, groups)
+
+    def _reward_pass(
+        self, model: LoadedModel, groups: Sequence[Keys], retokenize: Callable[[Example], Example]
+    ) -> None:
+        cache = self._open_cache(model, "rewards")
+        cache.fill(model.runner, lambda: self.corpus.examples(np.concatenate(groups)), self.stop, retokenize)
+        self.stored_rewards = cache.values
 
     def release(self) -> None:
         """Free the models that are still loaded."""
@@ -165,20 +194,19 @@ class RunModels:
             with frozen(self.others.teacher, self.ranks, ("top_k",)) as model:
                 on_loaded("teacher model", model)
                 self._teacher_pass(model, groups)
-        if setup := self.others.reward:
+        if self.others.reward:
             with self.ranks.together():
-                as_it_reads, longest = other_models.retokenized(self.corpus, setup)
-            with frozen(replace(setup, longest=longest), self.ranks, ("rewards",)) as model:
+                retokenize, longest = other_models.retokenized(self.corpus, self.others.reward)
+            with frozen(replace(self.others.reward, longest=longest), self.ranks, ("rewards",)) as model:
                 on_loaded("reward model", model)
-                cache = self._open_cache(model, "rewards")
-                cache.fill(model.runner, lambda: self.corpus.examples(np.concatenate(groups)), self.stop, as_it_reads)
-                self.stored_rewards = cache.values
+                self._reward_pass(model, groups, retokenize)
         if self.others.reference:
             with frozen(self.others.reference, self.ranks, ("logps",)) as model:
                 on_loaded("reference model", model)
                 self._reference_pass(model, groups)
         self.trained = build(self.setup, self.ranks, self.objective.needs.outputs, optimizer, verifies_base)
         on_loaded("model", self.trained)
+        # Until its first step or a resume changes it, the model that trains is its own reference.
         if self.objective.needs.reference and not self.others.reference:
             self._reference_pass(self.trained, groups)
         return self.trained

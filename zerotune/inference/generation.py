@@ -18,14 +18,23 @@ def generate(
     stops: list[int],
 ) -> list[str]:
     """On every rank, one answer for each prompt."""
-    text = config.get_text_config()
-    if not getattr(text, "rope_parameters", None) and (positions := getattr(text, "max_position_embeddings", None)):
-        max_new_tokens = min(max_new_tokens, max(positions // 2, positions - max(map(len, prompts))))
-        prompts = [ids[max_new_tokens - positions :] for ids in prompts]
+    text_config = config.get_text_config()
+    has_rope = getattr(text_config, "rope_parameters", None)
+    if not has_rope and (positions := getattr(text_config, "max_position_embeddings", None)):
+        # Without RoPE the positions are a hard limit. The answer gets what the longest prompt leaves, or else half
+        # of them, and the prompts lose their start to make room.
+        longest_prompt = max(map(len, prompts))
+        max_new_tokens = min(max_new_tokens, max(positions // 2, positions - longest_prompt))
+        prompt_room = positions - max_new_tokens
+        prompts = [prompt[-prompt_room:] for prompt in prompts]
+    requests = [Request(prompt, [0]) for prompt in prompts]
+    sampled = sampler.sample(requests, Sampling(1, max_new_tokens, temperature=0))
     answers = []
-    sampled = sampler.sample([Request(prompt, [0]) for prompt in prompts], Sampling(1, max_new_tokens, temperature=0))
     for prompt, [completion] in zip(prompts, sampled, strict=True):
-        said = completion[:-1] if completion[-1] in stops else completion
-        whole, asked = (tokenizer.decode(ids, skip_special_tokens=True) for ids in (prompt + said, prompt))
-        answers.append(whole[len(asked) :])
+        if completion[-1] in stops:
+            completion = completion[:-1]
+        # Decoded alone, the answer could lose its leading space.
+        whole_text = tokenizer.decode(prompt + completion, skip_special_tokens=True)
+        prompt_text = tokenizer.decode(prompt, skip_special_tokens=True)
+        answers.append(whole_text[len(prompt_text) :])
     return answers

@@ -28,6 +28,9 @@ class DecodingLinear:
             self.passes[weight] += 1
             if self.passes[weight] == PASSES_BEFORE_PACKING + 1 and torch.backends.mkldnn.is_available():
                 self.packed[weight] = torch.ops.mkldnn._reorder_linear_weight(weight.data, _TYPICAL_ROWS)
-            if (packed := self.packed.get(weight)) is not None:
+            packed = self.packed.get(weight)
+            if packed is not None:
+                # The last three arguments ask for no fused activation.
                 return torch.ops.mkldnn._linear_pointwise(input, packed, bias, "none", [], "")
+        # `F.linear` itself has been replaced by this object, so the function behind it is called.
         return torch._C._nn.linear(input, weight, bias)

@@ -1,6 +1,6 @@
 """The set-up of a run's other models: a reference model, a reward model and a teacher."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -20,6 +20,11 @@ from zerotune.model.structure.vocabulary import rows_needed
 from zerotune.objectives.base import Needs
 from zerotune.options.resolved import Execution, ModelSpec
 from zerotune.preprocess.shapes import ParsedRow
+
+_SHARED_VOCABULARY = 0.9
+"""A reference model must know this fraction of the trained model's tokens. The others may have been added since."""
+_ANY_LENGTH = 1 << 30
+"""This stands for the length that a model without a limit on its positions can read."""
 
 
 def _spec(name: str, flag: str, trained: ModelSpec) -> ModelSpec:
@@ -41,9 +46,11 @@ def reference_setup(name: str, trained: ModelSetup, corpus: Corpus) -> ModelSetu
     spec = replace(_spec(name, "--ref_model", trained.spec), load_in_4bit=trained.spec.load_in_4bit)
     config = load_config(spec)
     spec = replace(spec, vocabulary=rows_needed(trained.spec, config, trained.tokenizer, corpus))
-    theirs, ours = load_tokenizer(spec).get_vocab(), trained.tokenizer.get_vocab()
-    is_renumbered = any(ours.get(token, index) != index for token, index in theirs.items())
-    if is_renumbered or len(theirs.keys() & ours.keys()) < 0.9 * len(ours):
+    reference_ids = load_tokenizer(spec).get_vocab()
+    trained_ids = trained.tokenizer.get_vocab()
+    is_renumbered = any(trained_ids.get(token, index) != index for token, index in reference_ids.items())
+    shared_tokens = reference_ids.keys() & trained_ids.keys()
+    if is_renumbered or len(shared_tokens) < _SHARED_VOCABULARY * len(trained_ids):
         raise UserError(
             f"--ref_model {name} has another vocabulary than the model, so their log-probs cannot be compared."
         )
@@ -59,7 +66,8 @@ def reward_setup(name: str, trained: ModelSetup) -> ModelSetup:
     if spec.stored_lora:
         has_one_output = stored_adapter.read_config(spec).task_type == "SEQ_CLS"
     else:
-        is_classifier = any("ForSequenceClassification" in name for name in config.architectures or [])
+        architectures = config.architectures or []
+        is_classifier = any("ForSequenceClassification" in architecture for architecture in architectures)
         has_one_output = is_classifier and config.num_labels == 1
     if not has_one_output:
         raise UserError(
@@ -68,7 +76,8 @@ def reward_setup(name: str, trained: ModelSetup) -> ModelSetup:
     config.num_labels = 1
     tokenizer = load_tokenizer(spec)
     # It has no LM head, so a row for a token that it lacks changes no score. An adapter has its own number of rows.
-    vocabulary = 0 if spec.stored_lora and spec.loading.checks_tensors else len(tokenizer)
+    keeps_its_rows = spec.stored_lora and spec.loading.checks_tensors
+    vocabulary = 0 if keeps_its_rows else len(tokenizer)
     spec = replace(spec, has_score_head=True, learns_to_score=False, vocabulary=vocabulary)
     return replace(
         trained,
@@ -76,7 +85,7 @@ def reward_setup(name: str, trained: ModelSetup) -> ModelSetup:
         config=config,
         sizes=ModelSizes.of(config, spec),
         tokenizer=tokenizer,
-        longest=max(2, positions(config) or 1 << 30),
+        longest=max(2, positions(config) or _ANY_LENGTH),
         execution=replace(trained.execution, layouts=Execution.layouts, fp8=False),
     )
 
@@ -86,17 +95,24 @@ def teacher_setup(name: str, top_k: int | None, trained: ModelSetup, corpus: Cor
     spec = _spec(name, "--teacher_model", trained.spec)
     config = load_config(spec)
     spec = replace(spec, vocabulary=rows_needed(trained.spec, config, trained.tokenizer, corpus))
-    theirs, ours = load_tokenizer(spec).get_vocab(), trained.tokenizer.get_vocab()
-    if differing := sorted({token for token, _ in theirs.items() ^ ours.items()}):
-        ids = [vocabulary.get(differing[0], "none") for vocabulary in (theirs, ours)]
+    teacher_ids = load_tokenizer(spec).get_vocab()
+    student_ids = trained.tokenizer.get_vocab()
+    # The symmetric difference has the tokens that one of the two lacks, and those whose ids differ.
+    differing = {token for token, _ in teacher_ids.items() ^ student_ids.items()}
+    if differing:
+        token = min(differing)
+        teacher_id = teacher_ids.get(token, "none")
+        student_id = student_ids.get(token, "none")
         raise UserError(
             f"--teacher_model {name} has another tokenizer than the student, so the two cannot be compared. "
-            f"They differ in {len(differing):,} tokens: the id of {differing[0]!r} is {ids[0]} for the teacher and "
-            f"{ids[1]} for the student. Choose a teacher of the student's family."
+            f"They differ in {len(differing):,} tokens: the id of {token!r} is {teacher_id} for the teacher and "
+            f"{student_id} for the student. Choose a teacher of the student's family."
         )
     check_positions(config, corpus.longest, name, corpus.longest_completion)
-    sizes, student = ModelSizes.of(config, spec), trained.sizes.vocabulary
-    head = HeadOptions(top_k=min(top_k or 0, sizes.vocabulary, student), student_vocabulary=student)
+    sizes = ModelSizes.of(config, spec)
+    student_vocabulary = trained.sizes.vocabulary
+    top_k = min(top_k or 0, sizes.vocabulary, student_vocabulary)
+    head = HeadOptions(top_k=top_k, student_vocabulary=student_vocabulary)
     execution = replace(trained.execution, fp8=False)
     return replace(
         trained, spec=spec, config=config, sizes=sizes, longest=corpus.longest, execution=execution, head=head
@@ -121,11 +137,16 @@ class Setups(NamedTuple):
     def of(cls, needs: Needs, trained: ModelSetup, corpus: Corpus) -> "Setups":
         """Those that the objective names."""
         trained = trained.for_another_model()
-        return cls(
-            reference_setup(needs.reference_model, trained, corpus) if needs.reference_model else None,
-            reward_setup(needs.reward_model, trained) if needs.reward_model else None,
-            teacher_setup(needs.teacher_model, needs.teacher_top_k, trained, corpus) if needs.teacher_model else None,
-        )
+        reference = None
+        reward = None
+        teacher = None
+        if needs.reference_model:
+            reference = reference_setup(needs.reference_model, trained, corpus)
+        if needs.reward_model:
+            reward = reward_setup(needs.reward_model, trained)
+        if needs.teacher_model:
+            teacher = teacher_setup(needs.teacher_model, needs.teacher_top_k, trained, corpus)
+        return cls(reference, reward, teacher)
 
 
 def sizes_beside(needs: Needs, trained: ModelSpec, own: ModelSizes) -> tuple[ModelSizes, ...]:
@@ -147,30 +168,40 @@ def sizes_beside(needs: Needs, trained: ModelSpec, own: ModelSizes) -> tuple[Mod
 
 def as_scored(encoder: Encoder, row: ParsedRow, answer: str, longest: int) -> Example:
     """The row's prompt with a generated answer, in a reward model's tokens."""
-    said = [{"role": "assistant", "content": answer}] if isinstance(row.prompt, list) else answer
-    [[[encoded]]] = encoder.encode([encoder.render(row._replace(answers=[said], template_kwargs=None))])
+    is_chat = isinstance(row.prompt, list)
+    completion = [{"role": "assistant", "content": answer}] if is_chat else answer
+    rendered = encoder.render(row._replace(answers=[completion], template_kwargs=None))
+    [[[encoded]]] = encoder.encode([rendered])
+    # The score is read at the last token, so a text that is too long loses its start.
     ids = np.array(encoded.ids[-longest:], np.int32)
     return Example.of(ids[:1], ids[1:])
+
+
+def _row_identities(corpus: Corpus) -> Iterator[tuple[object, ...]]:
+    """For each example, in the order of their keys, what identifies it under any tokenizer."""
+    pool = corpus.pool
+    return zip(pool.row_ids().tolist(), pool.column("item").tolist(), pool.column("label").tolist(), strict=True)
 
 
 def retokenized(corpus: Corpus, setup: ModelSetup) -> tuple[Callable[[Example], Example], int]:
     """A function from an example to the same row as the reward model reads it, and the length of the longest row."""
     spec = corpus.spec
-    own = {"max_length": setup.longest, "max_prompt_length": None, "chat_template_kwargs": None, "stop_tokens": ()}
-    needs, options = replace(spec.needs, is_scored=True), spec.options.model_copy(update=own)
-    theirs = tokenize_corpus(
-        type(corpus.pipeline)(replace(spec, options=options, needs=needs, model=None), setup.tokenizer)
-    )
-    our_rows, their_rows = (
-        zip(pool.row_ids().tolist(), pool.column("item").tolist(), pool.column("label").tolist(), strict=True)
-        for pool in (corpus.pool, theirs.pool)
-    )
-    their_key = {row: key for key, row in enumerate(their_rows)}
-    keys = np.array([their_key.get(row, -1) for row in our_rows])
-    missing = np.intersect1d(np.flatnonzero(keys < 0), np.concatenate([corpus.train, corpus.eval]))
+    changes = {"max_length": setup.longest, "max_prompt_length": None, "chat_template_kwargs": None, "stop_tokens": ()}
+    needs = replace(spec.needs, is_scored=True)
+    options = spec.options.model_copy(update=changes)
+    pipeline = type(corpus.pipeline)(replace(spec, options=options, needs=needs, model=None), setup.tokenizer)
+    reward_corpus = tokenize_corpus(pipeline)
+    # Each tokenizer may drop other rows, so an example's key can differ between the two corpora.
+    reward_key_of = {row: key for key, row in enumerate(_row_identities(reward_corpus))}
+    reward_keys = np.array([reward_key_of.get(row, -1) for row in _row_identities(corpus)])
+    missing = np.intersect1d(np.flatnonzero(reward_keys < 0), np.concatenate([corpus.train, corpus.eval]))
     if len(missing):
         raise UserError(
             f"--reward_model cannot score {corpus.pool[missing[0]].origin}: the row is too long for it, or is empty in "
             "its chat template."
         )
-    return (lambda example: theirs.pool[keys[example.key]]), theirs.longest
+
+    def retokenize(example: Example) -> Example:
+        return reward_corpus.pool[reward_keys[example.key]]
+
+    return retokenize, reward_corpus.longest

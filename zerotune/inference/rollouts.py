@@ -1,5 +1,6 @@
 """What an objective that samples needs beside the model that trains. These other models stay loaded."""
 
+import itertools
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -26,7 +27,10 @@ from zerotune.preprocess.shapes import ParsedRow
 
 _LONGER_FOR_REWARDS = 4
 """A reward model's tokenizer may need more tokens for the same text, but not this many times as many."""
-_NEARLY_ALL, _PATIENCE = 0.9, 5
+# A notice is given when this fraction of the completions has been truncated for this many steps in a row.
+_NEARLY_ALL = 0.9
+_PATIENCE = 5
+_STOP_TOKENS_SHOWN = 8
 
 
 class RolloutSampler:
@@ -36,8 +40,12 @@ class RolloutSampler:
         self, needs: Needs, setup: ModelSetup, others: other_models.Setups, corpus: Corpus, ranks: Ranks
     ) -> None:
         assert needs.data.sampling is not None
-        self.needs, self.sampling, self.setup, self.others = needs, needs.data.sampling, setup, others
-        self.corpus, self.ranks = corpus, ranks
+        self.needs = needs
+        self.sampling = needs.data.sampling
+        self.setup = setup
+        self.others = others
+        self.corpus = corpus
+        self.ranks = ranks
         self.resident: dict[str, LoadedModel] = {}
         self.truncated_steps = 0
         """For how many steps in a row nearly all completions have been truncated."""
@@ -51,50 +59,67 @@ class RolloutSampler:
             self.reward_length = min(reward.longest, _LONGER_FOR_REWARDS * self.setup.longest)
             date = self.corpus.spec.options.chat_template_date
             self.reward_encoder = Encoder(reward.tokenizer, ChatRules("scored", date))
-            wanted["reward model"] = replace(reward, longest=self.reward_length), "rewards"
+            wanted["reward model"] = (replace(reward, longest=self.reward_length), "rewards")
         if teacher:
-            wanted["teacher model"] = teacher, "logits"
+            wanted["teacher model"] = (teacher, "logits")
         if trains and self.needs.reference and (reference or not self.setup.spec.uses_lora):
-            wanted["reference model"] = reference or self.setup.for_another_model(), "logps"
+            wanted["reference model"] = (reference or self.setup.for_another_model(), "logps")
         for role, (setup, output) in wanted.items():
             self.resident[role] = build(setup, self.ranks, (output,))
             on_loaded(role, self.resident[role])
 
     def attach(self, trained: LoadedModel) -> None:
         """Take the model that trains, which must still have its starting weights."""
-        self.runner = runner = trained.runner
-        if teacher := self.resident.get("teacher model"):
+        runner = trained.runner
+        self.runner = runner
+        teacher = self.resident.get("teacher model")
+        if teacher:
             runner.teacher = teacher.runner
+            # The teacher runs on the student's micro-batches, so its limit holds for them too.
             if teacher.runner.model.path.runs_examples_alone:
                 runner.examples_per_micro_batch = 1
         if self.needs.reference and "reference model" not in self.resident and self.setup.spec.uses_lora:
             adapter = [weight for weight in runner.model.parameters() if weight.requires_grad]
+            # Under ZeRO-3 a rank has only its shard, and the copy must be of the whole weight.
             with parameters.gathered(adapter):
                 self.starting_adapter = {weight: weight.detach().clone() for weight in adapter}
         # A model that reads the samples may have fewer padding rows.
-        readers = [trained, *(loaded for role, loaded in self.resident.items() if role != "reward model")]
+        readers = [trained]
+        for role, loaded in self.resident.items():
+            if role != "reward model":  # A reward model reads the text, in its own tokens.
+                readers.append(loaded)
         vocabulary = min(loaded.runner.model.model.config.get_text_config().vocab_size for loaded in readers)
         stops = stop_ids(runner.model.model, self.setup.tokenizer, self.corpus, self.setup.teacher_stops)
         self.sampler = ModelSampler(runner, self.setup.execution.sampling_room, stops, vocabulary)
 
     def sample(self, examples: Sequence[Example], count: int, step: int) -> list[list[Rollout]]:
         """Each completion's seed comes from the run's seed, the step, the prompt and the completion's index."""
-        requests, drawn = [], dict[int, int]()
+        requests = []
+        drawn: dict[int, int] = {}
         for example in examples:
-            first = drawn.get(digest := example.digest, 0)  # A step may hold the same prompt twice.
+            digest = example.digest
+            first = drawn.get(digest, 0)  # A step may hold the same prompt twice.
             drawn[digest] = first + count
-            keys = (f"{step} {digest} {index}".encode() for index in range(first, first + count))
-            seeds = [xxhash.xxh3_64_intdigest(key, self.setup.spec.seed) for key in keys]
+            seeds = []
+            for index in range(first, first + count):
+                seeds.append(xxhash.xxh3_64_intdigest(f"{step} {digest} {index}".encode(), self.setup.spec.seed))
             requests.append(Request(example.sequences[0].input_ids.tolist(), seeds))
-        groups = [list(map(self._rollout, group)) for group in self.sampler.sample(requests, self.sampling)]
-        if step:
-            self._watch_truncation([rollout.is_truncated for group in groups for rollout in group])
+        groups = []
+        for completions in self.sampler.sample(requests, self.sampling):
+            groups.append([self._rollout(ids) for ids in completions])
+        if step:  # Step 0 is an evaluation.
+            self._watch_truncation(groups)
         return groups
 
-    def _watch_truncation(self, are_truncated: list[bool]) -> None:
-        self.truncated_steps = self.truncated_steps + 1 if np.mean(are_truncated) >= _NEARLY_ALL else 0
+    def _watch_truncation(self, groups: list[list[Rollout]]) -> None:
+        are_truncated = [rollout.is_truncated for rollout in itertools.chain.from_iterable(groups)]
+        if np.mean(are_truncated) >= _NEARLY_ALL:
+            self.truncated_steps += 1
+        else:
+            self.truncated_steps = 0
         if self.truncated_steps == _PATIENCE:
-            stops = " ".join(self.setup.tokenizer.convert_ids_to_tokens(list(self.sampler.stops[:8])))
+            shown_ids = list(self.sampler.stops[:_STOP_TOKENS_SHOWN])
+            stops = " ".join(self.setup.tokenizer.convert_ids_to_tokens(shown_ids))
             console.notice(
                 f"for {_PATIENCE} steps, nearly all completions have reached --max_completion_length without a stop "
                 f"token ({stops}). Look at rollouts.jsonl, and raise the limit or name the token with --stop_tokens"
@@ -102,15 +127,19 @@ class RolloutSampler:
 
     def _rollout(self, ids: list[int]) -> Rollout:
         is_truncated = ids[-1] not in self.sampler.stops
-        text = self.setup.tokenizer.decode(ids if is_truncated else ids[:-1], skip_special_tokens=True)
+        without_stop = ids if is_truncated else ids[:-1]
+        text = self.setup.tokenizer.decode(without_stop, skip_special_tokens=True)
         return Rollout(ids, text, is_truncated)
 
     def reference_logps(self, examples: Sequence[Example]) -> list[np.ndarray]:
         """The reference model's log-probs of each example's targets."""
-        if reference := self.resident.get("reference model"):
-            return [outputs["logps"] for outputs in reference.runner.infer(examples)]
-        with self.runner.training_engine.with_values(self.starting_adapter):
-            return [outputs["logps"] for outputs in self.runner.infer(examples)]
+        reference = self.resident.get("reference model")
+        if reference:
+            results = reference.runner.infer(examples)
+        else:  # With its starting adapter, the model that trains is the reference.
+            with self.runner.training_engine.with_values(self.starting_adapter):
+                results = self.runner.infer(examples)
+        return [outputs["logps"] for outputs in results]
 
     def rewards(self, examples: Sequence[Example], groups: Sequence[Sequence[Rollout]]) -> np.ndarray:
         """The reward model's score of each completion, as [examples, completions]."""
@@ -118,9 +147,11 @@ class RolloutSampler:
         for example, group in zip(examples, groups, strict=True):
             record = json.loads(example.record)
             row = ParsedRow("single", record["prompt"], [], record["tools"])
-            scored += [other_models.as_scored(self.reward_encoder, row, one.text, self.reward_length) for one in group]
-        outputs = self.resident["reward model"].runner.infer(scored)
-        return np.array([one["rewards"] for one in outputs], np.float64).reshape(len(examples), -1)
+            for rollout in group:
+                scored.append(other_models.as_scored(self.reward_encoder, row, rollout.text, self.reward_length))
+        results = self.resident["reward model"].runner.infer(scored)
+        rewards = np.array([outputs["rewards"] for outputs in results], np.float64)
+        return rewards.reshape(len(examples), -1)
 
     def release(self) -> None:
         """Free the other models."""

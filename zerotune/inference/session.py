@@ -32,7 +32,8 @@ class _Streamer(TextStreamer):
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, stops: list[int], show: Callable[[str], None]) -> None:
         super().__init__(tokenizer, clean_up_tokenization_spaces=False)
-        self.stops, self.show = stops, show
+        self.stops = stops
+        self.show = show
 
     def add(self, token: int) -> None:
         if token not in self.stops:
@@ -42,9 +43,17 @@ class _Streamer(TextStreamer):
         self.show(text)
 
 
+def _default_temperature(config: GenerationConfig) -> float:
+    if not config.do_sample:
+        return 0
+    if config.temperature is None:
+        return 1.0
+    return config.temperature
+
+
 def _sampling(config: GenerationConfig, max_new_tokens: int, temperature: float | None) -> Sampling:
     if temperature is None:
-        temperature = (1.0 if config.temperature is None else config.temperature) if config.do_sample else 0
+        temperature = _default_temperature(config)
     return Sampling(1, max_new_tokens, temperature, config.top_p or 1.0, config.top_k or 0)
 
 
@@ -54,7 +63,9 @@ def _load(config: PreTrainedConfig, spec: ModelSpec, tokenizer: PreTrainedTokeni
     if spec.stored_lora:
         digest = base_weights.digest([base_weights.hash_share(weight_files(spec.name, spec.revision))])
         base_weights.check_adapter(spec.stored_lora, spec.name, digest)
-    dtype = (config.dtype if device.type == "cuda" else None) or torch.float32
+    dtype = torch.float32
+    if device.type == "cuda" and config.dtype:
+        dtype = config.dtype
     model, _ = load_model(config, spec, tokenizer, device, dtype, {"zero_optimization": {"stage": 0}})
     make_runnable(model)
     return model.eval()
@@ -68,7 +79,8 @@ class ChatSession:
     ) -> None:
         """Without a `temperature`, the model's generation config gives it. That always gives top-k and top-p."""
         spec = stored_adapter.with_base_model(replace(spec, flag="the model"))
-        config, tokenizer = load_config(spec), load_tokenizer(spec)
+        config = load_config(spec)
+        tokenizer = load_tokenizer(spec)
         self.tokenizer = tokenizer
         if spec.chat_template and not spec.stored_lora:  # The template may have brought new tokens.
             spec = replace(spec, vocabulary=len(tokenizer))
@@ -84,10 +96,13 @@ class ChatSession:
         for remark in self.encoder.chat.template.remarks_on_variables({}):
             console.notice(remark_in_words(remark, "this conversation"))
         self.stops: list[int] = tokenizer.convert_tokens_to_ids(list(self.encoder.chat.stop_tokens))
-        self.model, self.max_new_tokens = _load(config, spec, tokenizer), max_new_tokens
+        self.model = _load(config, spec, tokenizer)
+        self.max_new_tokens = max_new_tokens
         self.batching = choose_batching(self.model, has_one_row=True)
         self.sampling = _sampling(self.model.generation_config, max_new_tokens, temperature)
-        self.opening: list[Message] = [{"role": "system", "content": system}] if system else []
+        self.opening: list[Message] = []
+        if system:
+            self.opening.append({"role": "system", "content": system})
         self.clear()
 
     def clear(self) -> None:
@@ -101,21 +116,22 @@ class ChatSession:
             prompt = self.encoder.prompt_ids(ParsedRow("single", turns, [], []))
         except BadRow as error:
             raise UserError(f"{error}.") from None
-        most = positions(self.model.config) or len(prompt) + self.max_new_tokens
-        if (room := min(self.max_new_tokens, most - len(prompt))) < 1:
-            console.notice(f"the conversation is longer than the model's {most} positions. Start anew with /clear")
+        limit = positions(self.model.config) or len(prompt) + self.max_new_tokens
+        room = min(self.max_new_tokens, limit - len(prompt))
+        if room < 1:
+            console.notice(f"the conversation is longer than the model's {limit} positions. Start anew with /clear")
             return
-        streamer, sampling = _Streamer(self.tokenizer, self.stops, show), self.sampling._replace(max_new_tokens=room)
+        streamer = _Streamer(self.tokenizer, self.stops, show)
+        sampling = self.sampling._replace(max_new_tokens=room)
         requests = [Request(prompt, [secrets.randbits(64)])]
         check_prompts(self.model, requests)
-        [generated] = Decoder(self.model, sampling, self.stops, on_token=streamer.add, batching=self.batching)(requests)
+        decoder = Decoder(self.model, sampling, self.stops, on_token=streamer.add, batching=self.batching)
+        [generated] = decoder(requests)
         streamer.end()
         if generated[-1] in self.stops:
             generated.pop()
         else:
             show("\n")
             console.notice(f"the answer had no stop token within {room} tokens (see --max_new_tokens)")
-        self.turns = [
-            *turns,
-            {"role": "assistant", "content": self.tokenizer.decode(generated, skip_special_tokens=True)},
-        ]
+        text = self.tokenizer.decode(generated, skip_special_tokens=True)
+        self.turns = [*turns, {"role": "assistant", "content": text}]

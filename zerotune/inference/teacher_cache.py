@@ -26,10 +26,17 @@ class TeacherCache(OutputCache):
 
     def __init__(self, folder: Path, ranks: Ranks) -> None:
         super().__init__(None, "top_k")
-        self.folder, self.home, self.ranks = folder, folder, ranks
-        found = ranks.on_first(lambda: sorted(path.name for path in folder.glob("*") if _NAME.fullmatch(path.name)))
-        self.own_files = list(filter(self._is_intact, found[ranks.index :: ranks.count]))
+        self.folder = folder
+        self.home = folder  # It is `folder` under a type that cannot be None.
+        self.ranks = ranks
+        # One rank lists the folder, so that all divide the same list among them to verify the checksums.
+        found = ranks.on_first(self._file_names)
+        assigned = found[ranks.index :: ranks.count]
+        self.own_files = [name for name in assigned if self._is_intact(name)]
         self._share_files()
+
+    def _file_names(self) -> list[str]:
+        return sorted(path.name for path in self.home.glob("*") if _NAME.fullmatch(path.name))
 
     def _is_intact(self, name: str) -> bool:
         with contextlib.suppress(OSError):
@@ -39,6 +46,7 @@ class TeacherCache(OutputCache):
         return False
 
     def _share_files(self) -> None:
+        # Any rank may train on any example, so each one indexes the files of all.
         self.files = sum(self.ranks.gather(self.own_files), [])
         entries = [np.empty((0, 4), np.uint64)]  # Each has a digest, a file's number, and the first and the last row.
         with self.ranks.together():
@@ -49,22 +57,25 @@ class TeacherCache(OutputCache):
                         "--output_dir must be on storage that all nodes share."
                     )
                 with safetensors.safe_open(self.home / name, "numpy") as file:
-                    digests, edges = file.get_tensor("digests"), file.get_tensor("edges")
+                    digests = file.get_tensor("digests")  # [examples]
+                    edges = file.get_tensor("edges")  # [examples + 1]
                 entries.append(np.stack([digests, np.full_like(digests, number), edges[:-1], edges[1:]], 1))
         index = np.concatenate(entries)
+        # Sorted by digest, the index allows a binary search.
         self.index = index[np.argsort(index[:, 0])]
         self.digests = np.ascontiguousarray(self.index[:, 0])
 
     @override
     def __contains__(self, digest: int) -> bool:
-        at = self.digests.searchsorted(np.uint64(digest))
-        return bool(at < len(self.digests) and self.digests[at] == np.uint64(digest))
+        position = self.digests.searchsorted(np.uint64(digest))
+        return bool(position < len(self.digests) and self.digests[position] == np.uint64(digest))
 
     @override
     def __getitem__(self, digest: int) -> np.ndarray:
         if digest not in self:
             raise KeyError(digest)
-        _, number, start, end = self.index[self.digests.searchsorted(np.uint64(digest))].tolist()
+        position = self.digests.searchsorted(np.uint64(digest))
+        _, number, start, end = self.index[position].tolist()
         with safetensors.safe_open(self.home / self.files[number], "numpy") as file:
             return np.array(file.get_slice("values")[start:end])
 
@@ -80,11 +91,16 @@ class TeacherCache(OutputCache):
     @override
     def _write(self) -> None:
         if self.unsaved:
-            edges = np.cumsum([0, *map(len, self.unsaved.values())], dtype=np.uint64)
-            tensors = {"digests": np.fromiter(self.unsaved, np.uint64), "edges": edges}
-            content = safetensors.numpy.save(tensors | {"values": np.concatenate(list(self.unsaved.values()))})
-            self.own_files.append(f"{xxhash.xxh3_128_hexdigest(content)}.safetensors")
-            disk.write_bytes(self.home / self.own_files[-1], content)
+            arrays = list(self.unsaved.values())
+            tensors = {
+                "digests": np.fromiter(self.unsaved, np.uint64),
+                "edges": np.cumsum([0, *map(len, arrays)], dtype=np.uint64),
+                "values": np.concatenate(arrays),
+            }
+            content = safetensors.numpy.save(tensors)
+            name = f"{xxhash.xxh3_128_hexdigest(content)}.safetensors"
+            self.own_files.append(name)
+            disk.write_bytes(self.home / name, content)
         self.unsaved.clear()
 
     @override
