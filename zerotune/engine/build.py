@@ -81,17 +81,23 @@ class LoadedModel:
     def kernels(self) -> dict[str, str]:
         """The kernel that each part of the model runs."""
         backends = self.runner.model.path.backends
-        attention = {"attention": backends[0]} if backends else {}
-        return attention | {choice["part"]: choice["kernel"] for choice in self.kernel_choices.values()}
+        kernels = {}
+        if backends:
+            kernels["attention"] = backends[0]
+        for choice in self.kernel_choices.values():
+            kernels[choice["part"]] = choice["kernel"]
+        return kernels
 
 
 def _verified_base(spec: ModelSpec, ranks: Ranks) -> str | None:
     if not spec.uses_lora or spec.random_init:
         return None
+    # Each rank hashes a share of the weights, and the gathered shares make the digest of the whole.
     with ranks.together():
-        mine = base_weights.hash_share(weight_files(spec.name, spec.revision), ranks.index, ranks.count)
-    digest = base_weights.digest(ranks.gather(mine))
-    if adapter := spec.stored_lora:
+        share = base_weights.hash_share(weight_files(spec.name, spec.revision), ranks.index, ranks.count)
+    digest = base_weights.digest(ranks.gather(share))
+    adapter = spec.stored_lora
+    if adapter:
         ranks.on_first(lambda: base_weights.check_adapter(adapter, spec.name, digest))
     return digest
 
@@ -111,9 +117,8 @@ def _transform(
             placement.any_rank,
             setup.spec.has_score_head,
         )
-        divides_common_prefix = execution.divides_common_prefix and not (
-            path.runs_examples_alone or path.has_unshared_modules
-        )
+        needs_whole_sequences = path.runs_examples_alone or path.has_unshared_modules
+        divides_common_prefix = execution.divides_common_prefix and not needs_whole_sequences
         return replace(path, shares_prefixes=execution.shares_prefixes, divides_common_prefix=divides_common_prefix)
 
     return transform(model, execution, placement, chooser, self_check)
@@ -123,6 +128,27 @@ def _chooser(setup: ModelSetup, ranks: Ranks) -> MeasuringChooser:
     execution = setup.execution
     precision = DTYPES[execution.precision]
     return MeasuringChooser(ranks, precision, execution.kernels, execution.times_kernels, setup.recorded_kernels)
+
+
+def _check_can_train(adapter: Adapter | None, spec: ModelSpec) -> None:
+    if adapter and adapter.stored and adapter.stored.has_tied_factors and spec.loading.checks_tensors:
+        raise UserError(
+            f"the adapter {spec.stored_lora} shares its factors between the embeddings and the LM head "
+            "(ensure_weight_tying), and ZeRO would train them apart. Merge it first: "
+            f"zerotune export {spec.stored_lora} FOLDER --merge."
+        )
+
+
+def _placement(setup: ModelSetup, ranks: Ranks, config: Json) -> Placement:
+    return Placement(
+        device=ranks.device,
+        longest=setup.longest,
+        is_sharded=config["zero_optimization"]["stage"] == 3,
+        has_expert_parallel=bool(lookup(config, "expert_parallel.enabled")),
+        fetches_weights=ranks.count > 1 or setup.zero.json.offloads("param"),
+        any_rank=ranks.first_of,
+        layers_to_checkpoint=setup.layers_to_checkpoint,
+    )
 
 
 def build(
@@ -142,37 +168,26 @@ def build(
     config = setup.deepspeed_config()
     zero = config["zero_optimization"]
     if not optimizer:
+        # A frozen model has no backward pass, and so no use for gradient checkpointing.
         setup = replace(setup, execution=replace(setup.execution, checkpointed_layers=0), layers_to_checkpoint=None)
         zero.pop("offload_optimizer", None)
         config.pop("expert_parallel", None)
         if ranks.count == 1 and not setup.zero.json.offloads("param"):
             zero["stage"] = 1  # There is nothing to shard, so no engine is made.
 
+    # The ranks of a node share its disk, so one downloads while the others wait.
     with ranks.together():
         if ranks.is_first_on_node:
             download_weights(spec)
     base_digest = _verified_base(spec, ranks) if verifies_base else None
     backends = choose_backends(setup.execution.attention, device, dtype)
     model, adapter = load_model(setup.config, spec, setup.tokenizer, device, dtype, config, setup.zero.json.stage == 3)
-    if not optimizer:
+    if optimizer:
+        _check_can_train(adapter, spec)
+    else:
         model.requires_grad_(False)
-    elif adapter and adapter.stored and adapter.stored.has_tied_factors and spec.loading.checks_tensors:
-        raise UserError(
-            f"the adapter {spec.stored_lora} shares its factors between the embeddings and the LM head "
-            "(ensure_weight_tying), and ZeRO would train them apart. Merge it first: "
-            f"zerotune export {spec.stored_lora} FOLDER --merge."
-        )
 
-    has_expert_parallel = bool(lookup(config, "expert_parallel.enabled"))
-    placement = Placement(
-        device,
-        setup.longest,
-        zero["stage"] == 3,
-        has_expert_parallel,
-        ranks.count > 1 or setup.zero.json.offloads("param"),
-        ranks.first_of,
-        setup.layers_to_checkpoint,
-    )
+    placement = _placement(setup, ranks, config)
     chooser = _chooser(setup, ranks)
     path = _transform(model, setup, placement, chooser, backends)
     if not path.chunked_head and any(HEADS[output].needs_chunked_head for output in outputs):
@@ -188,8 +203,10 @@ def build(
     fingerprint = starting_fingerprint(model, setup.config, adapter, ranks, spec.loading)
 
     engine = None
-    if optimizer or zero["stage"] == 3:
-        engine = ZeroEngine(wrapped, make_optimizer(wrapped.parameters(), optimizer) if optimizer else None, config)
+    if optimizer:
+        engine = ZeroEngine(wrapped, make_optimizer(wrapped.parameters(), optimizer), config)
+    elif zero["stage"] == 3:  # A frozen model needs an engine only to gather its sharded weights.
+        engine = ZeroEngine(wrapped, None, config)
     runner = Runner(wrapped, engine, setup.sizes, ranks, setup.execution.token_budget, setup.examples_per_micro_batch)
     return LoadedModel(runner, adapter, fingerprint, base_digest, chooser.choices)
 

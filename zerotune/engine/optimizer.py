@@ -13,14 +13,29 @@ from zerotune.options.deepspeed_json import JsonClass
 from zerotune.options.resolved import OptimizerSpec
 
 
+def _parameter_groups(parameters: Iterable[torch.Tensor], weight_decay: float) -> list[Json]:
+    """Weight decay applies to the matrices that train, and not to biases or the weights of norms."""
+    matrices = []
+    vectors = []
+    for parameter in parameters:
+        if not parameter.requires_grad:
+            continue
+        # A parameter that ZeRO-3 has sharded no longer has its own shape.
+        if len(shape_of(parameter)) > 1:
+            matrices.append(parameter)
+        else:
+            vectors.append(parameter)
+    groups: list[Json] = []
+    if matrices:
+        groups.append({"params": matrices, "weight_decay": weight_decay})
+    if vectors:
+        groups.append({"params": vectors, "weight_decay": 0.0})
+    return groups
+
+
 def make_optimizer(parameters: Iterable[torch.Tensor], spec: OptimizerSpec) -> torch.optim.Optimizer:
     """PyTorch's own optimizer. Its fused Adam needs no compiler, and also runs on the CPU, where offloading puts it."""
-    trained = [parameter for parameter in parameters if parameter.requires_grad]
-    groups = [
-        {"params": members, "weight_decay": spec.weight_decay if is_matrix else 0.0}
-        for is_matrix in (True, False)
-        if (members := [parameter for parameter in trained if (len(shape_of(parameter)) > 1) == is_matrix])
-    ]
+    groups = _parameter_groups(parameters, spec.weight_decay)
     name = spec.optimizer.name
     arguments: Json = {"lr": spec.learning_rate, **spec.optimizer.params}
     if name != "SGD":
@@ -51,20 +66,30 @@ def _deepspeed_schedule(scheduler: JsonClass, spec: OptimizerSpec, warmup: int, 
         raise UserError(f"{spec.json_file}: scheduler.params: {first_line(error)}") from None
 
 
+def _warmup_steps(warmup: float, total: int) -> int:
+    """A warm-up below 1 is a fraction of the run, and any other is a number of steps."""
+    if warmup >= 1:
+        return int(warmup)
+    # In floating point, 0.07 * 100 is just above 7, which without the rounding would become 8 steps.
+    return math.ceil(round(warmup * total, 6))
+
+
 def lr_schedule(spec: OptimizerSpec, total: int, starts_at_zero: bool = False) -> Callable[[int], float]:
     """The learning rate of each step, counted from 1, in a run of `total` steps.
 
     Warm-up reaches the peak on its last step, so that no step is wasted at a learning rate of 0. With
     `starts_at_zero` it is one step later, as in transformers' Trainer.
     """
-    scheduler, peak = spec.scheduler, spec.learning_rate
-    warmup = math.ceil(round(spec.warmup * total, 6)) if spec.warmup < 1 else int(spec.warmup)
+    scheduler = spec.scheduler
+    peak = spec.learning_rate
+    warmup = _warmup_steps(spec.warmup, total)
     if isinstance(scheduler, JsonClass):
         return _deepspeed_schedule(scheduler, spec, warmup, total)
 
     def learning_rate(step: int) -> float:
         if step <= warmup:
-            return peak * (step - starts_at_zero) / warmup
+            warmed_steps = step - 1 if starts_at_zero else step
+            return peak * warmed_steps / warmup
         progress = (step - 1 - warmup) / (total - warmup)
         factors = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
         return spec.min_lr + (peak - spec.min_lr) * factors[scheduler]

@@ -39,7 +39,9 @@ class MicroBatch(NamedTuple):
     @property
     def useful_branches(self) -> list[Branch]:
         """Of a dummy batch, only a piece of the common prefix is of use. Its own tokens are the last branch."""
-        return self.batch.branches if self.indices else self.batch.branches[:-1]
+        if self.indices:
+            return self.batch.branches
+        return self.batch.branches[:-1]
 
 
 @dataclass
@@ -73,8 +75,11 @@ class Runner:
         `budget` replaces the token budget, and `limit` is a further limit on the examples in a micro-batch.
         """
         path = self.model.path
-        limits = [count for count in (limit, self.examples_per_micro_batch, int(path.runs_examples_alone)) if count]
-        budget, cap = budget or self.token_budget, min(limits, default=None)
+        budget = budget or self.token_budget
+        limits = [count for count in (limit, self.examples_per_micro_batch) if count]
+        if path.runs_examples_alone:
+            limits.append(1)
+        cap = min(limits, default=None)
         rounds = split_step(
             examples, path.layout, self.sizes, self.ranks.count, budget, cap, path.divides_common_prefix
         )
@@ -84,9 +89,11 @@ class Runner:
         """This rank's micro-batches, on the host. The default `split` is the one for training."""
         micro_batches = []
         for share in split or self.split(examples):
-            mine = [examples[index] for index in share.members] or [dummy_example(examples, share.piece)]
-            batch = collate(mine, self.model.path.layout, self.model.pad_id, share.piece)
-            micro_batches.append(MicroBatch(share.members, mine, batch))
+            members = [examples[index] for index in share.members]
+            if not members:  # Under ZeRO-3 each pass is a collective, so an idle rank runs a dummy example.
+                members = [dummy_example(examples, share.piece)]
+            batch = collate(members, self.model.path.layout, self.model.pad_id, share.piece)
+            micro_batches.append(MicroBatch(share.members, members, batch))
         return micro_batches
 
     def pack_divisible(
@@ -94,8 +101,12 @@ class Runner:
     ) -> list[MicroBatch]:
         """`pack` for a loss that is a sum over sequences. An example over the budget spans several micro-batches."""
         owners, parts = divided(examples, self.model.path.layout, budget or self.token_budget)
-        micro_batches = self.pack(parts, self.split(parts, budget, limit))
-        return [micro._replace(indices=[owners[index] for index in micro.indices]) for micro in micro_batches]
+        micro_batches = []
+        for micro in self.pack(parts, self.split(parts, budget, limit)):
+            # The caller knows only the whole examples, so each part gets the index of the one that it came from.
+            indices = [owners[index] for index in micro.indices]
+            micro_batches.append(micro._replace(indices=indices))
+        return micro_batches
 
     def on_device(self, micro: MicroBatch) -> MicroBatch:
         """Start the micro-batch's copy to the device, with all that the layers would otherwise stop to prepare."""
@@ -109,8 +120,10 @@ class Runner:
     def forward(self, micro: MicroBatch, per_target: bool = False) -> Outputs:
         """The model's outputs. With `per_target`, it returns `logps` in place of `total_logp`."""
         batch = self.on_device(micro).batch
-        taught = {"teacher": self.teacher.logits(micro.examples, batch.target_of_prediction)} if self.teacher else {}
-        tensors = (self.engine or self.model)(batch=batch, per_target=per_target, **taught)
+        extras = {}
+        if self.teacher:
+            extras["teacher"] = self.teacher.logits(micro.examples, batch.target_of_prediction)
+        tensors = (self.engine or self.model)(batch=batch, per_target=per_target, **extras)
         self.last_schedule = batch.schedule
         return Outputs(micro.examples, batch, tensors)
 
@@ -124,8 +137,8 @@ class Runner:
 
     def idle_batch(self, examples: Sequence[Example]) -> MicroBatch:
         """The dummy batch of a step that has nothing to train on, whose gradient is zero."""
-        mine = [dummy_example(examples, None)]
-        return MicroBatch([], mine, collate(mine, self.model.path.layout, self.model.pad_id))
+        dummies = [dummy_example(examples, None)]
+        return MicroBatch([], dummies, collate(dummies, self.model.path.layout, self.model.pad_id))
 
     def blocks(self, count: int) -> Iterator[slice]:
         """Divide a long pass over this many examples into blocks."""
@@ -139,28 +152,36 @@ class Runner:
         """The indices and outputs of this rank's micro-batches, without dropout. Every rank must run it to its end."""
         self.model.set_mode(training=False, dropout=False)
         budget = INFERENCE_BUDGET * self.token_budget
-        packed = (
-            self.pack_divisible(examples, budget, limit)
-            if divides
-            else self.pack(examples, self.split(examples, budget, limit))
-        )
+        if divides:
+            packed = self.pack_divisible(examples, budget, limit)
+        else:
+            packed = self.pack(examples, self.split(examples, budget, limit))
         for micro in packed:
+            # A dummy batch runs too, because the other ranks need this one's shards.
             outputs = self.forward(micro, per_target)
             if micro.indices:
                 yield micro.indices, outputs
 
     def infer_own(self, examples: Sequence[Example]) -> dict[int, dict[Output, np.ndarray]]:
         """The outputs of the examples that fall to this rank, by their index. They should be at most one block."""
-        mine: dict[int, dict[Output, np.ndarray]] = {}
+        results: dict[int, dict[Output, np.ndarray]] = {}
         # All passes are queued before the first result is read, which makes the host wait for the device.
         for indices, outputs in list(self.forward_without_gradients(examples, per_target=True)):
             for name, values in outputs.tensors.items():
-                counts = [len(one.sequences) if name == "rewards" else one.targets for one in outputs.examples]
+                if name == "rewards":
+                    counts = [len(example.sequences) for example in outputs.examples]
+                else:
+                    counts = [example.targets for example in outputs.examples]
                 for index, part in zip(indices, values.cpu().split(counts), strict=True):
-                    mine.setdefault(index, {})[name] = part.numpy().copy()
-        return mine
+                    # A view would keep the whole micro-batch's tensor alive.
+                    results.setdefault(index, {})[name] = part.numpy().copy()
+        return results
 
     def infer(self, examples: Sequence[Example]) -> list[dict[Output, np.ndarray]]:
         """Each example's outputs, on every rank, with one entry per target or, for `rewards`, per sequence."""
-        blocks = (self.infer_own(examples[block]) for block in self.blocks(len(examples)))
-        return [outputs for mine in blocks for outputs in self.ranks.gather_by_index(mine)]
+        results = []
+        for block in self.blocks(len(examples)):
+            local_results = self.infer_own(examples[block])
+            # Each rank has computed only its share of the block, and every rank needs all of it.
+            results.extend(self.ranks.gather_by_index(local_results))
+        return results
