@@ -18,6 +18,7 @@ def target_logp(logits: Tensor, rows: slice, targets: Tensor, with_gradients: bo
     """The log-prob of each target. Its gradient is onehot - softmax."""
     logps = torch.log_softmax(logits, -1, out=logits).gather(1, targets)
     if with_gradients:
+        # At the target the gradient is p - 1, and expm1 keeps that accurate where p is close to 1.
         logits.exp_().scatter_(1, targets, logps.expm1())
     return logps.squeeze(1)
 
@@ -26,7 +27,7 @@ def target_logp(logits: Tensor, rows: slice, targets: Tensor, with_gradients: bo
 class TopKGoal:
     """Records a teacher's distribution. Each row of `result` has k ids, their probabilities, and that of all others."""
 
-    result: Tensor
+    result: Tensor  # [predictions, 2k + 1]
     vocabulary: int
     """The student's. The teacher's rows beyond it are padding, and count among the others."""
 
@@ -46,25 +47,32 @@ class TopKGoal:
 class ForwardKLGoal:
     """Minus the sum of KL(teacher || student) on the outcomes of `TopKGoal`, and of the weighted loss on the target."""
 
-    teacher: Tensor
-    target_weights: Tensor
+    teacher: Tensor  # [predictions, 2k + 1], as `TopKGoal` records it
+    target_weights: Tensor  # [predictions]
     target_logps: Tensor
     """It is filled in, for logging."""
 
     def __call__(self, logits: Tensor, rows: slice, targets: Tensor, with_gradients: bool) -> Tensor:
         """The values of these rows."""
-        count, weight = self.teacher.shape[1] // 2, self.target_weights[rows, None]
-        ids, top, others = self.teacher[rows].split([count, count, 1], 1)
-        ids, logps = ids.long(), torch.log_softmax(logits, -1, out=logits)
-        own_top, own_target = logps.gather(1, ids), logps.gather(1, targets)
+        count = self.teacher.shape[1] // 2
+        weight = self.target_weights[rows, None]
+        ids, teacher_top, teacher_others = self.teacher[rows].split([count, count, 1], 1)
+        ids = ids.long()
+        logps = torch.log_softmax(logits, -1, out=logits)
+        top_logps = logps.gather(1, ids)  # [rows, k]
+        target_logps = logps.gather(1, targets)  # [rows, 1]
         # The others are summed, because 1 minus the top's share would be mostly rounding error.
-        own_others = logps.exp_().scatter_(1, ids, 0).sum(1, keepdim=True).clamp_(min=1e-30)
-        divergence = (top.xlogy(top) - top * own_top).sum(1, keepdim=True) + others.xlogy(others / own_others)
-        self.target_logps[rows] = own_target.squeeze(1)
+        student_others = logps.exp_().scatter_(1, ids, 0).sum(1, keepdim=True).clamp_(min=1e-30)
+        divergence = (teacher_top.xlogy(teacher_top) - teacher_top * top_logps).sum(1, keepdim=True)
+        divergence = divergence + teacher_others.xlogy(teacher_others / student_others)
+        self.target_logps[rows] = target_logps.squeeze(1)
         if with_gradients:
-            logits.mul_(1 + weight - others / own_others).scatter_(1, ids, (1 + weight) * own_top.exp() - top)
+            # `logits` holds the student's probabilities q by now. The gradient is (1 + weight) q - p - weight * onehot,
+            # where p spreads the teacher's mass outside the top k in proportion to q.
+            logits.mul_(1 + weight - teacher_others / student_others)
+            logits.scatter_(1, ids, (1 + weight) * top_logps.exp() - teacher_top)
             logits.scatter_add_(1, targets, -weight)
-        return (weight * own_target - divergence).squeeze(1)
+        return (weight * target_logps - divergence).squeeze(1)
 
 
 @dataclass(frozen=True)
@@ -75,13 +83,17 @@ class ReverseKLGoal:
 
     def __call__(self, logits: Tensor, rows: slice, targets: Tensor, with_gradients: bool) -> Tensor:
         """The values of these rows."""
-        theirs = self.teacher_logits(rows)
-        shared = min(logits.shape[1], theirs.shape[1])
-        logits[:, shared:], theirs[:, shared:] = -torch.inf, -torch.inf
-        own = torch.log_softmax(logits, -1, out=logits)[:, :shared]
-        log_ratios = torch.log_softmax(theirs, -1, out=theirs)[:, :shared].neg_().add_(own)
+        teacher_logits = self.teacher_logits(rows)
+        shared = min(logits.shape[1], teacher_logits.shape[1])
+        logits[:, shared:] = -torch.inf
+        teacher_logits[:, shared:] = -torch.inf
+        # `student` is a view of the logits. It holds log q, then q, and in the end the gradient.
+        student = torch.log_softmax(logits, -1, out=logits)[:, :shared]
+        teacher_logps = torch.log_softmax(teacher_logits, -1, out=teacher_logits)[:, :shared]
+        log_ratios = teacher_logps.neg_().add_(student)
         logits.exp_()
-        divergence = log_ratios.mul_(own).sum(1, keepdim=True)
+        terms = log_ratios.mul_(student)  # q (log q - log p)
+        divergence = terms.sum(1, keepdim=True)
         if with_gradients:  # The gradient is q (log q - log p - KL).
-            own.mul_(-divergence).add_(log_ratios)
+            student.mul_(-divergence).add_(terms)
         return -divergence.squeeze(1)

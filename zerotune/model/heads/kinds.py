@@ -89,6 +89,7 @@ class LogProbs(Head):
             logps = self.main(inputs.predicting(), batch.predicted_ids)
         else:
             logps = -F.cross_entropy(self._own_logits(inputs), batch.predicted_ids, reduction="none")
+        # Sequences with a shared prefix may have the same prediction, which is computed once for all of them.
         return {"logps": logps.index_select(0, batch.prediction_of_target)}
 
 
@@ -147,7 +148,8 @@ class TopK(Head):
         batch = inputs.batch
         options = self.modules.options
         top = batch.multiplicity.new_empty(len(batch.predicted_ids), 2 * options.top_k + 1)
-        self.main(inputs.predicting(), batch.predicted_ids, goal=goals.TopKGoal(top, options.student_vocabulary))
+        goal = goals.TopKGoal(top, options.student_vocabulary)
+        self.main(inputs.predicting(), batch.predicted_ids, goal=goal)
         return {"top_k": top[batch.prediction_of_target]}
 
 
