@@ -33,10 +33,10 @@ def _inputs(args: Sequence[Tensor], kwargs: dict[str, Any]) -> list[Tensor]:
     return [*args, kwargs["g"], kwargs["beta"]]
 
 
-def with_fla(own: Function, *args: Tensor, packing: Packing | None = None, **kwargs: Any) -> object:
+def with_fla(original: Function, *args: Tensor, packing: Packing | None = None, **kwargs: Any) -> object:
     """One call for each level of the tree. fla would compile its kernels again for every batch size, so it is 1."""
     if packing is None:
-        return own(*args, **kwargs)
+        return original(*args, **kwargs)
 
     def run(level: Level, tensors: Sequence[Tensor], state: Tensor | None) -> Any:
         query, key, value, decay, beta = tensors
@@ -49,15 +49,15 @@ def with_fla(own: Function, *args: Tensor, packing: Packing | None = None, **kwa
             # With a copy on the host, fla lays out its chunks without waiting for the device.
             "cu_seqlens_cpu": torch.from_numpy(level.starts),
         }
-        return own(query, key, value, **kwargs | changed)
+        return original(query, key, value, **kwargs | changed)
 
     return scans.by_level(packing.schedule, run, _inputs(args, kwargs)), None
 
 
-def in_pytorch(own: Function, *args: Tensor, packing: Packing | None = None, **kwargs: Any) -> object:
+def in_pytorch(original: Function, *args: Tensor, packing: Packing | None = None, **kwargs: Any) -> object:
     """Nodes of similar length run as padded batches."""
     # transformers' function would hand the call to fla, even if that has failed its check.
-    plain = inspect.unwrap(own)
+    plain = inspect.unwrap(original)
     if packing is None:
         return plain(*args, **kwargs)
 
@@ -66,12 +66,24 @@ def in_pytorch(own: Function, *args: Tensor, packing: Packing | None = None, **k
         return plain(query, key, value, **kwargs | changed)
 
     has_one_decay_per_head = kwargs["g"].dim() == 3
-    is_ours = has_one_decay_per_head and kwargs.get("use_qk_l2norm_in_kernel")
-    return scans.in_batches(packing.schedule, gated_delta_rule if is_ours else run, _inputs(args, kwargs)), None
+    fits_our_rule = has_one_decay_per_head and kwargs.get("use_qk_l2norm_in_kernel")
+    rule = gated_delta_rule if fits_our_rule else run
+    return scans.in_batches(packing.schedule, rule, _inputs(args, kwargs)), None
+
+
+def _trial_sequences() -> list[np.ndarray]:
+    """Four sequences whose tree has three levels: all share a prefix, and each pair shares a middle part."""
+    common_prefix = [0] * (SHORTEST_NODE + 9)
+    sequences = []
+    for index in range(4):
+        middle = [1 + index // 2] * (SHORTEST_NODE + 3)
+        tail = [index] * (_TRIAL_TOKENS // 4)
+        sequences.append(np.array(common_prefix + middle + tail, np.int32))
+    return sequences
 
 
 def choose(
-    own: Function,
+    original: Function,
     heads: int,
     sizes: tuple[int, int],
     decays_by_channel: bool,
@@ -79,17 +91,14 @@ def choose(
     dtype: torch.dtype,
     chooser: Chooser,
 ) -> Function:
-    """The wrapper for transformers' function `own`. `sizes` are those of a head's key and value.
+    """The wrapper for transformers' function `original`. `sizes` are those of a head's key and value.
 
     The trial's tree has three levels, so the state is handed on twice, and the gradients must pass back through it.
     """
     if not has_fla(device):
         return in_pytorch
-    common_prefix = [0] * (SHORTEST_NODE + 9)
-    sequences = [
-        common_prefix + [1 + index // 2] * (SHORTEST_NODE + 3) + [index] * (_TRIAL_TOKENS // 4) for index in range(4)
-    ]
-    placement = place([np.array(ids, np.int32) for ids in sequences], "tree")
+    key_size, value_size = sizes
+    placement = place(_trial_sequences(), "tree")
     schedule = AttentionSchedule.of(placement.branches).to(device)
 
     @torch.enable_grad()
@@ -99,13 +108,21 @@ def choose(
         def random(*shape: int) -> Tensor:
             return torch.randn(1, placement.size, heads, *shape, generator=generator, device=device, dtype=dtype)
 
+        decay_shape = (key_size,) if decays_by_channel else ()
         # With so slow a decay, the initial state matters throughout a node.
-        decay = -0.01 * F.softplus(random(sizes[0]) if decays_by_channel else random()).float()
-        inputs = [random(sizes[0]), random(sizes[0]), random(sizes[1]), decay, random().sigmoid()]
-        query, key, value, decay, beta = (tensor.requires_grad_() for tensor in inputs)
+        decay = -0.01 * F.softplus(random(*decay_shape)).float()
+        query = random(key_size)
+        key = random(key_size)
+        value = random(value_size)
+        beta = random().sigmoid()
+        inputs = [query, key, value, decay, beta]
+        for tensor in inputs:
+            tensor.requires_grad_()
         packing = Packing(schedule, torch.empty(0), ())
-        output, _ = wrapper(own, query, key, value, g=decay, beta=beta, use_qk_l2norm_in_kernel=True, packing=packing)
-        return [output.detach(), *torch.autograd.grad(output, inputs, random(sizes[1]))]
+        output, _ = wrapper(
+            original, query, key, value, g=decay, beta=beta, use_qk_l2norm_in_kernel=True, packing=packing
+        )
+        return [output.detach(), *torch.autograd.grad(output, inputs, random(value_size))]
 
     wrappers = {"pytorch": in_pytorch, FLA: with_fla}
     trials = {name: functools.partial(trial, wrapper) for name, wrapper in wrappers.items()}

@@ -22,26 +22,37 @@ from zerotune.model.structure.skeleton import decoder_layers, recurrent_modules
 Function = Callable[..., Any]
 
 
-def _convolve(own: Function, hidden: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if (packing := kwargs.pop("packing", None)) is None:
-        return own(hidden, weight, *args, **kwargs)
-    schedule = packing.schedule
-    gather = schedule.with_context((weight.shape[-1] - 1) * kwargs.get("dilation", 1))
-    spread = gather.spread(*scans.whole_row(schedule, [hidden[0].T]))
-    return scans.own_tokens(schedule, gather.collect(own(spread.T[None], weight, *args, **kwargs)[0].T)).T[None]
-
-
-def _mamba2(own: Function, *args: Tensor, packing: Packing | None = None, **kwargs: Any) -> object:
+def _convolve(original: Function, hidden: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """A causal convolution of a [1, channels, tokens] row, in which each branch looks back along its path."""
+    packing = kwargs.pop("packing", None)
     if packing is None:
-        return own(*args, **kwargs)
+        return original(hidden, weight, *args, **kwargs)
+    schedule = packing.schedule
+    context = (weight.shape[-1] - 1) * kwargs.get("dilation", 1)
+    gather = schedule.with_context(context)
+    spread = gather.spread(*scans.whole_row(schedule, [hidden[0].T]))  # [places, channels]
+    output = original(spread.T[None], weight, *args, **kwargs)
+    output = gather.collect(output[0].T)  # [tokens, channels]
+    return scans.own_tokens(schedule, output).T[None]
+
+
+def _mamba2(original: Function, *args: Tensor, packing: Packing | None = None, **kwargs: Any) -> object:
+    if packing is None:
+        return original(*args, **kwargs)
+    # In Mamba2's notation these are x, dt, A, and then B and C, which map into the state and out of it.
     hidden, step, rate, *projections = args
     # The step size is finished here, so that padding gets a step of zero.
-    step = step.float() if (bias := kwargs.pop("dt_bias", None)) is None else step.float() + bias
-    step = F.softplus(step) if kwargs.pop("dt_softplus", False) else step
+    bias = kwargs.pop("dt_bias", None)
+    step = step.float()
+    if bias is not None:
+        step = step + bias
+    if kwargs.pop("dt_softplus", False):
+        step = F.softplus(step)
     step = step.clamp(*kwargs.pop("dt_limit", (0.0, None)))
 
     def run(hidden: Tensor, step: Tensor, into: Tensor, out_of: Tensor, state: Tensor | None) -> object:
-        return own(hidden, step, rate, into, out_of, **kwargs | {"initial_states": state, "return_final_states": True})
+        changed = {"initial_states": state, "return_final_states": True}
+        return original(hidden, step, rate, into, out_of, **kwargs | changed)
 
     return scans.in_batches(packing.schedule, run, [hidden, step, *projections])
 
@@ -75,11 +86,15 @@ class _Relay:
         return forward(*args, **kwargs)
 
     def give(self, _: nn.Module, args: object, kwargs: dict[str, object]) -> tuple[object, dict[str, object]]:
-        return args, kwargs | {"packing": self.packing} if self.packing else kwargs
+        if self.packing:
+            return args, kwargs | {"packing": self.packing}
+        return args, kwargs
 
 
 def _modeling_files(model: nn.Module) -> list[Any]:
-    return [sys.modules[name] for name in sorted({type(module).__module__ for module in recurrent_modules(model)})]
+    names = {type(module).__module__ for module in recurrent_modules(model)}
+    # A file's kernel trials have collectives, so every rank must take the files in the same order.
+    return [sys.modules[name] for name in sorted(names)]
 
 
 def _delta_heads(model: nn.Module) -> tuple[int, tuple[int, int]]:
@@ -97,12 +112,16 @@ def follow_trees(model: nn.Module, device: torch.device, dtype: torch.dtype, cho
             patches.wrap_function(modeling, name, wrapper)
         for name, decays_by_channel in _DELTA_RULES.items():
             if hasattr(modeling, name):
-                own = patches.own_function(modeling, name)
-                wrapper = delta_kernels.choose(own, *_delta_heads(model), decays_by_channel, device, dtype, chooser)
+                original = patches.own_function(modeling, name)
+                heads, sizes = _delta_heads(model)
+                wrapper = delta_kernels.choose(original, heads, sizes, decays_by_channel, device, dtype, chooser)
                 patches.wrap_function(modeling, name, wrapper)
-    recurrent, relay = set(recurrent_modules(model)), _Relay()
+
+    recurrent = set(recurrent_modules(model))
+    relay = _Relay()
     for layer in decoder_layers(model):
-        if modules := recurrent.intersection(layer.modules()):
+        modules = recurrent.intersection(layer.modules())
+        if modules:
             patches.wrap_forward(layer, relay.take)
             for module in modules - {layer}:
                 module.register_forward_pre_hook(relay.give, with_kwargs=True)
@@ -111,4 +130,8 @@ def follow_trees(model: nn.Module, device: torch.device, dtype: torch.dtype, cho
 def kernel_packages(model: nn.Module) -> dict[str, str]:
     """The packages with GPU kernels for the model's recurrent layers, as their import and installation names."""
     files = _modeling_files(model)
-    return dict(package for name, package in _PACKAGES.items() if any(hasattr(file, name) for file in files))
+    packages = {}
+    for function_name, (import_name, installation_name) in _PACKAGES.items():
+        if any(hasattr(file, function_name) for file in files):
+            packages[import_name] = installation_name
+    return packages

@@ -28,24 +28,36 @@ def by_sequence(forward: Forward, *args: Any, packing: Packing | None = None, **
     tokens = packing.position_ids.shape[1]
 
     def along(slots: Tensor, value: Tensor) -> Tensor:
+        """An argument of the module, as it would be for the sequence in these slots alone."""
         if value.shape[:2] == (1, tokens + 1):  # A running count of the tokens, which is an indexer's mask.
             return value[:, : len(slots) + 1]
-        return value.index_select(1, slots) if value.shape[:2] == (1, tokens) else value
+        if value.shape[:2] == (1, tokens):
+            return value.index_select(1, slots)
+        return value
 
     def run(slots: Tensor, depth: int) -> object:
-        own_args, own_kwargs = tree_map_only(Tensor, functools.partial(along, slots), (args, kwargs))
+        path_args, path_kwargs = tree_map_only(Tensor, functools.partial(along, slots), (args, kwargs))
         # This may be recomputed outside the layer's pass, and must then run the same code.
         with layer_pass.unfused():
-            outputs = forward(*own_args, **own_kwargs)
+            outputs = forward(*path_args, **path_kwargs)
+        # A view would keep the outputs of the whole path alive.
         return tree_map_only(Tensor, lambda output: output[:, depth:].clone(), outputs)
 
-    # A repeated prefix is not saved for the backward pass, or memory would grow with branches x prefix.
-    unsaved = functools.partial(checkpoint, run, use_reentrant=False, determinism_check="none")
-    parts = [
-        (unsaved if depth and torch.is_grad_enabled() else run)(slots, depth)
-        for slots, (_, depth) in zip(packing.schedule.paths, packing.schedule.branches, strict=True)
-    ]
-    return tree_map(lambda *outputs: None if outputs[0] is None else torch.cat(outputs, 1), *parts)
+    parts = []
+    for slots, (_, depth) in zip(packing.schedule.paths, packing.schedule.branches, strict=True):
+        if depth and torch.is_grad_enabled():
+            # A repeated prefix is not saved for the backward pass, or memory would grow with branches x prefix.
+            parts.append(checkpoint(run, slots, depth, use_reentrant=False, determinism_check="none"))
+        else:
+            parts.append(run(slots, depth))
+    return tree_map(_concatenated, *parts)
+
+
+def _concatenated(*outputs: Any) -> Tensor | None:
+    """One of a module's outputs for the whole row, from its [1, tokens, ...] part for each branch."""
+    if outputs[0] is None:
+        return None
+    return torch.cat(outputs, 1)
 
 
 def run_by_sequence(module: nn.Module) -> None:
@@ -55,20 +67,33 @@ def run_by_sequence(module: nn.Module) -> None:
 
 def _sparse_attention(budget: int, forward: Forward, *args: Any, **kwargs: Any) -> Any:
     is_sparse = "packing" in kwargs and kwargs["packing"].schedule.longest > budget
-    return by_sequence(forward, *args, **kwargs, is_one_sequence=True) if is_sparse else forward(*args, **kwargs)
+    if is_sparse:
+        return by_sequence(forward, *args, **kwargs, is_one_sequence=True)
+    return forward(*args, **kwargs)
 
 
 def _indices(forward: Forward, *args: Any, **kwargs: Any) -> Tensor | None:
-    return None if "packing" in kwargs else forward(*args, **kwargs)
+    # The packing gets this far only if the indexer would pick every key.
+    if "packing" in kwargs:
+        return None
+    return forward(*args, **kwargs)
 
 
-def _mask(own: Forward, *args: Any, **kwargs: Any) -> Tensor | None:
-    return None if kwargs.get("topk_indices", args) is None else own(*args, **kwargs)
+def _mask(original: Forward, *args: Any, **kwargs: Any) -> Tensor | None:
+    # A bypassed indexer has given no indices, and attention on the tree takes no mask.
+    if "topk_indices" in kwargs and kwargs["topk_indices"] is None:
+        return None
+    return original(*args, **kwargs)
 
 
 def _with_indexer(model: nn.Module) -> list[Any]:
-    modules = (module for layer in decoder_layers(model) for module in layer.modules())
-    return [module for module in modules if hasattr(getattr(module, "indexer", None), "token_budget")]
+    modules = []
+    for layer in decoder_layers(model):
+        for module in layer.modules():
+            indexer = getattr(module, "indexer", None)
+            if hasattr(indexer, "token_budget"):
+                modules.append(module)
+    return modules
 
 
 def selects_keys(model: nn.Module, longest: int) -> bool:
