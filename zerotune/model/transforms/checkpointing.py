@@ -47,7 +47,9 @@ def _pack(tensor: torch.Tensor) -> torch.Tensor | _ViewOfWeight:
 def _unpack(saved: torch.Tensor | _ViewOfWeight) -> torch.Tensor:
     if isinstance(saved, torch.Tensor):
         return saved
-    return saved.weight.data.as_strided(saved.size, saved.stride, saved.weight.storage_offset() + saved.offset)
+    # The weight may have been gathered to another place since, which is why the saved offset is relative to it.
+    offset = saved.weight.storage_offset() + saved.offset
+    return saved.weight.data.as_strided(saved.size, saved.stride, offset)
 
 
 def _without_saved_views(forward: Callable[..., object], *args: object, **kwargs: object) -> object:

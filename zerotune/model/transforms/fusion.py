@@ -36,19 +36,23 @@ class Switches:
 
 def _elementwise_pass() -> LayerPass | None:
     running = layer_pass.current()
-    return running if running and running.fuses_elementwise else None
+    if running and running.fuses_elementwise:
+        return running
+    return None
 
 
 def _read_norm(module: nn.Module, kind: NormKind) -> Norm:
     return Norm(getattr(module, "weight", None), kind)
 
 
-def _linear(module: nn.Module, group: Sequence[nn.Module], own: Forward, hidden: Tensor) -> Tensor:
+def _linear(module: nn.Module, group: Sequence[nn.Module], original: Forward, hidden: Tensor) -> Tensor:
     running = layer_pass.current()
     if not (running and running.fuses_linear):
-        return own(hidden)
-    if (ahead := running.take(module, hidden)) is not None:
-        return ahead
+        return original(hidden)
+    precomputed = running.take(module, hidden)
+    if precomputed is not None:
+        return precomputed
+    # The first module computes the whole group. A later one gets here only if nothing was kept for this input.
     members = group if module is group[0] else [module]
     outputs = project(hidden, [projection_of(member) for member in members])
     for member, output in zip(members[1:], outputs[1:], strict=True):
@@ -67,8 +71,10 @@ class _DeferredActivation:
     __rmul__ = __mul__
 
 
-def _activation(activation: Activation, own: Forward, gates: Tensor) -> object:
-    return _DeferredActivation(gates, activation) if _elementwise_pass() else own(gates)
+def _activation(activation: Activation, original: Forward, gates: Tensor) -> object:
+    if _elementwise_pass():
+        return _DeferredActivation(gates, activation)
+    return original(gates)
 
 
 @dataclass(frozen=True)
@@ -80,20 +86,28 @@ class _DeferredQKNorm:
         return replace(self, heads=self.heads.transpose(first, second))
 
 
-def _rotary(own: Forward, *args: Any, **kwargs: Any) -> object:
+def _rotated(value: Tensor | _DeferredQKNorm, cos: Tensor, sin: Tensor, has_heads_first: bool) -> Tensor:
+    """A query or a key after its QK norm, if that was deferred, and its rotary embedding."""
+    if not isinstance(value, _DeferredQKNorm):
+        value = _DeferredQKNorm(value, NO_NORM)
+    if not has_heads_first:
+        return elementwise.norm_and_rotate(value.heads, cos, sin, value.norm)
+    # The kernel takes tokens first, which is how the projections and our attention lay the heads out in memory.
+    heads = value.heads.transpose(1, 2)  # [batch, tokens, heads, size]
+    return elementwise.norm_and_rotate(heads, cos, sin, value.norm).transpose(1, 2)
+
+
+def _rotary(original: Forward, *args: Any, **kwargs: Any) -> object:
     running = _elementwise_pass()
     if not (running and running.fuses_rotary):
-        return own(*args, **kwargs)
+        return original(*args, **kwargs)
+    # Families pass either the query and the key together, or one of them at a time.
     *inputs, cos, sin = args
     has_heads_first = kwargs.get("unsqueeze_dim", 1) == 1
-    results = []
-    for value in inputs:
-        deferred = value if isinstance(value, _DeferredQKNorm) else _DeferredQKNorm(value, NO_NORM)
-        # The kernel takes tokens first, which is how the projections and our attention lay the heads out in memory.
-        heads = deferred.heads.transpose(1, 2) if has_heads_first else deferred.heads
-        rotated = elementwise.norm_and_rotate(heads, cos, sin, deferred.norm)
-        results.append(rotated.transpose(1, 2) if has_heads_first else rotated)
-    return tuple(results) if len(results) > 1 else results[0]
+    results = [_rotated(value, cos, sin, has_heads_first) for value in inputs]
+    if len(results) > 1:
+        return tuple(results)
+    return results[0]
 
 
 @dataclass(frozen=True)
@@ -117,22 +131,25 @@ class _DeferredBranch:
     __radd__ = __add__
 
 
-def _branch(module: nn.Module, wiring: Wiring, own: Forward, *args: Any, **kwargs: Any) -> object:
-    result = own(*args, **kwargs)
-    if not (running := _elementwise_pass()):
+def _branch(module: nn.Module, wiring: Wiring, original: Forward, *args: Any, **kwargs: Any) -> object:
+    result = original(*args, **kwargs)
+    running = _elementwise_pass()
+    if not running:
         return result
-    values = result[0] if type(result) is tuple else result
-    deferred = _DeferredBranch(values, NO_NORM, wiring.branches[module], wiring, running)
-    return (deferred, *result[1:]) if type(result) is tuple else deferred
+    next_norm = wiring.branches[module]
+    if type(result) is tuple:  # Attention weights or router logits may follow the output.
+        return _DeferredBranch(result[0], NO_NORM, next_norm, wiring, running), *result[1:]
+    return _DeferredBranch(result, NO_NORM, next_norm, wiring, running)
 
 
-def _norm(module: nn.Module, wiring: Wiring, own: Forward, *args: Any, **kwargs: Any) -> object:
+def _norm(module: nn.Module, wiring: Wiring, original: Forward, *args: Any, **kwargs: Any) -> object:
     running = _elementwise_pass()
     if not running or len(args) != 1 or kwargs:
-        return own(*args, **kwargs)
+        return original(*args, **kwargs)
     hidden = args[0]
-    if (ahead := running.take(module, hidden)) is not None:
-        return ahead
+    precomputed = running.take(module, hidden)
+    if precomputed is not None:
+        return precomputed
     norm = _read_norm(module, wiring.norms[module])
     if module in wiring.qk_norms:
         return _DeferredQKNorm(hidden, norm)
@@ -141,23 +158,24 @@ def _norm(module: nn.Module, wiring: Wiring, own: Forward, *args: Any, **kwargs:
     return elementwise.rms_norm(hidden, norm)
 
 
-def _gated_norm(module: nn.Module, kind: NormKind, own: Forward, *args: Any, **kwargs: Any) -> object:
+def _gated_norm(module: nn.Module, kind: NormKind, original: Forward, *args: Any, **kwargs: Any) -> object:
     if not _elementwise_pass() or len(args) != 2 or kwargs:
-        return own(*args, **kwargs)
+        return original(*args, **kwargs)
     return elementwise.gated_norm(args[0], args[1], _read_norm(module, kind))
 
 
-def _layer(wiring: Wiring, switches: Switches, own: Forward, *args: Any, **kwargs: Any) -> object:
+def _layer(wiring: Wiring, switches: Switches, original: Forward, *args: Any, **kwargs: Any) -> object:
     if layer_pass.is_unfused():
-        return own(*args, **kwargs)
+        return original(*args, **kwargs)
     running = LayerPass(LINEAR in switches.kernels, ELEMENTWISE in switches.kernels, wiring.has_rotary)
     if running.fuses_elementwise and wiring.first_norm is not None:
+        # The first norm runs ahead of the layer, so that one backward kernel also adds the residual stream's gradient.
         norm = _read_norm(wiring.first_norm, wiring.norms[wiring.first_norm])
         residual, normed = elementwise.fork_and_norm(args[0], norm)
         running.keep(wiring.first_norm, residual, normed)
         args = (residual, *args[1:])
     with layer_pass.running(running):
-        return own(*args, **kwargs)
+        return original(*args, **kwargs)
 
 
 def install(layer: nn.Module, wiring: Wiring, switches: Switches) -> None:
@@ -171,6 +189,7 @@ def install(layer: nn.Module, wiring: Wiring, switches: Switches) -> None:
         patches.wrap_forward(module, _norm, module, wiring)
     for module, kind in wiring.gated_norms.items():
         patches.wrap_forward(module, _gated_norm, module, kind)
+    # A branch that is a norm is deferred by `_norm` already.
     for module in wiring.branches.keys() - wiring.norms.keys():
         patches.wrap_forward(module, _branch, module, wiring)
     if wiring.has_rotary:

@@ -43,7 +43,10 @@ def linear_modules(layer: nn.Module) -> list[nn.Module]:
         return [layer]
     if hasattr(layer, "lora_A"):
         return []
-    return [module for child in layer.children() for module in linear_modules(child)]
+    modules = []
+    for child in layer.children():
+        modules.extend(linear_modules(child))
+    return modules
 
 
 def projection_of(module: Any) -> Projection:
@@ -55,6 +58,7 @@ def projection_of(module: Any) -> Projection:
             a=module.lora_A[_ADAPTER].weight,
             b=module.lora_B[_ADAPTER].weight,
             scale=module.scaling[_ADAPTER],
+            # Without dropout, peft has an Identity module here.
             dropout=getattr(dropout, "p", 0.0) if dropout.training else 0.0,
         )
         module = module.base_layer
@@ -79,15 +83,21 @@ def _base_layers(layer: nn.Module) -> list[Any]:
     return [getattr(module, "base_layer", module) for module in linear_modules(layer)]
 
 
+def _is_router(name: str) -> bool:
+    return "router" in name or name.removesuffix(".base_layer").endswith(".gate")
+
+
 def _fp8_modules(model: nn.Module) -> list[nn.Linear]:
     """A router stays as it is, because a small error there would send a token to other experts."""
-    routers = {
-        module
-        for name, module in model.named_modules()
-        if "router" in name or name.removesuffix(".base_layer").endswith(".gate")
-    }
-    modules = [module for layer in decoder_layers(model) for module in _base_layers(layer) if module not in routers]
-    return [module for module in modules if all(size % fp8.ALIGNMENT == 0 for size in weight_shape(module.weight))]
+    routers = {module for name, module in model.named_modules() if _is_router(name)}
+    modules = []
+    for layer in decoder_layers(model):
+        for module in _base_layers(layer):
+            if module in routers:
+                continue
+            if all(size % fp8.ALIGNMENT == 0 for size in weight_shape(module.weight)):
+                modules.append(module)
+    return modules
 
 
 def _choose_quantizer(
@@ -101,6 +111,7 @@ def _choose_quantizer(
         for outputs, inputs in shapes:
             weight = torch.randn(outputs, inputs, generator=generator, device=device, dtype=dtype)
             upstream = torch.randn(tokens, outputs, generator=generator, device=device, dtype=dtype)
+            # The backward pass quantizes the transposed weight and the output's gradient.
             for matrix in (weight, weight.T, upstream):
                 in_fp8, scales = quantizer(matrix)
                 results += [in_fp8[:8].float(), scales]
@@ -125,8 +136,12 @@ def use_fp8(model: nn.Module, tokens: int, device: torch.device, dtype: torch.dt
 
 def use_own_matmuls(model: nn.Module, checkpointed_layers: int, for_fp8: bool) -> None:
     """Give the linear modules a forward that suits ZeRO-3, gradient checkpointing and, once it is turned on, fp8."""
-    in_fp8 = set(_fp8_modules(model)) if for_fp8 else set()
-    checkpointed = {module for layer in decoder_layers(model)[:checkpointed_layers] for module in layer.modules()}
+    in_fp8: set[nn.Module] = set()
+    if for_fp8:
+        in_fp8.update(_fp8_modules(model))
+    checkpointed: set[nn.Module] = set()
+    for layer in decoder_layers(model)[:checkpointed_layers]:
+        checkpointed.update(layer.modules())
     for module in model.modules():
         if not isinstance(module, nn.Linear):
             continue

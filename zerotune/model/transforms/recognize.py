@@ -21,6 +21,7 @@ def _random(*shape: int, seed: int) -> Tensor:
 
 
 def _gives(function: Callable[[], object], expected: Sequence[Tensor]) -> bool:
+    """Whether the function runs, and returns these tensors up to rounding."""
     try:
         result = function()
     except (TypeError, ValueError, RuntimeError, AttributeError, IndexError):  # It expects something else.
@@ -28,10 +29,12 @@ def _gives(function: Callable[[], object], expected: Sequence[Tensor]) -> bool:
     results = result if isinstance(result, tuple) else (result,)
     if len(results) != len(expected):
         return False
-    return all(
-        isinstance(theirs, Tensor) and theirs.shape == ours.shape and torch.allclose(theirs, ours, 1e-5, 1e-5)
-        for theirs, ours in zip(results, expected, strict=True)
-    )
+    for theirs, ours in zip(results, expected, strict=True):
+        if not isinstance(theirs, Tensor) or theirs.shape != ours.shape:
+            return False
+        if not torch.allclose(theirs, ours, rtol=1e-5, atol=1e-5):
+            return False
+    return True
 
 
 def norm_kind(module: Any, width: int, is_gated: bool) -> NormKind | None:
@@ -43,9 +46,13 @@ def norm_kind(module: Any, width: int, is_gated: bool) -> NormKind | None:
     if not shapes and getattr(module, "weight", None) is not None:  # Its weight is a buffer.
         return None
     # The stand-in gets a weight of its own, because the real one may be sharded, or all ones.
-    weight = _random(width, seed=0) if shapes else None
     stand_in = copy.copy(module)
-    stand_in._parameters = {"weight": weight} if shapes else dict(module._parameters)
+    if shapes:
+        weight = _random(width, seed=0)
+        stand_in._parameters = {"weight": weight}
+    else:
+        weight = None
+        stand_in._parameters = dict(module._parameters)
     # The smallest row shows the epsilon, and the largest any clamping.
     hidden = _random(1, 3, width, seed=1) * torch.tensor([[eps**0.5], [1.0], [1e4]], device="cpu")
     gates = 3 * _random(1, 3, width, seed=2)
@@ -64,35 +71,48 @@ def norm_kind(module: Any, width: int, is_gated: bool) -> NormKind | None:
 
 def activation(module: nn.Module) -> Activation | None:
     """The kernels' function that the module computes, if there is one."""
-    if any(True for _ in module.parameters()):
+    if list(module.parameters()):
         return None
+    # The two extremes show any clamping.
     values = torch.cat([torch.linspace(-6, 6, 49, device="cpu"), torch.tensor([-1e4, 1e4], device="cpu")])
     for function in elementwise.ACTIVATIONS:
+        # The module gets a copy, since it may work in place.
         if _gives(lambda: type(module).forward(module, values.clone()), [function(values)]):
             return function
     return None
 
 
 @functools.cache
-def _is_plain_rotary(own: Callable[..., object], shapes: tuple[torch.Size, ...], heads_dim: int | None) -> bool:
-    *heads, cos, sin = (_random(*shape, seed=seed) for seed, shape in enumerate(shapes))
+def _is_plain_rotary(original: Callable[..., object], shapes: tuple[torch.Size, ...], heads_dim: int | None) -> bool:
+    inputs = [_random(*shape, seed=seed) for seed, shape in enumerate(shapes)]
+    *heads, cos, sin = inputs
+    has_heads_first = heads_dim != 2
     expected = []
     for tensor in heads:
-        by_token = tensor if heads_dim == 2 else tensor.transpose(1, 2)
+        by_token = tensor.transpose(1, 2) if has_heads_first else tensor  # [1, tokens, heads, size]
         if by_token.shape[1] != cos.shape[1] or by_token.shape[-1] < cos.shape[-1]:
             return False
         rotated = elementwise.rotated(by_token[0], cos[0], sin[0])[None]
-        expected.append(rotated if heads_dim == 2 else rotated.transpose(1, 2))
-    keywords = {} if heads_dim is None else {"unsqueeze_dim": heads_dim}
-    return _gives(lambda: own(*heads, cos, sin, **keywords), expected)
+        if has_heads_first:
+            rotated = rotated.transpose(1, 2)
+        expected.append(rotated)
+    keywords = {}
+    if heads_dim is not None:
+        keywords["unsqueeze_dim"] = heads_dim
+    return _gives(lambda: original(*heads, cos, sin, **keywords), expected)
 
 
-def is_plain_rotary(own: Callable[..., object], args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+def is_plain_rotary(original: Callable[..., object], args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Whether this call of a model's `apply_rotary_pos_emb` rotates the two halves of one or two tensors' heads."""
     heads_dim = kwargs.get("unsqueeze_dim")
-    dimensions = [value.dim() if isinstance(value, Tensor) else None for value in args]
+    if not all(isinstance(value, Tensor) for value in args):
+        return False
+    # The kernel takes one or two tensors of heads, and then the [batch, tokens, rotated size] cosines and sines.
+    dimensions = [value.dim() for value in args]
     if dimensions not in ([4, 3, 3], [4, 4, 3, 3]) or kwargs.keys() - {"unsqueeze_dim"}:
         return False
-    if heads_dim not in (None, 1, 2) or args[-1].shape != args[-2].shape or args[-1].shape[-1] % 2:
+    *_, cos, sin = args
+    if heads_dim not in (None, 1, 2) or sin.shape != cos.shape or sin.shape[-1] % 2:
         return False
-    return _is_plain_rotary(own, tuple(value[:1].shape for value in args), heads_dim)
+    shapes_of_one_row = tuple(value[:1].shape for value in args)
+    return _is_plain_rotary(original, shapes_of_one_row, heads_dim)

@@ -59,7 +59,10 @@ def _random_like(parameter: Tensor, generator: torch.Generator | None) -> Tensor
         packed = torch.randint(256, (size,), generator=generator, dtype=torch.uint8, device=parameter.device)
         return packed.view(parameter.dtype).view(shape)
     values = torch.randn(shape, generator=generator, dtype=parameter.dtype, device=parameter.device)
-    return values.mul_(shape[-1] ** -0.5) if len(shape) > 1 else values.mul_(0.2).add_(0.5)
+    # The scales are about those of a real matrix and of a norm's weight, so that activations keep their usual size.
+    if len(shape) > 1:
+        return values.mul_(shape[-1] ** -0.5)
+    return values.mul_(0.2).add_(0.5)
 
 
 @contextlib.contextmanager
@@ -69,7 +72,9 @@ def _with_random_weights(layers: Sequence[nn.Module], device: torch.device) -> I
     The real weights will not do. They may be sharded, a new adapter's B is zero and hides mistakes, and some trained
     layers magnify rounding errors. Experts are skipped, since rounding may send a token to other ones.
     """
-    generator = torch.Generator(device).manual_seed(0) if layers else None
+    generator = None
+    if layers:  # Without trials the device may be `meta`, which has no generator.
+        generator = torch.Generator(device).manual_seed(0)
     trained = []
     with contextlib.ExitStack() as stack:
         # ZeRO-3's linear function would gather the real weight in its backward pass.
@@ -98,16 +103,19 @@ def _run_layers(calls: Sequence[_LayerCall], trained: Sequence[Tensor]) -> list[
     for (layer, args, kwargs), hidden in zip(calls, inputs, strict=True):
         # The layer gets a copy, since it may change its input in place.
         outputs.append(tree_leaves(layer.forward(hidden.clone(), *args[1:], **kwargs))[0])
+    # The inputs are random already, so flipping them gives the outputs' gradients without another draw.
     upstream = [call.args[0].flip(-1) for call in calls]
     gradients = torch.autograd.grad(outputs, [*inputs, *trained], upstream, allow_unused=True)
+    input_gradients = gradients[: len(inputs)]
+    weight_gradients = gradients[len(inputs) :]
     # In half precision, a tensor of a few values may differ by chance. So the matrices' gradients are compared
     # together, and so are the vectors'.
     by_dimensions: dict[int, list[Tensor]] = defaultdict(list)
-    for gradient in gradients[len(inputs) :]:
+    for gradient in weight_gradients:
         if gradient is not None:
             by_dimensions[gradient.dim()].append(gradient.flatten()[:_COMPARED_VALUES])
     results = [output.detach() for output in outputs]
-    return [*results, *gradients[: len(inputs)], *map(torch.cat, by_dimensions.values())]
+    return [*results, *input_gradients, *map(torch.cat, by_dimensions.values())]
 
 
 def _signature(layer: nn.Module, wiring: Wiring) -> list[object]:
@@ -135,8 +143,11 @@ class Fuser:
         random = np.random.RandomState(0)
         vocabulary = self.model.config.get_text_config().vocab_size
         length = max(2, min(tokens, self.longest, _LONGEST_SEQUENCE))
-        rows = random.randint(vocabulary // 8, vocabulary // 2, (max(1, tokens // length), length))
-        return collate([Example.of(ids[:1], ids[1:]) for ids in rows], self.path.layout).to(self.device)
+        count = max(1, tokens // length)
+        # Special tokens tend to lie at either end of a vocabulary.
+        rows = random.randint(vocabulary // 8, vocabulary // 2, (count, length))
+        examples = [Example.of(ids[:1], ids[1:]) for ids in rows]
+        return collate(examples, self.path.layout).to(self.device)
 
     def _run_model(self, batch: Batch) -> None:
         runnable = body(self.model) if self.path.chunked_head else self.model
@@ -251,6 +262,7 @@ class Fuser:
 
         # The trials have run only some layers, so each layer of the finished model is compared with what it was.
         if switches.kernels and self.chooser.runs_trials:
+            # A fault on any rank turns the kernels off on all of them, so that every rank runs the same code.
             fault = self.any_rank(self._fault(layers, batch, expected, precision))
             if fault:
                 for kernel in sorted(switches.kernels):

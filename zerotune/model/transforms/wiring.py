@@ -66,7 +66,9 @@ class _Operation(NamedTuple):
     @property
     def output(self) -> Any:
         """The result, without the attention weights or router logits that a module may return after it."""
-        return self.result[0] if type(self.result) is tuple and self.result else self.result
+        if type(self.result) is tuple and self.result:
+            return self.result[0]
+        return self.result
 
     def has_tensors_like_result(self, count: int) -> bool:
         """Whether it takes this many tensors and nothing else, all with the shape and dtype of its result."""
@@ -100,11 +102,13 @@ class _Trace(TorchFunctionMode):
 
     def after_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], result: object) -> None:
         call = _Operation(module, args, kwargs, result)
-        self.module_calls.append(call._replace(earlier_uses=len(self.uses[id(call.output)])))
+        earlier_uses = len(self.uses[id(call.output)])
+        self.module_calls.append(call._replace(earlier_uses=earlier_uses))
 
-    def rotary(self, own: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+    def rotary(self, original: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+        # The whole function counts as one use of its inputs, so the operations inside it are not noted.
         self.is_in_rotary = True
-        operation = _Operation(own, args, kwargs, own(*args, **kwargs))
+        operation = _Operation(original, args, kwargs, original(*args, **kwargs))
         self.is_in_rotary = False
         self.rotary_calls.append(operation)
         self._note(operation)
@@ -113,12 +117,16 @@ class _Trace(TorchFunctionMode):
     def only_use(self, producer: _Operation) -> _Operation | None:
         """What is done with an operation's output, if it is just one thing."""
         uses = self.uses[id(producer.output)][producer.earlier_uses :]
-        return uses[0] if len(uses) == 1 else None
+        if len(uses) == 1:
+            return uses[0]
+        return None
 
     def only_combined(self, producer: _Operation, function: object) -> Tensor | None:
         """The result of `output + other` or `output * other`, if that is all that is done with the output."""
         use = self.only_use(producer)
-        return use.result if use and use.function is function and use.has_tensors_like_result(2) else None
+        if use and use.function is function and use.has_tensors_like_result(2):
+            return use.result
+        return None
 
     def only_rotated(self, producer: _Operation) -> bool:
         """Whether the output goes only to the rotary embedding, after at most swapping its tokens and heads."""
@@ -129,7 +137,10 @@ class _Trace(TorchFunctionMode):
 
 
 def _linear_groups(layer: nn.Module, calls: Sequence[_Operation]) -> list[list[nn.Module]]:
-    parents = {child: parent for parent in layer.modules() for child in parent.children()}
+    parents = {}
+    for parent in layer.modules():
+        for child in parent.children():
+            parents[child] = parent
     readable = set(linear_modules(layer))
     groups: dict[tuple[int, nn.Module], list[nn.Module]] = defaultdict(list)
     for call in calls:
@@ -142,32 +153,42 @@ def _linear_groups(layer: nn.Module, calls: Sequence[_Operation]) -> list[list[n
 def _is_plain_rotary(call: _Operation) -> bool:
     if not recognize.is_plain_rotary(call.function, call.args, call.kwargs):
         return False
-    return [tensor.dtype for tensor in tree_leaves(call.result)] == [tensor.dtype for tensor in call.args[:-2]]
+    input_dtypes = [tensor.dtype for tensor in call.args[:-2]]
+    output_dtypes = [tensor.dtype for tensor in tree_leaves(call.result)]
+    # The kernel returns its input's dtype, whereas a family's function may promote it to that of the cosines.
+    return output_dtypes == input_dtypes
 
 
 def _add_single_modules(wiring: Wiring, calls: Sequence[_Operation], trace: _Trace) -> None:
     for call in calls:
         module = call.function
         if call.has_tensors_like_result(2):
-            if kind := recognize.norm_kind(module, call.result.shape[-1], is_gated=True):
+            kind = recognize.norm_kind(module, call.result.shape[-1], is_gated=True)
+            if kind:
                 wiring.gated_norms[module] = kind
         elif call.has_tensors_like_result(1) and call.result.dim() > 1:
             is_multiplied = trace.only_combined(call, Tensor.mul) is not None
-            if kind := recognize.norm_kind(module, call.result.shape[-1], is_gated=False):
+            kind = recognize.norm_kind(module, call.result.shape[-1], is_gated=False)
+            if kind:
                 wiring.norms[module] = kind
-            elif is_multiplied and (function := recognize.activation(module)):
-                wiring.gates[module] = function
+            elif is_multiplied:
+                activation = recognize.activation(module)
+                if activation:
+                    wiring.gates[module] = activation
 
 
 def _wiring(layer: nn.Module, trace: _Trace, layer_input: object) -> Wiring:
     counts = Counter(call.function for call in trace.module_calls)
+    # The wiring has one entry for each module, so it cannot describe one that is called twice.
     calls = [call for call in trace.module_calls if counts[call.function] == 1]
     wiring = Wiring(linear_groups=_linear_groups(layer, calls))
     wiring.has_rotary = bool(trace.rotary_calls) and all(map(_is_plain_rotary, trace.rotary_calls))
     _add_single_modules(wiring, calls, trace)
 
     norm_calls = [call for call in calls if call.function in wiring.norms and call.function is not layer]
-    norm_of = {id(call.args[0]): call.function for call in reversed(norm_calls)}
+    norm_of: dict[int, nn.Module] = {}  # The first norm that reads each tensor, by the tensor's id.
+    for call in norm_calls:
+        norm_of.setdefault(id(call.args[0]), call.function)
     wiring.first_norm = norm_of.get(id(layer_input))
     if wiring.has_rotary:
         wiring.qk_norms = [call.function for call in norm_calls if trace.only_rotated(call)]
@@ -191,8 +212,11 @@ def _traced(
     layer: nn.Module, wirings: dict[nn.Module, Wiring], forward: Callable[..., object], *args: Any, **kwargs: Any
 ) -> object:
     trace = _Trace()
-    layer_input = args[0] if args and isinstance(args[0], Tensor) else None
-    version = None if layer_input is None else layer_input._version
+    layer_input = None
+    version = None
+    if args and isinstance(args[0], Tensor):
+        layer_input = args[0]
+        version = layer_input._version
     with contextlib.ExitStack() as stack:
         for module in layer.modules():
             if module is not layer:
