@@ -17,6 +17,14 @@ from zerotune.attention.tiled import Eager, Sdpa
 from zerotune.distributed import patches
 from zerotune.packing.schedule import Call
 
+# These are major compute capabilities.
+_AMPERE = 8
+_HOPPER = 9
+_BLACKWELL = 10
+
+_NO_LIMIT = -1
+"""What flash-attn takes for a side of the window that is open."""
+
 
 def _fits_flash(operands: QKV) -> bool:
     size = operands.query.shape[-1]
@@ -25,7 +33,9 @@ def _fits_flash(operands: QKV) -> bool:
 
 def _varlen(call: Call) -> tuple[Tensor, Tensor, int, int]:
     # With at most one query per span, the kernels take a path for decoding, which reshapes the log-sum-exp.
-    return call.cu_seqlens_q, call.cu_seqlens_k, max(2, *call.query_lengths), max(call.key_lengths)
+    max_seqlen_q = max(2, *call.query_lengths)
+    max_seqlen_k = max(call.key_lengths)
+    return call.cu_seqlens_q, call.cu_seqlens_k, max_seqlen_q, max_seqlen_k
 
 
 class FlashAttn:
@@ -37,12 +47,17 @@ class FlashAttn:
 
     @staticmethod
     def _settings(call: Call, variant: AttentionVariant) -> dict[str, object]:
+        window_left = _NO_LIMIT
+        window_right = _NO_LIMIT
+        if variant.window:
+            window_left = variant.window - 1  # Our window counts the query's own token, and the kernel's does not.
+            window_right = 0
         return {
             "dropout_p": variant.dropout,
             "softmax_scale": variant.scale,
             "causal": call.causal,
-            "window_size_left": variant.window - 1 if variant.window else -1,
-            "window_size_right": 0 if variant.window else -1,
+            "window_size_left": window_left,
+            "window_size_right": window_right,
             "softcap": variant.softcap or 0.0,
             "alibi_slopes": None,
         }
@@ -52,6 +67,7 @@ class FlashAttn:
         from flash_attn.flash_attn_interface import _flash_attn_varlen_forward
 
         output, lse, _, rng = _flash_attn_varlen_forward(*operands, *_varlen(call), **self._settings(call, variant))
+        # The kernel's log-sum-exp is [heads, queries].
         return Attended(output, lse.T, [rng])
 
     def backward(
@@ -62,7 +78,12 @@ class FlashAttn:
 
         gradients = QKV(*map(torch.empty_like, operands))
         _flash_attn_varlen_backward(
-            *(upstream, *operands, merged.output, merged.lse.T.contiguous(), *gradients, *_varlen(call)),
+            upstream,
+            *operands,
+            merged.output,
+            merged.lse.T.contiguous(),
+            *gradients,
+            *_varlen(call),
             **self._settings(call, variant),
             deterministic=False,
             rng_state=merged.rng[0],
@@ -82,8 +103,11 @@ class TorchFlash:
 
     @staticmethod
     def _settings(variant: AttentionVariant) -> dict[str, object]:
-        window = {"window_size_left": variant.window - 1, "window_size_right": 0} if variant.window else {}
-        return {"scale": variant.scale, **window}
+        settings: dict[str, object] = {"scale": variant.scale}
+        if variant.window:
+            settings["window_size_left"] = variant.window - 1
+            settings["window_size_right"] = 0
+        return settings
 
     def forward(self, operands: QKV, call: Call, variant: AttentionVariant) -> Attended:
         """See `Backend`."""
@@ -100,8 +124,14 @@ class TorchFlash:
         """See `Backend`."""
         patches.activate_flash_attention(self.implementation)
         return torch.ops.aten._flash_attention_backward(
-            *(upstream, *operands, merged.output, merged.lse.T.contiguous(), *_varlen(call)),
-            *(variant.dropout, call.causal, *merged.rng),
+            upstream,
+            *operands,
+            merged.output,
+            merged.lse.T.contiguous(),
+            *_varlen(call),
+            variant.dropout,
+            call.causal,
+            *merged.rng,
             **self._settings(variant),
         )
 
@@ -132,27 +162,34 @@ def _is_installed(distribution: str) -> bool:
 
 def flash_backends(device: torch.device, dtype: torch.dtype) -> list[str]:
     """The FlashAttention-2 back ends that can run on this device, best first."""
-    if _generation(device, dtype) < 8:
+    if _generation(device, dtype) < _AMPERE:
         return []
-    return ["flash-attn", "torch-flash"] if _is_installed("flash-attn") else ["torch-flash"]
+    if _is_installed("flash-attn"):
+        return ["flash-attn", "torch-flash"]
+    return ["torch-flash"]
 
 
 def newer_flash_backends(device: torch.device, dtype: torch.dtype) -> list[str]:
     """FlashAttention-3 on Hopper, and -4 on Hopper and Blackwell, if they are installed."""
     generation = _generation(device, dtype)
     names = []
-    if generation == 9 and importlib.util.find_spec("flash_attn_interface"):
+    if generation == _HOPPER and importlib.util.find_spec("flash_attn_interface"):
         names.append("flash-attn-3")
-    if generation in (9, 10) and _is_installed("flash-attn-4"):
+    if generation in (_HOPPER, _BLACKWELL) and _is_installed("flash-attn-4"):
         names.append("flash-attn-4")
     return names
 
 
 def dense_backends(device: torch.device, dtype: torch.dtype) -> list[str]:
     """Before Hopper, cuDNN is no faster than FlashAttention-2."""
-    return list(DENSE_BACKENDS) if _generation(device, dtype) >= 9 else []
+    if _generation(device, dtype) < _HOPPER:
+        return []
+    return list(DENSE_BACKENDS)
 
 
 def first_accepting(names: Sequence[str], operands: QKV, variant: AttentionVariant) -> str:
     """The first of these back ends that can compute a layer's attention. The eager one can compute any."""
-    return next((name for name in names if BACKENDS[name].accepts(operands, variant)), "eager")
+    for name in names:
+        if BACKENDS[name].accepts(operands, variant):
+            return name
+    return "eager"

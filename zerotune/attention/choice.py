@@ -22,10 +22,18 @@ _LONGEST_IN_BLOCKS = 8
 
 def _tree(tokens: int, length: int) -> AttentionSchedule:
     """Sequences of this length. One tree has a long prefix, which is not copied, and one a short prefix, which is."""
-    branch = max(1, length // 8)
-    sequences = [[0] * max(1, length - branch) + [1 + index] * branch for index in range(8)]
-    sequences += [[1, 1] + [index] * max(1, length - 2) for index in range(max(2, tokens // length // 2))]
-    return AttentionSchedule.of(place([np.array(ids, np.int32) for ids in sequences], "tree").branches)
+    branch_length = max(1, length // 8)
+    long_prefix = [0] * max(1, length - branch_length)
+    short_prefix = [1, 1]
+    sequences = []
+    for index in range(8):
+        branch = [1 + index] * branch_length
+        sequences.append(np.array(long_prefix + branch, np.int32))
+    # The second tree has about half of the micro-batch's tokens, but at least two sequences.
+    for index in range(max(2, tokens // length // 2)):
+        branch = [index] * max(1, length - len(short_prefix))
+        sequences.append(np.array(short_prefix + branch, np.int32))
+    return AttentionSchedule.of(place(sequences, "tree").branches)
 
 
 class _Trials:
@@ -51,8 +59,12 @@ class _Trials:
 
         inputs = []
         for use in self.uses:
-            query, key, value = (random(*shape) for shape in use.shapes)
-            inputs.append((QKV(query, key, value), random(query.shape[1], value.shape[2]).detach()))
+            query_shape, key_shape, value_shape = use.shapes
+            query = random(*query_shape)
+            key = random(*key_shape)
+            value = random(*value_shape)
+            upstream = random(query.shape[1], value.shape[2]).detach()
+            inputs.append((QKV(query, key, value), upstream))
         return inputs
 
     @torch.enable_grad()
@@ -69,7 +81,12 @@ class _Trials:
 
 
 def _is_of_use(backend: backends.Backend, uses: Sequence[AttentionUse]) -> bool:
-    return any(backend.accepts(QKV(*(torch.empty(0, *shape) for shape in use.shapes)), use.variant) for use in uses)
+    for use in uses:
+        # A back end reads only the operands' heads and sizes, so they need no tokens.
+        operands = QKV(*(torch.empty(0, *shape) for shape in use.shapes))
+        if backend.accepts(operands, use.variant):
+            return True
+    return False
 
 
 def choose_attention(
@@ -88,7 +105,11 @@ def choose_attention(
     newer = [name for name in backends.newer_flash_backends(device, dtype) if _is_of_use(BACKENDS[name], uses)]
     if newer:
         trials = _Trials(uses, tokens, length, device, dtype)
-        orders = {checked[0]: checked} | {name: (name, *checked) for name in newer}
+        # The chooser takes the first trial as the plain kernel. The checked back ends remain behind a newer one, for
+        # the layers that it does not accept.
+        orders = {checked[0]: checked}
+        for name in newer:
+            orders[name] = (name, *checked)
         runs = {name: functools.partial(trials.run, order) for name, order in orders.items()}
         chosen = orders[chooser.choose("attention", trials.shapes, runs)]
 
@@ -97,6 +118,9 @@ def choose_attention(
         return chosen, None
     trials = _Trials(uses, tokens, length, device, dtype)
     runs = {chosen[0]: functools.partial(trials.run, chosen)}
-    runs |= {name: functools.partial(trials.run, chosen, name) for name in for_dense}
+    for name in for_dense:
+        runs[name] = functools.partial(trials.run, chosen, name)
     winner = chooser.choose("long spans", trials.shapes, runs)
-    return chosen, winner if winner in for_dense else None
+    if winner in for_dense:
+        return chosen, winner
+    return chosen, None

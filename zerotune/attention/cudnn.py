@@ -23,8 +23,11 @@ class Cudnn:
 
     def forward(self, operands: QKV, call: Call, variant: AttentionVariant) -> Attended:
         """See `Backend`."""
+        bias = None
+        compute_lse = True
+        dropout = 0.0
         output, lse, _, _, _, _, seed, offset, _ = torch.ops.aten._scaled_dot_product_cudnn_attention(
-            *map(heads_first, operands), None, True, 0.0, call.causal, scale=variant.scale
+            *map(heads_first, operands), bias, compute_lse, dropout, call.causal, scale=variant.scale
         )
         # Versions of PyTorch differ in the shape of the log-sum-exp, so it is kept as a pattern for the backward pass.
         return Attended(tokens_first(output), lse.reshape(output.shape[1], -1).T, [seed, offset, lse])
@@ -33,13 +36,25 @@ class Cudnn:
         self, upstream: Tensor, operands: QKV, merged: Attended, call: Call, variant: AttentionVariant
     ) -> Gradients:
         """See `Backend`."""
-        seed, offset, own_lse = merged.rng
-        lse = merged.lse.T.contiguous().view(own_lse.shape)
-        tensors = map(heads_first, (upstream, *operands, merged.output))
-        bias = cu_seqlens = None
+        seed, offset, forward_lse = merged.rng
+        lse = merged.lse.T.contiguous().view(forward_lse.shape)
+        bias = None
+        cu_seqlens = None
+        dropout = 0.0
         to_query, to_key, to_value = torch.ops.aten._scaled_dot_product_cudnn_attention_backward(
-            *(*tensors, lse, seed, offset, bias, cu_seqlens, cu_seqlens),
-            *(len(operands.query), len(operands.key), 0.0, call.causal),
+            heads_first(upstream),
+            *map(heads_first, operands),
+            heads_first(merged.output),
+            lse,
+            seed,
+            offset,
+            bias,
+            cu_seqlens,
+            cu_seqlens,
+            len(operands.query),
+            len(operands.key),
+            dropout,
+            call.causal,
             scale=variant.scale,
         )
         return tokens_first(to_query), tokens_first(to_key), tokens_first(to_value)

@@ -60,20 +60,31 @@ class Packing:
 
 def _chunk_size(module: Any) -> int | None:
     """transformers has chunked attention only in the mask, so it is read from the config."""
-    types = getattr(getattr(module, "config", None), "layer_types", None) or ()
-    is_chunked = "chunked_attention" in types and types[module.layer_idx] == "chunked_attention"
-    return module.config.attention_chunk_size if is_chunked else None
+    config = getattr(module, "config", None)
+    types = getattr(config, "layer_types", None) or ()
+    if "chunked_attention" in types and types[module.layer_idx] == "chunked_attention":
+        return module.config.attention_chunk_size
+    return None
 
 
 def _tempered(module: Any, query: Tensor, position_ids: Tensor) -> Tensor:
     """Llama 4 scales a query by its index in the row, which is its position only if the row is one sequence."""
     if not getattr(module, "attn_temperature_tuning", False) or module.use_rope:
         return query
-    by_position, by_index = (
-        ((positions + 1) // module.floor_scale).log1p() * module.attn_scale + 1
-        for positions in (position_ids[0], torch.arange(query.shape[2], device=query.device))
-    )
+
+    def temperature(positions: Tensor) -> Tensor:
+        return ((positions + 1) // module.floor_scale).log1p() * module.attn_scale + 1
+
+    indices = torch.arange(query.shape[2], device=query.device)
+    by_position = temperature(position_ids[0])
+    by_index = temperature(indices)
+    # The model has applied the factor for the index already, so that is divided out.
     return (query * (by_position / by_index)[:, None]).to(query.dtype)
+
+
+def _as_operand(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """[1, heads, tokens, size] -> [tokens, heads, size]. A kernel needs all three operands in one dtype."""
+    return tensor.squeeze(0).transpose(0, 1).to(dtype)
 
 
 def packed_attention(
@@ -99,21 +110,28 @@ def packed_attention(
         raise Unsupported("its layers do not pass keyword arguments on to attention")
     if attention_mask is not None:
         raise Unsupported("it builds an attention mask of its own")
-    if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", True)
+    if not is_causal:
         raise Unsupported("its attention is not causal")
-    if unknown := [name for name, value in others.items() if name not in _HARMLESS and value is not None]:
+    unknown = [name for name, setting in others.items() if name not in _HARMLESS and setting is not None]
+    if unknown:
         raise Unsupported(f"its attention takes {', '.join(unknown)}")
-    scale, query = (
-        query.shape[-1] ** -0.5 if scaling is None else scaling,
-        _tempered(module, query, packing.position_ids),
-    )
-    variant = AttentionVariant(scale, dropout, sliding_window, softcap, _chunk_size(module))
-    operands = QKV(*(tensor.squeeze(0).transpose(0, 1).to(value.dtype) for tensor in (query, key, value)))
+
+    if scaling is None:
+        scaling = query.shape[-1] ** -0.5
+    query = _tempered(module, query, packing.position_ids)
+    variant = AttentionVariant(scaling, dropout, sliding_window, softcap, _chunk_size(module))
+    dtype = value.dtype
+    operands = QKV(_as_operand(query, dtype), _as_operand(key, dtype), _as_operand(value, dtype))
     backend = first_accepting(packing.backends, operands, variant)
     shapes = tuple((operand.shape[1], operand.shape[2]) for operand in operands)
     packing.seen.append(AttentionUse(variant, shapes, backend))
+
     dense_backend = DENSE_BACKENDS[packing.dense_backend] if packing.dense_backend else None
-    return tree_attention(BACKENDS[backend], operands, packing.schedule, variant, s_aux, dense_backend)[None], None
+    output = tree_attention(BACKENDS[backend], operands, packing.schedule, variant, s_aux, dense_backend)
+    # transformers expects a [1, tokens, heads, size] output, and the attention weights, which are never formed here.
+    return output[None], None
 
 
 AttentionInterface.register(NAME, packed_attention)

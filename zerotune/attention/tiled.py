@@ -16,10 +16,13 @@ from torch import Tensor
 from zerotune.attention.base import QKV, Attended, AttentionVariant, Gradients
 from zerotune.packing.schedule import Call
 
-_CPU_TILE, _GPU_TILE = (256, 1 << 24), (1024, 1 << 27)
-"""The most queries in a tile, and the most logits over all heads."""
+# Each is the most queries in a tile, and the most logits over all heads.
+_CPU_TILE = (256, 1 << 24)
+_GPU_TILE = (1024, 1 << 27)
 _FEWEST_QUERIES = 16
-_LSE_ALIGNMENT, _MASK_ALIGNMENT = 32, 16  # CUDA's memory-efficient kernel needs both.
+# CUDA's memory-efficient kernel needs both.
+_LSE_ALIGNMENT = 32
+_MASK_ALIGNMENT = 16
 
 aten = torch.ops.aten
 
@@ -34,16 +37,24 @@ class _Tile(NamedTuple):
     masked: bool
 
     def of(self, operands: QKV) -> QKV:
-        query, key, value = operands
-        return QKV(*map(heads_first, (query[self.queries], key[self.keys], value[self.keys])))
+        """The tile's part of a call's operands, as [1, heads, tokens, size] views."""
+        query = operands.query[self.queries]
+        key = operands.key[self.keys]
+        value = operands.value[self.keys]
+        return QKV(heads_first(query), heads_first(key), heads_first(value))
 
     def mask(self, window: int | None, like: Tensor) -> Tensor | None:
         """An additive [queries, keys] mask, in which the last query sees the last key."""
         if not self.masked:
             return None
-        queries, keys = (part.stop - part.start for part in (self.queries, self.keys))
-        visible = like.new_ones(queries, keys + -keys % _MASK_ALIGNMENT, dtype=torch.bool).tril_(keys - queries)
-        visible = visible.triu_(keys - queries - window + 1) if window else visible
+        queries = self.queries.stop - self.queries.start
+        keys = self.keys.stop - self.keys.start
+        diagonal = keys - queries
+        # The rows are allocated with padding and sliced at the end, so that their stride is aligned.
+        padding = -keys % _MASK_ALIGNMENT
+        visible = like.new_ones(queries, keys + padding, dtype=torch.bool).tril_(diagonal)
+        if window:
+            visible.triu_(diagonal - window + 1)
         return like.new_full(visible.shape, -torch.inf).masked_fill_(visible, 0)[:, :keys]
 
 
@@ -57,21 +68,35 @@ def tokens_first(tensor: Tensor) -> Tensor:
     return tensor[0].transpose(0, 1)
 
 
+def _span_ranges(lengths: list[int]) -> Iterator[tuple[int, int]]:
+    """The start and the end of each span, when they lie one after another."""
+    return itertools.pairwise(itertools.accumulate(lengths, initial=0))
+
+
 def _tiles(call: Call, window: int | None, query: Tensor, is_fused: bool) -> Iterator[_Tile]:
     most_queries, most_logits = _CPU_TILE if query.is_cpu else _GPU_TILE
-    spans = (
-        itertools.pairwise(itertools.accumulate(part, initial=0)) for part in (call.query_lengths, call.key_lengths)
-    )
-    for (first_query, query_end), (first_key, key_end) in zip(*spans, strict=True):
+    heads = query.shape[1]
+    spans = zip(_span_ranges(call.query_lengths), _span_ranges(call.key_lengths), strict=True)
+    for (first_query, query_end), (first_key, key_end) in spans:
+        queries = query_end - first_query
         keys = key_end - first_key
-        if is_fused and (not call.causal or query_end - first_query == keys <= (window or keys)):
+        visible_keys = min(keys, window or keys)
+        # The kernel's causal mask is aligned at the first key, and has no window, so it suits only a plain square.
+        is_plain_square = queries == keys and visible_keys == keys
+        if is_fused and (not call.causal or is_plain_square):
             yield _Tile(slice(first_query, query_end), slice(first_key, key_end), call.causal, masked=False)
             continue
-        size = max(_FEWEST_QUERIES, min(most_queries, most_logits // (query.shape[1] * min(keys, window or keys))))
+
+        size = max(_FEWEST_QUERIES, min(most_queries, most_logits // (heads * visible_keys)))
+        # A causal span's last query is its last key, so this leads from any query's index to that of its key.
+        key_offset = key_end - query_end
         for start in range(first_query, query_end, size):
-            end, to_key = min(start + size, query_end), key_end - query_end
-            oldest = max(first_key, start + to_key - window + 1) if window else first_key
-            yield _Tile(slice(start, end), slice(oldest, end + to_key if call.causal else key_end), False, call.causal)
+            end = min(start + size, query_end)
+            tile_first_key = first_key
+            if window:
+                tile_first_key = max(first_key, start + key_offset - window + 1)
+            tile_key_end = end + key_offset if call.causal else key_end
+            yield _Tile(slice(start, end), slice(tile_first_key, tile_key_end), causal=False, masked=call.causal)
 
 
 class _Tiled(ABC):
@@ -100,10 +125,12 @@ class _Tiled(ABC):
         """See `Backend`."""
         query = operands.query
         output = query.new_empty(*query.shape[:2], operands.value.shape[-1])
-        lse, rng = query.new_empty(query.shape[:2], dtype=torch.float32), list[Tensor]()
+        lse = query.new_empty(query.shape[:2], dtype=torch.float32)
+        rng: list[Tensor] = []
         for tile in _tiles(call, variant.window, query, self.is_fused):
             part = self.forward_tile(tile.of(operands), tile.mask(variant.window, query), tile.causal, variant)
-            output[tile.queries], lse[tile.queries] = tokens_first(part.output), tokens_first(part.lse)
+            output[tile.queries] = tokens_first(part.output)
+            lse[tile.queries] = tokens_first(part.lse)
             rng += part.rng
         return Attended(output, lse, rng)
 
@@ -111,15 +138,23 @@ class _Tiled(ABC):
         self, upstream: Tensor, operands: QKV, merged: Attended, call: Call, variant: AttentionVariant
     ) -> Gradients:
         """See `Backend`."""
-        query, tiles = operands.query, list(_tiles(call, variant.window, operands.query, self.is_fused))
+        query = operands.query
+        tiles = list(_tiles(call, variant.window, query, self.is_fused))
+        # A query is in exactly one tile. A key may be in many, so its gradients are summed, in fp32.
         to_query = torch.empty_like(query)
-        to_key, to_value = (torch.zeros_like(operand, dtype=torch.float32) for operand in operands[1:])
-        per_tile = len(merged.rng) // len(tiles)
+        to_key = torch.zeros_like(operands.key, dtype=torch.float32)
+        to_value = torch.zeros_like(operands.value, dtype=torch.float32)
+        # The forward pass has appended the same number of RNG tensors for each tile.
+        rng_per_tile = len(merged.rng) // len(tiles)
         for index, tile in enumerate(tiles):
-            own_upstream, output, lse = (heads_first(whole[tile.queries]) for whole in (upstream, *merged[:2]))
-            own = Attended(output, lse, merged.rng[index * per_tile : (index + 1) * per_tile])
+            tile_upstream = heads_first(upstream[tile.queries])
+            tile_merged = Attended(
+                output=heads_first(merged.output[tile.queries]),
+                lse=heads_first(merged.lse[tile.queries]),
+                rng=merged.rng[index * rng_per_tile : (index + 1) * rng_per_tile],
+            )
             mask = tile.mask(variant.window, query)
-            parts = self.backward_tile(own_upstream, tile.of(operands), own, mask, tile.causal, variant)
+            parts = self.backward_tile(tile_upstream, tile.of(operands), tile_merged, mask, tile.causal, variant)
             to_query[tile.queries] = tokens_first(parts[0])
             to_key[tile.keys].add_(tokens_first(parts[1]))
             to_value[tile.keys].add_(tokens_first(parts[2]))
@@ -129,12 +164,18 @@ class _Tiled(ABC):
 def _without_gqa(tile: QKV) -> QKV:
     """Give each query head its own copy of the key and the value."""
     groups = tile.query.shape[1] // tile.key.shape[1]
-    return tile if groups == 1 else QKV(tile.query, *(part.repeat_interleave(groups, 1) for part in tile[1:]))
+    if groups == 1:
+        return tile
+    return QKV(tile.query, tile.key.repeat_interleave(groups, 1), tile.value.repeat_interleave(groups, 1))
 
 
 def _summed_over_groups(gradients: Gradients, tile: QKV) -> Gradients:
-    to_key, to_value = (part.unflatten(1, (tile.key.shape[1], -1)).sum(2) for part in gradients[1:])
-    return gradients[0], to_key, to_value
+    """The backward pass of `_without_gqa`."""
+    to_query, to_key, to_value = gradients
+    key_heads = tile.key.shape[1]
+    to_key = to_key.unflatten(1, (key_heads, -1)).sum(2)
+    to_value = to_value.unflatten(1, (key_heads, -1)).sum(2)
+    return to_query, to_key, to_value
 
 
 class Sdpa(_Tiled):
@@ -156,9 +197,11 @@ class Sdpa(_Tiled):
             return Attended(*kernel(*tile, 0.0, causal, attn_mask=mask, scale=variant.scale))
         _, heads, queries, _ = tile.query.shape
         bias = None if mask is None else mask.expand(1, heads, -1, -1)
+        compute_lse = True
         output, lse, *rng = aten._scaled_dot_product_efficient_attention(
-            *_without_gqa(tile), bias, True, variant.dropout, causal, scale=variant.scale
+            *_without_gqa(tile), bias, compute_lse, variant.dropout, causal, scale=variant.scale
         )
+        # The kernel pads the log-sum-exp to its alignment.
         return Attended(output, lse[..., :queries], rng)
 
     def backward_tile(
@@ -176,10 +219,19 @@ class Sdpa(_Tiled):
             return kernel(upstream, *tile, merged.output, merged.lse, 0.0, causal, attn_mask=mask, scale=variant.scale)
         _, heads, queries, _ = tile.query.shape
         bias = None if mask is None else mask.expand(1, heads, -1, -1)
+        # The kernel expects the log-sum-exp to be padded as its forward pass has left it.
         lse = F.pad(merged.lse, (0, -queries % _LSE_ALIGNMENT), value=torch.inf).contiguous()
+        wanted = [True, True, True, False]  # The query, the key and the value get gradients, and the bias does not.
         gradients = aten._scaled_dot_product_efficient_attention_backward(
-            *(upstream, *_without_gqa(tile), bias, merged.output, lse, *merged.rng),
-            *(variant.dropout, [True, True, True, False], causal),
+            upstream,
+            *_without_gqa(tile),
+            bias,
+            merged.output,
+            lse,
+            *merged.rng,
+            variant.dropout,
+            wanted,
+            causal,
             scale=variant.scale,
         )
         return _summed_over_groups(gradients[:3], tile)
@@ -196,8 +248,10 @@ class Eager(_Tiled):
 
     @staticmethod
     def _logits(tile: QKV, variant: AttentionVariant) -> Tensor:
-        logits = (tile.query @ tile.key.mT).float().mul_(variant.scale)
-        return logits.div_(variant.softcap).tanh_().mul_(variant.softcap) if variant.softcap else logits
+        logits = (tile.query @ tile.key.mT).float().mul_(variant.scale)  # [1, heads, queries, keys]
+        if variant.softcap:
+            logits.div_(variant.softcap).tanh_().mul_(variant.softcap)
+        return logits
 
     @staticmethod
     def _dropout_factors(like: Tensor, seed: Tensor, dropout: float) -> Tensor:
@@ -206,9 +260,15 @@ class Eager(_Tiled):
 
     def forward_tile(self, tile: QKV, mask: Tensor | None, causal: bool, variant: AttentionVariant) -> Attended:
         """Attention over one tile."""
-        tile, rng = _without_gqa(tile), [torch.randint(1 << 62, (), device="cpu")] if variant.dropout else []
+        tile = _without_gqa(tile)
+        rng = []
+        if variant.dropout:
+            # Only a seed is kept for the backward pass. It is on the host, so reading it does not wait for the device.
+            rng.append(torch.randint(1 << 62, (), device="cpu"))
         logits = self._logits(tile, variant)
-        lse = (logits if mask is None else logits.add_(mask)).logsumexp(-1)
+        if mask is not None:
+            logits.add_(mask)
+        lse = logits.logsumexp(-1)
         weights = logits.sub_(lse[..., None]).exp_()
         if variant.dropout:
             weights *= self._dropout_factors(weights, rng[0], variant.dropout)
@@ -224,13 +284,24 @@ class Eager(_Tiled):
         variant: AttentionVariant,
     ) -> Gradients:
         """The gradients of one tile, as in Algorithm 4 of FlashAttention (Dao et al. 2022)."""
-        query, key, value = repeated = _without_gqa(tile)
+        repeated = _without_gqa(tile)
+        query, key, value = repeated
         logits = self._logits(repeated, variant)
-        cap_derivative = 1 - (logits / variant.softcap).square_() if variant.softcap else 1
-        weights = (logits if mask is None else logits.add_(mask)).sub_(merged.lse[..., None]).exp_()
-        kept = self._dropout_factors(weights, merged.rng[0], variant.dropout) if variant.dropout else 1
+        cap_derivative: Tensor | int = 1
+        if variant.softcap:
+            # This is 1 - tanh^2. It is taken before the mask makes some logits infinite.
+            cap_derivative = 1 - (logits / variant.softcap).square_()
+        if mask is not None:
+            logits.add_(mask)
+        # The merged log-sum-exp normalizes the weights over all of a query's keys, and not only over this tile's.
+        weights = logits.sub_(merged.lse[..., None]).exp_()
+        kept: Tensor | int = 1
+        if variant.dropout:
+            kept = self._dropout_factors(weights, merged.rng[0], variant.dropout)
+
         to_value = (weights * kept).to(value.dtype).mT @ upstream
         to_weights = (upstream @ value.mT).float().mul_(kept)
+        # The softmax's backward pass needs the sum of weights * to_weights over all keys, which is upstream . output.
         to_logits = to_weights.sub_((upstream.float() * merged.output).sum(-1, keepdim=True)).mul_(weights)
         to_logits = to_logits.mul_(cap_derivative).mul_(variant.scale).to(query.dtype)
         return _summed_over_groups((to_logits @ key, to_logits.mT @ query, to_value), tile)
