@@ -141,20 +141,25 @@ class MeasuringChooser:
         candidates = list(filter(self.allows, others))
         key = self._key(part, shapes, [plain, *candidates])
         seconds: dict[str, float] = {}
-        if earlier := self.recorded.get(key):
+        earlier = self.recorded.get(key)
+        if earlier:
             # Kernels differ in their rounding, so a resumed run keeps its own, whatever is faster by now.
             seconds = earlier["seconds"]
             candidates = [name for name in candidates if name == earlier["kernel"]]
         elif self.is_timed and candidates:
+            # One rank reads the cache for all, since the nodes' caches may differ and all must run the same trials.
             seconds = self.ranks.on_first(lambda: _cached_times(key))
             candidates = self._faster(candidates, plain, seconds)
 
         candidates = self._agreeing(candidates, plain, trials)
-        if self.is_timed and candidates and not earlier and not seconds.keys() >= {plain, *candidates}:
-            seconds = seconds | self._times({name: trials[name] for name in (plain, *candidates)})
+        contenders = [plain, *candidates]
+        has_all_times = all(name in seconds for name in contenders)
+        if self.is_timed and candidates and not earlier and not has_all_times:
+            seconds = seconds | self._times({name: trials[name] for name in contenders})
             self.ranks.on_first(lambda: _cache_times(key, seconds))
             candidates = self._faster(candidates, plain, seconds)
 
+        # Without times all candidates tie, and `min` takes the first, which is the one that is expected to win.
         kernel = min(candidates, key=lambda name: seconds.get(name, 0.0), default=plain)
         self.choices[key] = {"part": part, "kernel": kernel, "seconds": seconds}
         self._plain_kernels[key] = plain
@@ -168,10 +173,13 @@ class MeasuringChooser:
                 console.notice(f"the {kernel} kernel is not used, because it {reason}")
 
     def _key(self, part: str, shapes: object, names: list[str]) -> str:
-        device_names = sorted(set(self.ranks.gather(devices.describe(self.ranks.device).name)))
+        # The slowest rank's time counts, so the key names every kind of device in the run.
+        names_by_rank = self.ranks.gather(devices.describe(self.ranks.device).name)
+        device_names = sorted(set(names_by_rank))
         facts = [part, shapes, names, self.is_timed, str(self.precision), device_names, _versions()]
+        digest = xxhash.xxh3_64_hexdigest(json.dumps(facts, sort_keys=True).encode())
         # The nodes of a cluster may have different versions, and all ranks must find the same record.
-        return self.ranks.gather(xxhash.xxh3_64_hexdigest(json.dumps(facts, sort_keys=True).encode()))[0]
+        return self.ranks.gather(digest)[0]
 
     def _agreeing(self, candidates: list[str], plain: str, trials: Mapping[str, Trial]) -> list[str]:
         """Those that run, and give the plain kernel's results, on every rank. This also compiles them."""
@@ -185,7 +193,9 @@ class MeasuringChooser:
                     problem = "gives wrong results on this device"
             except Exception as error:
                 problem = f"does not run here: {first_line(error)}"
-            if problem := self.ranks.first_of(problem):
+            # A kernel that fails on one rank is dropped on all of them, so that they keep making the same choices.
+            problem = self.ranks.first_of(problem)
+            if problem:
                 console.notice(f"the {name} kernel is not used, because it {problem}")
             else:
                 agreeing.append(name)
@@ -201,16 +211,25 @@ class MeasuringChooser:
                 trial()
                 meters.synchronize(self.ranks.device)
                 runs[name].append(time.perf_counter() - start)
-        by_rank = self.ranks.gather({name: statistics.median(times) for name, times in runs.items()})
-        return {name: max(medians[name] for medians in by_rank) for name in trials}
+        medians = {name: statistics.median(times) for name, times in runs.items()}
+        # Every training step waits for the slowest rank, so it is that rank's time that counts.
+        medians_by_rank = self.ranks.gather(medians)
+        slowest = {}
+        for name in trials:
+            slowest[name] = max(rank_medians[name] for rank_medians in medians_by_rank)
+        return slowest
 
     @staticmethod
     def _faster(candidates: list[str], plain: str, seconds: Mapping[str, float]) -> list[str]:
         """Leave out those that are known to be slower than the plain kernel."""
-        slower = [name for name in candidates if name in seconds and seconds[name] >= seconds.get(plain, torch.inf)]
-        for name in slower:
-            console.notice(
-                f"the {name} kernel is not used, because it takes {1e3 * seconds[name]:.2f} ms here, where {plain} "
-                f"takes {1e3 * seconds[plain]:.2f} ms"
-            )
-        return [name for name in candidates if name not in slower]
+        plain_seconds = seconds.get(plain, torch.inf)
+        faster = []
+        for name in candidates:
+            if name in seconds and seconds[name] >= plain_seconds:
+                console.notice(
+                    f"the {name} kernel is not used, because it takes {1e3 * seconds[name]:.2f} ms here, where {plain} "
+                    f"takes {1e3 * seconds[plain]:.2f} ms"
+                )
+            else:
+                faster.append(name)
+        return faster

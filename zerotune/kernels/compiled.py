@@ -35,7 +35,7 @@ def run_compiled(function: Callable[..., Any], *arguments: object) -> Any:
     arguments = tuple(value.detach() if isinstance(value, Tensor) else value for value in arguments)
     per_token = [value for value in arguments if isinstance(value, Tensor) and value.dim() > 1]
     with torch.no_grad():
-        # Dynamo would compile a graph of its own for a single token.
+        # Dynamo would compile a graph of its own for a single token, and meta tensors have no kernels to fuse.
         if len(per_token[0]) < 2 or per_token[0].is_meta:
             return function(*arguments)
         for tensor in per_token:
@@ -52,8 +52,15 @@ def _gradients(
     upstream = arguments[len(wanted) :]
 
     def of_wanted(*variables: Tensor) -> tuple[Tensor, ...]:
+        # `vjp` differentiates all of a function's arguments, so the other inputs are filled in here.
         remaining = iter(variables)
-        return function(*[next(remaining) if wanted[index] else value for index, value in enumerate(inputs)])
+        all_inputs = []
+        for index, value in enumerate(inputs):
+            if wanted[index]:
+                all_inputs.append(next(remaining))
+            else:
+                all_inputs.append(value)
+        return function(*all_inputs)
 
     variables = [value for index, value in enumerate(inputs) if wanted[index]]
     backward = torch.func.vjp(of_wanted, *variables)[1]
@@ -77,16 +84,24 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, function: Callable[..., tuple[Tensor, ...]], *inputs: object) -> tuple[Tensor, ...]:
         ctx.function = function
-        ctx.constants = [None if isinstance(value, Tensor) else value for value in inputs]
-        ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in inputs))
+        # Only tensors can be saved, so the inputs go into two lists, each with None in the other's places.
+        tensors: list[Tensor | None] = []
+        ctx.constants = []
+        for value in inputs:
+            if isinstance(value, Tensor):
+                tensors.append(value)
+                ctx.constants.append(None)
+            else:
+                tensors.append(None)
+                ctx.constants.append(value)
+        ctx.save_for_backward(*tensors)
         return run_compiled(function, *inputs)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        inputs = [
-            constant if tensor is None else tensor
-            for tensor, constant in zip(ctx.saved_tensors, ctx.constants, strict=True)
-        ]
+        inputs = []
+        for tensor, constant in zip(ctx.saved_tensors, ctx.constants, strict=True):
+            inputs.append(constant if tensor is None else tensor)
         return None, *run_backward(ctx.function, inputs, ctx.needs_input_grad[1:], upstream)
 
 

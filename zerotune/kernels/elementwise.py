@@ -62,7 +62,8 @@ def normalized(hidden: Tensor, weight: Tensor | None, kind: NormKind | None) -> 
 
 def rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """The formula of rotary embeddings, for [tokens, heads, size] and [tokens, rotated size] tensors."""
-    if (unrotated := heads.shape[-1] - cos.shape[-1]) > 0:
+    unrotated = heads.shape[-1] - cos.shape[-1]
+    if unrotated > 0:  # With partial rotary embeddings, the end of each head passes through unchanged.
         heads, rest = heads.split([cos.shape[-1], unrotated], dim=-1)
         return torch.cat([rotated(heads, cos, sin), rest], dim=-1)
     first, second = heads.chunk(2, dim=-1)
@@ -122,6 +123,7 @@ class _AddThenNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        # From the sum on, this is `_fork`, whose inputs are the sum, the weight and the constants.
         wanted = (True, ctx.needs_input_grad[2], False)
         to_total, to_weight, _ = run_backward(_fork, [*ctx.saved_tensors, ctx.kind], wanted, upstream)
         return to_total, to_total, to_weight, None
@@ -191,7 +193,9 @@ def norm_and_rotate(heads: Tensor, cos: Tensor, sin: Tensor, norm: Norm) -> Tens
 
     `heads` is [batch, tokens, heads, size]. `cos` and `sin` are [batch or 1, tokens, rotated size].
     """
-    cos, sin = (_rows(angles.expand(len(heads), -1, -1)) for angles in (cos, sin))
+    batch_size = len(heads)
+    cos = _rows(cos.expand(batch_size, -1, -1))  # [batch x tokens, rotated size]
+    sin = _rows(sin.expand(batch_size, -1, -1))
     if norm.kind is None and not (cos.requires_grad or sin.requires_grad):
         result = _Rotate.apply(heads.flatten(0, 1), cos, sin)
     else:

@@ -24,6 +24,7 @@ Quantizer = Callable[[Tensor], tuple[Tensor, Tensor]]
 def quantize(rows: Tensor) -> tuple[Tensor, Tensor]:
     """The rows in fp8, and a column with the fp32 scale of each."""
     rows = rows.float()
+    # The clamp keeps a row of zeros from being divided by zero.
     scales = rows.abs().amax(1, keepdim=True).clamp(min=1e-30) / _LARGEST
     # Rounding in the division may exceed the largest value, and this format has no infinity to saturate to.
     scaled = (rows / scales).clamp(-_LARGEST, _LARGEST)

@@ -6,6 +6,7 @@ own result. The backward pass accumulates all input gradients in the same way. L
 key and value, also share the matmul with their stacked A matrices, and the one for those matrices' gradients.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -39,7 +40,9 @@ class Projection(NamedTuple):
 
     def matrix(self) -> Tensor:
         """The [outputs, inputs] weight."""
-        return self.dequantize(self.weight) if self.dequantize else self.weight
+        if self.dequantize:
+            return self.dequantize(self.weight)
+        return self.weight
 
     def parameters(self) -> tuple[Tensor | None, ...]:
         """The weight, the bias, A and B."""
@@ -48,7 +51,9 @@ class Projection(NamedTuple):
         return self.weight, self.bias, self.adapter.a, self.adapter.b
 
 
-_WEIGHT, _BIAS, _A, _B = range(4)
+# These are the places in `Projection.parameters`.
+_PARAMETER_COUNT = 4
+_WEIGHT, _BIAS, _A, _B = range(_PARAMETER_COUNT)
 
 
 class _Stack(NamedTuple):
@@ -57,12 +62,16 @@ class _Stack(NamedTuple):
     adapters: dict[int, LoraFactors]
 
     def a(self) -> Tensor:
+        """The [ranks, inputs] stack of the A matrices."""
         matrices = [adapter.a for adapter in self.adapters.values()]
-        return torch.cat(matrices) if len(matrices) > 1 else matrices[0]
+        if len(matrices) > 1:
+            return torch.cat(matrices)
+        return matrices[0]
 
     def split(self, stacked: Tensor, dim: int) -> Iterator[tuple[int, LoraFactors, Tensor]]:
         """Each adapter's part of a tensor that has all their ranks along this dimension."""
-        parts = stacked.split([len(adapter.a) for adapter in self.adapters.values()], dim)
+        ranks = [len(adapter.a) for adapter in self.adapters.values()]
+        parts = stacked.split(ranks, dim)
         return zip(self.adapters.keys(), self.adapters.values(), parts, strict=True)
 
     @property
@@ -80,10 +89,12 @@ class _LowRank(NamedTuple):
 
 def _stacks(projections: Sequence[Projection]) -> list[_Stack]:
     adapters = {index: projection.adapter for index, projection in enumerate(projections) if projection.adapter}
+    if not adapters:
+        return []
     if any(adapter.dropout for adapter in adapters.values()):
         # As in peft, each adapter draws its own mask.
         return [_Stack({index: adapter}) for index, adapter in adapters.items()]
-    return [_Stack(adapters)] if adapters else []
+    return [_Stack(adapters)]
 
 
 def _low_rank(rows: Tensor, stack: _Stack) -> _LowRank:
@@ -129,10 +140,15 @@ def _linear(rows: Tensor, matrix: Tensor, bias: Tensor | None, scale: float, out
 
 def _add_through_adapters(total: Tensor | None, to_low_rank: Tensor, stack: _Stack, kept: Tensor | None) -> Tensor:
     """Add a stack's part of the input gradient to the total so far."""
-    part = _scaled_product(to_low_rank, stack.a(), 1 / (1 - stack.dropout))
+    # Dropout has scaled the inputs that it kept by 1 / (1 - p).
+    part = _scaled_product(to_low_rank, stack.a(), 1 / (1 - stack.dropout))  # [tokens, inputs]
+    if total is None:
+        if kept is not None:
+            part.mul_(kept)
+        return part
     if kept is None:
-        return part if total is None else total.add_(part)
-    return part.mul_(kept) if total is None else total.addcmul_(part, kept)
+        return total.add_(part)
+    return total.addcmul_(part, kept)
 
 
 def _add_through_weight(total: Tensor | None, upstream: Tensor, projection: Projection) -> Tensor:
@@ -141,8 +157,12 @@ def _add_through_weight(total: Tensor | None, upstream: Tensor, projection: Proj
     if projection.to_fp8:
         part = upstream.new_empty(len(upstream), matrix.shape[1])
         fp8.matmul(projection.to_fp8(upstream), projection.to_fp8(matrix.T), part)
-        return part if total is None else total.add_(part)
-    return upstream @ matrix if total is None else total.addmm_(upstream, matrix)
+        if total is None:
+            return part
+        return total.add_(part)
+    if total is None:
+        return upstream @ matrix
+    return total.addmm_(upstream, matrix)
 
 
 class _Projections(torch.autograd.Function):
@@ -158,7 +178,10 @@ class _Projections(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         ctx.projections = projections
         trains_a_weight = any(projection.weight.requires_grad for projection in projections)
-        saved = [tensor for low_rank in low_ranks for tensor in low_rank]
+        saved: list[Tensor | None] = []
+        for low_rank in low_ranks:
+            saved.extend(low_rank)
+        # Only a weight's gradient reads these rows. Each stack has saved its inputs itself.
         ctx.save_for_backward(rows if trains_a_weight else None, *saved)
         return tuple(rows.new_empty(len(rows), projection.width) for projection in projections)
 
@@ -168,37 +191,43 @@ class _Projections(torch.autograd.Function):
         rows, *saved = ctx.saved_tensors
         wants_rows = ctx.needs_input_grad[2]
         to_rows = None
-        to_parameters: list[list[Tensor | None]] = [[None] * 4 for _ in projections]
+        to_parameters: list[list[Tensor | None]] = [[None] * _PARAMETER_COUNT for _ in projections]
 
+        saved_per_stack = len(_LowRank._fields)
         for number, stack in enumerate(_stacks(projections)):
-            low_rank = _LowRank(*saved[3 * number : 3 * number + 3])
-            to_low_rank = torch.empty_like(low_rank.values)
+            start = number * saved_per_stack
+            low_rank = _LowRank(*saved[start : start + saved_per_stack])
+            to_low_rank = torch.empty_like(low_rank.values)  # [tokens, ranks]
             for index, adapter, part in stack.split(to_low_rank, dim=1):
                 part.addmm_(upstream[index], adapter.b, beta=0, alpha=adapter.scale)
             for index, adapter, values in stack.split(low_rank.values, dim=1):
                 to_parameters[index][_B] = _scaled_product(upstream[index].T, values, adapter.scale)
+            # One [ranks, inputs] matmul gives the gradients of all the stack's A matrices.
             for index, _, to_a in stack.split(to_low_rank.T @ low_rank.inputs, dim=0):
                 to_parameters[index][_A] = to_a
             if wants_rows:
                 to_rows = _add_through_adapters(to_rows, to_low_rank, stack, low_rank.kept)
 
-        for projection, gradient, own in zip(projections, upstream, to_parameters, strict=True):
+        for projection, to_output, gradients in zip(projections, upstream, to_parameters, strict=True):
             if wants_rows:
-                to_rows = _add_through_weight(to_rows, gradient, projection)
+                to_rows = _add_through_weight(to_rows, to_output, projection)
             if projection.weight.requires_grad:
-                own[_WEIGHT] = gradient.T @ rows
+                gradients[_WEIGHT] = to_output.T @ rows
             if projection.bias is not None and projection.bias.requires_grad:
-                own[_BIAS] = gradient.sum(0)
-        return None, None, to_rows, *(gradient for own in to_parameters for gradient in own)
+                gradients[_BIAS] = to_output.sum(0)
+        return None, None, to_rows, *itertools.chain.from_iterable(to_parameters)
 
 
 def project(hidden: Tensor, projections: Sequence[Projection]) -> list[Tensor]:
     """The output of each projection for the same [..., inputs] tensor."""
-    rows = hidden.reshape(-1, hidden.shape[-1])
+    rows = hidden.reshape(-1, hidden.shape[-1])  # [tokens, inputs]
     stacks = _stacks(projections)
     with torch.no_grad():
         low_ranks = [_low_rank(rows, stack) for stack in stacks]
-    parameters = [parameter for projection in projections for parameter in projection.parameters()]
+    # Autograd tracks only a function's tensor arguments, so the parameters are passed again on their own.
+    parameters: list[Tensor | None] = []
+    for projection in projections:
+        parameters.extend(projection.parameters())
     outputs = _Projections.apply(projections, low_ranks, rows, *parameters)
 
     with torch.no_grad():

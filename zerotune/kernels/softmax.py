@@ -12,7 +12,9 @@ from zerotune.kernels.compiled import run_compiled
 
 def _transformed(logits: Tensor, scale: float, softcap: float | None) -> Tensor:
     logits = logits.float() * scale
-    return (logits / softcap).tanh() * softcap if softcap else logits
+    if softcap:
+        return (logits / softcap).tanh() * softcap
+    return logits
 
 
 def _logps(
@@ -28,8 +30,10 @@ def _logps(
     logps = _transformed(logits.gather(1, targets), scale, softcap) - log_total
     if not with_gradients:
         return logps.squeeze(1), None
+    # This is softmax - onehot. At the target that is p - 1, and expm1 keeps it accurate where p is close to 1.
     gradients = torch.where(columns == targets, logps.expm1(), (final - log_total).exp())
     if softcap:
+        # The derivative of cap * tanh(x / cap) is 1 - tanh^2.
         gradients = gradients * (1 - (capped / softcap).square())
     return logps.squeeze(1), gradients.to(logits.dtype)
 
