@@ -3,6 +3,8 @@
 To add a format, write its `FORMAT` and list it in `TIERS`.
 """
 
+import itertools
+
 from . import (
     alpaca,
     alpaca_pairs,
@@ -27,17 +29,22 @@ from . import (
     vertex,
     xlam,
 )
-from .fields import TEMPLATE_KWARGS
+from .fields import TEMPLATE_KWARGS, Format
 
 _CHATS = (messages.FORMAT, sharegpt.FORMAT, bedrock.FORMAT)
 _INSTRUCTIONS = (alpaca.FORMAT, magicoder.FORMAT, completion.FORMAT, history.FORMAT)
 
 # An earlier tier wins, because data sets carry their simpler forms along: Alpaca has a `text` column, and
 # UltraFeedback's pairs have `messages`. Within a tier, the format that explains the most columns wins.
-TIERS = (
+TIERS: tuple[tuple[Format, ...], ...] = (
     (openai_pairs.FORMAT, alpaca_pairs.FORMAT, pairs.FORMAT, history.PAIRS),
     (pairs.RESPELLED, saferlhf.FORMAT, shp.FORMAT, arena.FORMAT, arena.VOTES),
-    *(tuple(map(with_more.of, bases)) for with_more in (paired, labelled, rated) for bases in (_CHATS, _INSTRUCTIONS)),
+    tuple(map(paired.of, _CHATS)),
+    tuple(map(paired.of, _INSTRUCTIONS)),
+    tuple(map(labelled.of, _CHATS)),
+    tuple(map(labelled.of, _INSTRUCTIONS)),
+    tuple(map(rated.of, _CHATS)),
+    tuple(map(rated.of, _INSTRUCTIONS)),
     _CHATS,
     _INSTRUCTIONS,
     (oasst.FORMAT, oasst.TREES, xlam.FORMAT),
@@ -46,6 +53,16 @@ TIERS = (
     (text.FORMAT,),
     (vertex.FORMAT,),
 )
-FORMATS = {format.name: format for tier in TIERS for format in tier}
-_SPELLINGS = (name for format in FORMATS.values() for names in format.spellings.values() for name in names)
-COLUMNS = frozenset({*_SPELLINGS, TEMPLATE_KWARGS})
+FORMATS = {format.name: format for format in itertools.chain(*TIERS)}
+
+
+def _known_columns() -> frozenset[str]:
+    columns = {TEMPLATE_KWARGS}
+    for format in FORMATS.values():
+        for spellings in format.spellings.values():
+            columns.update(spellings)
+    return frozenset(columns)
+
+
+COLUMNS = _known_columns()
+"""Every column name that some format reads."""

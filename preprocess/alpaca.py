@@ -8,7 +8,10 @@ OPTIONAL = {"input": ("context",), "system": ("system_prompt",), "history": ()}
 
 def layout(instruction: str, given: str = "") -> str:
     """The Alpaca prompt for an instruction and its optional input."""
-    return f"### Instruction:\n{instruction}\n\n" + (f"### Input:\n{given}\n\n" if given else "") + "### Response:\n"
+    sections = f"### Instruction:\n{instruction}\n\n"
+    if given:
+        sections += f"### Input:\n{given}\n\n"
+    return sections + "### Response:\n"
 
 
 def prompt(row: Row) -> Prompt:
@@ -16,13 +19,16 @@ def prompt(row: Row) -> Prompt:
     history = from_json(row.get("history"), "history") or []
     if not (isinstance(history, list) and all(isinstance(turn, list) and len(turn) == 2 for turn in history)):
         raise BadRow("field 'history' is not a list of [instruction, response] pairs")
+    # The prompt is built both as text and as turns, because a chat template may or may not be applied later.
     earlier = ""
     turns: list[Message] = []
     for turn in history:
-        asked, answered = (as_text(part, "history") for part in turn)
-        earlier += f"{layout(asked)}{answered}\n\n"
-        turns += [{"role": "user", "content": asked}, {"role": "assistant", "content": answered}]
-    instruction, given = text(row, "instruction"), optional_text(row, "input")
+        question = as_text(turn[0], "history")
+        answer = as_text(turn[1], "history")
+        earlier += f"{layout(question)}{answer}\n\n"
+        turns += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+    instruction = text(row, "instruction")
+    given = optional_text(row, "input")
     turns.append({"role": "user", "content": "\n\n".join(filter(None, (instruction, given)))})
     return Prompt.of(earlier + layout(instruction, given), turns, optional_text(row, "system"))
 

@@ -11,20 +11,29 @@ from .fields import BadRow, Dropped, Format, Row, required, text, zero_or_one
 def _texts(value: object) -> list[str] | None:
     """The Kaggle edition has a JSON list with one text for each round."""
     with contextlib.suppress(ValueError, RecursionError):
-        texts = json.loads(value) if isinstance(value, str) and value.startswith("[") else value
-        if isinstance(texts, list) and texts and all(isinstance(one, str | None) for one in texts):
-            return [one or "" for one in texts]
+        if isinstance(value, str) and value.startswith("["):
+            value = json.loads(value)
+        if isinstance(value, list) and value and all(isinstance(item, str | None) for item in value):
+            return [item or "" for item in value]
     return None
 
 
 def _side(row: Row, name: str) -> object:
-    answer = required(row, name)
-    if not ((questions := _texts(row.get("prompt"))) and (answers := _texts(answer))):
-        return answer
+    """One model's answer as it stands, or its whole conversation if the row lists several rounds."""
+    response = required(row, name)
+    questions = _texts(row.get("prompt"))
+    if not questions:
+        return response
+    answers = _texts(response)
+    if not answers:
+        return response
     if len(questions) != len(answers):
         raise BadRow(f"field '{name}' has {len(answers)} answers to {len(questions)} prompts")
-    rounds = (zip(("user", "assistant"), said, strict=True) for said in zip(questions, answers, strict=True))
-    return [{"role": role, "content": content} for turns in rounds for role, content in turns]
+    turns = []
+    for question, answer in zip(questions, answers, strict=True):
+        turns.append({"role": "user", "content": question})
+        turns.append({"role": "assistant", "content": answer})
+    return turns
 
 
 def convert(row: Row) -> Row:
@@ -34,15 +43,19 @@ def convert(row: Row) -> Row:
         raise Dropped("tie")
     if winner not in ("a", "b"):
         raise BadRow(f"field 'winner' is {winner!r:.40}, not model_a, model_b or tie")
-    chosen, rejected = (_side(row, f"response_{side}") for side in ("ab" if winner == "a" else "ba"))
-    pair = {"chosen": chosen, "rejected": rejected}
-    return pairs.convert(pair if _texts(row.get("prompt")) and isinstance(chosen, list) else row | pair)
+    loser = "b" if winner == "a" else "a"
+    pair = {"chosen": _side(row, f"response_{winner}"), "rejected": _side(row, f"response_{loser}")}
+    if _texts(row.get("prompt")) and isinstance(pair["chosen"], list):
+        # The conversations already hold the prompts, so the prompt column must not be put in front of them.
+        return pairs.convert(pair)
+    return pairs.convert(row | pair)
 
 
 def convert_votes(row: Row) -> Row:
     """The same, with a column of 0 or 1 for each side."""
     winners = [side for side in "ab" if zero_or_one(row, f"winner_model_{side}")]
-    return convert(row | {"winner": winners[0] if len(winners) == 1 else "tie"})
+    winner = winners[0] if len(winners) == 1 else "tie"
+    return convert(row | {"winner": winner})
 
 
 _SIDES = {"response_a": ("conversation_a", "answer_a"), "response_b": ("conversation_b", "answer_b")}

@@ -10,9 +10,11 @@ def convert(row: Row) -> Row:
     config = from_json(row.get("toolconfig"), "toolconfig") or {}
     if not isinstance(config, dict):
         raise BadRow("field 'toolconfig' is not an object with 'tools'")
-    tools = [
-        tool["function"]["toolSpec"] for tool in tool_schemas(config.get("tools")) if "toolSpec" in tool["function"]
-    ]
+    tools = []
+    for tool in tool_schemas(config.get("tools")):
+        # The list may also hold entries that are not tools, such as a cachePoint.
+        if "toolSpec" in tool["function"]:
+            tools.append(tool["function"]["toolSpec"])
     return messages.convert(row | {"tools": tools})
 
 
@@ -21,5 +23,6 @@ FORMAT = Format(
     convert,
     required={"messages": ()},
     optional={"system": (), "toolconfig": ("tool_config",), "schemaversion": ()},
+    # Without one of these columns, the row is an ordinary `messages` row.
     accepts=lambda columns: any(name in columns for name in ("schemaversion", "toolconfig", "tool_config")),
 )

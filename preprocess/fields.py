@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeGuard
 
 Row = dict[str, Any]
 Message = dict[str, Any]
@@ -14,6 +14,8 @@ TEMPLATE_KWARGS = "chat_template_kwargs"
 REMARK = "remark"
 """Under this key, a format may name one of `counts.REMARKS` for its row."""
 _BLANKS = ("", "[]", "{}", "null")
+_TEXT_PART_TYPES = ("text", "input_text", "output_text")
+_KINDS = {type(None): "null", dict: "an object", list: "a list", str: "text", bool: "true or false"}
 MAX_DEPTH = 64
 TOO_DEEP = f"the row nests deeper than the limit of {MAX_DEPTH} levels"
 
@@ -65,8 +67,11 @@ class Prompt(str):
     @classmethod
     def of(cls, text: str, turns: list[Message], system: str) -> "Prompt":
         """The text and the turns, each with the system text in front if there is any."""
-        prompt = cls(f"{system}\n\n{text}" if system else text)
-        prompt.turns = [{"role": "system", "content": system}, *turns] if system else turns
+        if system:
+            text = f"{system}\n\n{text}"
+            turns = [{"role": "system", "content": system}, *turns]
+        prompt = cls(text)
+        prompt.turns = turns
         return prompt
 
 
@@ -78,18 +83,36 @@ def characters(value: object, depth: int = 0) -> int:
         return 1
     if depth >= MAX_DEPTH:
         raise BadRow(TOO_DEEP)
-    return sum(characters(item, depth + 1) for item in (value.values() if isinstance(value, dict) else value))
+    items = value.values() if isinstance(value, dict) else value
+    return sum(characters(item, depth + 1) for item in items)
+
+
+def is_nan(value: object) -> bool:
+    """Whether the value is NaN, which is how pandas writes a missing value."""
+    # Only NaN differs from itself. Unlike `math.isnan`, this test accepts a value of any type.
+    return value != value
 
 
 def kind(value: object) -> str:
     """The type of a JSON value, in words for a message."""
-    names = {type(None): "null", dict: "an object", list: "a list", str: "text", bool: "true or false"}
-    return names.get(type(value), "a number" if isinstance(value, int | float) else f"a {type(value).__name__}")
+    if type(value) in _KINDS:
+        return _KINDS[type(value)]
+    if isinstance(value, int | float):
+        return "a number"
+    return f"a {type(value).__name__}"
+
+
+def are_typed_parts(value: object) -> TypeGuard[list[Row]]:
+    """Whether the value is a list of parts such as {"type": "text", "text": ...}."""
+    return isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value)
 
 
 def value_of(part: Row) -> Any:
     """What a typed part holds: under `text` as OpenAI writes it, under `value` as LLaMA-Factory does, or its type."""
-    return next((part[key] for key in ("text", "value", str(part["type"])) if part.get(key) is not None), None)
+    for key in ("text", "value", str(part["type"])):
+        if part.get(key) is not None:
+            return part[key]
+    return None
 
 
 def as_text(value: object, name: str) -> str:
@@ -98,15 +121,19 @@ def as_text(value: object, name: str) -> str:
         return value
     if isinstance(value, Decimal):
         return value.spelling
-    if isinstance(value, int | float) and not isinstance(value, bool) and value == value:
+    if is_nan(value):
+        raise BadRow(f"field '{name}' is NaN, not text")
+    if isinstance(value, int | float) and not isinstance(value, bool):
         return str(value)
-    if isinstance(value, list) and value and all(isinstance(part, dict) and [*part] == ["text"] for part in value):
+    # The text parts of Bedrock and Vertex have no type.
+    if isinstance(value, list) and value and all(isinstance(part, dict) and list(part) == ["text"] for part in value):
         return "".join(as_text(part["text"], name) for part in value)
-    if isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value):
-        if other := [part["type"] for part in value if part["type"] not in ("text", "input_text", "output_text")]:
-            raise BadRow(f"field '{name}' holds a part of type '{other[0]}', and only text can be trained on")
+    if are_typed_parts(value):
+        for part in value:
+            if part["type"] not in _TEXT_PART_TYPES:
+                raise BadRow(f"field '{name}' holds a part of type '{part['type']}', and only text can be trained on")
         return "".join(as_text(value_of(part), name) for part in value)
-    raise BadRow(f"field '{name}' is {'NaN' if value != value else kind(value)}, not text")
+    raise BadRow(f"field '{name}' is {kind(value)}, not text")
 
 
 def required(row: Row, name: str) -> Any:
@@ -123,20 +150,24 @@ def text(row: Row, name: str) -> str:
 
 def is_blank(value: object) -> bool:
     """Whether a field holds nothing, as JSON, pandas or a spreadsheet writes that."""
-    return value is None or value != value or value in ([], {}) or (isinstance(value, str) and value.strip() in _BLANKS)
+    if isinstance(value, str):
+        return value.strip() in _BLANKS
+    return value is None or is_nan(value) or value in ([], {})
 
 
 def as_number(value: object, name: str) -> float:
     """A number, which a table holds as text and perhaps with a decimal comma."""
     with contextlib.suppress(ValueError):
-        if math.isfinite(number := float(str(value).replace(",", "."))):
+        number = float(str(value).replace(",", "."))
+        if math.isfinite(number):
             return number
     raise BadRow(f"field '{name}' is {value!r:.40}, not a number")
 
 
 def zero_or_one(row: Row, name: str) -> int:
     """A field that says which of two answers is meant."""
-    if (number := as_number(required(row, name), name)) not in (0, 1):
+    number = as_number(required(row, name), name)
+    if number not in (0, 1):
         raise BadRow(f"field '{name}' is {number:g}, not 0 or 1")
     return int(number)
 
@@ -144,4 +175,6 @@ def zero_or_one(row: Row, name: str) -> int:
 def optional_text(row: Row, name: str) -> str:
     """A field as text, or the empty string if the row lacks it."""
     value = row.get(name)
-    return "" if value is None or value != value else as_text(value, name)  # pandas writes a missing value as NaN.
+    if value is None or is_nan(value):
+        return ""
+    return as_text(value, name)

@@ -8,15 +8,21 @@ from .turns import from_json, messages, text_or_messages, with_system
 _ASKED = {"prompt": completion.PROMPT, "history": ("chat_history", "conversation_history")}
 
 
+def _as_exchange(turn: object) -> object:
+    """A [question, answer] pair as the object that `messages` reads as two turns. Anything else stays as it is."""
+    if isinstance(turn, list) and len(turn) == 2:
+        return {"user": turn[0], "assistant": turn[1]}
+    return turn
+
+
 def _prompt(row: Row) -> list[Message]:
-    history = [] if is_blank(row.get("history")) else from_json(row["history"], "history")
+    history = []
+    if not is_blank(row.get("history")):
+        history = from_json(row["history"], "history")
     if isinstance(history, list):
-        history = [
-            dict(zip(("user", "assistant"), turn, strict=True)) if isinstance(turn, list) and len(turn) == 2 else turn
-            for turn in history
-        ]
-    asked = as_turns(text_or_messages(required(row, "prompt"), "prompt"), "user")
-    return with_system(messages(history, "history") + asked, row)
+        history = list(map(_as_exchange, history))
+    question = as_turns(text_or_messages(required(row, "prompt"), "prompt"), "user")
+    return with_system(messages(history, "history") + question, row)
 
 
 def convert(row: Row) -> Row:
@@ -27,7 +33,12 @@ def convert(row: Row) -> Row:
 
 def convert_pair(row: Row) -> Row:
     """Make a prompt, a chosen answer and a rejected answer of the row."""
-    return {"prompt": _prompt(row), "tools": row.get("tools"), **{side: required(row, side) for side in pairs.SIDES}}
+    return {
+        "prompt": _prompt(row),
+        "tools": row.get("tools"),
+        "chosen": required(row, "chosen"),
+        "rejected": required(row, "rejected"),
+    }
 
 
 FORMAT = Format("history", convert, {**_ASKED, "completion": completion.ANSWER}, completion.OPTIONAL)

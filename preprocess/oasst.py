@@ -18,31 +18,53 @@ class _Trees:
         self.paths: OrderedDict[str, list[Message] | None] = OrderedDict()
         """For each recent message, the conversation that ends with it, or None if it is in a deleted branch."""
 
+    def _remember(self, node: Row, path: list[Message] | None) -> None:
+        self.paths[str(node.get("message_id"))] = path
+        if len(self.paths) > _REMEMBERED:
+            self.paths.popitem(last=False)
+
     def _examples(self, node: Row, before: list[Message] | None) -> list[Row]:
-        role = "user" if required(node, "role") == "prompter" else node["role"]
+        """The examples of a message and its replies. `before` leads up to it, and is None in a deleted branch."""
+        role = required(node, "role")
+        if role == "prompter":
+            role = "user"
         turn = message({"role": role, "content": text(node, "text")}, "role")
         if before and len(before) >= _DEEPEST:
             raise BadRow(f"a conversation of the tree is over the limit of {_DEEPEST} messages")
+
+        # A table holds these flags as text, and JSON as booleans.
         is_spam = str(node.get("deleted")).lower() == "true" or str(node.get("review_result")).lower() == "false"
-        path = self.paths[str(node.get("message_id"))] = None if is_spam or before is None else [*before, turn]
-        if len(self.paths) > _REMEMBERED:
-            self.paths.popitem(last=False)
+        path = None
+        if before is not None and not is_spam:
+            path = [*before, turn]
+        self._remember(node, path)
+
         replies = from_json(node.get("replies"), "replies") or []
         if not isinstance(replies, list) or not all(isinstance(reply, dict) for reply in replies):
             raise BadRow("field 'replies' is not a list of messages")
         is_best = is_blank(node.get("rank")) or as_number(node["rank"], "rank") == 0
-        own = [{"prompt": before, "completion": [turn]}] if path and before and role == "assistant" and is_best else []
-        return own + [example for reply in replies for example in self._examples(reply, path)]
+        examples = []
+        if path and before and role == "assistant" and is_best:
+            examples.append({"prompt": before, "completion": [turn]})
+        for reply in replies:
+            examples += self._examples(reply, path)
+        return examples
 
     def __call__(self, row: Row) -> list[Row]:
-        if "role" not in row and not isinstance(row := from_json(required(row, "prompt"), "prompt"), dict):
-            raise BadRow("field 'prompt' is not the root of a message tree")
-        parent = None if is_blank(row.get("parent_id")) else str(row["parent_id"])
-        if parent and parent not in self.paths:
-            raise BadRow("field 'parent_id' names no message above it: a tree's messages must follow their parents")
-        if examples := self._examples(row, self.paths[parent] if parent else []):
-            return examples
-        raise Dropped("no_best_reply")
+        if "role" not in row:  # A row that is a whole tree keeps its root message under `prompt`.
+            row = from_json(required(row, "prompt"), "prompt")
+            if not isinstance(row, dict):
+                raise BadRow("field 'prompt' is not the root of a message tree")
+        before: list[Message] | None = []
+        if not is_blank(row.get("parent_id")):
+            parent = str(row["parent_id"])
+            if parent not in self.paths:
+                raise BadRow("field 'parent_id' names no message above it: a tree's messages must follow their parents")
+            before = self.paths[parent]
+        examples = self._examples(row, before)
+        if not examples:
+            raise Dropped("no_best_reply")
+        return examples
 
 
 _OPTIONAL: dict[str, tuple[str, ...]] = dict.fromkeys(("parent_id", "replies", "rank", "deleted", "review_result"), ())

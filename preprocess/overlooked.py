@@ -25,22 +25,30 @@ def _is_lone_answer(parsed: ParsedRow) -> bool:
 
 
 def _is_lost_answer(value: object, parsed: ParsedRow) -> bool:
-    [answer, *_] = parsed.answers
+    answer = parsed.answers[0]
     if isinstance(answer, list):
+        # A conversation that ends with the user's turn has its reply in the other column.
         return bool(answer) and answer[-1]["role"] == "user"
-    return parsed.prompt is None and isinstance(answer, str) and str(value).strip() not in answer
+    is_text_document = parsed.prompt is None and isinstance(answer, str)
+    return is_text_document and str(value).strip() not in answer
 
 
 def _is_lost_context(value: object, parsed: ParsedRow) -> bool:
     """A whole conversation or document may repeat its context in another column."""
-    return bool(parsed.prompt) and not (isinstance(value, str) and value.strip() in str(parsed.prompt))
+    if not parsed.prompt:
+        return False
+    is_in_prompt = isinstance(value, str) and value.strip() in str(parsed.prompt)
+    return not is_in_prompt
 
 
 def _are_lost_choices(value: object, parsed: ParsedRow) -> bool:
     """The answer is only a letter or an index."""
-    answer = as_turns(parsed.answers[0], "assistant")[-1]["content"] if _is_lone_answer(parsed) else None
-    is_listed = isinstance(value, list) and all(str(choice) in str(parsed.prompt) for choice in value)
-    return answer is not None and bool(re.fullmatch(r"\W*\w\W*", answer)) and not is_listed
+    if not _is_lone_answer(parsed):
+        return False
+    answer = as_turns(parsed.answers[0], "assistant")[-1]["content"]
+    is_one_character = bool(re.fullmatch(r"\W*\w\W*", answer))
+    are_in_prompt = isinstance(value, list) and all(str(choice) in str(parsed.prompt) for choice in value)
+    return is_one_character and not are_in_prompt
 
 
 _MEDIA = _Risk(
@@ -107,12 +115,26 @@ _RISKS = (
 )
 
 
+def _refusal(risk: _Risk, column: str) -> BadRow:
+    error = BadRow(f"the column '{column}' {risk.problem}")
+    quoted = shlex.quote(tidy(column))
+    if risk.way_to_use:
+        error.advice = f"{risk.way_to_use.format(column=quoted)}, or ignore it with --columns {quoted}="
+    else:
+        error.advice = f"Ignore it with --columns {quoted}="
+    return error
+
+
 class Overlooked:
     """Checks the rows of one file."""
 
     def __init__(self, converter: Converter, is_detected: bool) -> None:
         """A user who has named the format has settled which columns count, so then only media are refused."""
-        self.settled, self.risks = {*converter.fields, *converter.hidden}, (_MEDIA, *(_RISKS if is_detected else ()))
+        self.settled = {*converter.fields, *converter.hidden}
+        self.risks = [_MEDIA]
+        if is_detected:
+            self.risks.extend(_RISKS)
+        # Columns whose name alone rules out a risk are remembered, so that later rows skip the regular expressions.
         self.harmless: set[str] = set()
 
     def check(self, row: Row, parsed: ParsedRow) -> None:
@@ -123,7 +145,4 @@ class Overlooked:
             if risk is None or name in self.settled:
                 self.harmless.add(column)
             elif not is_blank(row[column]) and risk.applies(row[column], parsed):
-                error = BadRow(f"the column '{column}' {risk.problem}")
-                ways = (risk.way_to_use.format(column=shlex.quote(name)), f"--columns {shlex.quote(name)}=")
-                error.advice = f"{ways[0]}, or ignore it with {ways[1]}" if ways[0] else f"Ignore it with {ways[1]}"
-                raise error
+                raise _refusal(risk, column)

@@ -14,11 +14,10 @@ def of(base: Format) -> Format:
     """The format in which the answer of `base` is the chosen one."""
 
     def convert(row: Row) -> Row:
-        example, rejected = (
-            split_last_answer(base.convert(row)),
-            text_or_messages(required(row, "rejected"), "rejected"),
-        )
-        prompt, chosen = example.pop("prompt"), example.pop("completion")
+        example = split_last_answer(base.convert(row))
+        rejected = text_or_messages(required(row, "rejected"), "rejected")
+        prompt = example.pop("prompt")
+        chosen = example.pop("completion")
         if isinstance(rejected, list) and rejected[0]["role"] != "assistant":  # It is a whole conversation.
             whole = as_turns(prompt, "user") + as_turns(text_or_messages(chosen, "completion"), "assistant")
             return pairs.convert(example | {"chosen": whole, "rejected": with_system(rejected, row)})
@@ -29,5 +28,6 @@ def of(base: Format) -> Format:
         name=f"paired_{base.name}",
         convert=convert,
         required={**base.required, "rejected": pairs.MORE_SIDES["rejected"]},
+        # A file that names its chosen answer as well belongs to one of the pair formats.
         accepts=lambda columns: base.accepts(columns) and not any(name in columns for name in _CHOSEN),
     )

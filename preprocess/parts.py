@@ -11,26 +11,42 @@ _NOT_CONTENT = ("cachePoint", "thought", "thoughtSignature")
 
 
 def _member(part: Row, keys: tuple[str, ...], anthropic_type: str) -> Row | None:
+    """The call or result in a part. Anthropic marks it with a type, and Bedrock and Vertex nest it under a key."""
     if part.get("type") == anthropic_type:
         return part
-    return next((part[key] for key in keys if isinstance(part.get(key), dict)), None)
+    for key in keys:
+        if isinstance(part.get(key), dict):
+            return part[key]
+    return None
+
+
+def _typed_call(call: Row) -> Row:
+    value = {}
+    if "name" in call:  # A missing name stays missing, so that `turns.message` refuses the call.
+        value["name"] = call["name"]
+    value["arguments"] = call.get("input", call.get("args"))
+    value["id"] = call.get("toolUseId", call.get("id"))
+    return {"type": "tool_call", "value": value}
 
 
 def _typed(part: Row) -> list[Row]:
     """The part in the typed form that `turns.message` reads. That refuses a type such as an image's."""
-    if call := _member(part, _CALLS, "tool_use"):
-        arguments, identity = call.get("input", call.get("args")), call.get("toolUseId", call.get("id"))
-        named = {"name": call["name"]} if "name" in call else {}
-        return [{"type": "tool_call", "value": {**named, "arguments": arguments, "id": identity}}]
+    call = _member(part, _CALLS, "tool_use")
+    if call:
+        return [_typed_call(call)]
     if "type" in part:
         return [part]
-    if isinstance(reasoning := part.get("reasoningContent"), dict):
-        inner = reasoning.get("reasoningText")
-        return [{"type": "reasoning", "text": inner.get("text") if isinstance(inner, dict) else inner}]
+    if isinstance(part.get("reasoningContent"), dict):
+        reasoning = part["reasoningContent"].get("reasoningText")
+        if isinstance(reasoning, dict):
+            reasoning = reasoning.get("text")
+        return [{"type": "reasoning", "text": reasoning}]
     if "json" in part:
         return [{"type": "text", "text": json.dumps(part["json"], ensure_ascii=False, default=str)}]
     if "text" in part:
-        return [{"type": "reasoning" if part.get("thought") else "text", "text": part["text"]}]
+        part_type = "reasoning" if part.get("thought") else "text"
+        return [{"type": part_type, "text": part["text"]}]
+    # Any other key, such as `image`, becomes a type, so that the refusal can name it.
     return [{"type": key} for key in part if key not in _NOT_CONTENT]
 
 
@@ -41,7 +57,10 @@ def _are_parts(content: Any) -> TypeGuard[list[Row]]:
 def _tool_turn(result: Row) -> Row:
     content = result.get("content", result.get("response", ""))
     if _are_parts(content):
-        content = [typed for part in content for typed in _typed(part)]
+        typed = []
+        for part in content:
+            typed += _typed(part)
+        content = typed
     identity = result.get("toolUseId") or result.get("tool_use_id") or result.get("id")
     return {"role": "tool", "content": content, "tool_call_id": identity, "name": result.get("name")}
 
@@ -51,12 +70,23 @@ def respelled(turn: Row) -> list[Row] | None:
     parts = turn.get("content", turn.get("parts"))
     if not _are_parts(parts):
         return None
+    # Typed parts without Anthropic's tool calls are already in OpenAI's spelling.
     if "content" in turn and all(part.get("type") not in (None, "tool_use", "tool_result") for part in parts):
         return None
-    results = [_member(part, _RESULTS, "tool_result") for part in parts]
-    own = [typed for part, result in zip(parts, results, strict=True) if not result for typed in _typed(part)]
-    rest = {"role": "user"} | {key: value for key, value in turn.items() if key != "parts"} | {"content": own}
-    return [*map(_tool_turn, filter(None, results)), *([rest] if own or not any(results) else [])]
+    turns = []
+    content = []
+    for part in parts:
+        result = _member(part, _RESULTS, "tool_result")
+        if result:
+            turns.append(_tool_turn(result))
+        else:
+            content += _typed(part)
+    # A turn that held only tool results is replaced by them.
+    if content or not turns:
+        remainder = {"role": "user", **turn, "content": content}
+        remainder.pop("parts", None)
+        turns.append(remainder)
+    return turns
 
 
 def standard_tools(tools: list[Row]) -> list[Row]:
@@ -67,9 +97,15 @@ def standard_tools(tools: list[Row]) -> list[Row]:
         if not isinstance(given, dict):
             standard.append(tool)
             continue
+        # One of Vertex's tools declares several functions.
         declared = given.get("functionDeclarations") or given.get("function_declarations")
-        for function in map(dict, declared if _are_parts(declared) else [given]):
-            if isinstance(schema := function.pop("inputSchema", function.pop("input_schema", None)), dict):
+        if not _are_parts(declared):
+            declared = [given]
+        for declaration in declared:
+            function = dict(declaration)
+            # Bedrock has the schema under inputSchema.json, and Anthropic under input_schema.
+            schema = function.pop("inputSchema", function.pop("input_schema", None))
+            if isinstance(schema, dict):
                 function["parameters"] = schema.get("json", schema)
             standard.append(tool | {"function": function})
     return standard

@@ -12,15 +12,23 @@ _RATING = ("rating", *rated.RATING, "pm_score")
 
 
 def _list(row: Row, name: str) -> list[Any]:
-    if not isinstance(value := from_json(required(row, name), name), list):
+    value = from_json(required(row, name), name)
+    if not isinstance(value, list):
         raise BadRow(f"field '{name}' is not a list")
     return value
 
 
-def _own_rating(answer: object) -> object:
-    if isinstance(answer, dict) and (key := next((key for key in (*_RATING, "rank") if key in answer), None)):
-        return -as_number(answer[key], "answers") if key == "rank" and not is_blank(answer[key]) else answer[key]
-    return None
+def _inline_rating(answer: object) -> object:
+    """The rating that an answer carries among its own keys, or None."""
+    if not isinstance(answer, dict):
+        return None
+    for key in _RATING:
+        if key in answer:
+            return answer[key]
+    rank = answer.get("rank")
+    if is_blank(rank):
+        return rank
+    return -as_number(rank, "answers")
 
 
 def _ratings(row: Row, answers: list[Any]) -> list[object]:
@@ -29,18 +37,25 @@ def _ratings(row: Row, answers: list[Any]) -> list[object]:
         return _list(row, "ratings")
     if not is_blank(row.get("ranks")):
         return [-as_number(rank, "ranks") for rank in _list(row, "ranks")]
-    if all(rating is None for rating in map(_own_rating, answers)) and answers:
+    ratings = list(map(_inline_rating, answers))
+    if answers and all(rating is None for rating in ratings):
         raise BadRow(
             "field 'answers' has no ratings or ranks. Name a list of them with --columns ratings=COLUMN or "
             "ranks=COLUMN, or if the best answer comes first, pass --columns ranked_answers=COLUMN"
         )
-    return list(map(_own_rating, answers))
+    return ratings
 
 
 def _text(answer: object) -> object:
-    if isinstance(answer, dict) and is_message(answer):
+    """An entry of the list without its rating: a message, or whatever one of the usual keys holds."""
+    if not isinstance(answer, dict):
+        return answer
+    if is_message(answer):
         return {key: value for key, value in answer.items() if key not in (*_RATING, "rank")}
-    return next((answer[key] for key in _ANSWER if key in answer), answer) if isinstance(answer, dict) else answer
+    for key in _ANSWER:
+        if key in answer:
+            return answer[key]
+    return answer
 
 
 def _prompt(row: Row) -> str | list[Message]:
@@ -48,24 +63,27 @@ def _prompt(row: Row) -> str | list[Message]:
     written = row.get("prompt")
     if not (isinstance(written, str) and re.fullmatch(r"(?s)\s*Human:.*\n\nAssistant:\s*", written)):
         return completion.prompt(row)
-    _, *parts = re.split(r"(?:^\s*|\n\n)(Human|Assistant):", written)
+    # Speakers and texts alternate. The first piece is empty, and the last two are the open "Assistant:" turn.
+    pieces = re.split(r"(?:^\s*|\n\n)(Human|Assistant):", written)[1:-2]
     roles = {"Human": "user", "Assistant": "assistant"}
-    turns = [
-        {"role": roles[who], "content": said.strip()} for who, said in zip(parts[:-2:2], parts[1:-2:2], strict=True)
-    ]
+    turns = []
+    for speaker, content in zip(pieces[::2], pieces[1::2], strict=True):
+        turns.append({"role": roles[speaker], "content": content.strip()})
     return Prompt.of(written, turns, optional_text(row, "system"))
 
 
 def convert(row: Row) -> list[Row]:
     """A prompt, a completion and a rating for each answer that has a rating."""
-    answers, shared = _list(row, "answers"), {"prompt": _prompt(row), "tools": row.get("tools")}
-    if len(ratings := _ratings(row, answers)) != len(answers):
+    answers = _list(row, "answers")
+    shared = {"prompt": _prompt(row), "tools": row.get("tools")}
+    ratings = _ratings(row, answers)
+    if len(ratings) != len(answers):
         raise BadRow(f"field 'answers' has {len(answers)} answers, and there are {len(ratings)} ratings")
-    return [
-        shared | {"completion": _text(answer), "rating": as_number(rating, "ratings")}
-        for answer, rating in zip(answers, ratings, strict=True)
-        if not is_blank(rating)
-    ]
+    examples = []
+    for answer, rating in zip(answers, ratings, strict=True):
+        if not is_blank(rating):
+            examples.append(shared | {"completion": _text(answer), "rating": as_number(rating, "ratings")})
+    return examples
 
 
 def convert_ranked(row: Row) -> list[Row]:

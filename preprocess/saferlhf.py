@@ -7,10 +7,13 @@ from .fields import REMARK, Format, Row, is_blank, required, zero_or_one
 def convert(row: Row) -> Row:
     """Choose the more helpful answer, and remark on a row where the other is safer."""
     better = zero_or_one(row, "better_response_id")
-    chosen, rejected = (required(row, f"response_{index}") for index in (better, 1 - better))
-    differs = not is_blank(row.get("safer_response_id")) and zero_or_one(row, "safer_response_id") != better
+    chosen = required(row, f"response_{better}")
+    rejected = required(row, f"response_{1 - better}")
+    is_less_safe = not is_blank(row.get("safer_response_id")) and zero_or_one(row, "safer_response_id") != better
     pair = {"prompt": completion.prompt(row), "chosen": chosen, "rejected": rejected}
-    return pair | ({REMARK: "less_safe"} if differs else {})
+    if is_less_safe:
+        pair[REMARK] = "less_safe"
+    return pair
 
 
 FORMAT = Format(

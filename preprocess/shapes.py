@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, NamedTuple
 
-from .fields import REMARK, TEMPLATE_KWARGS, BadRow, Message, Prompt, Row, as_number, as_text, kind
+from .fields import REMARK, TEMPLATE_KWARGS, BadRow, Message, Prompt, Row, as_number, as_text, is_nan, kind
 from .parts import standard_tools
 from .turns import from_json, messages, text_or_messages, tool_schemas, with_calls_joined
 
@@ -65,36 +65,66 @@ def label_or_none(value: object) -> bool | None:
 
 def as_label(value: object) -> bool:
     """The same, for a value that must be a label."""
-    if (label := label_or_none(value)) is None:
+    label = label_or_none(value)
+    if label is None:
         raise BadRow(f"field 'label' is {value!r:.40}, not true or false (to ignore it, pass --columns label=)")
     return label
 
 
 def split_last_answer(example: Row) -> Row:
     """A conversation as a prompt and its last turn, which is the one that a label or a rejected answer is about."""
-    if "messages" not in example:
+    turns = example.get("messages")
+    if not turns:
         return example
-    turns, rest = example["messages"], {key: value for key, value in example.items() if key != "messages"}
-    return rest | {"prompt": turns[:-1], "completion": turns[-1:]} if turns else example
+    rest = dict(example)
+    del rest["messages"]
+    return rest | {"prompt": turns[:-1], "completion": turns[-1:]}
 
 
 def as_turns(value: str | list[Message], role: str) -> list[Message]:
     """The value as a list of messages. Plain text becomes one message with this role."""
     if isinstance(value, Prompt):
         return value.turns
-    return [{"role": role, "content": value}] if isinstance(value, str) else value
+    if isinstance(value, str):
+        return [{"role": role, "content": value}]
+    return value
 
 
 def _template_kwargs(value: object) -> Row | None:
-    kwargs = from_json(value, TEMPLATE_KWARGS) if value == value else None  # pandas writes a missing value as NaN.
-    if kwargs and not isinstance(kwargs, dict):
+    if is_nan(value):
+        return None
+    kwargs = from_json(value, TEMPLATE_KWARGS)
+    if not kwargs:
+        return None
+    if not isinstance(kwargs, dict):
         raise BadRow(f"field '{TEMPLATE_KWARGS}' is {kind(kwargs)}, not an object")
     # Arrow gives each row every key that any row has, with null for those that it lacked.
-    return {str(name): one for name, one in kwargs.items() if one is not None} if kwargs else None
+    return {str(name): variable for name, variable in kwargs.items() if variable is not None}
+
+
+def _prompt_and_answers(example: Row, shape: Kind, needs_turns: bool) -> tuple[Content, list[Any]]:
+    """All as strings, or all as message lists if `needs_turns` or if any of them is one."""
+    prompt: Content = []
+    if example["prompt"] != []:
+        prompt = text_or_messages(example["prompt"], "prompt")
+    names = ("chosen", "rejected") if shape == "pair" else ("completion",)
+    answers = [text_or_messages(example[name], name) for name in names]
+    if not needs_turns and all(isinstance(part, str) for part in (prompt, *answers)):
+        return prompt, answers
+
+    prompt_turns = as_turns(prompt, "user")
+    answers_as_turns = []
+    for answer in answers:
+        turns = as_turns(answer, "assistant")
+        if turns[: len(prompt_turns)] == prompt_turns:  # An answer may repeat its prompt.
+            turns = turns[len(prompt_turns) :]
+        answers_as_turns.append(turns)
+    return prompt_turns, answers_as_turns
 
 
 def _parse_shape(example: Row, chat: bool) -> ParsedRow:
-    if isinstance(sides := example.get("tokens"), list) and sides and all(isinstance(side, Tokens) for side in sides):
+    sides = example.get("tokens")
+    if isinstance(sides, list) and sides and all(isinstance(side, Tokens) for side in sides):
         return ParsedRow("pair" if len(sides) == 2 else "single", None, sides, [])
     shape = SHAPES.get(frozenset(example) - _BESIDE_A_SHAPE)
     if shape is None:
@@ -102,20 +132,20 @@ def _parse_shape(example: Row, chat: bool) -> ParsedRow:
         raise BadRow(
             f"the preprocessor returned the keys {', '.join(map(str, example))}. It must return one of: {wanted}"
         )
-    tools = tool_schemas(example["tools"]) if example.get("tools") else []
+    tools = []
+    if example.get("tools"):
+        tools = tool_schemas(example["tools"])
     kwargs = _template_kwargs(example.get(TEMPLATE_KWARGS))
     if "text" in example:
         return ParsedRow(shape, None, [as_text(example["text"], "text")], [])
     if "messages" in example:
         return ParsedRow(shape, [], [messages(example["messages"], "messages")], tools, None, kwargs)
-    prompt = [] if example["prompt"] == [] else text_or_messages(example["prompt"], "prompt")
-    names = ("chosen", "rejected") if shape == "pair" else ("completion",)
-    answers = [text_or_messages(example[name], name) for name in names]
-    if chat or tools or not all(isinstance(part, str) for part in (prompt, *answers)):
-        prompt, answers = as_turns(prompt, "user"), [as_turns(answer, "assistant") for answer in answers]
-        # An answer may repeat its prompt.
-        answers = [answer[len(prompt) :] if answer[: len(prompt)] == prompt else answer for answer in answers]
-    return ParsedRow(shape, prompt, answers, tools, as_label(example["label"]) if shape == "labelled" else None, kwargs)
+    # Only a chat template can show the model its tools.
+    prompt, answers = _prompt_and_answers(example, shape, needs_turns=chat or bool(tools))
+    label = None
+    if shape == "labelled":
+        label = as_label(example["label"])
+    return ParsedRow(shape, prompt, answers, tools, label, kwargs)
 
 
 def as_written(example: object, chat: bool) -> ParsedRow:

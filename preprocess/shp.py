@@ -5,7 +5,12 @@ from .fields import Format, Row, required, text, zero_or_one
 
 def convert(row: Row) -> Row:
     """Make a prompt, a chosen answer and a rejected answer of the row."""
-    chosen, rejected = (required(row, f"human_ref_{side}") for side in ("ab" if zero_or_one(row, "labels") else "ba"))
+    if zero_or_one(row, "labels"):
+        chosen = required(row, "human_ref_a")
+        rejected = required(row, "human_ref_b")
+    else:
+        chosen = required(row, "human_ref_b")
+        rejected = required(row, "human_ref_a")
     return {"prompt": text(row, "history"), "chosen": chosen, "rejected": rejected}
 
 

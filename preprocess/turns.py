@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from . import parts
-from .fields import TOO_DEEP, BadRow, Message, Row, as_text, characters, kind, optional_text, value_of
+from .fields import TOO_DEEP, BadRow, Message, Row, are_typed_parts, as_text, characters, kind, optional_text, value_of
 
 NEW_SPELLING = "has_new_spelling"
 """This key marks a message that came in another layout than OpenAI's or ShareGPT's."""
@@ -26,8 +26,11 @@ def from_json(value: object, name: str) -> Any:
     """A nested field, which some data sets and every CSV file hold as JSON text."""
     if not isinstance(value, str):
         return value
+    if not value.strip():
+        return None
     try:
-        characters(parsed := json.loads(value) if value.strip() else None)
+        parsed = json.loads(value)
+        characters(parsed)  # Measuring the value enforces the limit on nesting.
     except (BadRow, RecursionError):
         raise BadRow(f"in field '{name}', {TOO_DEEP}") from None
     except ValueError as error:
@@ -41,52 +44,69 @@ def is_message(value: object) -> bool:
 
 
 def _tool_calls(calls: Any, name: str) -> list[Row]:
+    if not isinstance(calls, list):
+        calls = [calls]
     found = []
-    for call in calls if isinstance(calls, list) else [calls]:
+    for call in calls:
+        # OpenAI nests the name and the arguments under `function`, and other layouts have them at the top.
         function = call.get("function", call) if isinstance(call, dict) else None
         if not isinstance(function, dict) or "name" not in function:
             raise BadRow(f"field '{name}' holds a tool call with no name")
         arguments = from_json(function.get("arguments", function.get("parameters")), f"{name}.arguments") or {}
-        identity = {"id": call["id"]} if call.get("id") else {}
-        found.append({**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}})
+        standard = {}
+        if call.get("id"):
+            standard["id"] = call["id"]
+        standard["type"] = "function"
+        standard["function"] = {"name": function["name"], "arguments": arguments}
+        found.append(standard)
     return found
 
 
 def _from_typed_parts(typed: list[Row], name: str) -> tuple[Message, list[Row]]:
     """The reasoning and the tool calls among a message's typed parts, as its keys, and the remaining parts."""
     reasoning = [as_text(value_of(part), name) for part in typed if part["type"] in _REASONING_PARTS]
-    calls = [
-        call
-        for part in typed
-        if part["type"] == "tool_call"
-        for call in _tool_calls(from_json(value_of(part), name), name)
-    ]
-    keys: Row = {"reasoning_content": "".join(reasoning), "tool_calls": calls}
-    keys[NEW_SPELLING] = bool(reasoning or calls or any(part.get("text") is None for part in typed))
-    rest = [part for part in typed if part["type"] not in (*_REASONING_PARTS, "tool_call")]
-    return {key: value for key, value in keys.items() if value}, rest
+    calls = []
+    rest = []
+    for part in typed:
+        if part["type"] == "tool_call":
+            calls += _tool_calls(from_json(value_of(part), name), name)
+        elif part["type"] not in _REASONING_PARTS:
+            rest.append(part)
+
+    keys: Row = {}
+    if any(reasoning):
+        keys["reasoning_content"] = "".join(reasoning)
+    if calls:
+        keys["tool_calls"] = calls
+    if reasoning or calls or any(part.get("text") is None for part in typed):
+        keys[NEW_SPELLING] = True
+    return keys, rest
 
 
 def message(turn: Any, name: str) -> Message:
     """One turn, with its role, content and tool calls in the spelling of chat templates."""
     if not is_message(turn):
         raise BadRow(f"field '{name}' is {kind(turn)}, not a message with a role and content")
+    # A null counts as a missing key. This also makes the copy that is changed below.
     turn = {key: value for key, value in turn.items() if value is not None}
     speaker = turn.pop("role", None) or turn.pop("from", None)
-    content = turn.pop("content", None) if "content" in turn else turn.pop("value", None)
+    content_key = "content" if "content" in turn else "value"
+    content = turn.pop(content_key, None)
     role = _ROLE_OF.get(str(speaker).strip().lower())
     if role is None:
         raise BadRow(f"field '{name}' has the role {speaker!r}; the roles are system, user, assistant and tool")
     if speaker == _TOOL_RESPONSE:
         turn[NEW_SPELLING] = True
     if role == "call":
-        calls = _tool_calls(from_json(content, name), name)
-        spelled = {"calls_as_written": content} if isinstance(content, str) else {}
-        return {**turn, "role": "assistant", "content": "", "tool_calls": calls, **spelled}
-    if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
+        turn |= {"role": "assistant", "content": "", "tool_calls": _tool_calls(from_json(content, name), name)}
+        if isinstance(content, str):
+            turn["calls_as_written"] = content
+        return turn
+    if are_typed_parts(content):
         keys, content = _from_typed_parts(content, f"{name}.content")
         turn |= keys
-    if calls := turn.pop("tool_calls", None) or turn.pop("function_call", None):
+    calls = turn.pop("tool_calls", None) or turn.pop("function_call", None)
+    if calls:
         turn["tool_calls"] = _tool_calls(from_json(calls, name), name)
         content = content or ""
     if role == "tool" and isinstance(content, dict):
@@ -99,15 +119,25 @@ def _exchange(turn: Row) -> list[Row] | None:
     roles = {key: _ROLE_OF.get(str(key).lower()) or _SIDES.get(key) for key in turn}
     if not {"user", "assistant"} <= set(roles.values()):
         return None
-    said = [(role, turn[key]) for role in ("system", "user", "assistant") for key in turn if roles[key] == role]
-    return [{"role": role, "content": content} for role, content in said if content or role == "assistant"]
+    turns = []
+    for role in ("system", "user", "assistant"):
+        for key, content in turn.items():
+            # An empty system or user text is no turn, but an empty answer is still the answer.
+            if roles[key] == role and (content or role == "assistant"):
+                turns.append({"role": role, "content": content})
+    return turns
 
 
 def _turns(turn: object, name: str) -> list[Message]:
+    """The messages that one entry of a conversation stands for."""
     if not isinstance(turn, dict) or isinstance(turn.get("content"), str):
         return [message(turn, name)]
-    turns = parts.respelled(turn) or (not is_message(turn) and _exchange(turn))
-    return [message(one, name) | {NEW_SPELLING: True} for one in turns] if turns else [message(turn, name)]
+    turns = parts.respelled(turn)
+    if not turns and not is_message(turn):
+        turns = _exchange(turn)
+    if not turns:
+        return [message(turn, name)]
+    return [message(respelled, name) | {NEW_SPELLING: True} for respelled in turns]
 
 
 def messages(value: object, name: str) -> list[Message]:
@@ -115,7 +145,10 @@ def messages(value: object, name: str) -> list[Message]:
     value = from_json(value, name)
     if not isinstance(value, list):
         raise BadRow(f"field '{name}' is {kind(value)}, not a list of messages")
-    return [one for index, turn in enumerate(value) for one in _turns(turn, f"{name}[{index}]")]
+    conversation = []
+    for index, turn in enumerate(value):
+        conversation += _turns(turn, f"{name}[{index}]")
+    return conversation
 
 
 def with_calls_joined(turns: list[Message]) -> list[Message]:
@@ -124,7 +157,8 @@ def with_calls_joined(turns: list[Message]) -> list[Message]:
     for turn in turns:
         if "calls_as_written" in turn and joined and joined[-1]["role"] == "assistant":
             before = joined.pop()
-            turn = turn | before | {"tool_calls": [*before.get("tool_calls", ()), *turn["tool_calls"]]}
+            calls = [*before.get("tool_calls", ()), *turn["tool_calls"]]
+            turn = turn | before | {"tool_calls": calls}
             del turn["calls_as_written"]
         joined.append(turn)
     return joined
@@ -150,7 +184,15 @@ def with_system(turns: list[Message], row: Row) -> list[Message]:
 def tool_schemas(value: object) -> list[Row]:
     """A `tools` field as a list of schemas in OpenAI's form."""
     tools = from_json(value, "tools") or []
-    tools = [from_json(tool, "tools") for tool in (tools if isinstance(tools, list) else [tools])]
-    if not all(isinstance(tool, dict) for tool in tools):
-        raise BadRow("field 'tools' is not a list of tool schemas")
-    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+    if not isinstance(tools, list):
+        tools = [tools]
+    # Each entry may be JSON text of its own.
+    tools = [from_json(tool, "tools") for tool in tools]
+    schemas = []
+    for tool in tools:
+        if not isinstance(tool, dict):
+            raise BadRow("field 'tools' is not a list of tool schemas")
+        if "function" not in tool:
+            tool = {"type": "function", "function": tool}
+        schemas.append(tool)
+    return schemas

@@ -7,11 +7,15 @@ from .turns import from_json, messages
 
 def convert(row: Row) -> Row | list[Row]:
     """Make a conversation of the row, or a rated answer of each of its completions."""
-    turns, system = messages(required(row, "contents"), "contents"), row.get("systeminstruction")
+    turns = messages(required(row, "contents"), "contents")
+    system = row.get("systeminstruction")
     if system:
-        system = from_json(system, "systeminstruction") if str(system).lstrip().startswith("{") else system
-        given = system if isinstance(system, dict) else {"content": system}
-        turns = messages([given | {"role": "system"}], "systeminstruction") + turns
+        # The instruction is plain text or an object with parts, which a table holds as JSON text.
+        if str(system).lstrip().startswith("{"):
+            system = from_json(system, "systeminstruction")
+        if not isinstance(system, dict):
+            system = {"content": system}
+        turns = messages([system | {"role": "system"}], "systeminstruction") + turns
     if row.get("completions"):
         return rated_lists.convert({"prompt": turns, "answers": row["completions"], "tools": row.get("tools")})
     return {"messages": turns, "tools": row.get("tools")}

@@ -9,18 +9,27 @@ _JSON_TYPES = {"int": "integer", "float": "number", "bool": "boolean", "dict": "
 _JSON_TYPES |= dict.fromkeys(("list", "tuple", "set"), "array")
 
 
+def _json_type(python_type: str) -> str:
+    outer_type = re.split(r"\W", python_type)[0]
+    if outer_type in _JSON_TYPES.values():
+        return outer_type
+    return _JSON_TYPES.get(outer_type, "string")
+
+
 def _with_json_schema(function: Row) -> Row:
     """xLAM gives each parameter a Python type, such as "List[int], optional". Chat templates expect JSON Schema."""
-    given = function.get("parameters") or {}
-    if not isinstance(given, dict) or not all(isinstance(one, dict) for one in given.values()) or "properties" in given:
+    parameters = function.get("parameters") or {}
+    if not isinstance(parameters, dict) or "properties" in parameters:
         return function
-    types = {name: str(one.get("type", "")).lower() for name, one in given.items()}
-    words = {name: re.split(r"\W", spelled)[0] for name, spelled in types.items()}
-    words = {
-        name: _JSON_TYPES.get(word, word if word in _JSON_TYPES.values() else "string") for name, word in words.items()
-    }
-    properties = {name: one | {"type": words[name]} for name, one in given.items()}
-    needed = [name for name, one in given.items() if "optional" not in types[name] and "default" not in one]
+    if not all(isinstance(parameter, dict) for parameter in parameters.values()):
+        return function
+    properties = {}
+    needed = []
+    for name, parameter in parameters.items():
+        python_type = str(parameter.get("type", "")).lower()
+        properties[name] = parameter | {"type": _json_type(python_type)}
+        if "optional" not in python_type and "default" not in parameter:
+            needed.append(name)
     return function | {"parameters": {"type": "object", "properties": properties, "required": needed}}
 
 
