@@ -159,11 +159,46 @@ some_rows = st.lists(
 )
 
 
-@given(some_rows, st.sampled_from([None, 1]), st.integers(1, 3000))
-def test_a_json_array_reads_back_across_block_boundaries(rows, indent, copies):
-    assert [
-        each.value for each in json_files.read(io.StringIO(json.dumps(rows * copies, indent=indent)))
-    ] == rows * copies
+def read_json(text):
+    return json_files.read(io.TextIOWrapper(io.BytesIO(text.encode()), encoding="utf-8"))
+
+
+@given(some_rows, st.sampled_from([None, 1]), st.integers(1, 300))
+def test_a_json_array_reads_back(rows, indent, copies):
+    text = json.dumps(rows * copies, indent=indent)
+    assert [record.value for record in read_json(text)] == rows * copies
+
+
+@pytest.mark.parametrize(
+    ("text", "lines"),
+    [
+        ('\n{"a": 1}\n\n{"a": 2}\n', [2, 4]),
+        ('\n[{"a":\n1},\n\n{"a": 2},\n]\n', [2, 5]),
+        ('{"version": 1,\n"data": [\n{"a": 1},\n{"a": 2}],\n"name": "x"}', [3, 4]),
+        ('{\n"x":\n{"a": 1},\n"y": {\n"a": 2}}', [3, 4]),
+        ('{\n"a": 1\n}\n\n{\n"a": 2\n}', [1, 5]),
+    ],
+    ids=["lines", "array", "wrapped", "keyed by id", "indented"],
+)
+def test_a_json_row_has_the_line_on_which_it_starts(text, lines):
+    assert list(read_json(text)) == [(lines[0], {"a": 1}), (lines[1], {"a": 2})]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('[{"a": 1},\n{"a":\n2 3}]', "line 3: not valid JSON"),
+        ('[{"a": 1},\n{"a": 2}]\nx', "line 3: more follows the list of rows"),
+        ('{"data": [{"a": 1}],\n"more": []}', "line 2: more follows the list of rows"),
+        ('{"x": {"a": 1},\n"y": {"a": 2},\n', "line 3: .* before its object of rows is closed"),
+        ('{"x": {"a": 1},\n"y": {"a": 2}}\nx', "line 3: more follows the object of rows"),
+        ('[{"a": 1},\n' + "[" * 100_000, "line 2: the row nests deeper"),
+    ],
+    ids=["in a row", "after an array", "in a wrapper", "unclosed object", "after an object", "deep"],
+)
+def test_a_fault_in_a_json_file_is_named_with_its_line(text, message):
+    with pytest.raises(records.BrokenFile, match=message):
+        list(read_json(text))
 
 
 @given(some_rows, st.sampled_from(",;\t|"))
@@ -211,7 +246,7 @@ def test_the_cache_is_keyed_on_content_and_survives_damage(load, shown, tmp_path
 
 def test_a_long_first_line_that_opens_like_a_wrapped_list_is_one_row():
     rows = [{"examples": [{"text": "x" * 100_000}], "prompt": "a"}, {"examples": [], "prompt": "b"}]
-    assert [record.value for record in json_files.read(io.StringIO("\n".join(map(json.dumps, rows))))] == rows
+    assert [record.value for record in read_json("\n".join(map(json.dumps, rows)))] == rows
 
 
 def test_json_as_python_and_people_write_it(shown):

@@ -8,6 +8,7 @@ import tracemalloc
 from importlib import resources
 
 import pytest
+from backports import zstd
 
 from tests.support import tiny
 from zerotune.data import cache
@@ -15,7 +16,7 @@ from zerotune.data.chat.date import prints_date
 from zerotune.data.chat.template import ChatTemplate, Conversation
 from zerotune.data.corpus import load_corpus
 from zerotune.data.prompts import load_prompts
-from zerotune.data.read import records
+from zerotune.data.read import json_files, records
 from zerotune.data.read.parts import FilePart
 from zerotune.data.read.sources import DataSource
 from zerotune.data.rows import RowRules, Rows
@@ -44,14 +45,53 @@ def endless(path, start, repeated):
         ("d.csv.gz", "", "prompt,completion\n", "blank lines"),
         ("d.jsonl.gz", ROW, "\n", "blank lines"),
         ("d.jsonl.gz", "", " " * 9999 + "\n", "blank characters"),
-        ("d.json.gz", f"[{ROW}", "\n", "blank lines"),
     ],
-    ids=["cells", "empty cells", "headers", "empty lines", "spaces", "in an array"],
+    ids=["cells", "empty cells", "headers", "empty lines", "spaces"],
 )
 def test_an_endless_file_is_refused(tmp_path, monkeypatch, name, start, repeated, message):
     monkeypatch.setattr(records, "_MAX_BLANK_LINES", 50_000)
     with pytest.raises(UserError, match=message):
         list(rows_of(endless(tmp_path / name, start, repeated)))
+
+
+@pytest.mark.parametrize(
+    "start",
+    [f"[{ROW},", f'{{"data": [{ROW},', f'{{"x": {ROW}, "y": {ROW},', '{\n"text": "a"\n}'],
+    ids=["array", "wrapped", "keyed by id", "indented"],
+)
+def test_json_that_is_read_whole_is_refused_over_its_limit_without_being_held(tmp_path, start):
+    path = tmp_path / "d.json"
+    with path.open("w") as file:
+        file.write(start)
+        file.truncate(2**30 + 1)  # The file is sparse, so it takes no room on disk.
+    tracemalloc.start()
+    try:
+        with pytest.raises(UserError, match=r"d.json, .* over the limit of 1 GiB of text\. Save it as JSON Lines"):
+            rows_of(path)
+        assert tracemalloc.get_traced_memory()[1] < 2**27
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(("ending", "pack"), [("", bytes), (".gz", gzip.compress), (".zst", zstd.compress)])
+def test_the_limit_on_json_counts_unpacked_bytes_and_spares_json_lines(tmp_path, monkeypatch, ending, pack):
+    array = f"[{','.join([ROW] * 1000)}]".encode()
+    monkeypatch.setattr(json_files, "_MAX_WHOLE_FILE_BYTES", len(array))
+    path = tmp_path / f"d.json{ending}"
+    path.write_bytes(pack(array))
+    assert len(list(rows_of(path))) == 1000
+    path.write_bytes(pack(array + b"\n"))
+    with pytest.raises(UserError, match="JSON Lines"):
+        rows_of(path)
+    path.write_bytes(pack(f"{ROW}\n".encode() * 2000))
+    assert len(list(rows_of(path))) == 2000
+
+
+def test_a_huge_row_in_an_array_is_a_bad_row(tmp_path):
+    huge = json.dumps({"prompt": "a" * 9 * 10**6, "completion": "b"})
+    (tmp_path / "d.json").write_text(f"[{ROW},\n{huge}]")
+    with pytest.raises(UserError, match=r"row 1 \(line 2\): the row is over the limit.*--skip_bad_rows"):
+        rows_of(tmp_path / "d.json")
 
 
 def test_blank_lines_between_rows_do_not_add_up(tmp_path, monkeypatch):

@@ -1,11 +1,10 @@
-"""JSON arrays, JSON lines and objects keyed by id, a row at a time.
+"""JSON files. JSON Lines is streamed, and any other layout is read into memory whole, under a size limit.
 
 Arrow's reader is not used for these: it gives a column one type, so it retypes text, turns dates into timestamps,
 and blames row 0 for a change further down. Nor is ijson: it refuses the NaN that Python and pandas write, and the raw
 line breaks in hand-edited strings, and it silently turns half of a surrogate pair into a question mark.
 """
 
-import contextlib
 import itertools
 import json
 import re
@@ -17,9 +16,14 @@ from zerotune.preprocess import COLUMNS
 from zerotune.preprocess.detect import tidy
 from zerotune.preprocess.fields import TOO_DEEP, BadRow, Decimal
 
-_DECODER = json.JSONDecoder(parse_float=Decimal, strict=False)
-_GAP = re.compile(r"[\s,\ufeff]*")
+_MAX_WHOLE_FILE_BYTES = 1 << 30
 _BLOCK = 1 << 16
+# Without `strict`, a string may hold raw line breaks.
+_DECODER = json.JSONDecoder(parse_float=Decimal, strict=False)
+# Commas are skipped like white space, so a trailing comma after the last row does no harm.
+_END_OF_GAP = re.compile(r"[^\s,\ufeff]|\Z")
+_TWO_ROWS_ON_TWO_LINES = re.compile(r"\s*(\{.*\}[^\S\n]*\n\s*\{|\[.*\][^\S\n]*\n\s*\[)")
+# A wrapper is an object around the list of rows, such as {"version": 1, "data": [...]}. Its other values are scalars.
 _SCALAR = r'"\w+"\s*:\s*(?:"[^"\\]*"|[\w.+-]+)'
 _WRAPPED = re.compile(rf'\s*\{{\s*(?:{_SCALAR}\s*,\s*)*"(?:data|rows|examples|train|instances)"\s*:\s*\[(?=\s*\{{)')
 _WRAPPER_END = re.compile(rf"(?:{_SCALAR}[\s,]*)*\}}\s*")
@@ -27,11 +31,15 @@ _WRAPPER_END = re.compile(rf"(?:{_SCALAR}[\s,]*)*\}}\s*")
 
 def lines(file: TextIO) -> Iterator[Record]:
     """The rows of a JSON Lines file."""
-    number, padding = 0, Padding()
-    while line := file.readline(MAX_ROW_CHARACTERS + 2):
-        number += 1
+    padding = Padding()
+    for number in itertools.count(1):
+        # There is room for the line break, and for one more character, which shows that the row is too large.
+        line = file.readline(MAX_ROW_CHARACTERS + 2)
+        if not line:
+            return
         if len(line) > MAX_ROW_CHARACTERS + 1:
             yield Record(number, BadRow(TOO_LARGE))
+            # The rest of the line is discarded in blocks, so that memory stays bounded.
             while line and not line.endswith("\n"):
                 line = file.readline(_BLOCK)
         elif line.isspace():
@@ -46,109 +54,127 @@ def lines(file: TextIO) -> Iterator[Record]:
                 yield Record(number, BadRow(f"the line is not valid JSON ({getattr(error, 'msg', error)})"))
 
 
-class _Window:
-    """The unread part of a file, of which only a row's worth is in memory."""
+class _Cursor:
+    """A position in JSON text. Rows are decoded one by one, because `json.loads` cannot tell on which line each is."""
 
-    def __init__(self, file: TextIO, skip: int) -> None:
-        self.file, self.at, self.padding = file, 0, Padding()
-        self.line = 1 + file.read(skip).count("\n")
-        self.text = ""
+    def __init__(self, text: str, start: int) -> None:
+        self.text = text
+        self.position = 0
+        self.line = 1
+        self._move_to(start)
 
-    def grow(self) -> bool:
-        more = self.file.read(max(_BLOCK, len(self.text) - self.at))
-        self.text, self.at = self.text[self.at :] + more, 0
-        return bool(more)
+    def _move_to(self, position: int) -> None:
+        self.line += self.text.count("\n", self.position, position)
+        self.position = position
 
-    def move_to(self, end: int) -> None:
-        self.line += self.text.count("\n", self.at, end)
-        self.at = end
+    def peek(self) -> str:
+        """Skip white space and commas, and return the next character, or "" at the end of the text."""
+        found = _END_OF_GAP.search(self.text, self.position)
+        assert found is not None
+        self._move_to(found.start())
+        return found[0]
 
-    def next_character(self) -> str:
-        while True:
-            gap = _GAP.match(self.text, self.at)
-            end = gap.end() if gap else self.at
-            self.padding.skip(self.text.count("\n", self.at, end), end - self.at, self.line)
-            self.move_to(end)
-            if self.at < len(self.text) or not self.grow():
-                return self.text[self.at : self.at + 1]
+    def take(self, character: str) -> bool:
+        """Step over the next character if it is this one."""
+        if self.peek() != character:
+            return False
+        self.position += 1
+        return True
 
     def value(self) -> object:
-        while True:
-            try:
-                value, end = _DECODER.raw_decode(self.text, self.at)
-            except RecursionError:
-                raise BrokenFile(f"line {self.line}: {TOO_DEEP}") from None
-            except json.JSONDecodeError as error:
-                line = self.line + self.text.count("\n", self.at, error.pos)
-                cut_short = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
-                if cut_short and len(self.text) - self.at > MAX_ROW_CHARACTERS:
-                    raise BrokenFile(f"line {self.line}: {TOO_LARGE}") from None
-                if not (cut_short and self.grow()):
-                    raise BrokenFile(f"line {line}: not valid JSON ({error.msg})") from None
-            except ValueError as error:
-                raise BrokenFile(f"line {self.line}: {error}") from None
-            else:
-                self.move_to(end)
-                self.padding.found_row()
-                return value
+        """Decode the value that starts here."""
+        try:
+            value, end = _DECODER.raw_decode(self.text, self.position)
+        except RecursionError:
+            raise BrokenFile(f"line {self.line}: {TOO_DEEP}") from None
+        except json.JSONDecodeError as error:
+            raise BrokenFile(f"line {error.lineno}: not valid JSON ({error.msg})") from None
+        except ValueError as error:  # Python refuses an integer of thousands of digits.
+            raise BrokenFile(f"line {self.line}: {error}") from None
+        self._move_to(end)
+        return value
+
+    def row(self) -> Record:
+        """Decode the next value as a row."""
+        self.peek()
+        first_line = self.line
+        return record(first_line, self.value())
 
 
-def _values(window: _Window, in_list: bool, wrapped: bool = False) -> Iterator[Record]:
-    while (character := window.next_character()) not in ("", "]"):
-        yield record(window.line, window.value())
-    if in_list and not character:
-        raise BrokenFile(f"line {window.line}: the file ends before its list of rows is closed")
-    window.move_to(window.at + in_list)
-    window.next_character()
-    window.grow()
-    if not (_WRAPPER_END.fullmatch(window.text) if wrapped else not window.text):
-        raise BrokenFile(f"line {window.line}: more follows the list of rows")
+def _whole_text(file: TextIO) -> str:
+    # Seeking finds the size without holding any text: at once in a plain file, and by unpacking a compressed one.
+    file.buffer.seek(_MAX_WHOLE_FILE_BYTES)
+    if file.buffer.read(1):
+        raise BrokenFile(
+            "which is read into memory whole, is over the limit of 1 GiB of text. "
+            "Save it as JSON Lines (one row per line), which is streamed and may have any size"
+        )
+    file.seek(0)
+    return file.read()
 
 
-def _members(window: _Window) -> Iterator[tuple[str, Record]]:
+def _values(cursor: _Cursor, in_list: bool, wrapped: bool = False) -> Iterator[Record]:
+    """The rows of a list whose opening bracket has been read, or rows that simply follow one another."""
+    while cursor.peek() not in ("", "]"):
+        yield cursor.row()
+    if in_list and not cursor.take("]"):
+        raise BrokenFile(f"line {cursor.line}: the file ends before its list of rows is closed")
+    is_complete = cursor.peek() == ""
+    if wrapped:
+        is_complete = bool(_WRAPPER_END.fullmatch(cursor.text, cursor.position))
+    if not is_complete:
+        raise BrokenFile(f"line {cursor.line}: more follows the list of rows")
+
+
+def _members(cursor: _Cursor) -> Iterator[tuple[str, Record]]:
     """The keys and values of an object whose opening brace has been read."""
-    while window.next_character() == '"':
-        key = str(window.value())
-        if window.next_character() != ":":
+    while cursor.peek() == '"':
+        key = str(cursor.value())
+        if not cursor.take(":"):
             break
-        window.move_to(window.at + 1)
-        window.next_character()
-        yield key, record(window.line, window.value())
-    if window.next_character() != "}":
-        raise BrokenFile(f"line {window.line}: not valid JSON, or the file ends before its object of rows is closed")
-    window.move_to(window.at + 1)
-    if window.next_character():
-        raise BrokenFile(f"line {window.line}: more follows the object of rows")
+        yield key, cursor.row()
+    if not cursor.take("}"):
+        raise BrokenFile(f"line {cursor.line}: not valid JSON, or the file ends before its object of rows is closed")
+    if cursor.peek():
+        raise BrokenFile(f"line {cursor.line}: more follows the object of rows")
 
 
-def _is_keyed_by_id(file: TextIO, skip: int) -> bool:
+def _first_characters(file: TextIO, count: int) -> str:
+    text = file.read(count)
+    file.seek(0)
+    return text
+
+
+def _is_keyed_by_id(file: TextIO, start: int) -> bool:
     """Whether the first two members of the file's object are rows of the same kind, and are not columns of one row."""
-    first: list[tuple[str, Record]] = []
-    with contextlib.suppress(BrokenFile):
-        first = list(itertools.islice(_members(_Window(file, skip)), 2))
-    file.seek(0)
-    rows = [set(entry.value) for key, entry in first if isinstance(entry.value, dict) and tidy(key) not in COLUMNS]
-    return bool(first) and len(rows) == len(first) and bool(set.intersection(*rows))
-
-
-def _has_a_row_per_line(file: TextIO) -> bool:
-    start = file.read(MAX_ROW_CHARACTERS + _BLOCK)
-    file.seek(0)
-    return bool(re.match(r"\s*(\{.*\}[^\S\n]*\n\s*\{|\[.*\][^\S\n]*\n\s*\[)", start))
+    # The file may still turn out to be JSON Lines of any size, so only as much is read as two rows can fill.
+    cursor = _Cursor(_first_characters(file, 2 * (MAX_ROW_CHARACTERS + _BLOCK)), start)
+    try:
+        members = list(itertools.islice(_members(cursor), 2))
+    except BrokenFile:
+        return False
+    columns_of_rows = []
+    for key, entry in members:
+        if not isinstance(entry.value, dict) or tidy(key) in COLUMNS:
+            return False
+        columns_of_rows.append(set(entry.value))
+    return bool(members) and bool(set.intersection(*columns_of_rows))
 
 
 def read(file: TextIO) -> Iterator[Record]:
     """The rows of a JSON file. Its content decides the layout, because .json and .jsonl are each used for all."""
-    start = file.read(_BLOCK)
-    file.seek(0)
-    if _has_a_row_per_line(file):
+    if _TWO_ROWS_ON_TWO_LINES.match(_first_characters(file, MAX_ROW_CHARACTERS + _BLOCK)):
         return lines(file)
+    start = _first_characters(file, _BLOCK)
     if opening := re.match(r"\s*\[", start):
-        return _values(_Window(file, opening.end()), in_list=True)
+        return _values(_Cursor(_whole_text(file), opening.end()), in_list=True)
     if opening := _WRAPPED.match(start):
-        return _values(_Window(file, opening.end()), in_list=True, wrapped=True)
-    if (opening := re.match(r"\s*\{", start)) and _is_keyed_by_id(file, opening.end()):
-        return (entry for _, entry in _members(_Window(file, opening.end())))
+        return _values(_Cursor(_whole_text(file), opening.end()), in_list=True, wrapped=True)
+    opening = re.match(r"\s*\{", start)
+    if opening and _is_keyed_by_id(file, opening.end()):
+        members = _members(_Cursor(_whole_text(file), opening.end()))
+        return (entry for _, entry in members)
     if re.match(r"\s*\{ *\n", start):  # These are indented objects, one after another.
-        return _values(_Window(file, 0), in_list=False)
+        return _values(_Cursor(_whole_text(file), 0), in_list=False)
+    # What remains is JSON Lines with a single row, or with a fault in its first two lines.
     return lines(file)
