@@ -15,6 +15,7 @@ from filelock import FileLock
 
 from zerotune import console, disk
 from zerotune.errors import UserError, ZerotuneError, first_line
+from zerotune.formats import Json
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -24,6 +25,13 @@ def _cache_path(*key: object) -> Path:
     return disk.cache_folder() / "hub" / xxhash.xxh3_128_hexdigest(json.dumps(key).encode())
 
 
+def config_hint(error: Exception) -> str:
+    """A sentence to add to an error of `datasets` that is about a missing or unknown config, or else nothing."""
+    if "config" in str(error).lower():
+        return " Choose a config with SOURCE::config=NAME."
+    return ""
+
+
 @contextlib.contextmanager
 def _explained(name: str) -> Iterator[None]:
     try:
@@ -31,10 +39,9 @@ def _explained(name: str) -> Iterator[None]:
     except ZerotuneError:
         raise
     except Exception as error:
-        hint = " Choose a config with SOURCE::config=NAME." if "config" in str(error).lower() else ""
         raise UserError(
             f"the data set {name} is not a file or folder here, and cannot be loaded from the hub: "
-            f"{first_line(error)}{hint}"
+            f"{first_line(error)}{config_hint(error)}"
         ) from None
 
 
@@ -55,14 +62,17 @@ class HubRevision:
         folder = _cache_path(self.name, self.config, self.commit, split, files.start, files.stop)
         with _explained(self.name):
             builder = datasets.load_dataset_builder(self.name, self.config, revision=self.commit, cache_dir=str(folder))
-            if every_file := builder.config.data_files:  # Offline, the builder reads that folder, and lists no files.
-                builder.config.data_files = type(every_file)({split: every_file[split][files]})
+            all_files = builder.config.data_files
+            if all_files:  # Offline, the builder reads that folder, and lists no files.
+                builder.config.data_files = type(all_files)({split: all_files[split][files]})
+            # The checks expect every split and every file, and only some are downloaded.
             builder.download_and_prepare(verification_mode="no_checks")
             return builder.as_dataset(split)
 
     def tables(self, split: str, gradually: bool) -> Iterator["Dataset"]:
         """The split as `datasets.Dataset`s. For a reader that may stop early, they hold 1, 2, 4, ... of its files."""
-        start, count = 0, self.file_counts[split]
+        count = self.file_counts[split]
+        start = 0
         while start < count:
             stop = min(count, 2 * start + 1) if gradually else count
             yield self._load(split, slice(start, stop))
@@ -76,7 +86,9 @@ def _ask(name: str, config: str | None, revision: str | None) -> HubRevision | N
     if not builder.config.data_files:  # The hub is out of reach, and `datasets` has the whole data set in its cache.
         return None
     counts = {str(split): len(files) for split, files in builder.config.data_files.items()}
-    return HubRevision(name, config, builder.base_path.rpartition("@")[2].partition("/")[0], counts)
+    # The base path has the form hf://datasets/NAME@COMMIT, perhaps with a folder after it.
+    commit = builder.base_path.rpartition("@")[2].partition("/")[0]
+    return HubRevision(name, config, commit, counts)
 
 
 @contextlib.contextmanager
@@ -95,17 +107,34 @@ def _tolerating_an_outage(name: str) -> Iterator[None]:
         console.notice(f"the hub answers with status {status}, so {name} is read at the commit that was last seen here")
 
 
+def _read_record(record: Path) -> Json:
+    return json.loads(record.read_bytes()) if record.exists() else {}
+
+
+def _refreshed_record(record: Path, name: str, config: str | None, revision: str | None) -> Json:
+    """Ask the hub and record its answer. If there is no answer, the record stays as it was."""
+    asked_at = time.time()
+    with FileLock(record.with_suffix(".lock")):
+        seen = _read_record(record)
+        # The ranks that waited for the lock take the answer that the first has just got.
+        if asked_at <= seen.get("time", 0) <= time.time():
+            return seen
+        # An outage can only be tolerated if there is an earlier answer to fall back on.
+        with _tolerating_an_outage(name) if seen else contextlib.nullcontext():
+            snapshot = _ask(name, config, revision)
+            if snapshot:
+                seen = {"time": time.time(), "snapshot": asdict(snapshot)}
+                disk.write_json(record, seen)
+        return seen
+
+
 def look_up(name: str, config: str | None, revision: str | None) -> HubRevision | None:
     """The revision's current commit or, offline, the last one seen. None leaves it to the cache of `datasets`."""
-    record, asked_at = _cache_path(name, config, revision).with_suffix(".json"), time.time()
-    is_read_only = record.exists() and not os.access(record.parent, os.W_OK)  # The recorded commit is what it holds.
-    with _explained(name), contextlib.nullcontext() if is_read_only else FileLock(record.with_suffix(".lock")):
-        seen = json.loads(record.read_bytes()) if record.exists() else {}
-        # The ranks that waited for the lock take the answer that the first has just got.
-        if not is_read_only and not asked_at <= seen.get("time", 0) <= time.time():
-            with _tolerating_an_outage(name) if seen else contextlib.nullcontext():
-                if snapshot := _ask(name, config, revision):
-                    disk.write_json(record, seen := {"time": time.time(), "snapshot": asdict(snapshot)})
+    record = _cache_path(name, config, revision).with_suffix(".json")
+    # A read-only cache holds the recorded commit, and cannot take a newer one.
+    is_read_only = record.exists() and not os.access(record.parent, os.W_OK)
+    with _explained(name):
+        seen = _read_record(record) if is_read_only else _refreshed_record(record, name, config, revision)
         if seen:
             return HubRevision(**seen["snapshot"])
     if revision:

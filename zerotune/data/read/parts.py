@@ -1,7 +1,6 @@
 """The parts that a source is read in. Each is tokenized and cached as a whole."""
 
 import codecs
-import contextlib
 import gzip
 import itertools
 import json
@@ -27,9 +26,14 @@ from zerotune.preprocess.fields import BadRow
 if TYPE_CHECKING:
     from datasets import Dataset
 
-JSON, TABLES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
+JSON = (".json", ".jsonl", ".ndjson")
+TABLES = (".csv", ".tsv")
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".zst": zstd.open}
 _ARROW_ROWS = 32  # A batch is small, because each row may be as large as the limit on a row.
+_DIGEST_ROWS = 1024
+_ARROW_FILE_MAGIC = b"ARROW1"
+_BLOCK = 1 << 20
+_SNIFFED_CHARACTERS = 1000
 
 
 class ReadOptions(NamedTuple):
@@ -59,13 +63,17 @@ class SourcePart(Protocol):
 
 def suffix(path: Path) -> str:
     """The suffix that says what a file holds, which comes before that of any compression."""
-    return (Path(path.stem) if path.suffix.lower() in _OPENERS else path).suffix.lower()
+    if path.suffix.lower() in _OPENERS:
+        path = Path(path.stem)
+    return path.suffix.lower()
 
 
 def _without_fill(value: object) -> object:
     if isinstance(value, dict):
         return {key: _without_fill(item) for key, item in value.items() if item is not None}
-    return list(map(_without_fill, value)) if isinstance(value, list) else value
+    if isinstance(value, list):
+        return list(map(_without_fill, value))
+    return value
 
 
 def _with_json_parsed(value: Any, kind: pyarrow.DataType) -> object:
@@ -74,50 +82,70 @@ def _with_json_parsed(value: Any, kind: pyarrow.DataType) -> object:
         return value and json.loads(value)
     if pyarrow.types.is_struct(kind):
         return {key: _with_json_parsed(item, kind.field(key).type) for key, item in value.items()}
-    is_list = isinstance(value, list) and hasattr(kind, "value_type")
-    return [_with_json_parsed(item, kind.value_type) for item in value] if is_list else value
+    # Each of Arrow's several list types has a `value_type`.
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_with_json_parsed(item, kind.value_type) for item in value]
+    return value
 
 
 def _arrow_records(batch: pyarrow.RecordBatch | pyarrow.Table) -> Iterator[Record]:
     """Arrow gives each nested object every key that any has, as null: a tool call would learn all tools' arguments."""
-    with_json = {field.name: field.type for field in batch.schema if "arrow.json" in str(field.type)}
+    json_columns = {field.name: field.type for field in batch.schema if "arrow.json" in str(field.type)}
     for stored in batch.to_pylist():
         row = {name: _without_fill(value) for name, value in stored.items()}
         try:
-            yield record(None, row | {name: _with_json_parsed(row[name], kind) for name, kind in with_json.items()})
+            for name, kind in json_columns.items():
+                row[name] = _with_json_parsed(row[name], kind)
+            yield record(None, row)
         except (ValueError, RecursionError):
             yield Record(None, BadRow("a column of Arrow's JSON type holds text that is not valid JSON"))
 
 
 def _opened(path: Path, encoding: str) -> TextIO:
-    codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-    return _OPENERS.get(path.suffix.lower(), open)(path, "rt", encoding=codec)
+    if codecs.lookup(encoding).name == "utf-8":
+        encoding = "utf-8-sig"  # This also drops the byte order mark that Excel writes.
+    opener = _OPENERS.get(path.suffix.lower(), open)
+    return opener(path, "rt", encoding=encoding)
+
+
+def _is_utf8_beyond_ascii(path: Path) -> bool:
+    is_ascii = True
+    try:
+        with _opened(path, "utf-8") as file:
+            # The file is read to its end, because invalid UTF-8 may come after the first character beyond ASCII.
+            for block in iter(lambda: file.read(_BLOCK), ""):
+                is_ascii &= block.isascii()
+    except UnicodeError:
+        return False
+    return not is_ascii
 
 
 def _check_encoding(path: Path, reading: ReadOptions) -> None:
     """Text in another encoding is almost never valid UTF-8 too, unless it is all ASCII."""
-    if codecs.lookup(encoding := reading.encoding).name.startswith("utf-8"):
+    encoding = reading.encoding
+    if codecs.lookup(encoding).name.startswith("utf-8") or not _is_utf8_beyond_ascii(path):
         return
-    with contextlib.suppress(UnicodeError), _opened(path, "utf-8") as file:
-        if not sum(not block.isascii() for block in iter(lambda: file.read(1 << 20), "")):
-            return
-        if reading.checks_encoding:
-            raise UserError(
-                f"{path} is UTF-8 text, which --encoding {encoding} would garble. "
-                f"Give the encoding only to the sources that need it, as in FILE::encoding={encoding}."
-            )
-        reading.remark(f"the file is valid UTF-8, so reading it as {encoding} has probably garbled its non-ASCII text")
+    if reading.checks_encoding:
+        raise UserError(
+            f"{path} is UTF-8 text, which --encoding {encoding} would garble. "
+            f"Give the encoding only to the sources that need it, as in FILE::encoding={encoding}."
+        )
+    reading.remark(f"the file is valid UTF-8, so reading it as {encoding} has probably garbled its non-ASCII text")
 
 
 def _document(file: TextIO, known: Collection[str]) -> Record:
     text = file.read(MAX_ROW_CHARACTERS + 1)
     if len(text) > MAX_ROW_CHARACTERS:
         raise BrokenFile(f"one document, is over the limit of {MAX_ROW_CHARACTERS:,} characters. Split it into files")
-    first = text[:1000].partition("\n")[0]
-    names = {tidy(cell.strip('" ')) for cell in re.split(f"[{tables.DELIMITERS}]", first)}
-    keys = re.findall(r'"(\w+)"\s*:', text[:1000]) if re.match(r'[\s\[]*\{\s*"', text[:1000]) else []
-    if len(names & set(known)) > 1 or {*keys} & set(known):
-        ending = ".jsonl" if keys else ".csv"
+    # A table or a JSON file that was saved as .txt gives itself away by column names that we know.
+    start = text[:_SNIFFED_CHARACTERS]
+    top_line = start.partition("\n")[0]
+    header = {tidy(cell.strip('" ')) for cell in re.split(f"[{tables.DELIMITERS}]", top_line)}
+    json_keys = []
+    if re.match(r'[\s\[]*\{\s*"', start):
+        json_keys = re.findall(r'"(\w+)"\s*:', start)
+    if len(header & set(known)) > 1 or set(json_keys) & set(known):
+        ending = ".jsonl" if json_keys else ".csv"
         raise BrokenFile(f"which would be learned as one document, seems to hold rows. Rename it to end in {ending}")
     return Record(None, {"text": text})
 
@@ -132,7 +160,9 @@ class FilePart:
 
     @property
     def name(self) -> str:
-        return f"{self.path} ({self.sheet})" if self.names_sheet else str(self.path)
+        if self.names_sheet:
+            return f"{self.path} ({self.sheet})"
+        return str(self.path)
 
     def digest(self) -> str:
         """A digest of the file's content."""
@@ -144,27 +174,30 @@ class FilePart:
     def _batches(self) -> Iterator[pyarrow.RecordBatch]:
         if suffix(self.path) == ".parquet":
             return pyarrow.parquet.ParquetFile(self.path).iter_batches(_ARROW_ROWS)
-        mapped = pyarrow.memory_map(
-            str(self.path)
-        )  # `datasets` writes Arrow's stream format, and pandas its file format.
-        reader = pyarrow.ipc.open_file if mapped.read_at(6, 0) == b"ARROW1" else pyarrow.ipc.open_stream
-        return iter(reader(mapped).read_all().to_batches(_ARROW_ROWS))
+        mapped = pyarrow.memory_map(str(self.path))
+        # `datasets` writes Arrow's stream format, and pandas its file format.
+        if mapped.read_at(len(_ARROW_FILE_MAGIC), 0) == _ARROW_FILE_MAGIC:
+            reader = pyarrow.ipc.open_file(mapped)
+        else:
+            reader = pyarrow.ipc.open_stream(mapped)
+        return iter(reader.read_all().to_batches(_ARROW_ROWS))
 
     def _read(self, reading: ReadOptions) -> Iterator[Record]:
         kind = suffix(self.path)
         if self.sheet:
             yield from workbooks.read(self.path, self.sheet, reading.known, reading.remark)
         elif kind in (".parquet", ".arrow"):
-            yield from itertools.chain.from_iterable(map(_arrow_records, self._batches()))
+            for batch in self._batches():
+                yield from _arrow_records(batch)
         else:
             _check_encoding(self.path, reading)
             with _opened(self.path, reading.encoding) as file:
                 if kind == ".txt":
                     yield _document(file, reading.known)
+                elif kind in JSON:
+                    yield from json_files.read(file)
                 else:
-                    yield from (
-                        json_files.read(file) if kind in JSON else tables.read(file, reading.known, reading.remark)
-                    )
+                    yield from tables.read(file, reading.known, reading.remark)
 
     def records(self, reading: ReadOptions) -> Iterator[Record]:
         """The file's rows."""
@@ -182,6 +215,14 @@ class FilePart:
             raise UserError(f"cannot read {self.path}: {first_line(error)}") from None
 
 
+def _row_index(bound: str, row_count: int) -> int | None:
+    if not bound:
+        return None
+    if bound.endswith("%"):
+        return round(int(bound.removesuffix("%")) * row_count / 100)
+    return int(bound)
+
+
 @dataclass(frozen=True)
 class JoinedPart:
     """Several parts as one, such as a folder's text files, or a slice of them as `datasets` spells it."""
@@ -193,18 +234,23 @@ class JoinedPart:
 
     def digest(self) -> str:
         """A digest of all the parts and the bounds."""
-        return xxhash.xxh3_128_hexdigest(json.dumps([self.bounds, *(part.digest() for part in self.parts)]).encode())
+        digests = [part.digest() for part in self.parts]
+        return xxhash.xxh3_128_hexdigest(json.dumps([self.bounds, *digests]).encode())
 
     def _all(self, reading: ReadOptions) -> Iterator[Record]:
         return itertools.chain.from_iterable(part.records(reading) for part in self.parts)
 
     def records(self, reading: ReadOptions) -> Iterator[Record]:
         """The rows within the bounds. A percentage or a negative bound takes a pass to count the rows."""
-        if not re.search("[%-]", "".join(self.bounds)):
-            return itertools.islice(self._all(reading), *(int(bound) if bound else None for bound in self.bounds))
-        count = sum(1 for _ in self._all(reading._replace(remark=lambda text: None)))
-        rows = [round(int(one[:-1]) * count / 100) if "%" in one else int(one) if one else None for one in self.bounds]
-        return itertools.islice(self._all(reading), *slice(*rows).indices(count))
+        start, stop = self.bounds
+        if not re.search("[%-]", start + stop):
+            return itertools.islice(self._all(reading), int(start or 0), int(stop) if stop else None)
+        # The counting pass makes no remarks, because the second pass would repeat them.
+        silent = reading._replace(remark=lambda text: None)
+        count = sum(1 for _ in self._all(silent))
+        rows = slice(_row_index(start, count), _row_index(stop, count))
+        # `islice` takes no negative bounds, so `indices` resolves them first.
+        return itertools.islice(self._all(reading), *rows.indices(count))
 
 
 @dataclass(frozen=True)
@@ -217,7 +263,7 @@ class SplitPart:
     def digest(self) -> str:
         """A digest of the split's content."""
         digest = xxhash.xxh3_128(str(self.dataset.features).encode())
-        for batch in self.dataset.with_format("arrow").iter(1024):
+        for batch in self.dataset.with_format("arrow").iter(_DIGEST_ROWS):
             for piece in batch.to_batches():
                 digest.update(piece.serialize())
         return digest.hexdigest()

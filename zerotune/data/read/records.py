@@ -6,7 +6,10 @@ from zerotune.preprocess.fields import BadRow, Row, characters, kind
 from zerotune.preprocess.turns import is_message
 
 MAX_ROW_CHARACTERS = 8_000_000
-_MAX_BLANK_LINES, _MAX_BLANK_CHARACTERS = 2_000_000, 100_000_000  # A spreadsheet has up to 1,048,576 rows.
+_MAX_BLANK_LINES = 2_000_000  # A spreadsheet has up to 1,048,576 rows.
+_MAX_BLANK_CHARACTERS = 100_000_000
+_BLANK_LINES_PER_ROW = 16
+_BLANK_CHARACTERS_PER_ROW = 4096
 TOO_LARGE = f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters"
 
 
@@ -26,11 +29,13 @@ class Padding:
     """Counts the lines that hold no row. A small gzip file can hold so many that reading them looks like a hang."""
 
     def __init__(self) -> None:
-        self.lines = self.characters = 0
+        self.lines = 0
+        self.characters = 0
 
     def skip(self, lines: int, characters: int, at_line: int) -> None:
         """Count blank lines, and raise `BrokenFile` once there are too many."""
-        self.lines, self.characters = self.lines + lines, self.characters + characters
+        self.lines += lines
+        self.characters += characters
         if self.lines > _MAX_BLANK_LINES or self.characters > _MAX_BLANK_CHARACTERS:
             raise BrokenFile(
                 f"line {at_line:,}: the file is over the limit of {_MAX_BLANK_LINES:,} blank lines or "
@@ -39,7 +44,8 @@ class Padding:
 
     def found_row(self) -> None:
         """Each row allows a few more blank lines, so that a large double-spaced file is not refused."""
-        self.lines, self.characters = max(0, self.lines - 16), max(0, self.characters - 4096)
+        self.lines = max(0, self.lines - _BLANK_LINES_PER_ROW)
+        self.characters = max(0, self.characters - _BLANK_CHARACTERS_PER_ROW)
 
 
 def record(line: int | None, value: object) -> Record:
@@ -47,6 +53,7 @@ def record(line: int | None, value: object) -> Record:
     try:
         if characters(value) > MAX_ROW_CHARACTERS:
             raise BadRow(TOO_LARGE)
+        # Some files have a bare conversation as each row.
         if isinstance(value, list) and value and all(map(is_message, value)):
             value = {"messages": value}
         if not isinstance(value, dict):

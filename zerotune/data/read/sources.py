@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from zerotune import console, disk, ownership
 from zerotune.data.read import hub, workbooks
@@ -22,11 +23,16 @@ _HELD_OUT = {
 """The names of held-out splits, in order of preference for each value of --eval_split."""
 _READABLE = "JSON, JSONL, CSV, TSV or TXT (each also as .gz or .zst), Parquet, Arrow or XLSX"
 _SLICED = re.compile(r"(.*)\[\s*(-?\d{1,15}%?)?\s*:\s*(-?\d{1,15}%?)?\s*\]")
+_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_SPLIT_WORDS = ("train", *_HELD_OUT["test"])
+_LISTED_FILES = 3
+_LONGEST_SHORT_NAME = 60
 
 
 def _between(kind: Callable[[str], float], low: float, high: float) -> Callable[[str], float]:
     def parse(text: str) -> float:
-        if not low < (value := kind(text)) <= high:
+        value = kind(text)
+        if not low < value <= high:
             raise ValueError
         return value
 
@@ -34,7 +40,7 @@ def _between(kind: Callable[[str], float], low: float, high: float) -> Callable[
 
 
 def _encoding(text: str) -> str:
-    "".encode(text)
+    "".encode(text)  # This raises LookupError unless the name is that of a text encoding.
     return text
 
 
@@ -74,16 +80,16 @@ class DataSource:
         for item in filter(None, text.split(",")):
             key, equals, value = map(str.strip, item.partition("="))
             if not equals or (value and key not in (*_SETTINGS, *COLUMNS)):
-                raise UserError(
-                    f"{spec}: after :: come {', '.join(f'{key}=' for key in _SETTINGS)} or OURS=THEIRS for a column."
-                )
+                known = ", ".join(f"{name}=" for name in _SETTINGS)
+                raise UserError(f"{spec}: after :: come {known} or OURS=THEIRS for a column.")
             if key not in _SETTINGS:
                 settings["columns"][key] = value
                 continue
+            parse, expected = _SETTINGS[key]
             try:
-                settings[key] = _SETTINGS[key][0](value)
+                settings[key] = parse(value)
             except (ValueError, LookupError):
-                raise UserError(f"{spec}: {key} is {_SETTINGS[key][1]}.") from None
+                raise UserError(f"{spec}: {key} is {expected}.") from None
         return cls(location, **settings)
 
     def local_path(self) -> Path | None:
@@ -95,7 +101,7 @@ class DataSource:
             if self.revision:
                 raise UserError(f"{path} is on this machine, and revision= is only for a data set on the hub.")
             return path
-        if suffix(path) in _SUFFIXES or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", self.location):
+        if suffix(path) in _SUFFIXES or not _HUB_ID.fullmatch(self.location):
             raise UserError(
                 f"the data file {self.location} does not exist. Check the path, which starts from {Path.cwd()}."
             )
@@ -103,30 +109,40 @@ class DataSource:
 
 
 def _precedence(path: Path) -> int:
-    """A folder often holds the workbook or archive that a data file was made from, or a README.txt beside it."""
-    return 2 if suffix(path) == ".txt" else int(path.suffix.lower() in (".zst", ".arrow", ".xlsx"))
+    """Of a folder's files, only those with the lowest number are read.
+
+    A folder often holds the workbook or archive that a data file was made from, or a README.txt beside it.
+    """
+    if suffix(path) == ".txt":
+        return 2
+    if path.suffix.lower() in (".zst", ".arrow", ".xlsx"):
+        return 1
+    return 0
 
 
 def _data_files(folder: Path) -> list[Path]:
     files = []
     for path in sorted(folder.rglob("*")):
+        # Excel's lock files begin with ~$, and an archive made on a Mac has a folder named __MACOSX.
         hidden = any(part.startswith((".", "~$", "__")) for part in path.relative_to(folder).parts)
         hidden |= path.name.startswith("dataset_info")
         if path.is_file() and suffix(path) in _SUFFIXES and not hidden and not ownership.is_output(path, folder):
             files.append(path)
     if not files:
         raise UserError(f"the folder {folder} holds no data file. Readable are {_READABLE}.")
-    first = min(map(_precedence, files))
-    if skipped := [path.relative_to(folder) for path in files if _precedence(path) > first]:
-        names = console.some(skipped[:3], len(skipped))
+    lowest = min(map(_precedence, files))
+    skipped = [path.relative_to(folder) for path in files if _precedence(path) > lowest]
+    if skipped:
+        names = console.some(skipped[:_LISTED_FILES], len(skipped))
         console.notice(f"{folder} has files of several kinds, and these are not read: {names} (name them to read them)")
-    return [path for path in files if _precedence(path) == first]
+    return [path for path in files if _precedence(path) == lowest]
 
 
 def _sheets(path: Path) -> dict[str, list[SourcePart]]:
-    if not (names := workbooks.sheet_names(path)):
+    names = workbooks.sheet_names(path)
+    if not names:
         raise UserError(f"{path} holds no rows. There is nothing to train on.")
-    return {name: [FilePart(path, name, len(names) > 1)] for name in names}
+    return {name: [FilePart(path, name, names_sheet=len(names) > 1)] for name in names}
 
 
 def _split_named(folder: Path, files: list[Path], name: str) -> list[SourcePart]:
@@ -135,21 +151,43 @@ def _split_named(folder: Path, files: list[Path], name: str) -> list[SourcePart]
     return [FilePart(path) for path in files if re.fullmatch(pattern, path.relative_to(folder).as_posix())]
 
 
+def _split_of(path: Path, folder: Path) -> str:
+    """A file's split, by the first or last word of a name, as in test/a.json, test-001.parquet or chats_test.csv."""
+    outer_words: set[str] = set()
+    for name in path.relative_to(folder).parts:
+        words = re.findall("[a-z]+", name.partition(".")[0].lower())
+        if suffix(path) == ".txt" and len(words) > 1:
+            continue  # A document's title may end in any word, so only a whole name counts.
+        outer_words.update(words[:1], words[-1:])
+    for split in _SPLIT_WORDS:
+        if split in outer_words:
+            return split
+    return "train"
+
+
 def _folder_splits(folder: Path, named: list[str]) -> dict[str, list[SourcePart]]:
+    files = _data_files(folder)
     splits: dict[str, list[SourcePart]] = {}
-    for path in (files := _data_files(folder)):
-        # By the first or last word of a name, as in test/a.json, test-001.parquet or chats_test.csv.
-        names = (re.findall("[a-z]+", part.partition(".")[0].lower()) for part in path.relative_to(folder).parts)
-        if suffix(path) == ".txt":  # A document's title may end in any word, so only a whole name counts.
-            names = (name for name in names if len(name) == 1)
-        words = [word for name in names for word in name[:1] + name[-1:]]
-        split = next((name for name in ("train", *_HELD_OUT["test"]) if name in words), "train")
-        parts = sum(_sheets(path).values(), []) if suffix(path) == ".xlsx" else [FilePart(path)]
-        splits.setdefault(split, []).extend(parts)
-    for name in {name.replace("train", word) for name in named for word in ("train", *_HELD_OUT["test"])}:
-        if name not in splits and (parts := _split_named(folder, files, name)):
-            splits[name] = parts
+    for path in files:
+        parts = splits.setdefault(_split_of(path, folder), [])
+        if suffix(path) == ".xlsx":
+            for sheet in _sheets(path).values():
+                parts.extend(sheet)
+        else:
+            parts.append(FilePart(path))
+
+    # A split that is asked for by a longer name, such as train_sft, brings its siblings, such as test_sft.
+    longer_names: set[str] = set()
+    for name in named:
+        longer_names.update(name.replace("train", word) for word in _SPLIT_WORDS)
+    for name in longer_names:
+        if name not in splits:
+            parts = _split_named(folder, files, name)
+            if parts:
+                splits[name] = parts
+
     if suffix(files[0]) == ".txt":
+        # Each text file is a single row, so a split's files are tokenized and cached together.
         return {split: [JoinedPart(f"{folder} ({split})", tuple(parts))] for split, parts in splits.items()}
     return splits
 
@@ -161,43 +199,105 @@ def _library_splits(source: DataSource, saved: Path | None) -> dict[str, list[So
         loaded = datasets.load_from_disk(str(saved)) if saved else datasets.load_dataset(source.location, source.config)
     except Exception as error:
         what = "cannot be read" if saved else "is not a file or folder here, and cannot be loaded from the hub"
-        hint = " Choose a config with SOURCE::config=NAME." if "config" in str(error).lower() else ""
+        hint = hub.config_hint(error)
         raise UserError(f"the data set {source.location} {what}: {first_line(error)}{hint}") from None
     splits = loaded if isinstance(loaded, dict) else {"train": loaded}
     return {name: [SplitPart(f"{source.location} ({name})", dataset)] for name, dataset in splits.items()}
 
 
+def _hub_splits(source: DataSource) -> dict[str, list[SourcePart]]:
+    snapshot = hub.look_up(source.location, source.config, source.revision)
+    if snapshot is None:
+        return _library_splits(source, None)
+    is_limited = source.limit is not None
+    splits: dict[str, list[SourcePart]] = {}
+    for split in snapshot.file_counts:
+        splits[split] = [HubPart(f"{source.location} ({split})", snapshot, split, is_limited)]
+    return splits
+
+
 def _splits(source: DataSource, named: list[str]) -> dict[str, list[SourcePart]]:
     """The source's parts by their split. `named` are the splits that the user has asked for."""
     path = source.local_path()
-    if path and source.config:
+    if path is None:
+        return _hub_splits(source)
+    if source.config:
         console.notice(f"{path} is on this machine and has no configs, so config={source.config} has no effect")
-    if path is None and (snapshot := hub.look_up(source.location, source.config, source.revision)):
-        return {
-            split: [HubPart(f"{source.location} ({split})", snapshot, split, source.limit is not None)]
-            for split in snapshot.file_counts
-        }
-    if path is None or any((path / name).exists() for name in ("state.json", "dataset_dict.json")):
+    # `save_to_disk` writes the first for one data set, and the second for several splits.
+    if (path / "state.json").exists() or (path / "dataset_dict.json").exists():
         return _library_splits(source, path)
     if path.is_dir():
         return _folder_splits(path, named)
     if suffix(path) == ".xlsx":
         sheets = _sheets(path)
-        return {"train": next(iter(sheets.values()))} | sheets if len(sheets) == 1 and named else sheets
-    if others := [name for name in named if name != "train"]:
+        if len(sheets) == 1 and named:
+            # A slice without a name, such as [:100], asks for the split "train", which the only sheet then is.
+            [only_sheet] = sheets.values()
+            return {"train": only_sheet} | sheets
+        return sheets
+    others = [name for name in named if name != "train"]
+    if others:
         console.notice(f"{path} is one file and has no split {others[0]}, so all of it is taken as that split")
     return {name: [FilePart(path)] for name in named or ["train"]}
 
 
-def _terms(source: DataSource) -> list[tuple[str, tuple[str, str] | None]]:
+class _Term(NamedTuple):
+    """A split, and the bounds of a slice of it."""
+
+    split: str
+    bounds: tuple[str, str] | None = None
+
+
+def _terms(source: DataSource) -> list[_Term]:
     """The name and any bounds of each split in a setting such as `train[:20%]+extra`."""
     if not source.split:
         return []
-    matches = ((term.strip(), _SLICED.fullmatch(term.strip())) for term in source.split.split("+"))
-    terms = [(match[1], (match[2] or "", match[3] or "")) if match else (term, None) for term, match in matches]
-    if any("[" in name for name, _ in terms):
-        raise UserError(f"split={source.split} is not a slice such as train[:1000], train[10%:] or train[-50:].")
-    return [(name or "train", bounds) for name, bounds in terms]
+    terms = []
+    for text in source.split.split("+"):
+        name = text.strip()
+        bounds = None
+        sliced = _SLICED.fullmatch(name)
+        if sliced:
+            name = sliced[1]
+            bounds = (sliced[2] or "", sliced[3] or "")
+        if "[" in name:
+            raise UserError(f"split={source.split} is not a slice such as train[:1000], train[10%:] or train[-50:].")
+        terms.append(_Term(name or "train", bounds))
+    return terms
+
+
+def _default_split(splits: dict[str, list[SourcePart]], prefer: str, held_out: bool) -> str:
+    if held_out:
+        for name in _HELD_OUT.get(prefer, _HELD_OUT["validation"]):
+            if name in splits:
+                return name
+    if len(splits) == 1:
+        return next(iter(splits))
+    return "train"
+
+
+def _parts_of(term: _Term, source: DataSource, splits: dict[str, list[SourcePart]]) -> list[SourcePart]:
+    if term.split not in splits:
+        raise UserError(
+            f"{source.location} has no split {term.split}, only {', '.join(splits)}. "
+            f"Choose with {source.location}::split=NAME."
+        )
+    parts = splits[term.split]
+    if term.bounds is None:
+        return parts
+    name = parts[0].name if len(parts) == 1 else f"{source.location} ({term.split})"
+    return [JoinedPart(f"{name}[{':'.join(term.bounds)}]", tuple(parts), term.bounds)]
+
+
+def _eval_split(used: list[str], splits: dict[str, list[SourcePart]], prefer: str) -> str | None:
+    """The held-out split that goes with the first of the used ones, as test_sft goes with train_sft."""
+    if "train" not in used[0]:
+        return None
+    for word in _HELD_OUT.get(prefer, ()):
+        sibling = used[0].replace("train", word)
+        if sibling in splits and sibling not in used:
+            return sibling
+    return None
 
 
 def open_source(
@@ -205,34 +305,24 @@ def open_source(
 ) -> tuple[list[SourcePart], list[SourcePart]]:
     """The parts to use, and the source's own held-out parts, if it has any."""
     terms = _terms(source)
-    splits, held_out_names = (
-        _splits(source, [name for name, _ in terms]),
-        _HELD_OUT.get(prefer, _HELD_OUT["validation"]),
-    )
-    tests = [name for name in held_out_names if name in splits]
-    default = tests[0] if held_out and tests else next(iter(splits)) if len(splits) == 1 else "train"
+    splits = _splits(source, [term.split for term in terms])
+    default = _default_split(splits, prefer, held_out)
+    terms = terms or [_Term(default)]
     used: list[SourcePart] = []
-    for wanted, bounds in terms or [(default, None)]:
-        if wanted not in splits:
-            raise UserError(
-                f"{source.location} has no split {wanted}, only {', '.join(splits)}. "
-                f"Choose with {source.location}::split=NAME."
-            )
-        name = splits[wanted][0].name if len(splits[wanted]) == 1 else f"{source.location} ({wanted})"
-        used += [JoinedPart(f"{name}[{':'.join(bounds)}]", tuple(splits[wanted]), bounds)] if bounds else splits[wanted]
-    names = [name for name, _ in terms] or [default]
-    # For example, train_sft goes with test_sft.
-    siblings = [names[0].replace("train", name) for name in _HELD_OUT.get(prefer, ()) if "train" in names[0]]
-    own_split = next((name for name in siblings if name in splits and name not in names), None)
+    for term in terms:
+        used += _parts_of(term, source, splits)
+    eval_split = _eval_split([term.split for term in terms], splits, prefer)
+
     if len(splits) > 1 and not source.split:
-        roles = {own_split: "held out", default: "used"}
-        told = (
-            f"{', '.join(part.name for part in parts)} {roles.get(name, 'not used')}" for name, parts in splits.items()
-        )
+        roles = {eval_split: "held out", default: "used"}
+        descriptions = []
+        for split, parts in splits.items():
+            names = ", ".join(part.name for part in parts)
+            descriptions.append(f"{names} {roles.get(split, 'not used')}")
         console.notice(
-            f"{source.location} has several splits: {'; '.join(told)} (see SOURCE::split=NAME and --eval_split)"
+            f"{source.location} has several splits: {'; '.join(descriptions)} (see SOURCE::split=NAME and --eval_split)"
         )
-    return used, splits.get(own_split or "", [])
+    return used, splits.get(eval_split or "", [])
 
 
 def short_names(sources: list[DataSource]) -> list[str]:
@@ -240,7 +330,12 @@ def short_names(sources: list[DataSource]) -> list[str]:
     stems = [Path(source.location).name.partition(".")[0] for source in sources]
     names: list[str] = []
     for source, stem in zip(sources, stems, strict=True):
-        words = [stem, *filter(None, (source.config, source.split))] if stems.count(stem) > 1 else [stem]
-        name = re.sub(r"\W+", "_", "_".join(words), flags=re.ASCII).strip("_")[:60] or "source"
-        names.append(f"{name}_{len(names) + 1}" if name in names else name)
+        words = [stem]
+        if stems.count(stem) > 1:
+            words.extend(filter(None, (source.config, source.split)))
+        name = re.sub(r"\W+", "_", "_".join(words), flags=re.ASCII)
+        name = name.strip("_")[:_LONGEST_SHORT_NAME] or "source"
+        if name in names:
+            name += f"_{len(names) + 1}"
+        names.append(name)
     return names

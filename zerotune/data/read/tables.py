@@ -9,7 +9,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import TextIO
+from typing import Any, NamedTuple, TextIO
 
 from zerotune.data.read.records import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenFile, Padding, Record, record
 from zerotune.preprocess.detect import tidy
@@ -18,7 +18,19 @@ from zerotune.preprocess.turns import is_message
 
 DELIMITERS = ",\t;|"
 _HEADER_WITHIN = 20
+_SNIFFED_CHARACTERS = 1 << 16
+_LONGEST_COLUMN_NAME = 99
+_LISTED_REPEATS = 5
 _MESSAGES = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
+
+
+class _Candidate(NamedTuple):
+    """A row that may be the header, as one delimiter splits it."""
+
+    known_names: int
+    rows_above: int
+    names: int
+    delimiter: str
 
 
 def find_header(readings: Mapping[str, Iterable[list[str]]], known: Collection[str]) -> tuple[str, int]:
@@ -30,16 +42,21 @@ def find_header(readings: Mapping[str, Iterable[list[str]]], known: Collection[s
     for delimiter, rows in readings.items():
         with contextlib.suppress(csv.Error):
             for above, cells in enumerate(itertools.islice(rows, _HEADER_WITHIN)):
-                names = {tidy(cell) for cell in cells if len(cell) < 100} - {""}
+                names = {tidy(cell) for cell in cells if len(cell) <= _LONGEST_COLUMN_NAME} - {""}
+                # A line such as "sep=;" tells Excel the delimiter, and is no header.
                 if names and not delimiter.join(cells).lower().startswith("sep="):
-                    candidates.append((len(names & set(known)), above, len(names), delimiter))
+                    candidates.append(_Candidate(len(names & set(known)), above, len(names), delimiter))
     if not candidates:
         return ",", 0
-    best = max(candidates, key=lambda found: (found[0], -found[1], found[2]))
-    top = [found for found in candidates if found[1] == min(other[1] for other in candidates)]
-    if best[0] <= 1 and best[2] <= max(found[2] for found in top):  # One known word does not make a row the header.
-        best = max(top)
-    return best[3] if best[2] > 1 else ",", best[1]
+    best = max(candidates, key=lambda candidate: (candidate.known_names, -candidate.rows_above, candidate.names))
+    top_row = min(candidate.rows_above for candidate in candidates)
+    topmost = [candidate for candidate in candidates if candidate.rows_above == top_row]
+    # One known word does not make a row the header, unless the row is also wider than the top one.
+    if best.known_names <= 1 and best.names <= max(candidate.names for candidate in topmost):
+        best = max(topmost)
+    if best.names == 1:  # A header of one column says nothing about the delimiter.
+        return ",", best.rows_above
+    return best.delimiter, best.rows_above
 
 
 def _is_turn(value: Row) -> bool:
@@ -49,16 +66,25 @@ def _is_turn(value: Row) -> bool:
     return isinstance(content, str | list) or "tool_calls" in value
 
 
+def _is_assistant_turn(value: Row) -> bool:
+    return _is_turn(value) and value.get("role", value.get("from")) in ("assistant", "gpt")
+
+
+def _parse_numpy_array(text: str) -> Any:
+    """NumPy prints an array of objects with line breaks where a list has commas."""
+    return ast.literal_eval(text.replace("}\n {", "}, {"))
+
+
 def _cell(name: str, text: str) -> object:
     """Parse a cell that holds a conversation or an assistant's message, as JSON or as pandas prints it."""
     if not _MESSAGES.match(text):
         return text
-    for parse in (json.loads, ast.literal_eval, lambda text: ast.literal_eval(text.replace("}\n {", "}, {"))):
+    for parse in (json.loads, ast.literal_eval, _parse_numpy_array):
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             value = parse(text)
             if isinstance(value, list):
                 return value if all(map(_is_turn, value)) else text
-            return value if _is_turn(value) and value.get("role", value.get("from")) in ("assistant", "gpt") else text
+            return value if _is_assistant_turn(value) else text
     if text.lstrip().startswith("[") and re.search("""["'](user|human|assistant|gpt)["']""", text):
         raise BadRow(f"field '{name}' looks like a list of messages, and is not valid JSON")
     return text
@@ -73,7 +99,11 @@ class _BoundedLines:
         """The number of characters that the current row has taken so far."""
 
     def __iter__(self) -> Iterator[str]:
-        while line := self.file.readline(MAX_ROW_CHARACTERS + 2):
+        while True:
+            # There is room for the line break, and for one more character, which shows that the row is too large.
+            line = self.file.readline(MAX_ROW_CHARACTERS + 2)
+            if not line:
+                return
             self.characters += len(line)
             if self.characters > MAX_ROW_CHARACTERS + 1:
                 raise csv.Error(TOO_LARGE)
@@ -81,6 +111,7 @@ class _BoundedLines:
 
 
 def _row(header: list[str], cells: list[str], line: int) -> Record:
+    # A spreadsheet may save empty columns to the right of the last named one.
     width = max(index for index, name in enumerate(header) if name) + 1
     if len(cells) < width or any(cell.strip() for cell in cells[width:]):
         problem = f"the row has {len(cells)} cells and the header {width}"
@@ -93,35 +124,53 @@ def _row(header: list[str], cells: list[str], line: int) -> Record:
         return Record(line, error)
 
 
+def _header(rows: Iterator[tuple[int, list[str], int]]) -> list[str]:
+    """Take the next row as the header."""
+    _, cells, _ = next(rows, (0, [], 0))
+    header = [name.strip() for name in cells]
+    counts = Counter(tidy(name) for name in header if name)
+    for name, count in counts.items():
+        if count > 1:
+            raise BrokenFile(f"the header has two columns named {name}. Rename one")
+    return header
+
+
 def records(
     rows: Iterator[tuple[int, list[str], int]], above: int, delimiter: str, remark: Callable[[str], None]
 ) -> Iterator[Record]:
     """The records of rows that each come as their line, their cells and their number of characters."""
-    if titles := [cells for _, cells, _ in itertools.islice(rows, above) if any(cells)]:
+    titles = [cells for _, cells, _ in itertools.islice(rows, above) if any(cells)]
+    if titles:
         remark(f"skipped {len(titles)} rows above the header, from {delimiter.join(titles[0])[:60]!r}")
-    header = [name.strip() for name in next((cells for _, cells, _ in rows), [])]
-    names = [tidy(name) for name in header if name]
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise BrokenFile(f"the header has two columns named {repeated[0]}. Rename one")
-    padding, repeats = Padding(), 0
+    header = _header(rows)
+    padding = Padding()
+    repeats = 0
     for line, cells, characters in rows:
         stripped = list(map(str.strip, cells))
-        if stripped == header and (repeats := repeats + 1) <= 5:
-            remark(f"skipped the header where it is repeated, on line {line}")
+        if stripped == header:  # Files that were joined with `cat` each keep their header.
+            repeats += 1
+            if repeats <= _LISTED_REPEATS:
+                remark(f"skipped the header where it is repeated, on line {line}")
         if stripped == header or not any(stripped):
             padding.skip(1, characters, line)
-        else:
-            padding.found_row()
-            yield _row(header, [delimiter.join(cells)] if len(header) == 1 else cells, line)
+            continue
+        padding.found_row()
+        if len(header) == 1:
+            # With a single column, a delimiter is part of the text even without quotes.
+            cells = [delimiter.join(cells)]
+        yield _row(header, cells, line)
 
 
 def _csv_rows(file: TextIO, delimiter: str, spaced: bool) -> Iterator[tuple[int, list[str], int]]:
-    lines, line = _BoundedLines(file), 1
+    lines = _BoundedLines(file)
     rows = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced)
+    line = 1
     try:
         for cells in rows:
             yield line, cells, lines.characters
-            line, lines.characters = rows.line_num + 1, 0
+            # A quoted cell may span lines, so only the reader knows where the next row starts.
+            line = rows.line_num + 1
+            lines.characters = 0
     except csv.Error as error:
         if "limit" in str(error):
             raise BrokenFile(f"line {line}: {TOO_LARGE}, or a quote is never closed") from None
@@ -133,11 +182,15 @@ def _csv_rows(file: TextIO, delimiter: str, spaced: bool) -> Iterator[tuple[int,
 def read(file: TextIO, known: Collection[str], remark: Callable[[str], None]) -> Iterator[Record]:
     """The rows of a table. `known` are column names by which to find its header, and `remark` takes notices."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
-    start = file.read(1 << 16)
+    start = file.read(_SNIFFED_CHARACTERS)
     file.seek(0)
-    readings = {one: csv.reader(io.StringIO(start), delimiter=one, skipinitialspace=True) for one in DELIMITERS}
+    readings = {}
+    for delimiter in DELIMITERS:
+        readings[delimiter] = csv.reader(io.StringIO(start), delimiter=delimiter, skipinitialspace=True)
     delimiter, above = find_header(readings, known)
+
     # Where every delimiter in the header is followed by a space, that space is part of the delimiter.
-    first = next(itertools.islice(csv.reader(io.StringIO(start), delimiter=delimiter), above, None), [])
-    spaced = len(first) > 1 and all(cell.startswith(" ") and not cell.endswith(" ") for cell in first[1:])
+    first_rows = csv.reader(io.StringIO(start), delimiter=delimiter)
+    header = next(itertools.islice(first_rows, above, None), [])
+    spaced = len(header) > 1 and all(cell.startswith(" ") and not cell.endswith(" ") for cell in header[1:])
     return records(_csv_rows(file, delimiter, spaced), above, delimiter, remark)

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import itertools
 import zipfile
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
@@ -13,6 +14,10 @@ from zerotune.errors import UserError, ZerotuneError, first_line
 from zerotune.preprocess.fields import BadRow
 
 _MAX_BYTES = 1 << 30
+# These are values of `data_type` in openpyxl's cells.
+_FORMULA = "f"
+_NUMBER_OR_EMPTY = "n"
+_ERROR = "e"
 
 
 @contextlib.contextmanager
@@ -36,47 +41,73 @@ def _cells(sheet: Any) -> Iterator[tuple[Any, ...]]:
     return sheet.iter_rows()
 
 
+def _is_empty(sheet: Any) -> bool:
+    cells = itertools.chain.from_iterable(_cells(sheet))
+    return all(cell.value is None for cell in cells)
+
+
 def sheet_names(path: Path) -> list[str]:
     """The visible sheets that are not empty."""
     with _opened(path) as workbook:
-        visible = (sheet for sheet in workbook.worksheets if sheet.sheet_state == "visible")
-        return [
-            sheet.title for sheet in visible if any(cell.value is not None for row in _cells(sheet) for cell in row)
-        ]
+        return [sheet.title for sheet in workbook.worksheets if sheet.sheet_state == "visible" and not _is_empty(sheet)]
 
 
 def _text(value: object) -> str:
     from openpyxl.utils.escape import unescape
 
     if isinstance(value, str):
+        # Excel stores a control character as an escape such as _x000D_.
         return unescape(value).replace("\r\n", "\n")
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return value.date().isoformat()
     if isinstance(value, float):
         return f"{value:.15g}"  # Excel shows no more digits, so 0.1 + 0.2 is 0.3.
-    return "" if value is None else str(value).upper() if isinstance(value, bool) else str(value)
+    if isinstance(value, bool):
+        return str(value).upper()
+    if value is None:
+        return ""
+    return str(value)
+
+
+def _texts(row: tuple[Any, ...]) -> list[str]:
+    return [_text(cell.value) for cell in row]
+
+
+def _problem(row: tuple[Any, ...], as_typed: tuple[Any, ...]) -> str | None:
+    """Why the row cannot be used: its last cell that shows an error, or else its last formula without a result."""
+    problem = None
+    for cell, typed in zip(row, as_typed, strict=True):
+        if typed.data_type == _FORMULA and cell.value is None and cell.data_type == _NUMBER_OR_EMPTY:
+            problem = f"cell {typed.coordinate} is a formula without a stored result (save the file in Excel)"
+    for cell in row:
+        if cell.data_type == _ERROR:
+            problem = f"cell {cell.coordinate} shows {cell.value}"
+    return problem
 
 
 def read(path: Path, name: str, known: Collection[str], remark: Callable[[str], None]) -> Iterator[Record]:
     """The rows of one sheet. A cell that shows an error, such as #NAME?, has lost what was typed into it."""
+    # openpyxl gives either the cells' results or their formulas, so the workbook is opened twice.
     with _opened(path) as workbook, _opened(path, as_values=False) as formulas:
-        sheet, errors = workbook[name], dict[int, str]()
-        _, above = tables.find_header({",": ([_text(cell.value) for cell in row] for row in _cells(sheet))}, known)
+        sheet = workbook[name]
+        _, above = tables.find_header({",": map(_texts, _cells(sheet))}, known)
+        problems: dict[int, str] = {}
 
         def rows() -> Iterator[tuple[int, list[str], int]]:
-            width = 0
-            for line, (row, typed) in enumerate(zip(_cells(sheet), _cells(formulas[name]), strict=True), 1):
-                errors.update(
-                    (line, f"cell {formula.coordinate} is a formula without a stored result (save the file in Excel)")
-                    for cell, formula in zip(row, typed, strict=True)
-                    if formula.data_type == "f" and cell.value is None and cell.data_type == "n"
-                )
-                errors.update(
-                    (line, f"cell {cell.coordinate} shows {cell.value}") for cell in row if cell.data_type == "e"
-                )
-                cells = [_text(cell.value) for cell in row]
-                width = len(cells) if line == above + 1 else width
-                yield line, cells + [""] * (width - len(cells)), len(cells)
+            header_width = 0
+            for line, (row, as_typed) in enumerate(zip(_cells(sheet), _cells(formulas[name]), strict=True), 1):
+                problem = _problem(row, as_typed)
+                if problem:
+                    problems[line] = problem
+                cells = _texts(row)
+                if line == above + 1:
+                    header_width = len(cells)
+                # A workbook does not store the empty cells at the end of a row.
+                missing = [""] * (header_width - len(cells))
+                yield line, cells + missing, len(cells)
 
         for entry in tables.records(rows(), above, ",", remark):
-            yield Record(entry.line, BadRow(errors.pop(entry.line))) if entry.line in errors else entry
+            if entry.line in problems:
+                yield Record(entry.line, BadRow(problems.pop(entry.line)))
+            else:
+                yield entry
