@@ -14,10 +14,8 @@ from zerotune.errors import UserError
 from zerotune.formats import Json
 
 # Each of these updates a weight from its own gradient alone, so a shard boundary cannot change the result.
-TORCH_OPTIMIZERS = {
-    name.lower(): name
-    for name in ("Adam", "AdamW", "RMSprop", "SGD", "Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam")
-}
+_ELEMENTWISE_OPTIMIZERS = ("Adam", "AdamW", "RMSprop", "SGD", "Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam")
+TORCH_OPTIMIZERS = {name.lower(): name for name in _ELEMENTWISE_OPTIMIZERS}
 SCHEDULERS = ("WarmupLR", "WarmupDecayLR", "WarmupCosineLR")
 DERIVED_SIZES = (
     "reduce_bucket_size",
@@ -28,7 +26,9 @@ DERIVED_SIZES = (
     "stage3_max_live_parameters",
     "stage3_max_reuse_distance",
 )
-_MAX_BYTES, _MAX_DEPTH = 1 << 18, 20
+_MAX_BYTES = 1 << 18
+_MAX_DEPTH = 20
+_TYPO_SIMILARITY = 0.85
 _BATCH = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 _SECTIONS = ("zero_optimization", "bf16", "bfloat16", "fp16", "optimizer", "scheduler", "data_types")
 _MAY_BE_AUTO = (
@@ -37,13 +37,8 @@ _MAY_BE_AUTO = (
     "zero_optimization.offload_param.pin_memory",
     "data_types.keep_in_fp32_modules",
 )
-_KERNEL_CHOICES = (
-    "torch_adam",
-    "fp32_optimizer_states",
-    "set_grad_none",
-    "fused",
-    "foreach",
-)  # These do not change the maths.
+# These arguments of an optimizer do not change the maths.
+_KERNEL_CHOICES = ("torch_adam", "fp32_optimizer_states", "set_grad_none", "fused", "foreach")
 _OWN_STEP = "it takes over gradient accumulation, and a step here is exactly --batch_size examples"
 _SPLITS_MODEL = "only data and expert parallelism are supported"
 _NVME = "checkpoints are read from memory, so offload to cpu"
@@ -108,37 +103,52 @@ class DeepSpeedJson:
 
     def example_cap(self, batch_size: int, ranks: int) -> int | None:
         """The most examples in a micro-batch."""
-        return self.micro_batch or (math.ceil(batch_size / self.accumulation / ranks) if self.accumulation else None)
+        if self.micro_batch:
+            return self.micro_batch
+        if self.accumulation:
+            return math.ceil(batch_size / self.accumulation / ranks)
+        return None
 
 
 def lookup(config: object, path: str) -> Any:
     """The value at a dotted path in nested dictionaries, or None if there is none."""
     for key in path.split("."):
-        config = config.get(key) if isinstance(config, dict) else None
+        if not isinstance(config, dict):
+            return None
+        config = config.get(key)
     return config
 
 
 def _leaves(config: Json, prefix: str = "") -> Iterator[tuple[str, object]]:
     for key, value in config.items():
-        yield from _leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
 
 
 def _is_deeper_than(value: object, levels: int) -> bool:
-    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return any(levels == 0 or _is_deeper_than(item, levels - 1) for item in inner)
+    if isinstance(value, dict):
+        value = list(value.values())
+    if not isinstance(value, list):
+        return False
+    return any(levels == 0 or _is_deeper_than(item, levels - 1) for item in value)
 
 
 def _without_repeats(pairs: list[tuple[str, object]]) -> Json:
-    if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
-        raise ValueError(f"the key {repeated[0]} appears twice")
+    """By default, `json` silently keeps the last value of a repeated key."""
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"the key {key} appears twice")
     return dict(pairs)
 
 
 def load(name: str) -> Json:
     """The content of a JSON file, or of the shipped config with this name."""
-    shipped = {
-        file.name[:-5]: file for file in resources.files("zerotune.ds_configs").iterdir() if file.name.endswith(".json")
-    }
+    shipped = {}
+    for file in resources.files("zerotune.ds_configs").iterdir():
+        if file.name.endswith(".json"):
+            shipped[file.name.removesuffix(".json")] = file
     try:
         file = shipped.get(name) or disk.user_path(name)
         with file.open("rb") as stream:
@@ -167,8 +177,15 @@ def _stated(values: Json) -> Json:
     return {key: value for key, value in values.items() if value is not None and value != "auto"}
 
 
+def _move_to_options(params: Json, options: Json, option_names: dict[str, str]) -> None:
+    for param, option in option_names.items():
+        if param in params:
+            options[option] = params.pop(param)
+
+
 def _take_optimizer(config: Json, options: Json, problems: list[str]) -> JsonClass | None:
-    if not (section := config.pop("optimizer", None)):
+    section = config.pop("optimizer", None)
+    if not section:
         return None
     params = _stated(section.get("params") or {})
     name = TORCH_OPTIMIZERS.get(str(section.get("type")).lower())
@@ -185,70 +202,96 @@ def _take_optimizer(config: Json, options: Json, problems: list[str]) -> JsonCla
     for key in _KERNEL_CHOICES:
         params.pop(key, None)
     names = {"lr": "learning_rate", "betas": "adam_betas", "eps": "adam_eps", "weight_decay": "weight_decay"}
-    options |= {ours: params.pop(theirs) for theirs, ours in names.items() if theirs in params}
+    _move_to_options(params, options, names)
     return JsonClass(name, params)
 
 
 def _take_scheduler(config: Json, options: Json, problems: list[str]) -> JsonClass | None:
-    if not (section := config.pop("scheduler", None)):
+    section = config.pop("scheduler", None)
+    if not section:
         return None
     if section.get("type") not in SCHEDULERS:
         problems.append(f"scheduler.type {section.get('type')} is not supported. Use one of {', '.join(SCHEDULERS)}.")
     params = _stated(section.get("params") or {})
-    names = {"warmup_max_lr": "learning_rate", "warmup_num_steps": "warmup"}
-    options |= {ours: params.pop(theirs) for theirs, ours in names.items() if theirs in params}
+    _move_to_options(params, options, {"warmup_max_lr": "learning_rate", "warmup_num_steps": "warmup"})
     return JsonClass(section.get("type"), params)
 
 
 def _take_precision(config: Json, options: Json, problems: list[str]) -> None:
+    # DeepSpeed accepts bfloat16 as another name of the bf16 section.
     config["bf16"] = config.pop("bfloat16", None) or config.get("bf16", {})
-    enabled = {name: config.setdefault(name, {}).pop("enabled", None) for name in ("bf16", "fp16")}
-    problems += [
-        f'{name}.enabled must be true, false or "auto".'
-        for name, value in enabled.items()
-        if value not in (True, False, "auto", None)
-    ]
-    chosen = [name for name, value in enabled.items() if value in (True,)]
+    chosen = []
+    has_auto = False
+    for name in ("bf16", "fp16"):
+        enabled = config.setdefault(name, {}).pop("enabled", None)
+        if enabled not in (True, False, "auto", None):
+            problems.append(f'{name}.enabled must be true, false or "auto".')
+        elif enabled == "auto":
+            has_auto = True
+        elif enabled:
+            chosen.append(name)
     if len(chosen) == 2:
         problems.append("bf16.enabled and fp16.enabled are both true. Choose one.")
-    if "auto" not in enabled.values() or chosen:
-        options["precision"] = chosen[0] if chosen else "fp32"
+    if chosen:
+        options["precision"] = chosen[0]
+    elif not has_auto:  # "auto" leaves the choice to --precision.
+        options["precision"] = "fp32"
+
+
+def _take_batch_sizes(config: Json, file: str, problems: list[str]) -> tuple[int | None, int | None, int | None]:
+    """The global batch size, the micro-batch size and the accumulation steps, each None unless it is stated."""
+    batch = _stated({key: config.pop(key, None) for key in _BATCH})
+    for key, value in batch.items():
+        # `isinstance` would take true and false for integers.
+        if type(value) is not int or value < 1:
+            raise UserError(f'{file}: {key} must be a positive whole number or "auto".')
+    total, micro_batch, accumulation = map(batch.get, _BATCH)
+    if total and micro_batch and accumulation and total % (micro_batch * accumulation):
+        problems.append(
+            f"train_batch_size {total} is not train_micro_batch_size_per_gpu {micro_batch} x "
+            f"gradient_accumulation_steps {accumulation} x any number of ranks. "
+            'Keep the first, and set the other two to "auto".'
+        )
+    return total, micro_batch, accumulation
+
+
+def _unusable_keys(config: Json) -> Iterator[str]:
+    for path, (is_refused, reason) in _REFUSED.items():
+        value = lookup(config, path)
+        if value is not None and is_refused(value):
+            yield f"{path} is not supported: {reason}. Remove it."
+    known = (*_SECTIONS, *_BATCH, "gradient_clipping")
+    for key in config:  # DeepSpeed ignores a misspelt key, and would train without that section.
+        if key not in known:
+            similar = difflib.get_close_matches(key, known, n=1, cutoff=_TYPO_SIMILARITY)
+            if similar:
+                yield f"unknown key {key}. Did you mean {similar[0]}?"
 
 
 def read(name: str, ranks: int) -> DeepSpeedJson:
     """Load a config and check it. Raises a UserError that lists every key that cannot be used."""
     config = load(name)
-    problems = [
-        f"{path} is not supported: {why}. Remove it."
-        for path, (refused, why) in _REFUSED.items()
-        if (value := lookup(config, path)) is not None and refused(value)
-    ]
-    known = (*_SECTIONS, *_BATCH, "gradient_clipping")
-    for key in config:  # DeepSpeed ignores a misspelt key, and would train without that section.
-        if key not in known and (close := difflib.get_close_matches(key, known, n=1, cutoff=0.85)):
-            problems.append(f"unknown key {key}. Did you mean {close[0]}?")
+    problems = list(_unusable_keys(config))
 
-    batch = _stated({key: config.pop(key, None) for key in _BATCH})
-    if wrong := [key for key, value in batch.items() if type(value) is not int or value < 1]:
-        raise UserError(f'{name}: {wrong[0]} must be a positive whole number or "auto".')
-    total, micro_batch, accumulation = map(batch.get, _BATCH)
-    if total and micro_batch and accumulation and total % (micro_batch * accumulation):
-        problems.append(
-            f"{_BATCH[0]} {total} is not {_BATCH[1]} {micro_batch} x {_BATCH[2]} {accumulation} x any number of "
-            'ranks. Keep the first, and set the other two to "auto".'
-        )
-    if follows_ranks := total is None and micro_batch is not None:
+    # Each `_take_` function removes its keys from `config`, so that DeepSpeed gets only the rest.
+    total, micro_batch, accumulation = _take_batch_sizes(config, name, problems)
+    follows_ranks = False
+    if total is None and micro_batch is not None:
         total = micro_batch * (accumulation or 1) * ranks
+        follows_ranks = True
     options = _stated({"batch_size": total, "max_grad_norm": config.pop("gradient_clipping", None)})
     optimizer = _take_optimizer(config, options, problems)
     scheduler = _take_scheduler(config, options, problems)
     _take_precision(config, options, problems)
     config.pop("amp", None)
 
-    if config.setdefault("zero_optimization", {}).setdefault("stage", 0) not in (0, 1, 2, 3):
+    zero = config.setdefault("zero_optimization", {})
+    zero.setdefault("stage", 0)
+    if zero["stage"] not in (0, 1, 2, 3):
         problems.append("zero_optimization.stage must be 0, 1, 2 or 3.")
-    unresolved = (path for path, value in _leaves(config) if value == "auto" and path not in _MAY_BE_AUTO)
-    problems += [f'{path} cannot be "auto". Give it a value or remove it.' for path in unresolved]
+    for path, value in _leaves(config):
+        if value == "auto" and path not in _MAY_BE_AUTO:
+            problems.append(f'{path} cannot be "auto". Give it a value or remove it.')
     if problems:
         raise UserError("\n".join(f"{name}: {problem}" for problem in problems))
     return DeepSpeedJson(name, config, options, micro_batch, accumulation, optimizer, scheduler, follows_ranks)

@@ -37,6 +37,7 @@ def option(
     a notice if it `is_lenient`.
     """
     field = Field(default=default, description=help, **limits)  # type: ignore[call-overload]
+    # pydantic keeps metadata that it does not know, so the rules travel with the field.
     field.metadata.append(Rules(on_resume, is_path, is_lenient))
     return field
 
@@ -48,20 +49,28 @@ def rules(field: FieldInfo) -> Rules:
 
 def _from_json_text(value: object) -> object:
     cause = ""
-    try:
-        value = json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError) as error:
-        cause = f", with double quotes and with true and false in lower case ({error})"
+    if isinstance(value, str):  # A flag gives JSON text, and a YAML file may give the object itself.
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError) as error:
+            cause = f", with double quotes and with true and false in lower case ({error})"
     if not isinstance(value, dict):
         raise ValueError(f"""it should be a JSON object, such as '{{"enable_thinking": false}}'{cause}""")
     return value
 
 
+def _word_as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _number_as_list(value: object) -> object:
+    return [value] if isinstance(value, str | int | float) else value
+
+
 JsonObject = Annotated[dict[str, JsonValue], BeforeValidator(_from_json_text)]
-Words = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
-Numbers = Annotated[
-    tuple[float, ...], BeforeValidator(lambda value: [value] if isinstance(value, str | int | float) else value)
-]
+# An option that takes several values also accepts a single one without a list around it.
+Words = Annotated[tuple[str, ...], BeforeValidator(_word_as_list)]
+Numbers = Annotated[tuple[float, ...], BeforeValidator(_number_as_list)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -69,7 +78,12 @@ class Section(BaseModel):
     """A frozen group of options. `model_fields_set` holds the names of those that did not come from a default."""
 
     model_config = ConfigDict(
-        frozen=True, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False, protected_namespaces=()
+        frozen=True,
+        extra="forbid",
+        coerce_numbers_to_str=True,
+        allow_inf_nan=False,
+        # Some versions of pydantic reserve names that begin with "model_", as `model_name` does.
+        protected_namespaces=(),
     )
 
 
@@ -77,10 +91,15 @@ def default_text(field: FieldInfo) -> str:
     """A field's default as it would be typed, or nothing if the option is simply off."""
     if field.default is None or field.default is False or field.default == ():
         return ""
-    return " ".join(map(str, field.default)) if isinstance(field.default, tuple) else str(field.default)
+    if isinstance(field.default, tuple):
+        return " ".join(map(str, field.default))
+    return str(field.default)
 
 
 def choices(field: FieldInfo) -> tuple[str, ...]:
     """The words that a field accepts, if its type lists them."""
-    kinds = (field.annotation, *typing.get_args(field.annotation))
-    return next((typing.get_args(kind) for kind in kinds if typing.get_origin(kind) is typing.Literal), ())
+    # The Literal is the annotation itself, or one member of a union.
+    for kind in (field.annotation, *typing.get_args(field.annotation)):
+        if typing.get_origin(kind) is typing.Literal:
+            return typing.get_args(kind)
+    return ()

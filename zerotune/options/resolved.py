@@ -122,18 +122,20 @@ class ModelSpec:
         """The model that trains. `has_score_head` and `control_tokens` come from the objective's needs."""
         commits = commits or {}
         assert model.model_name is not None
-        alpha = adapters.lora_alpha or 2 * adapters.lora_r
-        lora = NewLora(
-            adapters.lora_r,
-            alpha,
-            adapters.lora_dropout,
-            adapters.lora_targets,
-            adapters.use_rslora,
-            adapters.modules_to_save,
-        )
+        new_lora = None
+        if adapters.lora_r:
+            new_lora = NewLora(
+                rank=adapters.lora_r,
+                alpha=adapters.lora_alpha or 2 * adapters.lora_r,
+                dropout=adapters.lora_dropout,
+                targets=adapters.lora_targets,
+                is_rank_stabilized=adapters.use_rslora,
+                whole_modules=adapters.modules_to_save,
+            )
+        revision = commits.get(revision_key(model.model_name, model.model_revision), model.model_revision)
         return cls(
             name=model.model_name,
-            revision=commits.get(revision_key(model.model_name, model.model_revision), model.model_revision),
+            revision=revision,
             commits=commits,
             ignored_tensors=model.ignore_tensors,
             has_score_head=has_score_head,
@@ -143,7 +145,7 @@ class ModelSpec:
             tokenizer_name=model.tokenizer_name,
             added_tokens=(*model.special_tokens, *control_tokens),
             chat_template=chat_template,
-            new_lora=lora if adapters.lora_r else None,
+            new_lora=new_lora,
             stored_lora=adapters.load_lora_from,
             load_in_4bit=adapters.load_in_4bit,
             trainable=model.trainable,
@@ -180,8 +182,10 @@ def _allowed_kernels(speed: Speed, on_gpu: bool, uses_lora: bool) -> frozenset[s
     if speed.kernels == "off":
         allowed -= set(FUSED_KERNELS)
     elif speed.kernels == "auto" and not on_gpu:
-        # The others need a C++ compiler there, and a minute to compile.
-        allowed &= {"fused-linear"} if uses_lora else set()
+        # On a CPU only LoRA is fused, because the other kernels need a C++ compiler there, and a minute to compile.
+        if not uses_lora:
+            return frozenset()
+        allowed &= {"fused-linear"}
     return frozenset(allowed)
 
 
@@ -215,6 +219,12 @@ class Execution:
     @classmethod
     def of(cls, speed: Speed, default_precision: Precision, on_gpu: bool, uses_lora: bool, layers: int) -> Self:
         """With the settings that need the least memory, which the plan then relaxes."""
+        attention = cls.attention
+        if speed.attention != "auto":
+            attention = (speed.attention,)
+        layouts = cls.layouts
+        if speed.layout != "auto":
+            layouts = (speed.layout,)
         return cls(
             precision=default_precision if speed.precision == "auto" else speed.precision,
             token_budget=1,
@@ -222,8 +232,8 @@ class Execution:
             kernels=_allowed_kernels(speed, on_gpu, uses_lora),
             times_kernels=on_gpu and speed.kernels != "compiled",
             fp8=speed.fp8,
-            attention=cls.attention if speed.attention == "auto" else (speed.attention,),
-            layouts=cls.layouts if speed.layout == "auto" else (speed.layout,),
+            attention=attention,
+            layouts=layouts,
             shares_prefixes=speed.prefix_sharing,
             divides_common_prefix=speed.prefix_across_ranks,
         )
@@ -251,9 +261,12 @@ class OptimizerSpec:
     def of(cls, options: Optimizer, json: DeepSpeedJson, default_learning_rate: float) -> Self:
         """Combine the flags with the optimizer and the scheduler that the JSON names, if it names any."""
         name = {"adamw": "AdamW", "adamw_8bit": "AdamW8bit", "rmsprop": "RMSprop"}[options.optimizer]
+        learning_rate = options.learning_rate
+        if learning_rate is None:  # A learning rate of 0 is valid, so `or` would not do.
+            learning_rate = default_learning_rate
         return cls(
             optimizer=json.optimizer or JsonClass(name, {}),
-            learning_rate=default_learning_rate if options.learning_rate is None else options.learning_rate,
+            learning_rate=learning_rate,
             weight_decay=options.weight_decay,
             betas=options.adam_betas,
             eps=options.adam_eps,

@@ -230,6 +230,7 @@ class Speed(Section):
     @field_validator("shard_frozen_weights", mode="before")
     @classmethod
     def _as_word(cls, value: object) -> object:
+        # YAML and Python give true and false as booleans.
         return str(value).lower()
 
     @field_validator("gradient_checkpointing", mode="before")
