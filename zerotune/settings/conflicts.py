@@ -28,17 +28,23 @@ def _is_changed(settings: Settings, name: str) -> bool:
     return name in settings.given and not schema.is_a_default(name, settings.values[name])
 
 
-def unused(settings: Settings) -> dict[str, Unused]:
-    """The options that have no effect with the run's objective. It is empty while the objective is not known."""
-    running = settings.objective_name
-    if running is None:
-        return {}
+def _objectives_by_option() -> dict[str, list[str]]:
+    """For each option that depends on the objective, the objectives that use it."""
     users: dict[str, list[str]] = {name: [] for name in _APPLIES_IF}
     for kind in objectives.REGISTERED.values():
         needs = kind(kind.Options()).needs
         shared = [name for name, applies in _APPLIES_IF.items() if applies(needs)]
         for name in (*kind.Options.model_fields, *shared):
             users.setdefault(name, []).append(kind.name)
+    return users
+
+
+def unused(settings: Settings) -> dict[str, Unused]:
+    """The options that have no effect with the run's objective. It is empty while the objective is not known."""
+    running = settings.objective_name
+    if running is None:
+        return {}
+    users = _objectives_by_option()
     found = settings.make_objective().unused_options()
     fields = schema.all_fields()
     for name, names in users.items():
@@ -50,7 +56,11 @@ def unused(settings: Settings) -> dict[str, Unused]:
 
 def ignored(settings: Settings) -> list[str]:
     """The options that were set and have no effect, but are worth only a notice."""
-    return [name for name, why in unused(settings).items() if why.severity == "notice" and _is_changed(settings, name)]
+    names = []
+    for name, why in unused(settings).items():
+        if why.severity == "notice" and _is_changed(settings, name):
+            names.append(name)
+    return names
 
 
 def _may_be_an_adapter(model: str | None) -> bool:
@@ -88,7 +98,9 @@ def _optimizer(settings: Settings) -> Iterator[str]:
     json = settings.deepspeed
     if options.warmup >= 1 and options.warmup % 1:
         yield f"--warmup {options.warmup} is neither a fraction below 1 nor a whole number of steps."
-    peak = settings.optimizer_spec.learning_rate if settings.needs else options.learning_rate
+    peak = options.learning_rate
+    if settings.needs:  # The default learning rate is known only once the objective is.
+        peak = settings.optimizer_spec.learning_rate
     if peak is not None and options.min_lr > peak:
         yield f"--min_lr {options.min_lr} is above --learning_rate {peak}."
     if json.scheduler and options.min_lr:
@@ -127,7 +139,7 @@ def _data(data: Data) -> Iterator[str]:
     if data.chat_template and sources.names_a_missing_file(data.chat_template):
         yield f"--chat_template: {data.chat_template} does not exist."
     try:
-        "".encode(data.encoding)
+        "".encode(data.encoding)  # Unlike `codecs.lookup`, this also refuses codecs such as base64.
     except LookupError:
         yield f"--encoding {data.encoding} is unknown. Common ones are utf-8, utf-16 and cp1252."
 
@@ -169,5 +181,7 @@ def _all(settings: Settings) -> Iterator[str]:
 
 def check(settings: Settings) -> None:
     """Raise a UserError that lists every conflict. Call it again once the data has chosen the objective."""
-    if problems := dict.fromkeys(_all(settings)):
+    # A dict drops repeated messages and, unlike a set, keeps their order.
+    problems = dict.fromkeys(_all(settings))
+    if problems:
         raise UserError("\n".join(problems))

@@ -1,5 +1,7 @@
 """Prints docs/options.md from the options' declarations."""
 
+from pydantic.fields import FieldInfo
+
 from zerotune import objectives
 from zerotune.options.fields import OnResume, choices, default_text, rules
 from zerotune.settings.schema import all_sections
@@ -26,19 +28,28 @@ def _word(on_resume: OnResume) -> str:
     return on_resume.name.lower().replace("_", " ")
 
 
+def _row(name: str, field: FieldInfo) -> str:
+    meaning = f"{field.description}"
+    # --gradient_checkpointing also takes a number, and its help already lists the words.
+    if choices(field) and name != "gradient_checkpointing":
+        meaning += f" One of {', '.join(choices(field))}."
+    return f"| `--{name}` | {default_text(field)} | {_word(rules(field).on_resume)} | {meaning} |"
+
+
 def page() -> str:
     """The whole page, as Markdown."""
-    registered = objectives.REGISTERED.items()
-    rates = ", ".join(f"{kind(kind.Options()).needs.learning_rate:g} for {name}" for name, kind in registered)
-    lines = [_OPENING.format(rates=rates), *(f"| {_word(rule)} | {rule.value} |" for rule in OnResume), ""]
+    rates = []
+    for name, kind in objectives.REGISTERED.items():
+        needs = kind(kind.Options()).needs
+        rates.append(f"{needs.learning_rate:g} for {name}")
+    lines = [_OPENING.format(rates=", ".join(rates))]
+    for rule in OnResume:
+        lines.append(f"| {_word(rule)} | {rule.value} |")
+    lines.append("")
     for section in all_sections():
         lines += [f"## {section.__name__}\n", "| Flag | Default | On resume | Meaning |", "| --- | --- | --- | --- |"]
         for name, field in section.model_fields.items():
-            among = (
-                f" One of {', '.join(choices(field))}." if choices(field) and name != "gradient_checkpointing" else ""
-            )
-            on_resume = _word(rules(field).on_resume)
-            lines.append(f"| `--{name}` | {default_text(field)} | {on_resume} | {field.description}{among} |")
+            lines.append(_row(name, field))
         lines.append("")
     return "\n".join(lines)
 

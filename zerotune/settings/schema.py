@@ -23,10 +23,15 @@ def _merged(name: str, declarations: Mapping[str, FieldInfo]) -> FieldInfo:
     users: dict[str | None, list[str]] = {}
     for objective, declared in declarations.items():
         users.setdefault(declared.description, []).append(objective)
-    field = copy.copy(next(iter(declarations.values())))
+    first = next(iter(declarations.values()))
+    field = copy.copy(first)
     field.description = " ".join(f"[{', '.join(names)}] {help}" for help, names in users.items())
     if len(users) > 1:
-        limits = [item for item in field.metadata if all(item in other.metadata for other in declarations.values())]
+        # The flag keeps only the limits that every objective has, so that it refuses no value that one accepts.
+        limits = []
+        for item in field.metadata:
+            if all(item in other.metadata for other in declarations.values()):
+                limits.append(item)
         # The objectives have their own defaults, so the flag has none.
         field.annotation = field.annotation | None  # type: ignore[operator, assignment]
         field.default = None
@@ -34,24 +39,38 @@ def _merged(name: str, declarations: Mapping[str, FieldInfo]) -> FieldInfo:
     return field
 
 
-@functools.cache
-def _sections(registered: tuple[type[Objective], ...]) -> tuple[type[Section], ...]:
+def _objective_section(registered: tuple[type[Objective], ...]) -> type[Section]:
     declarations: dict[str, dict[str, FieldInfo]] = {}
+    defaults = []
     for objective in registered:
         for name, field in objective.Options.model_fields.items():
             declarations.setdefault(name, {})[objective.name] = field
+        if objective.default_for:
+            defaults.append(f"{objective.name} for {objective.default_for} rows")
     names = Literal[tuple(objective.name for objective in registered)]  # type: ignore[valid-type]
-    defaults = ", ".join(f"{one.name} for {one.default_for} rows" for one in registered if one.default_for)
-    own: dict[str, tuple[object, FieldInfo]] = {
-        "objective": (names | None, option(None, OnResume.FIXED, f"What to train for. Default: {defaults}."))
-    }
+    choice = option(None, OnResume.FIXED, f"What to train for. Default: {', '.join(defaults)}.")
+    fields: dict[str, tuple[object, FieldInfo]] = {"objective": (names | None, choice)}
     for name, declared in declarations.items():
         merged = _merged(name, declared)
-        own[name] = (merged.annotation, merged)
-    objective_section = create_model("Objective", __base__=Section, **own)  # type: ignore[call-overload]
+        fields[name] = (merged.annotation, merged)
+    return create_model("Objective", __base__=Section, **fields)  # type: ignore[call-overload]
+
+
+# The objectives are the cache's key, so that one which is registered later gets its options too.
+@functools.cache
+def _sections(registered: tuple[type[Objective], ...]) -> tuple[type[Section], ...]:
     return (
-        *(sections.General, sections.Model, sections.Data, objective_section, sections.Optimizer, sections.Speed),
-        *(sections.Adapters, sections.Saving, sections.Samples, sections.Benchmarking, sections.Logging),
+        sections.General,
+        sections.Model,
+        sections.Data,
+        _objective_section(registered),
+        sections.Optimizer,
+        sections.Speed,
+        sections.Adapters,
+        sections.Saving,
+        sections.Samples,
+        sections.Benchmarking,
+        sections.Logging,
     )
 
 
@@ -62,7 +81,10 @@ def all_sections() -> tuple[type[Section], ...]:
 
 def all_fields() -> dict[str, FieldInfo]:
     """Every option's declaration, by name."""
-    return {name: field for section in all_sections() for name, field in section.model_fields.items()}
+    fields: dict[str, FieldInfo] = {}
+    for section in all_sections():
+        fields.update(section.model_fields)
+    return fields
 
 
 def objective_fields() -> dict[str, FieldInfo]:
@@ -77,8 +99,12 @@ def names_with(*on_resume: OnResume) -> list[str]:
 
 def is_a_default(name: str, value: object) -> bool:
     """Whether this is the option's default, or that of any objective which declares it."""
-    declaring = (*all_sections(), *(objective.Options for objective in objectives.REGISTERED.values()))
-    return any(section.model_fields[name].default == value for section in declaring if name in section.model_fields)
+    objective_options = [objective.Options for objective in objectives.REGISTERED.values()]
+    for section in (*all_sections(), *objective_options):
+        field = section.model_fields.get(name)
+        if field is not None and field.default == value:
+            return True
+    return False
 
 
 def is_path(name: str) -> bool:
@@ -91,20 +117,23 @@ def validated(section: type[S], values: Mapping[str, object], origins: Mapping[s
 
     None stands for the default of an option that cannot be None.
     """
-    own = {}
+    given = {}
     for name, field in section.model_fields.items():
         may_be_none = type(None) in typing.get_args(field.annotation)
         if values.get(name) is not None or (name in values and may_be_none):
-            own[name] = values[name]
+            given[name] = values[name]
     try:
-        return section(**own)
+        return section(**given)
     except ValidationError as error:
         problems: dict[str, str] = {}
         for detail in error.errors():
             name = str(detail["loc"][0])
             reason = detail["msg"].replace("Input should", "it should").removeprefix("Value error, ")
-            if name == "gradient_checkpointing":
+            if name == "gradient_checkpointing":  # pydantic's first error would name only the words.
                 reason = f"it should be {', '.join(choices(section.model_fields[name]))} or a number of layers"
-            origin = f" (from {origins[name]})" if origins and name in origins else ""
-            problems.setdefault(name, f"--{name}{origin} is {values[name]!r}, but {reason}.")
+            flag = f"--{name}"
+            if origins and name in origins:
+                flag += f" (from {origins[name]})"
+            # A union gives an error for each of its members, and one message per option is enough.
+            problems.setdefault(name, f"{flag} is {values[name]!r}, but {reason}.")
         raise UserError("\n".join(problems.values())) from None

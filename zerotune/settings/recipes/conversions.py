@@ -24,7 +24,9 @@ _OPTIMIZERS = {
     "rmsprop": "rmsprop",
 }
 _SCHEDULES = {
-    **{name: name for name in ("linear", "cosine", "constant")},
+    "linear": "linear",
+    "cosine": "cosine",
+    "constant": "constant",
     "constant_with_warmup": "constant",
     "cosine_with_min_lr": "cosine",
 }
@@ -39,8 +41,19 @@ _OTHER_TRACKERS = (
     "swanlab",
     "trackio",
 )
-_ALL_CHECKPOINTS = 100_000
+_HALF_PRECISIONS = {"bfloat16": "bf16", "float16": "fp16"}
+_ALL_CHECKPOINTS = 100_000  # Without save_total_limit, Trainer keeps every checkpoint.
+# These are Trainer's defaults.
 _PER_DEVICE = 8
+_SAVE_STEPS = 500
+
+
+def _is_grpo(reading: RecipeReader) -> bool:
+    return (
+        reading.values.get("objective") == grpo.GRPO.name
+        or "reward_funcs" in reading
+        or reading.values.get("loss_type") in grpo.LOSSES
+    )
 
 
 def batch(reading: RecipeReader) -> Json:
@@ -50,24 +63,23 @@ def batch(reading: RecipeReader) -> Json:
         return {}
     per_device = reading.get("per_device_train_batch_size", PositiveInt, _PER_DEVICE)
     size = per_device * reading.get("gradient_accumulation_steps", PositiveInt, 1) * reading.ranks
-    if (
-        reading.values.get("objective") == grpo.GRPO.name
-        or "reward_funcs" in reading
-        or reading.values.get("loss_type") in grpo.LOSSES
-    ):
+    if _is_grpo(reading):
+        # TRL's batch size counts completions, and zerotune's counts prompts.
         group = reading.get("num_generations", PositiveInt, grpo.GRPOOptions().num_generations)
         if size % group:
             raise UserError(f"a step of {size} completions cannot be divided into groups of num_generations {group}.")
         size //= group
     if "per_device_train_batch_size" in reading or "gradient_accumulation_steps" in reading:
         return {"batch_size": size}
+    # The recipe states no size, so the DeepSpeed JSON may still override this one.
     reading.defaults["batch_size"] = size
     return {}
 
 
 def optimizer(reading: RecipeReader) -> Json:
     """Paged and fused variants compute the same update."""
-    if (name := reading.get("optim", str)) not in _OPTIMIZERS:
+    name = reading.get("optim", str)
+    if name not in _OPTIMIZERS:
         reading.refuse("optim", f"Use one of {', '.join(_OPTIMIZERS)}, or name an optimizer in the DeepSpeed JSON.")
     return {"optimizer": _OPTIMIZERS[name]}
 
@@ -79,13 +91,15 @@ def betas(reading: RecipeReader) -> Json:
 
 def schedule(reading: RecipeReader) -> Json:
     """The schedule, its floor and its warm-up."""
-    name, options = reading.get("lr_scheduler_type", str), Json()
+    name = reading.get("lr_scheduler_type", str)
+    options: Json = {}
     if name:
         if name not in _SCHEDULES:
             reading.refuse("lr_scheduler_type", f"Use one of {', '.join(_SCHEDULES)}.")
         options["lr_scheduler"] = _SCHEDULES[name]
     floor = reading.get("lr_scheduler_kwargs", dict[Literal["min_lr", "min_lr_rate"], NonNegativeFloat], {})
-    if len(floor) != (name == "cosine_with_min_lr"):
+    expected_floors = 1 if name == "cosine_with_min_lr" else 0
+    if len(floor) != expected_floors:
         raise UserError(
             "lr_scheduler_type: cosine_with_min_lr goes with either min_lr or min_lr_rate in lr_scheduler_kwargs."
         )
@@ -96,68 +110,99 @@ def schedule(reading: RecipeReader) -> Json:
     if name == "constant":  # Trainer's has no warm-up.
         reading.passes_over("warmup_steps", "warmup_ratio")
     elif "warmup_steps" in reading or "warmup_ratio" in reading:
+        # As in Trainer, a number of steps other than 0 overrides the ratio.
         options["warmup"] = reading.get("warmup_steps", NonNegativeFloat) or reading.get("warmup_ratio", Fraction, 0)
     return options | dict(floor)
 
 
 def precision(reading: RecipeReader) -> Json:
     """Mixed precision decides, and otherwise the weights' type does."""
-    flags = {name: reading.get(name, Literal["auto"] | bool) for name in ("bf16", "fp16")}
-    if flags["bf16"] is True and flags["fp16"] is True:
+    bf16 = reading.get("bf16", Literal["auto"] | bool)
+    fp16 = reading.get("fp16", Literal["auto"] | bool)
+    if bf16 is True and fp16 is True:
         raise UserError("bf16 and fp16 are both true. Choose one.")
-    kinds = Literal["auto", "bfloat16", "float16", "float32"]
-    weights = {"bfloat16": "bf16", "float16": "fp16"}.get(
-        reading.get("dtype", kinds) or reading.get("torch_dtype", kinds)
-    )
-    chosen = next((name for name, is_on in flags.items() if is_on is True), weights)
-    return {"precision": chosen or "fp32"} if chosen or flags["bf16"] is False else {}
+    dtypes = Literal["auto", "bfloat16", "float16", "float32"]
+    dtype = reading.get("dtype", dtypes) or reading.get("torch_dtype", dtypes)
+    if bf16 is True:
+        return {"precision": "bf16"}
+    if fp16 is True:
+        return {"precision": "fp16"}
+    if dtype in _HALF_PRECISIONS:
+        return {"precision": _HALF_PRECISIONS[dtype]}
+    if bf16 is False:
+        return {"precision": "fp32"}
+    return {}
 
 
 def lora(reading: RecipeReader) -> Json:
     """As in TRL, LoRA's keys count only with use_peft."""
     lists = ("lora_target_modules", "lora_target_parameters", "lora_modules_to_save")
+    # Beside zerotune's own --model_name, --lora_r needs no use_peft.
     if not reading.get("use_peft", bool, "model_name_or_path" not in reading):
-        if given := [key for key in (*LORA_KEYS, *lists) if key in reading]:
+        given = [key for key in (*LORA_KEYS, *lists) if key in reading]
+        if given:
             reading.recipe.remarks.append(f"all weights train, because {', '.join(given)} need use_peft: true")
+        # These keys are also zerotune's options, and None unsets them.
         return dict.fromkeys(LORA_KEYS)
     if "use_peft" in reading and "load_lora_from" not in reading:
         reading.defaults |= {"lora_r": 16, "lora_alpha": 32, "lora_dropout": 0.05}
-    modules, parameters, whole = (list(reading.get(key, Words, ())) for key in lists)
-    options = {"lora_targets": modules + parameters, "modules_to_save": whole}
-    return {name: names for name, names in options.items() if names}
+    targets = [*reading.get("lora_target_modules", Words, ()), *reading.get("lora_target_parameters", Words, ())]
+    modules_to_save = list(reading.get("lora_modules_to_save", Words, ()))
+    options = {}
+    if targets:
+        options["lora_targets"] = targets
+    if modules_to_save:
+        options["modules_to_save"] = modules_to_save
+    return options
+
+
+def _options_by_loss_type() -> dict[str, Json]:
+    options: dict[str, Json] = {}
+    for name in PAIR_LOSSES:
+        options[name] = {"loss": name}
+    for name in ("nll", "chunked_nll"):
+        options[name] = {"objective": SFT.name}
+    for name in grpo.LOSSES:
+        options[name] = {"objective": grpo.GRPO.name, "loss": name}
+    options[KTO.name] = {"objective": KTO.name}
+    options["apo_zero_unpaired"] = {"objective": KTO.name, "kto_zero_baseline": True}
+    return options
 
 
 def loss(reading: RecipeReader) -> Json:
     """The objective's loss. TRL lists an SFT term as a second loss."""
     names = reading.get("loss_type", Words, ("sigmoid",))
     weights = reading.get("loss_weights", list[float] | float, [1.0] * len(names))
-    if len(weights := weights if isinstance(weights, list) else [weights]) != len(names):
+    if not isinstance(weights, list):
+        weights = [weights]
+    if len(weights) != len(names):
         raise UserError("loss_weights must have one entry for each of loss_type.")
-    weighted, options = dict(zip(names, weights, strict=True)), Json()
+    weighted = dict(zip(names, weights, strict=True))
+    options: Json = {}
     if len(weighted) > 1 and SFT.name in weighted:
         options["sft_weight"] = weighted.pop(SFT.name)
         reading.recipe.differences.append(
             "the SFT term is a mean over a step's tokens, and in TRL over a micro-batch's"
         )
-    known: dict[str, Json] = {
-        **{name: {"loss": name} for name in PAIR_LOSSES},
-        **{name: {"objective": SFT.name} for name in ("nll", "chunked_nll")},
-        **{name: {"objective": grpo.GRPO.name, "loss": name} for name in grpo.LOSSES},
-        KTO.name: {"objective": KTO.name},
-        "apo_zero_unpaired": {"objective": KTO.name, "kto_zero_baseline": True},
-    }
-    if list(weighted.values()) != [1.0] or (name := next(iter(weighted))) not in known:
-        reading.refuse(
-            "loss_weights" if len(weighted) == 1 and weighted.keys() <= known.keys() else "loss_type",
-            f"Use one of {', '.join(known)} with a weight of 1, to which a pair loss may add sft. "
-            "--loss also has simpo, orpo and slic, or takes your own function.",
-        )
+    known = _options_by_loss_type()
+    advice = (
+        f"Use one of {', '.join(known)} with a weight of 1, to which a pair loss may add sft. "
+        "--loss also has simpo, orpo and slic, or takes your own function."
+    )
+    if len(weighted) != 1:
+        reading.refuse("loss_type", advice)
+    name, weight = weighted.popitem()
+    if name not in known:
+        reading.refuse("loss_type", advice)
+    if weight != 1.0:
+        reading.refuse("loss_weights", advice)
     return known[name] | options
 
 
 def sampling(reading: RecipeReader) -> Json:
     """The order of the examples."""
-    if (strategy := reading.get("train_sampling_strategy", str)) not in ("random", "sequential"):
+    strategy = reading.get("train_sampling_strategy", str)
+    if strategy not in ("random", "sequential"):
         reading.recipe.differences.append(
             f"train_sampling_strategy: {strategy} is not followed, and the order is random"
         )
@@ -167,7 +212,9 @@ def sampling(reading: RecipeReader) -> Json:
 def text_column(reading: RecipeReader) -> Json:
     """TRL reads this column only from rows of plain text, and `text` is its default."""
     name = reading.get("dataset_text_field", str) or reading.get("text_column", str)
-    return {} if name == "text" else {"columns": [*reading.get("columns", Words, ()), f"text={name}"]}
+    if name == "text":
+        return {}
+    return {"columns": [*reading.get("columns", Words, ()), f"text={name}"]}
 
 
 def eos_token(reading: RecipeReader) -> Json:
@@ -178,17 +225,27 @@ def eos_token(reading: RecipeReader) -> Json:
 
 def saving(reading: RecipeReader) -> Json:
     """When to save, and how many checkpoints to keep."""
+    # YAML's own reader takes `no` for false.
     strategy = reading.get("save_strategy", Literal["no", "steps", "epoch", "best", False], "steps")
-    options: Json = {"epoch": {"checkpoint_epochs": 1}, "best": {"keep_best": True}}.get(strategy, {})  # type: ignore[assignment]
-    if strategy != "steps":
-        reading.passes_over("save_steps", *([] if options else ["save_strategy"]))
+    options: Json = {}
+    if strategy == "epoch":
+        options["checkpoint_epochs"] = 1
+        reading.passes_over("save_steps")
+    elif strategy == "best":
+        options["keep_best"] = True
+        reading.passes_over("save_steps")
+    elif strategy != "steps":  # Saving cannot be turned off, because the last step is always saved.
+        reading.passes_over("save_steps", "save_strategy")
     elif "save_steps" in reading or "save_strategy" in reading:
-        options = interval(reading, "checkpoint_steps", reading.values.get("save_steps", 500))
-    is_scheduled = bool(options.keys() - {"keep_best"})
-    if limit := reading.get("save_total_limit", int):
+        options = interval(reading, "checkpoint_steps", reading.values.get("save_steps", _SAVE_STEPS))
+    is_scheduled = "checkpoint_epochs" in options or "checkpoint_steps" in options
+
+    limit = reading.get("save_total_limit", int)
+    if limit:
         options["keep_checkpoints"] = limit
     elif is_scheduled:
-        reading.defaults["keep_checkpoints"] = limit = _ALL_CHECKPOINTS
+        limit = _ALL_CHECKPOINTS
+        reading.defaults["keep_checkpoints"] = limit
     if is_scheduled and int(limit) > Saving().keep_checkpoints and "keep_checkpoints" not in reading:
         reading.defaults["checkpoint_minutes"] = 0  # Timed checkpoints would displace those that are wanted.
     return options
@@ -200,7 +257,8 @@ def _as_switch(value: object) -> bool | None:
 
 def resuming(reading: RecipeReader) -> Json:
     """A run always resumes from its own folder."""
-    if _as_switch(value := reading.values["resume_from_checkpoint"]) is None:
+    value = reading.values["resume_from_checkpoint"]
+    if _as_switch(value) is None:
         return {"resume_from": value}
     reading.passes_over("resume_from_checkpoint")
     return {}
@@ -208,20 +266,30 @@ def resuming(reading: RecipeReader) -> Json:
 
 def repository(reading: RecipeReader) -> Json:
     """zerotune's option is the repository's id, and Trainer's is a switch."""
-    if not _as_switch(value := reading.values.get("push_to_hub")):
+    value = reading.values.get("push_to_hub")
+    switch = _as_switch(value)
+    if not switch:
         reading.passes_over("hub_model_id")
-        return {"push_to_hub": None if _as_switch(value) is False else value}
+        # A value that is no switch is already a repository's id.
+        return {"push_to_hub": None if switch is False else value}
     if "hub_model_id" not in reading and "output_dir" not in reading:
         raise UserError("--push_to_hub needs a repository's id, such as my-name/my-model.")
+    # As in Trainer, the repository is by default named after the output folder.
     return {"push_to_hub": reading.get("hub_model_id", str) or Path(reading.values["output_dir"]).absolute().name}
 
 
 def trackers(reading: RecipeReader) -> Json:
     """Trainer knows more trackers than zerotune does."""
     names = reading.get("report_to", Words)
-    reading.recipe.unused += [f"report_to {name}" for name in names if name in _OTHER_TRACKERS]
-    installed = [name for name in TRACKERS if importlib.util.find_spec(name)] if "all" in names else []
-    return {"report_to": [name for name in names if name not in (*_OTHER_TRACKERS, "all")] + installed}
+    report_to = []
+    for name in names:
+        if name in _OTHER_TRACKERS:
+            reading.recipe.unused.append(f"report_to {name}")
+        elif name != "all":
+            report_to.append(name)
+    if "all" in names:  # In Trainer, this means all that are installed.
+        report_to += [name for name in TRACKERS if importlib.util.find_spec(name)]
+    return {"report_to": report_to}
 
 
 def noted(reading: RecipeReader) -> Json:

@@ -3,6 +3,7 @@
 _ALWAYS = "not needed, because that is always on"
 _AUTOMATIC = "not needed, because it is chosen automatically"
 
+# Keys that have the same counterpart share an entry, with spaces between them.
 BY_TRAINER = {
     "Axolotl": {
         "base_model": "model_name",
@@ -60,9 +61,16 @@ BY_TRAINER = {
         "plot_loss": "the command `zerotune report`",
     },
 }
-COUNTERPARTS = {
-    key: (trainer, ours)
-    for trainer, table in BY_TRAINER.items()
-    for keys, ours in table.items()
-    for key in keys.split()
-}
+
+
+def _by_key() -> dict[str, tuple[str, str]]:
+    counterparts = {}
+    for trainer, table in BY_TRAINER.items():
+        for keys, ours in table.items():
+            for key in keys.split():
+                counterparts[key] = (trainer, ours)
+    return counterparts
+
+
+COUNTERPARTS = _by_key()
+"""For each key, the trainer that it belongs to and what takes its place here."""

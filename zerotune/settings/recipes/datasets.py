@@ -13,6 +13,7 @@ from zerotune.settings.recipes.reading import RecipeReader
 _MOST_SOURCES = 1000
 _LOADERS = ("json", "csv", "parquet", "arrow", "text")
 _OWN_EVAL_OPTIONS = ("eval_steps", "eval_epochs", "eval_dataset", "eval_rows", "eval_split")
+_LOGGING_STEPS = 10  # This is TRL's default.
 
 
 class _Entry(BaseModel):
@@ -37,12 +38,15 @@ class _Entry(BaseModel):
             "fraction": "fraction sets a data set's share of the mixture; here, weight multiplies its rows",
             "data_dir": "in place of data_dir, give the folder as the path, or the config as the name",
         }
-        if isinstance(entry, dict) and (found := [way for key, way in ways.items() if key in entry]):
-            raise ValueError(found[0])
+        if isinstance(entry, dict):
+            for key, way in ways.items():
+                if key in entry:
+                    raise ValueError(way)
         return entry
 
     def sources(self) -> list[str]:
-        if not (location := self.path or self.id):
+        location = self.path or self.id
+        if not location:
             raise UserError("every data set of a mixture needs a path or an id.")
         settings = {"weight": self.weight, "only": "+".join(self.columns)}
         if not self.data_files:
@@ -53,8 +57,11 @@ class _Entry(BaseModel):
         files = self.data_files.get(name, ()) if isinstance(self.data_files, dict) else self.data_files
         if not files or (bounds and len(files) > 1):
             raise UserError(f"the split {self.split} must name some of data_files, and only one file if it is a slice.")
+        # The path is a folder that holds the files, or only the name of a loader, such as "json".
         folder = Path() if location in _LOADERS else Path(location)
-        return [_source(str(folder / file), split=bounds and f"train{bracket}{bounds}", **settings) for file in files]
+        # A single file has only the split "train", so the slice moves to that name.
+        split = f"train{bracket}{bounds}" if bounds else ""
+        return [_source(str(folder / file), split=split, **settings) for file in files]
 
 
 class _Mixture(BaseModel):
@@ -66,25 +73,34 @@ class _Mixture(BaseModel):
 
 
 def _source(source: str, **settings: object) -> str:
-    location, _, own = source.partition("::")
-    stated = (f"{key}={value}" for key, value in settings.items() if value and (key, value) != ("config", "default"))
-    return f"{location}::{text}" if (text := ",".join(filter(None, (*stated, own)))) else location
+    """The source with these settings added. Those that it already has come last, and so they win."""
+    location, _, existing = source.partition("::")
+    items = []
+    for key, value in settings.items():
+        if value and (key, value) != ("config", "default"):
+            items.append(f"{key}={value}")
+    if existing:
+        items.append(existing)
+    if not items:
+        return location
+    return f"{location}::{','.join(items)}"
 
 
 def _strategy(reading: RecipeReader) -> str | None:
-    key = "eval_strategy" if "eval_strategy" in reading else "evaluation_strategy"
+    key = "eval_strategy"
+    if key not in reading:
+        key = "evaluation_strategy"  # This is the name in older versions of transformers.
     strategy = reading.get(key, Literal["no", "steps", "epoch", False])  # YAML's own reader takes `no` for false.
     return "no" if strategy is False else strategy
 
 
 def _evaluates(reading: RecipeReader) -> bool:
-    if strategy := _strategy(reading):
+    strategy = _strategy(reading)
+    if strategy:
         return strategy != "no" or reading.get("do_eval", bool, False)
-    return (
-        not reading.is_recipe
-        or reading.get("do_eval", bool, False)
-        or any(map(reading.__contains__, _OWN_EVAL_OPTIONS))
-    )
+    if not reading.is_recipe:  # Unlike Trainer, zerotune evaluates by default.
+        return True
+    return reading.get("do_eval", bool, False) or any(name in reading for name in _OWN_EVAL_OPTIONS)
 
 
 def interval(reading: RecipeReader, option: str, value: object) -> Json:
@@ -95,22 +111,34 @@ def interval(reading: RecipeReader, option: str, value: object) -> Json:
         share = 0
     if 0 < share < 1:
         reading.recipe.step_shares[option] = share
-    return {option: 1 if 0 < share < 1 else value}
+        # The number of steps is not known yet, so 1 stands in until the share can be applied.
+        return {option: 1}
+    return {option: value}
 
 
 def evaluation(reading: RecipeReader) -> Json:
     """When to evaluate. A recipe that does not ask for evaluation trains on all of its rows."""
     if not _evaluates(reading):
         reading.defaults["eval_fraction"] = 0
-    if (strategy := _strategy(reading)) in ("no", "epoch"):
+    strategy = _strategy(reading)
+    if strategy == "no":
         reading.passes_over("eval_steps")
-        return {"eval_steps": None} | ({"eval_epochs": 1} if strategy == "epoch" else {})
-    steps = reading.values.get("eval_steps", reading.values.get("logging_steps", 10) if strategy else None)
+        return {"eval_steps": None}
+    if strategy == "epoch":
+        reading.passes_over("eval_steps")
+        return {"eval_steps": None, "eval_epochs": 1}
+    steps = reading.values.get("eval_steps")
+    if steps is None and strategy == "steps":
+        # Without eval_steps, Trainer evaluates whenever it logs.
+        steps = reading.values.get("logging_steps", _LOGGING_STEPS)
     return interval(reading, "eval_steps", steps)
 
 
 def _held_out(size: float | None) -> Json:
-    return {} if size is None else {"eval_fraction" if size < 1 else "eval_rows": size, "eval_split": "none"}
+    if size is None:
+        return {}
+    option = "eval_fraction" if size < 1 else "eval_rows"
+    return {option: size, "eval_split": "none"}
 
 
 def _check_count(count: int) -> None:
@@ -119,33 +147,47 @@ def _check_count(count: int) -> None:
 
 
 def _of_mixer(reading: RecipeReader) -> Json:
-    weights, splits = reading.get("dataset_mixer", dict[str, PositiveFloat]), reading.get("dataset_splits", Words)
+    weights = reading.get("dataset_mixer", dict[str, PositiveFloat])
+    splits = reading.get("dataset_splits", Words) or ["train"]
     configs = reading.get("dataset_configs", Words) or [None] * len(weights)
     if len(configs) != len(weights):
         raise UserError("dataset_configs must have one entry for each data set of dataset_mixer.")
-    _check_count(len(weights) * max(1, len(splits or ())))
-    pairs = [
-        (name, config, split) for name, config in zip(weights, configs, strict=True) for split in splits or ["train"]
-    ]
-    if odd := [split for _, _, split in pairs if "train" not in split and "test" not in split]:
-        raise UserError(f"dataset_splits: the name {odd[0]} has neither train nor test in it.")
-    train = [
-        _source(name, config=config, split=split, weight=weights[name])
-        for name, config, split in pairs
-        if "train" in split
-    ]
-    tests = [_source(name, config=config, split=split) for name, config, split in pairs if "train" not in split]
-    return {"dataset_name": train} | ({"eval_dataset": tests} if tests and _evaluates(reading) else {})
+    _check_count(len(weights) * len(splits))
+    train = []
+    tests = []
+    for name, config in zip(weights, configs, strict=True):
+        for split in splits:
+            # As in the handbook, a split's name decides its role, and only training data is weighted.
+            if "train" in split:
+                train.append(_source(name, config=config, split=split, weight=weights[name]))
+            elif "test" in split:
+                tests.append(_source(name, config=config, split=split))
+            else:
+                raise UserError(f"dataset_splits: the name {split} has neither train nor test in it.")
+    options = {"dataset_name": train}
+    if tests and _evaluates(reading):
+        options["eval_dataset"] = tests
+    return options
 
 
 def _of_one_name(reading: RecipeReader) -> Json:
-    names, config = reading.get("dataset_name", Words), reading.get("dataset_config", str)
-    config = config or reading.get("dataset_config_name", str)
-    train, test = reading.get("dataset_train_split", str), reading.get("dataset_test_split", str, "test")
+    names = reading.get("dataset_name", Words)
+    config = reading.get("dataset_config", str) or reading.get("dataset_config_name", str)
+    train = reading.get("dataset_train_split", str)
+    test = reading.get("dataset_test_split", str, "test")
     options = {"dataset_name": [_source(name, config=config, split=train) for name in names]}
+    # A split named "test" needs no option, because a recipe's default for --eval_split finds it.
     if test != "test" and _evaluates(reading):
         options["eval_dataset"] = [_source(name.partition("::")[0], config=config, split=test) for name in names]
     return options
+
+
+def _of_entries(entries: list[_Entry]) -> Json:
+    _check_count(len(entries))
+    names = []
+    for entry in entries:
+        names += entry.sources()
+    return {"dataset_name": names}
 
 
 def sources(reading: RecipeReader) -> Json:
@@ -161,16 +203,13 @@ def sources(reading: RecipeReader) -> Json:
         if "dataset_name" not in reading:
             raise UserError("the recipe does not name its data. Add dataset_name: a hub id, a file or a folder.")
         return _of_one_name(reading) | held_out
-    if "dataset_name" in reading and list(reading.values).index("dataset_name") > list(reading.values).index(
-        mixtures[0]
-    ):
+    keys_in_order = list(reading.values)
+    if "dataset_name" in reading and keys_in_order.index("dataset_name") > keys_in_order.index(mixtures[0]):
         reading.recipe.remarks.append(f"dataset_name overrides {mixtures[0]}, because it comes later")
         return _of_one_name(reading) | held_out
     reading.passes_over("dataset_name", *of_name)
     if mixtures == ["datasets"]:
-        entries = reading.get("datasets", list[_Entry])
-        _check_count(len(entries))
-        return {"dataset_name": [source for entry in entries for source in entry.sources()]} | held_out
+        return _of_entries(reading.get("datasets", list[_Entry])) | held_out
     reading.recipe.differences.append(
         f"the handbook samples and shuffles its {mixtures[0]} with a seed of its own, "
         "so the examples come in another order"
@@ -178,6 +217,4 @@ def sources(reading: RecipeReader) -> Json:
     if mixtures == ["dataset_mixer"]:
         return _of_mixer(reading) | held_out
     mixture = reading.get("dataset_mixture", _Mixture)
-    _check_count(len(mixture.datasets))
-    names = [source for entry in mixture.datasets for source in entry.sources()]
-    return {"dataset_name": names} | held_out | _held_out(mixture.test_split_size)
+    return _of_entries(mixture.datasets) | held_out | _held_out(mixture.test_split_size)

@@ -67,14 +67,21 @@ def _as_code(words: Iterable[str]) -> str:
 
 
 def _row(rule: Rule) -> str:
+    # The meanings also serve as messages, so some name a flag without backticks.
     meaning = re.sub(r"(?<!`)--\w+(?: FILE\S+)?", r"`\g<0>`", rule.meaning)
-    accepted = f" Accepted: {_as_code(rule.harmless)}." if rule.harmless and rule.outcome == Outcome.REFUSED else ""
-    return f"| {_as_code(rule.keys)} | {meaning}{accepted} |"
+    if rule.harmless and rule.outcome == Outcome.REFUSED:
+        meaning += f" Accepted: {_as_code(rule.harmless)}."
+    return f"| {_as_code(rule.keys)} | {meaning} |"
 
 
 def _counterpart(words: str) -> str:
     names = {*all_fields(), *KEYS}
-    return re.sub(r"^\w+|\w+_\w+", lambda word: f"`{word[0]}`" if word[0] in names else word[0], words)
+
+    def as_code_if_known(word: re.Match[str]) -> str:
+        return f"`{word[0]}`" if word[0] in names else word[0]
+
+    # Further into a sentence, a word without an underscore is plain English even if it is also an option's name.
+    return re.sub(r"^\w+|\w+_\w+", as_code_if_known, words)
 
 
 def page() -> str:
@@ -82,7 +89,9 @@ def page() -> str:
     blocks = [_OPENING]
     for outcome in Outcome:
         rows = [_row(rule) for rule in RULES if rule.outcome == outcome]
-        blocks += [f"### {outcome.value}\n", *([f"{_INTRODUCTIONS[outcome]}\n"] if outcome in _INTRODUCTIONS else [])]
+        blocks.append(f"### {outcome.value}\n")
+        if outcome in _INTRODUCTIONS:
+            blocks.append(f"{_INTRODUCTIONS[outcome]}\n")
         blocks.append("\n".join(["| Keys | In zerotune |", "| --- | --- |", *rows, ""]))
     blocks.append(_OTHERS)
     for trainer, table in BY_TRAINER.items():

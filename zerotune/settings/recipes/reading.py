@@ -36,7 +36,18 @@ class Recipe:
 def _without_nulls(value: object) -> object:
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None and item not in NULLS}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [_without_nulls(item) for item in value]
+    return value
+
+
+def _explain(key: str, error: ValidationError) -> str:
+    detail = error.errors()[0]
+    # pydantic's location also names the member of a union, such as tuple[str, ...], which is no key of the user's.
+    inner_keys = [str(part) for part in detail["loc"] if "[" not in str(part)]
+    reason = detail["msg"].removeprefix("Value error, ")
+    reason = reason.replace("Input should", "it should").replace("Extra inputs are not permitted", "unknown key")
+    return f"{'.'.join([key, *inner_keys])}: {reason}."
 
 
 class RecipeReader:
@@ -45,7 +56,8 @@ class RecipeReader:
     def __init__(self, values: Mapping[str, object], ranks: int) -> None:
         self.values: Json = {key: value for key, value in values.items() if value is not None}
         self.nulls = set(values) - set(self.values)
-        self.ranks, self.recipe = ranks, Recipe()
+        self.ranks = ranks
+        self.recipe = Recipe()
         self.defaults: Json = {}
         """Options that any other source overrides, including the DeepSpeed JSON."""
 
@@ -58,16 +70,15 @@ class RecipeReader:
 
     def get(self, key: str, kind: Any, default: object = None) -> Any:
         """The key's value as this type. A flag gives a nested value as JSON."""
-        if (value := self.values.get(key)) is None:
+        value = self.values.get(key)
+        if value is None:
             return default
         try:
-            is_json = kind is not str and isinstance(value, str) and value.startswith(("{", "["))
-            return TypeAdapter(kind).validate_python(_without_nulls(json.loads(value) if is_json else value))
+            if kind is not str and isinstance(value, str) and value.startswith(("{", "[")):
+                value = json.loads(value)
+            return TypeAdapter(kind).validate_python(_without_nulls(value))
         except ValidationError as error:
-            detail = error.errors()[0]
-            place = ".".join([key, *(str(part) for part in detail["loc"] if "[" not in str(part))])
-            reason = detail["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-            raise UserError(f"{place}: {reason.replace('Extra inputs are not permitted', 'unknown key')}.") from None
+            raise UserError(_explain(key, error)) from None
         except (ValueError, RecursionError) as error:
             raise UserError(f"{key} is not valid JSON: {error}.") from None
 

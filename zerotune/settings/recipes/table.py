@@ -1,6 +1,7 @@
 """What becomes of each key of a recipe. docs/migrating.md is generated from this table."""
 
 import enum
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -217,4 +218,5 @@ RULES = (
     _refused("env", "Set the variables in the shell, so that the launcher sees them too."),
 )
 # fmt: on
-KEYS = tuple(dict.fromkeys(key for rule in RULES for key in rule.keys))
+KEYS = tuple(dict.fromkeys(itertools.chain.from_iterable(rule.keys for rule in RULES)))
+"""Every key of the table, in its order."""
