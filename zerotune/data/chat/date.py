@@ -5,6 +5,8 @@ import functools
 import json
 import re
 
+_STRFTIME_DIRECTIVE = re.compile("%[-_^]?[A-Za-z]")
+
 
 def prints_date(template: object) -> bool:
     """Whether the chat template reads the clock."""
@@ -17,7 +19,9 @@ def on_date(template: str, date: datetime.date) -> str:
 
     transformers passes only plain data into a template, so its `strftime_now` is shadowed by a macro.
     """
-    fields = {directive: date.strftime(directive) for directive in re.findall("%[-_^]?[A-Za-z]", template)}
-    replacements = "".join(f".replace({json.dumps(key)}, {json.dumps(value)})" for key, value in fields.items())
+    replacements = ""
+    for directive in dict.fromkeys(_STRFTIME_DIRECTIVE.findall(template)):
+        # A JSON string is also a Jinja string literal.
+        replacements += f".replace({json.dumps(directive)}, {json.dumps(date.strftime(directive))})"
     # The environment trims the newline after a tag, so the template begins on a line of its own, as it did.
     return "{% macro strftime_now(format) %}{{ format" + replacements + " }}{% endmacro %}\n" + template

@@ -27,4 +27,6 @@ class DirectTemplate:
     def render(self, turns: list[Message], generation: bool) -> str:
         """The text of a conversation that `is_plain`."""
         variables = self._variables | {"messages": turns, "add_generation_prompt": generation}
-        return "".join(self._template.root_render_func(self._template.new_context(variables, shared=True)))
+        # `Template.render` would merge the globals into the variables on every call. Here they are merged only once.
+        context = self._template.new_context(variables, shared=True)
+        return "".join(self._template.root_render_func(context))

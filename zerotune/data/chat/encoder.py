@@ -2,6 +2,7 @@
 
 import bisect
 import datetime
+import itertools
 import json
 import os
 from collections import Counter
@@ -52,15 +53,21 @@ def _is_in_order(parts: list[str], text: str) -> bool:
     """Whether the text has all the parts. Each is first looked for after the one before, which takes linear time."""
     position = 0
     for part in parts:
-        if (position := text.find(part, position)) < 0 and (position := text.find(part)) < 0:
+        position = text.find(part, position)
+        if position < 0:
+            position = text.find(part)  # The template may have moved it, as some do with the system text.
+        if position < 0:
             return False
     return True
 
 
 def _learned(turns: list[Message], answer: list[Message]) -> list[int]:
     """The indices of the assistant turns that belong to the answer and are not masked."""
-    indices = range(max(0, len(turns) - len(answer)), len(turns))
-    return [index for index in indices if turns[index]["role"] == "assistant" and turns[index].get("weight") != 0]
+    learned = []
+    for index in range(max(0, len(turns) - len(answer)), len(turns)):
+        if turns[index]["role"] == "assistant" and turns[index].get("weight") != 0:
+            learned.append(index)
+    return learned
 
 
 class ChatEncoder:
@@ -75,6 +82,7 @@ class ChatEncoder:
         self.whole = WholeChats(template, text)
         self.stops = Stops.of(template, rules.model_stop_tokens, rules.stop_tokens)
         self.per_turn = PerTurnChats(ServedTurns(template, self.stops, self.whole))
+        # If prompts are truncated on the left, a turn beyond `max_length` may still come to fit, so none is skipped.
         self.longest = None if rules.max_prompt_length else rules.max_length
         self.turn_tokenizer = TurnTokenizer(text, template, self.stops, self.longest)
 
@@ -88,9 +96,11 @@ class ChatEncoder:
     def can_be_eos(self, token: str) -> bool:
         """Whether making this token the tokenizer's EOS leaves the template's prompts as they are."""
         turns = [USER, ANSWER, USER]
-        return self.template.probe(turns, generation=True) == self.template.probe(turns, (), True, eos_token=token)
+        with_new_eos = self.template.probe(turns, generation=True, eos_token=token)
+        return with_new_eos == self.template.probe(turns, generation=True)
 
     def _is_longer(self, text: str, limit: int) -> bool:
+        # A text of few characters is taken to fit, which saves tokenizing it.
         return len(text) > limit and len(self.text.bare([text])[0]) > limit
 
     def _is_too_long(self, prompt: str) -> bool:
@@ -100,8 +110,10 @@ class ChatEncoder:
     def conversation(self, turns: list[Message], parsed: ParsedRow, remarks: set[str]) -> Conversation:
         """The turns with the row's tools and variables, as the template is given them."""
         kwargs = parsed.template_kwargs or {}
-        if kwargs and (reserved := sorted(kwargs.keys() & reserved_kwargs())):
-            raise BadRow(f"field 'chat_template_kwargs' sets {reserved[0]}, which is not a template's variable")
+        if kwargs:
+            reserved = sorted(kwargs.keys() & reserved_kwargs())
+            if reserved:
+                raise BadRow(f"field 'chat_template_kwargs' sets {reserved[0]}, which is not a template's variable")
         remarks.update(self.template.remarks_on_variables(kwargs))
         if any(has_null(turn["tool_calls"]) for turn in turns if "tool_calls" in turn):
             remarks.add("null_arguments")
@@ -110,21 +122,27 @@ class ChatEncoder:
 
     def within_prompt_limit(self, parsed: ParsedRow, cuts: Counter[str]) -> ParsedRow:
         """The row without as few of its oldest exchanges as `max_prompt_length` requires. The system message stays."""
-        limit, prompt = self.rules.max_prompt_length, parsed.prompt
+        limit = self.rules.max_prompt_length
+        prompt = parsed.prompt
         questions = [index for index, turn in enumerate(prompt) if turn["role"] == "user"]
         if not limit or len(questions) < 2 or self.rules.sequences != "per_turn":
             return parsed
         system = [turn for turn in prompt[: questions[0]] if turn["role"] == "system"]
 
         def since(question: int) -> ParsedRow:
-            return parsed if question == questions[0] else parsed._replace(prompt=system + prompt[question:])
+            if question == questions[0]:
+                return parsed
+            return parsed._replace(prompt=system + prompt[question:])
 
         def fits(question: int) -> bool:
             return not self._is_longer(self.prompt_text(since(question)), limit)
 
         if fits(questions[0]):
             return parsed
-        shorter = since(questions[bisect.bisect_left(questions, True, 1, len(questions) - 1, key=fits)])
+        # A later start makes a shorter prompt, so the first that fits is found by bisection.
+        # The last question is kept even if it does not fit.
+        first_fitting = bisect.bisect_left(questions, True, lo=1, hi=len(questions) - 1, key=fits)
+        shorter = since(questions[first_fitting])
         before, after = self.text.bare([self.prompt_text(parsed), self.prompt_text(shorter)])
         cuts["prompt_cut"] += len(before) - len(after)
         return shorter
@@ -136,10 +154,20 @@ class ChatEncoder:
         """
         turns = self.conversation(parsed.prompt + answer, parsed, set()).turns
         learn = _learned(turns, answer)
-        left = turns[learn[kept - 1] + 1 : learn[-1] + 1] if kept < len(learn) else []
-        parts = (turn.get(key) for turn in left for key in ("content", self.template.reasoning_key, "tool_calls"))
-        texts = [part if isinstance(part, str) else json.dumps(part, default=str) for part in parts if part]
-        return sum(map(len, self.text.bare([text.encode(errors="replace").decode() for text in texts])))
+        dropped = []
+        if kept < len(learn):
+            dropped = turns[learn[kept - 1] + 1 : learn[-1] + 1]
+        texts = []
+        for turn in dropped:
+            for key in ("content", self.template.reasoning_key, "tool_calls"):
+                part = turn.get(key)
+                if not part:
+                    continue
+                if not isinstance(part, str):
+                    part = json.dumps(part, default=str)
+                # A turn that was never rendered may hold half of a surrogate pair, which the tokenizer refuses.
+                texts.append(part.encode(errors="replace").decode())
+        return sum(map(len, self.text.bare(texts)))
 
     def prompt_text(self, parsed: ParsedRow) -> str:
         """What the model is given at inference for the row's prompt."""
@@ -149,8 +177,18 @@ class ChatEncoder:
         try:
             return self.whole.render(conversation, learn, remarks)
         except TemplateLimit:
-            text, prompt = map(self.template.render, (conversation, conversation.with_turns(conversation.turns[:1])))
-            return Rendered(text, [(len(os.path.commonprefix([text, prompt])), len(text))])
+            # A reward model needs no exact spans, so all that follows the first message counts as the answer.
+            text = self.template.render(conversation)
+            first_message = self.template.render(conversation.with_turns(conversation.turns[:1]))
+            start = len(os.path.commonprefix([text, first_message]))
+            return Rendered(text, [(start, len(text))])
+
+    def _lacks_a_stop_token(self, sequences: list[Rendered]) -> bool:
+        for text, spans in sequences:
+            for _, end in spans:
+                if not text.endswith(self.stops.tokens, 0, end):
+                    return True
+        return False
 
     def render(self, parsed: ParsedRow, answer: list[Message], remarks: set[str]) -> list[Rendered]:
         """The sequences that teach the assistant turns of one of the row's answers, except those that are masked."""
@@ -159,11 +197,12 @@ class ChatEncoder:
         learn = _learned(turns, answer)
         if self.rules.sequences == "per_turn":
             sequences = self.per_turn.render(conversation, learn, remarks, self._is_too_long)
-            if not all(text.endswith(self.stops.tokens, 0, end) for text, spans in sequences for _, end in spans):
+            if self._lacks_a_stop_token(sequences):
                 remarks.add("stop_appended")
+        elif self.rules.sequences == "scored":
+            sequences = [self._scored(conversation, learn, remarks)]
         else:
-            render = self._scored if self.rules.sequences == "scored" else self.whole.render
-            sequences = [render(conversation, learn, remarks)]
+            sequences = [self.whole.render(conversation, learn, remarks)]
         if learn and "turns_dropped" not in remarks:
             asked = [turn["content"].strip() for turn in turns[: learn[-1]] if turn["role"] in ("system", "user")]
             if not _is_in_order(asked, sequences[-1].text):
@@ -172,12 +211,16 @@ class ChatEncoder:
 
     def written_by_users(self, parsed: ParsedRow) -> list[str]:
         """All of the row's own text, in which a special token's string would become that token."""
-        turns = [turn for turns in (parsed.prompt, *parsed.answers) for turn in turns]
-        nested = [part for part in (parsed.tools, *(turn for turn in turns if len(turn) > 2)) if part]
-        return [
-            *(turn["content"] for turn in turns),
-            json.dumps(nested, ensure_ascii=False, default=str) if nested else "",
-        ]
+        texts = []
+        nested: list[object] = []
+        if parsed.tools:
+            nested.append(parsed.tools)
+        for turn in itertools.chain(parsed.prompt, *parsed.answers):
+            texts.append(turn["content"])
+            if len(turn) > 2:  # It has more than a role and a content, such as reasoning or tool calls.
+                nested.append(turn)
+        texts.append(json.dumps(nested, ensure_ascii=False, default=str) if nested else "")
+        return texts
 
     def encode(self, chats: Sequence[Rendered]) -> list[list[Encoded]]:
         """The tokens of each text, which may make several sequences."""

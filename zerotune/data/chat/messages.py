@@ -11,7 +11,8 @@ _MASK_KEY = "masked"
 """torchtune's spelling, which is true for a turn that is not learned."""
 _WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _STANDARD_KEYS = {"role", "content", "tool_calls", "tool_call_id", "calls_as_written", NEW_SPELLING}
-_MOST_KEYS, _MOST_CALLS = 20, 1000
+_MOST_KEYS = 20
+_MOST_CALLS = 1000
 _END_OF_REASONING = "</think>"
 
 
@@ -21,46 +22,84 @@ def _weight(key: str, value: object) -> float:
         weight = _WORDS[word] if word in _WORDS else float(word)
     except ValueError:
         raise BadRow(f"a message's '{key}' is {value!r:.40}, not true, false or a number") from None
-    return float(not weight) if key == _MASK_KEY else weight
+    if key == _MASK_KEY:
+        return float(not weight)
+    return weight
+
+
+def _standardize_weight(turn: Message, extra_keys: list[str], remarks: set[str]) -> None:
+    """Remove every spelling of the loss mask from the message, in place. A masked turn gets `"weight": 0`."""
+    weights = []
+    for key in extra_keys:
+        if key in _WEIGHT_KEYS or key == _MASK_KEY:
+            weight = _weight(key, turn.pop(key))
+            if not math.isnan(weight):  # pandas writes a missing value as NaN.
+                weights.append(weight)
+    if 0 in weights:
+        turn["weight"] = 0
+    elif weights and turn["role"] != "assistant":
+        remarks.add("prompt_weighted")
+    elif any(weight != 1 for weight in weights):
+        remarks.add("weight_ignored")
+
+
+def _pop_reasonings(turn: Message) -> list[str]:
+    """Remove every spelling of the reasoning from the message, in place, and return those that are not empty."""
+    reasonings = []
+    for key in REASONING_KEYS:
+        if isinstance(turn.get(key), str):
+            reasoning = turn.pop(key)
+            if reasoning:
+                reasonings.append(reasoning)
+    return reasonings
+
+
+def _remark_on_unused_keys(turn: Message, extra_keys: list[str], template: ChatTemplate, remarks: set[str]) -> None:
+    unknown = []
+    for key in extra_keys:
+        # A tool's name, like its call's id, only says which call the result belongs to.
+        is_tool_name = key == "name" and turn["role"] == "tool"
+        if key in turn and key != "weight" and not is_tool_name:
+            unknown.append(key)
+    for key in unknown[:_MOST_KEYS]:  # Each new key takes two more renderings.
+        if not template.reads_key(turn, key):
+            remarks.add(f"unused_key:{key:.40}")
 
 
 def standardized(turn: Message, template: ChatTemplate, remarks: set[str]) -> Message:
     """The message with its loss mask under `weight`, and its reasoning under the key that the template reads."""
     if len(turn.get("tool_calls") or ()) > _MOST_CALLS:
         raise BadRow(f"a turn has {len(turn['tool_calls']):,} tool calls, and the limit is {_MOST_CALLS:,}")
-    others = [key for key in turn if key not in _STANDARD_KEYS]
-    if not others:
+    extra_keys = [key for key in turn if key not in _STANDARD_KEYS]
+    if not extra_keys:
         return turn
-    standard, is_assistant = dict(turn), turn["role"] == "assistant"
-    weights = [_weight(key, standard.pop(key)) for key in others if key in (*_WEIGHT_KEYS, _MASK_KEY)]
-    weights = [weight for weight in weights if not math.isnan(weight)]  # pandas writes a missing value as NaN.
-    if 0 in weights:
-        standard["weight"] = 0
-    elif weights and not is_assistant:
-        remarks.add("prompt_weighted")
-    elif any(weight != 1 for weight in weights):
-        remarks.add("weight_ignored")
-
-    reasonings = [standard.pop(key) for key in REASONING_KEYS if is_assistant and isinstance(turn.get(key), str)]
-    # A tool's name, like its call's id, only says which call the result belongs to.
-    unknown = [key for key in others if key in standard and key != "weight" and (key, turn["role"]) != ("name", "tool")]
-    remarks.update(f"unused_key:{key:.40}" for key in unknown[:_MOST_KEYS] if not template.reads_key(standard, key))
-    if reasoning := next(filter(None, reasonings), None):
-        standard[template.reasoning_key] = reasoning
-        if {*reasonings} - {"", reasoning} or _END_OF_REASONING in turn["content"]:
+    standard = dict(turn)
+    _standardize_weight(standard, extra_keys, remarks)
+    reasonings = []
+    if turn["role"] == "assistant":
+        reasonings = _pop_reasonings(standard)
+    _remark_on_unused_keys(standard, extra_keys, template, remarks)
+    if reasonings:
+        standard[template.reasoning_key] = reasonings[0]
+        if len(set(reasonings)) > 1 or _END_OF_REASONING in turn["content"]:
             remarks.add("two_reasonings")
     return standard
 
 
 def split_reasoning(turn: Message) -> tuple[str, Message]:
     """An assistant turn's reasoning, whether in a key or in <think> tags in its text, and the turn without it."""
-    reasoning = next((turn[key] for key in REASONING_KEYS if isinstance(turn.get(key), str)), "")
+    reasoning = ""
+    for key in REASONING_KEYS:
+        if isinstance(turn.get(key), str):
+            reasoning = turn[key]
+            break
     if reasoning:
         return reasoning.strip(), {key: value for key, value in turn.items() if key not in REASONING_KEYS}
     if _END_OF_REASONING not in turn["content"]:
         return "", turn
     inline, _, answer = turn["content"].partition(_END_OF_REASONING)
-    return inline.strip().removeprefix("<think>").strip(), turn | {"content": answer.lstrip("\n")}
+    reasoning = inline.strip().removeprefix("<think>").strip()
+    return reasoning, turn | {"content": answer.lstrip("\n")}
 
 
 def losses(turn: Message, written: str) -> set[str]:
@@ -68,7 +107,8 @@ def losses(turn: Message, written: str) -> set[str]:
     reasoning, bare = split_reasoning(turn)
     parts = {"reasoning_lost": reasoning, "answer_stripped": bare["content"].strip()}
     lost = {remark for remark, part in parts.items() if part not in written}
-    if calls := turn.get("tool_calls"):
+    calls = turn.get("tool_calls")
+    if calls:
         for part in filter(None, parts.values()):  # Either may mention a tool by name.
             written = written.replace(part, "", 1)
         names = [str(call["function"]["name"]) for call in calls]

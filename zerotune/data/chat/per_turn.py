@@ -17,7 +17,8 @@ from zerotune.data.chat.served import ServedTurns
 from zerotune.data.chat.template import MARK, Conversation, Rendered, TemplateLimit
 from zerotune.preprocess.fields import Message
 
-_MOST_KINDS, _MOST_CACHED_TURNS = 10_000, 100
+_MOST_KINDS = 10_000
+_MOST_CACHED_TURNS = 100
 
 
 class _Frame(NamedTuple):
@@ -33,16 +34,22 @@ class _Frame(NamedTuple):
 
 def _kinds(conversation: Conversation) -> dict[int, Hashable]:
     """For each assistant turn, all that templates are known to look at when they decide how to write it."""
-    turns, kwargs = conversation.turns, conversation.kwargs
-    roles = [*(turn["role"] for turn in turns), None]
+    turns = conversation.turns
+    roles = [turn["role"] for turn in turns]
+    roles.append(None)  # It is the neighbour of the last turn and, at index -1, of the first.
     last_question = max((index for index, role in enumerate(roles) if role == "user"), default=-1)
-    row = (roles[0], bool(conversation.tools), json.dumps(kwargs, default=str) if kwargs else "")
+    variables = ""
+    if conversation.kwargs:
+        variables = json.dumps(conversation.kwargs, default=str)
+    row = (roles[0], bool(conversation.tools), variables)
     kinds: dict[int, Hashable] = {}
     for index, turn in enumerate(turns):
         if turn["role"] == "assistant":
             content = turn["content"]
-            place = (not kinds, roles[index - 1], roles[index + 1], index > last_question)
-            shape = (tuple(turn), min(2, len(turn.get("tool_calls", ()))), bool(content), "</think>" in content)
+            is_first_answer = not kinds
+            place = (is_first_answer, roles[index - 1], roles[index + 1], index > last_question)
+            calls = min(2, len(turn.get("tool_calls", ())))  # None, one or several.
+            shape = (tuple(turn), calls, bool(content), "</think>" in content)
             kinds[index] = (row, place, shape, content[:1].isspace(), content[-1:].isspace())
     return kinds
 
@@ -51,113 +58,181 @@ class PerTurnChats:
     """Renders conversations for `--chat_sequences per_turn`."""
 
     def __init__(self, served: ServedTurns) -> None:
-        self.served, self.template, self.stops = served, served.template, served.stops
+        self.served = served
+        self.template = served.template
+        self.stops = served.stops
         self._frames: dict[Hashable, _Frame | None] = {}
         """None for a kind of turn that the template rewrites."""
         self._between_texts = functools.lru_cache(_MOST_CACHED_TURNS)(self._markup)
 
     def _markup(self, roles: tuple[str, ...]) -> list[str]:
-        return self.template.probe([{"role": role, "content": MARK} for role in roles]).split(MARK)
+        """What the template writes before, between and after the texts of messages with these roles."""
+        marked = [{"role": role, "content": MARK} for role in roles]
+        return self.template.probe(marked).split(MARK)
 
-    def _ends_of_messages(self, conversation: Conversation, text: str, indices: list[int]) -> dict[int, int] | None:
-        """Where the texts of these messages end in the rendering. None if they cannot be told from the rest."""
+    def _ends_by_roles(self, turns: list[Message], text: str) -> list[int] | None:
+        """If the template prints every text unchanged, what stands between them is known from the roles alone."""
+        *between, last = self._between_texts(tuple(turn["role"] for turn in turns))
+        parts = [markup + turn["content"] for markup, turn in zip(between, turns, strict=False)]
+        if len(between) != len(turns) or "".join(parts) + last != text:
+            return None
+        return list(itertools.accumulate(map(len, parts)))
+
+    def _ends_by_marks(self, conversation: Conversation, text: str, indices: list[int]) -> dict[int, int] | None:
+        """Render again with marks for these messages, and look in the text for what follows each mark."""
         turns = list(conversation.turns)
-        if len(turns) <= _MOST_CACHED_TURNS and not conversation.tools and not conversation.kwargs and is_plain(turns):
-            # If the template prints every text unchanged, what stands between them is known from the roles alone.
-            *between, last = self._between_texts(tuple(turn["role"] for turn in turns))
-            parts = [markup + turn["content"] for markup, turn in zip(between, turns, strict=False)]
-            if len(between) == len(turns) and "".join(parts) + last == text:
-                every = list(itertools.accumulate(map(len, parts)))
-                return {index: every[index] for index in indices}
         for index in indices:
             turns[index] = turns[index] | {"content": MARK}
         first, *pieces = self.template.render(conversation.with_turns(turns)).split(MARK)
         if len(pieces) != len(indices) or not text.startswith(first):
             return None
-        ends, position = {}, len(first)
+        ends = {}
+        position = len(first)
         for index, piece in zip(indices, pieces, strict=True):
             ends[index] = text.find(piece, position)
+            # If the message itself holds the piece, the match may be inside the message.
             if ends[index] < 0 or piece in conversation.turns[index]["content"]:
                 return None
             position = ends[index] + len(piece)
-        return ends if position == len(text) else None
+        if position != len(text):
+            return None
+        return ends
+
+    def _ends_of_messages(self, conversation: Conversation, text: str, indices: list[int]) -> dict[int, int] | None:
+        """Where the texts of these messages end in the rendering. None if they cannot be told from the rest."""
+        turns = conversation.turns
+        if len(turns) <= _MOST_CACHED_TURNS and not conversation.tools and not conversation.kwargs and is_plain(turns):
+            ends = self._ends_by_roles(turns, text)
+            if ends is not None:
+                return {index: ends[index] for index in indices}
+        return self._ends_by_marks(conversation, text, indices)
 
     def _by_frame(self, frame: _Frame, turn: Message, text: str, since: int) -> tuple[int, int] | None:
         """The span of a turn whose header begins at `since`, if the turn looks like the others of its kind."""
-        start, content = since + len(frame.header), turn["content"].strip()
+        if not text.startswith(frame.header, since) or "answer_stripped" in frame.losses:
+            return None
+        start = since + len(frame.header)
         if frame.closing is None:
-            end = stop.end() if (stop := self.stops.pattern.search(text, start)) else -1
+            stop = self.stops.pattern.search(text, start)
+            if not stop:
+                return None
+            end = stop.end()
         else:
-            end = text.find(frame.closing, text.find(content, start) + len(content)) + len(frame.closing)
-        is_alike = text.startswith(frame.header, since) and end >= start and "answer_stripped" not in frame.losses
-        return (start, end) if is_alike and losses(turn, text[start:end]) == frame.losses else None
+            content = turn["content"].strip()
+            content_end = text.find(content, start) + len(content)
+            end = text.find(frame.closing, content_end) + len(frame.closing)
+        if end < start or losses(turn, text[start:end]) != frame.losses:
+            return None
+        return start, end
 
     def _by_serving(self, conversation: Conversation, index: int, text: str, since: int) -> tuple[_Frame, int] | None:
         """The turn's frame and its end, if it is served as the text shows it."""
-        turn, served = conversation.turns[index], self.served.render(conversation, index)
+        turn = conversation.turns[index]
+        served = self.served.render(conversation, index)
         if served.start < since or not text.startswith(served.text[: served.end]):
             return None
-        content = split_reasoning(turn)[1]["content"].strip()
-        has_stop = self.stops.pattern.search(served.target)
-        closing = None if has_stop else served.target.rpartition(content)[2].lstrip() if content else served.target
-        return _Frame(text[since : served.start], closing, losses(turn, served.target), served.remarks), served.end
+        _, bare = split_reasoning(turn)
+        content = bare["content"].strip()
+        if self.stops.pattern.search(served.target):
+            closing = None
+        elif content:
+            closing = served.target.rpartition(content)[2].lstrip()
+        else:
+            closing = served.target
+        header = text[since : served.start]
+        return _Frame(header, closing, losses(turn, served.target), served.remarks), served.end
+
+    def _find_turn(
+        self, conversation: Conversation, index: int, kind: Hashable, text: str, since: int
+    ) -> tuple[_Frame, tuple[int, int]] | None:
+        """The turn's frame and span. The frame of its kind is tried first, because that takes no rendering."""
+        frame = self._frames.get(kind)
+        if frame:
+            span = self._by_frame(frame, conversation.turns[index], text, since)
+            if span:
+                return frame, span
+        checked = self._by_serving(conversation, index, text, since)
+        if kind not in self._frames and len(self._frames) < _MOST_KINDS:
+            self._frames[kind] = checked[0] if checked else None
+        if not checked:
+            return None
+        frame, end = checked
+        return frame, (since + len(frame.header), end)
 
     def _in_one_text(self, conversation: Conversation, learn: list[int], remarks: set[str]) -> Rendered | None:
         """The whole chat as one sequence, in linear time. None if the template rewrites its history."""
-        turns, kinds = conversation.turns, _kinds(conversation)
-        kinds = {index: kind for index, kind in kinds.items() if learn[0] <= index <= learn[-1]}
-        if any(self._frames.get(kind, True) is None for kind in kinds.values()):
-            return None
+        turns = conversation.turns
+        kinds = {index: kind for index, kind in _kinds(conversation).items() if learn[0] <= index <= learn[-1]}
+        for kind in kinds.values():
+            if self._frames.get(kind, True) is None:  # The default is for a kind that has not been met yet.
+                return None
         text = self.template.render(conversation)
-        asking = [index - 1 for index in kinds if index and turns[index - 1]["role"] != "assistant"]
-        if (ends := self._ends_of_messages(conversation, text, asking)) is None:
+        before_answers = [index - 1 for index in kinds if index and turns[index - 1]["role"] != "assistant"]
+        message_ends = self._ends_of_messages(conversation, text, before_answers)
+        if message_ends is None:
             return None
-        spans, found, end, learned = [], set[str](), 0, set(learn)
+
+        learned = set(learn)
+        spans = []
+        new_remarks: set[str] = set()  # They apply only if every turn is found.
+        previous_end = 0
         for index, kind in kinds.items():
-            since, frame = ends.get(index - 1, end), self._frames.get(kind)
+            # A turn that follows another assistant turn begins where that one ended.
+            since = message_ends.get(index - 1, previous_end)
             if index == len(turns) - 1:  # The text after its header may lack the stop token that would come next.
-                text = self.stops.end_turn(text, since + len(frame.header if frame else ""), turns[index])[0]
-            if not frame or not (span := self._by_frame(frame, turns[index], text, since)):
-                checked = self._by_serving(conversation, index, text, since)
-                if kind not in self._frames and len(self._frames) < _MOST_KINDS:
-                    self._frames[kind] = checked and checked[0]
-                if not checked:
-                    return None
-                frame, span = checked[0], (since + len(checked[0].header), checked[1])
-            end = span[1]
+                header_end = since
+                known_frame = self._frames.get(kind)
+                if known_frame:
+                    header_end += len(known_frame.header)
+                text, _ = self.stops.end_turn(text, header_end, turns[index])
+            found = self._find_turn(conversation, index, kind, text, since)
+            if not found:
+                return None
+            frame, span = found
+            previous_end = span[1]
             if index in learned:
                 spans.append(span)
-                found |= frame.losses | frame.remarks
-        remarks |= found
+                new_remarks |= frame.losses | frame.remarks
+        remarks |= new_remarks
         return Rendered(text, spans)
 
     def _turn_by_turn(
         self, conversation: Conversation, learn: list[int], remarks: set[str], is_too_long: Callable[[str], bool]
     ) -> list[Rendered]:
-        turns, sequences = conversation.turns, list[Rendered]()
+        turns = conversation.turns
+        sequences: list[Rendered] = []
         for index in learn:
-            served, spans = self.served.render(conversation, index), []
+            served = self.served.render(conversation, index)
             # After a question, a template has dropped all that it will of the history, so later prompts are longer.
             if sequences and turns[index - 1]["role"] == "user" and is_too_long(served.text[: served.start]):
                 remarks.add("turns_dropped")
-                break
+                return sequences
             remarks |= served.remarks | losses(turns[index], served.target)
+            earlier_spans = []
+            # If this turn's prompt begins with the previous sequence, one sequence can teach both.
             if sequences and served.text.startswith(sequences[-1].text, 0, served.start):
-                spans = sequences.pop().spans
-            sequences.append(Rendered(served.text[: served.end], [*spans, (served.start, served.end)]))
-        else:
-            if len(sequences) == 1:  # An ordinary chat gets all of the template's tokens, even after its last answer.
-                whole = served.text if learn[-1] == len(turns) - 1 else self.template.render(conversation)
-                return [sequences[0]._replace(text=whole)] if whole.startswith(sequences[0].text) else sequences
+                earlier_spans = sequences.pop().spans
+            sequences.append(Rendered(served.text[: served.end], [*earlier_spans, (served.start, served.end)]))
+
+        if len(sequences) == 1:  # An ordinary chat gets all of the template's tokens, even after its last answer.
+            whole = served.text
+            if learn[-1] != len(turns) - 1:
+                whole = self.template.render(conversation)
+            if whole.startswith(sequences[0].text):
+                return [sequences[0]._replace(text=whole)]
         return sequences
 
     def render(
         self, conversation: Conversation, learn: list[int], remarks: set[str], is_too_long: Callable[[str], bool]
     ) -> list[Rendered]:
         """The sequences that teach the turns at the indices `learn`. Rendering ends at a prompt that `is_too_long`."""
-        try:
-            if len(learn) > 1 and (whole := self._in_one_text(conversation, learn, remarks)):
-                return [whole]
-        except TemplateLimit:
-            pass  # The template may refuse the chat with marks in it, and still render each turn.
-        return self._turn_by_turn(conversation, learn, remarks, is_too_long) if learn else []
+        if not learn:
+            return []
+        if len(learn) > 1:
+            try:
+                whole = self._in_one_text(conversation, learn, remarks)
+                if whole:
+                    return [whole]
+            except TemplateLimit:
+                pass  # The template may refuse the chat with marks in it, and still render each turn.
+        return self._turn_by_turn(conversation, learn, remarks, is_too_long)

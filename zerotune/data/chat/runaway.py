@@ -25,10 +25,12 @@ def limited_work() -> Iterator[None]:
         lines += 1
         if lines > _MOST_LINES:
             raise _Runaway
-        return count
+        return count  # A trace function returns the one that is to see the frame's next line.
 
     def on_call(frame: FrameType, *_: object) -> Any:
-        return count if frame.f_code.co_filename == "<template>" else None
+        if frame.f_code.co_filename == "<template>":  # Jinja compiles a template from a string under this name.
+            return count
+        return None
 
     earlier = sys.gettrace()
     sys.settrace(on_call)

@@ -12,8 +12,10 @@ from zerotune.data.chat.whole import WholeChats
 from zerotune.preprocess.fields import Message
 
 _REASONING = "zerotuneReason3f9a"
+"""Like `MARK`, for a turn's reasoning."""
 _HALF_A_TAG = re.compile(r"[<\[][^<>\[\]]*$")
 _OPENING_TAG = re.compile(r"([<\[])(\w+[>\]])(\s*)$")
+"""A tag that ends a text. The groups of <think> are "<", "think>" and any whitespace after it."""
 
 
 class Served(NamedTuple):
@@ -42,14 +44,19 @@ class ServedTurns:
 
         Only what follows the previous message is compared, because the two renderings may differ in their history.
         """
-        turns, turn = conversation.turns, conversation.turns[index]
-        *earlier, previous = [USER] if turns[index - 1]["role"] == "assistant" else turns[:index]
+        turns = conversation.turns
+        turn = turns[index]
+        history = turns[:index]
+        if turns[index - 1]["role"] == "assistant":
+            history = [USER]
+        *earlier, previous = history
 
         def after_previous(*last: Message) -> str:
             marked = conversation.with_turns([*earlier, previous | {"content": MARK}, *last])
             return self.template.render(marked, generation=not last).rpartition(MARK)[2]
 
-        prompt, written = after_previous(), after_previous(turn)
+        prompt = after_previous()
+        written = after_previous(turn)
         if written.startswith(prompt):
             return written[len(prompt) :], frozenset()
 
@@ -60,18 +67,22 @@ class ServedTurns:
         if written.startswith(prompt) and written[len(prompt) :].lstrip().startswith(_REASONING):
             return written[len(prompt) :].replace(_REASONING, reasoning, 1), in_block
 
+        # Otherwise the turn is taken from where it parts from the prompt. Two different tags also share their "<".
         written = after_previous(bare)
-        header = len(_HALF_A_TAG.sub("", os.path.commonprefix([prompt, written])))
-        written = written[header:]
-        if not (tag := _OPENING_TAG.search(prompt, header)):  # The prompt leaves no room for reasoning.
+        header = _HALF_A_TAG.sub("", os.path.commonprefix([prompt, written]))
+        written = written[len(header) :]
+        tag = _OPENING_TAG.search(prompt, len(header))
+        if not tag:  # The prompt leaves no room for reasoning.
             return written, frozenset()
-        closing, space = f"{tag[1]}/{tag[2]}", tag[3]
-        return reasoning + (
-            "" if written.lstrip().startswith(closing) else space + closing + 2 * space
-        ) + written, in_block
+        bracket, name, space = tag.groups()
+        closing_tag = f"{bracket}/{name}"
+        if not written.lstrip().startswith(closing_tag):
+            written = space + closing_tag + 2 * space + written
+        return reasoning + written, in_block
 
     def _with_same_switch(self, conversation: Conversation, index: int) -> Served:
-        turns, remarks = conversation.turns, frozenset[str]()
+        turns = conversation.turns
+        remarks: frozenset[str] = frozenset()
         try:
             prompt = self.template.render(conversation.with_turns(turns[:index]), generation=True)
             text = self.template.render(conversation.with_turns(turns[: index + 1]))
@@ -81,7 +92,8 @@ class ServedTurns:
             # No request is answered by a greeting that opens the chat, so it is learned as the history shows it.
             text = self.template.render(conversation)
             start, end = self.whole.find_one(conversation, index, text) or (0, 0)
-            prompt, text = text[:start], text[:end]
+            prompt = text[:start]
+            text = text[:end]
         if not text.startswith(prompt):
             written, remarks = self._after_prompt(conversation, index)
             text = prompt + written
@@ -90,17 +102,23 @@ class ServedTurns:
 
     def render(self, conversation: Conversation, index: int) -> Served:
         """The turn at this index. Unless the user has set the thinking switch, it is set to agree with the turn."""
-        template, switch = self.template, self.template.thinking_switch
+        template = self.template
+        switch = template.thinking_switch
         if not switch or switch in conversation.kwargs or switch in template.kwargs:
             return self._with_same_switch(conversation, index)
 
         def switched(value: bool) -> Served:
             return self._with_same_switch(conversation._replace(kwargs={**conversation.kwargs, switch: value}), index)
 
-        reasoning = split_reasoning(conversation.turns[index])[0]
-        if reasoning and not template.thinks_by_default and reasoning in (on := switched(True)).target:
-            return on._replace(remarks=on.remarks | {"thinking_on"})
+        reasoning, _ = split_reasoning(conversation.turns[index])
+        if reasoning and not template.thinks_by_default:
+            with_thinking = switched(True)
+            if reasoning in with_thinking.target:
+                return with_thinking._replace(remarks=with_thinking.remarks | {"thinking_on"})
         served = self._with_same_switch(conversation, index)
-        if served.remarks and not reasoning and template.thinks_by_default and not (off := switched(False)).remarks:
-            return off._replace(remarks=frozenset({"thinking_off"}))
+        # A remark means that the prompt opened a reasoning block, which this turn would leave empty.
+        if served.remarks and not reasoning and template.thinks_by_default:
+            without_thinking = switched(False)
+            if not without_thinking.remarks:
+                return without_thinking._replace(remarks=frozenset({"thinking_off"}))
         return served

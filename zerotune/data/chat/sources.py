@@ -23,7 +23,9 @@ CHATML = (
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
 CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
-_MAX_TEMPLATE_BYTES, _MAX_JSON_BYTES = 1 << 20, 16 << 20
+_MAX_TEMPLATE_BYTES = 1 << 20
+_MAX_JSON_BYTES = 16 << 20
+_FILE_SUFFIXES = (".jinja", ".j2", ".txt", ".json")
 
 
 def is_text(value: str) -> bool:
@@ -33,25 +35,27 @@ def is_text(value: str) -> bool:
 
 def names_a_missing_file(value: str) -> bool:
     """Whether the value can only be meant as a path, and there is nothing there."""
-    looks_like_a_path = (
-        value.startswith((".", "/")) or value.count("/") > 1 or value.endswith((".jinja", ".j2", ".txt", ".json"))
-    )
+    # A model's name on the hub has at most one slash.
+    looks_like_a_path = value.startswith((".", "/")) or value.count("/") > 1 or value.endswith(_FILE_SUFFIXES)
     return not is_text(value) and looks_like_a_path and not os.path.exists(value)
 
 
 def read_file(path: str) -> str | dict[str, str]:
     """The template in a Jinja file, or in a chat_template.json or tokenizer_config.json, which may name several."""
-    limit = _MAX_JSON_BYTES if path.lower().endswith(".json") else _MAX_TEMPLATE_BYTES
+    is_json = path.lower().endswith(".json")
+    limit = _MAX_JSON_BYTES if is_json else _MAX_TEMPLATE_BYTES
     if os.path.getsize(path) > limit:
         raise UserError(f"--chat_template: {path} is over the limit of {limit:,} bytes. Is it a data file?")
     try:
         text = Path(path).read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise UserError(f"--chat_template: cannot read {path} as UTF-8 text: {error}") from None
-    if not path.lower().endswith(".json"):
+    if not is_json:
         return text
     try:
         template = json.loads(text)["chat_template"]
-        return template if isinstance(template, str) else {one["name"]: one["template"] for one in template}
+        if isinstance(template, str):
+            return template
+        return {entry["name"]: entry["template"] for entry in template}
     except (ValueError, KeyError, TypeError, RecursionError):
         raise UserError(f"--chat_template {path} is not a JSON object with a template under 'chat_template'.") from None

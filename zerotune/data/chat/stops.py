@@ -1,6 +1,8 @@
 """The tokens that stop generation: the model's own, and those with which its chat template ends a turn."""
 
 import functools
+import itertools
+import json
 import os
 import re
 from collections.abc import Sequence
@@ -11,57 +13,76 @@ from zerotune.data.chat.template import ANSWER, MARK, USER, ChatTemplate, any_of
 from zerotune.preprocess.fields import Message
 
 _NEXT = "zerotuneNext5b2d"
+"""Like `MARK`, for the text of the message that follows."""
 
 
 class _Endings:
     """Reads a template's end-of-turn tokens off a few small conversations."""
 
     def __init__(self, template: ChatTemplate, known: Sequence[str]) -> None:
-        self.template, self.known = template, list(known)
+        self.template = template
+        self.known = list(known)
         self.added = re.compile(any_of(template.added_tokens))
 
     def _after(self, turn: Message, following: Message) -> tuple[str, str]:
         """What follows the turn's text when it is the last, and when the other message comes after it."""
-        last = self.template.probe([USER, turn]).rpartition(MARK)[2]
-        return last, self.template.probe([USER, turn, following]).partition(_NEXT)[0].rpartition(MARK)[2]
+        as_last = self.template.probe([USER, turn])
+        followed = self.template.probe([USER, turn, following])
+        before_next_text = followed.partition(_NEXT)[0]
+        return as_last.rpartition(MARK)[2], before_next_text.rpartition(MARK)[2]
 
     def _opener(self, last: str, earlier: str) -> str:
         """The token that opens the next message, with any whitespace before it."""
         rest = earlier.removeprefix(last)
-        token = self.added.match(rest, len(rest) - len(rest.lstrip()))
-        return rest[: token.end()] if token else ""
+        leading_whitespace = len(rest) - len(rest.lstrip())
+        token = self.added.match(rest, leading_whitespace)
+        if not token:
+            return ""
+        return rest[: token.end()]
 
     def _closing_token(self, last: str, earlier: str) -> str:
         """Of the tokens that close a turn, the one that ends it. Those before it close only a part, such as a text."""
-        tokens, shared = list(self.added.finditer(last)), len(os.path.commonprefix([last, earlier]))
+        tokens = list(self.added.finditer(last))
+        if not tokens:
+            return ""
+        shared = len(os.path.commonprefix([last, earlier]))
         # Some templates add an EOS to the last turn only. Others, like gpt-oss's, end it with a token of its own.
         tokens = [token for token in tokens if token.end() <= shared] or tokens
-        if known := [token.group() for token in tokens if token.group() in self.known]:
-            return known[0]
-        for token, following in zip(tokens, tokens[1:], strict=False):
+        for token in tokens:
+            if token.group() in self.known:
+                return token.group()
+        for token, following in itertools.pairwise(tokens):
             is_adjacent = not last[token.end() : following.start()].strip()
+            # A token with plain text after it, such as a role's name, belongs to the next message.
             opens_a_header = self.added.split(last[following.end() :])[0].strip()
             if not is_adjacent or opens_a_header:
                 return token.group()
-        return tokens[-1].group() if tokens else ""
+        return tokens[-1].group()
 
     def of_answer(self) -> tuple[str, str]:
         """The token that ends an answer, and the text that must be appended to a last turn to get it."""
         last, earlier = self._after(ANSWER, USER | {"content": _NEXT})
+        token = self._closing_token(last, earlier)
+        if token:
+            return token, ""
         opener = self._opener(last, earlier)
-        return (token, "") if (token := self._closing_token(last, earlier)) else (opener.strip(), opener)
+        return opener.strip(), opener
 
     def of_call(self, of_answer: str) -> tuple[str, str]:
         """The same for a turn with tool calls."""
-        arguments = f'{{"a": "{MARK}"}}' if self.template.needs_arguments_as_text else {"a": MARK}
+        arguments: object = {"a": MARK}
+        if self.template.needs_arguments_as_text:
+            arguments = json.dumps(arguments)
         if not self.template.prints([USER, calling(arguments)]):
             return "", ""
         last, earlier = self._after(calling(arguments), result(_NEXT))
         tokens = self.added.findall(last)
-        if known := [token for token in tokens if token in (*self.known, of_answer)]:
-            return known[0], ""
+        for token in tokens:
+            if token in self.known or token == of_answer:
+                return token, ""
         # A token that also stands between two calls, such as </tool_call>, cannot stop generation.
-        between = self.template.probe([USER, calling(arguments, arguments)]).partition(MARK)[2].rpartition(MARK)[0]
+        two_calls = self.template.probe([USER, calling(arguments, arguments)])
+        between = two_calls.partition(MARK)[2].rpartition(MARK)[0]
         if tokens and last.rstrip().endswith(tokens[-1]) and tokens[-1] not in between:
             return tokens[-1], ""
         opener = self._opener(last, earlier)
@@ -85,9 +106,17 @@ class Stops:
         endings = _Endings(template, known)
         of_answer, after_answer = endings.of_answer()
         of_call, after_call = endings.of_call(of_answer)
-        found = [token for token in (of_answer, of_call) if token and (not given or token in known)]
+        found = []
+        for token in (of_answer, of_call):
+            if token and (not given or token in known):
+                found.append(token)
         tokens = tuple(dict.fromkeys([*given, *found, template.tokenizer.eos_token, *known]))
-        return cls(tokens, *(text if text.strip() in tokens else "" for text in (after_answer, after_call)))
+        # The next message's opening token is appended to a turn only if generation will stop at it.
+        if after_answer.strip() not in tokens:
+            after_answer = ""
+        if after_call.strip() not in tokens:
+            after_call = ""
+        return cls(tokens, after_answer, after_call)
 
     @functools.cached_property
     def pattern(self) -> re.Pattern[str]:

@@ -23,10 +23,11 @@ if TYPE_CHECKING:
 
 MARK = "zerotuneMark7c1e"
 """A word that no data holds. Put in place of a text, it shows where the template prints that text."""
-USER, ANSWER = {"role": "user", "content": "a"}, {"role": "assistant", "content": MARK}
+USER = {"role": "user", "content": "a"}
+ANSWER = {"role": "assistant", "content": MARK}
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "reasoning_text", "thought")
 _MOST_REPORTED = 20
-_CALL_ID = "a1b2c3d4e"
+_CALL_ID = "a1b2c3d4e"  # Mistral's templates insist on nine characters.
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
@@ -59,12 +60,16 @@ class Rendered(NamedTuple):
 
 def any_of(words: Iterable[str]) -> str:
     """A regular expression for the longest of the words that matches."""
-    return "|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)"
+    longest_first = sorted(words, key=len, reverse=True)
+    # An empty pattern would match everywhere, and "(?!)" matches nowhere.
+    return "|".join(map(re.escape, longest_first)) or "(?!)"
 
 
 def calling(*arguments: object, name: str = "f") -> Message:
     """An assistant turn for probing, with a tool call for each of the arguments."""
-    calls = [{"id": _CALL_ID, "type": "function", "function": {"name": name, "arguments": one}} for one in arguments]
+    calls = []
+    for call_arguments in arguments:
+        calls.append({"id": _CALL_ID, "type": "function", "function": {"name": name, "arguments": call_arguments}})
     return {"role": "assistant", "content": "", "tool_calls": calls}
 
 
@@ -78,8 +83,9 @@ def reserved_kwargs() -> frozenset[str]:
     """The names that cannot be template variables, because transformers takes them for its own arguments."""
     from transformers import PreTrainedTokenizerBase
 
-    own = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters
-    return frozenset({*own, "messages", "conversations"} - {"documents"})
+    parameters = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters
+    # `documents` is an argument too, but transformers hands it on to the template under that name.
+    return frozenset({*parameters, "messages", "conversations"} - {"documents"})
 
 
 class ChatTemplate:
@@ -89,16 +95,25 @@ class ChatTemplate:
         self, tokenizer: "PreTrainedTokenizerBase", date: datetime.date | None = None, kwargs: Row | None = None
     ) -> None:
         """`date` takes the place of the clock in a template that prints today's date. `kwargs` are its variables."""
-        self.tokenizer, self.date, self.kwargs = tokenizer, date, kwargs or {}
-        if reserved := sorted(self.kwargs.keys() & reserved_kwargs()):
+        self.tokenizer = tokenizer
+        self.date = date
+        self.kwargs = kwargs or {}
+        reserved = sorted(self.kwargs.keys() & reserved_kwargs())
+        if reserved:
             raise UserError(f"--chat_template_kwargs cannot set {reserved[0]}, which is not a template's variable.")
         self._reads_key: dict[tuple[str, str], bool] = {}
         self._needs_typed_parts = False
         self._direct: DirectTemplate | None = None
-        for turns in ([USER], [USER, ANSWER]):
-            with limited_work():
-                self.probe(turns, generation=len(turns) == 1)
+        # These come first, because no later rendering is guarded against a template that never ends.
+        with limited_work():
+            self.probe([USER], generation=True)
+        with limited_work():
+            self.probe([USER, ANSWER])
         self._needs_typed_parts = not self.prints([USER, ANSWER])  # A vision model's template may take no plain string.
+        self._check_usable()
+        self._direct = self._checked_direct()
+
+    def _check_usable(self) -> None:
         try:
             self.render(Conversation([USER]), generation=True)
             self.render(Conversation([USER, ANSWER]))
@@ -108,24 +123,28 @@ class ChatTemplate:
             raise UserError(
                 "the chat template does not print the assistant's text. Give another with --chat_template FILE."
             )
-        self._direct = self._checked_direct()
 
     def _source(self, tools: list[Row] | None) -> str:
         source = self.tokenizer.get_chat_template(tools=tools)
-        return on_date(source, self.date) if self.date else source
+        if self.date:
+            return on_date(source, self.date)
+        return source
 
     def _checked_direct(self) -> DirectTemplate | None:
         """The faster way to render, if it agrees with the tokenizer's, which a tokenizer's own code may override."""
         turns = [USER, ANSWER, USER]
         with contextlib.suppress(Exception):  # It relies on a private function of transformers.
             direct = DirectTemplate(self.tokenizer, self._source(None), self.kwargs)
-            if all(direct.render(turns, flag) == self.probe(turns, (), flag) for flag in (True, False)):
-                return direct
+            for generation in (True, False):
+                if direct.render(turns, generation) != self.probe(turns, generation=generation):
+                    return None
+            return direct
         return None
 
     def render(self, conversation: Conversation, generation: bool = False) -> str:
         """The conversation as text. With `generation`, it ends with the generation prompt."""
-        turns, tools = conversation.turns, list(conversation.tools) or None
+        turns = conversation.turns
+        tools = list(conversation.tools) or None
         if self._needs_typed_parts:
             turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
         try:
@@ -170,23 +189,29 @@ class ChatTemplate:
     def thinking_switch(self) -> str | None:
         """The variable that turns reasoning on and off, if the template has one."""
         for name in _THINKING_SWITCHES:
-            on, off = (self.probe([USER], (), True, **{name: value}) for value in (True, False))
-            if on and off and on != off:
+            prompt_on = self.probe([USER], (), True, **{name: True})
+            prompt_off = self.probe([USER], (), True, **{name: False})
+            if prompt_on and prompt_off and prompt_on != prompt_off:
                 return name
         return None
+
+    def _thinking_on(self) -> dict[str, bool]:
+        """The variables that turn reasoning on."""
+        if self.thinking_switch:
+            return {self.thinking_switch: True}
+        return {}
 
     @functools.cached_property
     def thinks_by_default(self) -> bool:
         """Whether reasoning is on while the switch is not set."""
-        on = {self.thinking_switch: True} if self.thinking_switch else {}
-        return self.probe([USER], generation=True) == self.probe([USER], (), True, **on)
+        return self.probe([USER], generation=True) == self.probe([USER], (), True, **self._thinking_on())
 
     @functools.cached_property
     def reasoning_key(self) -> str:
         """The key of a message under which the template looks for reasoning. Some print it only before a tool call."""
-        on = {self.thinking_switch: True} if self.thinking_switch else {}
-        for key, turn in itertools.product(REASONING_KEYS, (USER | {"role": "assistant"}, calling({}))):
-            if self.prints([USER, turn | {key: MARK}], (), **on):
+        plain_answer = USER | {"role": "assistant"}
+        for key, turn in itertools.product(REASONING_KEYS, (plain_answer, calling({}))):
+            if self.prints([USER, turn | {key: MARK}], (), **self._thinking_on()):
                 return key
         return REASONING_KEYS[0]
 
@@ -202,10 +227,12 @@ class ChatTemplate:
         """Whether a key of the message changes what the template prints. One message decides for its role."""
         role = turn["role"]
         if (role, key) not in self._reads_key:
+            # Templates may refuse a message that is out of its usual place.
             before = {"assistant": [USER], "tool": [USER, calling({})]}.get(role, [])
-            without = {name: value for name, value in turn.items() if name != key}
-            texts = {self.probe([*before, one, *[USER] * (role == "system")]) for one in (turn, without)}
-            self._reads_key[role, key] = len(texts) > 1
+            after = [USER] if role == "system" else []
+            without_key = {name: value for name, value in turn.items() if name != key}
+            text = self.probe([*before, turn, *after])
+            self._reads_key[role, key] = text != self.probe([*before, without_key, *after])
         return self._reads_key[role, key]
 
     def remarks_on_variables(self, of_row: Row) -> Iterator[str]:

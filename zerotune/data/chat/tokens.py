@@ -15,7 +15,8 @@ from zerotune.data.chat.stops import Stops
 from zerotune.data.chat.template import ChatTemplate, Rendered, any_of
 from zerotune.data.text import Encoded, TextTokenizer
 
-_LEAD_IN_CHARACTERS, _PIECE_CHARACTERS = 64, 256
+_LEAD_IN_CHARACTERS = 64
+_PIECE_CHARACTERS = 256
 
 
 class _Piece(NamedTuple):
@@ -31,30 +32,52 @@ class TurnTokenizer:
 
     def __init__(self, text: TextTokenizer, template: ChatTemplate, stops: Stops, longest: int | None) -> None:
         """Turns that begin after `longest` tokens will be truncated, so only the first of them is tokenized."""
-        self.text, self.longest = text, longest
+        self.text = text
+        self.longest = longest
         self.stop_ids = text.tokenizer.convert_tokens_to_ids(list(stops.tokens))
         # A tokenizer splits its input at added tokens first, so nothing before one changes the tokens after it.
         control = any_of({*template.control_tokens, *stops.tokens} & {*template.added_tokens})
-        self._control, self._last_control = re.compile(control), re.compile(f".*({control})", re.DOTALL)
+        self._control = re.compile(control)
+        self._last_control = re.compile(f".*({control})", re.DOTALL)  # The greedy `.*` skips all earlier ones.
 
     def _cuts(self, chat: Rendered) -> Iterator[tuple[int, bool]]:
         """The end of each piece, and whether it is a target. A long prompt is also cut after its control tokens."""
         position = 0
         for start, end in chat.spans:
-            while token := self._control.search(chat.text, position + _PIECE_CHARACTERS, start):
-                yield (position := token.end()), False
+            while True:
+                token = self._control.search(chat.text, position + _PIECE_CHARACTERS, start)
+                if not token:
+                    break
+                position = token.end()
+                yield position, False
             yield start, False
-            yield (position := end), True
+            yield end, True
+            position = end
         yield len(chat.text), False
 
     def _pieces(self, chat: Rendered) -> list[_Piece]:
-        pieces, text, start = [], chat.text, 0
+        text = chat.text
+        pieces = []
+        start = 0
         for end, is_target in self._cuts(chat):
             since = max(0, start - _LEAD_IN_CHARACTERS)
-            since = token.start(1) if (token := self._last_control.match(text, since, start)) else since
+            if token := self._last_control.match(text, since, start):
+                since = token.start(1)
             pieces.append(_Piece(text[since:start], text[since:end], end, is_target))
             start = end
         return pieces
+
+    def _extended(
+        self, history: "array[int]", lead_in: list[int], joint: list[int], chat: Rendered, end: int
+    ) -> "array[int]":
+        """The tokens of the text up to `end`, where the last piece has merged with its lead-in. `history` is reused."""
+        unchanged = len(os.path.commonprefix([lead_in, joint]))
+        merged = len(lead_in) - unchanged
+        if history[-merged:].tolist() == lead_in[unchanged:]:
+            history[-merged:] = array("i", joint[unchanged:])
+            return history
+        # The tokens merge further back than the lead-in shows.
+        return array("i", self.text.bare([chat.text[:end]])[0])
 
     def _join(self, chat: Rendered, pieces: list[_Piece], ids: dict[str, list[int]]) -> list[Encoded]:
         """One sequence, and one more for each turn whose tokens are not those that it has in the history."""
@@ -62,30 +85,41 @@ class TurnTokenizer:
         spans: list[tuple[int, int]] = []
         history = array("i")
         for piece in pieces:
-            lead_in, joint, start = ids[piece.lead_in], ids[piece.text], len(history)
-            is_clean = joint[: len(lead_in)] == lead_in
-            kept = len(lead_in) if is_clean else len(os.path.commonprefix([lead_in, joint]))
+            lead_in = ids[piece.lead_in]
+            joint = ids[piece.text]
+            start = len(history)
+            is_clean = joint[: len(lead_in)] == lead_in  # No token merges across the cut.
             if piece.is_target:
-                text = piece.text[len(piece.lead_in) :]
-                target = joint[kept:] if is_clean else self.text.answer_alone(lead_in, joint, text)
-                stop = [] if target and target[-1] in self.stop_ids else self.stop_ids[:1]
-                spans.append((start, start + len(target) + len(stop)))
-                if stop or not is_clean:
-                    sequences.append(Encoded(history + array("i", target + stop), spans))
+                if is_clean:
+                    target = joint[len(lead_in) :]
+                else:
+                    target = self.text.answer_alone(lead_in, joint, piece.text[len(piece.lead_in) :])
+                lacks_stop = not target or target[-1] not in self.stop_ids
+                if lacks_stop:
+                    target = target + self.stop_ids[:1]
+                spans.append((start, start + len(target)))
+                if lacks_stop or not is_clean:
+                    # Later turns see this one with other tokens, so they cannot continue its sequence.
+                    sequences.append(Encoded(history + array("i", target), spans))
                     spans = []
             if is_clean:
-                history.fromlist(joint[kept:])
-            elif history[kept - len(lead_in) :].tolist() == lead_in[kept:]:
-                history[kept - len(lead_in) :] = array("i", joint[kept:])
-            else:  # The tokens merge further back than the lead-in shows.
-                history = array("i", self.text.bare([chat.text[: piece.end]])[0])
+                history.fromlist(joint[len(lead_in) :])
+            else:
+                history = self._extended(history, lead_in, joint, chat, piece.end)
             if piece.is_target and self.longest and start >= self.longest:
                 break
-        return [*sequences, Encoded(history, spans)] if spans else sequences
+        if spans:
+            sequences.append(Encoded(history, spans))
+        return sequences
 
     def encode(self, chats: Sequence[Rendered]) -> list[list[Encoded]]:
         """The sequences of each text."""
-        pieces = list(map(self._pieces, chats))
-        texts = list({text for row in pieces for piece in row for text in (piece.lead_in, piece.text)})
+        pieces_by_chat = list(map(self._pieces, chats))
+        distinct = set()
+        for pieces in pieces_by_chat:
+            for piece in pieces:
+                distinct.add(piece.lead_in)
+                distinct.add(piece.text)
+        texts = list(distinct)
         ids = dict(zip(texts, self.text.bare(texts), strict=True))
-        return [self._join(chat, row, ids) for chat, row in zip(chats, pieces, strict=True)]
+        return [self._join(chat, pieces, ids) for chat, pieces in zip(chats, pieces_by_chat, strict=True)]
