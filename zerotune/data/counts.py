@@ -97,6 +97,9 @@ REMARKS = {
 }
 LISTED_BAD_ROWS = 1000
 _MOST_REMARKS = 100
+_SHOWN_ROWS = 5
+_SHOWN_FILE_REMARKS = 5
+_SHOWN_BAD_ROWS = 20
 
 
 def remark_in_words(what: str, rows: str) -> str:
@@ -116,12 +119,20 @@ class RowCount:
     """How many tokens were truncated."""
 
     @property
+    def _noun(self) -> str:
+        return "rows" if self.count > 1 else "row"
+
+    @property
     def amount(self) -> str:
-        return f"{self.count:,} {'rows' if self.count > 1 else 'row'}"
+        return f"{self.count:,} {self._noun}"
 
     def __str__(self) -> str:
-        lost = f"; {self.tokens:,} {'tokens are' if self.tokens > 1 else 'token is'} left out" if self.tokens else ""
-        return f"{'rows' if self.count > 1 else 'row'} {console.some(self.rows, self.count)}{lost}"
+        text = f"{self._noun} {console.some(self.rows, self.count)}"
+        if self.tokens > 1:
+            text += f"; {self.tokens:,} tokens are left out"
+        elif self.tokens:
+            text += f"; {self.tokens:,} token is left out"
+        return text
 
 
 @dataclass
@@ -143,25 +154,29 @@ class Counts:
     file_remarks: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        # This is not a field, so that it stays out of run.json.
         self._last_row: dict[str, int] = {}
 
     def add(self, what: str, row: int, tokens: int = 0) -> None:
         """Count a row under a key of `DROPS` or `REMARKS`. A remark may have a name after a colon."""
+        # The names come from the data, which may have any number of them.
         if ":" in what and what not in self.remarks and len(self.remarks) >= _MOST_REMARKS:
             return
         tally = self.dropped if what in DROPS else self.remarks
-        rows = tally.get(what) or tally.setdefault(what, RowCount())
-        rows.tokens += tokens
+        if what not in tally:
+            tally[what] = RowCount()
+        entry = tally[what]
+        entry.tokens += tokens
         if what not in DROPS and self._last_row.get(what) == row:  # One row may make several examples.
             return
         self._last_row[what] = row
-        rows.count += 1
-        if len(rows.rows) < 5:
-            rows.rows.append(row)
+        entry.count += 1
+        if len(entry.rows) < _SHOWN_ROWS:
+            entry.rows.append(row)
 
     def notices(self) -> Iterator[str]:
         """One message for each thing that the user should know."""
-        yield from self.file_remarks[:5]
+        yield from self.file_remarks[:_SHOWN_FILE_REMARKS]
         if self.unused_columns:
             yield f"columns not used: {listed(self.unused_columns)} (see --columns)"
         for what, rows in self.dropped.items():
@@ -169,7 +184,8 @@ class Counts:
         for what, rows in self.remarks.items():
             yield f"{remark_in_words(what, rows.amount)}: {rows}"
         if self.bad:
-            lines = [f"skipped {self.bad:,} bad rows:", *self.bad_rows[:20]]
-            if self.bad > 20:
-                lines.append(f"... and {self.bad - 20:,} more; run.json lists the first {LISTED_BAD_ROWS:,}")
+            lines = [f"skipped {self.bad:,} bad rows:", *self.bad_rows[:_SHOWN_BAD_ROWS]]
+            not_shown = self.bad - _SHOWN_BAD_ROWS
+            if not_shown > 0:
+                lines.append(f"... and {not_shown:,} more; run.json lists the first {LISTED_BAD_ROWS:,}")
             yield "\n  ".join(lines)

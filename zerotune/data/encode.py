@@ -5,7 +5,7 @@ import itertools
 import re
 from array import array
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from zerotune.data.chat.encoder import ChatEncoder, ChatRules
@@ -36,20 +36,40 @@ class RenderedRow(NamedTuple):
     @property
     def size(self) -> int:
         """Its characters, or its tokens if it came with them."""
-        return sum(map(len, self.texts)) or sum(
-            len(side.ids) for side in self.parsed.answers if isinstance(side, Tokens)
-        )
+        characters = sum(map(len, self.texts))
+        if characters:
+            return characters
+        return sum(len(answer.ids) for answer in self.parsed.answers if isinstance(answer, Tokens))
 
 
 def _as_given(tokens: Tokens) -> Answer:
-    spans, end = [], 0
+    """A tokenized row's answer, with its loss mask turned into spans."""
+    spans = []
+    start = 0
     for is_target, run in itertools.groupby(tokens.loss_mask):
-        start, end = end, end + len(list(run))
-        spans += [(start, end)] * is_target
+        end = start + len(list(run))
+        if is_target:
+            spans.append((start, end))
+        start = end
     return [Encoded(array("i", tokens.ids), spans)]
 
 
+def _plain_texts(parsed: ParsedRow) -> list[str]:
+    """The prompt alone if there is one, and then each answer joined to it, since tokens may merge at the boundary."""
+    prompt = [] if parsed.prompt is None else [str(parsed.prompt)]
+    return prompt + ["".join([*prompt, answer]) for answer in parsed.answers]
+
+
+def _next_answer(sequences_by_text: Iterator[list[Encoded]], text_count: int) -> Answer:
+    """The sequences of the next `text_count` texts, each of which may have made several."""
+    answer = []
+    for _ in range(text_count):
+        answer += next(sequences_by_text)
+    return answer
+
+
 def _check_encodable(text: str) -> str:
+    """JSON can spell half of a surrogate pair, on which the tokenizer would fail for the whole batch."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -64,9 +84,8 @@ class Encoder:
         self.tokenizer = tokenizer
         self.rules = rules or ChatRules()
         self.text = TextTokenizer(tokenizer)
-        self._special = re.compile(
-            any_of(one.content for one in tokenizer.added_tokens_decoder.values() if one.special)
-        )
+        special_tokens = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        self._special = re.compile(any_of(special_tokens))
         self._has_template = has_own_template(tokenizer)
 
     @functools.cached_property
@@ -79,77 +98,122 @@ class Encoder:
         return range(max(self.tokenizer.get_vocab().values()) + 1)
 
     def _check_ids(self, parsed: ParsedRow) -> None:
-        for token in (bound(side.ids) for side in parsed.answers for bound in (min, max)):
-            if token not in self._vocabulary:
-                raise BadRow(
-                    f"the token id {token} is not among the tokenizer's {len(self._vocabulary):,}, "
-                    "so the row was tokenized for another model"
-                )
+        for answer in parsed.answers:
+            for token in (min(answer.ids), max(answer.ids)):
+                if token not in self._vocabulary:
+                    raise BadRow(
+                        f"the token id {token} is not among the tokenizer's {len(self._vocabulary):,}, "
+                        "so the row was tokenized for another model"
+                    )
 
     def _without_padding(self, tokens: Tokens) -> Tokens:
         """A row may be padded and have no attention mask. One pad token may also be its EOS, or stand in for that."""
-        ids, pad, eos = tokens.ids, self.tokenizer.pad_token_id, self.text.eos
-        if not (real := [at for at, token in enumerate(ids) if token != pad]):
+        ids = tokens.ids
+        pad = self.tokenizer.pad_token_id
+        eos = self.text.eos
+        real = [position for position, token in enumerate(ids) if token != pad]
+        if not real:
             return tokens
-        start, end = real[0], real[-1] + 1
-        is_a_stop = pad == eos or (end == len(ids) - 1 and ids[end - 1] != eos)
-        kept = slice(0 if start == 1 and pad in (eos, self.text.bos) else start, end + is_a_stop)
-        return Tokens(ids[kept], tokens.loss_mask[kept])
+        start = real[0]
+        end = real[-1] + 1
+        # A single pad token at the start is the row's BOS, if the tokenizer pads with its BOS or EOS.
+        if start == 1 and pad in (eos, self.text.bos):
+            start = 0
+        # The first pad token at the end is the row's stop token if it is the EOS, or if it stands alone for one.
+        replaces_eos = end == len(ids) - 1 and ids[end - 1] != eos
+        if pad == eos or replaces_eos:
+            end += 1
+        return Tokens(ids[start:end], tokens.loss_mask[start:end])
 
     def render(self, parsed: ParsedRow) -> RenderedRow:
         """Make the row's texts. Everything that can fail for one row happens here, before rows are batched."""
-        chats, remarks, cuts = [], {parsed.remark} if parsed.remark else set[str](), Counter[str]()
+        remarks: set[str] = set()
+        cuts: Counter[str] = Counter()
+        if parsed.remark:
+            remarks.add(parsed.remark)
         if parsed.is_tokenized:
             self._check_ids(parsed)
-            sides = list(map(self._without_padding, parsed.answers))
-            remarks |= {"padding_removed"} if sides != parsed.answers else set()
-            return RenderedRow(parsed._replace(answers=sides), [], [], remarks, cuts)
-        if is_chat := isinstance(parsed.prompt, list):
+            unpadded = list(map(self._without_padding, parsed.answers))
+            if unpadded != parsed.answers:
+                remarks.add("padding_removed")
+            return RenderedRow(parsed._replace(answers=unpadded), [], [], remarks, cuts)
+
+        chats = []
+        if isinstance(parsed.prompt, list):
             parsed = self.chat.within_prompt_limit(parsed, cuts)
-            chats = [self.chat.render(parsed, answer, remarks) for answer in parsed.answers]
-            texts, written = [one.text for chat in chats for one in chat], self.chat.written_by_users(parsed)
+            texts = []
+            for answer in parsed.answers:
+                sequences = self.chat.render(parsed, answer, remarks)
+                chats.append(sequences)
+                texts += [sequence.text for sequence in sequences]
+            user_texts = self.chat.written_by_users(parsed)
         else:
-            prompt = [] if parsed.prompt is None else [str(parsed.prompt)]
-            texts = written = prompt + ["".join([*prompt, answer]) for answer in parsed.answers]
+            texts = _plain_texts(parsed)
+            user_texts = texts
         _check_encodable("".join(texts))
-        asked = [] if parsed.prompt is None else as_turns(parsed.prompt, "user")
-        if asked and not asked[-1]["content"].strip():
-            remarks.add("empty_prompt")
-        if any(map(self._special.search, written)):
-            remarks.add("special_strings")
-        elif asked and not is_chat and self._has_template:  # With special tokens, the user has applied a template.
-            remarks.add("not_templated")
+        self._remark_on_text(parsed, user_texts, remarks)
         return RenderedRow(parsed, texts, chats, remarks, cuts)
 
-    def _strings(self, parsed: ParsedRow, rows: list[list[int]]) -> list[Answer]:
+    def _remark_on_text(self, parsed: ParsedRow, user_texts: list[str], remarks: set[str]) -> None:
+        prompt_turns = [] if parsed.prompt is None else as_turns(parsed.prompt, "user")
+        if prompt_turns and not prompt_turns[-1]["content"].strip():
+            remarks.add("empty_prompt")
+        is_chat = isinstance(parsed.prompt, list)
+        if any(map(self._special.search, user_texts)):
+            remarks.add("special_strings")
+        elif prompt_turns and not is_chat and self._has_template:
+            # Text with special tokens gets no such remark, because the user has applied a template to it.
+            remarks.add("not_templated")
+
+    def _plain_answers(self, parsed: ParsedRow, text_ids: list[list[int]]) -> list[Answer]:
+        """The answers of a row that is not a conversation. `text_ids` are the tokens of its `_plain_texts`."""
         if parsed.is_tokenized:
             return list(map(_as_given, parsed.answers))
-        prompt, joints = [] if parsed.prompt is None else rows[0], rows[-len(parsed.answers) :]
-        return [[self.text.completion(prompt, *both)] for both in zip(joints, parsed.answers, strict=True)]
+        prompt = [] if parsed.prompt is None else text_ids[0]
+        joints = text_ids[-len(parsed.answers) :]
+        answers = []
+        for joint, answer in zip(joints, parsed.answers, strict=True):
+            answers.append([self.text.completion(prompt, joint, answer)])
+        return answers
 
     def encode(self, rendered: Sequence[RenderedRow]) -> list[list[Answer]]:
         """The answers of each row."""
-        strings = iter(self.text.from_the_start([text for row in rendered if not row.chats for text in row.texts]))
-        sequences = [one for row in rendered for chat in row.chats for one in chat]
-        encoded = iter(self.chat.encode(sequences) if sequences else [])
-        return [
-            [[sequence for _ in chat for sequence in next(encoded)] for chat in row.chats]
-            or self._strings(row.parsed, [next(strings) for _ in row.texts])
-            for row in rendered
-        ]
+        # The tokenizer is fastest on large batches, so the texts of all rows go in together and are handed back below.
+        plain_texts: list[str] = []
+        chat_texts: list[Rendered] = []
+        for row in rendered:
+            if not row.chats:
+                plain_texts += row.texts
+            for chat in row.chats:
+                chat_texts += chat
+        plain_ids = iter(self.text.from_the_start(plain_texts))
+        chat_sequences = iter(self.chat.encode(chat_texts) if chat_texts else [])
+
+        answers_by_row = []
+        for row in rendered:
+            if row.chats:
+                answers = [_next_answer(chat_sequences, len(chat)) for chat in row.chats]
+            else:
+                text_ids = list(itertools.islice(plain_ids, len(row.texts)))
+                answers = self._plain_answers(row.parsed, text_ids)
+            answers_by_row.append(answers)
+        return answers_by_row
 
     def prompt_ids(self, parsed: ParsedRow) -> list[int]:
         """What the model is given at inference, in the form that it was trained on."""
         if isinstance(parsed.prompt, list):
-            return self.text.bare([_check_encodable(self.chat.prompt_text(parsed))])[0]
-        return self.text.from_the_start([_check_encodable(str(parsed.prompt))])[0] or [self.text.eos]
+            text = _check_encodable(self.chat.prompt_text(parsed))
+            return self.text.bare([text])[0]  # The chat template writes any BOS itself.
+        text = _check_encodable(str(parsed.prompt))
+        ids = self.text.from_the_start([text])[0]
+        return ids or [self.text.eos]  # Generation needs a token to start from.
 
     def training_prompt(self, parsed: ParsedRow, cuts: Counter[str]) -> tuple[list[int], set[str]]:
         """The tokens of a row that is only a prompt, and the remarks on it."""
         remarks: set[str] = set()
         if isinstance(parsed.prompt, list):
             parsed = self.chat.within_prompt_limit(parsed, cuts)
-            self.chat.conversation(parsed.prompt, parsed, remarks)
+            self.chat.conversation(parsed.prompt, parsed, remarks)  # Only its remarks are wanted here.
             if as_turns(parsed.prompt, "user")[-1]["role"] == "assistant":
                 remarks.add("prefill_closed")
         elif self._has_template and not self._special.search(parsed.prompt):

@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 
 from zerotune.data.prefixes import Ids, depth_first
 
-CHOSEN, REJECTED = "chosen", "rejected"
+CHOSEN = "chosen"
+REJECTED = "rejected"
+_IGNORE_INDEX = -100  # The label that transformers leaves out of the loss.
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +36,8 @@ class TokenSequence:
 
     def as_lists(self) -> tuple[list[int], list[int]]:
         """The `input_ids` and `labels` of transformers."""
-        return self.input_ids.tolist(), np.where(self.loss_mask, self.input_ids, -100).tolist()
+        labels = np.where(self.loss_mask, self.input_ids, _IGNORE_INDEX)
+        return self.input_ids.tolist(), labels.tolist()
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,13 +61,18 @@ class Example:
     @classmethod
     def of(cls, prompt: Ids, *completions: Ids) -> Self:
         """One sequence for each completion, all of whose tokens are targets."""
-        joined = (np.concatenate([prompt, completion]).astype(np.int32) for completion in completions)
-        return cls(tuple(TokenSequence(ids, np.arange(len(ids)) >= len(prompt)) for ids in joined), len(prompt))
+        sequences = []
+        for completion in completions:
+            input_ids = np.concatenate([prompt, completion]).astype(np.int32)
+            loss_mask = np.arange(len(input_ids)) >= len(prompt)
+            sequences.append(TokenSequence(input_ids, loss_mask))
+        return cls(tuple(sequences), len(prompt))
 
     def with_completions(self, completions: Sequence[Sequence[int]]) -> Self:
         """This prompt, once with each completion."""
         prompt = self.sequences[0].input_ids[: self.prompt_length]
-        return replace(self, sequences=self.of(prompt, *(np.array(ids, np.int32) for ids in completions)).sequences)
+        arrays = [np.array(ids, np.int32) for ids in completions]
+        return replace(self, sequences=self.of(prompt, *arrays).sequences)
 
     @property
     def tokens(self) -> int:
@@ -74,8 +82,12 @@ class Example:
         sides: dict[str, list[Ids]] = {}
         for sequence in self.sequences:
             sides.setdefault(sequence.side, []).append(sequence.input_ids)
-        shared = sum(length for side in sides.values() if len(side) > 1 for _, length in depth_first(side))
-        return self.unshared_tokens - shared - self.prompt_length * (len(sides) - 1)
+        # The sides share only the prompt. Within a side, sequences share all of any prefix that they have in common.
+        shared = self.prompt_length * (len(sides) - 1)
+        for sequences in sides.values():
+            if len(sequences) > 1:
+                shared += sum(length for _, length in depth_first(sequences))
+        return self.unshared_tokens - shared
 
     @property
     def unshared_tokens(self) -> int:
@@ -100,20 +112,26 @@ class Example:
         parts: list[np.ndarray] = [self.sequences[0].input_ids[:start]]
         for sequence in self.sequences:
             parts += [sequence.input_ids[start:], sequence.loss_mask[start:]]
+        # The lengths are hashed too, so that the same bytes in other parts give another digest.
         lengths = np.array([len(part) for part in parts], np.int32)
         return xxhash.xxh3_64_intdigest(b"".join(part.tobytes() for part in (lengths, *parts)))
 
     def parts(self) -> list[Self]:
         """An example for each of its sequences."""
-        return [replace(self, sequences=(one,), fraction=self.fraction / len(self.sequences)) for one in self.sequences]
+        count = len(self.sequences)
+        return [replace(self, sequences=(sequence,), fraction=self.fraction / count) for sequence in self.sequences]
 
     def with_extras(self, **arrays: np.ndarray) -> Self:
         """A copy with more extras. Each array covers the targets of all sequences, in order."""
-        sequences, start = [], 0
+        sequences = []
+        start = 0
         for sequence in self.sequences:
-            own = {name: array[start : start + sequence.targets] for name, array in arrays.items()}
-            sequences.append(replace(sequence, extras={**sequence.extras, **own}))
-            start += sequence.targets
+            end = start + sequence.targets
+            extras = dict(sequence.extras)
+            for name, array in arrays.items():
+                extras[name] = array[start:end]
+            sequences.append(replace(sequence, extras=extras))
+            start = end
         return replace(self, sequences=tuple(sequences))
 
     def extra(self, name: str) -> np.ndarray:

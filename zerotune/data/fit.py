@@ -1,5 +1,6 @@
 """Truncate a row's tokens to the length limits and make an example of them, or say why the row is dropped."""
 
+import itertools
 from array import array
 from collections import Counter
 from collections.abc import Sequence
@@ -11,27 +12,37 @@ from zerotune.data.encode import Answer
 from zerotune.data.example import CHOSEN, REJECTED, Example, TokenSequence
 from zerotune.data.prefixes import common_length
 from zerotune.data.text import Encoded
-from zerotune.preprocess.fields import Dropped
+from zerotune.preprocess.fields import Dropped, Message
 from zerotune.preprocess.shapes import ParsedRow
+
+
+def _assistant_replies(turns: list[Message]) -> bool:
+    replies = [turn for turn in turns if turn["role"] == "assistant"]
+    return any(reply["content"].strip() or reply.get("tool_calls") for reply in replies)
 
 
 def check_answers(sample: ParsedRow) -> None:
     """Raise `Dropped` if one of the row's answers is empty."""
     for answer in sample.answers:
         if isinstance(answer, list):
-            said = any(
-                turn["content"].strip() or turn.get("tool_calls") for turn in answer if turn["role"] == "assistant"
-            )
+            is_empty = not _assistant_replies(answer)
+        elif isinstance(answer, str):
+            is_empty = not answer.strip()
         else:
-            said = bool(answer.strip() if isinstance(answer, str) else answer.ids)
-        if not said:
+            is_empty = not answer.ids
+        if is_empty:
             raise Dropped("empty_answer")
 
 
 def truncated_on_the_left(ids: list[int], limit: int, bos: int | None) -> list[int]:
     """The last tokens, at most `limit` of them. A BOS token at the start is kept."""
-    kept = ids[:1] if ids[0] == bos and limit > 1 else []
-    return ids if len(ids) <= limit else kept + ids[len(ids) - limit + len(kept) :]
+    keeps_bos = ids[0] == bos and limit > 1
+    excess = len(ids) - limit
+    if excess <= 0:
+        return ids
+    if keeps_bos:
+        return ids[:1] + ids[excess + 1 :]
+    return ids[excess:]
 
 
 def _as_arrays(encoded: Encoded, side: str) -> TokenSequence:
@@ -44,8 +55,35 @@ def _as_arrays(encoded: Encoded, side: str) -> TokenSequence:
 def _shared_length(sequences: Sequence[Encoded], most: int) -> int:
     """The number of tokens, up to `most`, that all the sequences start with."""
     first = sequences[0].ids[:most]
-    different = (other.ids[:most] for other in sequences[1:] if other.ids[:most] != first)
-    return min((common_length(np.array(first), np.array(ids)) for ids in different), default=most)
+    shared = most
+    for sequence in sequences[1:]:
+        other = sequence.ids[:most]
+        if other != first:  # They are usually equal, which is quicker to see without NumPy.
+            shared = min(shared, common_length(np.array(first), np.array(other)))
+    return shared
+
+
+def _all_sequences(answers: list[Answer]) -> list[Encoded]:
+    return list(itertools.chain.from_iterable(answers))
+
+
+def _longest(answer: Answer) -> int:
+    return max(len(sequence.ids) for sequence in answer)
+
+
+def _token_ids(answer: Answer) -> list["array[int]"]:
+    return [sequence.ids for sequence in answer]
+
+
+def _turns_within(answer: Answer, limit: int) -> Answer:
+    """The sequences, each ending with the last of its turns that fits whole. One with no such turn is left out."""
+    kept = []
+    for ids, spans in answer:
+        fitting = [(start, end) for start, end in spans if end <= limit]
+        if fitting:
+            _, last_end = fitting[-1]
+            kept.append(Encoded(ids[:last_end], fitting))
+    return kept
 
 
 @dataclass(frozen=True)
@@ -60,39 +98,59 @@ class Limits:
 
     def _with_prompt(self, sequence: Encoded, length: int, control: list[int]) -> Encoded:
         """Truncate the first `length` tokens on the left, and put the control tokens before the first target."""
-        ids, first = sequence.ids, max(length, sequence.spans[0][0])
-        removed = max(0, length - (self.max_prompt_length or length))
+        ids = sequence.ids
+        span_start, span_end = sequence.spans[0]
+        first_target = max(length, span_start)  # No token of the prompt is a target, even if a span covers it.
+        removed = 0
+        if self.max_prompt_length:
+            removed = max(0, length - self.max_prompt_length)
         if removed or control:
             prompt = truncated_on_the_left(ids[:length].tolist(), length - removed, self.bos)
-            ids = array("i", prompt) + ids[length:first] + array("i", control) + ids[first:]
-        elif first == sequence.spans[0][0] < sequence.spans[0][1]:
+            ids = array("i", prompt) + ids[length:first_target] + array("i", control) + ids[first_target:]
+        elif first_target == span_start and span_start < span_end:
             return sequence
+
         shift = len(control) - removed
-        return Encoded(
-            ids, [(max(start, first) + shift, end + shift) for start, end in sequence.spans if end > max(start, first)]
-        )
+        spans = []
+        for start, end in sequence.spans:
+            start = max(start, first_target)
+            if start < end:
+                spans.append((start + shift, end + shift))
+        return Encoded(ids, spans)
 
     def _truncated(self, answer: Answer, cuts: Counter[str]) -> Answer:
         """Leave out the turns that do not fit. Only if none fits is the first one truncated."""
-        limit, answer = self.max_length, [sequence for sequence in answer if sequence.spans]
+        limit = self.max_length
+        answer = [sequence for sequence in answer if sequence.spans]
         if not answer:
             raise Dropped("empty_answer")
-        if all(spans[-1][1] <= limit for _, spans in answer):
-            return [Encoded(ids[:limit] if len(ids) > limit else ids, spans) for ids, spans in answer]
-        fitting = [Encoded(ids, [span for span in spans if span[1] <= limit]) for ids, spans in answer]
-        if self.per_turn and any(spans for _, spans in fitting):
-            kept = [Encoded(ids[: spans[-1][1]], spans) for ids, spans in fitting if spans]
-            cuts["turns_dropped"] += max(len(one.ids) for one in answer) - max(len(one.ids) for one in kept)
-            return kept
-        if answer[0].spans[0][0] >= limit:
+        all_targets_fit = all(spans[-1][1] <= limit for _, spans in answer)
+        if all_targets_fit:
+            # What follows the last target is not in the loss, so truncating it is not reported.
+            for index, (ids, spans) in enumerate(answer):
+                if len(ids) > limit:
+                    answer[index] = Encoded(ids[:limit], spans)
+            return answer
+        if self.per_turn:
+            kept = _turns_within(answer, limit)
+            if kept:
+                cuts["turns_dropped"] += _longest(answer) - _longest(kept)
+                return kept
+        first = answer[0]
+        first_target, _ = first.spans[0]
+        if first_target >= limit:
             raise Dropped("too_long")
-        cuts["answer_cut"] += max(len(one.ids) for one in answer) - limit
-        return [Encoded(answer[0].ids[:limit], answer[0].spans)]
+        cuts["answer_cut"] += _longest(answer) - limit
+        return [Encoded(first.ids[:limit], first.spans)]
 
     def pieces(self, document: Encoded) -> list[Encoded]:
         """A document in consecutive pieces. Each begins with the last token of the one before, unlearned."""
-        starts = range(0, len(document.ids) - 1, self.max_length - 1)
-        return [Encoded(ids := document.ids[start : start + self.max_length], [(0, len(ids))]) for start in starts]
+        pieces = []
+        # A sequence's first token cannot be a target, so without the overlap each piece would lose one.
+        for start in range(0, len(document.ids) - 1, self.max_length - 1):
+            ids = document.ids[start : start + self.max_length]
+            pieces.append(Encoded(ids, [(0, len(ids))]))
+        return pieces
 
     def fit_prompt(self, ids: list[int], record: bytes, cuts: Counter[str]) -> Example:
         """An example that is only a prompt."""
@@ -101,7 +159,18 @@ class Limits:
             ids = truncated_on_the_left(ids, self.max_prompt_length, self.bos)
         if len(ids) > self.max_length:
             raise Dropped("long_prompt")
-        return Example((TokenSequence(np.array(ids, np.int32), np.zeros(len(ids), bool)),), len(ids), record=record)
+        sequence = TokenSequence(np.array(ids, np.int32), loss_mask=np.zeros(len(ids), bool))
+        return Example((sequence,), len(ids), record=record)
+
+    def _prompt_length(self, answers: list[Answer]) -> int:
+        """The number of tokens in the prompt that all answers share, before it is truncated."""
+        sequences = _all_sequences(answers)
+        first_target = min(sequence.spans[0][0] for sequence in sequences)
+        length = max(1, first_target)  # Nothing can predict the very first token.
+        if not self.per_turn or length == 1:
+            # The chat template may have written the end of the prompt differently for different answers.
+            length = _shared_length(sequences, length)
+        return length
 
     def fit(self, answers: list[Answer], label: bool | None, control: list[int], cuts: Counter[str]) -> Example:
         """One example with the sequences of all answers.
@@ -113,21 +182,26 @@ class Limits:
             raise Dropped("all_masked")
         if is_pair and answers[0] == answers[1]:
             raise Dropped("identical_pair")
-        every = [sequence for answer in answers for sequence in answer]
-        length = max(1, min(sequence.spans[0][0] for sequence in every))  # Nothing can predict the very first token.
-        if not self.per_turn or length == 1:
-            # The chat template may have written the end of the prompt differently for different answers.
-            length = _shared_length(every, length)
+        length = self._prompt_length(answers)
         if length == 0:
             raise Dropped("no_prompt")
+        kept_length = length
         if self.max_prompt_length and length > self.max_prompt_length:
             cuts["prompt_cut"] += length - self.max_prompt_length
-        answers = [
-            self._truncated([self._with_prompt(one, length, control) for one in answer], cuts) for answer in answers
-        ]
-        if is_pair and [one.ids for one in answers[0]] == [one.ids for one in answers[1]]:
+            kept_length = self.max_prompt_length
+
+        fitted = []
+        for answer in answers:
+            with_prompts = [self._with_prompt(sequence, length, control) for sequence in answer]
+            fitted.append(self._truncated(with_prompts, cuts))
+        if is_pair and _token_ids(fitted[0]) == _token_ids(fitted[1]):
             raise Dropped("identical_once_cut")
-        sides = zip(answers, (CHOSEN, REJECTED) if is_pair else [""] * len(answers), strict=True)
-        every = [sequence for answer in answers for sequence in answer]
-        prompt_length = _shared_length(every, min(length, self.max_prompt_length or length) + len(control))
-        return Example(tuple(_as_arrays(one, side) for answer, side in sides for one in answer), prompt_length, label)
+
+        # The turns of a chat may each have a prompt of their own, so only what they really share counts.
+        prompt_length = _shared_length(_all_sequences(fitted), kept_length + len(control))
+        sides = [CHOSEN, REJECTED] if is_pair else [""] * len(fitted)
+        sequences = []
+        for answer, side in zip(fitted, sides, strict=True):
+            for sequence in answer:
+                sequences.append(_as_arrays(sequence, side))
+        return Example(tuple(sequences), prompt_length, label)

@@ -10,12 +10,25 @@ from numpy.typing import NDArray
 from zerotune.options.sections import Benchmarking, General
 
 Keys = NDArray[np.int64]
+_SHUFFLE_STREAM = 0  # The draws in selection.py use the streams from 1 on.
 
 
 def shuffled(count: int, *seed: int) -> Keys:
     """A permutation of `range(count)` that depends only on the seed."""
+    words: list[int] = []
+    for number in seed:
+        words += divmod(number, 2**32)  # RandomState takes its seed in 32-bit words.
     # RandomState's stream is frozen across NumPy versions and Generator's is not: a resumed run needs the same draw.
-    return np.random.RandomState([part for number in seed for part in divmod(number, 2**32)]).permutation(count)
+    return np.random.RandomState(words).permutation(count)
+
+
+def _steps_to_measure(benchmarking: Benchmarking) -> int:
+    """The number of steps after which both the benchmark and the profile are complete."""
+    windows = (
+        (benchmarking.bench_start, benchmarking.bench_steps),
+        (benchmarking.profile_start, benchmarking.profile_steps),
+    )
+    return max(start + steps for start, steps in windows if start >= 0)
 
 
 @dataclass(frozen=True)
@@ -36,27 +49,29 @@ class DataOrder:
     def __init__(
         self, keys: Keys, options: General, shuffles: bool = True, benchmarking: Benchmarking | None = None
     ) -> None:
-        self.keys, self.batch_size = keys, options.batch_size
+        self.keys = keys
+        self.batch_size = options.batch_size
         self.seed = options.seed if shuffles else None
         self.follows_trainer = options.follow_trainer
         self.rearranged: dict[int, Keys] = {}
         """For an epoch during which the data changed, its order as positions in `keys`."""
         self.steps_per_epoch = math.ceil(len(keys) / options.batch_size)  # The last, smaller step is kept.
+        # Rounding first keeps a floating-point error, as in 1.1 * 50, from adding a step.
         by_epochs = math.ceil(round(options.num_train_epochs * self.steps_per_epoch, 6))
         self.total = options.max_steps if options.max_steps > 0 else max(1, by_epochs)
         if benchmarking and benchmarking.is_on:
-            windows = (
-                (benchmarking.bench_start, benchmarking.bench_steps),
-                (benchmarking.profile_start, benchmarking.profile_steps),
-            )
-            needed = max(start + steps for start, steps in windows if start >= 0)
-            # A benchmark continues into further epochs until it has its steps. Only --max_steps ends it sooner.
-            self.total = needed if benchmarking.bench_start >= 0 and options.max_steps < 0 else min(needed, self.total)
+            needed = _steps_to_measure(benchmarking)
+            if benchmarking.bench_start >= 0 and options.max_steps < 0:
+                # A benchmark continues into further epochs until it has its steps. Only --max_steps ends it sooner.
+                self.total = needed
+            else:
+                self.total = min(needed, self.total)
 
     def of_other_examples(self, count: int, rearranged: dict[int, Keys]) -> "DataOrder":
         """The order that the same seed and batch size give to this many examples, whose keys count from 0."""
         other = DataOrder(np.arange(count), General(batch_size=self.batch_size, follow_trainer=self.follows_trainer))
-        other.seed, other.rearranged = self.seed, rearranged
+        other.seed = self.seed
+        other.rearranged = rearranged
         return other
 
     def of_epoch(self, epoch: int) -> Keys:
@@ -70,7 +85,7 @@ class DataOrder:
 
             generator = torch.Generator().manual_seed(self.seed + epoch)  # This is accelerate's SeedableRandomSampler.
             return self.keys[torch.randperm(len(self.keys), generator=generator).numpy()]
-        return self.keys[shuffled(len(self.keys), self.seed, 0, epoch)]
+        return self.keys[shuffled(len(self.keys), self.seed, _SHUFFLE_STREAM, epoch)]
 
     def steps(self, after: int = 0) -> Iterator[Step]:
         """The steps that follow step `after`."""
@@ -79,13 +94,18 @@ class DataOrder:
             epoch, index = divmod(done, self.steps_per_epoch)
             if order is None or index == 0:
                 order = self.of_epoch(epoch)
-            end = min((index + 1) * self.batch_size, len(order))
-            keys = order[index * self.batch_size : end]
-            yield Step(done + 1, keys, epoch + (index + 1) / self.steps_per_epoch, epoch * len(order) + end)
+            start = index * self.batch_size
+            end = min(start + self.batch_size, len(order))
+            yield Step(
+                number=done + 1,
+                keys=order[start:end],
+                epoch=epoch + (index + 1) / self.steps_per_epoch,
+                samples_seen=epoch * len(order) + end,
+            )
 
     def visited(self, after: int = 0) -> Keys:
         """The distinct examples of the steps after this one, in the order in which they are first met."""
-        seen: dict[int, None] = {}
+        seen: dict[int, None] = {}  # Unlike a set, a dict keeps its order.
         for step in self.steps(after):
             seen.update(dict.fromkeys(step.keys.tolist()))
             if step.number - after >= 2 * self.steps_per_epoch:  # These steps span a whole epoch.

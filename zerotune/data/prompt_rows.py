@@ -26,7 +26,9 @@ class PromptConverter:
     def __call__(self, row: Row) -> Row | None:
         """The row in one of the standard shapes."""
         converted = self.converter(row | self.blank)
-        return next(iter(converted), None) if isinstance(converted, list) else converted
+        if isinstance(converted, list):
+            return next(iter(converted), None)
+        return converted
 
 
 def for_samples(columns: Sequence[str], renames: Mapping[str, str]) -> PromptConverter | None:
@@ -34,7 +36,8 @@ def for_samples(columns: Sequence[str], renames: Mapping[str, str]) -> PromptCon
     renames = {ours: theirs for ours, theirs in renames.items() if tidy(theirs) in map(tidy, columns)}
     # A prompt's rating or reference answer is for a scorer, and says nothing of the format.
     renames = dict.fromkeys(("rating", *rated.RATING), "") | renames
-    for blank in ({}, *({name: ""} for name in _BLANKS)):
+    blanks: list[Row] = [{name: ""} for name in _BLANKS]
+    for blank in ({}, *blanks):
         try:
             converter = detect([*columns, *blank], renames)
         except UnclearColumns:
@@ -47,12 +50,15 @@ def for_samples(columns: Sequence[str], renames: Mapping[str, str]) -> PromptCon
 def for_training(columns: Sequence[str], renames: Mapping[str, str]) -> PromptConverter:
     """A column named `prompt` is the prompt, whatever else there is. Answers are only for the reward functions."""
     hidden = {ours for ours, theirs in renames.items() if not theirs}
-    read = [name for name in columns if tidy(name) not in (*_OF_ANSWERS, *hidden)]
-    if (prompt := tidy(renames.get("prompt", "prompt"))) in map(tidy, read):
-        wanted = (prompt, *_BESIDE_A_PROMPT, *(tidy(renames.get(name, "")) for name in _BESIDE_A_PROMPT))
-        read = [name for name in read if tidy(name) in wanted]
+    readable = [name for name in columns if tidy(name) not in (*_OF_ANSWERS, *hidden)]
+    prompt_column = tidy(renames.get("prompt", "prompt"))
+    if prompt_column in map(tidy, readable):
+        wanted = {prompt_column, *_BESIDE_A_PROMPT}
+        for name in _BESIDE_A_PROMPT:
+            wanted.add(tidy(renames.get(name, "")))
+        readable = [name for name in readable if tidy(name) in wanted]
     renames = {ours: theirs for ours, theirs in renames.items() if ours not in _OF_ANSWERS}
-    converter = for_samples(read, renames)
+    converter = for_samples(readable, renames)
     if converter is None:
         raise UnclearColumns(
             f"it is not clear which of the columns {listed(columns)} is the prompt. "
@@ -65,7 +71,9 @@ def prompt_of(parsed: ParsedRow) -> Content:
     """The row's prompt. That of a whole conversation is everything before its last answer."""
     if parsed.prompt:
         return parsed.prompt
-    turns = list(as_turns(parsed.answers[0], "assistant")) if isinstance(parsed.prompt, list) else []
+    turns = []
+    if isinstance(parsed.prompt, list):
+        turns = list(as_turns(parsed.answers[0], "assistant"))
     while turns and turns[-1]["role"] == "assistant":
         turns.pop()
     if not turns:
@@ -73,22 +81,41 @@ def prompt_of(parsed: ParsedRow) -> Content:
     return turns
 
 
+def with_renames(row: Row, renames: Mapping[str, str]) -> Row:
+    """A copy of the row in which each renamed column is also under its new name."""
+    return row | {ours: row[theirs] for ours, theirs in renames.items() if theirs in row}
+
+
+def _prompt_fields(converted: Row) -> Row:
+    """Only what makes the prompt, out of all that a user's preprocessor has returned."""
+    key = "prompt" if "prompt" in converted else "messages"
+    fields = {name: converted[name] for name in (key, "tools", TEMPLATE_KWARGS) if name in converted}
+    if key == "prompt":
+        fields["completion"] = ""  # No standard shape has a prompt without an answer.
+    return fields
+
+
 def parse_prompt(convert: Callable[[Row], object], row: Row, renames: Mapping[str, str], chat: bool) -> list[ParsedRow]:
     """The row's prompt, if it has one. Keys that a user's preprocessor returns beside it become columns."""
-    if (converted := convert(row)) is None:
+    converted = convert(row)
+    if converted is None:
         return []
-    columns = row | {ours: row[theirs] for ours, theirs in renames.items() if theirs in row}
+    columns = with_renames(row, renames)
     if not isinstance(convert, PromptConverter) and isinstance(converted, dict):
         columns |= converted
-        key = "prompt" if "prompt" in converted else "messages"
-        converted = {name: converted[name] for name in (key, "tools", TEMPLATE_KWARGS) if name in converted}
-        converted |= {"completion": ""} if key == "prompt" else {}
+        converted = _prompt_fields(converted)
     parsed = parse_row(converted, chat=False)
-    prompt, written = prompt_of(parsed), columns.pop("prompt", None)
-    as_written = written if isinstance(written, list if isinstance(prompt, list) else str) else prompt
+    prompt = prompt_of(parsed)
+
+    # The record also keeps the row's own prompt, unless the format has turned text into turns or the reverse.
+    as_written = columns.pop("prompt", None)
+    prompt_type = list if isinstance(prompt, list) else str
+    if not isinstance(as_written, prompt_type):
+        as_written = prompt
     if chat:
         prompt = as_turns(prompt, "user")
-        as_written = prompt[-1]["content"] if isinstance(as_written, str) else as_written  # It has no Alpaca headings.
+        if isinstance(as_written, str):
+            as_written = prompt[-1]["content"]  # It has no Alpaca headings.
     record = {"as_written": as_written, "prompt": prompt, "tools": parsed.tools, "columns": columns}
     encoded = json.dumps(record, default=str).encode()
     return [ParsedRow("single", prompt, [], parsed.tools, template_kwargs=parsed.template_kwargs, record=encoded)]

@@ -1,6 +1,6 @@
 """Prompts to generate answers for, from any data file, in the form that training gives its own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from zerotune import console
@@ -34,19 +34,20 @@ def _converter(rows: Rows) -> tuple[Callable[[Row], object], str]:
     if rows.rules.plugin:
         return rows.converter(), ""
     columns = rows.counts.columns
-    if not (found := prompt_rows.for_samples(columns, rows.rules.columns)):
+    found = prompt_rows.for_samples(columns, rows.rules.columns)
+    if not found:
         raise UserError(
             f"--sample_prompts: {rows.part.name} has the columns {', '.join(columns)}. Name one of them 'prompt'."
         )
     return found, found.converter.format.name
 
 
-def _in_training_form(prompt: Content, own_format: str, corpus: Corpus) -> Content:
+def _in_training_form(prompt: Content, file_format: str, corpus: Corpus) -> Content:
     trained = corpus.pool.parts[0].counts
     if trained.chat:
         return as_turns(prompt, "user")
-    laid_out = own_format in _WITH_HEADINGS or str(prompt).startswith("### Instruction:")
-    if trained.format in _WITH_HEADINGS and isinstance(prompt, str) and not laid_out:
+    has_headings = file_format in _WITH_HEADINGS or str(prompt).startswith("### Instruction:")
+    if trained.format in _WITH_HEADINGS and isinstance(prompt, str) and not has_headings:
         row: Row = {"instruction": str(prompt)}
         return alpaca.prompt(row)
     return prompt
@@ -59,34 +60,46 @@ def _shown(prompt: Content) -> str:
     return "\n\n".join(f"{turn['role']}: {turn['content']}" for turn in turns)
 
 
+def _whole_prompts(rows: Rows, corpus: Corpus) -> Iterator[SamplePrompt]:
+    """The prompts of one file or split, before they are truncated."""
+    convert, file_format = _converter(rows)
+    for index, (line, row) in enumerate(rows.records):
+        try:
+            if isinstance(row, BadRow):
+                raise row
+            converted = convert(row)
+            if converted is None:
+                continue
+            parsed = parse_row(converted, chat=False)
+            prompt = prompt_rows.prompt_of(parsed)
+            parsed = parsed._replace(prompt=_in_training_form(prompt, file_format, corpus))
+            ids = corpus.pipeline.encoder.prompt_ids(parsed)
+        except Dropped:
+            continue
+        except BadRow as error:
+            raise UserError(f"--sample_prompts: {rows.part.name}, {place(index, line)}: {error}.") from None
+        yield SamplePrompt(_shown(prompt), ids, parsed, row)
+
+
 def load_prompts(location: str, corpus: Corpus) -> list[SamplePrompt]:
     """The prompts of a data source. Where the objective has control tokens, each ends with the desirable one."""
-    source, encoder, options = DataSource.parse(location), corpus.pipeline.encoder, corpus.spec.options
+    source = DataSource.parse(location)
+    encoder = corpus.pipeline.encoder
+    options = corpus.spec.options
+    # The run's preprocessor was chosen for the training data, and this file may have other columns.
     rules = RowRules.of(options.model_copy(update={"preprocessor": "auto", "skip_bad_rows": False}), source)
     control = encoder.tokenizer.convert_tokens_to_ids(list(corpus.spec.needs.control_tokens[:1]))
     limit = options.max_prompt_length or options.max_length - 1
-    prompts, truncated = [], 0
-    for part in open_source(source, "test", held_out=True)[0]:
-        rows = Rows(part, rules, source.limit)
-        convert, format = _converter(rows)
-        for index, (line, row) in enumerate(rows.records):
-            try:
-                if isinstance(row, BadRow):
-                    raise row
-                if (converted := convert(row)) is None:
-                    continue
-                parsed = parse_row(converted, chat=False)
-                asked = prompt_rows.prompt_of(parsed)
-                parsed = parsed._replace(prompt=_in_training_form(asked, format, corpus))
-                ids = encoder.prompt_ids(parsed)
-            except Dropped:
-                continue
-            except BadRow as error:
-                raise UserError(f"--sample_prompts: {part.name}, {place(index, line)}: {error}.") from None
-            truncated += len(ids) > limit
-            prompts.append(
-                SamplePrompt(_shown(asked), truncated_on_the_left(ids, limit, encoder.text.bos) + control, parsed, row)
-            )
+    parts, _ = open_source(source, "test", held_out=True)
+
+    prompts = []
+    truncated = 0
+    for part in parts:
+        for prompt in _whole_prompts(Rows(part, rules, source.limit), corpus):
+            if len(prompt.ids) > limit:
+                truncated += 1
+            ids = truncated_on_the_left(prompt.ids, limit, encoder.text.bos) + control
+            prompts.append(prompt._replace(ids=ids))
     if truncated:
         console.notice(f"{truncated} sample prompts are truncated on the left to {limit} tokens")
     return prompts[: source.limit]

@@ -23,7 +23,12 @@ def _with_last_answer(parsed: ParsedRow) -> ParsedRow:
     """A whole conversation's rating is about its last turn."""
     if parsed.prompt != []:
         return parsed
-    return parsed._replace(prompt=parsed.answers[0][:-1], answers=[parsed.answers[0][-1:]])
+    turns = parsed.answers[0]
+    return parsed._replace(prompt=turns[:-1], answers=[turns[-1:]])
+
+
+def _rating(parsed: ParsedRow) -> float:
+    return parsed.rating or 0
 
 
 @dataclass(frozen=True)
@@ -37,13 +42,14 @@ class RatingRules:
     @classmethod
     def of(cls, threshold: float | None, needs: DataNeeds) -> "RatingRules":
         """From `--min_rating` and the objective's needs."""
-        return cls(threshold, needs.answers == "labelled", needs.kinds == ("pair",))
+        return cls(threshold, wants_labels=needs.answers == "labelled", wants_pairs=needs.kinds == ("pair",))
 
     def _by_threshold(self, items: Iterable[Item], threshold: float, counts: Counts) -> Iterator[Item]:
         for item in items:
-            is_good = (item.parsed.rating or 0) >= threshold
+            is_good = _rating(item.parsed) >= threshold
             if self.wants_labels:
-                yield item._replace(parsed=_with_last_answer(item.parsed)._replace(kind="labelled", label=is_good))
+                labelled = _with_last_answer(item.parsed)._replace(kind="labelled", label=is_good)
+                yield item._replace(parsed=labelled)
             elif is_good:
                 yield item
             else:
@@ -54,16 +60,19 @@ class RatingRules:
         split = (item._replace(parsed=_with_last_answer(item.parsed)) for item in items)
         for _, group in itertools.groupby(split, lambda item: (item.parsed.prompt, item.parsed.tools)):
             first, *others = group
-            best = worst = first.parsed
+            best = first.parsed
+            worst = first.parsed
             for item in others:
-                best = max(best, item.parsed, key=lambda parsed: parsed.rating or 0)
-                worst = min(item.parsed, worst, key=lambda parsed: parsed.rating or 0)
+                # The order of the arguments settles ties: the best is the first of its rating, and the worst the last.
+                best = max(best, item.parsed, key=_rating)
+                worst = min(item.parsed, worst, key=_rating)
             if best.rating == worst.rating:
                 counts.add("no_partner" if best is worst else "tie", first.row)
-            elif self.threshold is not None and (best.rating or 0) < self.threshold:
+            elif self.threshold is not None and _rating(best) < self.threshold:
                 counts.add("low_rating", first.row)
             else:
-                yield first._replace(parsed=best._replace(kind="pair", answers=best.answers + worst.answers))
+                pair = best._replace(kind="pair", answers=best.answers + worst.answers)
+                yield first._replace(parsed=pair)
 
     def apply(self, items: Iterable[Item], counts: Counts, rating_column: str | None, name: str) -> Iterator[Item]:
         """The items, of which rated ones are converted. `rating_column` is set where each row is one rated answer."""

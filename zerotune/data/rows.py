@@ -37,6 +37,7 @@ _COMMON_FIELDS = (
 )
 _ANY_ROWS = DataNeeds()
 _ROWS_FOR_DETECTION = 100
+_CHARACTERS_FOR_DETECTION = 2 * MAX_ROW_CHARACTERS
 _KINDS = {"single": "one answer", "pair": "a pair of answers", "labelled": "a labelled answer"}
 
 
@@ -101,7 +102,9 @@ class RowRules:
 
 def place(row: int, line: int | None) -> str:
     """Where a row is, in words for a message."""
-    return f"row {row} (line {line})" if line else f"row {row}"
+    if line:
+        return f"row {row} (line {line})"
+    return f"row {row}"
 
 
 def _with_only(columns: set[str], entry: Record) -> Record:
@@ -131,21 +134,28 @@ class Rows:
         records: Iterator[Record] = itertools.islice(part.records(reading), limit)
         if rules.only:
             records = map(functools.partial(_with_only, set(map(tidy, rules.only))), records)
-        start: list[Record] = []
-        held = 0
-        for entry in records:
-            start.append(entry)
-            if isinstance(entry.value, BadRow) and not rules.skip_bad_rows:
-                self.reject(len(start) - 1, entry.line, entry.value)
-            held += characters(entry.value)
-            if len(start) == _ROWS_FOR_DETECTION or held > 2 * MAX_ROW_CHARACTERS:
-                break
-        self.records = itertools.chain(start, records)
-        self.first_rows = [entry.value for entry in start if isinstance(entry.value, dict)]
+        # The format is detected from the first rows. The records can be read only once, so those are put back.
+        head = self._read_ahead(records)
+        self.records = itertools.chain(head, records)
+        self.first_rows = [entry.value for entry in head if isinstance(entry.value, dict)]
         if not self.first_rows:
-            why = f" that can be read: {start[0].value}" if start else ""
+            why = f" that can be read: {head[0].value}" if head else ""
             raise UserError(f"{part.name} holds no rows{why}. There is nothing to train on.")
-        self.counts.columns = list(dict.fromkeys(name for row in self.first_rows for name in row))
+        self.counts.columns = list(dict.fromkeys(itertools.chain.from_iterable(self.first_rows)))
+
+    def _read_ahead(self, records: Iterator[Record]) -> list[Record]:
+        """The first records, fewer of them if they are large, since all are held in memory."""
+        head = []
+        size = 0
+        for index, entry in enumerate(records):
+            head.append(entry)
+            # A bad row that is skipped is counted later, when the rows are iterated.
+            if isinstance(entry.value, BadRow) and not self.rules.skip_bad_rows:
+                self.reject(index, entry.line, entry.value)
+            size += characters(entry.value)
+            if len(head) == _ROWS_FOR_DETECTION or size > _CHARACTERS_FOR_DETECTION:
+                break
+        return head
 
     def reject(self, row: int, line: int | None, error: BadRow) -> None:
         """Stop at a bad row or, with --skip_bad_rows, count it."""
@@ -159,9 +169,7 @@ class Rows:
     def _users_function(self, function: Callable[[Row], object]) -> Callable[[Row], object]:
         def convert(row: Row) -> object:
             try:
-                example = function(
-                    row | {ours: row[theirs] for ours, theirs in self.rules.columns.items() if theirs in row}
-                )
+                example = function(prompt_rows.with_renames(row, self.rules.columns))
             except Exception as error:
                 raise BadRow(f"{self.rules.preprocessor} raised {type(error).__name__}: {first_line(error)}") from error
             characters(example)  # This refuses a value that nests too deeply.
@@ -208,7 +216,7 @@ class Rows:
 
     def _items(self, convert: Callable[[Row], object]) -> Iterator[Item]:
         counts = self.counts
-        columns = dict.fromkeys(counts.columns)
+        columns = dict.fromkeys(counts.columns)  # Later rows may have columns that the first ones lack.
         overlooked = self.overlooked(convert)
         for index, (line, row) in enumerate(self.records):
             counts.rows += 1
@@ -241,7 +249,9 @@ class Rows:
         convert = self.converter()
         counts = self.counts
         has_ratings = False
-        for item in self.rules.ratings.apply(self._items(convert), counts, _rating_column(convert), self.part.name):
+        items = self.rules.ratings.apply(self._items(convert), counts, _rating_column(convert), self.part.name)
+        for item in items:
+            # The first example decides the kind of the whole file.
             counts.kind = counts.kind or item.parsed.kind
             if item.parsed.kind != counts.kind:
                 problem = f"the row has {_KINDS[item.parsed.kind]}, and the rows before it {_KINDS[counts.kind]}"

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -37,61 +38,89 @@ SCHEMA = pa.schema(
     }
 )
 
+_NO_LABEL = -1
+
 
 def _label(example: Example) -> int:
-    return -1 if example.label is None else int(example.label)
+    return _NO_LABEL if example.label is None else int(example.label)
 
 
 def _taken(example: Example) -> list[int]:
     """For each sequence, how many of its first tokens are stored only with the sequence before it."""
-    return [0] + [
-        common_length(before.input_ids, sequence.input_ids[: int(sequence.loss_mask.argmax())])
-        for before, sequence in itertools.pairwise(example.sequences)
-    ]
+    taken = [0]
+    for previous, sequence in itertools.pairwise(example.sequences):
+        # No loss mask is stored for these tokens, so they must end before the first target.
+        first_target = int(sequence.loss_mask.argmax())
+        taken.append(common_length(previous.input_ids, sequence.input_ids[:first_target]))
+    return taken
 
 
 def _digest(example: Example, taken: list[int]) -> int:
     """A hash of the tokens, the loss masks and the label. Checkpoints record it, so it cannot change."""
-    starts = [0, example.prompt_length] if len(taken) == 2 else taken
-    ids = [sequence.input_ids[start:] for sequence, start in zip(example.sequences, starts, strict=True)]
-    masks = [sequence.loss_mask[start:] for sequence, start in zip(example.sequences, starts, strict=True)]
-    parts: list[np.ndarray] = [*ids, *masks, *([np.array(taken, np.int32)] if len(taken) > 2 else [])]
-    return xxhash.xxh3_64_intdigest(b"".join(part.tobytes() for part in parts) + example.record, _label(example) + 1)
+    starts = taken
+    if len(taken) == 2:
+        starts = [0, example.prompt_length]
+    ids = []
+    masks = []
+    for sequence, start in zip(example.sequences, starts, strict=True):
+        ids.append(sequence.input_ids[start:].tobytes())
+        masks.append(sequence.loss_mask[start:].tobytes())
+    content = b"".join(ids + masks)
+    if len(taken) > 2:
+        content += np.array(taken, np.int32).tobytes()
+    return xxhash.xxh3_64_intdigest(content + example.record, seed=_label(example) + 1)
+
+
+def _prompt_digest(example: Example) -> int:
+    prompt = example.sequences[0].input_ids[: example.prompt_length]
+    return xxhash.xxh3_64_intdigest(prompt.tobytes())
+
+
+def _sides(example: Example) -> list[str]:
+    return [sequence.side for sequence in example.sequences]
+
+
+def _stored_tokens(examples: Sequence[Example], taken: list[list[int]]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The token ids and the loss masks of all examples, end to end, and the offsets between the examples."""
+    ids = []
+    masks = []
+    offsets = [0]
+    total = 0
+    for example, starts in zip(examples, taken, strict=True):
+        for sequence, start in zip(example.sequences, starts, strict=True):
+            ids.append(sequence.input_ids[start:])
+            masks.append(sequence.loss_mask[start:])
+            total += len(sequence) - start
+        offsets.append(total)
+    # Arrow packs booleans into bits, which NumPy could not read without a copy, so the masks are stored as bytes.
+    return np.concatenate(ids), np.concatenate(masks).view(np.uint8), np.array(offsets, np.int32)
 
 
 def to_batch(places: Sequence[tuple[int, int]], examples: Sequence[Example]) -> pa.RecordBatch:
     """The examples, of which there must be at least one, with the row and the item that each came from."""
-    lengths, taken = [list(map(len, example.sequences)) for example in examples], list(map(_taken, examples))
-    stored = [
-        pair
-        for example, starts in zip(examples, taken, strict=True)
-        for pair in zip(example.sequences, starts, strict=True)
-    ]
-    offsets = np.cumsum(
-        [0, *(sum(own) - sum(starts) for own, starts in zip(lengths, taken, strict=True))], dtype=np.int32
-    )
-    masks = np.concatenate([sequence.loss_mask[start:] for sequence, start in stored]).view(np.uint8)
-    prompts = (example.sequences[0].input_ids[: example.prompt_length] for example in examples)
-    columns = [
-        pa.ListArray.from_arrays(offsets, np.concatenate([sequence.input_ids[start:] for sequence, start in stored])),
-        pa.ListArray.from_arrays(offsets, masks),
-        lengths,
-        taken,
-        [[sequence.side for sequence in example.sequences] for example in examples],
-        [row for row, _ in places],
-        [item for _, item in places],
-        list(map(_label, examples)),
-        [example.record for example in examples],
-        [example.prompt_length for example in examples],
-        list(map(len, lengths)),
-        list(map(max, lengths)),
-        [example.tokens for example in examples],
-        list(map(sum, lengths)),
-        np.add.reduceat(masks, offsets[:-1], dtype=np.int32),
-        list(map(_digest, examples, taken)),
-        [xxhash.xxh3_64_intdigest(prompt.tobytes()) for prompt in prompts],
-    ]
-    return pa.record_batch(columns, schema=SCHEMA)
+    lengths = [list(map(len, example.sequences)) for example in examples]
+    taken = list(map(_taken, examples))
+    ids, masks, offsets = _stored_tokens(examples, taken)
+    columns = {
+        "input_ids": pa.ListArray.from_arrays(offsets, ids),
+        "loss_mask": pa.ListArray.from_arrays(offsets, masks),
+        "lengths": lengths,
+        "taken": taken,
+        "sides": list(map(_sides, examples)),
+        "row": [row for row, _ in places],
+        "item": [item for _, item in places],
+        "label": list(map(_label, examples)),
+        "record": [example.record for example in examples],
+        "prompt_length": [example.prompt_length for example in examples],
+        "sequences": list(map(len, lengths)),
+        "longest": list(map(max, lengths)),
+        "tokens": [example.tokens for example in examples],
+        "unshared_tokens": list(map(sum, lengths)),
+        "targets": np.add.reduceat(masks, offsets[:-1], dtype=np.int32),
+        "digest": list(map(_digest, examples, taken)),
+        "prompt_digest": list(map(_prompt_digest, examples)),
+    }
+    return pa.record_batch([columns[name] for name in SCHEMA.names], schema=SCHEMA)
 
 
 class Store:
@@ -112,34 +141,47 @@ class Store:
 
     def added_token_ids(self, added: Collection[int]) -> tuple[set[int], set[int]]:
         """Those of the ids that occur in any example, and those that occur as a target."""
-        anywhere, as_target = set[int](), set[int]()
+        anywhere: set[int] = set()
+        as_target: set[int] = set()
         for batch in self._table.select(["input_ids", "loss_mask"]).to_batches():
-            ids, mask = (column.values.to_numpy() for column in batch.columns)
+            ids = batch.column("input_ids").values.to_numpy()
+            mask = batch.column("loss_mask").values.to_numpy().view(bool)
             is_added = np.isin(ids, list(added))
             anywhere.update(np.unique(ids[is_added]).tolist())
-            as_target.update(np.unique(ids[is_added & mask.view(bool)]).tolist())
+            as_target.update(np.unique(ids[is_added & mask]).tolist())
         return anywhere, as_target
+
+    def _value(self, name: str, index: int) -> Any:
+        return self._columns[name][index].as_py()
+
+    def _sequences(self, index: int) -> tuple[TokenSequence, ...]:
+        stored_ids = self._columns["input_ids"][index].values.to_numpy()
+        stored_mask = self._columns["loss_mask"][index].values.to_numpy().view(bool)
+        lengths = self._value("lengths", index)
+        taken = self._value("taken", index)
+        sides = self._value("sides", index)
+        sequences: list[TokenSequence] = []
+        start = 0
+        for length, shared, side in zip(lengths, taken, sides, strict=True):
+            end = start + length - shared
+            input_ids = stored_ids[start:end]
+            loss_mask = stored_mask[start:end]
+            if shared:  # Otherwise the arrays stay views of the file, and nothing is copied.
+                input_ids = np.concatenate([sequences[-1].input_ids[:shared], input_ids])
+                loss_mask = np.concatenate([np.zeros(shared, bool), loss_mask])
+            sequences.append(TokenSequence(input_ids, loss_mask, side))
+            start = end
+        return tuple(sequences)
 
     def example(self, index: int, key: int) -> Example:
         """The example at this index of the file, whose index in the whole pool is `key`."""
-        ids, mask = (self._columns[name][index].values.to_numpy() for name in ("input_ids", "loss_mask"))
-        lengths, taken, sides, row, label, prompt_length, record = (
-            self._columns[name][index].as_py()
-            for name in ("lengths", "taken", "sides", "row", "label", "prompt_length", "record")
-        )
-        sequences, end = list[TokenSequence](), 0
-        for length, count, side in zip(lengths, taken, sides, strict=True):
-            own = slice(end, end := end + length - count)
-            input_ids, loss_mask = ids[own], mask[own].view(bool)
-            if count:
-                input_ids = np.concatenate([sequences[-1].input_ids[:count], input_ids])
-                loss_mask = np.concatenate([np.zeros(count, bool), loss_mask])
-            sequences.append(TokenSequence(input_ids, loss_mask, side))
+        label = self._value("label", index)
+        row = self._value("row", index)
         return Example(
-            tuple(sequences),
-            prompt_length,
-            None if label < 0 else bool(label),
-            key,
-            f"{self.name} row {row}",
-            record=record,
+            sequences=self._sequences(index),
+            prompt_length=self._value("prompt_length", index),
+            label=None if label == _NO_LABEL else bool(label),
+            key=key,
+            origin=f"{self.name} row {row}",
+            record=self._value("record", index),
         )

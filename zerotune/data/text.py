@@ -38,14 +38,15 @@ class TextTokenizer:
 
     def from_the_start(self, texts: list[str]) -> list[list[int]]:
         """The tokens of each text, after the BOS that the tokenizer adds. An EOS that it adds would end the prompt."""
-        rows = self._encode(texts, add_special_tokens=True)
-        if self.appends_eos:
-            rows = [ids[:-1] for ids in rows]
-        # A text that spells its BOS out must not get a second one.
-        return [
-            ids[1:] if ids[:2] == [self.bos, self.bos] and not text.startswith(2 * self.tokenizer.bos_token) else ids
-            for ids, text in zip(rows, texts, strict=True)
-        ]
+        rows = []
+        for ids, text in zip(self._encode(texts, add_special_tokens=True), texts, strict=True):
+            if self.appends_eos:
+                ids = ids[:-1]
+            # A text that spells its BOS out must not get a second one.
+            if ids[:2] == [self.bos, self.bos] and not text.startswith(2 * self.tokenizer.bos_token):
+                ids = ids[1:]
+            rows.append(ids)
+        return rows
 
     def answer_alone(self, prompt: list[int], joint: list[int], answer: str) -> list[int]:
         """The answer's tokens, where tokenizing it with its prompt merges tokens across the boundary.
@@ -54,9 +55,12 @@ class TextTokenizer:
         """
         wanted = self._spelled(joint)
         for anchor in ("", "\n", "§", self.tokenizer.eos_token):
-            lead, ids = self.bare([anchor, anchor + answer])
-            if ids[: len(lead)] == lead and self._spelled(prompt + ids[len(lead) :]) == wanted:
-                return ids[len(lead) :]
+            anchor_ids, anchored = self.bare([anchor, anchor + answer])
+            if anchored[: len(anchor_ids)] != anchor_ids:  # The answer merges with this anchor too.
+                continue
+            answer_ids = anchored[len(anchor_ids) :]
+            if self._spelled(prompt + answer_ids) == wanted:
+                return answer_ids
         return self.bare([answer])[0]
 
     def _spelled(self, ids: list[int]) -> str:
@@ -64,7 +68,10 @@ class TextTokenizer:
 
     def completion(self, prompt: list[int], joint: list[int], answer: str) -> Encoded:
         """The prompt's tokens, then the answer's and one EOS. `joint` are the tokens of the two texts together."""
-        ids = joint if joint[: len(prompt)] == prompt else prompt + self.answer_alone(prompt, joint, answer)
+        ids = joint
+        if joint[: len(prompt)] != prompt:
+            # At inference the prompt is tokenized alone, so its tokens must not merge with the answer's.
+            ids = prompt + self.answer_alone(prompt, joint, answer)
         if len(ids) == len(prompt) or ids[-1] != self.eos:
             ids = [*ids, self.eos]
         return Encoded(array("i", ids), [(len(prompt), len(ids))])

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _TAG = re.compile(r"([<\[])/?(\w+[>\]])")
+"""An opening or closing tag. The groups of </think> are "<" and "think>"."""
 
 
 def not_loadable(flag: str, name: str, error: Exception) -> UserError:
@@ -35,6 +36,7 @@ def not_loadable(flag: str, name: str, error: Exception) -> UserError:
 
 
 def _home(spec: ModelSpec) -> tuple[str, str]:
+    """The flag that names the tokenizer's source, and that name."""
     if spec.tokenizer_name:
         return "--tokenizer_name", spec.tokenizer_name
     if spec.stored_lora and (Path(spec.stored_lora) / "tokenizer_config.json").exists():
@@ -43,7 +45,9 @@ def _home(spec: ModelSpec) -> tuple[str, str]:
 
 
 def _revision(name: str, spec: ModelSpec) -> str | None:
-    return spec.revision if name == spec.name else spec.pinned(name)
+    if name == spec.name:
+        return spec.revision
+    return spec.pinned(name)
 
 
 def _from_pretrained(flag: str, name: str, spec: ModelSpec) -> "PreTrainedTokenizerBase":
@@ -54,21 +58,31 @@ def _from_pretrained(flag: str, name: str, spec: ModelSpec) -> "PreTrainedTokeni
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=spec.trust_remote_code)
     except Exception as error:
-        raise (no_files if "backend tokenizer" in str(error) else not_loadable(flag, name, error)) from None
+        if "backend tokenizer" in str(error):
+            raise no_files from None
+        raise not_loadable(flag, name, error) from None
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # Some families make an empty one from a config.
         raise no_files
     return tokenizer
+
+
+def _is_half_of_a_tag_pair(token: str, tokens: set[str]) -> bool:
+    tag = _TAG.fullmatch(token)
+    if not tag:
+        return False
+    bracket, rest = tag.groups()
+    return bracket + rest in tokens and f"{bracket}/{rest}" in tokens
 
 
 def _add_tokens(tokenizer: "PreTrainedTokenizerBase", tokens: Sequence[str]) -> None:
     """A pair of tags, such as <think> and </think>, is not made special: servers parse it out of the decoded text."""
     from transformers import AddedToken
 
-    own = {token.content: token.special for token in tokenizer.added_tokens_decoder.values()}
+    was_special = {token.content: token.special for token in tokenizer.added_tokens_decoder.values()}
+    all_tokens = {*tokens, *was_special}
     for token in tokens:
-        tag = _TAG.fullmatch(token)
-        is_markup = tag and {tag[1] + tag[2], f"{tag[1]}/{tag[2]}"} <= {*tokens, *own} and not own.get(token)
-        tokenizer.add_tokens(AddedToken(token, special=not is_markup, normalized=False), special_tokens=not is_markup)
+        is_special = was_special.get(token) or not _is_half_of_a_tag_pair(token, all_tokens)
+        tokenizer.add_tokens(AddedToken(token, special=is_special, normalized=False), special_tokens=is_special)
 
 
 def _borrow_template(tokenizer: "PreTrainedTokenizerBase", name: str, spec: ModelSpec) -> None:
@@ -80,12 +94,15 @@ def _borrow_template(tokenizer: "PreTrainedTokenizerBase", name: str, spec: Mode
     # A template may build a token from its parts, as '<|' + role + '|>', so it is also run.
     turns = [{"role": role, "content": "a"} for role in ("system", "user", "assistant")]
     written = str(other.chat_template)
-    for start in (0, 1):
+    for probe in (turns, turns[1:]):  # Some templates refuse a system turn.
         with contextlib.suppress(Exception):  # A template may raise anything.
-            written += tokenizer.apply_chat_template(turns[start:], tokenize=False)
-    own = tokenizer.get_added_vocab()
-    used = [one for one in other.added_tokens_decoder.values() if one.content.strip() and one.content in written]
-    tokenizer.add_tokens([token for token in used if token.content not in own])
+            written += tokenizer.apply_chat_template(probe, tokenize=False)
+    existing = tokenizer.get_added_vocab()
+    missing = []
+    for token in other.added_tokens_decoder.values():
+        if token.content.strip() and token.content in written and token.content not in existing:
+            missing.append(token)
+    tokenizer.add_tokens(missing)
 
 
 def _set_template(tokenizer: "PreTrainedTokenizerBase", value: str, spec: ModelSpec) -> None:
@@ -94,8 +111,9 @@ def _set_template(tokenizer: "PreTrainedTokenizerBase", value: str, spec: ModelS
     elif sources.is_text(value):
         tokenizer.chat_template = value
     elif value.lower() == "chatml":
-        tokenizer.chat_template, own = sources.CHATML, tokenizer.get_added_vocab()
-        _add_tokens(tokenizer, [token for token in sources.CHATML_TOKENS if token not in own])
+        tokenizer.chat_template = sources.CHATML
+        existing = tokenizer.get_added_vocab()
+        _add_tokens(tokenizer, [token for token in sources.CHATML_TOKENS if token not in existing])
     else:
         _borrow_template(tokenizer, value, spec)
 
@@ -121,11 +139,14 @@ def load_tokenizer(spec: ModelSpec) -> "PreTrainedTokenizerBase":
 
 def padding_id(tokenizer: "PreTrainedTokenizerBase") -> int:
     """The token that a score head takes for padding."""
-    return int(tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id)
+    if tokenizer.pad_token_id is None:
+        return int(tokenizer.eos_token_id)
+    return int(tokenizer.pad_token_id)
 
 
 def has_own_template(tokenizer: "PreTrainedTokenizerBase") -> bool:
     """False if `load_tokenizer` had to supply the plain template. A model that was saved with that one has its own."""
+    # This tests identity, since a template that was read from a file is another object even if its text is the same.
     return bool(tokenizer.chat_template) and tokenizer.chat_template is not sources.DEFAULT_TEMPLATE
 
 
@@ -134,27 +155,40 @@ def _configured_stop_ids(name: str, revision: str | None) -> list[int] | None:
 
     for file in ("generation_config.json", "config.json"):
         with contextlib.suppress(OSError, ValueError):  # Loading the model reports a file that cannot be read.
-            config = json.loads(Path(cached_file(name, file, revision=revision) or "").read_bytes())
-            ids = config.get("eos_token_id", config.get("text_config", {}).get("eos_token_id"))
+            path = cached_file(name, file, revision=revision)
+            config = json.loads(Path(path or "").read_bytes())
+            text_config = config.get("text_config", {})  # A multimodal model nests its language model's settings.
+            ids = config.get("eos_token_id", text_config.get("eos_token_id"))
+            if isinstance(ids, list):
+                return ids
             if ids is not None:
-                return ids if isinstance(ids, list) else [ids]
+                return [ids]
     return None
 
 
 def model_stop_tokens(spec: ModelSpec, tokenizer: "PreTrainedTokenizerBase") -> tuple[str, ...]:
     """The stop tokens of the model's generation config. An id that is ordinary text for this tokenizer is left out."""
-    of_adapter = _configured_stop_ids(spec.stored_lora, spec.pinned(spec.stored_lora)) if spec.stored_lora else None
-    ids, added = of_adapter or _configured_stop_ids(spec.name, spec.revision) or [], tokenizer.added_tokens_decoder
-    return tuple(added[index].content for index in ids if index in added)
+    ids = None
+    if spec.stored_lora:
+        ids = _configured_stop_ids(spec.stored_lora, spec.pinned(spec.stored_lora))
+    if not ids:
+        ids = _configured_stop_ids(spec.name, spec.revision) or []
+    added = tokenizer.added_tokens_decoder
+    return tuple(added[token_id].content for token_id in ids if token_id in added)
 
 
 def check_stop_tokens(tokens: Sequence[str], tokenizer: "PreTrainedTokenizerBase") -> None:
     """Refuse a stop token that the tokenizer may split, or merge with its neighbours."""
-    if unknown := [token for token in tokens if token not in tokenizer.get_added_vocab()]:
-        close = difflib.get_close_matches(unknown[0], tokenizer.get_added_vocab(), n=1, cutoff=0.85)
-        advice = f"Did you mean {close[0]}? If not, add" if close else "Add"
+    for token in tokens:
+        added = tokenizer.get_added_vocab()
+        if token in added:
+            continue
+        advice = "Add"
+        close = difflib.get_close_matches(token, added, n=1, cutoff=0.85)
+        if close:
+            advice = f"Did you mean {close[0]}? If not, add"
         raise UserError(
-            f"--stop_tokens {unknown[0]} is not one of the tokenizer's added tokens. {advice} it with --special_tokens."
+            f"--stop_tokens {token} is not one of the tokenizer's added tokens. {advice} it with --special_tokens."
         )
 
 
