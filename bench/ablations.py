@@ -55,8 +55,8 @@ def _stock_zero() -> None:
 
 
 def _stock_host() -> None:
-    _replace("distributed.patches.use_direct_sends", lambda: None)
-    _replace("distributed.device.keep_freed_memory", lambda: None)
+    _replace("distributed.cpu_speed.use_direct_sends", lambda: None)
+    _replace("distributed.cpu_speed.keep_freed_memory", lambda: None)
 
 
 ON_STOCK_HOST = "direct sends and the allocator settings"

@@ -23,8 +23,8 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
 from bench.workload import Workload
+from zerotune.distributed import cpu_speed, meters
 from zerotune.distributed import device as devices
-from zerotune.distributed import meters
 from zerotune.distributed.startup import start_deepspeed
 from zerotune.formats import Json
 from zerotune.model.loading.load import DTYPES
@@ -53,7 +53,7 @@ def start(uses_deepspeed: bool, is_tuned: bool = True) -> Clock:
     if device.type == "cuda":  # Claiming the device has turned it off, and PyTorch prefers it on Hopper.
         torch.backends.cuda.enable_cudnn_sdp(True)
     elif is_tuned:
-        devices.keep_freed_memory()
+        cpu_speed.keep_freed_memory()
     if uses_deepspeed:
         start_deepspeed(device)
     else:

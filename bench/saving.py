@@ -1,4 +1,4 @@
-"""How long a save stalls training, and how much memory it takes, against another checkout of zerotune."""
+"""How long a save stalls training, and how much memory it takes, in the background and streamed."""
 
 import argparse
 import json
@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import zerotune
 from bench.launch import launch
 
 _SAVE_EVERY = 3
@@ -19,12 +20,8 @@ def _memory(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def measure(checkout: str, result: str, options: dict[str, Any]) -> None:
-    """Runs on each rank. It uses only the public API, which every release has."""
-    sys.path.insert(0, checkout)
-    import zerotune
-
-    assert Path(zerotune.__file__).is_relative_to(checkout)
+def measure(result: str, options: dict[str, Any]) -> None:
+    """Runs on each rank."""
     steps: dict[int, dict[str, float]] = {}
 
     class Clock(zerotune.Hook):
@@ -36,7 +33,8 @@ def measure(checkout: str, result: str, options: dict[str, Any]) -> None:
         def after_step(self, report: zerotune.StepReport) -> None:
             steps[report.step] = {"seconds": time.perf_counter() - self.started}
             Path("/proc/self/clear_refs").write_text("5")  # This resets the peak of the resident memory.
-            self.resident, self.ended = _memory("VmRSS"), time.perf_counter()
+            self.resident = _memory("VmRSS")
+            self.ended = time.perf_counter()
 
         def close(self) -> None:
             Path(result).write_text(json.dumps(list(steps.values())))
@@ -54,14 +52,14 @@ def _saves(steps: list[dict[str, float]]) -> list[dict[str, float]]:
     ]
 
 
-def _run(name: str, checkout: Path, changes: dict[str, Any], parsed: argparse.Namespace) -> list[dict[str, float]]:
+def _run(name: str, changes: dict[str, Any], parsed: argparse.Namespace) -> list[dict[str, float]]:
     home = parsed.output_dir / name
     shutil.rmtree(home / "run", ignore_errors=True)
     home.mkdir(parents=True, exist_ok=True)
     options = {"model_name": parsed.model_name, "dataset_name": parsed.dataset_name, "output_dir": str(home / "run")}
     options |= {"max_examples": parsed.ranks, "batch_size": parsed.ranks, "eval_fraction": 0, "keep_checkpoints": 1}
     options |= {"checkpoint_steps": _SAVE_EVERY, "max_steps": _SAVE_EVERY * (parsed.saves + 1), **changes}
-    job = json.dumps([str(checkout.resolve()), str(home / "steps.json"), options])
+    job = json.dumps([str(home / "steps.json"), options])
     if not launch(home / f"{name}.log", parsed.ranks, "bench.saving", "--measure", job):
         raise SystemExit(1)
     state = next((home / "run").glob("step_*/rank_0.safetensors")).stat().st_size
@@ -71,37 +69,31 @@ def _run(name: str, checkout: Path, changes: dict[str, Any], parsed: argparse.Na
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("--against", type=Path, required=True, help="the root of the other checkout")
     parser.add_argument("--dataset_name", required=True, help="single answers; each rank trains on one of them")
     parser.add_argument("--model_name", default="HuggingFaceTB/SmolLM2-135M", help="a hub id or a folder")
     parser.add_argument("--output_dir", type=Path, default=Path("runs/saving"), help="on the disk to measure")
     parser.add_argument("--ranks", type=int, default=2, help="processes")
     parser.add_argument("--saves", type=int, default=3, help="timed saves per run")
     parser.add_argument("--repeats", type=int, default=2, help="rounds")
-    parsed, here = parser.parse_args(), Path(__file__).parents[1]
-    contenders = {
-        "other": (parsed.against, {}),
-        "background": (here, {}),
-        "streamed": (here, {"background_save": False}),
-    }
+    parsed = parser.parse_args()
+    contenders = {"background": {}, "streamed": {"background_save": False}}
     saves: dict[str, list[dict[str, float]]] = {name: [] for name in contenders}
     for _ in range(parsed.repeats):
-        for name, (checkout, changes) in contenders.items():
-            saves[name] += _run(name, checkout, changes, parsed)
+        for name, changes in contenders.items():
+            saves[name] += _run(name, changes, parsed)
 
-    print(
-        "| Save | Stall in seconds | Share of the other's | Seconds lost in all | Memory that the save "
-        "allocates / state |"
-    )
-    print("| --- | --- | --- | --- | --- |")
+    print("| Save | Stall in seconds | Seconds lost in all | Memory that the save allocates / state |")
+    print("| --- | --- | --- | --- |")
     for name, measured in saves.items():
-        stalls, lost, memory = ([save[key] for save in measured] for key in ("stall", "lost", "memory"))
-        stall, theirs = statistics.median(stalls), statistics.median(save["stall"] for save in saves["other"])
-        print(
-            f"| {name} | {stall:.2f} ({min(stalls):.2f} to {max(stalls):.2f}) | {stall / theirs:.0%} | "
-            f"{statistics.median(lost):.2f} | {max(memory):.1%} |"
-        )
+        stalls = [save["stall"] for save in measured]
+        lost = statistics.median(save["lost"] for save in measured)
+        memory = max(save["memory"] for save in measured)
+        stall = f"{statistics.median(stalls):.2f} ({min(stalls):.2f} to {max(stalls):.2f})"
+        print(f"| {name} | {stall} | {lost:.2f} | {memory:.1%} |")
 
 
 if __name__ == "__main__":
-    measure(*json.loads(sys.argv[2])) if sys.argv[1:2] == ["--measure"] else main()
+    if sys.argv[1:2] == ["--measure"]:
+        measure(*json.loads(sys.argv[2]))
+    else:
+        main()

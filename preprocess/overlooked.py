@@ -45,7 +45,10 @@ def _are_lost_choices(value: object, parsed: ParsedRow) -> bool:
     """The answer is only a letter or an index."""
     if not _is_lone_answer(parsed):
         return False
-    answer = as_turns(parsed.answers[0], "assistant")[-1]["content"]
+    turns = as_turns(parsed.answers[0], "assistant")
+    if not turns:
+        return False
+    answer = turns[-1]["content"]
     is_one_character = bool(re.fullmatch(r"\W*\w\W*", answer))
     are_in_prompt = isinstance(value, list) and all(str(choice) in str(parsed.prompt) for choice in value)
     return is_one_character and not are_in_prompt

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from . import pairs
-from .fields import Format, Row, required
+from .fields import BadRow, Format, Row, required
 from .shapes import as_turns, split_last_answer
 from .turns import text_or_messages, with_system
 
@@ -16,6 +16,8 @@ def of(base: Format) -> Format:
     def convert(row: Row) -> Row:
         example = split_last_answer(base.convert(row))
         rejected = text_or_messages(required(row, "rejected"), "rejected")
+        if "messages" in example:
+            raise BadRow("the conversation is empty, so the rejected answer has no chosen one beside it")
         prompt = example.pop("prompt")
         chosen = example.pop("completion")
         if isinstance(rejected, list) and rejected[0]["role"] != "assistant":  # It is a whole conversation.

@@ -8,7 +8,7 @@ from tests.support import tiny
 from tests.support.ranks import train, zerotune
 from zerotune import UserError
 from zerotune.settings import request
-from zerotune.settings.flags import read_yaml
+from zerotune.settings.yaml_file import read_yaml
 
 CALL = {"type": "function", "function": {"name": "f", "arguments": {}}}
 CHAIN = [

@@ -17,13 +17,17 @@ RELEASED = json.loads((ROOT / "tests/checkpoint/fixtures/ecbaaa1/interface.json"
 
 
 @pytest.mark.parametrize("command", RELEASED["commands"])
-def test_every_command_has_its_flags(command, capsys):
+def test_every_command_has_its_flags_and_its_help_lists_only_its_own(command, capsys):
     with pytest.raises(SystemExit):
         cli.run([command, "--help"])
+    listed = set(re.findall(r"--?[\w-]+", capsys.readouterr().out))
     released = RELEASED["commands"][command]
-    hidden = {"--local_rank", "--local-rank", "--deepspeed"}
-    wanted = {*released["flags"], *(f"--{name}" for name in RELEASED["defaults"] if released["takes_options"])}
-    assert wanted - hidden <= set(re.findall(r"--?[\w-]+", capsys.readouterr().out))
+    assert set(released["flags"]) - {"--local_rank", "--local-rank", "--deepspeed", "--lr"} <= listed
+    if released["takes_options"]:
+        options = {f"--{name}" for name in RELEASED["defaults"]}
+        assert options <= listed if command == "train" else "--learning_rate" not in listed
+        with pytest.raises(zerotune.UserError, match="--learning_rate is 'fast'"):
+            cli.run([command, *(["model"] if command == "evaluate" else []), "--learning_rate", "fast"])
 
 
 def test_every_default_is_the_same_and_every_value_is_still_accepted():

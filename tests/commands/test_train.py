@@ -11,7 +11,7 @@ import wandb
 from transformers import AutoTokenizer
 
 from tests.support import plain, tiny
-from tests.support.ranks import ROOT, Launch, column, command, metrics, train, words, zerotune
+from tests.support.ranks import Launch, column, command, metrics, train, words
 from zerotune.hooks.wandb import has_login
 
 
@@ -91,7 +91,6 @@ def test_benchmark_and_profile(flags, files):
     shares = dict(re.findall(r"^([a-z ]+?) +([\d.]+)%$", output, re.MULTILINE))
     assert sum(map(float, shares.values())) == pytest.approx(100, abs=0.5) and "waiting for data" in shares
     assert all(float(shares[kind]) > 0 for kind in ("matmul", "attention", "communication", "optimizer"))
-    assert "\nMost likely to help: --" in output
     assert not list(run.glob("step_*")) and not (run / "final").exists()
 
 
@@ -167,32 +166,6 @@ def test_the_python_api(flags):
     result = Launch(through_the_api, flags).finish()
     assert result.statuses == [0, 0], result.output
     assert result.output.count("hook saw 3 1") == 1 and f"returned {flags['output_dir']}" in result.output
-
-
-@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.stem)
-def test_an_example_runs_on_a_tiny_model(example, files, llama, tmp_path):
-    model, data = llama, files["pair"]
-    if "dpo" not in example.stem:
-        names = ("problem", "solution") if "moe" in example.stem else ("instruction", "output")
-        names = ("question", "answer") if "grpo" in example.stem else names
-        data = tiny.write_jsonl(
-            tmp_path / "d.jsonl", [dict(zip(names, row.values(), strict=True)) for row in tiny.rows("single", 9)]
-        )
-        model = tiny.save(tmp_path / "model", "qwen3_moe") if "moe" in example.stem else llama
-    small = {"sample_prompts": data, "sample_max_new_tokens": 2} if "70b" in example.stem else {}
-    if "grpo" in example.stem:
-        small = {"reward_funcs": f"{ROOT}/examples/gsm8k_reward.py:is_correct", "max_completion_length": 4}
-    if "distill" in example.stem:
-        small = {"teacher_model": llama}
-    small |= (
-        {"chat_template": "chatml"}
-        if "apply_chat_template" in example.read_text() and "dpo" not in example.stem
-        else {}
-    )
-    zerotune(
-        config=example, model_name=model, dataset_name=data, output_dir=tmp_path / "run", max_steps=2, ranks=2, **small
-    )
-    assert len(column(tmp_path / "run", "loss")) == 2 and plain.weights(tmp_path / "run" / "final")
 
 
 def test_wandb_knows_without_prompting_whether_there_is_a_login(tmp_path, monkeypatch):

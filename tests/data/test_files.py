@@ -121,6 +121,12 @@ BAD_ROWS = [
     ),
     ("d.jsonl", GOOD + b'{"prompt": [{"type": "image_url"}], "completion": "b"}\n', "row 1 .*type 'image_url'"),
     ("d.csv", b"prompt,completion\na,b\nc,d, and more\n", r"row 1 \(line 3\): the row has 3 cells and the header 2"),
+    (
+        "d.jsonl",
+        b'{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}], '
+        b'"rejected_response": "c"}\n{"messages": [], "rejected_response": "c"}\n',
+        "row 1 .*the conversation is empty",
+    ),
 ]
 
 
@@ -139,6 +145,7 @@ def test_a_bad_row_is_named_or_skipped(load, name, content, message):
         ("d.csv", b'prompt,completion\na,"b\nc,d\n', "line 2: a double quote is not closed"),
         ("d.csv", b"prompt,Prompt,completion\na,b,c\n", "two columns named prompt"),
         ("d.csv", b"prompt,completion\n", "holds no rows"),
+        ("d.csv", b"\n" * 20 + b"prompt,completion\na,b\n", "line 21: the header must be within the first 20 rows"),
         ("d.json", b"[" + GOOD + b",", "ends before its list of rows is closed"),
         ("d.json", b"[" + GOOD + b', {"prompt" "a"}' + b" " * 99 + b"]", "line 2: not valid JSON"),
         ("d.json", b"", "holds no rows"),

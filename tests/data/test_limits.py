@@ -5,6 +5,7 @@ import gzip
 import json
 import shutil
 import tracemalloc
+from dataclasses import replace
 from importlib import resources
 
 import pytest
@@ -16,7 +17,7 @@ from zerotune.data.chat.date import prints_date
 from zerotune.data.chat.template import ChatTemplate, Conversation
 from zerotune.data.corpus import load_corpus
 from zerotune.data.prompts import load_prompts
-from zerotune.data.read import json_files, records
+from zerotune.data.read import records
 from zerotune.data.read.parts import FilePart
 from zerotune.data.read.sources import DataSource
 from zerotune.data.rows import RowRules, Rows
@@ -26,8 +27,9 @@ from zerotune.settings import Settings
 ROW = json.dumps({"prompt": "a", "completion": "b"})
 
 
-def rows_of(path):
-    return Rows(FilePart(path), RowRules.of(Settings.of({}).data, DataSource(str(path))))
+def rows_of(path, **changed_rules):
+    rules = RowRules.of(Settings.of({}).data, DataSource(str(path)))
+    return Rows(FilePart(path), replace(rules, **changed_rules))
 
 
 def endless(path, start, repeated):
@@ -63,10 +65,10 @@ def test_json_that_is_read_whole_is_refused_over_its_limit_without_being_held(tm
     path = tmp_path / "d.json"
     with path.open("w") as file:
         file.write(start)
-        file.truncate(2**30 + 1)  # The file is sparse, so it takes no room on disk.
+        file.truncate(2**32 + 1)  # The file is sparse, so it takes no room on disk.
     tracemalloc.start()
     try:
-        with pytest.raises(UserError, match=r"d.json, .* over the limit of 1 GiB of text\. Save it as JSON Lines"):
+        with pytest.raises(UserError, match=r"d.json, .* over the limit of 4 GiB of text\. Save it as JSON Lines"):
             rows_of(path)
         assert tracemalloc.get_traced_memory()[1] < 2**27
     finally:
@@ -74,17 +76,17 @@ def test_json_that_is_read_whole_is_refused_over_its_limit_without_being_held(tm
 
 
 @pytest.mark.parametrize(("ending", "pack"), [("", bytes), (".gz", gzip.compress), (".zst", zstd.compress)])
-def test_the_limit_on_json_counts_unpacked_bytes_and_spares_json_lines(tmp_path, monkeypatch, ending, pack):
+def test_the_limit_on_json_counts_unpacked_bytes_and_spares_json_lines(tmp_path, ending, pack):
     array = f"[{','.join([ROW] * 1000)}]".encode()
-    monkeypatch.setattr(json_files, "_MAX_WHOLE_FILE_BYTES", len(array))
     path = tmp_path / f"d.json{ending}"
     path.write_bytes(pack(array))
-    assert len(list(rows_of(path))) == 1000
+    assert len(list(rows_of(path, whole_json_bytes=len(array)))) == 1000
     path.write_bytes(pack(array + b"\n"))
     with pytest.raises(UserError, match="JSON Lines"):
-        rows_of(path)
+        rows_of(path, whole_json_bytes=len(array))
+    assert len(list(rows_of(path, whole_json_bytes=None))) == 1000
     path.write_bytes(pack(f"{ROW}\n".encode() * 2000))
-    assert len(list(rows_of(path))) == 2000
+    assert len(list(rows_of(path, whole_json_bytes=len(array)))) == 2000
 
 
 def test_a_huge_row_in_an_array_is_a_bad_row(tmp_path):

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 from tests.support.ranks import Launch
-from zerotune.distributed import gloo
+from zerotune.distributed import cpu_speed
 from zerotune.distributed.startup import join
 
 
@@ -20,7 +20,9 @@ def compare(members):
     ]
     shards += [shards[1] + 1, torch.empty(0)]
     wholes = [shard.new_empty(len(members) * len(shard)) for shard in shards]
-    pending = [gloo.all_gather(whole, shard, group, async_op=True) for whole, shard in zip(wholes, shards, strict=True)]
+    pending = [
+        cpu_speed.all_gather(whole, shard, group, async_op=True) for whole, shard in zip(wholes, shards, strict=True)
+    ]
     for transfers in [*reversed(pending), pending[0]]:  # in any order, and one of them twice
         transfers.wait()
     for whole, shard in zip(wholes[:-1], shards, strict=False):
@@ -30,7 +32,7 @@ def compare(members):
         whole += ranks.index
         dist.reduce_scatter_tensor(expected := torch.empty_like(shard), whole.clone(), group=group)
         for output in (torch.empty_like(shard), whole.chunk(len(members))[members.index(ranks.index)]):
-            gloo.reduce_scatter(output, whole, dist.ReduceOp.SUM, group)
+            cpu_speed.reduce_scatter(output, whole, dist.ReduceOp.SUM, group)
             assert output.equal(expected)
 
 

@@ -11,10 +11,10 @@ from tests.support.ranks import Launch, command, train, words, zerotune
 
 def counting_gathers(line):
     """Prints the models whose forward passes have gathered any weight."""
-    from zerotune.distributed import gloo, parameters
+    from zerotune.distributed import cpu_speed, parameters
     from zerotune.engine.runner import Runner
 
-    forward, all_gather, gathered, sharded = Runner.forward, gloo.all_gather, [0], {}
+    forward, all_gather, gathered, sharded = Runner.forward, cpu_speed.all_gather, [0], {}
 
     def counted(output_tensor, **kwargs):
         gathered[0] += output_tensor.numel()
@@ -28,7 +28,7 @@ def counting_gathers(line):
         assert (sharded[role] > 0) == any(map(parameters.is_sharded, runner.model.parameters()))
         return outputs
 
-    Runner.forward, gloo.all_gather = watched, counted
+    Runner.forward, cpu_speed.all_gather = watched, counted
     command(line)
     print(f"gathered by {sorted(role for role, count in sharded.items() if count)} of {len(sharded)}\n", end="")
 

@@ -12,9 +12,9 @@ from tests.support import families, plain, tiny
 from tests.support.ranks import Launch, command, train, words
 from zerotune.data.needs import Sampling
 from zerotune.distributed import patches
+from zerotune.distributed.cpu_speed import PackedLinear
 from zerotune.inference.decoding import Decoder, Request
 from zerotune.inference.decoding_check import choose_batching
-from zerotune.inference.linear import DecodingLinear
 
 
 def assert_follows(counts, probabilities):
@@ -71,7 +71,7 @@ def test_a_completion_that_outgrows_its_buffers_is_still_the_models():
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3_moe", "lfm2"])
 def test_packed_weights_give_the_same_samples(family):
     decoder, requests = Decoder(tiny.model(family).eval(), Sampling(3, 50), [0]), [Request([5, 6, 7], range(3))]
-    with patches.linear_replaced(linear := DecodingLinear()):
+    with patches.linear_replaced(linear := PackedLinear()):
         packed = decoder(requests)
     assert linear.packed and packed == decoder(requests)
 

@@ -16,14 +16,12 @@ from zerotune import console
 from zerotune.checkpoint.past import Past
 from zerotune.errors import UserError
 from zerotune.hardware import known_gpu
-from zerotune.hooks.time_shares import IDLE, KINDS
 from zerotune.migration.records import upgraded
 from zerotune.packing.balance import balance
 from zerotune.packing.work import ExampleWork
 from zerotune.plan import advice, host, memory, speed
 from zerotune.plan.data_sizes import DataSizes
 from zerotune.plan.fitting import what_would_fit
-from zerotune.plan.speedups import likeliest_speedup
 from zerotune.plan.tuning import Choice, Trial, Tuner
 from zerotune.settings import request
 from zerotune.training.resolve import resolve
@@ -156,24 +154,6 @@ def test_the_estimated_micro_batch_is_near_the_packed_one(lengths, budget, ranks
     largest = max(bin.tokens for bins in rounds for bin in bins)
     assert abs(load.micro_batch(budget, ranks, None) - largest) <= max(lengths)
     assert load.share(budget, ranks, None).micro_batches <= len(rounds)
-
-
-@pytest.mark.parametrize(
-    ("options", "largest", "expected"),
-    [
-        ({"gradient_checkpointing": "all"}, "matmul", "--gradient_checkpointing auto"),
-        ({}, "matmul", "No flag"),
-        ({}, "communication", "--deepspeed_config zero2"),
-        ({"micro_batch_tokens": 2048}, IDLE, "--micro_batch_tokens 4096"),
-        ({"deepspeed_config": "zero3_offload"}, "optimizer", "--deepspeed_config zero3,"),
-        ({}, "optimizer", "--batch_size 256, "),
-        ({"attention": "sdpa"}, "attention", "--attention auto"),
-        ({}, "waiting for data", "ZEROTUNE_CACHE"),
-    ],
-)
-def test_the_profile_names_the_flag_for_what_took_the_time(job, options, largest, expected):
-    shares = dict.fromkeys((*KINDS, IDLE), 0.02) | {largest: 0.88}
-    assert expected in likeliest_speedup(job("1b", batch_size=128, **options).scenario, shares)
 
 
 @pytest.mark.parametrize(

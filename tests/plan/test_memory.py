@@ -28,6 +28,7 @@ def test_a_few_layers_at_true_width_need_what_the_plan_says(name, layers):
 
 EXAMPLE_SHAPES = {
     "Qwen/Qwen2.5-1.5B": "qwen2.5-1.5b",
+    "Qwen/Qwen2.5-1.5B-Instruct": "qwen2.5-1.5b",
     "meta-llama/Llama-3.2-1B-Instruct": "1b",
     "meta-llama/Llama-3.1-70B-Instruct": "70b",
     "Qwen/Qwen3-30B-A3B-Base": "qwen3-30b-a3b",
@@ -43,7 +44,7 @@ def test_an_example_fits_the_hardware_that_it_names_even_on_long_rows(job, input
         options["teacher_model"] = inputs(EXAMPLE_SHAPES[teacher], 800, False)["model_name"]
     if "reward_funcs" in options:
         options["columns"] = "answer=completion"
-    shape, pairs = EXAMPLE_SHAPES[options["model_name"]], options.get("objective") == "dpo"
+    shape, pairs = EXAMPLE_SHAPES[options["model_name"]], "objective" in options
     assert memory.fits(job(shape, int(ranks), gpu, median=800, pairs=pairs, **options).scenario)
 
 

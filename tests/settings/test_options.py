@@ -10,7 +10,8 @@ from tests.support.ranks import ROOT
 from zerotune.commands import check_quickly, read_request
 from zerotune.errors import UserError
 from zerotune.settings import conflicts, docs_page, request
-from zerotune.settings.flags import Parser, given_values, read_yaml
+from zerotune.settings.flags import Parser, given_values
+from zerotune.settings.yaml_file import read_yaml
 
 
 def parse(line, ranks=2):

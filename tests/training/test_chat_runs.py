@@ -180,13 +180,13 @@ def test_another_models_template_brings_its_control_tokens(flags, tmp_path):
 
 def test_a_stored_run_keeps_its_tokens_and_says_so(tmp_path, monkeypatch):
     """The first release learned a turn that says `"loss": false`, and knew nothing of a column of variables."""
-    monkeypatch.chdir(shutil.copytree(FIXTURES, tmp_path / "project"))
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "ecbaaa1", tmp_path / "project"))
     rows = [json.loads(line) for line in Path("chats.jsonl").read_text().splitlines()]
     tiny.write_jsonl(
         Path("chats.jsonl"), [{"messages": [one | {"loss": False} for one in row["messages"]]} for row in rows]
     )
     output = train(1, config="chat_sft/options.yaml", max_steps=3)
-    assert "Resuming" in output and "keeps the tokens and loss masks of the release that it began with" in output
+    assert "Resuming" in output and "--chat_sequences whole" in output
     assert "Resuming" in train(1, config="chat_sft/options.yaml")
     assert "nothing to train on" in train(1, config="chat_sft/options.yaml", output_dir="new", status=2)
 

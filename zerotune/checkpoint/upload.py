@@ -54,6 +54,8 @@ def _without_local_paths(value: object, key: str = "") -> object:
     """A JSON value with only the last part of each path that a key for a name or a file holds."""
     if isinstance(value, dict):
         return {inner_key: _without_local_paths(item, inner_key) for inner_key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_local_paths(item, key.removesuffix("s")) for item in value]
     if isinstance(value, str) and key.endswith(("name", "path", "_file")) and value.startswith(("/", "~", ".")):
         return Path(value).name
     return value

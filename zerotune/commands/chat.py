@@ -43,12 +43,17 @@ def _model_of(target: str, trust_remote_code: bool) -> Iterator[tuple[str, Json]
     """The name of a model to load, and the options of the run that made it. A checkpoint is exported for a while."""
     path = Path(target)
     newest = [Checkpoint(path), *checkpoints_in(path)][-1]
-    run = folder.read_run(path.parent if path.name in ownership.EXPORTS else path)
     if not newest.is_ours:
-        is_run = run is not None and path.name not in ownership.EXPORTS
-        if is_run and not (path / ownership.FINAL).is_dir():
+        is_export = path.name in ownership.EXPORTS
+        run = folder.read_run(path.parent if is_export else path)
+        if run is None:
+            yield target, {}
+        elif is_export:
+            yield target, run["options"]
+        elif (path / ownership.FINAL).is_dir():
+            yield str(path / ownership.FINAL), run["options"]
+        else:
             raise UserError(f"{path} has no checkpoint yet.")
-        yield str(path / ownership.FINAL) if is_run else target, run["options"] if run else {}
         return
     from zerotune.checkpoint.export import ExportOptions, export, is_export_of
 
@@ -71,11 +76,16 @@ def _messages() -> Iterator[str]:
         console.say(f"Type a message. {_COMMANDS}")
     elif isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
+    prompt = "> " if sys.stdin.isatty() else ""
     try:
-        while (line := input("> " if sys.stdin.isatty() else "")).strip() not in ("/exit", "/quit"):
-            if line.strip() != "/clear" and re.fullmatch(r"/\w+", line.strip()):
-                console.notice(f"{line.strip()} is not a command, and was not sent. {_COMMANDS}")
-            elif line.strip():
+        while True:
+            line = input(prompt)
+            typed = line.strip()
+            if typed in ("/exit", "/quit"):
+                return
+            if typed != "/clear" and re.fullmatch(r"/\w+", typed):
+                console.notice(f"{typed} is not a command, and was not sent. {_COMMANDS}")
+            elif typed:
                 yield line
     except EOFError:
         return
@@ -89,8 +99,12 @@ def main(words: Sequence[str]) -> None:
     parsed = parser.read(words)
     if parsed.max_new_tokens < 1 or not 0 <= (parsed.temperature or 0) < 100:
         parser.error("--max_new_tokens must be 1 or more, and --temperature from 0 to 100")
-    given = {name: value for name in (*_OF_THE_RUN, *_OF_THE_COMMAND) if (value := getattr(parsed, name)) is not None}
-    Settings.of(given := with_words_split(given))
+    given = {}
+    for option in (*_OF_THE_RUN, *_OF_THE_COMMAND):
+        if getattr(parsed, option) is not None:
+            given[option] = getattr(parsed, option)
+    given = with_words_split(given)
+    Settings.of(given)  # A bad value is refused before any slow import.
     console.quiet_libraries()
     from zerotune.inference.session import ChatSession
 

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from zerotune import console, disk, launchers, ownership, plugins
 from zerotune.checkpoint import folder, trust
 from zerotune.checkpoint.results import model_in
 from zerotune.checkpoint.stored import DESCRIPTION, Checkpoint, checkpoints_in
-from zerotune.data.corpus import check_sources
+from zerotune.commands import check_quickly
 from zerotune.errors import UserError
 from zerotune.formats import Json
 from zerotune.options import sections
@@ -51,7 +52,8 @@ def _for_a_model(name: str, recorded: Json | None) -> Json:
     """A model is evaluated with a run's data and loss, and with that run's starting model as the reference."""
     if not recorded:
         return {"model_name": name}
-    values, needs = _of_data_and_loss(recorded) | {"model_name": name}, Settings.of(recorded).needs
+    values = _of_data_and_loss(recorded) | {"model_name": name}
+    needs = Settings.of(recorded).needs
     if needs and needs.reference and not needs.reference_model and not recorded["random_init"]:
         values["ref_model"] = recorded["load_lora_from"] or recorded["model_name"]
     return values
@@ -65,44 +67,72 @@ def _check_code(run: Path, model: Path, options: Json, given: Json) -> None:
     trust.check_plugins(run, {name: value for name, value in options.items() if name not in given})
 
 
+def _of_its_run(model: Path, given: Json) -> Json | None:
+    """The options of the run whose final/ or best/ this is, unless the command names data of its own."""
+    if model.name not in ownership.EXPORTS or "dataset_name" in given or "eval_dataset" in given:
+        return None
+    run = folder.read_run(model.parent)
+    if run is None:
+        return None
+    _check_code(model.parent, model, run["options"], given)
+    return _recorded(run["options"])
+
+
+def _request(name: str, recorded: Json, given: Json) -> Requested:
+    """The command's options over those that a run brings."""
+    values = dict(recorded)
+    if "dataset_name" in given:  # All of it is evaluated, unless a fraction is asked for.
+        values["eval_dataset"] = () if "eval_fraction" in given else given["dataset_name"]
+    wanted = Settings.of(values | given)
+    for option in conflicts.unused(wanted):  # A flag may have changed the objective or the loss.
+        values.pop(option, None)
+    values |= given
+    if values.get("eval_dataset") and not (wanted.needs and wanted.needs.reads_training_data):
+        values["dataset_name"] = values["eval_dataset"]  # This spares tokenizing the training data.
+    if "dataset_name" not in values:
+        raise UserError(f"{name} is not a run's folder, so name the data to evaluate it on: --eval_dataset FILE.")
+    requested = request(values)
+    # What the run had turned off stays off, whatever today's default is.
+    turned_off = {option: None for option, value in values.items() if value is None}
+    return replace(requested, suggested=turned_off | requested.suggested)
+
+
 def _targets(names: Sequence[str], given: Json) -> Iterator[tuple[str, Requested, list[Checkpoint]]]:
     checkpoints = {name: _checkpoints(Path(name)) for name in names}
     recorded = {name: _recorded(found[-1].state()["options"]) for name, found in checkpoints.items() if found}
     for name, found in checkpoints.items():
         if found:
-            _check_code(found[-1].path.parent, found[-1].path / DESCRIPTION, found[-1].state()["options"], given)
-            values = _of_the_run(recorded[name])
-        else:  # A model takes the options of a run that is named beside it, or else of the run whose final/ it is.
-            run = folder.read_run(Path(name).parent) if Path(name).name in ownership.EXPORTS else None
-            has_data = "dataset_name" in given or "eval_dataset" in given
-            own = _recorded(run["options"]) if run and not has_data else None
-            if run and own:
-                _check_code(Path(name).parent, Path(name), run["options"], given)
-            values = _for_a_model(name, next(iter(recorded.values()), own))
-        if "dataset_name" in given:  # All of it is evaluated, unless a fraction is asked for.
-            values["eval_dataset"] = () if "eval_fraction" in given else given["dataset_name"]
-        wanted = Settings.of(values | given)
-        values = {key: value for key, value in values.items() if key not in conflicts.unused(wanted)} | given
-        if values.get("eval_dataset") and not (wanted.needs and wanted.needs.reads_training_data):
-            values["dataset_name"] = values["eval_dataset"]
-        if "dataset_name" not in values:
-            raise UserError(f"{name} is not a run's folder, so name the data to evaluate it on: --eval_dataset FILE.")
-        requested = request(values)
-        settings = requested.checked()
-        if not found:  # A run can do without its files, since it has their tokens.
-            check_sources(settings.data)
+            last = found[-1]
+            _check_code(last.path.parent, last.path / DESCRIPTION, last.state()["options"], given)
+            requested = _request(name, _of_the_run(recorded[name]), given)
+            requested.checked()  # Its files need not exist any more, since the run has their tokens.
+        else:
+            # A model takes the options of a run that is named beside it, or else those of its own run.
+            options = next(iter(recorded.values()), _of_its_run(Path(name), given))
+            requested = _request(name, _for_a_model(name, options), given)
+            check_quickly(requested)
         yield name, requested, found
 
 
 def _publish(rows: dict[str, dict[str, float]], output: Path) -> None:
-    names = list(dict.fromkeys(key for row in rows.values() for key in row))
-    cells = [[name, *(console.metric(row[key]) if key in row else "" for key in names)] for name, row in rows.items()]
-    console.say(console.table([["model", *(key.removeprefix("eval_") for key in names)], *cells]))
+    metrics = list(dict.fromkeys(metric for row in rows.values() for metric in row))
+    shown = [["model", *(metric.removeprefix("eval_") for metric in metrics)]]
+    stored: list[list[object]] = [["model", *metrics]]
+    for model, row in rows.items():
+        shown.append([model, *(console.metric(row[metric]) if metric in row else "" for metric in metrics)])
+        stored.append([model, *(row.get(metric, "") for metric in metrics)])
+    console.say(console.table(shown))
     if output.is_dir():
-        ownership.make_way(output := output / ownership.EVALUATION)
-    lines = ([name, *(row.get(key, "") for key in names)] for name, row in rows.items())
-    disk.write_bytes(output, disk.as_csv([["model", *names], *lines]))
+        output = output / ownership.EVALUATION
+        ownership.make_way(output)
+    disk.write_bytes(output, disk.as_csv(stored))
     console.say(f"Wrote {output}")
+
+
+def _default_output(targets: Sequence[str]) -> Path:
+    if len(targets) == 1 and folder.read_run(Path(targets[0])):
+        return Path(targets[0])
+    return Path()
 
 
 def main(words: Sequence[str]) -> None:
@@ -143,9 +173,9 @@ def main(words: Sequence[str]) -> None:
     from zerotune.training.evaluation import EvalTarget, Judges, evaluate_target
 
     rows: dict[str, dict[str, float]] = {}
-    with patches.undone_on_exit(), (ranks := join()).explaining_failures():
-        for target in targets:
-            rows |= evaluate_target(EvalTarget(*target), Judges(scorer, reward_model), ranks)
-        first = Path(parsed.targets[0])
-        output = parsed.output or (first if len(parsed.targets) == 1 and folder.read_run(first) else Path())
-        ranks.on_first(lambda: _publish(rows, output))
+    with patches.undone_on_exit():
+        ranks = join()
+        with ranks.explaining_failures():
+            for target in targets:
+                rows |= evaluate_target(EvalTarget(*target), Judges(scorer, reward_model), ranks)
+            ranks.on_first(lambda: _publish(rows, parsed.output or _default_output(parsed.targets)))

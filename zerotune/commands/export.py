@@ -18,8 +18,9 @@ from zerotune.settings.flags import Parser
 def _check_destination(destination: Path) -> None:
     if disk.is_occupied(destination):
         raise UserError(f"{destination} exists and is not an empty folder. Name a new one.")
-    if blocking := next((path for path in destination.parents if path.is_file()), None):
-        raise UserError(f"{blocking} is a file, so {destination} cannot be a folder. Name another.")
+    for parent in destination.parents:
+        if parent.is_file():
+            raise UserError(f"{parent} is a file, so {destination} cannot be a folder. Name another.")
 
 
 def _checkpoint_or_adapter(path: Path) -> Checkpoint | Path:
@@ -33,9 +34,10 @@ def _checkpoint_or_adapter(path: Path) -> Checkpoint | Path:
     if (folder / ADAPTER_CONFIG).exists():
         return folder
     origin = ownership.read_origin(folder)
-    source = origin and Checkpoint(folder.resolve().parent / f"step_{origin['step']}")
-    if origin and source and not source.fault() and source.state()["id"] == origin["checkpoint"]:
-        return source
+    if origin:
+        source = Checkpoint(folder.resolve().parent / f"step_{origin['step']}")
+        if not source.fault() and source.state()["id"] == origin["checkpoint"]:
+            return source
     if (folder / "config.json").exists():
         raise UserError(f"{folder} is already a whole model, and its checkpoint is not beside it. Use it as it is.")
     raise UserError(f"{path} is not a checkpoint. Name a run's folder, its step_N folder, or an adapter's folder.")

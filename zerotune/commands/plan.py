@@ -16,7 +16,9 @@ from zerotune.settings.flags import Parser
 def _duration(seconds: float) -> str:
     if seconds >= 5400:
         return f"{seconds / 3600:,.1f} h"
-    return f"{seconds / 60:.0f} min" if seconds >= 120 else f"{seconds:.0f} s"
+    if seconds >= 120:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds:.0f} s"
 
 
 def _rates(entry: Json) -> str:
@@ -35,8 +37,11 @@ def _verdict(plan: Json) -> str:
 
 
 def _as_text(plan: Json, notes: list[str]) -> str:
-    size, moment = console.size, plan["peak_moment"]
-    rows = [["Peak memory per rank" + (f", in {moment}" if moment else ""), size(plan["peak_memory_bytes"])]]
+    size = console.size
+    title = "Peak memory per rank"
+    if plan["peak_moment"]:
+        title += f", in {plan['peak_moment']}"
+    rows = [[title, size(plan["peak_memory_bytes"])]]
     rows += [[f"  {name}", size(count)] for name, count in plan["memory_bytes"].items()]
     rows += [
         ["Device memory per rank", size(plan["device_memory_bytes"])],
@@ -54,12 +59,13 @@ def _as_text(plan: Json, notes: list[str]) -> str:
     ]
     if any(plan["gpu_hours"]):
         rows.append(["GPU-hours", "{:,.2f} to {:,.2f}".format(*plan["gpu_hours"])])
-    has_longer = plan["longest_example_tokens"] > plan["micro_batch_tokens"]
+    budget = f"{plan['micro_batch_tokens']:,} tokens per micro-batch"
+    if plan["longest_example_tokens"] > plan["micro_batch_tokens"]:
+        budget += " (a longer example runs alone)"
     return (
         f"\nEstimate for {plan['parameters']:,} parameters ({plan['trainable_parameters']:,} trainable) "
         f"on {plan['ranks']} x {plan['device']}: ZeRO-{plan['zero_stage']}, {plan['precision']}, "
-        f"{plan['layout']}, "
-        f"{plan['micro_batch_tokens']:,} tokens per micro-batch{' (a longer example runs alone)' * has_longer}, "
+        f"{plan['layout']}, {budget}, "
         f"gradient checkpointing on {plan['gradient_checkpointing']} of {plan['layers']} layers\n"
         f"{console.table(rows)}\n\n{_verdict(plan)}\n"
         + "".join(f"note: {note}\n" for note in notes)
@@ -70,7 +76,7 @@ def _as_text(plan: Json, notes: list[str]) -> str:
 def main(words: Sequence[str]) -> None:
     """Plan the run that the flags describe, and print the estimate."""
     names = ", ".join(gpu.name for gpu in GPUS)
-    parser = add_ranks(Parser("plan", "Estimate a run's memory, time and checkpoint size. Takes the training flags."))
+    parser = add_ranks(Parser("plan", "Estimate a run's memory, time and checkpoint size."))
     parser.add_argument("--gpu", metavar="NAME", help=f"One of {names}. Default: this machine's device.")
     parser.add_argument("--gpu_gib", type=float, metavar="N", help="That GPU's memory, if yours has another amount.")
     parser.add_argument("--ranks_per_node", type=int, default=8, metavar="N", help="(default: 8)")
@@ -108,7 +114,8 @@ def main(words: Sequence[str]) -> None:
                 load_prompts(settings.samples.sample_prompts, job.corpus)
             job.corpus.announce(job.objective.name)
             advice.before_loading(job, is_here=device is None)
-        if (reason := job.scenario.dry_run.why_padded) and settings.speed.layout != "padded":
+        reason = job.scenario.dry_run.why_padded
+        if reason and settings.speed.layout != "padded":
             if settings.speed.layout == "packed":
                 raise UserError(f"--layout packed: {job.setup.sizes.class_name} cannot be packed: {reason}.")
             notes.append(padding_notice(job.setup.sizes.class_name, reason))

@@ -20,11 +20,17 @@ from zerotune.data.corpus import Corpus, load_corpus
 from zerotune.data.example import Example
 from zerotune.data.order import DataOrder
 from zerotune.data.tokenizer import load_tokenizer
+from zerotune.formats import Json
 from zerotune.packing.overlap import Overlap, in_words, sampled_steps
 from zerotune.settings.flags import Parser
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+_IGNORED = -100
+"""The label of a token that does not count in the loss."""
+_LABELS = {None: "", True: "desirable", False: "undesirable"}
+_LONGEST_BAR = 40
 
 
 def _in_file_order(corpus: Corpus) -> Iterator[tuple[str, int, Example]]:
@@ -35,13 +41,16 @@ def _in_file_order(corpus: Corpus) -> Iterator[tuple[str, int, Example]]:
 
 def _marked(tokenizer: "PreTrainedTokenizerBase", ids: list[int], labels: list[int], colour: bool) -> str:
     """The text with its targets marked. Prefixes are decoded, because a piece on its own may lose its leading space."""
-    text, shown, end = "", 0, 0
-    for learned, run in itertools.groupby(label != -100 for label in labels):
+    text = ""
+    shown = 0
+    end = 0
+    for learned, run in itertools.groupby(label != _IGNORED for label in labels):
         end += len(list(run))
         prefix = tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)
         if end < len(ids):  # A character whose bytes are split among tokens is shown with the token that completes it.
             prefix = prefix.rstrip("\N{REPLACEMENT CHARACTER}")
-        piece, shown = console.printable(prefix[shown:]), max(shown, len(prefix))
+        piece = console.printable(prefix[shown:])
+        shown = max(shown, len(prefix))
         if colour:
             text += f"\033[{'1;32' if learned else '2'}m{piece}\033[0m"
         else:
@@ -52,15 +61,44 @@ def _marked(tokenizer: "PreTrainedTokenizerBase", ids: list[int], labels: list[i
 def _histogram(lengths: np.ndarray) -> str:
     edges = 2 ** np.arange(int(np.log2(lengths.min())), int(np.log2(lengths.max())) + 2)
     counts, _ = np.histogram(lengths, edges)
-    rows = [[f"{low:,}-{high - 1:,}", f"{count:,}"] for low, high, count in zip(edges, edges[1:], counts, strict=False)]
-    lines = console.table([["tokens", "examples"], *rows]).splitlines()
-    bars = ["", *("#" * int(np.ceil(40 * count / counts.max())) for count in counts)]
+    rows = [["tokens", "examples"]]
+    bars = [""]
+    for (low, high), count in zip(itertools.pairwise(edges), counts, strict=True):
+        rows.append([f"{low:,}-{high - 1:,}", f"{count:,}"])
+        bars.append("#" * int(np.ceil(_LONGEST_BAR * count / counts.max())))
+    lines = console.table(rows).splitlines()
     return "\n".join(f"{line}  {bar}".rstrip() for line, bar in zip(lines, bars, strict=True))
+
+
+def _as_json(example: Example, row: int, source: str | None) -> str:
+    line: Json = {"row": row, "sequences": []}
+    for sequence in example.sequences:
+        ids, labels = sequence.as_lists()
+        line["sequences"].append({"input_ids": ids, "labels": labels})
+    if source is not None:
+        line["source"] = source
+    if example.label is not None:
+        line["label"] = example.label
+    return json.dumps(line)
+
+
+def _show(example: Example, tokenizer: "PreTrainedTokenizerBase", colour: bool) -> None:
+    sides = [sequence.side for sequence in example.sequences]
+    for index, sequence in enumerate(example.sequences):
+        title = [example.origin]
+        if sequence.side or example.label is not None:
+            title.append(sequence.side or _LABELS[example.label])
+        count = sides.count(sequence.side)
+        if count > 1:
+            title.append(f"sequence {index - sides.index(sequence.side) + 1} of {count}")
+        ids, labels = sequence.as_lists()
+        console.say(f"--- {', '.join(title)}: {len(ids)} tokens, {len(ids) - labels.count(_IGNORED)} in the loss")
+        print(_marked(tokenizer, ids, labels, colour), end="\n\n")
 
 
 def main(words: Sequence[str]) -> None:
     """Tokenize the data, and print some rows and the statistics."""
-    parser = Parser("preview", "Show the tokens and the loss mask. Takes the training flags.")
+    parser = Parser("preview", "Show the tokens and the loss mask.")
     parser.add_argument("--rows", type=int, default=3, metavar="N", help="Rows to show; 0 shows all. (default: 3)")
     parser.add_argument(
         "--json", action="store_true", help="One line of token ids and labels per row, and nothing else."
@@ -78,22 +116,10 @@ def main(words: Sequence[str]) -> None:
     if not parsed.json:
         print(f"Tokens that count in the loss are {'green' if colour else 'in ⟦brackets⟧'}.\n")
     for source, row, example in itertools.islice(_in_file_order(corpus), parsed.rows or None):
-        sequences = [sequence.as_lists() for sequence in example.sequences]
         if parsed.json:
-            line = {"row": row, "sequences": [{"input_ids": ids, "labels": labels} for ids, labels in sequences]}
-            line |= {"source": source} if len(corpus.pool.parts) > 1 else {}
-            print(json.dumps(line | ({} if example.label is None else {"label": example.label})))
-            continue
-        label = {None: "", True: "desirable", False: "undesirable"}[example.label]
-        sides = [sequence.side for sequence in example.sequences]
-        for index, (ids, labels) in enumerate(sequences):
-            side = f", {name}" if (name := sides[index] or label) else ""
-            if (count := sides.count(sides[index])) > 1:
-                side += f", sequence {index - sides.index(sides[index]) + 1} of {count}"
-            console.say(
-                f"--- {example.origin}{side}: {len(ids)} tokens, {sum(label != -100 for label in labels)} in the loss"
-            )
-            print(_marked(tokenizer, ids, labels, colour), end="\n\n")
+            print(_as_json(example, row, source if len(corpus.pool.parts) > 1 else None))
+        else:
+            _show(example, tokenizer, colour)
     sys.stdout.flush()
     with contextlib.redirect_stdout(sys.stderr if parsed.json else sys.stdout):
         console.say(_histogram(corpus.pool.column("tokens")) + "\n")

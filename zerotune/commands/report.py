@@ -23,7 +23,10 @@ def main(words: Sequence[str]) -> None:
     console.quiet_libraries()
     from zerotune.report.page import write_report
 
-    destination = parsed.output or (parsed.runs[0] if len(parsed.runs) == 1 else Path())
-    destination = destination / ownership.REPORT if destination.is_dir() else destination
+    destination = parsed.output
+    if destination is None:
+        destination = parsed.runs[0] if len(parsed.runs) == 1 else Path()
+    if destination.is_dir():
+        destination = destination / ownership.REPORT
     write_report(parsed.runs, destination)
     console.say(f"Wrote {destination}")

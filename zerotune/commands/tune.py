@@ -11,7 +11,7 @@ from zerotune.settings.flags import Parser, given_values
 
 def main(words: Sequence[str]) -> None:
     """Search for the fastest settings, print the trials, and write the chosen settings."""
-    about = "Find the fastest settings by short runs here. Takes the training flags; --bench_steps defaults to 4."
+    about = "Find the fastest settings by short runs here. --bench_steps defaults to 4."
     parsed, requested = read_request(add_ranks(Parser("tune", about)), words)
     check_quickly(requested)
     settings = requested.settings()
@@ -37,17 +37,18 @@ def main(words: Sequence[str]) -> None:
     rows = [["Settings", "runs", "tokens per second", "x untuned", "peak memory", ""]]
     untuned = next(iter(tuner.trials.values())).tokens_per_second
     for trial in sorted(tuner.trials.values(), key=lambda trial: (bool(trial.problem), -trial.tokens_per_second)):
+        if trial.problem:
+            rows.append([str(trial.choice), "", "", "", "", trial.problem])
+            continue
+        # The untuned run may have run out of memory.
         ratio = f"{trial.tokens_per_second / untuned:.2f}" if untuned else ""
         figures = [str(len(trial.speeds)), f"{trial.tokens_per_second:,.0f}", ratio, console.size(trial.peak_memory)]
-        verdict = "chosen" if trial is best else trial.problem
-        rows.append([str(trial.choice), *([""] * 4 if trial.problem else figures), verdict])
+        rows.append([str(trial.choice), *figures, "chosen" if trial is best else ""])
     file = tuner.write(best.choice, settings.output / "tuned")
     console.say(
         f"\n{console.table(rows)}\n\nA change is taken if it is over {MARGIN - 1:.0%} faster. "
         f"A gain under {CLEAR_GAIN - 1:.0%} must also show in a second pair of runs.\n"
         "To train with the chosen settings:"
     )
-    console.say(
-        f"  deepspeed --num_{'gpus' if job.device.is_gpu else 'accelerators'} {parsed.ranks} --module "
-        f"zerotune --config {shlex.quote(str(file))}"
-    )
+    count_flag = "--num_gpus" if job.device.is_gpu else "--num_accelerators"
+    console.say(f"  deepspeed {count_flag} {parsed.ranks} --module zerotune --config {shlex.quote(str(file))}")

@@ -36,11 +36,10 @@ def check_answers(sample: ParsedRow) -> None:
 
 def truncated_on_the_left(ids: list[int], limit: int, bos: int | None) -> list[int]:
     """The last tokens, at most `limit` of them. A BOS token at the start is kept."""
-    keeps_bos = ids[0] == bos and limit > 1
     excess = len(ids) - limit
     if excess <= 0:
         return ids
-    if keeps_bos:
+    if ids[0] == bos and limit > 1:
         return ids[:1] + ids[excess + 1 :]
     return ids[excess:]
 

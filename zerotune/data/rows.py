@@ -11,6 +11,7 @@ from zerotune.data import prompt_rows
 from zerotune.data.counts import LISTED_BAD_ROWS, Counts
 from zerotune.data.needs import DataNeeds
 from zerotune.data.ratings import Item, RatingRules
+from zerotune.data.read.json_files import MAX_WHOLE_FILE_BYTES
 from zerotune.data.read.parts import ReadOptions, SourcePart
 from zerotune.data.read.records import MAX_ROW_CHARACTERS, Record
 from zerotune.data.read.sources import DataSource
@@ -75,6 +76,8 @@ class RowRules:
     skip_bad_rows: bool
     only_prompts: bool
     plugin: plugins.Plugin | None = field(repr=False)
+    whole_json_bytes: int | None = MAX_WHOLE_FILE_BYTES
+    """The limit on a JSON file that is not JSON Lines."""
 
     @classmethod
     def of(cls, options: Data, source: DataSource, needs: DataNeeds = _ANY_ROWS) -> "RowRules":
@@ -130,7 +133,8 @@ class Rows:
         self.rules = rules
         self.counts = Counts()
         known = COLUMNS | {tidy(theirs) for theirs in rules.columns.values()}
-        reading = ReadOptions(rules.encoding, rules.checks_encoding, known, self.counts.file_remarks.append)
+        remark = self.counts.file_remarks.append
+        reading = ReadOptions(rules.encoding, rules.checks_encoding, known, remark, rules.whole_json_bytes)
         records: Iterator[Record] = itertools.islice(part.records(reading), limit)
         if rules.only:
             records = map(functools.partial(_with_only, set(map(tidy, rules.only))), records)

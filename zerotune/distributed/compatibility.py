@@ -45,8 +45,9 @@ def require(owner: object, names: Iterable[str]) -> None:
 
 def check_classes() -> None:
     """Check all that can be checked before a model is loaded. DeepSpeed's communication must have been started."""
-    for location in (f"{owner}.{name}" for owner, names in _METHODS.items() for name in names):
-        try:
-            pkgutil.resolve_name(location)
-        except (ImportError, AttributeError):
-            raise _refuse(location.replace(":", ".")) from None
+    for owner, names in _METHODS.items():
+        for name in names:
+            try:
+                pkgutil.resolve_name(f"{owner}.{name}")
+            except (ImportError, AttributeError):
+                raise _refuse(f"{owner.replace(':', '.')}.{name}") from None

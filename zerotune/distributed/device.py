@@ -1,10 +1,10 @@
 """Select and describe this rank's device."""
 
 import contextlib
-import ctypes
 import math
 import os
 import platform
+import re
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -14,9 +14,8 @@ import torch
 
 from zerotune.distributed import patches
 from zerotune.errors import UserError, first_line
-from zerotune.hardware import HEAP_LIMIT, Device, known_gpu
+from zerotune.hardware import Device, known_gpu
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 DEVICE_FILES = Path("/dev")
 
 
@@ -26,7 +25,8 @@ def local_ranks() -> int:
 
 
 def _unusable_gpu(explanations: Iterable[object]) -> UserError:
-    said = " ".join(" ".join(dict.fromkeys(map(str, explanations))).split())
+    distinct = dict.fromkeys(map(str, explanations))
+    said = " ".join(" ".join(distinct).split())
     return UserError(
         f"this machine has a GPU that PyTorch {torch.__version__} cannot use. PyTorch says: {said}\n"
         "Install a build of PyTorch that suits the GPU and its driver, or set DS_ACCELERATOR=cpu to run on the CPU."
@@ -66,13 +66,6 @@ def local_device() -> torch.device:
             "and let each see all of the node's: under Slurm, ask for --gpus-per-node and not --gpus-per-task."
         )
     return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
-
-
-def keep_freed_memory() -> None:
-    """Make malloc keep freed memory, which the next micro-batch would otherwise have to fault in again."""
-    if platform.libc_ver()[0] == "glibc":
-        for setting, value in ((_M_MMAP_THRESHOLD, HEAP_LIMIT), (_M_TRIM_THRESHOLD, 2**31 - 1)):
-            ctypes.CDLL(None).mallopt(setting, value)
 
 
 def _share_cores() -> None:
@@ -116,10 +109,11 @@ def describe(device: torch.device, sharing: int | None = None) -> Device:
         capability = (properties.major, properties.minor)
         return known._replace(name=properties.name, memory=properties.total_memory, capability=capability)
     name = platform.machine()
-    with contextlib.suppress(OSError, StopIteration):
-        name = next(line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name"))
+    with contextlib.suppress(OSError):
+        if named := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
+            name = named[1]
     memory = psutil.virtual_memory().total // (sharing or local_ranks())
-    return Device(name.partition(": ")[2] or name, memory, flops=None, is_gpu=False)
+    return Device(name, memory, flops=None, is_gpu=False)
 
 
 def use_precision(precision: str, device: torch.device) -> None:

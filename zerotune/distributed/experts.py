@@ -8,7 +8,7 @@ for every other parameter, both functions change nothing.
 import math
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -18,32 +18,50 @@ from zerotune.distributed.parameters import Fragment
 _PLACES = {"w1": ("gate_up_proj", 0, 2), "w3": ("gate_up_proj", 1, 2), "w2": ("down_proj", 0, 1)}
 
 
-def _block_of(root: nn.Module, name: str) -> tuple[Any, str, str] | None:
-    match = re.fullmatch(r"(.*)\.(experts\.w[123]|router\.gate\.weight)", name)
-    block = match and root.get_submodule(match[1])
-    return (block, match[1], match[2]) if match and hasattr(block, "ep_rank") else None
+class _Replaced(NamedTuple):
+    """A parameter of an MoE block that DeepSpeed has replaced."""
+
+    block: Any
+    block_name: str
+    tensor: str | None
+    """A key of `_PLACES`, or None for the router."""
+
+
+def _replaced(root: nn.Module, name: str) -> _Replaced | None:
+    match = re.fullmatch(r"(.*)\.(?:experts\.(w[123])|router\.gate\.weight)", name)
+    if match is None:
+        return None
+    block = root.get_submodule(match[1])
+    return _Replaced(block, match[1], match[2]) if hasattr(block, "ep_rank") else None
 
 
 def own_form(root: nn.Module, name: str, shape: list[int]) -> tuple[str, list[int]]:
     """The name and shape of the model's tensor that this parameter is a part of."""
-    if (found := _block_of(root, name)) is None:
+    found = _replaced(root, name)
+    if found is None:
         return name, shape
-    block, prefix, rest = found
-    if rest.startswith("router"):
-        return f"{prefix}.gate.weight", shape
-    own, _, parts = _PLACES[rest[-2:]]
-    return f"{prefix}.experts.{own}", [shape[0] * block.ep_size, shape[1] * parts, shape[2]]
+    if found.tensor is None:
+        return f"{found.block_name}.gate.weight", shape
+    whole, _, parts = _PLACES[found.tensor]
+    local_experts, rows, columns = shape
+    return f"{found.block_name}.experts.{whole}", [local_experts * found.block.ep_size, rows * parts, columns]
 
 
 def own_fragments(root: nn.Module, fragment: Fragment, shape: list[int]) -> Iterator[Fragment]:
     """A fragment of one of DeepSpeed's parameters, as fragments of the model's own tensor."""
-    found, name = _block_of(root, fragment.name), own_form(root, fragment.name, shape)[0]
-    if found is None or found[2].startswith("router"):
+    found = _replaced(root, fragment.name)
+    name, _ = own_form(root, fragment.name, shape)
+    if found is None or found.tensor is None:
         yield fragment._replace(name=name)
         return
-    (_, part, parts), size = _PLACES[found[2][-2:]], math.prod(shape[1:])
-    for local in range(shape[0]):
-        low, high = max(fragment.start, local * size), min(fragment.start + fragment.length, (local + 1) * size)
+    _, part, parts = _PLACES[found.tensor]
+    local_experts = shape[0]
+    size = math.prod(shape[1:])
+    # In the model's tensor, each expert's gate and up halves alternate. So the fragment is cut at each expert's end.
+    for local in range(local_experts):
+        low = max(fragment.start, local * size)
+        high = min(fragment.start + fragment.length, (local + 1) * size)
         if low < high:
-            slab = (found[0].ep_rank * shape[0] + local) * parts + part
-            yield Fragment(name, slab * size + low - local * size, high - low, fragment.offset + low - fragment.start)
+            expert = found.block.ep_rank * local_experts + local
+            start = (expert * parts + part) * size + low - local * size
+            yield Fragment(name, start, high - low, fragment.offset + low - fragment.start)

@@ -1,8 +1,4 @@
-"""Gloo's groups and network interface, and ZeRO's two large collectives between CPU ranks as direct sends.
-
-Gloo gathers through a temporary copy of the whole result, and reduce-scatters by all-reducing a clone. Its threads
-take that time from the cores that compute.
-"""
+"""Gloo's process groups, which carry every collective on Python objects, and the network interface that they use."""
 
 import contextlib
 import datetime
@@ -15,9 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
-import torch
 import torch.distributed as dist
-from torch import Tensor
 
 Group = dist.ProcessGroup | None
 
@@ -29,11 +23,16 @@ _TIMEOUT = datetime.timedelta(days=7)
 
 def choose_interface(nccl_setting: str, interfaces: list[str]) -> str | None:
     """The first interface that NCCL_SOCKET_IFNAME allows. It lists prefixes; `^` negates, and `=` means whole names."""
-    excludes, patterns = nccl_setting.startswith("^"), nccl_setting.removeprefix("^")
-    matches = str.__eq__ if patterns.startswith("=") else str.startswith
-    names = list(filter(None, patterns.removeprefix("=").split(",")))
-    allowed = [found for found in interfaces if any(matches(found, name) for name in names) != excludes]
-    return min(allowed, key=lambda found: found.startswith(("lo", "docker")), default=None)
+    excludes = nccl_setting.startswith("^")
+    patterns = nccl_setting.removeprefix("^")
+    names = tuple(filter(None, patterns.removeprefix("=").split(",")))
+    allowed = []
+    for interface in interfaces:
+        is_listed = interface in names if patterns.startswith("=") else interface.startswith(names)
+        if is_listed != excludes:
+            allowed.append(interface)
+    # As in NCCL, a loopback or Docker interface is the last resort.
+    return min(allowed, key=lambda interface: interface.startswith(("lo", "docker")), default=None)
 
 
 def _nccl_setting() -> str | None:
@@ -70,7 +69,10 @@ def interface_towards(host: str, interfaces: dict[str, list[str]]) -> str | None
     if ipaddress.ip_address(own).is_loopback and host not in ("localhost", target[0]):
         # Debian maps a host's own name to a loopback address, which the other nodes cannot reach.
         return choose_interface("^", list(interfaces))
-    return next((name for name, addresses in interfaces.items() if own in addresses), None)
+    for name, addresses in interfaces.items():
+        if own in addresses:
+            return name
+    return None
 
 
 def set_interface(has_several_nodes: bool) -> None:
@@ -100,53 +102,7 @@ def native_output_hidden() -> Iterator[None]:
 
 def new_group(timeout: datetime.timedelta = _TIMEOUT) -> Group:
     """A Gloo group of all ranks, or None if there is only one."""
+    if dist.get_world_size() == 1:
+        return None
     with native_output_hidden():
-        return dist.new_group(backend="gloo", timeout=timeout) if dist.get_world_size() > 1 else None
-
-
-class _Transfers:
-    def __init__(self, works: list[dist.Work | None]) -> None:
-        self.works = [work for work in works if work is not None]
-
-    def wait(self) -> None:
-        while self.works:  # A second wait on a finished send would never return.
-            self.works.pop().wait()
-
-
-def _exchange(outgoing: dict[int, Tensor], incoming: dict[int, Tensor], group: Group) -> _Transfers:
-    """Both are keyed by the rank in the group. Messages between two ranks are matched in the order they are posted."""
-    receives = [dist.irecv(part, group=group, group_src=peer) for peer, part in incoming.items()]
-    return _Transfers([*receives, *(dist.isend(part, group=group, group_dst=peer) for peer, part in outgoing.items())])
-
-
-def _parts(whole: Tensor, group: Group) -> tuple[Tensor, dict[int, Tensor]]:
-    """This rank's part, and the others'."""
-    count = dist.get_world_size(group)
-    others = dict(enumerate(whole.detach().view(count, whole.numel() // count)))
-    return others.pop(dist.get_rank(group)), others
-
-
-def all_gather(output_tensor: Tensor, input_tensor: Tensor, group: Group = None, async_op: bool = False) -> _Transfers:
-    """As `all_gather_into_tensor`, but each part is received straight into its place."""
-    own, others = _parts(output_tensor, group)
-    own.copy_(input_tensor.detach().reshape(-1))
-    transfers = _exchange(dict.fromkeys(others, own), others, group)
-    if not async_op:
-        transfers.wait()
-    return transfers
-
-
-def reduce_scatter(
-    output: Tensor, whole: Tensor, op: dist.ReduceOp, group: Group = None, async_op: bool = False
-) -> dist.Work | None:
-    """As `reduce_scatter_tensor`, but each rank is sent only the parts that it has to sum."""
-    if op != dist.ReduceOp.SUM or async_op:
-        return dist.reduce_scatter_tensor(output, whole, op, group, async_op)
-    own, others = _parts(whole, group)
-    received = {peer: torch.empty_like(own) for peer in others}
-    _exchange(others, received, group).wait()
-    # ZeRO passes this rank's own part as the output, in which case this copies nothing.
-    total = output.view(-1).copy_(own)
-    for part in received.values():
-        total += part
-    return None
+        return dist.new_group(backend="gloo", timeout=timeout)

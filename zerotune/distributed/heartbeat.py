@@ -45,12 +45,16 @@ class _Beat(NamedTuple):
 
 def _position(frame: FrameType | None) -> list[tuple[int, int]]:
     """It stays the same only while the thread is within one call."""
-    return [(id(outer), outer.f_lasti) for outer, _ in traceback.walk_stack(frame)] if frame else []
+    if frame is None:
+        return []
+    return [(id(outer), outer.f_lasti) for outer, _ in traceback.walk_stack(frame)]
 
 
 def _place(frame: FrameType | None) -> str:
     """The innermost line of the user's or of zerotune's own code."""
-    for outer, line in traceback.walk_stack(frame) if frame else ():
+    if frame is None:
+        return "in a library"
+    for outer, line in traceback.walk_stack(frame):
         file = outer.f_code.co_filename
         if file == Ranks.gather.__code__.co_filename:
             return "waiting for the others"
@@ -115,12 +119,16 @@ class Heartbeat:
         still_seconds = 0.0  # Beats are counted, because a job that has been suspended has not hung.
         while True:
             frame = sys._current_frames().get(self._watched)
-            position, place = _position(frame), _place(frame)
+            position = _position(frame)
+            place = _place(frame)
             del frame  # It would keep the tensors of a finished call alive.
-            is_still = self.expects_progress and position == last_position
-            still_seconds = still_seconds + _BEAT_SECONDS if is_still else 0.0
+            if self.expects_progress and position == last_position:
+                still_seconds += _BEAT_SECONDS
+            else:
+                still_seconds = 0.0
             last_position = position
-            has_written, self._has_written = self._has_written, False
+            has_written = self._has_written
+            self._has_written = False
             beats = self._exchange(_Beat(self._is_closing.is_set(), still_seconds, has_written, place))
             if beats is None or any(beat.is_closing for beat in beats):
                 return
@@ -138,8 +146,8 @@ class Heartbeat:
         except RuntimeError as error:
             seconds = time.monotonic() - started
             if seconds >= self._silence.total_seconds() and not self._is_closing.is_set():
-                named = re.search(r"Ranks? ([\d, ]*\d) failed", str(error)) if self._ranks.is_first else None
-                who = f"rank {named[1]}" if named else "another rank"
+                named = re.search(r"Ranks? ([\d, ]*\d) failed", str(error))
+                who = f"rank {named[1]}" if named and self._ranks.is_first else "another rank"
                 self._end(
                     f"{who} has not answered for {seconds:.0f} seconds, so it hangs or its node is lost", is_alone=True
                 )
@@ -151,8 +159,9 @@ class Heartbeat:
         if is_stalled and not self.is_stalled:
             console.notice(f"the run has not moved for {still_seconds:.0f} seconds: {_whereabouts(beats)}")
         self.is_stalled = is_stalled
-        has_written = any(beat.has_written for beat in beats)
-        self._seconds_since_a_write = 0.0 if has_written else self._seconds_since_a_write + _BEAT_SECONDS
+        self._seconds_since_a_write += _BEAT_SECONDS
+        if any(beat.has_written for beat in beats):
+            self._seconds_since_a_write = 0.0
         is_saving = self._seconds_since_a_write < self._hang_seconds / 2
         if still_seconds >= self._hang_seconds and not is_saving and self._ranks.count > 1:
             self._end(f"the run has not moved for --hang_minutes {self._hang_seconds / 60:g}: {_whereabouts(beats)}")

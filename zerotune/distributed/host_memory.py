@@ -16,13 +16,16 @@ _CGROUPS = {
 def _room_in_cgroups(root: Path) -> Iterator[int]:
     """A limit may be set on the process's own cgroup or on any above it. The page cache counts as room."""
     membership = root / "proc/self/cgroup"
-    for line in membership.read_text().splitlines() if membership.exists() else []:
+    if not membership.exists():
+        return
+    for line in membership.read_text().splitlines():
         _, controller, name = line.split(":", 2)
         if controller not in _CGROUPS:
             continue
         mount, limit, usage, prefix = _CGROUPS[controller]
         own = Path(name.lstrip("/"))
-        for folder in (root / mount / group for group in (own, *own.parents)):
+        for group in (own, *own.parents):
+            folder = root / mount / group
             with contextlib.suppress(OSError, ValueError):  # The group is not visible, or its limit is "max".
                 statistics = dict(entry.split() for entry in (folder / "memory.stat").read_text().splitlines())
                 cache = sum(int(statistics.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))

@@ -43,12 +43,18 @@ def synchronize(device: torch.device) -> None:
 
 def matmul_throughput(device: torch.device, dtype: torch.dtype) -> float:
     """The FLOPs per second of a large matmul, sustained for two seconds, since clock speeds vary."""
-    size = 8192 if device.type == "cuda" else 1536 if dtype == torch.float32 else 512
-    a = torch.randn(size, size, device=device, dtype=dtype, generator=torch.Generator(device))
-    result, seconds = torch.empty_like(a), list[float]()
-    while sum(seconds[1:]) < _RATE_SECONDS:
+    if device.type == "cuda":
+        size = 8192
+    elif dtype == torch.float32:
+        size = 1536
+    else:
+        size = 512  # Many CPUs emulate half precision, very slowly.
+    matrix = torch.randn(size, size, device=device, dtype=dtype, generator=torch.Generator(device))
+    result = torch.empty_like(matrix)
+    seconds: list[float] = []
+    while sum(seconds[1:]) < _RATE_SECONDS:  # The first run is a warm-up.
         start = time.perf_counter()
-        torch.mm(a, a, out=result)
+        torch.mm(matrix, matrix, out=result)
         synchronize(device)
         seconds.append(time.perf_counter() - start)
     return 2 * size**3 / statistics.median(seconds[1:])
@@ -66,7 +72,8 @@ class Phases:
         """Time the block as part of the phase with this name."""
         with torch.profiler.record_function(name):
             if self.on_gpu:
-                start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+                start = torch.cuda.Event(enable_timing=True)
+                end = torch.cuda.Event(enable_timing=True)
                 start.record()
                 yield
                 end.record()

@@ -70,8 +70,10 @@ def _masters(engine: ZeroEngine) -> Iterator[Master]:
     for group, parameters in zip(zero.optimizer.param_groups, groups, strict=True):
         fragments = []
         for parameter in parameters:
-            if (mapping := parameter._hp_mapping) is not None:  # This rank holds a part of it.
-                source, target = mapping.lp_fragment_address, mapping.hp_fragment_address
+            mapping = parameter._hp_mapping
+            if mapping is not None:  # This rank holds a part of it.
+                source = mapping.lp_fragment_address
+                target = mapping.hp_fragment_address
                 fragments.append(Fragment(names[id(parameter)], source.start, source.numel, target.start))
         yield Master(group["params"][0], fragments)
 
@@ -80,20 +82,25 @@ class OptimizerState:
     """This rank's master weights and optimizer state. Their layout is computed once, and not at every save."""
 
     def __init__(self, engine: ZeroEngine) -> None:
-        self.engine, self.optimizer = engine, engine.zero.optimizer
+        self.engine = engine
+        self.optimizer = engine.zero.optimizer
         self.masters = list(_masters(engine))
 
     def of(self, master: Master) -> tuple[dict[str, Flat], dict[str, float]]:
         """The optimizer's tensors for one buffer, and its scalars, such as the step count."""
         state = self.optimizer.state.get(master.weights, {})
-        tensors: dict[str, Flat]
+        tensors: dict[str, Flat] = {}
         if "qmap1" in state:  # 8-bit blocks follow the rank's buffer and not the parameters, so they are saved as fp32.
-            tensors = {
-                key: _Dequantized(state[key], state[scales], state[code]) for key, (scales, code) in _QUANTIZED.items()
-            }
+            for key, (scales, code) in _QUANTIZED.items():
+                tensors[key] = _Dequantized(state[key], state[scales], state[code])
             return tensors, {"step": float(state["step"])}
-        tensors = {key: value for key, value in state.items() if isinstance(value, Tensor) and value.dim()}
-        return tensors, {key: float(value) for key, value in state.items() if key not in tensors}
+        scalars = {}
+        for key, value in state.items():
+            if isinstance(value, Tensor) and value.dim():
+                tensors[key] = value
+            else:
+                scalars[key] = float(value)
+        return tensors, scalars
 
     def loss_scaler(self) -> dict[str, float]:
         """The state of fp16's loss scaling. It is empty in other precisions."""
@@ -109,7 +116,9 @@ class OptimizerState:
             self.optimizer.init_state(self.optimizer.param_groups[0], weights, 0, 0)
         state = self.optimizer.state[weights]
         state.update(tensors, step=step)
-        for key, (scales, code) in _QUANTIZED.items() if "qmap1" in state else ():  # Small buffers stay in fp32.
+        if "qmap1" not in state:  # Small buffers stay in fp32.
+            return
+        for key, (scales, code) in _QUANTIZED.items():
             state[key], quantization = quantize_blockwise(tensors[key], code=state[code], blocksize=_BLOCK)
             state[scales] = quantization.absmax
 

@@ -41,20 +41,24 @@ def local_part(parameter: Tensor, takes_unsharded: bool) -> tuple[Tensor, int]:
 
     A parameter that is not sharded is returned whole if the rank `takes_unsharded`, and otherwise empty.
     """
-    if (shard := getattr(parameter, "ds_tensor", None)) is None:
-        return parameter.data.flatten()[: None if takes_unsharded else 0], 0
+    if not is_sharded(parameter):
+        values = parameter.data.flatten()
+        return (values if takes_unsharded else values[:0]), 0
+    shard = parameter.ds_tensor  # type: ignore[attr-defined]
     # With expert parallelism, an expert is sharded only among the ranks that hold it.
     start = torch.distributed.get_rank(getattr(parameter, "ds_process_group", None)) * shard.numel()
+    # The last shards are padded to the length of the others.
     return shard.data[: max(0, size_of(parameter) - start)], start
 
 
 def gathered(parameters: Iterable[Tensor], writes: bool = False) -> contextlib.AbstractContextManager[object]:
     """In this block the parameters are whole. With `writes`, the first rank's changes to them are kept."""
-    if not (sharded := list({id(tensor): tensor for tensor in parameters if is_sharded(tensor)}.values())):
+    sharded = {id(tensor): tensor for tensor in parameters if is_sharded(tensor)}  # A tied weight counts once.
+    if not sharded:
         return contextlib.nullcontext()
     import deepspeed
 
-    return deepspeed.zero.GatheredParameters(sharded, modifier_rank=0 if writes else None)
+    return deepspeed.zero.GatheredParameters(list(sharded.values()), modifier_rank=0 if writes else None)
 
 
 def shard(parameter: nn.Parameter, config: Json) -> None:
@@ -72,8 +76,10 @@ def free(parameter: Tensor) -> None:
 
 
 def _track_input(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    is_tracked = args[0].requires_grad or not torch.is_grad_enabled()
-    return args if is_tracked else (args[0].detach().requires_grad_(), *args[1:])
+    hidden, *others = args
+    if hidden.requires_grad or not torch.is_grad_enabled():
+        return args
+    return hidden.detach().requires_grad_(), *others
 
 
 def make_leaf(layer: nn.Module) -> None:

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.nn.attention import activate_flash_attention_impl, current_flash_attention_impl, restore_flash_attention_impl
 
-from zerotune.distributed import flat_gradients, gloo
+from zerotune.distributed import flat_gradients
 
 _undo = contextlib.ExitStack()
 
@@ -62,12 +62,12 @@ def without_memory_reports() -> contextlib.AbstractContextManager[object]:
     return mock.patch("deepspeed.runtime.bf16_optimizer.see_memory_usage")
 
 
-def use_direct_sends() -> None:
-    """Between CPU ranks, make ZeRO's all-gather and reduce-scatter use the faster ones in `gloo`."""
+def use_collectives(all_gather: Callable[..., object], reduce_scatter: Callable[..., object]) -> None:
+    """Replace the two collectives with which ZeRO moves weights and gradients."""
     from deepspeed.comm import comm
 
-    _replace(comm.cdb, "all_gather_function", gloo.all_gather)
-    _replace(comm.cdb, "reduce_scatter_function", gloo.reduce_scatter)
+    _replace(comm.cdb, "all_gather_function", all_gather)
+    _replace(comm.cdb, "reduce_scatter_function", reduce_scatter)
 
 
 def use_flat_gradients(zero: Any) -> None:

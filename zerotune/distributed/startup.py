@@ -9,7 +9,7 @@ import os
 import torch
 import torch.distributed as dist
 
-from zerotune.distributed import compatibility, gloo, patches, sums
+from zerotune.distributed import compatibility, cpu_speed, gloo, patches, sums
 from zerotune.distributed import device as devices
 from zerotune.distributed.ranks import Ranks
 from zerotune.errors import ZerotuneError, first_line
@@ -32,9 +32,10 @@ def _connect(device: torch.device) -> Ranks:
     gloo.set_interface(has_several_nodes=int(os.environ["WORLD_SIZE"]) > devices.local_ranks())
     # A divided prefix is summed on one NCCL communicator while ZeRO-3 prefetches on another, which needs this.
     os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
+    # On a GPU the output stays visible, because NCCL_DEBUG writes there too.
+    quietly = gloo.native_output_hidden if device.type == "cpu" else contextlib.nullcontext
     try:
-        # On a GPU the output stays visible, because NCCL_DEBUG writes there too.
-        with gloo.native_output_hidden() if device.type == "cpu" else contextlib.nullcontext():
+        with quietly():
             start_deepspeed(device)
         sums.group()  # Groups are matched by their order of creation, so it is made before any other thread runs.
         group = gloo.new_group()
@@ -68,6 +69,6 @@ def join() -> Ranks:
     with ranks.together():
         compatibility.check_classes()
     if ranks.device.type == "cpu":
-        devices.keep_freed_memory()
-        patches.use_direct_sends()
+        cpu_speed.keep_freed_memory()
+        cpu_speed.use_direct_sends()
     return ranks

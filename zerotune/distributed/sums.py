@@ -59,6 +59,7 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Tensor:
+        # Each rank holds a part of the gradient. They are added in fp32, whatever the run's precision.
         return _all_reduced(upstream, torch.float32)
 
 

@@ -44,14 +44,16 @@ class ZeroEngine:
         if self.stage == 3:
             compatibility.require(next(self.module.parameters()), _OF_SHARDED_PARAMETERS)
             compatibility.require(self.module, ["_parameters._in_forward"])
-        if trains:
-            compatibility.require(self.zero, ["optimizer.param_groups", *["loss_scaler.cur_scale"] * self.uses_fp16])
-        if trains and self.stage == 3:
+        if not trains:
+            return
+        compatibility.require(self.zero, ["optimizer.param_groups"])
+        if self.uses_fp16:
+            compatibility.require(self.zero, ["loss_scaler.cur_scale"])
+        if self.stage == 3:
             compatibility.require(self.zero, _OF_STAGE_3)
-        elif trains:
-            compatibility.require(
-                next(tensor for tensor in self.module.parameters() if tensor.requires_grad), ["_hp_mapping"]
-            )
+        else:
+            trained = next(tensor for tensor in self.module.parameters() if tensor.requires_grad)
+            compatibility.require(trained, ["_hp_mapping"])
 
     def __call__(self, **inputs: object) -> Any:
         """The module's forward pass.

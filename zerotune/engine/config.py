@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedConfig
 
+from zerotune.distributed import cpu_speed
 from zerotune.errors import UserError
 from zerotune.formats import Json
 from zerotune.model.sizes import ModelSizes
@@ -53,7 +54,9 @@ class ZeroSettings:
     def derived_sizes(self, sizes: ModelSizes, is_4bit: bool) -> dict[str, int]:
         """Bucket sizes in elements. DeepSpeed's defaults suit the largest models, and cost others time and memory."""
         # 4-bit weights are packed into elements of the run's dtype, and ZeRO-3 counts those.
-        per_element = 1 if not is_4bit else 8 if self.precision == "fp32" else 4
+        per_element = 1
+        if is_4bit:
+            per_element = 8 if self.precision == "fp32" else 4
         saved_by_packing = sizes.quantizable - sizes.quantizable // per_element
         layer = sizes.layer_parameters + (sizes.adapter - saved_by_packing) // max(1, sizes.layers)
         unpacked = max(sizes.layer_parameters, 1 << 20)
@@ -75,7 +78,8 @@ class ZeroSettings:
 
     def config_for(self, sizes: ModelSizes, is_4bit: bool) -> Json:
         """The whole config for a model of these sizes."""
-        config, on_gpu = copy.deepcopy(self.json.rest), self.on_gpu
+        config = copy.deepcopy(self.json.rest)
+        on_gpu = self.on_gpu
         zero = config["zero_optimization"]
         zero["stage"] = max(zero["stage"], 1)  # Stage 1 computes the same as stage 0, and spares a third state layout.
         if self.keeps_weights_whole and zero["stage"] == 3 and not self.json.offloads("param"):
@@ -83,7 +87,9 @@ class ZeroSettings:
             # They are small enough to stay whole, so stage 1 reduces them once per step.
             zero["stage"] = 1 if sizes.adapter and not self.json.offloads("optimizer") else 2
         for key, value in self.derived_sizes(sizes, is_4bit).items():
-            if zero.get(key, "auto") == "auto" and key.removeprefix("stage3_") not in set(zero) - {key}:
+            # DeepSpeed also accepts these keys without their prefix.
+            has_short_form = key.startswith("stage3_") and key.removeprefix("stage3_") in zero
+            if zero.get(key, "auto") == "auto" and not has_short_form:
                 zero[key] = value
         if zero.get("overlap_comm") == "auto" or zero["stage"] == 1:
             zero["overlap_comm"] = on_gpu and zero["stage"] > 1
@@ -91,10 +97,8 @@ class ZeroSettings:
             if offload.get("pin_memory") == "auto" or not on_gpu:
                 offload["pin_memory"] = on_gpu
         if not on_gpu and zero["stage"] == 3:
-            # Each weight goes straight from its shards to its place, where gathering several at once would add two
-            # copies. DeepSpeed turns prefetching off in this mode. Contiguous gradients would add another copy.
-            zero.setdefault("stage3_allgather_sequential", True)
-            zero.setdefault("contiguous_gradients", False)
+            for key, value in cpu_speed.STAGE_3_DEFAULTS.items():
+                zero.setdefault(key, value)
         for name in ("bf16", "fp16"):
             config[name]["enabled"] = self.precision == name
         # Accumulating 128 micro-batches in bf16 loses 1% of the gradient norm.

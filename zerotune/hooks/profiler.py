@@ -1,7 +1,6 @@
 """Profile mode: a chrome trace of a window of steps, on every rank, and a summary of where the time went."""
 
 import json
-from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
@@ -16,21 +15,20 @@ from zerotune.hooks.time_shares import STEP_SPANS, time_shares
 class Profiler(Hook):
     """Traces the steps in `window` with PyTorch's profiler."""
 
-    def __init__(
-        self, folder: Path, window: range, rank: int, device: torch.device, advise: Callable[[Mapping[str, float]], str]
-    ) -> None:
-        """`advise` is given the share of the time that each kind of work took."""
-        self.advise = advise
+    def __init__(self, folder: Path, window: range, rank: int, device: torch.device) -> None:
         self.path = folder / (f"trace_rank{rank}.json" if rank else "trace.json")
-        self.window, self.on_gpu = window, device.type == "cuda"
+        self.window = window
+        self.on_gpu = device.type == "cuda"
         self.profile: profile | None = None
         self.started = False
 
     @override
     def before_step(self, step: int) -> None:
         if step == self.window.start:
-            on_device = [ProfilerActivity.CUDA] if self.on_gpu else []
-            self.profile = profile(activities=[ProfilerActivity.CPU, *on_device])
+            activities = [ProfilerActivity.CPU]
+            if self.on_gpu:
+                activities.append(ProfilerActivity.CUDA)
+            self.profile = profile(activities=activities)
             self.profile.start()
             self.profile.add_metadata(ownership.TRACE_MARK, "1")
             self.started = True
@@ -47,7 +45,8 @@ class Profiler(Hook):
             console.notice(
                 f"the run ended before step {self.window.start}, so there is no trace (lower --profile_start)"
             )
-        trace, self.profile = self.profile, None
+        trace = self.profile
+        self.profile = None
         if trace is None:
             return
         trace.stop()
@@ -60,13 +59,12 @@ class Profiler(Hook):
     def _summarize(self, trace: profile) -> None:
         cost = "self_device_time_total" if self.on_gpu else "self_cpu_time_total"
         operators = [operator for operator in trace.key_averages() if operator.key not in STEP_SPANS]
-        rows = [
-            [operator.key[:60], f"{operator.count:,}", f"{getattr(operator, cost) / 1e3:,.1f}"]
-            for operator in sorted(operators, key=lambda operator: -getattr(operator, cost))[:10]
-        ]
+        operators.sort(key=lambda operator: -getattr(operator, cost))
+        rows = []
+        for operator in operators[:10]:
+            rows.append([operator.key[:60], f"{operator.count:,}", f"{getattr(operator, cost) / 1e3:,.1f}"])
         console.say(console.table([["The ten costliest operators", "calls", "own ms"], *rows]))
         console.say(f"Wrote {self.path}. Open it in Perfetto or chrome://tracing.")
         if shares := time_shares(json.loads(self.path.read_bytes())["traceEvents"], self.on_gpu):
             rows = [[kind, f"{share:.1%}"] for kind, share in shares.items()]
             console.say(console.table([["Where the first rank's time went", "share"], *rows]))
-            console.say(self.advise(shares))

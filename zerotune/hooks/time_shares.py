@@ -1,13 +1,18 @@
 """Divide the time of a chrome trace among the kinds of work, so that the shares add up to one."""
 
+import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from zerotune.distributed.meters import WAITING_FOR_DATA
 from zerotune.formats import Json
 
-MATMUL, ATTENTION, COMMUNICATION, OPTIMIZER = "matmul", "attention", "communication", "optimizer"
-OTHER, IDLE = "other operators", "GPU idle"
+MATMUL = "matmul"
+ATTENTION = "attention"
+COMMUNICATION = "communication"
+OPTIMIZER = "optimizer"
+OTHER = "other operators"
+IDLE = "GPU idle"
 KINDS = (MATMUL, ATTENTION, COMMUNICATION, WAITING_FOR_DATA, OPTIMIZER, OTHER)
 
 STEP_SPANS = ("sample", "score", "data", "forward", "backward", "optimizer", WAITING_FOR_DATA)
@@ -34,34 +39,45 @@ _CPU_RULES = (
 )
 
 
+def _first_rule(rules: Sequence[tuple[str, str, str]], category: str, name: str) -> int | None:
+    for index, (_, categories, names) in enumerate(rules):
+        if re.fullmatch(categories, category) and re.search(names, name, re.IGNORECASE):
+            return index
+    return None
+
+
 def time_shares(events: Iterable[Json], on_gpu: bool) -> dict[str, float]:
     """Shares of the time from the first step's start to the last one's end. `events` are a trace's `traceEvents`."""
     rules = _GPU_RULES if on_gpu else _CPU_RULES
-    kinds = [*(kind for kind, _, _ in rules), IDLE if on_gpu else OTHER]
-    rule_of: dict[tuple[str, str], int | None] = {}
+    rest = IDLE if on_gpu else OTHER
+    rule_of = functools.cache(functools.partial(_first_rule, rules))
     changes: list[tuple[float, int, int]] = []  # A time, a rule, and whether one of its events starts or ends.
     bounds: list[float] = []
     for event in events:
-        if event.get("ph") != "X":
+        if event.get("ph") != "X":  # Only these events have a duration.
             continue
-        category, name = key = event.get("cat", ""), event["name"]
-        if key not in rule_of:
-            matches = (re.fullmatch(rule[1], category) and re.search(rule[2], name, re.IGNORECASE) for rule in rules)
-            rule_of[key] = next((index for index, match in enumerate(matches) if match), None)
-        start, end = event["ts"], event["ts"] + event["dur"]
-        if (rule := rule_of[key]) is not None:
+        category = event.get("cat", "")
+        start = event["ts"]
+        end = start + event["dur"]
+        rule = rule_of(category, event["name"])
+        if rule is not None:
             changes += [(start, rule, 1), (end, rule, -1)]
-        if category.endswith("user_annotation") and name in STEP_SPANS:
+        if category.endswith("user_annotation") and event["name"] in STEP_SPANS:
             bounds += [start, end]
     if not bounds:
         return {}
 
-    now, last = min(bounds), max(bounds)
-    length, open_events = last - now, [0] * len(rules) + [1]
-    totals = dict.fromkeys((*KINDS, kinds[-1]), 0.0)
+    # Sweep through the changes. Each stretch of time goes to the first rule that has an event open.
+    first = min(bounds)
+    last = max(bounds)
+    now = first
+    open_events = [0] * len(rules)
+    totals = dict.fromkeys((*KINDS, rest), 0.0)
     for time, rule, change in [*sorted(changes), (last, 0, 0)]:
-        if (until := min(time, last)) > now:
-            totals[next(kind for kind, count in zip(kinds, open_events, strict=True) if count > 0)] += until - now
+        until = min(time, last)
+        if until > now:
+            open_kinds = (kind for (kind, _, _), count in zip(rules, open_events, strict=True) if count > 0)
+            totals[next(open_kinds, rest)] += until - now
             now = until
         open_events[rule] += change
-    return {kind: total / length for kind, total in totals.items()}
+    return {kind: total / (last - first) for kind, total in totals.items()}

@@ -7,14 +7,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from transformers import PreTrainedModel
 
 from zerotune.data.needs import Sampling
 from zerotune.distributed import patches
+from zerotune.distributed.cpu_speed import PackedLinear
 from zerotune.engine.runner import INFERENCE_BUDGET, Runner
 from zerotune.inference.decoding import Batching, Decoder, Request, check_prompts
 from zerotune.inference.decoding_check import choose_batching, widest_padded_batch
-from zerotune.inference.linear import DecodingLinear
 from zerotune.options.resolved import SamplingRoom
 
 MOST_ROWS = 256
@@ -93,7 +94,9 @@ class ModelSampler:
             elif engine:
                 stack.enter_context(engine.allowing_direct_calls(model))
             if self.room.gathers:
-                stack.enter_context(patches.linear_replaced(DecodingLinear()))
+                # The Python in ZeRO-3's linear function takes longer than a matmul with a few rows.
+                linear = PackedLinear() if self.runner.ranks.device.type == "cpu" else torch._C._nn.linear
+                stack.enter_context(patches.linear_replaced(linear))
             yield model
 
     def _batching(self) -> Batching:

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from zerotune.formats import CheckpointState, Json, Lineage
 
@@ -57,16 +57,15 @@ def upgraded(record: Record) -> Record:
     data_version = options.pop("data_version", 1)
     model_version = options.pop("model_version", 1)
 
-    record = record.copy()
-    record["options"] = options
-    record["identity"] = identity
-    record["loading"] = _loading_rules(model_version)
-    record["tokens"] = None
-    record["token_rules"] = FIRST_RELEASE if data_version == 1 else SECOND_RELEASE
-    record["given"] = ["max_steps"] if options["max_steps"] > 0 else []  # Only this can be told from its value.
-    record["commits"] = record.get("commits", {})
-    record["kernel_choices"] = record.get("kernel_choices", {})
-    return record
+    changes = {
+        "options": options,
+        "identity": identity,
+        "loading": _loading_rules(model_version),
+        "tokens": None,
+        "token_rules": FIRST_RELEASE if data_version == 1 else SECOND_RELEASE,
+        "given": ["max_steps"] if options["max_steps"] > 0 else [],  # Only this can be told from its value.
+    }
+    return cast(Record, {"commits": {}, "kernel_choices": {}, **record, **changes})
 
 
 def unsplit_tokens(record: Lineage, special_tokens: tuple[str, ...]) -> tuple[str, ...]:

@@ -64,6 +64,10 @@ class SecondRelease(Pipeline):
 
     rows_class: type[Rows] = _SecondRows
 
+    def row_rules(self, source: DataSource) -> RowRules:
+        """A JSON file may have any size."""
+        return replace(super().row_rules(source), whole_json_bytes=None)
+
 
 class _FirstRows(_SecondRows):
     def detect(self) -> Converter:

@@ -281,7 +281,7 @@ def _rope_depends_on_length(text: PreTrainedConfig, longest: int) -> bool:
 
 
 def _reason(error: Exception) -> str:
-    if isinstance(error, torch.OutOfMemoryError):
+    if is_out_of_memory(error):
         raise error
     if isinstance(error, Unsupported):
         return str(error)

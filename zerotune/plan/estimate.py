@@ -62,7 +62,7 @@ def estimate(job: Job, matmul_throughput: float, notes: list[str], changes: list
     seconds += steps * speed.sampling_seconds(scenario, matmul_throughput)
     if job.device.is_gpu:
         gpus = scenario.ranks
-        checked = "rehearsed without a GPU, and not measured on one"
+        checked = "simulated without a GPU, and not measured on one"
     else:
         gpus = 0
         checked = "checked against CPU runs"

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from zerotune.distributed.cpu_speed import PASSES_BEFORE_PACKING
 from zerotune.engine.config import optimizer_groups, pinned_size
 from zerotune.engine.runner import BLOCK_PER_RANK, INFERENCE_BUDGET
 from zerotune.hardware import GIB, HEAP_LIMIT
-from zerotune.inference.linear import PASSES_BEFORE_PACKING
 from zerotune.inference.sampler import MOST_ROWS
 from zerotune.model.heads.lm import CHUNK_ELEMENTS
 from zerotune.options.resolved import SamplingRoom

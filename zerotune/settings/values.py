@@ -17,7 +17,7 @@ from zerotune.options import deepspeed_json, sections
 from zerotune.options.deepspeed_json import DeepSpeedJson
 from zerotune.options.resolved import LoadingRules, ModelSpec, OptimizerSpec
 from zerotune.settings import schema
-from zerotune.settings.flags import hint
+from zerotune.settings.hints import hint
 from zerotune.settings.recipes.reading import Recipe
 from zerotune.settings.schema import S
 

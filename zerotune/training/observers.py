@@ -1,6 +1,5 @@
 """The hooks and the sample generation that a run's options ask for."""
 
-import functools
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -27,7 +26,6 @@ from zerotune.inference.sampler import ModelSampler
 from zerotune.model.description import stop_ids
 from zerotune.model.loading.load import DTYPES
 from zerotune.plan.job import Job
-from zerotune.plan.speedups import likeliest_speedup
 from zerotune.redaction import without_credentials
 
 
@@ -80,8 +78,7 @@ def benchmarking_hooks(job: Job, ranks: Ranks, reference_seconds: float, kernels
             hooks.append(StepTimer(file, window, ranks.count, peak, bool(rated), reference_seconds, kernels))
     if options.profile_start >= 0:
         window = _steps_after(options.profile_start, options.profile_steps)
-        advise = functools.partial(likeliest_speedup, job.scenario)
-        hooks.append(Profiler(output, window, ranks.index, ranks.device, advise))
+        hooks.append(Profiler(output, window, ranks.index, ranks.device))
     return hooks
 
 

@@ -47,7 +47,7 @@ class ServedTurns:
         turns = conversation.turns
         turn = turns[index]
         history = turns[:index]
-        if turns[index - 1]["role"] == "assistant":
+        if not history or history[-1]["role"] == "assistant":
             history = [USER]
         *earlier, previous = history
 

@@ -16,7 +16,7 @@ from zerotune.preprocess import COLUMNS
 from zerotune.preprocess.detect import tidy
 from zerotune.preprocess.fields import TOO_DEEP, BadRow, Decimal
 
-_MAX_WHOLE_FILE_BYTES = 1 << 30
+MAX_WHOLE_FILE_BYTES = 4 << 30
 _BLOCK = 1 << 16
 # Without `strict`, a string may hold raw line breaks.
 _DECODER = json.JSONDecoder(parse_float=Decimal, strict=False)
@@ -101,14 +101,15 @@ class _Cursor:
         return record(first_line, self.value())
 
 
-def _whole_text(file: TextIO) -> str:
-    # Seeking finds the size without holding any text: at once in a plain file, and by unpacking a compressed one.
-    file.buffer.seek(_MAX_WHOLE_FILE_BYTES)
-    if file.buffer.read(1):
-        raise BrokenFile(
-            "which is read into memory whole, is over the limit of 1 GiB of text. "
-            "Save it as JSON Lines (one row per line), which is streamed and may have any size"
-        )
+def _whole_text(file: TextIO, limit: int | None) -> str:
+    if limit is not None:
+        # Seeking finds the size without holding any text: at once in a plain file, and by unpacking a compressed one.
+        file.buffer.seek(limit)
+        if file.buffer.read(1):
+            raise BrokenFile(
+                f"which is read into memory whole, is over the limit of {limit / 2**30:g} GiB of text. "
+                "Save it as JSON Lines (one row per line), which is streamed and may have any size"
+            )
     file.seek(0)
     return file.read()
 
@@ -161,20 +162,23 @@ def _is_keyed_by_id(file: TextIO, start: int) -> bool:
     return bool(members) and bool(set.intersection(*columns_of_rows))
 
 
-def read(file: TextIO) -> Iterator[Record]:
-    """The rows of a JSON file. Its content decides the layout, because .json and .jsonl are each used for all."""
+def read(file: TextIO, limit: int | None = MAX_WHOLE_FILE_BYTES) -> Iterator[Record]:
+    """The rows of a JSON file. Its content decides the layout, because .json and .jsonl are each used for all.
+
+    `limit` is the most bytes of text that may be read whole.
+    """
     if _TWO_ROWS_ON_TWO_LINES.match(_first_characters(file, MAX_ROW_CHARACTERS + _BLOCK)):
         return lines(file)
     start = _first_characters(file, _BLOCK)
     if opening := re.match(r"\s*\[", start):
-        return _values(_Cursor(_whole_text(file), opening.end()), in_list=True)
+        return _values(_Cursor(_whole_text(file, limit), opening.end()), in_list=True)
     if opening := _WRAPPED.match(start):
-        return _values(_Cursor(_whole_text(file), opening.end()), in_list=True, wrapped=True)
+        return _values(_Cursor(_whole_text(file, limit), opening.end()), in_list=True, wrapped=True)
     opening = re.match(r"\s*\{", start)
     if opening and _is_keyed_by_id(file, opening.end()):
-        members = _members(_Cursor(_whole_text(file), opening.end()))
+        members = _members(_Cursor(_whole_text(file, limit), opening.end()))
         return (entry for _, entry in members)
     if re.match(r"\s*\{ *\n", start):  # These are indented objects, one after another.
-        return _values(_Cursor(_whole_text(file), 0), in_list=False)
+        return _values(_Cursor(_whole_text(file, limit), 0), in_list=False)
     # What remains is JSON Lines with a single row, or with a fault in its first two lines.
     return lines(file)

@@ -45,6 +45,7 @@ class ReadOptions(NamedTuple):
     known: Collection[str]
     """Column names by which to tell a table's header from a title above it."""
     remark: Callable[[str], None]
+    whole_json_bytes: int | None = json_files.MAX_WHOLE_FILE_BYTES
 
 
 class SourcePart(Protocol):
@@ -195,7 +196,7 @@ class FilePart:
                 if kind == ".txt":
                     yield _document(file, reading.known)
                 elif kind in JSON:
-                    yield from json_files.read(file)
+                    yield from json_files.read(file, reading.whole_json_bytes)
                 else:
                     yield from tables.read(file, reading.known, reading.remark)
 

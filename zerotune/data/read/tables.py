@@ -155,6 +155,8 @@ def records(
             padding.skip(1, characters, line)
             continue
         padding.found_row()
+        if not any(header):
+            raise BrokenFile(f"line {line}: the header must be within the first {_HEADER_WITHIN} rows")
         if len(header) == 1:
             # With a single column, a delimiter is part of the text even without quotes.
             cells = [delimiter.join(cells)]
