@@ -1,7 +1,7 @@
-# Full DPO of a 1B model, on one 40 GB card or more.
+# Full DPO of a 1.5B model, on one 40 GB card or more.
 #   zerotune plan --config examples/dpo_1b.yaml --ranks 1 --gpu a100-40gb
 #   deepspeed finetune.py --config examples/dpo_1b.yaml
-model_name: meta-llama/Llama-3.2-1B-Instruct
+model_name: Qwen/Qwen2.5-1.5B-Instruct
 dataset_name: HuggingFaceH4/ultrafeedback_binarized::split=train_prefs
 output_dir: runs/dpo-1b
 objective: dpo

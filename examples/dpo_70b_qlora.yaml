@@ -1,4 +1,5 @@
 # DPO of a 70B model on four 80 GB cards, from a CSV with the columns prompt, chosen and rejected.
+# The Llama models are gated: accept their license on the Hub, and run `hf auth login`.
 #   zerotune plan --config examples/dpo_70b_qlora.yaml --ranks 4 --gpu h100
 #   deepspeed --num_gpus 4 finetune.py --config examples/dpo_70b_qlora.yaml
 model_name: meta-llama/Llama-3.1-70B-Instruct

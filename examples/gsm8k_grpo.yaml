@@ -1,7 +1,7 @@
 # GRPO with LoRA on grade-school maths, on one 40 GB card or more. Run it from the repository's root.
 #   zerotune plan --config examples/gsm8k_grpo.yaml --ranks 1 --gpu a100-40gb
 #   deepspeed finetune.py --config examples/gsm8k_grpo.yaml
-model_name: meta-llama/Llama-3.2-1B-Instruct
+model_name: Qwen/Qwen2.5-1.5B-Instruct
 dataset_name: openai/gsm8k::config=main
 apply_chat_template: true
 output_dir: runs/gsm8k
