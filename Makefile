@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-slow test-floors test-faults families rehearse lint format options gpu-check
+.PHONY: demo test test-slow test-floors test-faults families rehearse performance lint format options gpu-check
 
 demo: .venv/.runtime
 	$(BIN)/python finetune.py
@@ -39,6 +39,10 @@ families: .venv/.dev
 # Large runs as one rank of a fake process group, held against the memory plan. CASES picks some.
 rehearse: .venv/.dev
 	$(BIN)/python -m bench.rehearse $(CASES)
+
+# Every comparison with TRL, in about an hour. It rewrites the table in docs/performance.md. DATA is the datasets' folder.
+performance: .venv/.dev
+	$(BIN)/python -m bench.table $(DATA)
 
 options: .venv/.runtime
 	$(BIN)/python -m zerotune.settings.docs_page > docs/options.md

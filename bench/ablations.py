@@ -54,19 +54,24 @@ def _stock_zero() -> None:
     _replace("engine.config.ZeroSettings.derived_sizes", lambda *_: _DEEPSPEEDS_SIZES)
 
 
-def _stock_host() -> None:
+def _stock_collectives() -> None:
     _replace("distributed.cpu_speed.use_direct_sends", lambda: None)
+
+
+def _stock_allocator() -> None:
     _replace("distributed.cpu_speed.keep_freed_memory", lambda: None)
 
 
-ON_STOCK_HOST = "direct sends and the allocator settings"
+DIRECT_SENDS = "direct sends"
+ALLOCATOR = "the allocator settings"
 WITHOUT: dict[str, Callable[[], None]] = {
     "packing": lambda: _change_path(backends=()),
     "packing and the chunked head": lambda: _change_path(backends=(), chunked_head=False),
     "balance between ranks": _no_balance,
     "recomputation that stops early": _whole_recomputation,
     "leaf layers and derived sizes": _stock_zero,
-    ON_STOCK_HOST: _stock_host,
+    DIRECT_SENDS: _stock_collectives,
+    ALLOCATOR: _stock_allocator,
 }
 
 if __name__ == "__main__":

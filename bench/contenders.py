@@ -73,7 +73,7 @@ class Arena:
         home = self.folder / "zerotune"
         options = self._write("zerotune.yaml", self.flags | changes | {"output_dir": str(home)})
         program = ("bench.ablations", without) if without else ("zerotune",)
-        if not self._launch(name, *program, "--config", options, huge_pages=without != ablations.ON_STOCK_HOST):
+        if not self._launch(name, *program, "--config", options, huge_pages=without != ablations.ALLOCATOR):
             return None
         bench, lines = json.loads((home / "bench.json").read_text()), read_metrics(home)
         self.matmul_throughputs.append(bench["peak_tflops_per_device"] * 1e12)
@@ -161,7 +161,7 @@ class Arena:
     def ablations(self) -> Contenders:
         """zerotune without each of its techniques."""
         config = {"bf16": {"enabled": "auto"}, "zero_optimization": {"stage": 3, **_FOR_STOCK_COLLECTIVES}}
-        changes = {ablations.ON_STOCK_HOST: {"deepspeed_config": str(self._write("stock_host.json", config))}}
+        changes = {ablations.DIRECT_SENDS: {"deepspeed_config": str(self._write("stock_collectives.json", config))}}
         flags = {"prefix sharing": "prefix_sharing", "sharing across ranks": "prefix_across_ranks"}
         return {
             f"without {name}": functools.partial(self._zerotune, changes={flag: False}) for name, flag in flags.items()

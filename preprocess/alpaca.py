@@ -45,4 +45,5 @@ FORMAT = Format(
     optional=OPTIONAL,
     # A bare instruction and response is prompt/completion under other names.
     accepts=lambda columns: any(name in columns for name in ("output", "input", "context", "history")),
+    has_headings=True,
 )

@@ -9,4 +9,6 @@ def convert(row: Row) -> Row:
     return {"prompt": alpaca.prompt(row), "chosen": required(row, "chosen"), "rejected": required(row, "rejected")}
 
 
-FORMAT = Format("alpaca_pairs", convert, required={"instruction": (), **pairs.SIDES}, optional=alpaca.OPTIONAL)
+FORMAT = Format(
+    "alpaca_pairs", convert, required={"instruction": (), **pairs.SIDES}, optional=alpaca.OPTIONAL, has_headings=True
+)

@@ -46,6 +46,8 @@ class Format:
     """A further condition on the columns, for detection only."""
     has_memory: bool = False
     """Whether `convert` keeps something of earlier rows, so that each file needs its own copy of it."""
+    has_headings: bool = False
+    """Whether its prompts start with Alpaca's "### Instruction:", which sample prompts then get too."""
 
     @property
     def spellings(self) -> dict[str, tuple[str, ...]]:

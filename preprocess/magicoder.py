@@ -9,4 +9,4 @@ def convert(row: Row) -> Row:
     return {"prompt": alpaca.prompt({"instruction": text(row, "problem")}), "completion": text(row, "solution")}
 
 
-FORMAT = Format("magicoder", convert, required={"problem": (), "solution": ()})
+FORMAT = Format("magicoder", convert, required={"problem": (), "solution": ()}, has_headings=True)

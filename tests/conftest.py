@@ -5,7 +5,9 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.support import ranks, tiny
+pytest.register_assert_rewrite("tests.support")  # So that a failed comparison there shows its numbers.
+
+from tests.support import ranks, tiny  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -152,6 +152,11 @@ def size(count: float) -> str:
     return f"{count / _MIB:.1f} MiB"
 
 
+def counted(count: int, noun: str) -> str:
+    """As in "1 step" and "2,000 steps"."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def some(first: Sequence[object], count: int) -> str:
     """The first few of `count` things."""
     names = list(map(str, first))

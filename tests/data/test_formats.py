@@ -1,3 +1,5 @@
+"""zerotune's own formats, and their detection. Those of other tools and data sets are in test_layouts.py."""
+
 import json
 import re
 

@@ -57,3 +57,10 @@ def test_an_upgraded_record_leaves_nothing_that_affects_the_result_to_todays_def
     free = schema.names_with(OnResume.FREE, OnResume.PER_START)
     assert schema.all_fields().keys() - schema.objective_fields().keys() - set(free) <= record["options"].keys()
     assert list(record["loading"]) == list(LoadingRules._fields)
+
+
+def test_a_record_in_todays_form_gets_the_earlier_value_of_an_option_that_is_added_later():
+    record = record_at_defaults("ec0ed27")
+    assert upgraded(record) == record and record["options"]["chat_sequences"] == "per_turn"
+    del record["options"]["chat_sequences"]
+    assert upgraded(record)["options"]["chat_sequences"] == "whole"

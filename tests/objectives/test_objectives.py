@@ -56,18 +56,23 @@ def test_ranks_budget_and_resuming_change_nothing(flags, files, tmp_path, kind, 
 
 
 @pytest.mark.parametrize(
-    ("formula", "changes"),
+    ("formula", "changes", "has_reference"),
     [
-        (formulas.cdpo, {"label_smoothing": 0.2}),
-        *((each, {"loss": each.__name__}) for each in (formulas.simpo, formulas.slic, formulas.orpo)),
+        (formulas.cdpo, {"label_smoothing": 0.2}, True),
+        (formulas.simpo, {"loss": "simpo"}, False),
+        (formulas.slic, {"loss": "slic"}, False),
+        (formulas.orpo, {"loss": "orpo"}, False),
     ],
 )
-def test_pair_loss_equals_its_formula(flags, files, llama, formula, changes):
-    output = train(1, **flags | changes | {"dataset_name": files["pair"]})
-    assert ("Reference pass" in output) == (formula is formulas.cdpo)
-    plain.assert_same_steps(
-        flags["output_dir"], plain.train(plain.load(llama), plain.pairwise(llama, formula), PAIRS, flags)
+def test_pair_loss_equals_its_formula(flags, files, llama, tmp_path, formula, changes, has_reference):
+    # Against the model itself every log-ratio starts at 0, where a loss may have a kink.
+    other = tiny.save(tmp_path / "other", seed=9, num_hidden_layers=1)
+    output = train(
+        1, **flags | changes | {"dataset_name": files["pair"], "ref_model": other if has_reference else None}
     )
+    assert ("Reference pass" in output) == has_reference
+    loss = plain.pairwise(llama, formula, plain.load(other))
+    plain.assert_same_steps(flags["output_dir"], plain.train(plain.load(llama), loss, PAIRS, flags))
 
 
 def test_a_users_loss_with_an_sft_term_and_another_reference(flags, files, llama, tmp_path):

@@ -182,7 +182,8 @@ class Corpus:
         """Print each source's format, and the notices about its rows."""
         distinct = {(part.store.name, part.counts.rows): part for part in self.pool.parts}
         for part in distinct.values():
-            console.say(f"Data: {part.store.name}: {part.counts.rows:,} rows in the {part.counts.format} format")
+            rows = console.counted(part.counts.rows, "row")
+            console.say(f"Data: {part.store.name}: {rows} in the {part.counts.format} format")
             for notice in part.counts.notices():
                 console.notice(f"{part.store.name}: {notice}")
 

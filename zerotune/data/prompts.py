@@ -14,8 +14,7 @@ from zerotune.preprocess import FORMATS, alpaca
 from zerotune.preprocess.fields import BadRow, Dropped, Row
 from zerotune.preprocess.shapes import Content, ParsedRow, as_turns, parse_row
 
-_WITH_HEADINGS = {name for name in FORMATS if "alpaca" in name or "magicoder" in name}
-"""The formats that put "### Instruction:" in front of a prompt."""
+_WITH_HEADINGS = {name for name, format in FORMATS.items() if format.has_headings}
 
 
 class SamplePrompt(NamedTuple):

@@ -95,7 +95,7 @@ class OutputCache:
             if digest not in self:
                 missing[digest] = position
         if missing:
-            console.say(f"{pass_name}: {len(missing):,} examples")
+            console.say(f"{pass_name}: {console.counted(len(missing), 'example')}")
         positions = set(missing.values())
         remaining = (example for position, example in enumerate(examples()) if position in positions)
         saved_at = time.monotonic()

@@ -27,7 +27,10 @@ _BEFORE_THEY_EXISTED: Json = {
     "save_only_model": False,
     "fp8": False,
 }
-"""How runs behaved that do not record these options. A new option that affects the result needs an entry."""
+"""How runs behaved that do not record these options.
+
+A new option that affects the result needs an entry. An objective's own needs one only if its default changes a result.
+"""
 _CHOSE_THE_EVAL_SET = ("eval_dataset", "eval_fraction", "max_eval_examples")
 
 
@@ -47,9 +50,12 @@ def _loading_rules(model_version: int) -> dict[str, bool]:
 
 def upgraded(record: Record) -> Record:
     """A checkpoint's state or a run.json, as this release would have written it."""
-    if "loading" in record:
-        return record
-    options = _BEFORE_THEY_EXISTED | record["options"]
+    missing = {name: value for name, value in _BEFORE_THEY_EXISTED.items() if name not in record["options"]}
+    options = missing | record["options"]
+    if "loading" in record:  # It is in today's form, but an option may have been added since.
+        identity = {f"--{name}": value for name, value in missing.items()} | record["identity"]
+        return cast(Record, {**record, "options": options, "identity": identity})
+
     identity = {f"--{name}": options[name] for name in _BEFORE_THEY_EXISTED} | record["identity"]
     if options["lora_r"] and options["lora_alpha"] is None:
         options["lora_alpha"] = 2.0 * options["lora_r"]

@@ -55,18 +55,30 @@ _LOSSES = {
 _FIXED = OnResume.FIXED
 
 
+def _default_betas() -> str:
+    usual = _LOSSES["sigmoid"].beta
+    others = [f"{variant.beta} for {name}" for name, variant in _LOSSES.items() if variant.beta != usual]
+    return f"{usual}, but {' and '.join(others)}"
+
+
+def _readers(name: str) -> list[str]:
+    """The losses that read this option."""
+    return [loss for loss, variant in _LOSSES.items() if name in variant.reads]
+
+
 class DPOOptions(ReferenceOptions):
     """The options of `--objective dpo`."""
 
     loss: str = option("sigmoid", _FIXED, f"One of {', '.join(_LOSSES)}, or FILE.py:FUNCTION.")
-    beta: float = option(0.1, _FIXED, "The loss's beta. Default: 0.1, but 2.0 for simpo and 1.0 for slic.", gt=0)
+    beta: float = option(0.1, _FIXED, f"The loss's beta. Default: {_default_betas()}.", gt=0)
     label_smoothing: float = option(
         0.0,
         _FIXED,
-        "The fraction of pairs that sigmoid (as cDPO), robust and simpo assume to be flipped.",
+        f"The fraction of pairs that are assumed to be flipped, for {', '.join(_readers('label_smoothing'))}.",
         ge=0,
         lt=0.5,
     )
+    # These two may stay in a command that switches to another objective. Other options are refused there.
     simpo_margin: float = option(
         0.5, _FIXED, "The target margin of simpo, in log-prob per token (gamma / beta).", is_lenient=True, ge=0
     )
@@ -184,7 +196,7 @@ class DPO(Objective):
         for name in DPOOptions.model_fields:
             if name == "ref_model" and not is_built_in:  # The user's own loss always has a reference.
                 continue
-            readers = [other for other, variant in _LOSSES.items() if name in variant.reads]
+            readers = _readers(name)
             if readers and loss not in readers:
                 reason = f"is for --loss {' or '.join(readers)}, not {loss}"
                 unused[name] = Unused(reason, "error" if is_built_in else "notice")

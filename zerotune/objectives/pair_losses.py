@@ -1,4 +1,7 @@
-"""The losses of the DPO family. Each takes a micro-batch of pairs and returns one loss per pair."""
+"""The losses of the DPO family. Each takes a micro-batch of pairs and returns one loss per pair.
+
+A parameter after `pairs` and `beta` gets the value of the option of that name in `DPOOptions`.
+"""
 
 from __future__ import annotations
 

@@ -223,8 +223,8 @@ def announce(job: Job, loaded: LoadedModel) -> None:
     if runner.training_engine.stage < job.settings.deepspeed.stage:
         console.say("Frozen weights: whole on each rank, so only what trains is sharded (see --shard_frozen_weights)")
     console.say(
-        f"Run: {job.order.total:,} steps, batch size {job.order.batch_size}, on {ranks} x {job.device.name}, "
-        f"ZeRO-{runner.training_engine.stage}, {precision}; "
+        f"Run: {console.counted(job.order.total, 'step')}, batch size {job.order.batch_size}, "
+        f"on {ranks} x {job.device.name}, ZeRO-{runner.training_engine.stage}, {precision}; "
         f"learning rate {job.settings.optimizer_spec.learning_rate:g}; {execution.token_budget:,} tokens per "
         "micro-batch; "
         f"gradient checkpointing on {runner.model.path.checkpointed_layers} of {sizes.layers} layers"

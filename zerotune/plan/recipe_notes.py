@@ -80,7 +80,7 @@ def give(job: Job) -> None:
     for remark in recipe.remarks:
         console.notice(remark)
     if recipe.unused:
-        console.notice(f"these keys have no effect here: {', '.join(recipe.unused)} (docs/migrating.md says why)")
+        console.notice(f"these keys have no effect here, and do not change the result: {', '.join(recipe.unused)}")
     differences = list(recipe.differences)
     if is_recipe or recipe.packs:
         differences.extend(_in_the_data(job))

@@ -1,5 +1,7 @@
 """Prints docs/options.md from the options' declarations."""
 
+from collections import Counter
+
 from pydantic.fields import FieldInfo
 
 from zerotune import objectives
@@ -17,8 +19,8 @@ that launchers add are accepted. An option that belongs to certain objectives na
 
 The default learning rates are {rates}.
 
-A [resumed run](checkpoints.md#resuming) keeps the value of each option that its command leaves out, except those marked
-"per start".
+A [resumed run](checkpoints.md#resuming) keeps the value of each option that its command leaves out, except those that
+are "per start". Each section gives its usual rule, and an option with another one ends with that rule in parentheses.
 
 | On resume | Meaning |
 | --- | --- |"""
@@ -28,12 +30,14 @@ def _word(on_resume: OnResume) -> str:
     return on_resume.name.lower().replace("_", " ")
 
 
-def _row(name: str, field: FieldInfo) -> str:
+def _row(name: str, field: FieldInfo, usual: OnResume) -> str:
     meaning = f"{field.description}"
     # --gradient_checkpointing also takes a number, and its help already lists the words.
     if choices(field) and name != "gradient_checkpointing":
         meaning += f" One of {', '.join(choices(field))}."
-    return f"| `--{name}` | {default_text(field)} | {_word(rules(field).on_resume)} | {meaning} |"
+    if rules(field).on_resume != usual:
+        meaning += f" ({_word(rules(field).on_resume)})"
+    return f"| `--{name}` | {default_text(field)} | {meaning} |"
 
 
 def page() -> str:
@@ -47,9 +51,12 @@ def page() -> str:
         lines.append(f"| {_word(rule)} | {rule.value} |")
     lines.append("")
     for section in all_sections():
-        lines += [f"## {section.__name__}\n", "| Flag | Default | On resume | Meaning |", "| --- | --- | --- | --- |"]
+        counts = Counter(rules(field).on_resume for field in section.model_fields.values())
+        usual = max(counts, key=counts.__getitem__)
+        lines += [f"## {section.__name__}\n", f"On resume: {_word(usual)}.\n"]
+        lines += ["| Flag | Default | Meaning |", "| --- | --- | --- |"]
         for name, field in section.model_fields.items():
-            lines.append(_row(name, field))
+            lines.append(_row(name, field, usual))
         lines.append("")
     return "\n".join(lines)
 

@@ -160,7 +160,7 @@ class Run:
 
         is_rewound = job.settings.saving.resume_from and is_own and checkpoints_in(self.output)[-1].step > done
         if is_rewound or not is_own:
-            raise UserError(f"{checkpoint.path} already has all {job.order.total} steps. To train further, {way_on}.")
+            raise UserError(f"{checkpoint.path} is already where this run ends. To train further, {way_on}.")
         if done == job.order.total and not self.position.is_evaluated:
             return False  # It was interrupted in its last evaluation or sampling.
         if finishing.names_another_model(start.state, job):  # It may be the same model in another place.

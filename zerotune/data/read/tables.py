@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TextIO
 
+from zerotune import console
 from zerotune.data.read.records import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenFile, Padding, Record, record
 from zerotune.preprocess.detect import tidy
 from zerotune.preprocess.fields import BadRow, Row
@@ -141,7 +142,9 @@ def records(
     """The records of rows that each come as their line, their cells and their number of characters."""
     titles = [cells for _, cells, _ in itertools.islice(rows, above) if any(cells)]
     if titles:
-        remark(f"skipped {len(titles)} rows above the header, from {delimiter.join(titles[0])[:60]!r}")
+        remark(
+            f"skipped {console.counted(len(titles), 'row')} above the header, from {delimiter.join(titles[0])[:60]!r}"
+        )
     header = _header(rows)
     padding = Padding()
     repeats = 0

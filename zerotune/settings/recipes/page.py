@@ -20,8 +20,7 @@ deepspeed --module zerotune sft --config recipe.yaml
 ```
 
 `dpo`, `kto`, `reward` and `grpo` work like `sft`. Without that word, the data chooses the objective.
-`zerotune plan` takes the
-same file, and lists the run's notices before you rent a GPU.
+`zerotune plan` takes the same file, and lists the run's notices before you rent a GPU.
 
 A recipe is recognized by `model_name_or_path` or `per_device_train_batch_size`. What it leaves out then has TRL's
 default: a linear schedule, no warm-up, no weight decay, 8 examples per device and a `max_length` of 1,024. With
