@@ -106,6 +106,8 @@ class Lineage(TypedDict):
     """The commit that the run reads of each model on the hub, by NAME@REVISION."""
     given: NotRequired[list[str]]
     """The names of the options that the run's latest command gave."""
+    working_folder: NotRequired[str]
+    """Where that command ran, and so where the relative paths among the options start."""
     loading: NotRequired[dict[str, bool]]
     """The fields of `LoadingRules`."""
     tokens: NotRequired[str | None]

@@ -44,7 +44,7 @@ def steps_in(folder):
     return sorted(int(path.name.removeprefix("step_")) for path in folder.glob("step_*"))
 
 
-_SINCE_THE_SECOND_RELEASE = ("kernel_choices", "commits", "given", "loading", "tokens", "token_rules")
+_SINCE_THE_SECOND_RELEASE = ("kernel_choices", "commits", "given", "working_folder", "loading", "tokens", "token_rules")
 
 
 def begun_by_second_release(flags):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 
 import pytest
 
@@ -141,3 +142,48 @@ def test_a_reward_file_in_the_runs_folder_is_not_run_unasked(flags, tmp_path):
     (run / "my.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     assert "pass --trust_remote_code" in train(1, output_dir=run, status=2)
     assert not (tmp_path / "ran").exists()
+
+
+def test_relative_paths_lead_to_the_same_files_from_another_folder(flags, llama, tmp_path, monkeypatch):
+    project = tmp_path / "project"
+    shutil.copytree(llama, project / "model")
+    shutil.copy(flags["dataset_name"], project / "data.jsonl")
+    (project / "my.py").write_text("def same(row):\n    return row\n")
+    monkeypatch.chdir(project)
+    flags |= {"model_name": "model", "dataset_name": "data.jsonl::limit=15", "preprocessor": "my.py:same", "lora_r": 2}
+    train(1, **flags | {"output_dir": "unbroken"})
+    train(1, **flags | {"output_dir": "runs/a", "max_steps": 1})
+
+    # These files have the same names, and nothing to do with the run.
+    tiny.write_jsonl(tmp_path / "data.jsonl", tiny.rows("single", 3))
+    (tmp_path / "my.py").write_text("def same(row):\n    return None\n")
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(project, "downloaded")
+    (tmp_path / "downloaded" / "my.py").write_text("open('has_run', 'w')\n")
+    zerotune("evaluate", "downloaded/runs/a", status=2)
+    assert not os.path.exists("has_run")
+    assert "Resuming" in train(1, output_dir="project/runs/a", max_steps=2)
+
+    (tmp_path / "far" / "away").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "far" / "away")
+    shutil.move(project / "runs" / "a", "a")
+    train(1, output_dir="a", max_steps=4)
+    assert column("a", "loss") == column(project / "unbroken", "loss")
+
+
+def test_a_run_that_ends_in_its_reference_pass_restarts_from_its_folder(flags, files):
+    flags |= {"dataset_name": files["pair"]}
+    assert "reference pass" in train(1, **flags, max_minutes=1e-6, status=75)
+    assert "no checkpoint" in zerotune("export", flags["output_dir"], flags["output_dir"].parent / "out", status=2)
+    zerotune("report", flags["output_dir"])
+    train(1, output_dir=flags["output_dir"])
+    options = recorded(flags["output_dir"])["options"]
+    assert (options["objective"], options["dataset_name"]) == ("dpo", [str(files["pair"])])
+
+
+def test_a_changed_eval_set_is_reported_once(flags, tmp_path):
+    flags |= {"eval_dataset": tiny.write_jsonl(tmp_path / "eval.jsonl", tiny.rows("single", 4))}
+    train(1, **flags | {"max_steps": 1})
+    tiny.write_jsonl(tmp_path / "eval.jsonl", tiny.rows("single", 3))
+    assert "the eval set has changed from 4 to 3 examples" in train(1, **flags | {"max_steps": 2})
+    assert "the eval set has changed" not in train(1, **flags | {"max_steps": 3})

@@ -64,3 +64,10 @@ def test_a_record_in_todays_form_gets_the_earlier_value_of_an_option_that_is_add
     assert upgraded(record) == record and record["options"]["chat_sequences"] == "per_turn"
     del record["options"]["chat_sequences"]
     assert upgraded(record)["options"]["chat_sequences"] == "whole"
+
+
+@pytest.mark.parametrize(("given", "spelling"), [(None, "8"), (8.0, "8.0")])
+def test_an_adapters_alpha_is_spelled_as_the_release_hashed_it(given, spelling):
+    record = json.loads((HERE.parent / "checkpoint/fixtures/ec0ed27/documents/run/run.json").read_text())
+    record["options"] |= {"lora_r": 4, "lora_alpha": given}
+    assert json.dumps(Settings.recorded(upgraded(record)).model_spec.new_lora.alpha) == spelling

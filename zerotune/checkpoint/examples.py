@@ -57,6 +57,16 @@ class ExampleList:
         return save({"train": self.train, "held_out": self.held_out, "is_pinned": np.array([self.is_pinned]), **orders})
 
 
+def mention_changed_eval_set(before: ExampleList, corpus: Corpus) -> None:
+    """Give a notice if a run resumes with other eval examples than it had."""
+    now = corpus.digests(corpus.eval)
+    if len(before.held_out) and not np.array_equal(np.sort(now), np.sort(before.held_out)):
+        console.notice(
+            f"the eval set has changed from {len(before.held_out):,} to {console.counted(len(now), 'example')}, so "
+            "the eval metrics from here on cannot be compared with the earlier ones"
+        )
+
+
 def _match(old: Keys, new: Keys) -> tuple[Keys, Keys]:
     """The position in `new` of each digest in `old`, or `_GONE`; and the positions left over."""
     # Each digest has a queue, so that duplicates pair up in turn.

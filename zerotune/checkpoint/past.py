@@ -6,6 +6,7 @@ from pathlib import Path
 
 from zerotune import ownership
 from zerotune.checkpoint.examples import ExampleList
+from zerotune.checkpoint.paths import seen_from_here
 from zerotune.checkpoint.stored import STATE, Checkpoint
 from zerotune.formats import Lineage
 from zerotune.settings import Settings
@@ -23,7 +24,13 @@ class Past:
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Past":
         """The run as it was at this checkpoint."""
-        return cls(checkpoint.path.parent, checkpoint.state(), checkpoint)
+        folder = checkpoint.path.parent
+        return cls(folder, seen_from_here(checkpoint.state(), folder), checkpoint)
+
+    @classmethod
+    def without_checkpoint(cls, folder: Path, record: Lineage) -> "Past":
+        """The run as its run.json describes it."""
+        return cls(folder, seen_from_here(record, folder))
 
     @cached_property
     def settings(self) -> Settings:

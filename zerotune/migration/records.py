@@ -34,7 +34,7 @@ A new option that affects the result needs an entry. An objective's own needs on
 _CHOSE_THE_EVAL_SET = ("eval_dataset", "eval_fraction", "max_eval_examples")
 
 
-def _loading_rules(model_version: int) -> dict[str, bool]:
+def _loading_rules(model_version: int, has_given_alpha: bool) -> dict[str, bool]:
     """The `LoadingRules` of the first release, whose version is 1, and of the second."""
     return {
         "keeps_own_class": model_version > 1,
@@ -45,6 +45,7 @@ def _loading_rules(model_version: int) -> dict[str, bool]:
         "grows_only_as_needed": False,
         "grows_every_table": False,
         "fingerprints_rewritten_weights": True,
+        "keeps_alpha_a_float": has_given_alpha,
     }
 
 
@@ -57,7 +58,8 @@ def upgraded(record: Record) -> Record:
         return cast(Record, {**record, "options": options, "identity": identity})
 
     identity = {f"--{name}": options[name] for name in _BEFORE_THEY_EXISTED} | record["identity"]
-    if options["lora_r"] and options["lora_alpha"] is None:
+    has_given_alpha = options["lora_alpha"] is not None
+    if options["lora_r"] and not has_given_alpha:
         options["lora_alpha"] = 2.0 * options["lora_r"]
         identity["--lora_alpha"] = options["lora_alpha"]
     data_version = options.pop("data_version", 1)
@@ -66,7 +68,7 @@ def upgraded(record: Record) -> Record:
     changes = {
         "options": options,
         "identity": identity,
-        "loading": _loading_rules(model_version),
+        "loading": _loading_rules(model_version, has_given_alpha),
         "tokens": None,
         "token_rules": FIRST_RELEASE if data_version == 1 else SECOND_RELEASE,
         "given": ["max_steps"] if options["max_steps"] > 0 else [],  # Only this can be told from its value.

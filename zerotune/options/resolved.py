@@ -65,6 +65,8 @@ class LoadingRules(NamedTuple):
     """Whether added tokens get usable rows in every table of tokens, and not only in the embeddings and the head."""
     fingerprints_rewritten_weights: bool = False
     """Whether the fingerprint covers base weights that loading an adapter has rewritten."""
+    keeps_alpha_a_float: bool = False
+    """Whether a new adapter's alpha stays 16.0 and does not become 16. The fingerprint tells the two apart."""
 
 
 @dataclass(frozen=True)
@@ -123,10 +125,14 @@ class ModelSpec:
         commits = commits or {}
         assert model.model_name is not None
         new_lora = None
+        loading = loading or LoadingRules()
         if adapters.lora_r:
+            alpha = adapters.lora_alpha or 2.0 * adapters.lora_r
+            if alpha.is_integer() and not loading.keeps_alpha_a_float:
+                alpha = int(alpha)  # peft declares it as an int.
             new_lora = NewLora(
                 rank=adapters.lora_r,
-                alpha=adapters.lora_alpha or 2 * adapters.lora_r,
+                alpha=alpha,
                 dropout=adapters.lora_dropout,
                 targets=adapters.lora_targets,
                 is_rank_stabilized=adapters.use_rslora,
@@ -150,7 +156,7 @@ class ModelSpec:
             load_in_4bit=adapters.load_in_4bit,
             trainable=model.trainable,
             router_loss_weight=model.router_loss_weight,
-            loading=loading or LoadingRules(),
+            loading=loading,
         )
 
     def pinned(self, name: str, revision: str | None = None) -> str | None:

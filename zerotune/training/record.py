@@ -1,6 +1,7 @@
 """run.json, which records what was run, on which hardware, and with which versions."""
 
 import importlib.metadata
+import os
 import platform
 import uuid
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 from zerotune import disk, ownership
 from zerotune.checkpoint import folder, resume, tokens
 from zerotune.engine.build import LoadedModel
-from zerotune.formats import Json, KernelChoice, Lineage, RunRecord
+from zerotune.formats import Json, KernelChoice, Lineage, ModelEntry, RunRecord
 from zerotune.plan.job import Job
 from zerotune.redaction import without_credentials
 from zerotune.training.start import Resume, Start
@@ -42,6 +43,7 @@ def _lineage(job: Job, start: Start, identity: Json, kernel_choices: dict[str, K
         "identity": identity,
         "options": settings.as_json(),
         "given": sorted(settings.given),
+        "working_folder": os.getcwd(),
         "kernel_choices": kernel_choices,
         "commits": dict(settings.commits),
         "loading": settings.loading._asdict(),
@@ -50,8 +52,17 @@ def _lineage(job: Job, start: Start, identity: Json, kernel_choices: dict[str, K
     }
 
 
-def _run_record(job: Job, loaded: LoadedModel, lineage: Lineage) -> RunRecord:
+def _model_summary(loaded: LoadedModel) -> ModelEntry:
     runner = loaded.runner
+    return {
+        "parameters": runner.sizes.parameters,
+        "trainable": runner.model.trainable,
+        "path": str(runner.model.path),
+        "kernels": loaded.kernels,
+    }
+
+
+def _run_record(job: Job, model: ModelEntry, lineage: Lineage) -> RunRecord:
     versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
     return {
         "format_version": folder.FORMAT_VERSION,
@@ -59,16 +70,21 @@ def _run_record(job: Job, loaded: LoadedModel, lineage: Lineage) -> RunRecord:
         **lineage,
         "steps": job.order.total,
         "deepspeed": without_credentials(job.setup.deepspeed_config()),
-        "model": {
-            "parameters": runner.sizes.parameters,
-            "trainable": runner.model.trainable,
-            "path": str(runner.model.path),
-            "kernels": loaded.kernels,
-        },
+        "model": model,
         "versions": {"zerotune": VERSION, "python": platform.python_version(), **versions},
         "hardware": {"device": job.device.name, "memory_bytes": job.device.memory, "ranks": job.settings.ranks},
         "data": job.corpus.summary(),
     }
+
+
+def record_intent(job: Job, start: Start, identity: Json) -> None:
+    """Write a first run.json before the weights load, so that the folder alone can restart a run that ends there."""
+    file = job.settings.output / ownership.RUN
+    if os.path.lexists(file):
+        return  # An earlier run's record stays until this one is certain to train.
+    sizes = job.setup.sizes
+    model: ModelEntry = {"parameters": sizes.parameters, "trainable": sizes.trainable, "path": "not loaded"}
+    disk.write_json(file, _run_record(job, model, _lineage(job, start, identity, {})))
 
 
 def open_records(
@@ -89,7 +105,7 @@ def open_records(
     elif folder.holds_training(home):
         home = home / "bench"
     ownership.make_way(home / ownership.RUN, home / ownership.METRICS)
-    disk.write_json(home / ownership.RUN, _run_record(job, loaded, lineage))
+    disk.write_json(home / ownership.RUN, _run_record(job, _model_summary(loaded), lineage))
     disk.write_bytes(home / ownership.METRICS, history)
     if lineage["tokens"]:
         folder.prune_tokens(home)

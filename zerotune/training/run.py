@@ -10,7 +10,7 @@ from zerotune import console, ownership
 from zerotune.checkpoint import folder, identity, live_state, shards
 from zerotune.checkpoint.carried import Carried, take_from_source
 from zerotune.checkpoint.commit import check_storage
-from zerotune.checkpoint.examples import ExampleList, continue_on_changed_data
+from zerotune.checkpoint.examples import ExampleList, continue_on_changed_data, mention_changed_eval_set
 from zerotune.checkpoint.rescue import Rescue
 from zerotune.checkpoint.retention import Retention
 from zerotune.checkpoint.saver import Position, Saver
@@ -39,7 +39,7 @@ from zerotune.report.page import write_report
 from zerotune.settings import Requested
 from zerotune.training import finishing, observers
 from zerotune.training.loop import Loop
-from zerotune.training.record import open_records
+from zerotune.training.record import open_records, record_intent
 from zerotune.training.resolve import resolve_on_ranks
 from zerotune.training.start import Finished, New, Resume, Start, find_start, with_recorded_options
 from zerotune.training.step import Trainer
@@ -68,6 +68,8 @@ def train(requested: Requested, stop: StopRequest, hooks: Sequence[Hook] = ()) -
         if not run.is_benchmark:
             check_storage(asked.output, ranks)
         ranks.on_first(lambda: room.check_disk(run.job, run.position.step))
+        if isinstance(start, New) and not run.is_benchmark:
+            ranks.on_first(lambda: record_intent(run.job, start, run.identity))
         with advice.on_out_of_memory(run.job):
             run.train(run.load(), hooks, heartbeat)
 
@@ -128,7 +130,11 @@ class Run:
         self.position = Position(state["step"], state["epoch"], state["observed"])
         self.history = start.checkpoint.metrics()
         identity.mention_changed_code(state, self.identity)
-        if state["identity"][identity.TRAINING_DATA] != self.job.corpus.identity:
+        has_changed = state["identity"][identity.TRAINING_DATA] != self.job.corpus.identity
+        # A pinned list also has the rows that an earlier change has removed.
+        if examples and (has_changed or not examples.is_pinned):
+            mention_changed_eval_set(examples, self.job.corpus)
+        if has_changed:
             with self.ranks.together():
                 continue_on_changed_data(examples, state, self.job.corpus, self.job.order)
         elif examples:

@@ -42,7 +42,7 @@ Start = New | Resume | Finished
 def _without_checkpoint(settings: Settings, names_no_inputs: bool) -> New | Finished:
     output = settings.output
     record = folder.read_run(output)
-    past = Past(output, record) if record and record["mode"] == "train" else None
+    past = Past.without_checkpoint(output, record) if record and record["mode"] == "train" else None
     if disk.is_occupied(output / ownership.FINAL):
         return Finished(record, past)
     return New(past if names_no_inputs else None)
