@@ -26,7 +26,10 @@ def test_on_the_same_ranks_it_is_bit_identical(epochs, files, tmp_path, kind, nu
     assert_same_run(epochs["output_dir"], tmp_path / "unbroken", 0)
 
 
-@pytest.mark.parametrize(("kind", "optimizer"), [("single", "adamw"), ("pair", "adamw"), ("single", "rmsprop")])
+@pytest.mark.parametrize(
+    ("kind", "optimizer"),
+    [("single", "adamw"), ("pair", "adamw"), pytest.param("single", "rmsprop", marks=pytest.mark.slow)],
+)
 def test_through_2_1_and_3_ranks(epochs, files, tmp_path, kind, optimizer):
     epochs |= {"deepspeed_config": "zero3"} if kind == "pair" else {}
     epochs |= {"dataset_name": files[kind], "optimizer": optimizer, "learning_rate": 3e-4}
@@ -96,7 +99,7 @@ def test_another_run_is_refused_with_the_difference(finished, flags, files, tmp_
     for changes, shown in [
         ({"batch_size": 4}, "--batch_size: was 5, is now 4"),
         ({"dataset_name": edited}, "training data: was 11 examples"),
-        ({"dataset_name": files["pair"]}, "--objective: was sft, is now dpo"),
+        ({"dataset_name": files["pair"], "objective": "dpo"}, "--objective: was sft, is now dpo"),
         ({"model_name": tiny.save(tmp_path / "other", seed=1)}, "--model_name: was"),
         ({"learning_rate": 0.5}, "To resume with the change, pass --resume_from"),
     ]:

@@ -139,7 +139,7 @@ def test_fp8_stays_near_the_exact_run_on_any_packing(flags, tmp_path, has_lora):
     assert 1e-5 < abs(column(flags["output_dir"], "loss")[0] / losses[0] - 1) < 0.03
     assert column(flags["output_dir"], "grad_norm") == pytest.approx(norms, rel=0.1)
     assert column(flags["output_dir"], "loss") == pytest.approx(column(tmp_path / "one", "loss"), rel=1e-4)
-    assert "--fp8: was True, is now False" in zerotune("train", status=2, **flags | {"fp8": None, "max_steps": 2})
+    assert "--fp8: was True, is now False" in zerotune("train", status=2, **flags | {"fp8": "false", "max_steps": 2})
 
 
 def counting_graphs(line):

@@ -78,9 +78,9 @@ def test_packed_weights_give_the_same_samples(family):
 
 def with_little_room(line):
     from zerotune.options.resolved import SamplingRoom
-    from zerotune.plan import job
+    from zerotune.training import resolve
 
-    job.sampling_room = lambda scenario: SamplingRoom(gathers=False, cached_tokens=45)
+    resolve.sampling_room = lambda scenario: SamplingRoom(gathers=False, cached_tokens=45)
     command(line)
 
 

@@ -32,7 +32,7 @@ def test_it_trains_resumes_evaluates_and_has_its_own_flag(flags, files, llama):
     flags |= {"objective": "fading", "fade": 0.5, "dataset_name": files["pair"], "eval_dataset": files["pair"]}
     folder = flags["output_dir"]
     run(ranks=2, **flags | {"max_steps": 2, "micro_batch_tokens": 40})
-    assert "--fade: was 0.5, is now 0.9" in run(status=2, **flags | {"fade": None})
+    assert "--fade: was 0.5, is now 0.9" in run(status=2, **flags | {"fade": 0.9})
     run(**flags | {"layout": "padded"})
     expected = plain.train(plain.load(llama), plain.pairwise(llama, formula), tiny.rows("pair", 11), flags)
     plain.assert_same_steps(folder, expected)

@@ -16,10 +16,8 @@ from zerotune.plan import host, memory
 from zerotune.plan.dry_run import dry_run
 
 
-@pytest.mark.parametrize(
-    ("name", "layers"),
-    [("8b-full", 4), *(pytest.param(*case, marks=pytest.mark.slow) for case in [("70b-qlora", 6), ("30b-moe", 3)])],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "layers"), [("8b-full", 4), ("70b-qlora", 6), ("30b-moe", 3)])
 def test_a_few_layers_at_true_width_need_what_the_plan_says(name, layers):
     """`make rehearse` runs all the layers."""
     result = rehearse.rehearse(rehearse.CASES[name]._replace(layers=layers))

@@ -12,6 +12,8 @@ for name in (
     "deepspeed",
     "peft",
     "deepspeed.runtime.zero.muon.muon_optimizer",
+    "deepspeed.module_inject.auto_ep",
+    "deepspeed.module_inject.auto_ep_layer",
     "pandas",
     "bitsandbytes",
     "zerotune.training.run",
@@ -21,4 +23,6 @@ for name in (
 ):
     importlib.import_module(name)
 importlib.import_module("matplotlib.font_manager").findfont("sans")
+# The first call builds a table of a thousand regular expressions, which would take a quarter of a tiny run.
+importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
 gc.freeze()

@@ -190,6 +190,6 @@ def test_a_recipe_resumes_on_fewer_ranks_with_the_batch_size_that_it_began_with(
     text = yaml.safe_dump({"per_device_train_batch_size": 2, "num_train_epochs": 1, "save_steps": 2})
     file = recipe(text, lambda count, seed: tiny.rows("single", count, seed))
     stop(1, {"config": file})
-    assert "keeps its batch size of 4" in zerotune(config=file)
+    assert "keeps options that the command leaves out: --batch_size 4" in zerotune(config=file)
     assert column("run", "samples_seen") == [4, 8, 12, 16, 20]
     assert steps_in(tmp_path / "run") == [1, 2, 4, 5]

@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from zerotune.distributed import patches
 from zerotune.distributed.parameters import shape_of, size_of
 from zerotune.model import layer_pass, routing
-from zerotune.model.heads.kinds import HEADS, HeadInputs, HeadModules, HeadOptions, TeacherLogits
+from zerotune.model.heads.kinds import HEADS, HeadModules, HeadOptions, LayerOutputs, TeacherLogits
 from zerotune.model.heads.lm import ChunkedLMHead
 from zerotune.model.heads.scalar import ScalarHead
 from zerotune.model.outputs import Output
@@ -95,7 +95,7 @@ class ModelWithHead(nn.Module):
     def forward(
         self, *, batch: Batch, per_target: bool = False, teacher: TeacherLogits | None = None
     ) -> dict[Output, Tensor]:
-        """See `HeadInputs` for the arguments."""
+        """See `LayerOutputs` for the arguments."""
         has_router_loss = self.router_weight > 0 and torch.is_grad_enabled()
         inputs = self.path.inputs(self.model, batch, has_router_loss)
         hidden: Tensor | None = None  # [slots, hidden]
@@ -112,7 +112,7 @@ class ModelWithHead(nn.Module):
 
         result: dict[Output, Tensor] = {}
         for head in self.heads:
-            result |= head(HeadInputs(batch, hidden, logits, per_target, teacher))
+            result |= head(LayerOutputs(batch, hidden, logits, per_target, teacher))
         if has_router_loss and states.router_logits:
             result["router_loss"] = routing.balancing_loss(states.router_logits, batch, self.model.config)
         return result

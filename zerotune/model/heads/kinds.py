@@ -37,7 +37,7 @@ class HeadModules(NamedTuple):
     options: HeadOptions
 
 
-class HeadInputs(NamedTuple):
+class LayerOutputs(NamedTuple):
     """A micro-batch after the model's layers."""
 
     batch: Batch
@@ -69,7 +69,7 @@ class Head(ABC):
         return self.modules.main
 
     @abstractmethod
-    def __call__(self, inputs: HeadInputs) -> dict[Output, Tensor]:
+    def __call__(self, inputs: LayerOutputs) -> dict[Output, Tensor]:
         """The output, and any others that come with it."""
 
 
@@ -78,11 +78,11 @@ class LogProbs(Head):
 
     has_fused_kernel = True
 
-    def _own_logits(self, inputs: HeadInputs) -> Tensor:
+    def _own_logits(self, inputs: LayerOutputs) -> Tensor:
         assert inputs.logits is not None
         return inputs.logits.flatten(0, 1)[inputs.batch.predictors].float() / self.modules.options.temperature
 
-    def __call__(self, inputs: HeadInputs) -> dict[Output, Tensor]:
+    def __call__(self, inputs: LayerOutputs) -> dict[Output, Tensor]:
         """See `Head`."""
         batch = inputs.batch
         if inputs.logits is None:
@@ -96,7 +96,7 @@ class LogProbs(Head):
 class TotalLogProb(LogProbs):
     """The sum of the targets' log-probs and, in a pass without gradients, the number of correct tokens."""
 
-    def __call__(self, inputs: HeadInputs) -> dict[Output, Tensor]:
+    def __call__(self, inputs: LayerOutputs) -> dict[Output, Tensor]:
         """See `Head`."""
         if inputs.per_target:
             return super().__call__(inputs)
@@ -120,7 +120,7 @@ class TotalLogProb(LogProbs):
 class Rewards(Head):
     """Each sequence's score."""
 
-    def __call__(self, inputs: HeadInputs) -> dict[Output, Tensor]:
+    def __call__(self, inputs: LayerOutputs) -> dict[Output, Tensor]:
         """See `Head`."""
         if inputs.logits is not None:
             return {"rewards": inputs.logits.float().squeeze(-1)}
@@ -131,7 +131,7 @@ class Rewards(Head):
 class Values(Head):
     """The value estimate before each target."""
 
-    def __call__(self, inputs: HeadInputs) -> dict[Output, Tensor]:
+    def __call__(self, inputs: LayerOutputs) -> dict[Output, Tensor]:
         """See `Head`."""
         assert self.modules.value is not None
         values = self.modules.value(inputs.predicting())
@@ -143,7 +143,7 @@ class TopK(Head):
 
     needs_chunked_head = True
 
-    def __call__(self, inputs: HeadInputs) -> dict[Output, Tensor]:
+    def __call__(self, inputs: LayerOutputs) -> dict[Output, Tensor]:
         """See `Head`."""
         batch = inputs.batch
         options = self.modules.options
@@ -158,7 +158,7 @@ class LazyLogits(Head):
 
     needs_chunked_head = True
 
-    def __call__(self, inputs: HeadInputs) -> dict[Output, Tensor]:
+    def __call__(self, inputs: LayerOutputs) -> dict[Output, Tensor]:
         """See `Head`."""
         return {"logits": self.main(inputs.predicting(), inputs.batch.predicted_ids, goal=None)}
 
@@ -168,7 +168,7 @@ class ForwardKL(Head):
 
     needs_chunked_head = True
 
-    def __call__(self, inputs: HeadInputs) -> dict[Output, Tensor]:
+    def __call__(self, inputs: LayerOutputs) -> dict[Output, Tensor]:
         """See `Head`."""
         batch = inputs.batch
         logps = torch.zeros_like(batch.multiplicity)
@@ -185,7 +185,7 @@ class ReverseKL(Head):
 
     needs_chunked_head = True
 
-    def __call__(self, inputs: HeadInputs) -> dict[Output, Tensor]:
+    def __call__(self, inputs: LayerOutputs) -> dict[Output, Tensor]:
         """See `Head`."""
         assert inputs.teacher is not None
         batch = inputs.batch
