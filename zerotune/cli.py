@@ -46,7 +46,7 @@ def run(words: Sequence[str]) -> None:
         words.insert(0, "--objective")  # `zerotune sft` stands for `trl sft`.
     if words[:1] in (["-h"], ["--help"]):
         lines = [f"  zerotune {name:<9} {summary}" for name, summary in COMMANDS.items()]
-        lines.append(f"  zerotune {'dpo':<9} Short for train --objective dpo, and likewise for each objective.")
+        lines.append("  zerotune OBJECTIVE Short for train --objective, as in `zerotune dpo`.")
         print("Commands, each with its own --help:", *lines, "", sep="\n")
     command = "train"
     if words and words[0] in COMMANDS:
