@@ -85,5 +85,11 @@ def base(llama, files, config):
 
 
 @pytest.fixture
+def charts(monkeypatch):
+    """The test's runs draw the charts of their reports."""
+    monkeypatch.setenv(ranks.DRAWS_CHARTS, "1")
+
+
+@pytest.fixture
 def flags(base, tmp_path):
     return base | {"output_dir": tmp_path / "run"}

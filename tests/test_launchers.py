@@ -57,6 +57,7 @@ def test_a_mistake_leaves_deepspeed_with_status_2_and_one_message(flags):
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 def test_two_torchrun_nodes_train_save_and_resume(flags):
     for steps in (2, 4):
         meeting = ["--nnodes=2", "--nproc_per_node=1", "--master_addr=127.0.0.1", f"--master_port={free_port()}"]

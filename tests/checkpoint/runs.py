@@ -59,10 +59,13 @@ def begun_by_second_release(flags):
 def as_first_release(checkpoint):
     """Take out of a checkpoint what release ecbaaa1 did not record."""
     state, metrics = Checkpoint(checkpoint).state(), Checkpoint(checkpoint).metrics()
+    given = state["given"]
     for key in ("base_digest", "origin_id", "former_bests", *_SINCE_THE_SECOND_RELEASE):
         del state[key]
     for name in ("chat_template_date", "eval_split", "background_save", "save_only_model", "allow_changed_data"):
         del state["options"][name]
+    if "lora_alpha" not in given:  # That release did not write the default out.
+        state["options"]["lora_alpha"] = None
     state["identity"] = {key: value for key, value in state["identity"].items() if not key.startswith("the ")}
     (state["best"] or {}).pop("eval_set", None)
     (checkpoint / "state.json").write_text(json.dumps(state))

@@ -24,7 +24,7 @@ def test_it_resumes(stored):
     plain.assert_same_weights(plain.weights(stored / "run" / "final"), plain.weights(stored / "unbroken"))
 
 
-def test_it_exports_and_reports(stored):
+def test_it_exports_and_reports(stored, charts):
     zerotune("export", stored / "run" / "step_2", stored / "exported")
     plain.assert_same_weights(plain.weights(stored / "exported"), plain.weights(stored / "at_step_2"), 0)
     zerotune("report", stored / "run")

@@ -62,7 +62,7 @@ def greedy_answers(model, tokenizer, prompts, count):
     return [text.removeprefix(prompt) for text, prompt in zip(texts, prompts, strict=True)]
 
 
-def test_evaluate_agrees_with_the_run(flags, files, tmp_path):
+def test_evaluate_agrees_with_the_run(flags, files, tmp_path, charts):
     run = flags["output_dir"]
     flags |= {"dataset_name": files["pair"], "eval_fraction": 0.3, "eval_steps": 1, "checkpoint_steps": 1}
     train(**flags)
@@ -101,6 +101,7 @@ def test_evaluate_a_model_on_a_file(llama, files, tmp_path):
     assert float((tmp_path / "out.csv").read_text().splitlines()[1].split(",")[1]) == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_tune_writes_settings_that_train_alike(flags, config):
     with_a_key = config("zero3_offload_params", comet={"api_key": "SECRET"})
     output = zerotune("tune", bench_steps=1, **flags | {"deepspeed_config": with_a_key})

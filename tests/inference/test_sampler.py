@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.model.sweep import SAMPLED, assert_greedy_samples
-from tests.model.test_current_families import FAMILIES
+from tests.model.test_current_families import ONE_OF_EACH_KIND, each_family
 from tests.support import families, plain, tiny
 from tests.support.ranks import Launch, command, train, words
 from zerotune.data.needs import Sampling
@@ -40,7 +40,7 @@ def test_the_first_and_the_second_token_follow_the_models_distribution(temperatu
     assert_follows(np.bincount(samples @ [23, 1], minlength=23 * 23), joint)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "mamba2", *FAMILIES])
+@each_family(quick=["llama", "gpt2", "mistral", "mamba2", *ONE_OF_EACH_KIND])
 def test_a_batch_with_shared_prompts_and_early_ends_equals_each_sample_alone(tmp_path, family):
     families.save(tmp_path, family)
     model, stops, widths = families.load(tmp_path, family), list(range(100, 170)), []

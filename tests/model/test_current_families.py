@@ -17,7 +17,12 @@ OTHERS = [
     *("qwen4", "qwen4_moe", "qwen3_5_text", "qwen3_5_moe_text", "gemma3_text", "gemma4_text", "llama4_text"),
     *("ministral3", "qwen4_text", "qwen4_moe_text", "qwen4_exp_text"),
 ]
-FAMILIES = [*ONE_OF_EACH_KIND, *(pytest.param(family, marks=pytest.mark.slow) for family in OTHERS)]
+
+
+def each_family(quick):
+    """Runs a test for every family. All but the `quick` ones are slow tests."""
+    slow = [pytest.param(name, marks=pytest.mark.slow) for name in (*ONE_OF_EACH_KIND, *OTHERS) if name not in quick]
+    return pytest.mark.parametrize("family", [*quick, *slow])
 
 
 def start(tmp_path, config, family, **changes):
@@ -25,7 +30,7 @@ def start(tmp_path, config, family, **changes):
     return sweep.flags_for(tmp_path) | {"deepspeed_config": config(), "layout": "packed"}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@each_family(quick=ONE_OF_EACH_KIND)
 def test_in_full(tmp_path, config, family):
     output = train(**start(tmp_path, config, family))
     sweep.assert_exact(tmp_path, family)
@@ -45,7 +50,7 @@ def random_adapter(tmp_path, family, exported):
     return tmp_path / "adapter"
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@each_family(quick=["qwen3_5_moe", "gemma4", "nemotron_h"])
 def test_with_lora(tmp_path, config, family):
     flags = start(tmp_path, config, family)
     train(1, **flags | {"output_dir": tmp_path / "new", "max_steps": 1}, lora_r=3, lora_dropout=0.1)

@@ -177,7 +177,7 @@ def test_trl_takes_the_same_steps_on_the_same_rollouts(grpo, talker, config, tmp
     plain.assert_same_weights(plain.load(grpo["output_dir"] / "final").state_dict(), theirs.model.state_dict())
 
 
-def test_a_killed_run_resumes_to_the_same_bits(grpo, tmp_path):
+def test_a_killed_run_resumes_to_the_same_bits(grpo, tmp_path, charts):
     grpo |= {"max_steps": 4, "checkpoint_steps": 2, "beta": 0.1, "no_shuffle": None, "background_save": "false"}
     grpo |= {"eval_fraction": 0.3, "eval_steps": 1}
     train(2, **grpo | {"output_dir": tmp_path / "unbroken"})

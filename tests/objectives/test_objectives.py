@@ -32,7 +32,7 @@ PAIRS, LABELLED = tiny.rows("pair", 11), tiny.rows("labelled", 11)
     ],
     ids=lambda value: value if isinstance(value, str) else "-".join(map(str, value.values())),
 )
-def test_ranks_budget_and_resuming_change_nothing(flags, files, tmp_path, kind, changes):
+def test_ranks_budget_and_resuming_change_nothing(flags, files, tmp_path, charts, kind, changes):
     """One rank, unbroken, against two ranks that stop and go on at another budget. Step 3 holds a single example."""
     flags |= changes | {
         "dataset_name": files[kind],
@@ -53,6 +53,7 @@ def test_ranks_budget_and_resuming_change_nothing(flags, files, tmp_path, kind, 
     plain.assert_same_weights(
         plain.weights(flags["output_dir"] / "final"), plain.weights(tmp_path / "unbroken" / "final")
     )
+    assert "<figcaption>Loss</figcaption><svg" in (flags["output_dir"] / "report.html").read_text()
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.g
 os.environ |= {"WANDB_MODE": "offline", "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 # No test may find the developer's token, with which an upload would reach the real hub.
 os.environ |= {"HF_TOKEN": "", "HUGGING_FACE_HUB_TOKEN": "", "HF_TOKEN_PATH": os.devnull}
+DRAWS_CHARTS = "TEST_DRAWS_CHARTS"
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["tests.support.preload"])
 
@@ -48,7 +49,12 @@ def _rank(environment, log, function, args):
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
+    # The ranks share the log, in which unbuffered output would mix the words of their lines.
+    sys.stdout.reconfigure(line_buffering=True, write_through=False)
     faulthandler.register(signal.SIGUSR2)
+    # The report's charts take a third of a tiny run, so a forked rank draws them only for the `charts` fixture.
+    if "zerotune.report.charts" in sys.modules and DRAWS_CHARTS not in environment:
+        mock.patch("zerotune.report.charts.draw", return_value=[]).start()
     function(*args)
     sys.stdout.flush()
 

@@ -72,7 +72,7 @@ def test_a_scorer_sees_the_rows_other_columns(llama, tmp_path):
     assert [float(value) for name, value in zip(header, values, strict=True) if "score" in name] == [1]
 
 
-def test_the_report_joins_curves_and_shows_what_differs(flags, files, tmp_path):
+def test_the_report_joins_curves_and_shows_what_differs(flags, files, tmp_path, charts):
     flags |= {"dataset_name": files["pair"], "eval_fraction": 0.2, "max_steps": 2}
     output = train(1, **flags)
     train(1, **flags | {"output_dir": tmp_path / "other", "lora_r": 2})
