@@ -19,7 +19,7 @@ from zerotune.formats import Json
 
 _PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 _GENERATED = re.compile(r"(?<=<!-- table -->\n).*(?=<!-- end of table -->)", re.DOTALL)
-_COMPARE = "bench.compare --steps 3 --no_baseline --no_defaults --always_checkpoint"
+_COMPARE = "bench.compare --steps 2 --no_baseline --no_defaults --always_checkpoint"
 _GRPO = "bench.grpo --steps 1 --no_continuous_batching"
 
 COMPARISONS = {
@@ -61,6 +61,8 @@ def contenders(results: Json) -> dict[str, Rounds]:
 
 def _seconds(rounds: Rounds) -> str:
     seconds = rounds.step_seconds
+    if len(seconds) == 1:
+        return f"{seconds[0]:.1f}"
     return f"{np.median(seconds):.1f} ({seconds.min():.1f} to {seconds.max():.1f})"
 
 
@@ -95,20 +97,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder with the datasets that docs/performance.md names")
     parser.add_argument("--output_dir", type=Path, default=Path("runs/table"), help="for each comparison's raw runs")
+    parser.add_argument("--repeats", type=int, default=1, help="rounds; with several, a cell has the median and range")
     parsed = parser.parse_args()
     commit = _output("git", "describe", "--always", "--dirty")
+    runs = "one run per setting" if parsed.repeats == 1 else f"the median and range of {parsed.repeats} runs"
     lines = [
-        f"Commit {commit} against TRL {metadata.version('trl')}, on {_machine()}:",
+        f"Commit {commit} against TRL {metadata.version('trl')}, on {_machine()}, with {runs}:",
         "",
         "| Workload | Speedup | Seconds per step, zerotune | Seconds per step, TRL "
         "| Peak GiB per rank, zerotune and TRL | TRL's fastest setting |",
         "| --- " * 6 + "|",
     ]
     for workload, command in COMPARISONS.items():
-        folder = parsed.output_dir / commit / re.sub(r"\W+", "-", workload)
+        folder = parsed.output_dir / f"{commit}-{parsed.repeats}" / re.sub(r"\W+", "-", workload)
         if not (folder / "finished").exists():
             words = [word.replace("DATA", str(parsed.data)) for word in command.split()]
-            subprocess.run([sys.executable, "-m", *words, "--output_dir", str(folder)], check=True)
+            words += ["--repeats", str(parsed.repeats), "--output_dir", str(folder)]
+            subprocess.run([sys.executable, "-m", *words], check=True)
             (folder / "finished").touch()
         lines.append(row(workload, json.loads((folder / "results.json").read_text())))
     table = "\n".join(lines) + "\n"
