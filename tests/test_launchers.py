@@ -24,6 +24,7 @@ def deepspeed():
     return [Path(sys.executable).with_name("deepspeed"), "--num_accelerators", "2", f"--master_port={free_port()}"]
 
 
+@pytest.mark.slow
 def test_a_wheel_trains_under_deepspeed_beside_a_decoy(flags, tmp_path):
     source = shutil.copytree(
         ROOT, tmp_path / "source", symlinks=True, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info")
@@ -76,9 +77,8 @@ def test_two_torchrun_nodes_train_save_and_resume(flags):
     plain.assert_follows_sft(flags)
 
 
-@pytest.mark.parametrize(
-    "phase", ["sampling", *(pytest.param(phase, marks=pytest.mark.slow) for phase in ("step", "evaluation"))]
-)
+@pytest.mark.parametrize("phase", ["sampling", "step", "evaluation"])
+@pytest.mark.slow
 def test_ctrl_c_behind_a_pipe_leaves_a_checkpoint_before_deepspeed_kills_the_ranks(flags, files, tmp_path, phase):
     """As in `deepspeed ... 2>&1 | tee log`: the terminal signals the whole group, and tee is the first to go."""
     script, marker = tmp_path / "endless.py", tmp_path / "stuck"

@@ -33,6 +33,7 @@ def assert_keeps_the_limits(result):
     assert result["synchronizations_in_optimizer_step"] > 0
 
 
+@pytest.mark.slow
 def test_two_layers_of_the_8b_model(two_layers):
     result = count(**two_layers)
     assert_keeps_the_limits(result)

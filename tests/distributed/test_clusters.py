@@ -62,6 +62,7 @@ def as_a_task(launcher, port, line):
 
 
 @pytest.mark.parametrize("launcher", ["srun", "mpirun"])
+@pytest.mark.slow
 def test_two_tasks_train_as_one_run(flags, launcher):
     result = Launch(as_a_task, launcher, free_port(), words(**flags)).finish()
     assert result.statuses == [0, 0] and result.output.count(" on 2 x ") == 1, result.output

@@ -61,6 +61,7 @@ def test_the_router_loss_counts_the_other_ranks_pieces(flags, tmp_path):
         ({"objective": "sft", "precision": "bf16"}, 3e-2),
     ],
 )
+@pytest.mark.slow
 def test_turning_it_off_changes_only_the_computed_tokens(flags, tmp_path, changes, tolerance):
     with_a_common_prefix(flags, tmp_path, "pair")
     flags |= {"eval_dataset": flags["dataset_name"], **changes}

@@ -50,6 +50,7 @@ def test_only_what_trains_in_full_is_gathered(flags, files, llama, changes, expe
 
 
 @pytest.mark.parametrize("changes", [{}, {"random_init": True}, {"load_in_4bit": True}], ids=str)
+@pytest.mark.slow
 def test_a_run_resumes_whether_or_not_its_base_is_sharded(flags, tmp_path, changes):
     folder = tiny.save(tmp_path / "model", hidden_size=64, intermediate_size=128, head_dim=16)
     flags |= changes | {"model_name": folder, "lora_r": 2, "learning_rate": 0.01}

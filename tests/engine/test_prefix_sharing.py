@@ -81,6 +81,7 @@ def test_random_trees_equal_plain_pytorch(flags, llama, tmp_path_factory, object
 
 
 @pytest.mark.parametrize("objective", ["reward", "ppo", "csft"])
+@pytest.mark.slow
 def test_turning_it_off_changes_only_the_computed_tokens(flags, llama, tmp_path, objective):
     rows = trees.rows("pair", 9, seed=0)
     file = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)

@@ -44,6 +44,7 @@ def train_and_count_live_layers(line):
         ("gpt_oss", {"gradient_checkpointing": "none"}),
     ],
 )
+@pytest.mark.slow
 def test_gathered_weights_do_not_outlive_their_layer(flags, tmp_path, family, changes):
     folder = tiny.save(tmp_path / "model", family, num_hidden_layers=LAYERS, hidden_size=128, intermediate_size=256)
     flags |= changes | {"model_name": folder, "deepspeed_config": "zero3", "micro_batch_tokens": 20, "max_steps": 2}

@@ -56,6 +56,7 @@ def in_4_bits(model):
 @pytest.mark.parametrize(
     ("family", "checkpointing"), [("qwen3_5_moe", "all"), ("gpt_oss", "none"), ("llama4_text", "all")]
 )
+@pytest.mark.slow
 def test_qlora_quantizes_the_experts_and_equals_peft_on_the_same_values(tmp_path, config, family, checkpointing):
     families.save(tmp_path / "model", family)
     flags = sweep.flags_for(tmp_path) | {"load_in_4bit": True, "deepspeed_config": config()}

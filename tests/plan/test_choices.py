@@ -60,6 +60,7 @@ def advised(job):
     return [change.words for change in what_would_fit(job)]
 
 
+@pytest.mark.slow
 def test_everything_advised_fits_and_nothing_advised_is_already_so(job):
     ways = advised(job("70b", ranks=4, lora_r=16, gpu="l40s", batch_size=32))
     assert "--load_in_4bit" in ways and "on 8 ranks" in ways
@@ -212,6 +213,7 @@ def test_a_teacher_that_does_not_fit_is_sharded_while_the_students_base_stays_wh
     assert stages == [1, 3] and memory.fits(chosen.scenario)
 
 
+@pytest.mark.slow
 def test_whole_weights_that_do_not_fit_get_the_advice_to_shard_them(job):
     assert "--shard_frozen_weights true" in advised(job("70b", lora_r=16, shard_frozen_weights=False))
 

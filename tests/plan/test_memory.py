@@ -34,6 +34,7 @@ EXAMPLE_SHAPES = {
 
 
 @pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_an_example_fits_the_hardware_that_it_names_even_on_long_rows(job, inputs, example, monkeypatch):
     monkeypatch.chdir(ROOT)
     ranks, gpu = re.search(r"zerotune plan .* --ranks (\d+) --gpu (\S+)", example.read_text()).groups()

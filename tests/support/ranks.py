@@ -1,9 +1,11 @@
 """Run the real command line on real ranks, forked from a process that has done the imports."""
 
+import contextlib
 import faulthandler
 import json
 import multiprocessing
 import os
+import secrets
 import signal
 import socket
 import sys
@@ -24,9 +26,12 @@ _FORKS.set_forkserver_preload(["tests.support.preload"])
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A port below the range of outgoing connections, one of which could take it before rank 0 listens."""
+    while True:
+        port = 10_000 + secrets.randbelow(20_000)
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
 
 
 def words(**flags):

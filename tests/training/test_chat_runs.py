@@ -127,6 +127,7 @@ def base_model(folder, tied=False):
 
 
 @pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.slow
 def test_lora_teaches_a_base_model_to_stop_and_the_export_names_the_token(flags, tmp_path, tied):
     data, run = tiny.write_jsonl(tmp_path / "chats.jsonl", YES), flags["output_dir"]
     flags |= {"model_name": base_model(tmp_path / "base", tied), "dataset_name": data, "chat_template": "chatml"}
