@@ -17,4 +17,4 @@ def test_a_row_of_grpo_leaves_out_the_step_that_warms_up():
         "zerotune": [{"seconds": [90, 2], "peak_memory_bytes": 2**30}],
         "TRL, micro-batch 4": [{"seconds": [9, 3], "peak_memory_bytes": 2**31}],
     }
-    assert row("GRPO", {"runs": runs}) == ("| GRPO | **1.5x** | 2.0 | 3.0 | 1.0 and 2.0 | micro-batch 4 |")
+    assert row("GRPO", {"runs": runs}) == "| GRPO | **1.5x** | 2.0 | 3.0 | 1.0 and 2.0 | micro-batch 4 |"

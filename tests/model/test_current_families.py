@@ -68,7 +68,6 @@ def test_an_indexer_that_leaves_keys_out_runs_for_each_sequence(tmp_path, config
     sweep.assert_exact(tmp_path, "qwen4_text")
 
 
-@pytest.mark.slow
 def test_a_recurrent_layer_of_an_unknown_kind_runs_for_each_sequence(tmp_path, config):
     assert "without prefix sharing: JambaMambaMixer" in train(**start(tmp_path, config, "jamba"))
     sweep.assert_exact(tmp_path, "jamba")
