@@ -1,0 +1,65 @@
+"""Assistant turns with marks in them, rendered as training sees them. They show how a template writes each part."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from zerotune.data.chat.encoder import ChatEncoder
+from zerotune.data.chat.template import USER, TemplateLimit
+from zerotune.preprocess.fields import Message, Row
+from zerotune.preprocess.shapes import ParsedRow
+
+CONTENT = "zerotuneContent"
+REASONING = "zerotuneReasoning"
+NAMES = ("zerotuneFirst", "zerotuneSecond")
+KEYS = ("zerotuneKeyA", "zerotuneKeyB")
+"""In alphabetical order, because some templates sort the arguments."""
+CALL_ID = "zerotune7"  # Mistral's templates insist on nine characters.
+_JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
+
+
+class Probe(NamedTuple):
+    """A rendered turn. The texts are empty if the template refuses it."""
+
+    prompt: str
+    target: str
+    """Without its stop token."""
+    tools: list[Row]
+
+
+def tool_call(name: str, arguments: Row) -> Row:
+    """A call in OpenAI's form."""
+    return {"type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _schema(call: Row) -> Row:
+    """A tool that takes the call's arguments."""
+    function = call["function"]
+    properties = {}
+    for key, value in function["arguments"].items():
+        properties[key] = {"type": _JSON_TYPES[type(value)], "description": "a"}
+    parameters = {"type": "object", "properties": properties, "required": []}
+    return {"type": "function", "function": {"name": function["name"], "description": "a", "parameters": parameters}}
+
+
+def render_probe(chat: ChatEncoder, content: str = "", reasoning: str = "", calls: Sequence[Row] = ()) -> Probe:
+    """The turn that answers one question. Thinking is on only if it has reasoning, whatever the run has set."""
+    turn: Message = {"role": "assistant", "content": content}
+    if reasoning:
+        turn["reasoning_content"] = reasoning
+    if calls:
+        turn["tool_calls"] = [call | {"id": CALL_ID} for call in calls]
+    variables = {}
+    if chat.template.thinking_switch:
+        variables[chat.template.thinking_switch] = bool(reasoning)
+    tools = [_schema(call) for call in calls]
+    row = ParsedRow("single", [USER], [[turn]], tools, template_kwargs=variables)
+    conversation = chat.conversation([USER, turn], row, set())
+    try:
+        served = chat.per_turn.served.render(conversation, len(conversation.turns) - 1)
+    except TemplateLimit:
+        return Probe("", "", tools)
+    target = served.target
+    stop = chat.stops.pattern.search(target)
+    if stop:
+        target = target[: stop.start()]
+    return Probe(served.text[: served.start], target, tools)

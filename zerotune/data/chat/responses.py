@@ -1,0 +1,153 @@
+"""Parse the token ids that a model has sampled into an assistant message: reasoning, content and tool calls."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+from zerotune.data.chat.derived_template import DerivedTemplate
+from zerotune.data.chat.encoder import ChatEncoder
+from zerotune.data.chat.own_template import OwnTemplate, Reply
+from zerotune.data.chat.probes import CONTENT, NAMES, REASONING, render_probe, tool_call
+from zerotune.errors import UserError
+from zerotune.preprocess.fields import Message, Row
+
+_SIMPLE_CALL = tool_call(NAMES[0], {"port": "Cork"})
+_RICH_ARGUMENTS = {
+    "digits": "7",
+    "lines": 'Say "hi",\nto Zoë.',
+    "count": 3,
+    "ratio": -0.5,
+    "exact": True,
+    "items": [1, "b"],
+    "nested": {"inner": {"on": False}},
+}
+_RICH_CALLS = [tool_call(NAMES[0], _RICH_ARGUMENTS), tool_call(NAMES[1], {})]
+
+_Parse = Callable[[Sequence[int], list[int], Sequence[Row]], Reply | None]
+
+
+def _names(reply: Reply) -> list[str]:
+    return [call["function"]["name"] for call in reply.calls]
+
+
+class ResponseParser:
+    """Reads completions in the format of a run's chat template. The format is found on first use, by probing."""
+
+    def __init__(self, chat: ChatEncoder, stop_ids: Sequence[int]) -> None:
+        self.chat = chat
+        self.stop_ids = frozenset(stop_ids)
+
+    def _parses_back(self, parse: _Parse, turn: Reply) -> bool | None:
+        """Whether the rendered turn parses back to itself. None if the template refuses it or leaves a part out."""
+        probe = render_probe(self.chat, turn.content, turn.reasoning, turn.calls)
+        if not all(part in probe.target for part in (turn.content, turn.reasoning, *_names(turn))):
+            return None
+        text = self.chat.text
+        prompt, joint = text.bare([probe.prompt, probe.prompt + probe.target])
+        completion = joint[len(prompt) :]
+        if joint[: len(prompt)] != prompt:
+            completion = text.answer_alone(prompt, joint, probe.target)
+        reply = parse(prompt, completion, probe.tools)
+        if not reply:
+            return False
+        return Reply(reply.content.strip(), reply.reasoning.strip(), reply.calls) == turn
+
+    @functools.cached_property
+    def _derived(self) -> DerivedTemplate:
+        return DerivedTemplate(self.chat)
+
+    @functools.cached_property
+    def _given(self) -> OwnTemplate | None:
+        try:
+            return OwnTemplate(self.chat.text.tokenizer)
+        except ValueError:
+            return None
+
+    @functools.cached_property
+    def _own(self) -> OwnTemplate | None:
+        """The tokenizer's response template, unless it misreads a turn that the derived one reads."""
+        if not self._given:
+            return None
+        for turn in (Reply(CONTENT, "", []), Reply(CONTENT, REASONING, []), Reply("", "", [_SIMPLE_CALL])):
+            if not self._parses_back(self._given.parse, turn) and self._parses_back(self._derived.parse, turn):
+                return None
+        return self._given
+
+    @functools.cached_property
+    def _call_markup(self) -> set[str]:
+        """The words of a well-formed call that the tokenizer's template does not count among its delimiters."""
+        probe = render_probe(self.chat, calls=_RICH_CALLS[:1])
+        if not self._own:
+            return set()
+        return self._own.lost_words(probe.target, Reply("", "", _RICH_CALLS[:1]))
+
+    def _parse(self, prompt: Sequence[int], completion: list[int], tools: Sequence[Row], is_cut: bool = False) -> Reply:
+        """The reading of the tokenizer's template, unless it fails or loses text. Then that of the derived one."""
+        derived = self._derived.parse(prompt, completion, tools)
+        if not self._own:
+            return derived
+        own = self._own.parse(prompt, completion, tools)
+        if not own:
+            return derived
+        lost = self._own.lost_words(self._derived.decode(completion), own)
+        if own.calls and _names(own) == _names(derived):
+            # Response templates tend to strip an argument's whitespace, and to guess its type.
+            own = own._replace(calls=derived.calls)
+            lost &= self._own.lost_words(f"{derived.reasoning} {derived.content}", own._replace(calls=[]))
+        elif own.calls and is_cut:
+            # transformers closes an open region at the end of the text, which makes a call out of half of one.
+            return derived
+        elif own.calls:
+            lost -= self._call_markup
+        is_plain = not own.reasoning and not own.calls and own.content.strip() == derived.content.strip()
+        if lost or is_plain:
+            return derived
+        return own
+
+    def parse(self, prompt: Sequence[int], completion: Sequence[int], tools: Sequence[Row] = ()) -> Message:
+        """The message that the sampled ids spell. What is not well-formed structure stays in its content."""
+        ids = list(completion)
+        has_stopped = bool(ids) and ids[-1] in self.stop_ids
+        if has_stopped:
+            ids.pop()
+        reply = Reply("", "", [])
+        if ids:
+            reply = self._parse(prompt, ids, tools, is_cut=not has_stopped)
+        message: Message = {"role": "assistant", "content": reply.content}
+        if reply.reasoning:
+            # Rewards that were written for TRL read the key that the response template names.
+            keys = ["reasoning_content", self.chat.template.reasoning_key]
+            if self._given:
+                keys += self._given.reasoning_keys
+            message |= dict.fromkeys(keys, reply.reasoning)
+        if reply.calls:
+            message["tool_calls"] = reply.calls
+        return message
+
+    @functools.cached_property
+    def reads_calls(self) -> bool:
+        """Whether a rendered call parses back to the same call. So must parallel ones, if the template writes them."""
+        for call in _RICH_CALLS:
+            if not self._parses_back(self._parse, Reply("", "", [call])):
+                return False
+        return self._parses_back(self._parse, Reply("", "", _RICH_CALLS)) is not False
+
+    @functools.cached_property
+    def reads_reasoning(self) -> bool:
+        """Whether reasoning is told from content."""
+        parses_back = self._parses_back(self._parse, Reply(CONTENT, REASONING, []))
+        if parses_back is not None:
+            return parses_back
+        return bool(self._derived.turn.reasoning_closer or (self._own and self._own.reasoning_keys))
+
+    def require_calls(self) -> None:
+        """Refuse a template whose tool calls cannot be parsed."""
+        if self.reads_calls:
+            return
+        written = render_probe(self.chat, calls=[tool_call("tide_at", {"port": "Cork", "day": 3})]).target
+        reason = "it refuses a turn with a tool call"
+        if written:
+            reason = f"a call that it writes, such as {written!r:.200}, does not parse back to the same call"
+        raise UserError(
+            f"tool calls cannot be parsed with this chat template: {reason}. Choose another template with "
+            "--chat_template, or give the tokenizer a response_template that reads its calls."
+        )
