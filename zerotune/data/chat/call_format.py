@@ -6,13 +6,18 @@ from dataclasses import dataclass
 import regex
 
 from zerotune.data.chat.call_syntax import NUMBERS, STRINGS, CallSyntax, find_syntax
+from zerotune.data.chat.delimiters import TAG, either, pattern, squeezed, stripped_pattern
 from zerotune.data.chat.encoder import ChatEncoder
-from zerotune.data.chat.markup import TAG, either, pattern, squeezed, stripped_pattern
 from zerotune.data.chat.probes import CONTENT, NAMES, render_probe, tool_call
+from zerotune.data.chat.template import USER, calling, result
 from zerotune.data.chat.turn_format import TurnFormat
 from zerotune.preprocess.fields import Row
 
 _CALLS = [tool_call(name, NUMBERS) for name in NAMES]
+
+
+def _leading_whitespace(text: str) -> str:
+    return text.removesuffix(text.lstrip())
 
 
 def _between_calls(chat: ChatEncoder, syntax: CallSyntax) -> str | None:
@@ -36,12 +41,23 @@ def _after_content(chat: ChatEncoder, syntax: CallSyntax, before: str) -> str:
     return probe[:start].partition(CONTENT)[2].removesuffix(before)
 
 
-def _block(syntax: CallSyntax, before: str, between: str | None, after: str) -> str:
+def _before_later_calls(chat: ChatEncoder, syntax: CallSyntax, turn: TurnFormat) -> str:
+    """The markup before the calls of a turn that follows a tool's result. DeepSeek-V3's template shortens it."""
+    history = [USER, calling({}), result("a")]
+    probe = turn.without_text(render_probe(chat, calls=_CALLS[:1], history=history).target)
+    try:
+        start, _ = syntax.span(probe, NAMES[0])
+    except ValueError:
+        return ""
+    return probe[:start]
+
+
+def _block(syntax: CallSyntax, before: str, before_later: str, between: str | None, after: str) -> str:
     """A pattern for calls with their markup. It matches only one if each has all of that markup to itself."""
     opening = stripped_pattern(before)
     closing = stripped_pattern(after)
     if opening:
-        opening += r"\s*"
+        opening = either([opening, stripped_pattern(before_later)]) + r"\s*"
     if closing:
         closing = r"\s*" + closing
     if between is None or squeezed(between) == squeezed(after + before):
@@ -96,9 +112,10 @@ def find_call_format(chat: ChatEncoder, turn: TurnFormat) -> CallFormat | None:
     before = probe[:start]
     after = probe[end:]
     between = _between_calls(chat, syntax)
-    block = _block(syntax, before, between, after)
+    before_later = _before_later_calls(chat, syntax, turn)
+    block = _block(syntax, before, before_later, between, after)
 
-    leading = before[: len(before) - len(before.lstrip())]
+    leading = max(_leading_whitespace(before), _leading_whitespace(before_later), key=len)
     trailing = after[len(after.rstrip()) :]
     lead_in = f"(?:{pattern(_after_content(chat, syntax, before))})?{pattern(leading)}"
     calls = f"(?P<calls>{block})"
@@ -106,7 +123,8 @@ def find_call_format(chat: ChatEncoder, turn: TurnFormat) -> CallFormat | None:
         # Nothing marks these as calls, so they count only on lines of their own at the end of the turn.
         first_character = regex.escape(probe.lstrip()[0])
         end_of_turn = either([r"\Z", first_character, stripped_pattern(turn.content_closer)])
-        calls = rf"(?<=(?:\A|[\n>]) ?){calls}(?=\s*{end_of_turn})"
+        start_of_line = either([r"\A", r"[\n>]", stripped_pattern(turn.reasoning_closer)])
+        calls = rf"(?<={start_of_line} ?){calls}(?=\s*{end_of_turn})"
     elif before.startswith(NAMES[0]) or not before:
         # A name that comes first could otherwise start in the middle of a word.
         calls = rf"(?<![\w.-]){calls}"

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from zerotune.data.chat.call_values import QUOTED, find_tool, read_json, read_literal, read_unquoted, without_repeats
-from zerotune.data.chat.markup import KEY, NAME, TAG, either, pattern, stripped_pattern, text_between
+from zerotune.data.chat.delimiters import KEY, NAME, TAG, either, pattern, stripped_pattern, text_between
 from zerotune.data.chat.probes import KEYS, NAMES, tool_call
 from zerotune.preprocess.fields import Row
 

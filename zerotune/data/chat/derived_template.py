@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import regex
 
 from zerotune.data.chat.call_format import find_call_format
+from zerotune.data.chat.delimiters import either, pattern, stripped_pattern
 from zerotune.data.chat.encoder import ChatEncoder
-from zerotune.data.chat.markup import either, pattern, stripped_pattern
 from zerotune.data.chat.own_template import Reply
 from zerotune.data.chat.turn_format import find_turn_format
 from zerotune.preprocess.fields import Row

@@ -41,8 +41,14 @@ def _schema(call: Row) -> Row:
     return {"type": "function", "function": {"name": function["name"], "description": "a", "parameters": parameters}}
 
 
-def render_probe(chat: ChatEncoder, content: str = "", reasoning: str = "", calls: Sequence[Row] = ()) -> Probe:
-    """The turn that answers one question. Thinking is on only if it has reasoning, whatever the run has set."""
+def render_probe(
+    chat: ChatEncoder,
+    content: str = "",
+    reasoning: str = "",
+    calls: Sequence[Row] = (),
+    history: Sequence[Message] = (USER,),
+) -> Probe:
+    """The turn that follows the history. Thinking is on only if it has reasoning, whatever the run has set."""
     turn: Message = {"role": "assistant", "content": content}
     if reasoning:
         turn["reasoning_content"] = reasoning
@@ -52,8 +58,8 @@ def render_probe(chat: ChatEncoder, content: str = "", reasoning: str = "", call
     if chat.template.thinking_switch:
         variables[chat.template.thinking_switch] = bool(reasoning)
     tools = [_schema(call) for call in calls]
-    row = ParsedRow("single", [USER], [[turn]], tools, template_kwargs=variables)
-    conversation = chat.conversation([USER, turn], row, set())
+    row = ParsedRow("single", list(history), [[turn]], tools, template_kwargs=variables)
+    conversation = chat.conversation([*history, turn], row, set())
     try:
         served = chat.per_turn.served.render(conversation, len(conversation.turns) - 1)
     except TemplateLimit:

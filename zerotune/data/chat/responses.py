@@ -7,6 +7,7 @@ from zerotune.data.chat.derived_template import DerivedTemplate
 from zerotune.data.chat.encoder import ChatEncoder
 from zerotune.data.chat.own_template import OwnTemplate, Reply
 from zerotune.data.chat.probes import CONTENT, NAMES, REASONING, render_probe, tool_call
+from zerotune.data.chat.template import ANSWER, REASONING_KEYS, USER
 from zerotune.errors import UserError
 from zerotune.preprocess.fields import Message, Row
 
@@ -80,6 +81,19 @@ class ResponseParser:
             return set()
         return self._own.lost_words(probe.target, Reply("", "", _RICH_CALLS[:1]))
 
+    @functools.cached_property
+    def _reasoning_keys(self) -> list[str]:
+        """The standard key, and those of the two templates, which rewards that were written for TRL read."""
+        template = self.chat.template
+        keys = ["reasoning_content", template.reasoning_key]
+        # A template that also takes the standard key may still have its own. It is the one that wins.
+        with_every_key = ANSWER | {key: f"{REASONING}:{key}:" for key in REASONING_KEYS}
+        text = template.probe([USER, with_every_key])
+        keys += [key for key in REASONING_KEYS if with_every_key[key] in text]
+        if self._given:
+            keys += self._given.reasoning_keys
+        return keys
+
     def _parse(self, prompt: Sequence[int], completion: list[int], tools: Sequence[Row], is_cut: bool = False) -> Reply:
         """The reading of the tokenizer's template, unless it fails or loses text. Then that of the derived one."""
         derived = self._derived.parse(prompt, completion, tools)
@@ -88,16 +102,18 @@ class ResponseParser:
         own = self._own.parse(prompt, completion, tools)
         if not own:
             return derived
-        lost = self._own.lost_words(self._derived.decode(completion), own)
         if own.calls and _names(own) == _names(derived):
+            lost = self._own.lost_words(f"{derived.reasoning} {derived.content}", own._replace(calls=[]))
             # Response templates tend to strip an argument's whitespace, and to guess its type.
             own = own._replace(calls=derived.calls)
-            lost &= self._own.lost_words(f"{derived.reasoning} {derived.content}", own._replace(calls=[]))
         elif own.calls and is_cut:
             # transformers closes an open region at the end of the text, which makes a call out of half of one.
             return derived
-        elif own.calls:
-            lost -= self._call_markup
+        else:
+            lost = self._own.lost_words(self._derived.decode(completion), own)
+            if own.calls:
+                lost -= self._call_markup
+        # The two then differ only in whitespace, which the derived template keeps.
         is_plain = not own.reasoning and not own.calls and own.content.strip() == derived.content.strip()
         if lost or is_plain:
             return derived
@@ -114,11 +130,7 @@ class ResponseParser:
             reply = self._parse(prompt, ids, tools, is_cut=not has_stopped)
         message: Message = {"role": "assistant", "content": reply.content}
         if reply.reasoning:
-            # Rewards that were written for TRL read the key that the response template names.
-            keys = ["reasoning_content", self.chat.template.reasoning_key]
-            if self._given:
-                keys += self._given.reasoning_keys
-            message |= dict.fromkeys(keys, reply.reasoning)
+            message |= dict.fromkeys(self._reasoning_keys, reply.reasoning)
         if reply.calls:
             message["tool_calls"] = reply.calls
         return message

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from zerotune.data.chat.delimiters import TAG, text_between
 from zerotune.data.chat.encoder import ChatEncoder
-from zerotune.data.chat.markup import TAG, text_between
 from zerotune.data.chat.probes import CONTENT, NAMES, REASONING, Probe, render_probe, tool_call
 from zerotune.data.chat.template import USER
 

@@ -7,8 +7,10 @@ from zerotune.data.chat.probes import CALL_ID, KEYS, NAMES
 TAG = re.compile(r"<[^<>\n]+>|\[/?[A-Z_ ]+\]")
 """Control tokens look like this. They are told by their look, because a tokenizer may hold them as ordinary text."""
 NAME = r"""[^\s<>"'(){}\[\],=][^\n<>"'(){}\[\],=]{0,200}?"""
-KEY = r"""[^\s<>"=][^\n<>"=]{0,200}?"""
-_ATOM = re.compile(rf"{'|'.join((*NAMES, *KEYS, CALL_ID))}|<[^<>\s\d]+>|[^\W\d]+?(?=zerotune)|[^\W\d]+|\d+|\S")
+KEY = r"""[^\s<>"=/][^\n<>"=]{0,200}?"""
+_MARK = "|".join((*NAMES, *KEYS, CALL_ID))
+_ATOM = re.compile(rf"{_MARK}|<(?:(?!{_MARK})[^<>\s])+>|(?:(?!{_MARK})[^\W\d])+|\d+|\S")
+"""A mark, a tag, a word, a number or a sign."""
 _JSON_PUNCTUATION = frozenset("{}[](),:")
 _WILDCARDS = {
     CALL_ID: r"[\w.:-]+",
@@ -52,7 +54,8 @@ def pattern(markup: str) -> str:
 
 def either(patterns: list[str]) -> str:
     """A pattern for any of the patterns that are not empty. Without one, it matches nowhere."""
-    return f"(?:{'|'.join(filter(None, patterns)) or '(?!)'})"
+    distinct = dict.fromkeys(filter(None, patterns))
+    return f"(?:{'|'.join(distinct) or '(?!)'})"
 
 
 def squeezed(text: str) -> str:
