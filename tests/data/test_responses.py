@@ -15,7 +15,7 @@ from transformers import PreTrainedTokenizerFast
 from tests.support import templates, tiny
 from tests.support.templates import said
 from zerotune.data.chat.encoder import ChatEncoder, ChatRules
-from zerotune.data.chat.probes import tool_call
+from zerotune.data.chat.probes import render_probe, tool_call
 from zerotune.data.chat.responses import ResponseParser
 from zerotune.data.chat.template import TemplateLimit
 from zerotune.data.text import TextTokenizer
@@ -82,8 +82,14 @@ class Model:
     def ids(self, text):
         return self.tokenizer.encode(text, add_special_tokens=False)
 
+    @functools.cached_property
+    def prints_reasoning(self):
+        return "Hm." in render_probe(self.chat, "", "Hm.", [SIMPLE]).target
+
     def rendered(self, turn, history=QUESTION):
         """The prompt's ids and the target's ids, as training has them."""
+        if not self.prints_reasoning:
+            turn = {key: value for key, value in turn.items() if key != "reasoning_content"}
         row = ParsedRow("single", history, [[turn]], TOOLS)
         [[encoded]] = self.chat.encode(self.chat.render(row, [turn], set()))
         [(start, end)] = encoded.spans
@@ -235,6 +241,15 @@ def test_formats_that_no_template_of_trls_has(form):
     assert_round_trips(other)
 
 
+def test_a_format_that_quotes_every_value_follows_the_schema():
+    quoting = chatml_with(
+        "<py>[{% for c in calls %}{{ c.name }}({% for k, v in c.arguments.items() %}"
+        """{{ k }}="{{ v }}"{{ ', ' if not loop.last }}{% endfor %}){{ ', ' if not loop.last }}{% endfor %}]"""
+    )
+    assert quoting.parser.reads_calls
+    assert_round_trips(quoting)
+
+
 @pytest.mark.parametrize(
     "calls", ["{{ calls[0].name }}", "{{ calls[0].name }} {{ calls[0].arguments.values() | join }}"]
 )
@@ -357,7 +372,10 @@ def test_ours_equals_trls_wherever_trl_has_a_response_template():
             continue
         compared += 1
         assert_round_trips(own)
-        for turn in (answer("Six.", "Hm."), answer("", "Hm.", [SIMPLE])):
+        turns = [answer("Six.", "Hm.")]
+        if own.chat.adaptation.knows_calls:  # TRL does not write calls as text.
+            turns.append(answer("", "Hm.", [SIMPLE]))
+        for turn in turns:
             prompt, completion = own.rendered(turn)
             theirs = parse_response(own.tokenizer, completion, prefix=prompt)
             ours = own.parser.parse(prompt, completion, TOOLS)
@@ -412,7 +430,7 @@ def written(message):
 @pytest.mark.parametrize("name", ALL)
 def test_a_turn_that_is_cut_off_has_only_whole_calls(name):
     calls = [tool_call("tide_at", {"place": "§", "count": 12}), tool_call("tide_at", {"place": "¶"})]
-    if name.startswith("llama3"):
+    if name.startswith(("llama3", "gptoss")):  # They have no parallel calls.
         calls.pop()
     prompt, completion = model(name).rendered(answer("", "¤", calls))
     for end in range(0, len(completion), 3):

@@ -8,8 +8,7 @@ import regex
 from zerotune.data.chat.call_syntax import NUMBERS, STRINGS, CallSyntax, find_syntax
 from zerotune.data.chat.delimiters import TAG, either, pattern, squeezed, stripped_pattern
 from zerotune.data.chat.encoder import ChatEncoder
-from zerotune.data.chat.probes import CONTENT, NAMES, render_probe, tool_call
-from zerotune.data.chat.template import USER, calling, result
+from zerotune.data.chat.probes import AFTER_A_RESULT, CONTENT, NAMES, render_probe, tool_call
 from zerotune.data.chat.turn_format import TurnFormat
 from zerotune.preprocess.fields import Row
 
@@ -43,8 +42,7 @@ def _after_content(chat: ChatEncoder, syntax: CallSyntax, before: str) -> str:
 
 def _before_later_calls(chat: ChatEncoder, syntax: CallSyntax, turn: TurnFormat) -> str:
     """The markup before the calls of a turn that follows a tool's result. DeepSeek-V3's template shortens it."""
-    history = [USER, calling({}), result("a")]
-    probe = turn.without_text(render_probe(chat, calls=_CALLS[:1], history=history).target)
+    probe = turn.without_text(render_probe(chat, calls=_CALLS[:1], history=AFTER_A_RESULT).target)
     try:
         start, _ = syntax.span(probe, NAMES[0])
     except ValueError:
@@ -57,15 +55,15 @@ def _block(syntax: CallSyntax, before: str, before_later: str, between: str | No
     opening = stripped_pattern(before)
     closing = stripped_pattern(after)
     if opening:
-        opening = either([opening, stripped_pattern(before_later)]) + r"\s*"
+        opening = either([opening, stripped_pattern(before_later)]) + r"\s*+"
     if closing:
-        closing = r"\s*" + closing
+        closing = r"\s*+" + closing
     if between is None or squeezed(between) == squeezed(after + before):
         calls = f"(?P<call>{syntax.pattern(closing)})"
     else:
         separator = stripped_pattern(between)
         call = f"(?P<call>{syntax.pattern(either([separator, closing]))})"
-        calls = rf"{call}(?:\s*{separator}\s*{call})*"
+        calls = rf"{call}(?:\s*+{separator}\s*+{call})*"
     return f"(?(DEFINE){syntax.definitions()}){opening}{calls}{closing}"
 
 
@@ -124,7 +122,7 @@ def find_call_format(chat: ChatEncoder, turn: TurnFormat) -> CallFormat | None:
         first_character = regex.escape(probe.lstrip()[0])
         end_of_turn = either([r"\Z", first_character, stripped_pattern(turn.content_closer)])
         start_of_line = either([r"\A", r"[\n>]", stripped_pattern(turn.reasoning_closer)])
-        calls = rf"(?<={start_of_line} ?){calls}(?=\s*{end_of_turn})"
+        calls = rf"(?<={start_of_line} ?){calls}(?=\s*+{end_of_turn})"
     elif before.startswith(NAMES[0]) or not before:
         # A name that comes first could otherwise start in the middle of a word.
         calls = rf"(?<![\w.-]){calls}"

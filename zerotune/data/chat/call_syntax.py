@@ -17,8 +17,7 @@ NUMBERS = {KEYS[0]: 73191, KEYS[1]: 73192}
 STRINGS = {KEYS[0]: "zerotuneValue\\a"}
 """The arguments of a probe that shows how a string is quoted, and whether it is escaped."""
 _FIRST_NUMBER, _LAST_NUMBER = map(str, NUMBERS.values())
-_OBJECT = r'(?P<object>\{(?:[^{}"]++|"(?:[^"\\]++|\\.)*+"|(?&object))*+\})'
-"""It only balances the braces. Whether they hold JSON shows when they are read."""
+_MOST_LEVELS = 16
 _BARE_KEY = r"""[^\s<>"'=:(){},][^\n<>"'=:(){},]{0,200}?"""
 _HEADER = re.compile(rf"(?P<to>to=\S*){NAMES[0]}(?P<channel><[^<>]+>)\w+ (?P<type>\w+)(?P<body><[^<>]+>)")
 
@@ -33,13 +32,25 @@ class CallSyntax(Protocol):
         """Where the call with this name and `NUMBERS` stands in a probe. Raises ValueError if it is not there."""
 
     def definitions(self) -> str:
-        """The recursive groups that the pattern refers to."""
+        """The groups that the pattern refers to."""
 
     def pattern(self, following: str) -> str:
         """A pattern for a call. `following` matches what may come after one."""
 
     def read(self, captures: Captures, tools: Sequence[Row]) -> Row:
         """The call that the pattern matched. Raises ValueError if it is malformed."""
+
+
+def _object_definitions() -> str:
+    """Defines `(?&object0)`, which only balances the braces. Whether they hold JSON shows when they are read.
+
+    The depth is limited, because a model that opens objects in an endless loop would otherwise take quadratic time.
+    """
+    levels = []
+    for level in range(_MOST_LEVELS):
+        members = rf'[^{{}}"<]++|"(?:[^"\\]++|\\.)*+"|(?&object{level + 1})'
+        levels.append(rf'(?P<object{level}>\{{(?=\s*+["}}])(?:{members})*+\}})')
+    return "".join(levels) + f"(?P<object{_MOST_LEVELS}>(?!))"
 
 
 def _checked_call(name: object, arguments: object) -> Row:
@@ -83,10 +94,10 @@ class _JsonCall:
         raise ValueError("the probe lacks the call")
 
     def definitions(self) -> str:
-        return _OBJECT
+        return _object_definitions()
 
     def pattern(self, following: str) -> str:
-        return "(?P<json>(?&object))"
+        return "(?P<json>(?&object0))"
 
     def read(self, captures: Captures, tools: Sequence[Row]) -> Row:
         found = read_json(captures["json"][0])
@@ -114,10 +125,10 @@ class _JsonArguments:
         raise ValueError("the probe lacks the call")
 
     def definitions(self) -> str:
-        return _OBJECT
+        return _object_definitions()
 
     def pattern(self, following: str) -> str:
-        return rf"{self.head}\s*(?P<json>(?&object))"
+        return rf"{self.head}\s*+(?P<json>(?&object0))"
 
     def read(self, captures: Captures, tools: Sequence[Row]) -> Row:
         return _checked_call(_name(captures, tools), read_json(captures["json"][0]))
@@ -169,27 +180,28 @@ class _Pairs:
         values = [f"(?P<value>{self._string()}|(?&nested)|[\\w.+-]++)"]
         if not self.escapes and not self._quote_token:
             # The string may hold its own quote, so only what follows shows where it ends.
-            next_key = rf"{stripped_pattern(self.separator)}\s*{before_key}{_BARE_KEY}{before_value}"
-            end = rf"(?={after_value}\s*{either([next_key, following])})"
+            next_key = rf"{stripped_pattern(self.separator)}\s*+{before_key}{_BARE_KEY}{before_value}"
+            end = rf"(?={after_value}\s*+{either([next_key, following])})"
             values.insert(0, f"(?P<value>(?P<verbatim>{self._quote}.*?{self._quote})){end}")
-        return rf"{before_key}(?P<key>{_BARE_KEY})\s*{before_value}\s*(?>{'|'.join(values)})\s*{after_value}"
+        return rf"{before_key}(?P<key>{_BARE_KEY})\s*+{before_value}\s*+(?>{'|'.join(values)})\s*+{after_value}"
 
-    def _unquoted_pair(self) -> str:
+    def _unquoted_pair(self, following: str) -> str:
         before_key = stripped_pattern(self.before_key)
         before_value = either([pattern(self.before_value), pattern(self.before_string)])
+        key = KEY if before_key else _BARE_KEY
         # A value may mention the tag that ends it, so that tag counts only if more markup follows.
-        next_key = rf"{stripped_pattern(self.separator)}\s*{before_key}{KEY}{before_value}"
-        markup = either([next_key, *map(stripped_pattern, self.closing_tags), r"\Z"])
-        value = rf"(?>(?P<value>.*?){pattern(self.after_value)}(?=\s*{markup}))"
-        return f"{before_key}(?>(?P<key>{KEY})(?P<label>{before_value})){value}"
+        next_key = rf"{stripped_pattern(self.separator)}\s*+{before_key}{key}{before_value}"
+        markup = either([next_key, following, *map(stripped_pattern, self.closing_tags), r"\Z"])
+        value = rf"(?>(?P<value>.*?){pattern(self.after_value)}(?=\s*+{markup}))"
+        return f"{before_key}(?>(?P<key>{key})(?P<label>{before_value})){value}"
 
     def pattern(self, following: str) -> str:
         if self._quote:
             pair = self._quoted_pair(following)
         else:
-            pair = self._unquoted_pair()
-        pairs = rf"(?:\s*{pair}(?:\s*{stripped_pattern(self.separator)}\s*{pair})*+)?"
-        return rf"(?P<name>{NAME})\s*{stripped_pattern(self.after_name)}{pairs}"
+            pair = self._unquoted_pair(following)
+        pairs = rf"(?:\s*+{pair}(?:\s*+{stripped_pattern(self.separator)}\s*+{pair})*+)?"
+        return rf"(?P<name>{NAME})\s*+{stripped_pattern(self.after_name)}{pairs}"
 
     def _values(self, captures: Captures, tool: Row | None) -> Iterator[object]:
         for index, text in enumerate(captures["value"]):
@@ -225,8 +237,8 @@ def _addressed(header: re.Match[str]) -> CallSyntax:
     """A header with a recipient, a channel and a type. Models write the first two in either order, and tag the type."""
     channel = rf"(?:{re.escape(header['channel'])}\w+)?"
     recipient = rf"{re.escape(header['to'])}(?P<name>{NAME})"
-    content_type = rf"(?:(?:\s+|\s*{TAG.pattern}){header['type']})?"
-    head = rf"{channel} ?{recipient}{channel}{content_type}\s*{re.escape(header['body'])}"
+    content_type = rf"(?:(?:\s+|\s*+{TAG.pattern}){header['type']})?"
+    head = rf"{channel} ?{recipient}{channel}{content_type}\s*+{re.escape(header['body'])}"
     return _JsonArguments(head, header["to"])
 
 
@@ -238,7 +250,7 @@ def _json_arguments(probe: str) -> CallSyntax | None:
         if header:
             return _addressed(header)
         after_name = probe[:start].rpartition(NAMES[0])[2]
-        return _JsonArguments(rf"(?P<name>{NAME})\s*{stripped_pattern(after_name)}")
+        return _JsonArguments(rf"(?P<name>{NAME})\s*+{stripped_pattern(after_name)}")
     return None
 
 
@@ -250,7 +262,7 @@ def _pairs(probe: str, with_string: str) -> CallSyntax | None:
     # Some formats name the closing tag after the key.
     after_last = probe.partition(_LAST_NUMBER)[2].replace(KEYS[1], KEYS[0])
     shared = os.path.commonprefix([after_first, after_last])
-    after_value = shared[: max(shared.rfind(">"), shared.rfind("]")) + 1]
+    after_value = shared[: max(map(shared.rfind, ">]\"'")) + 1]
     between = after_first.removeprefix(after_value)
     before_key = os.path.commonprefix([after_name[::-1], between[::-1]])[::-1]
     string = STRINGS[KEYS[0]]

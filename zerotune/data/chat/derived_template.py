@@ -9,12 +9,14 @@ import regex
 from zerotune.data.chat.call_format import find_call_format
 from zerotune.data.chat.delimiters import either, pattern, stripped_pattern
 from zerotune.data.chat.encoder import ChatEncoder
-from zerotune.data.chat.own_template import Reply
+from zerotune.data.chat.sampled import Reply, Sampled, exact_text
 from zerotune.data.chat.turn_format import find_turn_format
 from zerotune.preprocess.fields import Row
 
 _PROMPT_TAIL = 48
 """The number of a prompt's last tokens that is sure to hold a reasoning block's opener."""
+_SPACE = r"\s{0,8}"
+"""Limited, because a long run of whitespace would otherwise take quadratic time."""
 _VERBATIM = {"content_args": {"strip": False}, "repeats": True}
 _NO_BODY = {"close_pattern": "", "repeats": True}
 
@@ -28,23 +30,22 @@ class DerivedTemplate:
         self.calls = find_call_format(chat, self.turn)
         self._calls_are_text = not chat.adaptation.knows_calls
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """The exact text of the ids, with their special tokens."""
-        return self.text.tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False)
-
     def _text_fields(self) -> Row:
         turn = self.turn
         separator = stripped_pattern(turn.separator)
         # An opener counts only at the start of a message. Elsewhere, the model is writing about it.
-        start = either([r"\A", separator])
+        header = ""
+        if turn.header:
+            header = rf"\A{pattern(turn.header)}"
+        start = either([r"\A", header, separator])
         fields: Row = {"content": _VERBATIM}
         if turn.reasoning_closer:
             fields["reasoning"] = _VERBATIM | {
-                "open_pattern": rf"(?<={start})\s*{stripped_pattern(turn.reasoning_opener)}",
+                "open_pattern": rf"(?<={start}){_SPACE}{stripped_pattern(turn.reasoning_opener)}",
                 "close_pattern": pattern(turn.reasoning_closer) + r"\n*",
             }
 
-        markup = []
+        markup = [header]
         openers = [turn.content_opener]
         # gpt-oss's template writes the content before a call as reasoning, and it is read back as that.
         if self.calls and self.calls.content_opener != turn.reasoning_opener:
@@ -52,7 +53,7 @@ class DerivedTemplate:
         after_reasoning = stripped_pattern(turn.reasoning_closer)
         for opener in filter(None, openers):
             if opener.strip():
-                markup.append(rf"(?<={either([start, after_reasoning])}\s*){pattern(opener)}")
+                markup.append(rf"(?<={either([start, after_reasoning])}{_SPACE}){pattern(opener)}")
             else:
                 markup.append(rf"\A{regex.escape(opener)}")
         if separator:
@@ -61,7 +62,7 @@ class DerivedTemplate:
         if turn.content_closer:
             # The lookahead keeps a closer that is only whitespace from matching an empty text.
             markup.append(rf"(?=.){pattern(turn.content_closer)}\Z")
-        if markup:
+        if any(markup):
             fields["markup"] = _NO_BODY | {"open_pattern": either(markup), "transform": ""}
         return fields
 
@@ -85,25 +86,25 @@ class DerivedTemplate:
         """The reasoning block's opener, if the prompt ends with it."""
         if not self.turn.reasoning_closer:
             return []
-        tail = self.decode(prompt[-_PROMPT_TAIL:])
+        tail = exact_text(self.text.tokenizer, prompt[-_PROMPT_TAIL:])
         if not regex.search(rf"{stripped_pattern(self.turn.reasoning_opener)}\s*\Z", tail):
             return []
         return self.text.bare([self.turn.reasoning_opener])[0]
 
-    def _events(self, prompt: Sequence[int], completion: list[int], template: Row) -> list[Row]:
+    def _events(self, prompt: Sequence[int], completion: Sampled, template: Row) -> list[Row]:
         """The parser's events, which unlike its message give the order of the regions."""
         tokenizer = self.text.tokenizer
         prefix = self._prefix(prompt)
-        if tokenizer.is_fast:
-            # Given ids, the parser tells a control token from text that spells it. But it decodes them as a stream,
-            # and `tokenizers` raises a bare Exception if stray bytes change the text that it has already given out.
+        if completion.needs_ids:
+            # They are decoded as a stream, and `tokenizers` raises a bare Exception if stray bytes change the text
+            # that it has already given out.
             with contextlib.suppress(Exception):
                 parser = tokenizer.get_response_parser(template, prefix=prefix, token_ids=True)
-                return parser.feed(completion) + parser.finalize()[1]
+                return parser.feed(completion.ids) + parser.finalize()[1]
         parser = tokenizer.get_response_parser(template, prefix=prefix)
-        return parser.feed(self.decode(completion)) + parser.finalize()[1]
+        return parser.feed(completion.text) + parser.finalize()[1]
 
-    def parse(self, prompt: Sequence[int], completion: list[int], tools: Sequence[Row]) -> Reply:
+    def parse(self, prompt: Sequence[int], completion: Sampled, tools: Sequence[Row]) -> Reply:
         """The parts of a completion that has no stop token."""
         template = self._with_calls
         if self._calls_are_text and not tools:

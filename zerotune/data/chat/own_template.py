@@ -4,10 +4,11 @@ import json
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from zerotune.data.chat.call_values import read_json
 from zerotune.data.chat.probes import tool_call
+from zerotune.data.chat.sampled import Reply, Sampled
 from zerotune.data.chat.template import REASONING_KEYS
 from zerotune.preprocess.fields import Row
 
@@ -15,14 +16,6 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _WORD = re.compile(r"\w+|\S")
-
-
-class Reply(NamedTuple):
-    """The parts of a completion."""
-
-    content: str
-    reasoning: str
-    calls: list[Row]
 
 
 def _standard_call(call: Row) -> Row:
@@ -51,10 +44,11 @@ class OwnTemplate:
             self._delimiters += filter(None, (field.open_re, field.close_re))
         self._delimiters.append(template.start_anchor_re)
 
-    def parse(self, prompt: Sequence[int], completion: list[int], tools: Sequence[Row]) -> Reply | None:
+    def parse(self, prompt: Sequence[int], completion: Sampled, tools: Sequence[Row]) -> Reply | None:
         """None if the completion is malformed."""
+        response = completion.ids if completion.needs_ids else completion.text
         try:
-            message = self.tokenizer.parse_response(completion, prefix=list(prompt), tools=list(tools))
+            message = self.tokenizer.parse_response(response, prefix=list(prompt), tools=list(tools))
             calls = [_standard_call(call) for call in message.get("tool_calls") or ()]
             reasoning = "".join(message.get(key) or "" for key in self.reasoning_keys)
             return Reply("".join(message.get("content") or ""), reasoning, calls)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from zerotune.data.chat.encoder import ChatEncoder
-from zerotune.data.chat.template import USER, TemplateLimit
+from zerotune.data.chat.template import USER, TemplateLimit, calling, result
 from zerotune.preprocess.fields import Message, Row
 from zerotune.preprocess.shapes import ParsedRow
 
@@ -14,6 +14,8 @@ NAMES = ("zerotuneFirst", "zerotuneSecond")
 KEYS = ("zerotuneKeyA", "zerotuneKeyB")
 """In alphabetical order, because some templates sort the arguments."""
 CALL_ID = "zerotune7"  # Mistral's templates insist on nine characters.
+AFTER_A_RESULT = (USER, calling({}), result("a"))
+"""A history after which some templates start a turn in another way."""
 _JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 
 
@@ -50,8 +52,6 @@ def render_probe(
 ) -> Probe:
     """The turn that follows the history. Thinking is on only if it has reasoning, whatever the run has set."""
     turn: Message = {"role": "assistant", "content": content}
-    if reasoning:
-        turn["reasoning_content"] = reasoning
     if calls:
         turn["tool_calls"] = [call | {"id": CALL_ID} for call in calls]
     variables = {}
@@ -60,8 +60,12 @@ def render_probe(
     tools = [_schema(call) for call in calls]
     row = ParsedRow("single", list(history), [[turn]], tools, template_kwargs=variables)
     conversation = chat.conversation([*history, turn], row, set())
+    *earlier, last = conversation.turns
+    if reasoning:
+        # It is added after the turn has been adapted, so that only the template's own notion of reasoning shows.
+        last = last | {chat.template.reasoning_key: reasoning}
     try:
-        served = chat.per_turn.served.render(conversation, len(conversation.turns) - 1)
+        served = chat.per_turn.served.render(conversation.with_turns([*earlier, last]), len(earlier))
     except TemplateLimit:
         return Probe("", "", tools)
     target = served.target

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 
 from zerotune.data.chat.derived_template import DerivedTemplate
 from zerotune.data.chat.encoder import ChatEncoder
-from zerotune.data.chat.own_template import OwnTemplate, Reply
+from zerotune.data.chat.own_template import OwnTemplate
 from zerotune.data.chat.probes import CONTENT, NAMES, REASONING, render_probe, tool_call
+from zerotune.data.chat.sampled import Reply, Sampled, decoded
 from zerotune.data.chat.template import ANSWER, REASONING_KEYS, USER
 from zerotune.errors import UserError
 from zerotune.preprocess.fields import Message, Row
@@ -23,7 +24,7 @@ _RICH_ARGUMENTS = {
 }
 _RICH_CALLS = [tool_call(NAMES[0], _RICH_ARGUMENTS), tool_call(NAMES[1], {})]
 
-_Parse = Callable[[Sequence[int], list[int], Sequence[Row]], Reply | None]
+_Parse = Callable[[Sequence[int], Sampled, Sequence[Row]], Reply | None]
 
 
 def _names(reply: Reply) -> list[str]:
@@ -47,7 +48,7 @@ class ResponseParser:
         completion = joint[len(prompt) :]
         if joint[: len(prompt)] != prompt:
             completion = text.answer_alone(prompt, joint, probe.target)
-        reply = parse(prompt, completion, probe.tools)
+        reply = parse(prompt, decoded(self.chat.template, completion), probe.tools)
         if not reply:
             return False
         return Reply(reply.content.strip(), reply.reasoning.strip(), reply.calls) == turn
@@ -86,7 +87,7 @@ class ResponseParser:
         """The standard key, and those of the two templates, which rewards that were written for TRL read."""
         template = self.chat.template
         keys = ["reasoning_content", template.reasoning_key]
-        # A template that also takes the standard key may still have its own. It is the one that wins.
+        # transformers copies the standard key to others, so only different texts show which one the template reads.
         with_every_key = ANSWER | {key: f"{REASONING}:{key}:" for key in REASONING_KEYS}
         text = template.probe([USER, with_every_key])
         keys += [key for key in REASONING_KEYS if with_every_key[key] in text]
@@ -94,13 +95,13 @@ class ResponseParser:
             keys += self._given.reasoning_keys
         return keys
 
-    def _parse(self, prompt: Sequence[int], completion: list[int], tools: Sequence[Row], is_cut: bool = False) -> Reply:
+    def _parse(self, prompt: Sequence[int], completion: Sampled, tools: Sequence[Row], is_cut: bool = False) -> Reply:
         """The reading of the tokenizer's template, unless it fails or loses text. Then that of the derived one."""
         derived = self._derived.parse(prompt, completion, tools)
         if not self._own:
             return derived
         own = self._own.parse(prompt, completion, tools)
-        if not own:
+        if not own or len(own.calls) < len(derived.calls):
             return derived
         if own.calls and _names(own) == _names(derived):
             lost = self._own.lost_words(f"{derived.reasoning} {derived.content}", own._replace(calls=[]))
@@ -110,7 +111,7 @@ class ResponseParser:
             # transformers closes an open region at the end of the text, which makes a call out of half of one.
             return derived
         else:
-            lost = self._own.lost_words(self._derived.decode(completion), own)
+            lost = self._own.lost_words(completion.text, own)
             if own.calls:
                 lost -= self._call_markup
         # The two then differ only in whitespace, which the derived template keeps.
@@ -121,13 +122,13 @@ class ResponseParser:
 
     def parse(self, prompt: Sequence[int], completion: Sequence[int], tools: Sequence[Row] = ()) -> Message:
         """The message that the sampled ids spell. What is not well-formed structure stays in its content."""
-        ids = list(completion)
+        ids = list(map(int, completion))
         has_stopped = bool(ids) and ids[-1] in self.stop_ids
         if has_stopped:
             ids.pop()
         reply = Reply("", "", [])
         if ids:
-            reply = self._parse(prompt, ids, tools, is_cut=not has_stopped)
+            reply = self._parse(prompt, decoded(self.chat.template, ids), tools, is_cut=not has_stopped)
         message: Message = {"role": "assistant", "content": reply.content}
         if reply.reasoning:
             message |= dict.fromkeys(self._reasoning_keys, reply.reasoning)

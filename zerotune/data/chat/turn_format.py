@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from zerotune.data.chat.delimiters import TAG, text_between
 from zerotune.data.chat.encoder import ChatEncoder
-from zerotune.data.chat.probes import CONTENT, NAMES, REASONING, Probe, render_probe, tool_call
+from zerotune.data.chat.probes import AFTER_A_RESULT, CONTENT, NAMES, REASONING, Probe, render_probe, tool_call
 from zerotune.data.chat.template import USER
 
 _THINK_TAGS = ("<think>", "</think>")
@@ -21,6 +21,8 @@ class TurnFormat:
     """Where each part of a turn is a message of its own, as with gpt-oss, this starts the next one."""
     content_opener: str = ""
     content_closer: str = ""
+    header: str = ""
+    """The turn's own header, where the prompt after a tool's result lacks it."""
 
     def without_reasoning(self, target: str) -> str:
         """A probe's target without the empty reasoning block that some templates start it with."""
@@ -32,6 +34,7 @@ class TurnFormat:
 
     def without_text(self, target: str) -> str:
         """The target of a probe that has only calls, without the markup of its empty reasoning and content."""
+        target = target.removeprefix(self.header)
         target = self.without_reasoning(target).removeprefix(self.content_opener)
         if self.separator:
             target = target.removeprefix(self.content_closer + self.separator)
@@ -95,6 +98,15 @@ def _reasoning_markup(chat: ChatEncoder) -> tuple[str, str, str]:
     return *_unprinted_reasoning(chat), ""
 
 
+def _header(chat: ChatEncoder) -> str:
+    """The end of an ordinary prompt, if a turn that follows a tool's result has to write that itself."""
+    prompt = render_probe(chat, CONTENT).prompt
+    head = render_probe(chat, CONTENT, history=AFTER_A_RESULT).target.partition(CONTENT)[0]
+    if TAG.search(head) and prompt.endswith(head):
+        return head
+    return ""
+
+
 def find_turn_format(chat: ChatEncoder) -> TurnFormat:
     """The format that the template's rendering of a few probes shows."""
     opener, closer, before_content = _reasoning_markup(chat)
@@ -102,6 +114,7 @@ def find_turn_format(chat: ChatEncoder) -> TurnFormat:
     content_opener = TurnFormat(opener, closer).without_reasoning(head)
     separator = before_content.removesuffix(content_opener)
     if not TAG.search(separator):
-        return TurnFormat(opener, closer + separator, "", content_opener, content_closer)
+        closer += separator
+        separator = ""
     content_opener = content_opener.removeprefix(separator)
-    return TurnFormat(opener, closer, separator, content_opener, content_closer)
+    return TurnFormat(opener, closer, separator, content_opener, content_closer, _header(chat))
