@@ -5,7 +5,6 @@ model_name: Qwen/Qwen2.5-1.5B-Instruct
 dataset_name: llamafactory/glaive_toolcall_en
 output_dir: runs/agent
 lora_r: 16
-max_length: 8192
 batch_size: 32
 num_train_epochs: 2
 eval_steps: 20

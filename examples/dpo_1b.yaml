@@ -10,6 +10,6 @@ num_train_epochs: 1
 learning_rate: 5e-7
 lr_scheduler: cosine
 min_lr: 1e-7
-warmup: 100
+warmup: 0.1
 adam_betas: [0.9, 0.95]
 eval_steps: 200

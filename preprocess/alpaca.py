@@ -30,7 +30,9 @@ def prompt(row: Row) -> Prompt:
     instruction = text(row, "instruction")
     given = optional_text(row, "input")
     turns.append({"role": "user", "content": "\n\n".join(filter(None, (instruction, given)))})
-    return Prompt.of(earlier + layout(instruction, given), turns, optional_text(row, "system"))
+    laid_out = Prompt.of(earlier + layout(instruction, given), turns, optional_text(row, "system"))
+    laid_out.instruction = instruction
+    return laid_out
 
 
 def convert(row: Row) -> Row:

@@ -65,6 +65,8 @@ class Prompt(str):
     """A prompt laid out as text, which keeps the turns it was made from in case a chat template is wanted."""
 
     turns: list[Message]
+    instruction: str | None = None
+    """If the text has Alpaca's headings, the last instruction without its input."""
 
     @classmethod
     def of(cls, text: str, turns: list[Message], system: str) -> "Prompt":

@@ -2,12 +2,13 @@
 
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from . import completion, pairs, rated
 from .detect import Converter, tidy
 from .fields import BadRow, Row, is_blank
+from .media import PLACEHOLDER, is_media
 from .shapes import ParsedRow, as_turns, label_or_none
 
 
@@ -17,7 +18,7 @@ class _Risk(NamedTuple):
     applies: Callable[[object, ParsedRow], bool]
     """Given the column's value, which is not blank, and what the format has made of the row."""
     problem: str
-    way_to_use: str = ""
+    way_to_use: str
 
 
 def _is_lone_answer(parsed: ParsedRow) -> bool:
@@ -54,11 +55,6 @@ def _are_lost_choices(value: object, parsed: ParsedRow) -> bool:
     return is_one_character and not are_in_prompt
 
 
-_MEDIA = _Risk(
-    "(image|video|audio)s?",
-    lambda value, parsed: True,
-    "holds an image, a video or audio, and only text can be trained on",
-)
 _RISKS = (
     _Risk(
         "|".join(("rejected", *pairs.MORE_SIDES["rejected"])),
@@ -116,36 +112,79 @@ _RISKS = (
         "Join them into a `messages` list for each conversation",
     ),
 )
+LABEL_OF_A_TEXT = _Risk(
+    r"(\w+_)?(labels?|class(es)?|sentiment|intent|polarity|emotion|category|target)(_(text|name|id|index))?|"
+    r"(is_)?(spam|toxic)|y|summary|highlights|translation",
+    lambda value, parsed: parsed.is_document,
+    "holds what the model should predict for the text, but only the text itself would be learned",
+    "To learn it as the answer, pass --columns prompt=TEXT_COLUMN completion={column}",
+)
 
 
 def _refusal(risk: _Risk, column: str) -> BadRow:
     error = BadRow(f"the column '{column}' {risk.problem}")
     quoted = shlex.quote(tidy(column))
-    if risk.way_to_use:
-        error.advice = f"{risk.way_to_use.format(column=quoted)}, or ignore it with --columns {quoted}="
-    else:
-        error.advice = f"Ignore it with --columns {quoted}="
+    error.advice = f"{risk.way_to_use.format(column=quoted)}, or ignore it with --columns {quoted}="
+    return error
+
+
+def _media_refusal(column: str, is_read: bool) -> BadRow:
+    error = BadRow(f"the column '{column}' holds an image, a video or audio, and only text can be trained on")
+    quoted = shlex.quote(tidy(column))
+    error.advice = f"Remove the rows that need it. If no answer depends on it, ignore it with --columns {quoted}="
+    if is_read:
+        error.advice = f"Remove the rows that need it. If it is meant as text, say so with --columns FIELD={quoted}"
     return error
 
 
 class Overlooked:
     """Checks the rows of one file."""
 
-    def __init__(self, converter: Converter, is_detected: bool) -> None:
+    def __init__(self, converter: Converter, is_detected: bool, first_rows: Sequence[Row]) -> None:
         """A user who has named the format has settled which columns count, so then only media are refused."""
+        self.converter = converter
         self.settled = {*converter.fields, *converter.hidden}
-        self.risks = [_MEDIA]
-        if is_detected:
-            self.risks.extend(_RISKS)
-        # Columns whose name alone rules out a risk are remembered, so that later rows skip the regular expressions.
+        self.risks = [*_RISKS, LABEL_OF_A_TEXT] if is_detected else []
+        self.first_rows = first_rows
+        # What is known of a column is remembered, so that later rows skip the regular expressions.
         self.harmless: set[str] = set()
+        self.holds_media: dict[str, bool] = {}
+
+    def _has_media(self, column: str, value: object) -> bool:
+        """Most of a column's first values decide, because a web page's address may happen to end in .jpg too."""
+        if self.holds_media.get(column) is False or is_blank(value):
+            return False
+        if column not in self.holds_media:
+            values = [row[column] for row in self.first_rows if not is_blank(row.get(column))] or [value]
+            media = sum(is_media(tidy(column), value) for value in values)
+            self.holds_media[column] = 2 * media > len(values)
+        return self.holds_media[column]
+
+    def check_media(self, row: Row, parsed: ParsedRow) -> None:
+        """Raise `BadRow` if the row comes with an image, a video or audio that the model would not be given."""
+        for column, value in row.items():
+            if not self._has_media(column, value):
+                continue
+            if tidy(column) not in self.converter.hidden:
+                raise _media_refusal(column, is_read=tidy(column) in self.converter.fields)
+            placeholder = PLACEHOLDER.search(str([parsed.prompt, parsed.answers]))
+            if placeholder:
+                error = BadRow(
+                    f"the row refers to its '{column}' with {placeholder.group()}, so its answer would teach the model "
+                    "to make things up"
+                )
+                error.advice = "Remove such rows"
+                raise error
 
     def check(self, row: Row, parsed: ParsedRow) -> None:
         """Raise `BadRow` if one of the row's unused columns matters."""
+        self.check_media(row, parsed)
         for column in sorted(row.keys() - self.harmless):
             name = tidy(column)
-            risk = next((risk for risk in self.risks if re.fullmatch(risk.names, name)), None)
-            if risk is None or name in self.settled:
+            risks = [risk for risk in self.risks if re.fullmatch(risk.names, name)]
+            if not risks or name in self.settled:
                 self.harmless.add(column)
-            elif not is_blank(row[column]) and risk.applies(row[column], parsed):
-                raise _refusal(risk, column)
+                continue
+            for risk in risks:
+                if not is_blank(row[column]) and risk.applies(row[column], parsed):
+                    raise _refusal(risk, column)

@@ -1,12 +1,14 @@
 """Check what a preprocessor returned, and bring its shapes into one."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeGuard
 
 from .fields import REMARK, TEMPLATE_KWARGS, BadRow, Message, Prompt, Row, as_number, as_text, is_nan, kind
 from .parts import standard_tools
 from .turns import from_json, messages, text_or_messages, tool_schemas, with_calls_joined
 
 Kind = Literal["single", "pair", "labelled"]
+AsChat = Literal["no strings", "instructions", "all strings"]
+"""Which rows of strings become conversations."""
 Content = str | list[Message]
 """A prompt or an answer."""
 
@@ -90,6 +92,16 @@ def as_turns(value: str | list[Message], role: str) -> list[Message]:
     return value
 
 
+def has_headings(prompt: object) -> TypeGuard[Prompt]:
+    """Whether the prompt is that of an instruction row, in Alpaca's layout."""
+    return isinstance(prompt, Prompt) and prompt.instruction is not None
+
+
+def becomes_chat(prompt: object, chat: AsChat) -> bool:
+    """Whether a row with this prompt is turned into a conversation."""
+    return chat == "all strings" or (chat == "instructions" and has_headings(prompt))
+
+
 def _template_kwargs(value: object) -> Row | None:
     if is_nan(value):
         return None
@@ -122,7 +134,7 @@ def _prompt_and_answers(example: Row, shape: Kind, needs_turns: bool) -> tuple[C
     return prompt_turns, answers_as_turns
 
 
-def _parse_shape(example: Row, chat: bool) -> ParsedRow:
+def _parse_shape(example: Row, chat: AsChat) -> ParsedRow:
     sides = example.get("tokens")
     if isinstance(sides, list) and sides and all(isinstance(side, Tokens) for side in sides):
         return ParsedRow("pair" if len(sides) == 2 else "single", None, sides, [])
@@ -141,15 +153,15 @@ def _parse_shape(example: Row, chat: bool) -> ParsedRow:
     if "messages" in example:
         return ParsedRow(shape, [], [messages(example["messages"], "messages")], tools, None, kwargs)
     # Only a chat template can show the model its tools.
-    prompt, answers = _prompt_and_answers(example, shape, needs_turns=chat or bool(tools))
+    prompt, answers = _prompt_and_answers(example, shape, becomes_chat(example["prompt"], chat) or bool(tools))
     label = None
     if shape == "labelled":
         label = as_label(example["label"])
     return ParsedRow(shape, prompt, answers, tools, label, kwargs)
 
 
-def as_written(example: object, chat: bool) -> ParsedRow:
-    """Check a preprocessor's result. With `chat`, or if any part is a message, strings become turns."""
+def as_written(example: object, chat: AsChat) -> ParsedRow:
+    """Check a preprocessor's result. Strings become turns as `chat` says, or if any part is a message."""
     if not isinstance(example, dict):
         raise BadRow(f"the preprocessor returned {kind(example)}, not a dict or a list of dicts")
     parsed = _parse_shape(example, chat)
@@ -158,7 +170,7 @@ def as_written(example: object, chat: bool) -> ParsedRow:
     return parsed._replace(remark=example.get(REMARK))
 
 
-def parse_row(example: object, chat: bool) -> ParsedRow:
+def parse_row(example: object, chat: AsChat) -> ParsedRow:
     """`as_written`, with a conversation's tools and tool calls in the form that chat templates expect."""
     parsed = as_written(example, chat)
     if not isinstance(parsed.prompt, list):

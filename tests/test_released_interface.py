@@ -30,10 +30,13 @@ def test_every_command_has_its_flags_and_its_help_lists_only_its_own(command, ca
             cli.run([command, *(["model"] if command == "evaluate" else []), "--learning_rate", "fast"])
 
 
-def test_every_default_is_the_same_and_every_value_is_still_accepted():
+def test_every_default_is_the_same_or_in_the_changelog_and_every_value_is_still_accepted():
     defaults = Settings.of({}).as_json()
     defaults["gradient_checkpointing"] = "all"  # On a GPU the default is auto, which gives the same result.
     defaults["loss"] = Settings.of({"objective": "dpo"}).values["loss"]
+    for name in ("max_length", "eval_fraction", "apply_chat_template"):  # These now follow the model or the data.
+        assert defaults[name] is None and f"--{name}" in (ROOT / "CHANGELOG.md").read_text()
+        defaults[name] = RELEASED["defaults"][name]
     assert {name: defaults[name] for name in RELEASED["defaults"]} == RELEASED["defaults"]
     assert Settings.of(RELEASED["defaults"]).as_json() == defaults
     for name, words in RELEASED["choices"].items():

@@ -39,14 +39,14 @@ def run(words: Sequence[str]) -> None:
         print(f"zerotune {VERSION}")
         return
     if words and not words[0].startswith("-") and words[0] not in COMMANDS:
-        from zerotune.objectives import REGISTERED
+        from zerotune.objectives import shorthands
 
-        if words[0] not in REGISTERED:
+        if words[0] not in shorthands():
             raise UserError(f"{words[0]} is not a command. The commands are {', '.join(COMMANDS)}.")
-        words.insert(0, "--objective")  # `zerotune sft` stands for `trl sft`.
+        words[:1] = shorthands()[words[0]]  # `zerotune sft` stands for `trl sft`.
     if words[:1] in (["-h"], ["--help"]):
         lines = [f"  zerotune {name:<9} {summary}" for name, summary in COMMANDS.items()]
-        lines.append("  zerotune OBJECTIVE Short for train --objective, as in `zerotune dpo`.")
+        lines.append("  zerotune OBJECTIVE Short for train --objective, as in `zerotune dpo`. orpo and simpo work too.")
         print("Commands, each with its own --help:", *lines, "", sep="\n")
     command = "train"
     if words and words[0] in COMMANDS:

@@ -248,6 +248,8 @@ class ExportOrigin(TypedDict):
     """The `id` of the checkpoint that it was exported from. It is empty for a merge of another program's adapter."""
     step: int
     base: NotRequired[BaseEntry]
+    apply_chat_template: NotRequired[bool]
+    """It is present if the run trained on its string rows as conversations. A run that starts from it does too."""
     files: NotRequired[Listing]
 
 

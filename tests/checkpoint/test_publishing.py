@@ -53,6 +53,12 @@ def test_a_run_is_uploaded_and_a_later_export_replaces_its_weights(flags, hub):
 
 
 @pytest.mark.slow
+def test_an_upload_to_a_branch_leaves_main_alone(flags, hub):
+    train(1, **flags, push_to_hub="mine", hub_model_revision="v1", environment=with_token(hub))
+    assert "model.safetensors" in hub.repositories["me/mine"]["v1"][1] and not hub.files("me/mine")
+
+
+@pytest.mark.slow
 def test_a_failed_upload_costs_a_notice_and_the_same_command_tries_again_without_checkpoints(flags, hub):
     output = train(1, **flags, push_to_hub="me/mine", environment=with_token(hub, "hf_expired"))
     assert "The run itself is complete" in output and "hf_expired" not in output and not hub.repositories

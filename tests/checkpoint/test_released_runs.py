@@ -83,7 +83,7 @@ def test_a_new_run_records_every_option_that_the_release_did(project):
     project("ecbaaa1")
     train(1, config="kto/options.yaml", output_dir="new", max_steps=1)
     old, new = (json.loads(Path(run, "run.json").read_text()) for run in ("kto/run", "new"))
-    changed = {"output_dir": "new", "max_steps": 1, "loss": None}
+    changed = {"output_dir": "new", "max_steps": 1, "loss": None, "apply_chat_template": None}
     assert old["options"] | changed == {name: new["options"][name] for name in old["options"]}
     shared = old["identity"].keys() & new["identity"].keys()
     assert all(old["identity"][key] == new["identity"][key] for key in shared)

@@ -132,20 +132,16 @@ def test_samples_equal_plain_generation_and_leave_training_alone(flags, tmp_path
     assert "<script>" not in (run / "report.html").read_text()
 
 
-def test_the_starting_models_samples_are_kept_unless_overridden(flags, files):
-    base = flags["output_dir"] / "samples" / "samples_epoch_0.csv"
-    base.parent.mkdir(parents=True)
-    base.write_text("earlier")
-    for override in (False, True):
-        train(
-            1,
-            **flags,
-            sample_prompts=files["pair"],
-            sample_max_new_tokens=1,
-            override_checkpoints=True,
-            override_base=override,
-        )
-        assert (base.read_text() == "earlier") != override
+def test_the_starting_models_samples_are_reused_only_for_the_same_model(flags, files, tmp_path):
+    flags |= {"sample_prompts": files["pair"], "sample_max_new_tokens": 2, "override_checkpoints": True, "max_steps": 1}
+    base = flags["output_dir"] / "samples" / "samples_epoch_0.jsonl"
+    reused = "samples are the earlier run's"
+    assert reused not in train(1, **flags)
+    first = base.read_text()
+    assert reused in train(1, **flags) and base.read_text() == first
+    flags["model_name"] = tiny.save(tmp_path / "other", seed=1)
+    assert reused not in train(1, **flags) and base.read_text() != first
+    assert reused not in train(1, **flags, override_base=True)
 
 
 def through_the_api(flags):

@@ -101,10 +101,10 @@ def test_stop_tokens_come_from_the_generation_config_or_the_flag(trained, tmp_pa
     tokenizer = templates.tokenizer("cohere2")
     ids = [tokenizer.convert_tokens_to_ids("<|END_RESPONSE|>"), 100]  # The second is ordinary text.
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": ids}))
-    assert trained(THOUGHT, tokenizer, model_name=str(tmp_path)) == ["42.<|END_RESPONSE|>"]
+    assert trained(THOUGHT, tokenizer, model_name=str(tmp_path))[0].endswith("42.<|END_RESPONSE|>")
     assert trained.corpus.stop_tokens == ("<|END_RESPONSE|>", "</s>")
     options = {"model_name": str(tmp_path), "stop_tokens": "<|END_OF_TURN_TOKEN|>"}
-    assert trained(THOUGHT, tokenizer, **options) == ["42.<|END_RESPONSE|><|END_OF_TURN_TOKEN|>"]
+    assert trained(THOUGHT, tokenizer, **options)[0].endswith("42.<|END_RESPONSE|><|END_OF_TURN_TOKEN|>")
     with pytest.raises(UserError, match="--stop_tokens END is not one of the tokenizer's added tokens"):
         trained(THOUGHT, tokenizer, stop_tokens="END")
 
@@ -174,9 +174,9 @@ def test_a_turn_is_masked_in_any_common_spelling(trained, mask, sequences):
 
 
 def test_keys_that_change_nothing_are_reported(trained):
-    turns = [said("user", "a", name="Ann", loss_weight=1), said("assistant", "b", learn=False, weight=0.5)]
+    turns = [said("user", "a", name="Ann", loss_weight=0), said("assistant", "b", learn=False, weight=1.0)]
     assert trained({"messages": turns}, "qwen2_5") == ["b<|im_end|>"]
-    assert trained.remarks == {"unused_key:name", "unused_key:learn", "weight_ignored", "prompt_weighted"}
+    assert trained.remarks == {"unused_key:name", "unused_key:learn"}
     trained({"messages": turns}, tiny.tokenizer(template=tiny.CHATML.replace("m.role }}", "m.role }}{{ m.name }}")))
     assert "unused_key:name" not in trained.remarks
     with pytest.raises(UserError, match="'train' is 'maybe', not true, false or a number"):
@@ -184,10 +184,11 @@ def test_keys_that_change_nothing_are_reported(trained):
 
 
 @pytest.mark.parametrize("key", ["reasoning", "reasoning_content", "thinking", "thought"])
-def test_reasoning_under_any_key_is_learned_or_reported(trained, key):
+def test_reasoning_under_any_key_is_learned(trained, key):
     row = {"messages": [said("user", "a"), said("assistant", "b", **{key: "Hm."})]}
     assert "Hm." in trained(row, "qwen3")[0] and not trained.remarks
-    assert trained(row, "qwen2_5") == ["b<|im_end|>"] and trained.remarks == {"reasoning_lost"}
+    assert trained(row, "qwen2_5") == ["<think>\nHm.\n</think>\n\nb<|im_end|>"]
+    assert trained.remarks == {"reasoning_as_text"}
 
 
 @pytest.mark.parametrize(
@@ -214,16 +215,45 @@ def test_a_syntax_error_in_the_template_names_its_line(load):
         load([TWO_TURNS], tokenizer=tiny.tokenizer(template="{{ bos_token }}\n{% for m in messages %}"))
 
 
-def test_a_dropped_call_or_system_message_is_reported(trained):
-    trained({"messages": agent_round(1, calls=2), "tools": TOOLS}, "gptoss")
-    assert trained.remarks == {"call_lost"}
+@pytest.mark.parametrize(("role", "weight"), [("assistant", -1), ("assistant", 0.1), ("assistant", 2), ("user", 1)])
+def test_a_weight_that_cannot_be_applied_is_refused(trained, role, weight):
+    turns = [turn | {"weight": weight} if turn["role"] == role else turn for turn in chat("a", "b")]
+    with pytest.raises(UserError, match=f"row 0.*'weight': {weight}, but"):
+        trained({"messages": turns}, "qwen2_5")
+
+
+@pytest.mark.parametrize("name", ["gptoss", "llama3_1", "gemma3"])
+def test_parallel_calls_follow_one_another_where_the_template_has_no_place_for_them(trained, name):
+    question, calls, first, second, answer = agent_round(1, calls=2, reasoning=False)
+    targets = trained({"messages": [question, calls, second, first, answer], "tools": TOOLS}, name)
+    assert [("Port10" in text, "Port11" in text) for text in targets] == [(True, False), (False, True), (False, False)]
+    assert first["content"] in trained.prompts[1] and second["content"] not in trained.prompts[1]
+    assert not trained.corpus.served_template.wrong
+
+
+def test_of_parallel_calls_without_results_such_a_template_learns_the_first(trained):
+    [target] = trained({"messages": agent_round(1, calls=2)[:2], "tools": TOOLS}, "llama3_1")
+    assert "Port10" in target and "Port11" not in target and "first_call_only" in trained.remarks
+
+
+def test_a_block_that_the_prompt_opens_after_a_result_is_closed(trained):
+    _, answer = trained({"messages": agent_round(1), "tools": TOOLS}, "diffusion_gemma")
+    assert trained.prompts[1].endswith("<|channel>thought\n") and answer.startswith("Thought 1b.\n<channel|>")
+
+
+ONE_RESULT_MISSING = {"messages": [turn for index, turn in enumerate(agent_round(1, calls=2)) if index != 3]}
+
+
+def test_a_call_that_the_template_drops_is_refused_and_a_dropped_system_message_is_reported(trained):
+    with pytest.raises(UserError, match="leaves out a tool call"):
+        trained(ONE_RESULT_MISSING, "gptoss")
     trained({"messages": [*chat("a", "b"), said("system", "Be brief."), *chat("c", "d")]}, "gptoss")
     assert trained.remarks == {"prompt_stripped"}
 
 
 def test_a_limit_of_the_template_is_not_blamed_on_the_row(trained):
     with pytest.raises(UserError, match=r"single tool-calls.*The limit is the template's") as error:
-        trained({"messages": agent_round(1, calls=2), "tools": TOOLS}, "llama3_1")
+        trained(ONE_RESULT_MISSING, "llama3_1")
     assert "Fix" not in str(error.value)
 
 
@@ -375,7 +405,7 @@ def test_renderings_do_not_grow_with_the_number_of_turns(name, monkeypatch):
             turns += agent_round(number % 4, reasoning=False) + chat("a", "Ends in a newline.\n")
         assert encoder.chat
         characters.clear()
-        [[answer]] = encoder.encode([encoder.render(parse_row({"messages": turns, "tools": TOOLS}, False))])
+        [[answer]] = encoder.encode([encoder.render(parse_row({"messages": turns, "tools": TOOLS}, "no strings"))])
         assert [len(sequence.spans) for sequence in answer] == [3 * rounds]
         totals.append(sum(characters))
     assert totals[1] < 5 * totals[0]
@@ -410,12 +440,16 @@ def test_the_shortcuts_give_what_rendering_and_tokenizing_each_turn_does(name, s
     @settings(max_examples=25)
     @given(conversations())
     def check(turns):
-        parsed = parse_row({"messages": turns, "tools": TOOLS}, False)
+        parsed = parse_row({"messages": turns, "tools": TOOLS}, "no strings")
         conversation = encoder.chat.conversation(parsed.answers[0], parsed, set())
         learned = [
             i for i, turn in enumerate(conversation.turns) if turn["role"] == "assistant" and "weight" not in turn
         ]
-        served = [per_turn.served.render(conversation, index) for index in learned]
+        served = [
+            per_turn.served.render(request.applied_to(conversation), index)
+            for request in per_turn.requests.of(conversation, learned)
+            for index in request.learn
+        ]
         [[answer]] = encoder.encode([encoder.render(parsed)])
         found = [(ids[:start].tolist(), ids[:end].tolist()) for ids, spans in answer for start, end in spans]
         assert len(found) == len(served)

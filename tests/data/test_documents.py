@@ -22,9 +22,31 @@ def test_every_token_but_the_first_is_learned_once(load, size, max_length, has_b
     corpus = load([{"text": text}], tokenizer=words, max_length=max_length)
     whole, made = [*words(text).input_ids, words.eos_token_id], pieces(corpus, corpus.train)
     assert [label for _, labels in made for label in labels if label != -100] == whole[1:]
-    assert made[0][0] + [token for ids, _ in made[1:] for token in ids[1:]] == whole
-    assert [ids[0] for ids, _ in made[1:]] == [ids[-1] for ids, _ in made[:-1]]
+    assert [made[0][0][0]] + [token for ids, _ in made for token in ids[1:]] == whole
+    starts = [words.bos_token_id if has_bos else ids[-1] for ids, _ in made[:-1]]
+    assert [ids[0] for ids, _ in made[1:]] == starts
     assert {len(ids) for ids, _ in made[:-1]} <= {max_length} and 2 <= len(made[-1][0]) <= max_length
+
+
+def test_documents_are_split_at_2048_tokens_unless_a_length_is_given(load):
+    rows = [{"text": tiny.sentence(random.Random(0), 3000, 3000)}]
+    assert load(rows).longest == 2048
+    assert load(rows, max_length=2500).longest == load(rows, max_length=9999, document_length=2500).longest == 2500
+
+
+@pytest.mark.parametrize(("opening", "expected"), [("{{ bos_token }}", "<s>"), ("", "")])
+def test_plain_text_gets_a_bos_that_only_the_chat_template_writes(shown, opening, expected):
+    words = tiny.tokenizer(template=opening + tiny.CHATML)
+    words.bos_token = "<s>"
+    assert shown([{"prompt": "a", "completion": " cat"}], tokenizer=words) == [f"{expected}a⟦ cat</s>⟧"]
+    pieces = shown([{"text": "a cat sees a dog"}], tokenizer=words, max_length=3)
+    assert len(pieces) > 1 and all(piece.startswith("<s>") == bool(expected) for piece in pieces)
+
+
+def test_a_bos_that_opens_every_turn_is_not_put_before_plain_text(shown):
+    words = tiny.tokenizer()
+    words.bos_token = "<|im_start|>"
+    assert shown([{"prompt": "a", "completion": " cat"}], tokenizer=words) == ["a⟦ cat</s>⟧"]
 
 
 @pytest.mark.parametrize("content", [b"the cat\n\nsees a dog\n", b"\xef\xbb\xbfthe cat\r\n\r\nsees a dog\r\n"])

@@ -226,7 +226,7 @@ def test_sources_mix_with_weights_limits_and_their_own_test_split(load, tmp_path
     other = tiny.write_jsonl(
         tmp_path / "b.jsonl", [{"instruction": row["prompt"], "said": row["completion"]} for row in rows]
     )
-    corpus = load((f"{tmp_path}/a::weight=2.5", f"{other}::limit=10,output=said"), eval_fraction=0.2)
+    corpus = load((f"{tmp_path}/a::weight=2.5", f"{other}::limit=10,output=said"), eval_fraction=0.2, eval_split="test")
     summary = corpus.summary()
     assert [source["format"] for source in summary["sources"]] == ["completion", "completion", "alpaca"]
     assert (summary["train_examples"], summary["held_out_examples"], summary["held_out_in_train"]) == (10 + 8, 3 + 2, 1)

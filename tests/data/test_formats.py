@@ -100,7 +100,7 @@ CASES = [
 
 @pytest.mark.parametrize(("format", "row", "expected"), CASES)
 def test_format_is_detected_and_read(load, shown, format, row, expected):
-    assert shown([row]) == expected
+    assert shown([row], apply_chat_template=False) == expected
     assert load([row]).pool.parts[0].counts.format == format
 
 

@@ -102,7 +102,7 @@ def test_a_weight_that_leaves_no_rows_is_reported(load, tmp_path):
 
 def test_eval_rows_are_shared_among_the_sources_by_their_size(load, tmp_path):
     sources = (
-        tiny.write_jsonl(tmp_path / name, tiny.rows("single", size))
+        tiny.write_jsonl(tmp_path / name, tiny.rows("single", size, seed=size))
         for name, size in (("a.jsonl", 30), ("b.jsonl", 10))
     )
     corpus = load(tuple(map(str, sources)), eval_rows=8)
@@ -113,7 +113,7 @@ def test_a_folder_has_the_splits_that_its_files_are_named_after(load, tmp_path):
     (data := tmp_path / "chats" / "data").mkdir(parents=True)
     for size, name in enumerate(("train_sft", "test_sft", "train_gen", "test_gen"), 1):
         tiny.write_jsonl(data / f"{name}-00000-of-00001.jsonl", ROWS[:size])
-    corpus = load((f"{data.parent}::split=train_sft",), eval_fraction=0.5)
+    corpus = load((f"{data.parent}::split=train_sft",), eval_fraction=0.5, eval_split="test")
     assert (len(corpus.train), len(corpus.eval)) == (1, 2)
 
 
@@ -126,3 +126,12 @@ def test_a_formula_that_was_never_computed_is_named(load, tmp_path):
 def test_a_sources_own_encoding_that_garbles_it_gets_a_notice(load, tmp_path):
     (tmp_path / "d.csv").write_text(CSV)
     assert "garbled" in next(load((f"{tmp_path}/d.csv::encoding=cp1252",)).pool.parts[0].counts.notices())
+
+
+def test_a_workbooks_hidden_rows_are_left_out_and_counted(load, shown, tmp_path):
+    write_workbook(tmp_path / "d.xlsx", data=[["prompt", "completion"], ["a", " cat"], ["a", " dog"], ["a", " bird"]])
+    workbook = openpyxl.load_workbook(tmp_path / "d.xlsx")
+    workbook["data"].row_dimensions[3].hidden = True
+    workbook.save(tmp_path / "d.xlsx")
+    assert shown(None, "d.xlsx") == ["a⟦ cat</s>⟧", "a⟦ bird</s>⟧"]
+    assert "left out 1 hidden row of the sheet, at line 3" in next(load(None, "d.xlsx").pool.parts[0].counts.notices())

@@ -1,13 +1,13 @@
 """Every chat template in trl: each turn follows its serving prompt, teaches only the assistant's text, and stops."""
 
 import json
+import re
 
 import pytest
 
 from tests.support import templates
 from tests.support.templates import TOOLS, agent_round, chat, said, turns_of
-from zerotune.data.chat.template import Conversation
-from zerotune.errors import UserError
+from zerotune.data.served_template import with_template
 
 # The tokens that each family's servers stop at. No generation config is given, so zerotune must find them itself.
 STOPS = {
@@ -71,43 +71,46 @@ def serving_prompts(tokenizer, turns, tools):
 
 
 def check_side(corpus, tokenizer, stops, turns, first, tools, side=""):
+    """The oracle is transformers with the template of the export, which is given the row as it is."""
     remarks = set(corpus.pool.parts[0].counts.remarks)
-    if remarks & {"tools_as_text", "system_folded"}:  # The template has no place for these, so they were rewritten.
-        adaptation = corpus.pipeline.encoder.chat.adaptation
-        served, tools, _ = adaptation.apply(Conversation(turns, tools), set())
-    else:
-        served = turns
-    shift = len(served) - len(turns)
+    served = corpus.served_template
+    assert not served.wrong and served.source.endswith(tokenizer.chat_template)
+    if not remarks and not tools:
+        assert served.source == tokenizer.chat_template
+    exported = with_template(tokenizer, served.source)
+    if "calls_in_sequence" in remarks:
+        turns = corpus.pipeline.encoder.chat.adaptation.with_calls_in_sequence(turns)
     wanted = [index for index in range(first, len(turns)) if turns[index]["role"] == "assistant"]
     found = turns_of(corpus.pool[0], side)
     assert len(found) == len(wanted)
     for index, (prompt, target) in zip(wanted, found, strict=True):
         turn, text = turns[index], tokenizer.decode(target)
-        assert prompt in serving_prompts(tokenizer, served[: index + shift], tools), tokenizer.decode(prompt)
+        assert prompt in serving_prompts(exported, turns[:index], tools), tokenizer.decode(prompt)
         assert "GIVEN" not in text and turn["content"] in text
         tokens = tokenizer.convert_ids_to_tokens(target)
         assert [token for token in tokens if token in stops] == tokens[-1:] and tokens[-1] in corpus.stop_tokens, text
         assert not set(tokens[:-1]) & set(corpus.stop_tokens)
         assert turn.get("reasoning_content", "") in text or "reasoning_lost" in remarks
-        ports = [one["function"]["arguments"]["port"] for one in turn.get("tool_calls", [])]
-        assert all(port in text for port in ports) or "call_lost" in remarks
+        assert all(one["function"]["arguments"]["port"] in text for one in turn.get("tool_calls", []))
 
 
 def test_there_are_over_a_hundred():
     assert len([name for name in templates.NAMES if "training" not in name]) > 100
 
 
-@pytest.mark.parametrize("name", templates.NAMES)
+def _is_quick(name):
+    """Revisions of a template, and TRL's variants with generation tags, are left to the slow set."""
+    return not re.search(r"_training$|_v\d+$", name)
+
+
+@pytest.mark.parametrize(
+    "name", [name if _is_quick(name) else pytest.param(name, marks=pytest.mark.slow) for name in templates.NAMES]
+)
 def test_each_turn_is_trained_as_it_is_served(load, name):
     tokenizer, stops = templates.tokenizer(name), next(STOPS[family] for family in STOPS if name.startswith(family))
     for kind, row in ROWS.items():
         tools = row.get("tools", [])
-        try:
-            corpus = load([row], tokenizer=tokenizer, max_length=8192)
-        except UserError as error:
-            assert kind == "agent" and rendered(tokenizer, row["messages"], tools) is None, error
-            assert "The limit is the template's" in str(error)
-            continue
+        corpus = load([row], tokenizer=tokenizer, max_length=8192)
         if kind != "pair":
             check_side(corpus, tokenizer, stops, row["messages"], 0, tools)
         for side in ("chosen", "rejected") if kind == "pair" else ():

@@ -1,7 +1,8 @@
-"""Each release's frozen rules give the tokens that the release itself gave. Never write released_tokens.jsonl again.
+"""Each release's frozen rules give the tokens that the release itself gave.
 
-Each of its lines is a small model-written file with some options, and the digests of the training and the eval
-examples that each release's own code made of it. If this test fails, move the old rule to `migration.tokens`.
+Never change a line of released_tokens.jsonl. Each is a small model-written file with some options, and the digests of
+the training and the eval examples that each release's own code made of it. If this test fails, move the old rule to
+`migration.tokens`.
 """
 
 import json
@@ -12,11 +13,11 @@ import pytest
 from tests.migration import tokenizers
 from zerotune import console
 from zerotune.data.corpus import tokenize_corpus
-from zerotune.migration.records import upgraded
+from zerotune.migration.records import as_recipe_was_read, upgraded
 from zerotune.migration.tokens import pipeline_class
 from zerotune.options.fields import OnResume
 from zerotune.options.resolved import LoadingRules
-from zerotune.settings import Settings, schema
+from zerotune.settings import Settings, request, schema
 
 HERE = Path(__file__).parent
 CASES = [json.loads(line) for line in (HERE / "released_tokens.jsonl").read_text().splitlines()]
@@ -71,3 +72,19 @@ def test_an_adapters_alpha_is_spelled_as_the_release_hashed_it(given, spelling):
     record = json.loads((HERE.parent / "checkpoint/fixtures/ec0ed27/documents/run/run.json").read_text())
     record["options"] |= {"lora_r": 4, "lora_alpha": given}
     assert json.dumps(Settings.recorded(upgraded(record)).model_spec.new_lora.alpha) == spelling
+
+
+def test_a_stored_recipe_keeps_the_meaning_that_its_keys_had():
+    record = record_at_defaults("ec0ed27")
+    record["options"]["follow_trainer"] = True
+    recipe = {"model_name_or_path": "m", "dataset_name": "d", "reward_funcs": "a.py:f", "use_peft": True}
+    recipe |= {
+        "reward_model_name_or_path": "r",
+        "reward_weights": [1, 0],
+        "shuffle_dataset": False,
+        "lora_dropout": 0.1,
+    }
+    requested = request(recipe)
+    kept = as_recipe_was_read(record, requested.given, requested.origins)
+    assert requested.given.keys() - kept.keys() == {"reward_weights", "no_shuffle", "lora_dropout"}
+    assert as_recipe_was_read(record | {"token_rules": None}, requested.given, requested.origins) == requested.given

@@ -4,7 +4,7 @@ from tokenizers import processors
 
 from tests.support import templates, tiny
 
-NAMES = ("bytes", "pieces", "qwen3", "gemma3", "llama3_1")
+NAMES = ("bytes", "pieces", "qwen3", "gemma3", "llama3_1", "gemma4", "gptoss")
 
 
 def named(name):

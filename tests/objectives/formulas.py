@@ -80,6 +80,7 @@ def ppo(folder, reward_of):
         log_ratio, a = torch.cat(log_ratios), torch.tensor(advantages)
         a = (a - a.mean()) / (a.var(correction=0) + 1e-8).sqrt()
         policy = -torch.min(a * log_ratio.exp(), a * log_ratio.exp().clamp(0.5, 1.5)).mean()
-        return policy + 0.01 * (torch.cat(values) - torch.tensor(returns)).square().mean() + 0.1 * log_ratio.mean()
+        kl = (log_ratio.exp() - 1 - log_ratio).mean()
+        return policy + 0.01 * (torch.cat(values) - torch.tensor(returns)).square().mean() + 0.1 * kl
 
     return loss

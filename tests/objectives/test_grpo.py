@@ -65,7 +65,7 @@ def sampled():
 
 
 def total_rewards(row, group):
-    texts = [WORDS.decode(ids[:-1] if ids[-1] in STOPS else ids, skip_special_tokens=True) for ids in group]
+    texts = [WORDS.decode(ids[:-1] if ids[-1] in STOPS else ids) for ids in group]
     first = rewards.parity(group, [row["level"]] * GROUP)
     second = [len(text) * bool(row["level"]) / 10 for text in texts]
     return [WEIGHTS[0] * (one or 0) + WEIGHTS[1] * other for one, other in zip(first, second, strict=True)]
@@ -223,7 +223,7 @@ def test_chats_get_messages_and_their_columns_and_a_reward_model_scores_them(grp
     rows = [{"prompt": chat(row["prompt"]), "question": "x", "answer": {"n": [at]}} for at, row in enumerate(ROWS)]
     (tmp_path / "my.py").write_text(
         "def reward(prompts, completions, answer, **rest):\n"
-        "    assert sorted(rest) == ['completion_ids', 'question'] and prompts[0][0]['role'] == 'user'\n"
+        "    assert 'question' in rest and 'trainer_state' in rest and prompts[0][0]['role'] == 'user'\n"
         "    assert [list(turn) for turn in completions[0]] == [['role', 'content']]\n"
         "    return [one['n'][0] for one in answer]"
     )

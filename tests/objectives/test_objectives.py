@@ -205,11 +205,11 @@ def test_ktos_mismatched_pairs_stay_within_the_models_positions(flags, tmp_path)
 
 
 def test_ppo_raises_the_rewarded_answers_against_the_others(flags, files, llama):
-    """Its loss cannot show this, because the log-ratio term falls whatever the model learns."""
     train(1, **flags | {"dataset_name": files["labelled"], "objective": "ppo", "max_steps": 9})
     before, after, encode = plain.load(llama), plain.load(flags["output_dir"] / "final"), plain.encoder(llama)
     changes = {True: [], False: []}
     for row in LABELLED:
         ids = encode(row["prompt"], row["completion"])
         changes[row["label"]].append((plain.token_logps(after, *ids) - plain.token_logps(before, *ids)).mean().item())
-    assert min(changes[True]) > max(changes[False])
+    assert min(changes[True]) > max(changes[False]) and sum(changes[True]) > 0 > sum(changes[False])
+    assert min(column(flags["output_dir"], "kl")) > -1e-6

@@ -5,7 +5,6 @@ import json
 import shlex
 
 import pytest
-from transformers import LlamaConfig
 
 from tests.support.ranks import ROOT
 from zerotune.errors import UserError
@@ -15,7 +14,7 @@ from zerotune.settings.recipes.counterparts import COUNTERPARTS
 from zerotune.settings.recipes.page import page
 from zerotune.settings.recipes.table import KEYS, RULES
 from zerotune.settings.schema import all_fields
-from zerotune.training.resolve import _trainer_defaults
+from zerotune.training.data_defaults import objective_defaults
 
 RECIPE = "model_name_or_path: m\ndataset_name: a/b\n"
 
@@ -37,7 +36,9 @@ def trl_configs():
 
 
 def test_the_table_covers_every_key_of_trls_configs():
-    theirs = {field.name for kind in trl_configs() for field in dataclasses.fields(kind) if field.init}
+    trl = pytest.importorskip("trl")
+    kinds = (*trl_configs(), trl.GRPOConfig, trl.DistillationConfig)
+    theirs = {field.name for kind in kinds for field in dataclasses.fields(kind) if field.init}
     assert theirs - {*KEYS, *all_fields()} == set()
 
 
@@ -61,7 +62,7 @@ def test_a_recipe_that_spells_out_trls_defaults_is_the_same_as_one_that_leaves_t
     names += ("adam_betas", "adam_eps", "max_grad_norm", "lora_r", "lora_alpha", "lora_dropout", "eval_fraction")
     assert {name: short.values[name] for name in names} == {name: long.values[name] for name in names}
     requested = request({"model_name_or_path": "m", "dataset_name": "a/b", "use_peft": True})
-    short = short.what_if(**_trainer_defaults(requested, short, LlamaConfig()))
+    short = short.what_if(**objective_defaults(requested, short))
     assert short.optimizer_spec.learning_rate == long.optimizer.learning_rate
     assert short.data.no_shuffle == long.data.no_shuffle
 
@@ -89,7 +90,7 @@ def test_a_recipe_that_spells_out_trls_defaults_is_the_same_as_one_that_leaves_t
         ("loss_type: [ipo, sft]\nloss_weights: [1, 0.5]", {"loss": "ipo", "sft_weight": 0.5}),
         ("eval_strategy: epoch\neval_steps: 5", {"eval_epochs": 1, "eval_steps": 0, "eval_split": "test"}),
         ("eval_strategy: no\neval_steps: 5", {"eval_steps": 0, "eval_fraction": 0}),
-        ("eval_strategy: steps\nlogging_steps: 7", {"eval_steps": 7, "eval_fraction": 0.05}),
+        ("eval_strategy: steps\nlogging_steps: 7", {"eval_steps": 7, "eval_fraction": None}),
         (
             "save_steps: 9\nsave_total_limit: 1",
             {"checkpoint_steps": 9, "keep_checkpoints": 1, "checkpoint_minutes": 30},
@@ -100,6 +101,27 @@ def test_a_recipe_that_spells_out_trls_defaults_is_the_same_as_one_that_leaves_t
             {"override_checkpoints": False, "resume_from": None},
         ),
         ("push_to_hub: true\noutput_dir: data/mine", {"push_to_hub": "mine"}),
+        (
+            "hub_model_revision: v1\nlr_scheduler_type: inverse_sqrt",
+            {"hub_revision": "v1", "lr_scheduler": "inverse_sqrt"},
+        ),
+        ("loss_type: orpo\nbeta: 0.05", {"loss": "orpo", "beta": 0.05}),
+        (
+            "loss_type: simpo\nbeta: 2\nsimpo_gamma: 1.5\ncpo_alpha: 0",
+            {"loss": "simpo", "simpo_margin": 0.75, "sft_weight": 0},
+        ),
+        ("loss_type: simpo", {"beta": 0.1, "simpo_margin": 5, "sft_weight": 1}),
+        (
+            "reward_funcs: [a.f, a.g]\nreward_model_name_or_path: r\nreward_weights: [3, 1, 2]",
+            {"reward_weights": (1, 2, 3), "drop_last": True, "max_length": 1 << 20},
+        ),
+        ("reward_funcs: a.f\nshuffle_dataset: false\nuse_peft: true", {"no_shuffle": True, "lora_dropout": 0.05}),
+        ("reward_funcs: a.f\ndisable_dropout: true\nuse_peft: true", {"lora_dropout": 0}),
+        (
+            "reward_funcs: a.f\ndataset_prompt_column: problem\nsystem_prompt: Think.",
+            {"columns": ("prompt=problem",), "system_prompt": "Think."},
+        ),
+        ("teacher_model_name_or_path: t\nbeta: 1", {"objective": "distill", "on_policy": True, "learning_rate": 1e-6}),
         ("push_to_hub: false\nhub_model_id: me/mine", {"push_to_hub": None}),
         ("report_to:\n- tensorboard\n- trackio", {"report_to": ("tensorboard",)}),
         (
@@ -157,6 +179,9 @@ def test_a_key_that_only_logs_leaves_our_own_defaults_alone(read):
     ("text", "cause"),
     [
         ("neftune_noise_alpha: 5\nuse_dora: true", "(?s)neftune_noise_alpha is not supported.*use_dora"),
+        ("teacher_model_name_or_path: t\nbeta: 0.5", "beta: 0.5 is not supported.*reverse KL"),
+        ("loss_type: sigmoid\ncpo_alpha: 1", "cpo_alpha: 1 is not supported"),
+        ("disable_dropout: false", "disable_dropout: [fF]alse is not supported"),
         ("optim: adafactor", "optim: adafactor is not supported"),
         ("lr_scheduler_type: polynomial", "polynomial is not supported"),
         ("lr_scheduler_type: cosine\nlr_scheduler_kwargs: {num_cycles: 2}", "num_cycles"),

@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
 _API = re.compile(r"/api/(?:datasets|models)/([^/]+/[^/]+)(?:/(revision|tree|paths-info)/([^/]+)/?(.*))?")
-_WRITE = re.compile(r"/api/models/([^/]+/[^/]+)/(preupload|commit)/main")
+_WRITE = re.compile(r"/api/models/([^/]+/[^/]+)/(preupload|commit|branch)/(.+)")
 TOKEN = "hf_stand_in"
 _FILE = re.compile(r"(?:/datasets)?/([^/]+/[^/]+)/resolve/([^/]+)/(.+)")
 
@@ -52,17 +52,21 @@ class _Handler(BaseHTTPRequestHandler):
                 hub.created[name] = asked
                 hub.commit(name, {})
             return self._reply({"url": f"{hub.url}/{name}"})
-        name, verb = _WRITE.fullmatch(path).groups()
+        name, verb, branch = _WRITE.fullmatch(path).groups()
+        revisions = hub.repositories[name]
+        if verb == "branch":
+            revisions.setdefault(branch, revisions["main"])
+            return self._reply({})
         if verb == "preupload":
             modes = {"uploadMode": "regular", "shouldIgnore": False}
             return self._reply({"files": [modes | {"path": file["path"]} for file in json.loads(body)["files"]]})
-        files = dict(hub.files(name))
+        files = dict(revisions[branch][1])
         for line in map(json.loads, body.splitlines()):
             if line["key"] == "file":
                 files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
             elif line["key"] == "deletedFile":
                 del files[line["value"]["path"]]
-        hub.commit(name, files)
+        hub.commit(name, files, branch=branch)
         return self._reply({"commitOid": "0" * 40, "commitUrl": f"{hub.url}/{name}/commit/{'0' * 40}"})
 
     def _answer(self):
@@ -120,10 +124,10 @@ class Hub:
             "NO_PROXY": "127.0.0.1",
         }
 
-    def commit(self, name, files, tag=None):
-        """Make these files the repository's main branch."""
+    def commit(self, name, files, tag=None, branch="main"):
+        """Make these files the content of a branch."""
         commit = _sha(repr(files).encode())
-        self.repositories.setdefault(name, {}).update(dict.fromkeys(("main", commit, tag), (commit, files)))
+        self.repositories.setdefault(name, {}).update(dict.fromkeys((branch, commit, tag), (commit, files)))
 
     def files(self, name):
         return self.repositories[name]["main"][1]

@@ -1,5 +1,6 @@
 """Training on chats that are trees, what the export says about stopping, and `zerotune chat`."""
 
+import functools
 import io
 import json
 import shutil
@@ -218,9 +219,10 @@ def test_a_template_is_read_out_of_a_json_file(flags, tmp_path):
     assert "a template under 'chat_template'" in zerotune("preview", **flags, chat_template=file, status=2)
 
 
-def test_an_export_says_which_template_variables_a_server_must_set(flags, tmp_path):
+def test_an_export_has_the_runs_template_variables_as_defaults(flags, tmp_path):
     flags |= {"model_name": save_with(tmp_path / "model", "qwen3"), "max_steps": 1}
     flags |= {"dataset_name": tiny.write_jsonl(tmp_path / "chats.jsonl", YES)}
-    said = 'trained with the chat_template_kwargs {"enable_thinking": false}'
-    assert said in train(1, **flags, chat_template_kwargs='{"enable_thinking": false}')
-    assert said in zerotune("export", flags["output_dir"], tmp_path / "exported")
+    train(1, **flags, chat_template_kwargs='{"enable_thinking": false}')
+    exported = AutoTokenizer.from_pretrained(flags["output_dir"] / "final")
+    prompt = functools.partial(exported.apply_chat_template, chat("a"), add_generation_prompt=True, tokenize=False)
+    assert prompt().endswith("</think>\n\n") and prompt(enable_thinking=True).endswith("assistant\n")

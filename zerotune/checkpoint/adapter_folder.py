@@ -92,6 +92,8 @@ def export_adapter(folder: Path, destination: Path, options: ExportOptions) -> N
     if earlier:  # A folder that peft wrote has no such record.
         origin["checkpoint"] = earlier["checkpoint"]
         origin["step"] = earlier["step"]
+        if earlier.get("apply_chat_template"):
+            origin["apply_chat_template"] = True
         if "base" in earlier and not options.merge:
             origin["base"] = {"name": spec.name, "digest": earlier["base"]["digest"]}
     with sealed_folder(destination, origin) as target:

@@ -212,6 +212,8 @@ def export(checkpoint: Checkpoint, destination: Path, options: ExportOptions) ->
         base = verified_base(checkpoint, options.base, options.trust_remote_code)
 
     origin: ExportOrigin = {"format_version": stored.FORMAT_VERSION, "checkpoint": state["id"], "step": state["step"]}
+    if state["options"]["apply_chat_template"]:
+        origin["apply_chat_template"] = True
     with shards.Reader(checkpoint.path) as reader, sealed_folder(destination, origin) as target:
         shutil.copytree(checkpoint.path / stored.DESCRIPTION, target, dirs_exist_ok=True, copy_function=shutil.copyfile)
         # `copytree` also copies the folder's mode, and the checkpoint may be read-only.
@@ -229,18 +231,12 @@ def export(checkpoint: Checkpoint, destination: Path, options: ExportOptions) ->
         (target / card.NAME).write_bytes(card.model_card(checkpoint, is_adapter and not options.merge))
 
 
-def mention_differences(trained_with: Json, is_merged: bool = False) -> None:
+def mention_differences(trained_with: Json, is_merged: bool) -> None:
     """Say where an export differs from what ran under these recorded options."""
     if is_merged and trained_with["load_in_4bit"]:
         console.notice(
             "the adapter was trained on 4-bit weights and is merged into the unquantized ones, "
             "so the outputs differ somewhat"
-        )
-    kwargs = trained_with.get("chat_template_kwargs")
-    if kwargs:  # A Hugging Face folder has no place for them.
-        console.notice(
-            f"the model was trained with the chat_template_kwargs {json.dumps(kwargs, ensure_ascii=False)}, which an "
-            "export cannot hold. Give the same to whatever serves it"
         )
 
 

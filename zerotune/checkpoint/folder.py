@@ -167,9 +167,7 @@ def _paths_of_run(folder: Path, checkpoints: Sequence[stored.Checkpoint]) -> lis
     paths.extend(checkpoint.path for checkpoint in checkpoints)
     if ownership.read_origin(folder / ownership.BEST):
         paths.append(folder / ownership.BEST)
-    for path in folder.glob(f"{SAMPLES}/samples_epoch_*"):
-        if path.stem != "samples_epoch_0":  # Those are the starting model's, which a new run can use again.
-            paths.append(path)
+    paths.extend(folder.glob(f"{SAMPLES}/samples_epoch_*"))
     if ownership.is_ours(folder / ownership.ROLLOUTS):
         paths.append(folder / ownership.ROLLOUTS)
     paths.extend(folder.glob(ownership.EVENT_FILES))

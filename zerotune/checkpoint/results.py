@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from filelock import FileLock
@@ -45,6 +46,60 @@ def _exported(checkpoint: Checkpoint, trust_remote_code: bool) -> Path:
     return destination
 
 
+def result_among(checkpoints: Sequence[Checkpoint]) -> Checkpoint:
+    """Of a run's checkpoints, the best if the run keeps one, and otherwise the newest. It says which."""
+    newest = checkpoints[-1]
+    if len(checkpoints) == 1 or newest.fault():
+        return newest
+    state = newest.state()
+    best = state.get("best")
+    if not best or not state["options"]["keep_best"]:
+        return newest
+    for checkpoint in checkpoints:
+        if checkpoint.step == best["step"]:
+            message = (
+                f"The run's result is its best checkpoint, {checkpoint.path}, with eval loss {best['eval_loss']:.4f}"
+            )
+            if checkpoint is not newest:
+                message += f". The last is {newest.path}"
+            console.say(message)
+            return checkpoint
+    console.notice(f"the best checkpoint, step_{best['step']}, has been deleted, so the last is used")
+    return newest
+
+
+def named_checkpoint(path: Path) -> Checkpoint | None:
+    """The checkpoint at this path, or the result of the run in this folder."""
+    if Checkpoint(path).is_ours:
+        return Checkpoint(path)
+    checkpoints = checkpoints_in(path)
+    if not checkpoints or _has_only_exported_best(path, checkpoints):
+        return None
+    return result_among(checkpoints)
+
+
+def _has_only_exported_best(run: Path, checkpoints: Sequence[Checkpoint]) -> bool:
+    """Whether the user has deleted the best checkpoint of a finished run, and has kept its export."""
+    best = ownership.read_origin(run / ownership.BEST)
+    if not best or not _is_finished(run, checkpoints):
+        return False
+    return all(checkpoint.step != best["step"] for checkpoint in checkpoints)
+
+
+def _is_finished(run: Path, checkpoints: Sequence[Checkpoint]) -> bool:
+    final = ownership.read_origin(run / ownership.FINAL)
+    return final is not None and all(checkpoint.step <= final["step"] for checkpoint in checkpoints)
+
+
+def exported_result(run: Path) -> Path:
+    """The export that is a finished run's result. A best/ from before --keep_best was turned off is not."""
+    record = folder.read_run(run)
+    keeps_best = record is None or record["options"]["keep_best"]
+    if keeps_best and ownership.read_origin(run / ownership.BEST):
+        return run / ownership.BEST
+    return run / ownership.FINAL
+
+
 def model_in(name: str, trust_remote_code: bool) -> str:
     """The folder of a run's result, which is its best model if it kept one. Any other name is returned as it is."""
     path = Path(name)
@@ -57,13 +112,10 @@ def model_in(name: str, trust_remote_code: bool) -> str:
         return name
     named = Checkpoint(path)
     checkpoints = [named] if named.is_ours else checkpoints_in(path)
-    final = ownership.read_origin(path / ownership.FINAL)
-    is_finished = final is not None and all(checkpoint.step <= final["step"] for checkpoint in checkpoints)
-    if is_finished:
-        has_best = ownership.read_origin(path / ownership.BEST) is not None
-        result = path / (ownership.BEST if has_best else ownership.FINAL)
+    if _is_finished(path, checkpoints):
+        result = exported_result(path)
     elif checkpoints:
-        result = _exported(checkpoints[-1], trust_remote_code)
+        result = _exported(result_among(checkpoints), trust_remote_code)
     elif folder.read_run(path):
         raise UserError(f"{path} has no checkpoint yet.")
     else:

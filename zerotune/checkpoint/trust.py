@@ -21,20 +21,22 @@ def check_model_code(folder: Path, recorded: Json, is_trusted: bool) -> None:
             raise UserError(f"{folder} comes with its own Python code. {_ADVICE}")
 
 
-def _python_files(value: object) -> list[str]:
+def _python_files(name: str, value: object) -> list[str]:
     """The Python files that an option's value names."""
     words = value if isinstance(value, list | tuple) else [value]
     files = []
     for word in words:
         if isinstance(word, str):
             files.extend(plugins.files_named_in(word))
+            if name == "reward_funcs":
+                files.extend(plugins.paths_of_module(word))
     return files
 
 
 def check_plugins(run: Path, recorded: Json) -> None:
     """Refuse recorded options that name a Python file in the run's folder, such as a preprocessor or a reward."""
     for name, value in recorded.items():
-        for file in _python_files(value):
+        for file in _python_files(name, value):
             path = disk.user_path(file)
             # The parent counts too, because the file may be a link that lies in the folder and points out of it.
             if path.resolve().is_relative_to(run.resolve()) or path.parent.resolve().is_relative_to(run.resolve()):

@@ -81,23 +81,25 @@ def _contents(folder: Path) -> dict[str, Path | bytes]:
     return contents | {ownership.ORIGIN: disk.as_json(public_origin)}
 
 
-def _present(api: "HfApi", repository: str) -> dict[str, int]:
+def _present(api: "HfApi", repository: str, branch: str | None) -> dict[str, int]:
     """The size of each file in the repository."""
     from huggingface_hub import RepoFile
     from huggingface_hub.errors import EntryNotFoundError, RevisionNotFoundError
 
     with contextlib.suppress(RevisionNotFoundError, EntryNotFoundError):  # A new repository may be empty.
-        entries = api.list_repo_tree(repository, recursive=True)
+        entries = api.list_repo_tree(repository, recursive=True, revision=branch)
         return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
     return {}
 
 
-def _uploaded_earlier(api: "HfApi", repository: str, present: dict[str, int], candidates: set[str]) -> set[str]:
+def _uploaded_earlier(
+    api: "HfApi", repository: str, branch: str | None, present: dict[str, int], candidates: set[str]
+) -> set[str]:
     """Those of these files that the repository's zerotune.json lists, and that nobody has replaced since."""
     if ownership.ORIGIN not in present:
         return set()
     with tempfile.TemporaryDirectory() as temporary:
-        download = functools.partial(api.hf_hub_download, repository, local_dir=temporary)
+        download = functools.partial(api.hf_hub_download, repository, revision=branch, local_dir=temporary)
         origin = ownership.read_origin(Path(download(ownership.ORIGIN)).parent)
         if not origin:
             return set()
@@ -116,7 +118,7 @@ def _adapts(folder: Path, repository: str) -> bool:
     return file.exists() and json.loads(file.read_bytes())["base_model_name_or_path"] == repository
 
 
-def push(folder: Path, repository: str) -> None:
+def push(folder: Path, repository: str, branch: str | None = None) -> None:
     """Upload the export's own files in one commit, which also removes what is left of zerotune's previous upload."""
     from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
@@ -125,11 +127,13 @@ def push(folder: Path, repository: str) -> None:
     console.say(f"Uploading {folder} to {url}")
     with _explained(f"upload {folder} to {repository}"):
         contents = _contents(folder)
-        present = _present(api, repository)
+        if branch not in (None, "main"):
+            api.create_branch(repository, branch=str(branch), exist_ok=True)
+        present = _present(api, repository, branch)
         others = present.keys() - contents.keys()
         stale: set[str] = set()
         if not _adapts(folder, repository):  # Otherwise the earlier upload is the base model that the adapter needs.
-            stale = _uploaded_earlier(api, repository, present, others)
+            stale = _uploaded_earlier(api, repository, branch, present, others)
     # transformers would load either of these in place of a whole model's new weights, or on top of them.
     in_the_way = [name for name in ("model.safetensors", ADAPTER_CONFIG) if name in others - stale]
     if in_the_way and ADAPTER_CONFIG not in contents:
@@ -140,7 +144,9 @@ def push(folder: Path, repository: str) -> None:
     with _explained(f"upload {folder} to {repository}"):
         additions = [CommitOperationAdd(name, content) for name, content in contents.items()]
         deletions = [CommitOperationDelete(name) for name in sorted(stale)]
-        api.create_commit(repository, [*deletions, *additions], commit_message="Upload a model trained with zerotune")
+        api.create_commit(
+            repository, [*deletions, *additions], commit_message="Upload a model trained with zerotune", revision=branch
+        )
     message = f"Uploaded {folder} to {url}"
     if stale:
         names = console.some(sorted(stale)[:_REMOVED_FILES_SHOWN], len(stale))

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from zerotune import console, ownership
 from zerotune.checkpoint import folder, trust
-from zerotune.checkpoint.stored import Checkpoint, checkpoints_in
+from zerotune.checkpoint.results import exported_result, named_checkpoint
 from zerotune.errors import UserError
 from zerotune.formats import Json
 from zerotune.settings import Settings
@@ -42,8 +42,8 @@ def _parser() -> Parser:
 def _model_of(target: str, trust_remote_code: bool) -> Iterator[tuple[str, Json]]:
     """The name of a model to load, and the options of the run that made it. A checkpoint is exported for a while."""
     path = Path(target)
-    newest = [Checkpoint(path), *checkpoints_in(path)][-1]
-    if not newest.is_ours:
+    checkpoint = named_checkpoint(path)
+    if checkpoint is None:
         is_export = path.name in ownership.EXPORTS
         run = folder.read_run(path.parent if is_export else path)
         if run is None:
@@ -51,21 +51,24 @@ def _model_of(target: str, trust_remote_code: bool) -> Iterator[tuple[str, Json]
         elif is_export:
             yield target, run["options"]
         elif (path / ownership.FINAL).is_dir():
-            yield str(path / ownership.FINAL), run["options"]
+            result = exported_result(path)
+            console.say(f"Model: {target} stands for {result}")
+            yield str(result), run["options"]
         else:
             raise UserError(f"{path} has no checkpoint yet.")
         return
     from zerotune.checkpoint.export import ExportOptions, export, is_export_of
 
-    if is_export_of(path / ownership.FINAL, newest):
-        yield str(path / ownership.FINAL), newest.state()["options"]
-        return
-    if fault := newest.fault():
-        raise UserError(f"{newest.path} is damaged: {fault}. Name another checkpoint.")
+    for name in ownership.EXPORTS:
+        if is_export_of(path / name, checkpoint):
+            yield str(path / name), checkpoint.state()["options"]
+            return
+    if fault := checkpoint.fault():
+        raise UserError(f"{checkpoint.path} is damaged: {fault}. Name another checkpoint.")
     with tempfile.TemporaryDirectory() as temporary:
-        console.say(f"Loading {newest.path}")
-        export(newest, Path(temporary) / "model", ExportOptions(trust_remote_code=trust_remote_code))
-        yield f"{temporary}/model", newest.state()["options"]
+        console.say(f"Loading {checkpoint.path}")
+        export(checkpoint, Path(temporary) / "model", ExportOptions(trust_remote_code=trust_remote_code))
+        yield f"{temporary}/model", checkpoint.state()["options"]
 
 
 def _messages() -> Iterator[str]:
@@ -109,7 +112,9 @@ def main(words: Sequence[str]) -> None:
     from zerotune.inference.session import ChatSession
 
     is_trusted = bool(parsed.trust_remote_code)
-    with _model_of(parsed.target, is_trusted) as (name, recorded):
+    with contextlib.ExitStack() as stack:
+        with contextlib.redirect_stdout(sys.stderr):  # The standard output holds only the answers.
+            name, recorded = stack.enter_context(_model_of(parsed.target, is_trusted))
         trust.check_model_code(Path(name), recorded, is_trusted)
         if recorded and Settings.of(recorded).model_spec.has_score_head:
             raise UserError(f"{parsed.target} is a reward model, which scores answers and cannot write them.")

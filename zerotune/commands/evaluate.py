@@ -7,7 +7,8 @@ from pathlib import Path
 
 from zerotune import console, disk, launchers, ownership, plugins
 from zerotune.checkpoint import folder, trust
-from zerotune.checkpoint.results import model_in
+from zerotune.checkpoint.past import Past
+from zerotune.checkpoint.results import model_in, result_among
 from zerotune.checkpoint.stored import DESCRIPTION, Checkpoint, checkpoints_in
 from zerotune.commands import check_quickly
 from zerotune.errors import UserError
@@ -45,6 +46,8 @@ def _checkpoints(path: Path) -> list[Checkpoint]:
     for checkpoint in found:
         if fault := checkpoint.fault():
             raise UserError(f"{checkpoint.path} is damaged: {fault}. Name the other checkpoints one by one.")
+    if found:
+        result_among(found)  # It says which row of the table is the run's result.
     return found
 
 
@@ -67,15 +70,15 @@ def _check_code(run: Path, model: Path, options: Json, given: Json) -> None:
     trust.check_plugins(run, {name: value for name, value in options.items() if name not in given})
 
 
-def _of_its_run(model: Path, given: Json) -> Json | None:
-    """The options of the run whose final/ or best/ this is, unless the command names data of its own."""
+def _its_run(model: Path, given: Json) -> Past | None:
+    """The run whose final/ or best/ this is, unless the command names data of its own."""
     if model.name not in ownership.EXPORTS or "dataset_name" in given or "eval_dataset" in given:
         return None
     run = folder.read_run(model.parent)
     if run is None:
         return None
     _check_code(model.parent, model, run["options"], given)
-    return _recorded(run["options"])
+    return Past.without_checkpoint(model.parent, run)
 
 
 def _request(name: str, recorded: Json, given: Json) -> Requested:
@@ -97,10 +100,11 @@ def _request(name: str, recorded: Json, given: Json) -> Requested:
     return replace(requested, suggested=turned_off | requested.suggested)
 
 
-def _targets(names: Sequence[str], given: Json) -> Iterator[tuple[str, Requested, list[Checkpoint]]]:
+def _targets(names: Sequence[str], given: Json) -> Iterator[tuple[str, Requested, list[Checkpoint], Past | None]]:
     checkpoints = {name: _checkpoints(Path(name)) for name in names}
     recorded = {name: _recorded(found[-1].state()["options"]) for name, found in checkpoints.items() if found}
     for name, found in checkpoints.items():
+        run = None
         if found:
             last = found[-1]
             _check_code(last.path.parent, last.path / DESCRIPTION, last.state()["options"], given)
@@ -108,10 +112,12 @@ def _targets(names: Sequence[str], given: Json) -> Iterator[tuple[str, Requested
             requested.checked()  # Its files need not exist any more, since the run has their tokens.
         else:
             # A model takes the options of a run that is named beside it, or else those of its own run.
-            options = next(iter(recorded.values()), _of_its_run(Path(name), given))
+            beside = [Past.of(kept[-1]) for kept in checkpoints.values() if kept]
+            run = beside[0] if beside else _its_run(Path(name), given)
+            options = _recorded(run.record["options"]) if run else None
             requested = _request(name, _for_a_model(name, options), given)
             check_quickly(requested)
-        yield name, requested, found
+        yield name, requested, found, run
 
 
 def _publish(rows: dict[str, dict[str, float]], output: Path) -> None:

@@ -9,8 +9,8 @@ from pathlib import Path
 from zerotune import console, disk, ownership
 from zerotune.checkpoint import upload
 from zerotune.checkpoint.folder import read_run
-from zerotune.checkpoint.results import model_in
-from zerotune.checkpoint.stored import ADAPTER_CONFIG, EXPORT_SHARD_GIB, Checkpoint, checkpoints_in
+from zerotune.checkpoint.results import model_in, named_checkpoint
+from zerotune.checkpoint.stored import ADAPTER_CONFIG, EXPORT_SHARD_GIB, Checkpoint
 from zerotune.errors import UserError
 from zerotune.settings.flags import Parser
 
@@ -25,11 +25,11 @@ def _check_destination(destination: Path) -> None:
 
 def _checkpoint_or_adapter(path: Path) -> Checkpoint | Path:
     """What to export. A whole model's export stands for its checkpoint, while that exists."""
-    newest = [Checkpoint(path), *checkpoints_in(path)][-1]
-    if newest.is_ours:
-        if fault := newest.fault():
-            raise UserError(f"{newest.path} is damaged: {fault}. Choose another.")
-        return newest
+    checkpoint = named_checkpoint(path)
+    if checkpoint:
+        if fault := checkpoint.fault():
+            raise UserError(f"{checkpoint.path} is damaged: {fault}. Choose another.")
+        return checkpoint
     folder = Path(model_in(str(path), trust_remote_code=False))
     if (folder / ADAPTER_CONFIG).exists():
         return folder
@@ -52,7 +52,7 @@ def main(words: Sequence[str]) -> None:
         "checkpoint",
         type=disk.user_path,
         metavar="CHECKPOINT",
-        help="A step_N folder, a run's folder for its newest, or an adapter's folder.",
+        help="A step_N folder, a run's folder for its best or else its newest, or an adapter's folder.",
     )
     parser.add_argument(
         "destination",
@@ -62,6 +62,7 @@ def main(words: Sequence[str]) -> None:
         help="A new or empty folder. An upload needs none.",
     )
     parser.add_argument("--push_to_hub", metavar="REPO", help="Upload the export to this Hugging Face repository.")
+    parser.add_argument("--hub_revision", metavar="BRANCH", help="The branch to upload to. (default: main)")
     parser.add_argument(
         "--hub_private_repo",
         choices=("true", "false"),
@@ -124,4 +125,4 @@ def main(words: Sequence[str]) -> None:
             console.say(f"Exported {source.path} to {folder}")
             mention_differences(source.state()["options"], parsed.merge)
         if repository:
-            upload.push(folder, repository)
+            upload.push(folder, repository, parsed.hub_revision)

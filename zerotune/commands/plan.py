@@ -28,12 +28,15 @@ def _rates(entry: Json) -> str:
 def _verdict(plan: Json) -> str:
     if plan["fits"]:
         return "It fits."
+    from zerotune.plan.memory import USABLE
+
+    verdict = f"It does not fit in the {USABLE:.0%} of the device's memory that can be relied on"
     if not plan["would_fit"]:
-        return "It does not fit, and no setting changes that. It needs a device with more memory."
+        return f"{verdict}, and no setting that keeps every row changes that. It needs a device with more memory."
     rows = [["What would fit, each on its own", "Host memory per node", "Tokens per second"]]
     for words, costs in plan["would_fit_costs"].items():
         rows.append([f"  {words}", console.size(costs["host_memory_bytes"]), _rates(costs)])
-    return f"It does not fit.\n{console.table(rows)}\n"
+    return f"{verdict}.\n{console.table(rows)}\n"
 
 
 def _as_text(plan: Json, notes: list[str]) -> str:
@@ -113,6 +116,7 @@ def main(words: Sequence[str]) -> None:
             if settings.samples.sample_prompts:
                 load_prompts(settings.samples.sample_prompts, job.corpus)
             job.corpus.announce(job.objective.name)
+            job.corpus.served_template.announce(is_new_run=True)
             advice.before_loading(job, is_here=device is None)
         reason = job.scenario.dry_run.why_padded
         if reason and settings.speed.layout != "padded":

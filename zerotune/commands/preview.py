@@ -9,6 +9,7 @@ import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -20,9 +21,12 @@ from zerotune.data.corpus import Corpus, load_corpus
 from zerotune.data.example import Example
 from zerotune.data.order import DataOrder
 from zerotune.data.tokenizer import load_tokenizer
+from zerotune.errors import UserError
 from zerotune.formats import Json
 from zerotune.packing.overlap import Overlap, in_words, sampled_steps
+from zerotune.settings import Requested, Settings
 from zerotune.settings.flags import Parser
+from zerotune.training.data_defaults import data_defaults
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -96,6 +100,20 @@ def _show(example: Example, tokenizer: "PreTrainedTokenizerBase", colour: bool) 
         print(_marked(tokenizer, ids, labels, colour), end="\n\n")
 
 
+def _resolved(requested: Requested) -> Settings:
+    """The options that decide the tokens, as training would resolve them."""
+    from zerotune.model.loading.load import load_config, positions
+    from zerotune.model.lora.stored_adapter import with_base_model
+
+    derived = named_results(requested.settings(), recorded={})
+    settings = requested.settings(derived)
+    context_length = None
+    with contextlib.suppress(UserError):  # A folder with only a tokenizer is enough for a preview.
+        context_length = positions(load_config(with_base_model(settings.model_spec)))
+    derived |= data_defaults(requested, settings, context_length)
+    return replace(requested.settings(derived), context_length=context_length)
+
+
 def main(words: Sequence[str]) -> None:
     """Tokenize the data, and print some rows and the statistics."""
     parser = Parser("preview", "Show the tokens and the loss mask.")
@@ -109,7 +127,7 @@ def main(words: Sequence[str]) -> None:
         parser.error("--rows must be 0 or more")
 
     with contextlib.redirect_stdout(sys.stderr):  # A user's preprocessor may print.
-        settings = requested.settings(named_results(requested.settings(), recorded={}))
+        settings = _resolved(requested)
         tokenizer = load_tokenizer(settings.model_spec)
         corpus = load_corpus(settings.data_spec, tokenizer)
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")

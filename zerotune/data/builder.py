@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,12 +11,14 @@ import pyarrow as pa
 
 from zerotune.data import store
 from zerotune.data.chat.encoder import ChatRules
+from zerotune.data.counts import OVER_MAX_LENGTH
 from zerotune.data.encode import Answer, Encoder, RenderedRow
 from zerotune.data.example import Example
 from zerotune.data.fit import Limits, check_answers
 from zerotune.data.rows import Rows
+from zerotune.data.witnesses import Witnesses
 from zerotune.preprocess.fields import BadRow, Dropped
-from zerotune.preprocess.shapes import ParsedRow
+from zerotune.preprocess.shapes import ParsedRow, has_headings
 
 _BATCH_ROWS = 1024
 _BATCH_CHARACTERS = 1 << 20
@@ -52,6 +54,7 @@ class ExampleBuilder:
         self.counts = rows.counts
         self.encoder = encoder
         self.tokenization = tokenization
+        self.witnesses = Witnesses(self.counts.witnesses)
 
     def _used_answers(self, parsed: ParsedRow, row: int) -> ParsedRow:
         if self.tokenization.answers == "best":
@@ -88,7 +91,7 @@ class ExampleBuilder:
         limits = self.tokenization.limits
         if self.tokenization.answers == "labelled" and len(answers) == 2 and answers[0] != answers[1]:
             return [(answers[:1], True), (answers[1:], False)]
-        if rendered.parsed.is_document and len(answers[0][0].ids) > limits.max_length:
+        if rendered.parsed.is_document and len(answers[0][0].ids) > limits.document_length:
             rendered.remarks.add("document_split")
             return [([[piece]], None) for piece in limits.pieces(answers[0][0])]
         return [(answers, rendered.parsed.label)]
@@ -117,18 +120,54 @@ class ExampleBuilder:
         desirable, undesirable = self.tokenization.control_tokens
         return [self.encoder.tokenizer.convert_tokens_to_ids(desirable if label else undesirable)]
 
-    def _count_remarks(self, row: int, remarks: set[str], cuts: Counter[str]) -> None:
+    def _length_needed(self, rendered: RenderedRow, answers: list[Answer]) -> int:
+        """A --max_length that would keep the whole row."""
+        parsed = rendered.parsed
+        if rendered.chats and self.encoder.chat.longest:  # Its turns were tokenized only up to the limit.
+            length = max(self.encoder.chat.length_needed(parsed, answer) for answer in parsed.answers)
+        else:
+            length = max(len(sequence.ids) for answer in answers for sequence in answer)
+        return length + bool(self.tokenization.control_tokens)
+
+    def _count_remarks(self, row: int, remarks: set[str], cuts: Counter[str], needed_length: int = 0) -> None:
         for remark in sorted(remarks.union(cuts)):
-            self.counts.add(remark, row, cuts[remark])
+            self.counts.add(remark, row, cuts[remark], needed_length)
+
+    def _witness(self, row: int, parsed: ParsedRow, prompt: Iterable[int], remarks: set[str]) -> None:
+        if has_headings(parsed.prompt):
+            self.witnesses.see_instruction(row, parsed, prompt)
+        elif isinstance(parsed.prompt, list) and self.tokenization.chat.sequences == "per_turn":
+            self.witnesses.see_chat(row, parsed, prompt, remarks, self.encoder.chat)
+
+    def _count_answers(self, row: int, rendered: RenderedRow, answers: list[Answer]) -> None:
+        if OVER_MAX_LENGTH.isdisjoint(rendered.remarks.union(rendered.cuts)):
+            self._count_remarks(row, rendered.remarks, rendered.cuts)
+            last = answers[0][-1]
+            last_start, _ = last.spans[-1]
+            self._witness(row, rendered.parsed, itertools.islice(last.ids, last_start), rendered.remarks)
+            return
+        self._count_remarks(row, rendered.remarks, rendered.cuts, self._length_needed(rendered, answers))
+        if has_headings(rendered.parsed.prompt):
+            [sequence] = answers[0]
+            self._witness(row, rendered.parsed, sequence.ids[: sequence.spans[0][0]], rendered.remarks)
+        elif rendered.chats:  # The prompt of its last turn was never tokenized, so it is now.
+            self._witness(row, rendered.parsed, self._last_prompt(rendered.parsed), rendered.remarks)
+
+    def _last_prompt(self, parsed: ParsedRow) -> Iterator[int]:
+        """This is a generator, so that the work is done only for a row that becomes a witness."""
+        yield from self.encoder.prompt_ids(parsed._replace(prompt=self.encoder.chat.last_request(parsed)))
 
     def _prompts(self) -> Iterator[tuple[tuple[int, int], Example]]:
         for row, line, parsed in self.rows:
             cuts: Counter[str] = Counter()
+            ids: list[int] = []
             try:
                 ids, remarks = self.encoder.training_prompt(parsed, cuts)
+                if not cuts:
+                    self._witness(row, parsed, ids, remarks)
                 example = self.tokenization.limits.fit_prompt(ids, parsed.record, cuts)
             except Dropped as reason:
-                self.counts.add(str(reason), row)
+                self.counts.add(str(reason), row, needed_length=len(ids))
             except BadRow as error:
                 self.rows.reject(row, line, error)
             else:
@@ -151,11 +190,12 @@ class ExampleBuilder:
                 try:
                     made = self._examples(rendered, answers)
                 except Dropped as reason:
-                    self.counts.add(str(reason), row)
+                    needed_length = self._length_needed(rendered, answers) if str(reason) in OVER_MAX_LENGTH else 0
+                    self.counts.add(str(reason), row, needed_length=needed_length)
                     continue
                 places += [(row, item)] * len(made)
                 examples += made
-                self._count_remarks(row, rendered.remarks, rendered.cuts)
+                self._count_answers(row, rendered, answers)
             self.counts.examples += len(examples)
             if examples:
                 yield store.to_batch(places, examples)

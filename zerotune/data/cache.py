@@ -18,6 +18,7 @@ from zerotune.data import store
 from zerotune.data.builder import ExampleBuilder
 from zerotune.data.counts import Counts
 from zerotune.errors import UserError, WriteFailed
+from zerotune.plugins import Plugin
 
 _COUNTS = TypeAdapter(Counts)
 _TOKENIZING_CODE = ("preprocess", "data", "data/chat", "data/read", "migration")
@@ -63,25 +64,34 @@ def _build(path: Path, name: str, builder: ExampleBuilder) -> None:
     disk.write_bytes(path.with_suffix(".xxh3"), _checksums(path))
 
 
+def _counts(path: Path) -> Counts:
+    return _COUNTS.validate_json(path.with_suffix(".json").read_bytes())
+
+
 def _is_intact(path: Path) -> bool:
     with contextlib.suppress(OSError):
         return path.with_suffix(".xxh3").read_bytes() == _checksums(path)
     return False
 
 
-def _fill(path: Path, name: str, make_builder: Callable[[], ExampleBuilder]) -> None:
+def _is_usable(path: Path, plugin: Plugin | None) -> bool:
+    """Which files a preprocessor reads shows only while it runs, so they are checked here and are not in the key."""
+    return _is_intact(path) and (plugin is None or plugin.sources.are_unchanged(_counts(path).files_read))
+
+
+def _fill(path: Path, name: str, plugin: Plugin | None, make_builder: Callable[[], ExampleBuilder]) -> None:
     """The first rank on a node to get here does the work. The others wait on a lock, which has no time-out."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_suffix(".lock")):
-        if _is_intact(path):
+        if _is_usable(path, plugin):
             return
-        if path.with_suffix(".xxh3").exists():
+        if path.with_suffix(".xxh3").exists() and not _is_intact(path):
             console.notice(f"the token cache of {name} is damaged, and is built again")
         _build(path, name, make_builder())
 
 
 def tokenized(
-    folder: Path, inputs: object, name: str, make_builder: Callable[[], ExampleBuilder]
+    folder: Path, inputs: object, name: str, plugin: Plugin | None, make_builder: Callable[[], ExampleBuilder]
 ) -> tuple[store.Store, Counts]:
     """The examples and counts of the file or split called `name`, from the cache in `folder`.
 
@@ -90,11 +100,11 @@ def tokenized(
     key = json.dumps([_own_source(), inputs], sort_keys=True, default=str)
     path = folder / f"{xxhash.xxh3_128_hexdigest(key.encode())}.arrow"
     try:
-        if not _is_intact(path):
-            _fill(path, name, make_builder)
+        if not _is_usable(path, plugin):
+            _fill(path, name, plugin, make_builder)
     except (OSError, WriteFailed) as error:
         raise UserError(
             f"cannot write the token cache in {folder}: {error.__cause__ or error}. "
             "Set ZEROTUNE_CACHE to another folder."
         ) from None
-    return store.Store(path, name), _COUNTS.validate_json(path.with_suffix(".json").read_bytes())
+    return store.Store(path, name), _counts(path)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,6 +19,7 @@ from zerotune.data.pool import ExamplePool
 from zerotune.data.read.sources import DataSource
 from zerotune.data.rows import RowRules
 from zerotune.data.selection import Selection, select_eval, select_training
+from zerotune.data.served_template import ServedTemplate, choose_template
 from zerotune.errors import UserError
 from zerotune.formats import DataSummary
 from zerotune.options.resolved import UsedTokens
@@ -92,7 +93,7 @@ class Corpus:
         if not len(self.train):
             lines = ["there is nothing to train on, because no example is left."]
             for part in self.pool.parts:
-                lines += [f"{part.store.name}: {notice}" for notice in part.counts.notices()]
+                lines += [f"{part.store.name}: {notice}" for notice in part.counts.notices(self.spec.context_length)]
             raise UserError("\n".join(lines))
 
     def examples(self, keys: Iterable[int]) -> list[Example]:
@@ -138,6 +139,10 @@ class Corpus:
         return any(part.counts.chat for part in self.pool.parts)
 
     @property
+    def has_tools(self) -> bool:
+        return any(part.counts.tools for part in self.pool.parts)
+
+    @property
     def stop_tokens(self) -> tuple[str, ...]:
         """The tokens that a server must stop at. With conversations, the first is the one that ends an answer."""
         if self.recorded_stop_tokens is not None:
@@ -145,6 +150,15 @@ class Corpus:
         if self.has_chats:
             return self.pipeline.encoder.chat.stop_tokens
         return self.spec.options.stop_tokens
+
+    @cached_property
+    def served_template(self) -> ServedTemplate:
+        """The chat template that an export must have to give the prompts that are trained on."""
+        witnesses = []
+        for source in self.training.sources:
+            for part in source.used:
+                witnesses += part.counts.witnesses
+        return choose_template(self.pipeline.encoder, witnesses, self.has_chats)
 
     @cached_property
     def used_tokens(self) -> UsedTokens:
@@ -164,8 +178,7 @@ class Corpus:
         lengths = column("tokens")[self.train]
         trained = self.digests(np.unique(self.train))  # Repeats by a source's weight are not duplicates.
         prompts = column("prompt_digest")
-        # A prompt of one token is only the BOS that every document starts with.
-        shares_a_prompt = np.isin(prompts[self.eval], prompts[self.train]) & (column("prompt_length")[self.eval] > 1)
+        shares_a_prompt = np.isin(prompts[self.eval], prompts[self.train]) & self.pool.has_prompt()[self.eval]
         return {
             "train_examples": len(self.train),
             "held_out_examples": len(self.eval),
@@ -175,7 +188,7 @@ class Corpus:
             "duplicates": len(trained) - len(np.unique(trained)),
             "held_out_in_train": int(np.isin(self.digests(self.eval), trained).sum()),
             "held_out_prompts_in_train": int(shares_a_prompt.sum()),
-            "sources": [{"name": part.store.name, **asdict(part.counts)} for part in self.pool.parts],
+            "sources": [{"name": part.store.name, **part.counts.summary()} for part in self.pool.parts],
         }
 
     def announce_sources(self) -> None:
@@ -184,7 +197,7 @@ class Corpus:
         for part in distinct.values():
             rows = console.counted(part.counts.rows, "row")
             console.say(f"Data: {part.store.name}: {rows} in the {part.counts.format} format")
-            for notice in part.counts.notices():
+            for notice in part.counts.notices(self.spec.context_length):
                 console.notice(f"{part.store.name}: {notice}")
 
     def announce(self, objective: str) -> None:

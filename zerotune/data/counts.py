@@ -1,9 +1,11 @@
 """What happened to a file's rows, and the notices that report it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
 from zerotune import console
+from zerotune.data.witnesses import Witness
+from zerotune.formats import Json
 from zerotune.preprocess.detect import listed
 
 # The keys of these two are stored in run.json.
@@ -11,9 +13,10 @@ DROPS = {
     "empty_answer": "with an empty answer",
     "all_masked": "in which no assistant turn counts in the loss",
     "identical_pair": "whose chosen and rejected answers are identical once tokenized",
-    "identical_once_cut": "whose chosen and rejected answers differ only beyond --max_length (raise it)",
-    "too_long": "whose prompt leaves no room for an answer (raise --max_length, or set --max_prompt_length)",
-    "long_prompt": "whose prompt is longer than --max_length (raise it, or set --max_prompt_length)",
+    "identical_once_cut": "whose chosen and rejected answers differ only beyond --max_length",
+    "too_long": "whose prompt leaves no room for an answer in --max_length",
+    "long_prompt": "whose prompt is longer than --max_length",
+    "long_row": "longer than --max_length",
     "no_prompt": "whose two answers share no prompt",
     "filtered": "for which the preprocessor returned None or an empty list",
     "low_rating": "with a rating below --min_rating",
@@ -23,10 +26,10 @@ DROPS = {
     "undesirable": "labelled undesirable, which sft does not train on (--objective kto and csft do)",
 }
 REMARKS = {
-    "answer_cut": "truncated the answer of {rows} on the right, with no EOS (raise --max_length)",
+    "answer_cut": "truncated the answer of {rows} on the right, with no EOS",
     "prompt_cut": "truncated the prompt of {rows} on the left (raise --max_prompt_length)",
-    "turns_dropped": "left out the assistant turns of {rows} that end beyond --max_length (raise it)",
-    "document_split": "split {rows} longer than --max_length into consecutive examples, with no token lost",
+    "turns_dropped": "left out the assistant turns of {rows} that end beyond --max_length",
+    "document_split": "split {rows} into consecutive examples, with no token lost (see --document_length)",
     "less_safe": (
         "the more helpful answer of {rows} is chosen although the other is safer "
         "(--columns better_response_id=safer_response_id chooses the safer one)"
@@ -38,12 +41,16 @@ REMARKS = {
         "(to have it continued, write the prompt as text, with the template's tokens)"
     ),
     "answer_stripped": (
-        "the chat template strips assistant text from {rows}, or a stop token inside an answer cuts it off, "
+        "the chat template has no place for some assistant text of {rows}, such as text beside a tool call, "
         "so that text is not trained on (see --chat_template)"
     ),
     "reasoning_lost": (
         "the chat template drops reasoning from {rows}, so that reasoning is not trained on "
         "(see --chat_template and --chat_template_kwargs)"
+    ),
+    "reasoning_as_text": (
+        "the chat template has no place for the reasoning of {rows}, so it is written between <think> tags before "
+        "the answer. The export's template does the same"
     ),
     "two_reasonings": (
         "a turn has reasoning in two places in {rows}: only one key is used, and <think> tags stay in the text "
@@ -60,8 +67,8 @@ REMARKS = {
         "the chat template ends the turns of {rows} with no stop token, so one is appended to each "
         "(if the template has its own, add it with --special_tokens)"
     ),
-    "thinking_on": "turned thinking on for the turns with reasoning in {rows} (see --chat_template_kwargs)",
-    "thinking_off": "turned thinking off for the turns without reasoning in {rows} (see --chat_template_kwargs)",
+    "thinking_on": "turned thinking on for the requests with reasoning in {rows} (see --chat_template_kwargs)",
+    "thinking_off": "turned thinking off for the requests without reasoning in {rows} (see --chat_template_kwargs)",
     "reasoning_block": (
         "the generation prompt opens a reasoning block that the chat template omits from the turns of {rows}, "
         "so each turn's reasoning is written there, even if it is empty, and the block is closed"
@@ -72,8 +79,6 @@ REMARKS = {
         "chat_template_kwargs sets '{name}' to text for {rows}, which a template does not read as true or false "
         "(remove the quotes)"
     ),
-    "weight_ignored": "a turn's weight is neither 0 nor 1 in {rows}, and counts as 1",
-    "prompt_weighted": "a turn that is not the assistant's is marked for the loss in {rows}, and is not trained on",
     "null_arguments": (
         "a tool call has null arguments in {rows}, which are trained on as they are "
         "(`datasets` adds them where calls differ in their arguments; store arguments as JSON text to avoid that)"
@@ -89,12 +94,25 @@ REMARKS = {
         "the answer of {rows} does not begin as the template's generation prompt does, such as with <think>"
     ),
     "tools_as_text": (
-        "the chat template ignores the tools or tool calls of {rows}, so they are written as JSON text. A server will "
-        "not write that text, so clients must (`zerotune preview` shows it; or choose a --chat_template with tools)"
+        "the chat template ignores the tools or tool calls of {rows}, so they are written as JSON text. "
+        "The export's template does the same"
     ),
+    "calls_in_sequence": (
+        "the chat template has no place for the parallel tool calls of {rows}, so they are made one after another. "
+        "The export's template does the same"
+    ),
+    "first_call_only": (
+        "the chat template has one tool call per turn, and the last turn of {rows} has several whose results "
+        "are not given, so only the first of those is trained on"
+    ),
+    "stop_as_text": "an answer in {rows} spells a stop token, which is trained on as ordinary text",
     "special_strings": "special-token strings in {rows} become those tokens (remove them if they are meant as text)",
     "rejected_unused": "sft does not use the rejected answer of {rows} (--objective dpo does)",
 }
+OVER_MAX_LENGTH = frozenset(
+    ("identical_once_cut", "too_long", "long_prompt", "long_row", "answer_cut", "turns_dropped")
+)
+"""What a higher --max_length would avoid."""
 LISTED_BAD_ROWS = 1000
 _MOST_REMARKS = 100
 _SHOWN_ROWS = 5
@@ -117,6 +135,17 @@ class RowCount:
     """The indices of the first few."""
     tokens: int = 0
     """How many tokens were truncated."""
+    needed_length: int = 0
+    """For one of `OVER_MAX_LENGTH`, a length in which all of these rows would fit whole."""
+
+    def advice(self, context_length: int | None) -> str:
+        """What would keep these rows whole, as the end of a notice."""
+        needed = self.needed_length
+        if not needed:
+            return ""
+        if context_length and needed > context_length:
+            return f". Keeping all takes a model that reads {needed:,} tokens, and this one reads {context_length:,}"
+        return f". --max_length {needed} would keep all"
 
     @property
     def _noun(self) -> str:
@@ -137,12 +166,13 @@ class RowCount:
 
 @dataclass
 class Counts:
-    """What was found in one file or split. run.json stores these fields."""
+    """What was found in one file or split. A run's tokens store these fields."""
 
     format: str = ""
     kind: str = ""
     """The rows' kind in the file: single, pair or labelled. The objective may turn them into another."""
     chat: bool = False
+    tools: bool = False
     columns: list[str] = field(default_factory=list)
     unused_columns: list[str] = field(default_factory=list)
     rows: int = 0
@@ -152,12 +182,24 @@ class Counts:
     dropped: dict[str, RowCount] = field(default_factory=dict)
     remarks: dict[str, RowCount] = field(default_factory=dict)
     file_remarks: list[str] = field(default_factory=list)
+    has_headings: bool = False
+    """Whether any row is trained on with Alpaca's "### Instruction:" prompt."""
+    witnesses: list[Witness] = field(default_factory=list)
+    files_read: dict[str, str] = field(default_factory=dict)
+    """The checksum of each file that the user's preprocessor has read, by its path from the preprocessor's folder."""
 
     def __post_init__(self) -> None:
         # This is not a field, so that it stays out of run.json.
         self._last_row: dict[str, int] = {}
 
-    def add(self, what: str, row: int, tokens: int = 0) -> None:
+    def summary(self) -> Json:
+        """The fields for run.json, which holds no text of the data."""
+        fields = asdict(self)
+        del fields["witnesses"]
+        del fields["files_read"]
+        return fields
+
+    def add(self, what: str, row: int, tokens: int = 0, needed_length: int = 0) -> None:
         """Count a row under a key of `DROPS` or `REMARKS`. A remark may have a name after a colon."""
         # The names come from the data, which may have any number of them.
         if ":" in what and what not in self.remarks and len(self.remarks) >= _MOST_REMARKS:
@@ -167,6 +209,8 @@ class Counts:
             tally[what] = RowCount()
         entry = tally[what]
         entry.tokens += tokens
+        if what in OVER_MAX_LENGTH:
+            entry.needed_length = max(entry.needed_length, needed_length)
         if what not in DROPS and self._last_row.get(what) == row:  # One row may make several examples.
             return
         self._last_row[what] = row
@@ -174,15 +218,15 @@ class Counts:
         if len(entry.rows) < _SHOWN_ROWS:
             entry.rows.append(row)
 
-    def notices(self) -> Iterator[str]:
+    def notices(self, context_length: int | None = None) -> Iterator[str]:
         """One message for each thing that the user should know."""
         yield from self.file_remarks[:_SHOWN_FILE_REMARKS]
         if self.unused_columns:
             yield f"columns not used: {listed(self.unused_columns)} (see --columns)"
         for what, rows in self.dropped.items():
-            yield f"dropped {rows.amount} {DROPS[what]}: {rows}"
+            yield f"dropped {rows.amount} {DROPS[what]}: {rows}{rows.advice(context_length)}"
         for what, rows in self.remarks.items():
-            yield f"{remark_in_words(what, rows.amount)}: {rows}"
+            yield f"{remark_in_words(what, rows.amount)}: {rows}{rows.advice(context_length)}"
         if self.bad:
             lines = [f"skipped {self.bad:,} bad rows:", *self.bad_rows[:_SHOWN_BAD_ROWS]]
             not_shown = self.bad - _SHOWN_BAD_ROWS

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from zerotune.data.chat.encoder import ChatEncoder, ChatRules
 from zerotune.data.chat.template import Rendered, any_of
 from zerotune.data.text import Encoded, TextTokenizer
-from zerotune.data.tokenizer import has_own_template
+from zerotune.data.tokenizer import has_own_template, template_writes_bos
 from zerotune.preprocess.fields import BadRow
-from zerotune.preprocess.shapes import ParsedRow, Tokens, as_turns
+from zerotune.preprocess.shapes import ParsedRow, Tokens, as_turns, has_headings
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -83,7 +83,9 @@ class Encoder:
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", rules: ChatRules | None = None) -> None:
         self.tokenizer = tokenizer
         self.rules = rules or ChatRules()
-        self.text = TextTokenizer(tokenizer)
+        self.text = TextTokenizer(tokenizer, needs_bos=template_writes_bos(tokenizer))
+        stops = self.rules.stop_tokens or self.rules.model_stop_tokens
+        self.stops = re.compile(any_of([tokenizer.eos_token, *stops]))
         special_tokens = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile(any_of(special_tokens))
         self._has_template = has_own_template(tokenizer)
@@ -159,11 +161,21 @@ class Encoder:
         if prompt_turns and not prompt_turns[-1]["content"].strip():
             remarks.add("empty_prompt")
         is_chat = isinstance(parsed.prompt, list)
+        if not is_chat and any(self.spells_a_stop(parsed, answer) for answer in parsed.answers):
+            remarks.add("stop_as_text")
         if any(map(self._special.search, user_texts)):
-            remarks.add("special_strings")
-        elif prompt_turns and not is_chat and self._has_template:
+            if "stop_as_text" not in remarks:
+                remarks.add("special_strings")
+        elif prompt_turns and not is_chat and self._has_template and not has_headings(parsed.prompt):
             # Text with special tokens gets no such remark, because the user has applied a template to it.
             remarks.add("not_templated")
+
+    def spells_a_stop(self, parsed: ParsedRow, answer: str) -> bool:
+        """Whether a string answer has a stop token's spelling before its end. In rendered text, that is the token."""
+        if parsed.prompt is None:
+            return False
+        stop = self.stops.search(answer)
+        return stop is not None and stop.end() < len(answer.rstrip()) and not self._special.search(parsed.prompt)
 
     def _plain_answers(self, parsed: ParsedRow, text_ids: list[list[int]]) -> list[Answer]:
         """The answers of a row that is not a conversation. `text_ids` are the tokens of its `_plain_texts`."""
@@ -173,6 +185,8 @@ class Encoder:
         joints = text_ids[-len(parsed.answers) :]
         answers = []
         for joint, answer in zip(joints, parsed.answers, strict=True):
+            if self.spells_a_stop(parsed, answer):
+                joint = prompt + self.text.with_stops_as_text(answer, self.stops)
             answers.append([self.text.completion(prompt, joint, answer)])
         return answers
 
@@ -216,6 +230,6 @@ class Encoder:
             self.chat.conversation(parsed.prompt, parsed, remarks)  # Only its remarks are wanted here.
             if as_turns(parsed.prompt, "user")[-1]["role"] == "assistant":
                 remarks.add("prefill_closed")
-        elif self._has_template and not self._special.search(parsed.prompt):
+        elif self._has_template and not has_headings(parsed.prompt) and not self._special.search(parsed.prompt):
             remarks.add("not_templated")
         return self.prompt_ids(parsed), remarks

@@ -15,6 +15,8 @@ from zerotune.data.text import Encoded
 from zerotune.preprocess.fields import Dropped, Message
 from zerotune.preprocess.shapes import ParsedRow
 
+NO_LIMIT = 1 << 30
+
 
 def _assistant_replies(turns: list[Message]) -> bool:
     replies = [turn for turn in turns if turn["role"] == "assistant"]
@@ -94,6 +96,10 @@ class Limits:
     bos: int | None
     per_turn: bool = True
     """Whether the turns of a chat are kept whole, and may each have a prompt of their own."""
+    document_length: int = NO_LIMIT
+    opening: tuple[int, ...] = ()
+    """The tokens that the model expects at the start of any text, such as a BOS."""
+    drops_long_rows: bool = False
 
     def _with_prompt(self, sequence: Encoded, length: int, control: list[int]) -> Encoded:
         """Truncate the first `length` tokens on the left, and put the control tokens before the first target."""
@@ -130,6 +136,8 @@ class Limits:
                 if len(ids) > limit:
                     answer[index] = Encoded(ids[:limit], spans)
             return answer
+        if self.drops_long_rows:
+            raise Dropped("long_row")
         if self.per_turn:
             kept = _turns_within(answer, limit)
             if kept:
@@ -143,12 +151,21 @@ class Limits:
         return [Encoded(first.ids[:limit], first.spans)]
 
     def pieces(self, document: Encoded) -> list[Encoded]:
-        """A document in consecutive pieces. Each begins with the last token of the one before, unlearned."""
+        """A document in consecutive pieces, in which each of its tokens but the first is learned once.
+
+        A sequence's first token cannot be a target. So a piece begins with the document's BOS or, if there is none,
+        with the last token of the piece before.
+        """
+        ids = document.ids
+        opening = array("i", self.opening)
+        has_opening = 0 < len(opening) < self.document_length and ids[: len(opening)] == opening
+        given = len(opening) if has_opening else 1
+        room = self.document_length - given
         pieces = []
-        # A sequence's first token cannot be a target, so without the overlap each piece would lose one.
-        for start in range(0, len(document.ids) - 1, self.max_length - 1):
-            ids = document.ids[start : start + self.max_length]
-            pieces.append(Encoded(ids, [(0, len(ids))]))
+        for start in range(given, len(ids), room):
+            context = opening if has_opening else ids[start - 1 : start]
+            piece = context + ids[start : start + room]
+            pieces.append(Encoded(piece, [(0, len(piece))]))
         return pieces
 
     def fit_prompt(self, ids: list[int], record: bytes, cuts: Counter[str]) -> Example:

@@ -49,3 +49,5 @@ class DataSpec:
     """The objective's name, for messages. It is None if the data is to choose the objective."""
     model: ModelSpec | None = None
     """The model whose generation config names stop tokens."""
+    context_length: int | None = None
+    """The most tokens that the model reads, for advice on the length."""

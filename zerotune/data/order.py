@@ -55,7 +55,10 @@ class DataOrder:
         self.follows_trainer = options.follow_trainer
         self.rearranged: dict[int, Keys] = {}
         """For an epoch during which the data changed, its order as positions in `keys`."""
-        self.steps_per_epoch = math.ceil(len(keys) / options.batch_size)  # The last, smaller step is kept.
+        self.drops_last = options.drop_last
+        self.steps_per_epoch = math.ceil(len(keys) / options.batch_size)
+        if options.drop_last:
+            self.steps_per_epoch = max(1, len(keys) // options.batch_size)  # An epoch's only step is kept.
         # Rounding first keeps a floating-point error, as in 1.1 * 50, from adding a step.
         by_epochs = math.ceil(round(options.num_train_epochs * self.steps_per_epoch, 6))
         self.total = options.max_steps if options.max_steps > 0 else max(1, by_epochs)
@@ -69,10 +72,22 @@ class DataOrder:
 
     def of_other_examples(self, count: int, rearranged: dict[int, Keys]) -> "DataOrder":
         """The order that the same seed and batch size give to this many examples, whose keys count from 0."""
-        other = DataOrder(np.arange(count), General(batch_size=self.batch_size, follow_trainer=self.follows_trainer))
+        options = General(batch_size=self.batch_size, follow_trainer=self.follows_trainer, drop_last=self.drops_last)
+        other = DataOrder(np.arange(count), options)
         other.seed = self.seed
         other.rearranged = rearranged
         return other
+
+    def _as_in_trl(self, seed: int, epoch: int) -> Keys:
+        import torch
+
+        if not self.drops_last:  # accelerate's SeedableRandomSampler seeds each epoch.
+            return torch.randperm(len(self.keys), generator=torch.Generator().manual_seed(seed + epoch)).numpy()
+        # The trainers that sample always drop the last step, and draw all epochs from one generator.
+        generator = torch.Generator().manual_seed(seed)
+        for _ in range(epoch):
+            torch.randperm(len(self.keys), generator=generator)
+        return torch.randperm(len(self.keys), generator=generator).numpy()
 
     def of_epoch(self, epoch: int) -> Keys:
         """The keys in the order in which this epoch, counted from 0, takes them."""
@@ -81,10 +96,7 @@ class DataOrder:
         if self.seed is None:
             return self.keys
         if self.follows_trainer:
-            import torch
-
-            generator = torch.Generator().manual_seed(self.seed + epoch)  # This is accelerate's SeedableRandomSampler.
-            return self.keys[torch.randperm(len(self.keys), generator=generator).numpy()]
+            return self.keys[self._as_in_trl(self.seed, epoch)]
         return self.keys[shuffled(len(self.keys), self.seed, _SHUFFLE_STREAM, epoch)]
 
     def steps(self, after: int = 0) -> Iterator[Step]:
@@ -100,14 +112,16 @@ class DataOrder:
                 number=done + 1,
                 keys=order[start:end],
                 epoch=epoch + (index + 1) / self.steps_per_epoch,
-                samples_seen=epoch * len(order) + end,
+                samples_seen=epoch * min(len(order), self.steps_per_epoch * self.batch_size) + end,
             )
 
     def visited(self, after: int = 0) -> Keys:
         """The distinct examples of the steps after this one, in the order in which they are first met."""
         seen: dict[int, None] = {}  # Unlike a set, a dict keeps its order.
+        distinct = len(np.unique(self.keys))
         for step in self.steps(after):
             seen.update(dict.fromkeys(step.keys.tolist()))
-            if step.number - after >= 2 * self.steps_per_epoch:  # These steps span a whole epoch.
+            repeats_itself = self.seed is None and step.number - after >= 2 * self.steps_per_epoch
+            if len(seen) == distinct or repeats_itself:
                 break
         return np.fromiter(seen, np.int64)

@@ -7,23 +7,27 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from zerotune import disk
-from zerotune.data import cache
+from zerotune.data import cache, split
 from zerotune.data.builder import ExampleBuilder, Tokenization
 from zerotune.data.chat.date import prints_date
 from zerotune.data.chat.encoder import ChatRules
 from zerotune.data.encode import Encoder
-from zerotune.data.fit import Limits
+from zerotune.data.fit import NO_LIMIT, Limits
 from zerotune.data.needs import DataSpec
-from zerotune.data.pool import TokenizedPart
+from zerotune.data.order import Keys
+from zerotune.data.pool import ExamplePool, TokenizedPart
 from zerotune.data.read.parts import SourcePart
 from zerotune.data.read.sources import DataSource, open_source
 from zerotune.data.rows import RowRules, Rows
-from zerotune.data.tokenizer import check_stop_tokens, fingerprint, model_stop_tokens
+from zerotune.data.tokenizer import check_stop_tokens, fingerprint, model_stop_tokens, serves_chats
 from zerotune.errors import UserError
 from zerotune.preprocess.detect import listed, tidy
+from zerotune.preprocess.shapes import AsChat
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+DOCUMENT_LENGTH = 2048
 
 
 def check_named(renames: dict[str, str], columns: list[str], where: str) -> None:
@@ -43,16 +47,29 @@ class Pipeline:
     def __init__(self, spec: DataSpec, tokenizer: "PreTrainedTokenizerBase", cache_folder: Path | None = None) -> None:
         self.spec = spec
         self.tokenizer = tokenizer
+        self.has_other_chats = False
+        """Whether the run's data has conversations, whose template its instruction rows then get too."""
         self.cache_folder = cache_folder or disk.cache_folder()
         options = spec.options
         check_stop_tokens(options.stop_tokens, tokenizer)
         rules = self.chat_rules()
         self.encoder = self.encoder_class(tokenizer, rules)
+        max_length = options.max_length or NO_LIMIT
         limits = Limits(
-            options.max_length, options.max_prompt_length, tokenizer.bos_token_id, rules.sequences == "per_turn"
+            max_length=max_length,
+            max_prompt_length=options.max_prompt_length,
+            bos=tokenizer.bos_token_id,
+            per_turn=rules.sequences == "per_turn",
+            document_length=min(max_length, options.document_length or options.max_length or DOCUMENT_LENGTH),
+            opening=self.opening_of_pieces(),
+            drops_long_rows=options.drop_long_rows,
         )
         needs = spec.needs
         self.tokenization = Tokenization(fingerprint(tokenizer), limits, needs.answers, needs.control_tokens, rules)
+
+    def opening_of_pieces(self) -> tuple[int, ...]:
+        """The tokens that each piece of a split document starts with."""
+        return tuple(self.encoder.text.opening)
 
     def chat_rules(self) -> ChatRules:
         """All that decides a conversation's tokens."""
@@ -68,24 +85,38 @@ class Pipeline:
             model_stop_tokens=model_stop_tokens(self.spec.model, self.tokenizer) if self.spec.model else (),
             max_length=options.max_length,
             max_prompt_length=options.max_prompt_length,
+            system_prompt=options.system_prompt,
         )
+
+    def _as_chat(self) -> AsChat:
+        options = self.spec.options
+        if options.apply_chat_template or options.system_prompt is not None:
+            return "all strings"
+        if options.apply_chat_template is None and (self.has_other_chats or serves_chats(self.tokenizer)):
+            return "instructions"
+        return "no strings"
 
     def row_rules(self, source: DataSource) -> RowRules:
         """How this source's rows are read."""
-        return RowRules.of(self.spec.options, source, self.spec.needs)
+        return RowRules.of(self.spec.options, source, self.spec.needs, self._as_chat())
 
     def open(self, source: DataSource, is_eval: bool) -> tuple[list[SourcePart], list[SourcePart]]:
         """The parts of the source to use, and those of its own eval split, if it has one."""
-        return open_source(source, self.spec.options.eval_split, is_eval)
+        prefer = self.spec.options.eval_split
+        return open_source(source, prefer, is_eval, may_test=prefer == "test")
+
+    def groupings(self, pool: ExamplePool) -> list[Keys]:
+        """The ways to group examples that an eval split must not separate, from the most wanted to the least."""
+        return [split.by_prompt(pool), split.by_content(pool)]
 
     def _tokenize_part(self, part: SourcePart, rules: RowRules, limit: int | None) -> TokenizedPart:
         def make_builder() -> ExampleBuilder:
             return self.builder_class(self.rows_class(part, rules, limit), self.encoder, self.tokenization)
 
         digest = part.digest()
-        reading = vars(rules) | {"plugin": rules.plugin and rules.plugin.digest}
+        reading = vars(rules) | {"plugin": rules.plugin and rules.plugin.whole_digest}
         inputs = [type(self).__name__, digest, reading, limit, asdict(self.tokenization)]
-        store, counts = cache.tokenized(self.cache_folder, inputs, part.name, make_builder)
+        store, counts = cache.tokenized(self.cache_folder, inputs, part.name, rules.plugin, make_builder)
         return TokenizedPart(store, counts, digest)
 
     def tokenize(self, source: DataSource, parts: Iterable[SourcePart], limit: int | None) -> list[TokenizedPart]:

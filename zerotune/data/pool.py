@@ -78,3 +78,7 @@ class ExamplePool:
         """A number for the row that each example came from. The two halves of a split pair share theirs."""
         ids = [part.store.column("row") + (index << _ROW_BITS) for index, part in enumerate(self.parts)]
         return np.concatenate(ids)
+
+    def has_prompt(self) -> np.ndarray:
+        """A mask over the examples. What a document has in place of a prompt is only its first token."""
+        return self.column("prompt_length") > 1

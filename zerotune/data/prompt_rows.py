@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from zerotune.preprocess import completion, rated
 from zerotune.preprocess.detect import Converter, UnclearColumns, detect, listed, tidy
 from zerotune.preprocess.fields import TEMPLATE_KWARGS, BadRow, Row
-from zerotune.preprocess.shapes import Content, ParsedRow, as_turns, parse_row
+from zerotune.preprocess.shapes import AsChat, Content, ParsedRow, as_turns, becomes_chat, parse_row
 
 _BLANKS = ("output", "solution", "completion")
 _WITHOUT_ONE_PROMPT = ("text", "tokenized", "tokenized_pairs", "rated_list", "ranked_list")
@@ -95,7 +95,9 @@ def _prompt_fields(converted: Row) -> Row:
     return fields
 
 
-def parse_prompt(convert: Callable[[Row], object], row: Row, renames: Mapping[str, str], chat: bool) -> list[ParsedRow]:
+def parse_prompt(
+    convert: Callable[[Row], object], row: Row, renames: Mapping[str, str], chat: AsChat, system: str | None
+) -> list[ParsedRow]:
     """The row's prompt, if it has one. Keys that a user's preprocessor returns beside it become columns."""
     converted = convert(row)
     if converted is None:
@@ -104,7 +106,7 @@ def parse_prompt(convert: Callable[[Row], object], row: Row, renames: Mapping[st
     if not isinstance(convert, PromptConverter) and isinstance(converted, dict):
         columns |= converted
         converted = _prompt_fields(converted)
-    parsed = parse_row(converted, chat=False)
+    parsed = parse_row(converted, chat="no strings")
     prompt = prompt_of(parsed)
 
     # The record also keeps the row's own prompt, unless the format has turned text into turns or the reverse.
@@ -112,10 +114,14 @@ def parse_prompt(convert: Callable[[Row], object], row: Row, renames: Mapping[st
     prompt_type = list if isinstance(prompt, list) else str
     if not isinstance(as_written, prompt_type):
         as_written = prompt
-    if chat:
+    if becomes_chat(prompt, chat):
         prompt = as_turns(prompt, "user")
         if isinstance(as_written, str):
             as_written = prompt[-1]["content"]  # It has no Alpaca headings.
+    if system is not None:  # The rewards see the conversation that --system_prompt makes.
+        as_written = as_turns(prompt, "user")
+        if system and as_written[0]["role"] != "system":
+            as_written = [{"role": "system", "content": system}, *as_written]
     record = {"as_written": as_written, "prompt": prompt, "tools": parsed.tools, "columns": columns}
     encoded = json.dumps(record, default=str).encode()
     return [ParsedRow("single", prompt, [], parsed.tools, template_kwargs=parsed.template_kwargs, record=encoded)]

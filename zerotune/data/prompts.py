@@ -69,7 +69,7 @@ def _whole_prompts(rows: Rows, corpus: Corpus) -> Iterator[SamplePrompt]:
             converted = convert(row)
             if converted is None:
                 continue
-            parsed = parse_row(converted, chat=False)
+            parsed = parse_row(converted, chat="no strings")
             prompt = prompt_rows.prompt_of(parsed)
             parsed = parsed._replace(prompt=_in_training_form(prompt, file_format, corpus))
             ids = corpus.pipeline.encoder.prompt_ids(parsed)
@@ -88,7 +88,7 @@ def load_prompts(location: str, corpus: Corpus) -> list[SamplePrompt]:
     # The run's preprocessor was chosen for the training data, and this file may have other columns.
     rules = RowRules.of(options.model_copy(update={"preprocessor": "auto", "skip_bad_rows": False}), source)
     control = encoder.tokenizer.convert_tokens_to_ids(list(corpus.spec.needs.control_tokens[:1]))
-    limit = options.max_prompt_length or options.max_length - 1
+    limit = options.max_prompt_length or corpus.pipeline.tokenization.limits.max_length - 1
     parts, _ = open_source(source, "test", held_out=True)
 
     prompts = []

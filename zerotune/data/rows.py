@@ -21,7 +21,7 @@ from zerotune.preprocess import COLUMNS, FORMATS
 from zerotune.preprocess.detect import Converter, UnclearColumns, detect, tidy
 from zerotune.preprocess.fields import TEMPLATE_KWARGS, BadRow, Dropped, Row, characters
 from zerotune.preprocess.overlooked import Overlooked
-from zerotune.preprocess.shapes import ParsedRow, parse_row
+from zerotune.preprocess.shapes import AsChat, ParsedRow, has_headings, parse_row
 
 ENTRY_POINTS = "zerotune.preprocessors"
 _COMMON_FIELDS = (
@@ -67,7 +67,8 @@ class RowRules:
 
     preprocessor: str
     columns: dict[str, str]
-    chat: bool
+    chat: AsChat
+    system_prompt: str | None
     encoding: str
     checks_encoding: bool
     """Whether the encoding was set for all sources, and so may not be this one's."""
@@ -78,9 +79,12 @@ class RowRules:
     plugin: plugins.Plugin | None = field(repr=False)
     whole_json_bytes: int | None = MAX_WHOLE_FILE_BYTES
     """The limit on a JSON file that is not JSON Lines."""
+    reads_hidden_rows: bool = False
 
     @classmethod
-    def of(cls, options: Data, source: DataSource, needs: DataNeeds = _ANY_ROWS) -> "RowRules":
+    def of(
+        cls, options: Data, source: DataSource, needs: DataNeeds = _ANY_ROWS, chat: AsChat = "no strings"
+    ) -> "RowRules":
         """From the data options and the source's own settings, which override them."""
         name = source.format or options.preprocessor
         plugin = _plugin(name)
@@ -92,7 +96,8 @@ class RowRules:
         return cls(
             preprocessor=name,
             columns=columns,
-            chat=options.apply_chat_template,
+            chat=chat,
+            system_prompt=options.system_prompt,
             encoding=source.encoding or options.encoding,
             checks_encoding=not source.encoding,
             only=source.only,
@@ -134,7 +139,9 @@ class Rows:
         self.counts = Counts()
         known = COLUMNS | {tidy(theirs) for theirs in rules.columns.values()}
         remark = self.counts.file_remarks.append
-        reading = ReadOptions(rules.encoding, rules.checks_encoding, known, remark, rules.whole_json_bytes)
+        reading = ReadOptions(
+            rules.encoding, rules.checks_encoding, known, remark, rules.whole_json_bytes, rules.reads_hidden_rows
+        )
         records: Iterator[Record] = itertools.islice(part.records(reading), limit)
         if rules.only:
             records = map(functools.partial(_with_only, set(map(tidy, rules.only))), records)
@@ -170,10 +177,11 @@ class Rows:
         if self.counts.bad <= LISTED_BAD_ROWS:
             self.counts.bad_rows.append(f"{where}: {error}")
 
-    def _users_function(self, function: Callable[[Row], object]) -> Callable[[Row], object]:
+    def _users_function(self, plugin: plugins.Plugin) -> Callable[[Row], object]:
         def convert(row: Row) -> object:
             try:
-                example = function(prompt_rows.with_renames(row, self.rules.columns))
+                with plugin.sources.watching():
+                    example = plugin.function(prompt_rows.with_renames(row, self.rules.columns))
             except Exception as error:
                 raise BadRow(f"{self.rules.preprocessor} raised {type(error).__name__}: {first_line(error)}") from error
             characters(example)  # This refuses a value that nests too deeply.
@@ -189,7 +197,7 @@ class Rows:
     def converter(self) -> Callable[[Row], object]:
         """The function that brings a row into one of the standard shapes."""
         if self.rules.plugin:
-            return self._users_function(self.rules.plugin.function)
+            return self._users_function(self.rules.plugin)
         try:
             if self.rules.only_prompts:
                 self.counts.format = "prompt"
@@ -208,14 +216,14 @@ class Rows:
     def overlooked(self, convert: Callable[[Row], object]) -> Overlooked | None:
         """The check of the columns that a built-in format does not read."""
         if isinstance(convert, Converter):
-            return Overlooked(convert, is_detected=self.rules.preprocessor == "auto")
+            return Overlooked(convert, self.rules.preprocessor == "auto", self.first_rows)
         if isinstance(convert, prompt_rows.PromptConverter):
-            return Overlooked(convert.converter, is_detected=False)
+            return Overlooked(convert.converter, is_detected=False, first_rows=self.first_rows)
         return None
 
     def _examples(self, convert: Callable[[Row], object], row: Row) -> list[ParsedRow]:
         if self.rules.only_prompts:
-            return prompt_rows.parse_prompt(convert, row, self.rules.columns, self.rules.chat)
+            return prompt_rows.parse_prompt(convert, row, self.rules.columns, self.rules.chat, self.rules.system_prompt)
         return self.parse(convert(row))
 
     def _items(self, convert: Callable[[Row], object]) -> Iterator[Item]:
@@ -262,9 +270,13 @@ class Rows:
                 self.reject(item.row, item.line, BadRow(problem))
                 continue
             counts.chat |= isinstance(item.parsed.prompt, list)
+            counts.tools |= bool(item.parsed.tools)
+            counts.has_headings |= has_headings(item.parsed.prompt)
             has_ratings |= item.parsed.rating is not None
             yield item
         if counts.kind and not has_ratings and self.rules.ratings.threshold is not None:
             counts.file_remarks.append("--min_rating has no effect, since no answer is rated (see --columns rating=)")
+        if self.rules.plugin:
+            counts.files_read = self.rules.plugin.sources.files_read()
         if isinstance(convert, Converter):
             counts.unused_columns = self._unused_columns(convert)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from zerotune import console
+from zerotune.data import split
 from zerotune.data.needs import DataSpec
 from zerotune.data.order import Keys, shuffled
 from zerotune.data.pipeline import Pipeline
@@ -17,6 +18,9 @@ from zerotune.data.read.sources import DataSource, short_names
 _EVAL_STREAM = 1
 _LABEL_STREAM = 2
 _WEIGHT_STREAM = 3
+_EVAL_FRACTION = 0.05
+_MOST_EVAL_ROWS = 1000
+"""These two apply unless the size of the eval split is given."""
 
 
 class TokenizedSource(NamedTuple):
@@ -46,7 +50,7 @@ class Selection:
 def holds_out(spec: DataSpec) -> bool:
     """Whether the eval examples come from the training sources."""
     options = spec.options
-    return bool(options.eval_fraction or options.eval_rows) and not options.eval_dataset
+    return (options.eval_fraction != 0 or bool(options.eval_rows)) and not options.eval_dataset
 
 
 def _first(groups: list[Keys], count: int | None) -> list[Keys]:
@@ -67,22 +71,77 @@ def _sample(keys: Keys, share: float, *seed: int) -> Keys:
     return keys[np.sort(chosen)]
 
 
-def _is_held_out(spec: DataSpec, pool: ExamplePool, keys: Keys, pinned: Keys | None, count: int | None) -> np.ndarray:
-    """A mask over one source's keys. `count` is its share of --eval_rows. A row's examples stay together."""
+def _rows_to_hold_out(spec: DataSpec, pool: ExamplePool, splittable: list[Keys]) -> list[int]:
+    """For each source, how many of the rows of these keys."""
     options = spec.options
+    row_ids = pool.row_ids()
+    rows = [np.unique(row_ids[keys]) for keys in splittable]
+    if options.eval_rows:
+        counts = list(map(len, _first(rows, options.eval_rows)))
+    else:
+        fraction = options.eval_fraction or _EVAL_FRACTION
+        counts = [math.ceil(round(fraction * len(source_rows), 6)) for source_rows in rows]
+        if options.eval_fraction is None and sum(counts) > _MOST_EVAL_ROWS:
+            counts = list(map(len, _first(rows, _MOST_EVAL_ROWS)))
+    limited = []
+    for count, source_rows in zip(counts, rows, strict=True):
+        count = max(0, min(count, len(source_rows) - 1))  # One row is always left to train on.
+        if options.max_eval_examples is not None:
+            count = min(count, options.max_eval_examples)
+        limited.append(count)
+    return limited
+
+
+def _draw(spec: DataSpec, pool: ExamplePool, groups: Keys, keys: Keys, count: int, kept: Keys, in_use: Keys) -> Keys:
+    """Groups with about `count` rows, out of those of one source's keys that have none of the `kept` keys."""
+    row_ids = pool.row_ids()
+    _, first_of_row = np.unique(row_ids[in_use], return_index=True)
+    rows_in_group = np.bincount(groups[in_use[first_of_row]], minlength=len(pool))
+    free = np.setdiff1d(groups[keys], groups[kept])
+    order = shuffled(len(free), spec.seed, _EVAL_STREAM)
+    most = min(len(np.unique(row_ids[keys])) // 2, max(count, _MOST_EVAL_ROWS))
+    return free[split.draw(rows_in_group[free], order, count, most)]
+
+
+def _is_held_out(
+    spec: DataSpec, pool: ExamplePool, groupings: list[Keys], splittable: list[Keys], counts: list[int], kept: Keys
+) -> np.ndarray:
+    """A mask over the pool. A group may span sources, and each source takes the first grouping that splits it."""
+    is_held_out = np.zeros(len(pool), bool)
+    in_use = np.concatenate(splittable)
+    row_ids = pool.row_ids()
+    for keys, count in zip(splittable, counts, strict=True):
+        already = len(np.unique(row_ids[keys[is_held_out[keys]]]))
+        if count <= already:
+            continue
+        for groups in groupings:
+            drawn = _draw(spec, pool, groups, keys[~is_held_out[keys]], count - already, kept, in_use)
+            is_held_out |= np.isin(groups, drawn)
+            if len(drawn) or already:
+                break
+    return is_held_out
+
+
+def _pinned(pool: ExamplePool, keys: Keys, digests: Keys | None) -> np.ndarray:
+    """A mask over one source's keys, of the rows that have an example with one of these digests."""
+    if digests is None:
+        return np.zeros(len(keys), bool)
     rows = pool.row_ids()[keys]
-    if pinned is not None:
-        pinned_rows = rows[np.isin(pool.column("digest")[keys], pinned)]
-        if len(pinned_rows):
-            return np.isin(rows, pinned_rows)
-    distinct = np.unique(rows)
-    if count is None:
-        count = math.ceil(round(options.eval_fraction * len(distinct), 6))
-    count = max(0, min(count, len(distinct) - 1))  # One row is always left to train on.
-    if options.max_eval_examples is not None:
-        count = min(count, options.max_eval_examples)
-    drawn = shuffled(len(distinct), spec.seed, _EVAL_STREAM)[:count]
-    return np.isin(rows, distinct[drawn])
+    return np.isin(rows, rows[np.isin(pool.column("digest")[keys], digests)])
+
+
+def _without_leaks(groupings: list[Keys], source: DataSource, own_split: Keys, train: Keys) -> Keys:
+    """A source's own validation split, without the rows that a drawn split would have kept with the training rows."""
+    for groups in groupings:
+        unseen = own_split[~np.isin(groups[own_split], groups[train])]
+        if len(unseen):
+            break
+    if len(unseen) < len(own_split):
+        console.notice(
+            f"{source.location}: left out {console.counted(len(own_split) - len(unseen), 'example')} of its eval split "
+            "whose prompt is also in the training data (--eval_dataset evaluates on all)"
+        )
+    return unseen
 
 
 def _training_share(spec: DataSpec, pool: ExamplePool, keys: Keys, source: DataSource) -> Keys:
@@ -118,13 +177,65 @@ def _read(pipeline: Pipeline, text: str, is_eval: bool) -> TokenizedSource:
     )
 
 
+def _read_training(pipeline: Pipeline) -> list[TokenizedSource]:
+    """A model is served in one format, so beside conversations, instruction rows become conversations too."""
+    options = pipeline.spec.options
+    sources = [_read(pipeline, text, is_eval=False) for text in options.dataset_name]
+    counts = [part.counts for source in sources for part in source.used]
+    is_mixed = any(found.chat for found in counts) and any(found.has_headings for found in counts)
+    if not is_mixed or options.apply_chat_template is False:
+        return sources
+    pipeline.has_other_chats = True
+    return [_read(pipeline, text, is_eval=False) for text in options.dataset_name]
+
+
+def _split(
+    pipeline: Pipeline,
+    pool: ExamplePool,
+    sources: list[TokenizedSource],
+    used: list[Keys],
+    own_splits: list[Keys],
+    pinned: Keys | None,
+) -> tuple[list[Keys], list[Keys]]:
+    """Each source's training keys and eval keys."""
+    spec = pipeline.spec
+    groupings = pipeline.groupings(pool)
+    is_pinned = np.zeros(len(pool), bool)
+    splittable = []
+    kept = [NO_KEYS]
+    for tokenized, keys in zip(sources, used, strict=True):
+        if tokenized.own_split:
+            splittable.append(NO_KEYS)
+            kept.append(keys)
+        else:
+            splittable.append(keys)
+            is_pinned[keys] = _pinned(pool, keys, pinned)
+    counts = _rows_to_hold_out(spec, pool, splittable)
+    for index, keys in enumerate(splittable):
+        if is_pinned[keys].any():  # Its split is decided, and its other rows may have been trained on.
+            counts[index] = 0
+            kept.append(keys)
+    is_held_out = is_pinned | _is_held_out(spec, pool, groupings, splittable, counts, np.concatenate(kept))
+
+    train = [keys[~is_held_out[keys]] for keys in used]
+    held_out = []
+    for tokenized, keys, own_split in zip(sources, used, own_splits, strict=True):
+        if not tokenized.own_split:
+            held_out.append(keys[is_held_out[keys]])
+        elif spec.options.eval_split == "test":  # A benchmark that was asked for stays whole.
+            held_out.append(own_split)
+        else:
+            held_out.append(_without_leaks(groupings, tokenized.source, own_split, np.concatenate(train)))
+    return train, held_out
+
+
 def select_training(pipeline: Pipeline, pinned: Keys | None = None) -> Selection:
     """Tokenize --dataset_name, and hold out its eval examples unless there is an --eval_dataset.
 
     `pinned` are the digests of the examples to hold out, in place of a random --eval_fraction of the rows.
     """
     spec = pipeline.spec
-    sources = [_read(pipeline, text, is_eval=False) for text in spec.options.dataset_name]
+    sources = _read_training(pipeline)
     pool = ExamplePool()
     used = []
     own_splits = []
@@ -132,22 +243,11 @@ def select_training(pipeline: Pipeline, pinned: Keys | None = None) -> Selection
         used.append(pool.extend(tokenized.used))
         own_splits.append(pool.extend(tokenized.own_split))
 
-    # --eval_rows is shared among the sources that have no eval split of their own.
-    row_ids = pool.row_ids()
-    rows_to_split = []
-    for tokenized, keys in zip(sources, used, strict=True):
-        rows_to_split.append(NO_KEYS if tokenized.own_split else np.unique(row_ids[keys]))
-    eval_rows = _first(rows_to_split, spec.options.eval_rows)
-
+    held_out: list[Keys] = []
+    if holds_out(spec):
+        used, held_out = _split(pipeline, pool, sources, used, own_splits, pinned)
     train = []
-    held_out = []
-    for tokenized, keys, own_split, share in zip(sources, used, own_splits, eval_rows, strict=True):
-        if tokenized.own_split:
-            held_out.append(own_split)
-        elif holds_out(spec):
-            is_held_out = _is_held_out(spec, pool, keys, pinned, spec.options.eval_rows and len(share))
-            held_out.append(keys[is_held_out])
-            keys = keys[~is_held_out]
+    for tokenized, keys in zip(sources, used, strict=True):
         train.append(_training_share(spec, pool, keys, tokenized.source))
 
     evaluated = [tokenized.source for tokenized in sources] if held_out else []

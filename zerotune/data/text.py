@@ -1,10 +1,13 @@
 """Tokenize plain text: a prompt as it is tokenized at inference, and an answer so that it continues the prompt."""
 
+import re
 from array import array
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+_LEADING_PUNCTUATION = re.compile(r"\W+(?=\w)|.", re.DOTALL)
 
 
 class Encoded(NamedTuple):
@@ -19,12 +22,14 @@ class Encoded(NamedTuple):
 class TextTokenizer:
     """A tokenizer, called in batches and without its Python wrapper, which would take as long as the tokenizing."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", needs_bos: bool = False) -> None:
+        """With `needs_bos`, a text starts with the BOS even if the tokenizer does not add it."""
         self.tokenizer = tokenizer
         self.eos = tokenizer.eos_token_id
         self.bos = tokenizer.bos_token_id
         # The call also resets the padding and truncation that a saved tokenizer may carry.
         self.appends_eos = tokenizer("a")["input_ids"][-1:] == [self.eos]
+        self.lacks_bos = needs_bos and tokenizer("a")["input_ids"][:1] != [self.bos]
 
     def _encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
         if not self.tokenizer.is_fast:
@@ -42,11 +47,40 @@ class TextTokenizer:
         for ids, text in zip(self._encode(texts, add_special_tokens=True), texts, strict=True):
             if self.appends_eos:
                 ids = ids[:-1]
+            if self.lacks_bos:
+                ids = [self.bos, *ids]
             # A text that spells its BOS out must not get a second one.
             if ids[:2] == [self.bos, self.bos] and not text.startswith(2 * self.tokenizer.bos_token):
                 ids = ids[1:]
             rows.append(ids)
         return rows
+
+    @property
+    def opening(self) -> list[int]:
+        """The tokens that every text starts with, which are a BOS or none with most tokenizers."""
+        return self.from_the_start([""])[0]
+
+    def _continuation(self, text: str) -> list[int]:
+        """The tokens of a text that follows another. Alone, SentencePiece would put a space before it."""
+        for anchor in ("\n", "§"):
+            anchor_ids, anchored = self.bare([anchor, anchor + text])
+            if anchored[: len(anchor_ids)] == anchor_ids:
+                return anchored[len(anchor_ids) :]
+        return self.bare([text])[0]
+
+    def with_stops_as_text(self, answer: str, stops: re.Pattern[str]) -> list[int]:
+        """The tokens of an answer in which only a stop token at the very end is that token. Others are spelled out."""
+        ids = []
+        start = 0
+        for stop in stops.finditer(answer):
+            if stop.end() < len(answer):
+                # The tokenizer would find the token in any text that holds it whole, so the text is cut inside it.
+                opening = _LEADING_PUNCTUATION.match(stop.group())
+                assert opening is not None
+                cut = stop.start() + opening.end()
+                ids += self._continuation(answer[start:cut])
+                start = cut
+        return ids + self._continuation(answer[start:])
 
     def answer_alone(self, prompt: list[int], joint: list[int], answer: str) -> list[int]:
         """The answer's tokens, where tokenizing it with its prompt merges tokens across the boundary.

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import xxhash
 
 from zerotune.data.chat import sources
+from zerotune.data.chat.runaway import limited_work
 from zerotune.errors import UserError, first_line
 from zerotune.options.resolved import ModelSpec
 
@@ -148,6 +149,23 @@ def has_own_template(tokenizer: "PreTrainedTokenizerBase") -> bool:
     """False if `load_tokenizer` had to supply the plain template. A model that was saved with that one has its own."""
     # This tests identity, since a template that was read from a file is another object even if its text is the same.
     return bool(tokenizer.chat_template) and tokenizer.chat_template is not sources.DEFAULT_TEMPLATE
+
+
+def serves_chats(tokenizer: "PreTrainedTokenizerBase") -> bool:
+    """Whether the model has a chat template of its own, other than the one that writes Alpaca's headings."""
+    return has_own_template(tokenizer) and not str(tokenizer.chat_template).startswith(sources.HEADINGS_NOTE)
+
+
+def template_writes_bos(tokenizer: "PreTrainedTokenizerBase") -> bool:
+    """Whether the model's chat template starts a text with the BOS, and does not use it to open every turn."""
+    bos = tokenizer.bos_token
+    if not bos or bos == tokenizer.eos_token or tokenizer.chat_template in (sources.DEFAULT_TEMPLATE, sources.CHATML):
+        return False
+    turns = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
+    text = ""
+    with contextlib.suppress(Exception), limited_work():  # A broken template does not stop a run on strings.
+        text = tokenizer.apply_chat_template(turns, tokenize=False)
+    return text.startswith(bos) and text.count(bos) == 1
 
 
 def _configured_stop_ids(name: str, revision: str | None) -> list[int] | None:

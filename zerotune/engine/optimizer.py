@@ -12,6 +12,10 @@ from zerotune.formats import Json
 from zerotune.options.deepspeed_json import JsonClass
 from zerotune.options.resolved import OptimizerSpec
 
+_SHORTENED_WARMUP = 0.1
+_TIMESCALE_WITHOUT_WARMUP = 10_000
+"""The inverse square root schedule counts steps in units of the warm-up, or as transformers does, of this."""
+
 
 def _parameter_groups(parameters: Iterable[torch.Tensor], weight_decay: float) -> list[Json]:
     """Weight decay applies to the matrices that train, and not to biases or the weights of norms."""
@@ -55,13 +59,14 @@ def make_optimizer(parameters: Iterable[torch.Tensor], spec: OptimizerSpec) -> t
 
 
 def _deepspeed_schedule(scheduler: JsonClass, spec: OptimizerSpec, warmup: int, total: int) -> Callable[[int], float]:
-    arguments: Json = {"warmup_num_steps": max(1, warmup)}
+    arguments: Json = {}
     if scheduler.name != "WarmupLR":
         arguments["total_num_steps"] = total
     if scheduler.name != "WarmupCosineLR":
         arguments["warmup_max_lr"] = spec.learning_rate
+    arguments |= scheduler.params | {"warmup_num_steps": max(1, warmup)}
     try:
-        return scheduler_as_function(scheduler.name, spec.learning_rate, arguments | scheduler.params)
+        return scheduler_as_function(scheduler.name, spec.learning_rate, arguments)
     except (TypeError, ValueError) as error:
         raise UserError(f"{spec.json_file}: scheduler.params: {first_line(error)}") from None
 
@@ -74,6 +79,26 @@ def _warmup_steps(warmup: float, total: int) -> int:
     return math.ceil(round(warmup * total, 6))
 
 
+def asked_warmup(spec: OptimizerSpec, total: int) -> int:
+    """The steps of warm-up that the options or the DeepSpeed JSON's scheduler ask for."""
+    if isinstance(spec.scheduler, JsonClass) and "warmup_num_steps" in spec.scheduler.params:
+        steps = spec.scheduler.params["warmup_num_steps"]
+        if not isinstance(steps, int) or steps < 0:
+            raise UserError(
+                f"{spec.json_file}: scheduler.params: warmup_num_steps is {steps!r}, not a number of steps."
+            )
+        return steps
+    return _warmup_steps(spec.warmup, total)
+
+
+def warmup_of_run(spec: OptimizerSpec, total: int) -> int:
+    """The steps of warm-up. A run that ended inside it would never reach its learning rate."""
+    asked = asked_warmup(spec, total)
+    if asked > total and spec.shortens_warmup:
+        return _warmup_steps(_SHORTENED_WARMUP, total)
+    return asked
+
+
 def lr_schedule(spec: OptimizerSpec, total: int, starts_at_zero: bool = False) -> Callable[[int], float]:
     """The learning rate of each step, counted from 1, in a run of `total` steps.
 
@@ -82,7 +107,7 @@ def lr_schedule(spec: OptimizerSpec, total: int, starts_at_zero: bool = False) -
     """
     scheduler = spec.scheduler
     peak = spec.learning_rate
-    warmup = _warmup_steps(spec.warmup, total)
+    warmup = warmup_of_run(spec, total)
     if isinstance(scheduler, JsonClass):
         return _deepspeed_schedule(scheduler, spec, warmup, total)
 
@@ -90,6 +115,9 @@ def lr_schedule(spec: OptimizerSpec, total: int, starts_at_zero: bool = False) -
         if step <= warmup:
             warmed_steps = step - 1 if starts_at_zero else step
             return peak * warmed_steps / warmup
+        if scheduler == "inverse_sqrt":
+            timescale = warmup or _TIMESCALE_WITHOUT_WARMUP
+            return max(spec.min_lr, peak / math.sqrt(1 + (step - 1 - warmup) / timescale))
         progress = (step - 1 - warmup) / (total - warmup)
         factors = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
         return spec.min_lr + (peak - spec.min_lr) * factors[scheduler]

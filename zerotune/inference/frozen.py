@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from transformers import TrainerState
 
 from zerotune.data.corpus import Corpus
 from zerotune.data.example import Example
@@ -54,6 +55,7 @@ class RunModels:
         self.rollouts: RolloutSampler | None = None
         if objective.needs.samples:
             self.rollouts = RolloutSampler(objective.needs, setup, self.others, corpus, ranks)
+        self.trainer_state = TrainerState()
         self.begin(0)
         self.reference_logps: dict[int, np.ndarray] = {}
         self.stored_rewards: dict[int, np.ndarray] = {}

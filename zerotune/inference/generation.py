@@ -17,7 +17,7 @@ def generate(
     max_new_tokens: int,
     stops: list[int],
 ) -> list[str]:
-    """On every rank, one answer for each prompt."""
+    """On every rank, one answer for each prompt, with any special tokens but the stop token."""
     text_config = config.get_text_config()
     has_rope = getattr(text_config, "rope_parameters", None)
     if not has_rope and (positions := getattr(text_config, "max_position_embeddings", None)):
@@ -34,7 +34,7 @@ def generate(
         if completion[-1] in stops:
             completion = completion[:-1]
         # Decoded alone, the answer could lose its leading space.
-        whole_text = tokenizer.decode(prompt + completion, skip_special_tokens=True)
-        prompt_text = tokenizer.decode(prompt, skip_special_tokens=True)
+        whole_text = tokenizer.decode(prompt + completion)
+        prompt_text = tokenizer.decode(prompt)
         answers.append(whole_text[len(prompt_text) :])
     return answers

@@ -12,6 +12,7 @@ from zerotune.data.example import Example
 from zerotune.data.tokenizer import load_tokenizer, model_stop_tokens
 from zerotune.engine.build import ModelSetup
 from zerotune.errors import UserError
+from zerotune.formats import Json
 from zerotune.model.heads.kinds import HeadOptions
 from zerotune.model.loading.load import check_positions, load_config, positions
 from zerotune.model.lora import stored_adapter
@@ -166,10 +167,10 @@ def sizes_beside(needs: Needs, trained: ModelSpec, own: ModelSizes) -> tuple[Mod
     return tuple(sizes)
 
 
-def as_scored(encoder: Encoder, row: ParsedRow, answer: str, longest: int) -> Example:
+def as_scored(encoder: Encoder, row: ParsedRow, answer: Json, longest: int) -> Example:
     """The row's prompt with a generated answer, in a reward model's tokens."""
     is_chat = isinstance(row.prompt, list)
-    completion = [{"role": "assistant", "content": answer}] if is_chat else answer
+    completion = [answer] if is_chat else answer["content"]
     rendered = encoder.render(row._replace(answers=[completion], template_kwargs=None))
     [[[encoded]]] = encoder.encode([rendered])
     # The score is read at the last token, so a text that is too long loses its start.
@@ -187,6 +188,7 @@ def retokenized(corpus: Corpus, setup: ModelSetup) -> tuple[Callable[[Example], 
     """A function from an example to the same row as the reward model reads it, and the length of the longest row."""
     spec = corpus.spec
     changes = {"max_length": setup.longest, "max_prompt_length": None, "chat_template_kwargs": None, "stop_tokens": ()}
+    changes["drop_long_rows"] = False
     needs = replace(spec.needs, is_scored=True)
     options = spec.options.model_copy(update=changes)
     pipeline = type(corpus.pipeline)(replace(spec, options=options, needs=needs, model=None), setup.tokenizer)

@@ -1,5 +1,6 @@
 """What an objective that samples needs beside the model that trains. These other models stay loaded."""
 
+import functools
 import itertools
 import json
 from collections.abc import Callable, Sequence
@@ -11,12 +12,14 @@ import xxhash
 
 from zerotune import console
 from zerotune.data.chat.encoder import ChatRules
+from zerotune.data.chat.responses import ResponseParser
 from zerotune.data.corpus import Corpus
 from zerotune.data.encode import Encoder
 from zerotune.data.example import Example
 from zerotune.distributed import parameters
 from zerotune.distributed.ranks import Ranks
 from zerotune.engine.build import LoadedModel, ModelSetup, build, release
+from zerotune.formats import Json
 from zerotune.inference import other_models
 from zerotune.inference.decoding import Request
 from zerotune.inference.sampler import ModelSampler
@@ -49,6 +52,7 @@ class RolloutSampler:
         self.resident: dict[str, LoadedModel] = {}
         self.truncated_steps = 0
         """For how many steps in a row nearly all completions have been truncated."""
+        self.told_of_removal = False
         self.starting_adapter: dict[torch.nn.Parameter, torch.Tensor] = {}
 
     def load_others(self, on_loaded: Callable[[str, LoadedModel], None], trains: bool) -> None:
@@ -105,8 +109,9 @@ class RolloutSampler:
                 seeds.append(xxhash.xxh3_64_intdigest(f"{step} {digest} {index}".encode(), self.setup.spec.seed))
             requests.append(Request(example.sequences[0].input_ids.tolist(), seeds))
         groups = []
-        for completions in self.sampler.sample(requests, self.sampling):
-            groups.append([self._rollout(ids) for ids in completions])
+        for example, completions in zip(examples, self.sampler.sample(requests, self.sampling), strict=True):
+            record = json.loads(example.record)
+            groups.append([self._rollout(example, record, ids) for ids in completions])
         if step:  # Step 0 is an evaluation.
             self._watch_truncation(groups)
         return groups
@@ -125,11 +130,31 @@ class RolloutSampler:
                 f"token ({stops}). Look at rollouts.jsonl, and raise the limit or name the token with --stop_tokens"
             )
 
-    def _rollout(self, ids: list[int]) -> Rollout:
+    @functools.cached_property
+    def parser(self) -> ResponseParser:
+        """It is made only for conversations."""
+        return ResponseParser(self.corpus.pipeline.encoder.chat, self.sampler.stops)
+
+    def _rollout(self, example: Example, record: Json, ids: list[int]) -> Rollout:
         is_truncated = ids[-1] not in self.sampler.stops
         without_stop = ids if is_truncated else ids[:-1]
-        text = self.setup.tokenizer.decode(without_stop, skip_special_tokens=True)
-        return Rollout(ids, text, is_truncated)
+        text = self.setup.tokenizer.decode(without_stop)
+        if not self.needs.parses_completions:
+            text = self._without_special_tokens(without_stop, text)
+        message = {"role": "assistant", "content": text}
+        if self.needs.parses_completions and isinstance(record["prompt"], list):
+            message = self.parser.parse(example.sequences[0].input_ids.tolist(), ids, record["tools"])
+        return Rollout(ids, text, is_truncated, message)
+
+    def _without_special_tokens(self, ids: list[int], whole_text: str) -> str:
+        text: str = self.setup.tokenizer.decode(ids, skip_special_tokens=True)
+        if text != whole_text and not self.told_of_removal:
+            console.notice(
+                "completions have special tokens, which are removed before the rewards see them, as in TRL. "
+                "In a new run, --parse_completions keeps them"
+            )
+            self.told_of_removal = True
+        return text
 
     def reference_logps(self, examples: Sequence[Example]) -> list[np.ndarray]:
         """The reference model's log-probs of each example's targets."""
@@ -148,7 +173,7 @@ class RolloutSampler:
             record = json.loads(example.record)
             row = ParsedRow("single", record["prompt"], [], record["tools"])
             for rollout in group:
-                scored.append(other_models.as_scored(self.reward_encoder, row, rollout.text, self.reward_length))
+                scored.append(other_models.as_scored(self.reward_encoder, row, rollout.message, self.reward_length))
         results = self.resident["reward model"].runner.infer(scored)
         rewards = np.array([outputs["rewards"] for outputs in results], np.float64)
         return rewards.reshape(len(examples), -1)

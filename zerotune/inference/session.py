@@ -9,6 +9,7 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, Pr
 
 from zerotune import console
 from zerotune.data.chat.encoder import ChatRules
+from zerotune.data.chat.responses import ResponseParser
 from zerotune.data.counts import remark_in_words
 from zerotune.data.encode import Encoder
 from zerotune.data.needs import Sampling
@@ -96,6 +97,7 @@ class ChatSession:
         for remark in self.encoder.chat.template.remarks_on_variables({}):
             console.notice(remark_in_words(remark, "this conversation"))
         self.stops: list[int] = tokenizer.convert_tokens_to_ids(list(self.encoder.chat.stop_tokens))
+        self.parser = ResponseParser(self.encoder.chat, self.stops)
         self.model = _load(config, spec, tokenizer)
         self.max_new_tokens = max_new_tokens
         self.batching = choose_batching(self.model, has_one_row=True)
@@ -128,10 +130,7 @@ class ChatSession:
         decoder = Decoder(self.model, sampling, self.stops, on_token=streamer.add, batching=self.batching)
         [generated] = decoder(requests)
         streamer.end()
-        if generated[-1] in self.stops:
-            generated.pop()
-        else:
+        if generated[-1] not in self.stops:
             show("\n")
             console.notice(f"the answer had no stop token within {room} tokens (see --max_new_tokens)")
-        text = self.tokenizer.decode(generated, skip_special_tokens=True)
-        self.turns = [*turns, {"role": "assistant", "content": text}]
+        self.turns = [*turns, self.parser.parse(prompt, generated)]

@@ -1,10 +1,11 @@
 """Upgrade what an earlier release recorded of a run, in memory. Stored files are never rewritten for this."""
 
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import TypeVar, cast
 
-from zerotune.formats import CheckpointState, Json, Lineage
+from zerotune.formats import CheckpointState, Json, Lineage, RunRecord
 
 Record = TypeVar("Record", bound=Lineage)
 
@@ -26,6 +27,14 @@ _BEFORE_THEY_EXISTED: Json = {
     "modules_to_save": [],
     "save_only_model": False,
     "fp8": False,
+    "drop_last": False,
+    "system_prompt": None,
+    "document_length": None,
+    "drop_long_rows": False,
+    "shorten_warmup": False,
+    "parse_completions": False,
+    "ppo_kl": "log_ratio",
+    "lora_target_parameters": [],
 }
 """How runs behaved that do not record these options.
 
@@ -39,6 +48,7 @@ def _loading_rules(model_version: int, has_given_alpha: bool) -> dict[str, bool]
     return {
         "keeps_own_class": model_version > 1,
         "chooses_targets": model_version > 1,
+        "lets_peft_choose": False,
         "quantizes_experts": model_version > 1,
         "checks_tensors": False,
         "keeps_stored_tensors": False,
@@ -74,6 +84,26 @@ def upgraded(record: Record) -> Record:
         "given": ["max_steps"] if options["max_steps"] > 0 else [],  # Only this can be told from its value.
     }
     return cast(Record, {"commits": {}, "kernel_choices": {}, **record, **changes})
+
+
+def trained_with_headings(record: RunRecord) -> bool:
+    """Whether an earlier release gave the run Alpaca's prompt, which the template of its exports does not write."""
+    sources = record["data"]["sources"]
+    has_headings = any(re.search("alpaca|magicoder", source["format"]) for source in sources)
+    return bool(record["token_rules"]) and has_headings and not any(source["chat"] for source in sources)
+
+
+def as_recipe_was_read(record: Lineage, given: Json, origins: Collection[str]) -> Json:
+    """The given options, without those that an earlier release derived in another way from the same recipe.
+
+    `origins` are the options that a recipe's keys have set. The run then keeps its recorded values for them.
+    """
+    if not record["token_rules"]:
+        return given
+    reread = {"reward_weights", "no_shuffle", "lora_targets"}.intersection(origins)
+    if record["options"]["follow_trainer"]:
+        reread |= {"lora_dropout", "lora_target_parameters"}
+    return {name: value for name, value in given.items() if name not in reread}
 
 
 def unsplit_tokens(record: Lineage, special_tokens: tuple[str, ...]) -> tuple[str, ...]:

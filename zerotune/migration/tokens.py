@@ -7,6 +7,7 @@ or preprocess/ moves its old form here. tests/migration/ holds both releases to 
 
 import datetime
 import functools
+import re
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -14,25 +15,27 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from zerotune import console, disk
 from zerotune.data.builder import ExampleBuilder
-from zerotune.data.chat.adapt import Adaptation
 from zerotune.data.chat.encoder import ChatEncoder, ChatRules
-from zerotune.data.chat.template import Conversation
 from zerotune.data.corpus import tokenize_corpus
 from zerotune.data.encode import Answer, Encoder, RenderedRow
 from zerotune.data.needs import DataSpec
+from zerotune.data.order import Keys
 from zerotune.data.pipeline import Pipeline
+from zerotune.data.pool import ExamplePool
 from zerotune.data.read.parts import SourcePart
-from zerotune.data.read.sources import DataSource
+from zerotune.data.read.sources import DataSource, open_source
 from zerotune.data.rows import RowRules, Rows
-from zerotune.data.text import TextTokenizer
 from zerotune.formats import Lineage
+from zerotune.migration.chats import FirstChats, SecondChats
 from zerotune.migration.records import FIRST_RELEASE
-from zerotune.preprocess.detect import Converter, Header, converter_for, detect
-from zerotune.preprocess.fields import BadRow, Message, Row
+from zerotune.preprocess.detect import Converter, Header, converter_for, detect, tidy
+from zerotune.preprocess.fields import BadRow, Row, is_blank
+from zerotune.preprocess.overlooked import LABEL_OF_A_TEXT, Overlooked
 from zerotune.preprocess.shapes import ParsedRow, as_written
-from zerotune.preprocess.turns import NEW_SPELLING
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -54,19 +57,65 @@ _DATE_SEARCH_DAYS = 366
 _DATE_SEARCH_SECONDS = 60
 
 
+class _SecondOverlooked(Overlooked):
+    def __init__(self, converter: Converter, is_detected: bool) -> None:
+        """A label beside a text is no reason to refuse a row."""
+        super().__init__(converter, is_detected, first_rows=())
+        self.risks = [risk for risk in self.risks if risk is not LABEL_OF_A_TEXT]
+
+    def check_media(self, row: Row, parsed: ParsedRow) -> None:
+        """Only a column's name shows that it holds media."""
+        for column, value in row.items():
+            name = tidy(column)
+            if re.fullmatch("(image|video|audio)s?", name) and name not in self.settled and not is_blank(value):
+                raise BadRow(f"the column '{column}' holds an image, a video or audio, and only text can be trained on")
+
+
 class _SecondRows(Rows):
     def detect(self) -> Converter:
         return detect(self.counts.columns, self.rules.columns, self.rules.preprocessor, _SECOND_FORMATS)
+
+    def overlooked(self, convert: Callable[[Row], object]) -> Overlooked | None:
+        today = super().overlooked(convert)
+        return today and _SecondOverlooked(today.converter, is_detected=bool(today.risks))
+
+
+class _SecondEncoder(Encoder):
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", rules: ChatRules | None = None) -> None:
+        super().__init__(tokenizer, rules)
+        self.text.lacks_bos = False  # Plain text has a BOS only if the tokenizer adds it.
+
+    @functools.cached_property
+    def chat(self) -> ChatEncoder:
+        return SecondChats(self.text, self.rules)
+
+    def spells_a_stop(self, parsed: ParsedRow, answer: str) -> bool:
+        """A stop token's spelling is always that token."""
+        return False
 
 
 class SecondRelease(Pipeline):
     """Release ec0ed27."""
 
     rows_class: type[Rows] = _SecondRows
+    encoder_class: type[Encoder] = _SecondEncoder
+
+    def opening_of_pieces(self) -> tuple[int, ...]:
+        """Only the first piece of a document has its BOS."""
+        return ()
 
     def row_rules(self, source: DataSource) -> RowRules:
-        """A JSON file may have any size."""
-        return replace(super().row_rules(source), whole_json_bytes=None)
+        """A JSON file may have any size, and a workbook's hidden rows are read."""
+        return replace(super().row_rules(source), whole_json_bytes=None, reads_hidden_rows=True)
+
+    def open(self, source: DataSource, is_eval: bool) -> tuple[list[SourcePart], list[SourcePart]]:
+        """A test split is evaluated on if there is no other."""
+        return open_source(source, self.spec.options.eval_split, is_eval, may_test=True)
+
+    def groupings(self, pool: ExamplePool) -> list[Keys]:
+        """The eval split is drawn by row."""
+        _, rows = np.unique(pool.row_ids(), return_inverse=True)
+        return [rows]
 
 
 class _FirstRows(_SecondRows):
@@ -82,33 +131,14 @@ class _FirstRows(_SecondRows):
         """No column that a format left unread was a reason to refuse a row."""
 
 
-class _FirstAdaptation(Adaptation):
-    def with_calls_as_text(self, turn: Message) -> Message:
-        """The turn loses its other keys, such as its reasoning."""
-        rewritten = super().with_calls_as_text(turn)
-        return {key: value for key, value in rewritten.items() if key in ("role", "content", "weight")}
-
-
-class _FirstChats(ChatEncoder):
-    def __init__(self, text: TextTokenizer, rules: ChatRules) -> None:
-        super().__init__(text, rules)
-        self.adaptation = _FirstAdaptation(self.template, arguments_as_text=False)
-
-    def conversation(self, turns: list[Message], parsed: ParsedRow, remarks: set[str]) -> Conversation:
-        """The messages go to the template as they are, and a row has no variables for it."""
-        if any(NEW_SPELLING in turn for turn in turns):
-            raise BadRow("the release that began this run reads no typed parts except text, and no newer layouts")
-        return self.adaptation.apply(Conversation(turns, parsed.tools), remarks)
-
-
-class _FirstEncoder(Encoder):
+class _FirstEncoder(_SecondEncoder):
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", rules: ChatRules | None = None) -> None:
         super().__init__(tokenizer, rules)
         self.text.appends_eos = False  # An EOS that the tokenizer adds to a prompt stays there.
 
     @functools.cached_property
     def chat(self) -> ChatEncoder:
-        return _FirstChats(self.text, self.rules)
+        return FirstChats(self.text, self.rules)
 
 
 class _FirstBuilder(ExampleBuilder):

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from huggingface_hub.errors import StrictDataclassError
-from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.dynamic_module_utils import custom_object_save
 
 from zerotune import console, disk
 from zerotune.data.corpus import Corpus
+from zerotune.data.served_template import check_saved, with_template
 from zerotune.model.source import side_files
 from zerotune.options.resolved import ModelSpec
 
@@ -109,6 +110,8 @@ def _save(
 ) -> None:
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
+    served = corpus.served_template
+    tokenizer = with_template(tokenizer, served.source)
     tokenizer.save_pretrained(folder)
     for name, content in side_files.of_the_source(spec, tokenizer, _files_in(folder)).items():
         (folder / name).write_bytes(content)
@@ -118,6 +121,9 @@ def _save(
     if model.can_generate():
         _name_stop_tokens(folder, config, model, tokenizer, corpus, teacher_stops)
     write_config(folder, config, spec)
+    if served.exact:
+        saved = AutoTokenizer.from_pretrained(folder, trust_remote_code=spec.trust_remote_code)
+        check_saved(served, saved, corpus.pipeline.encoder)
     if adapter is not None:
         _warn_if_base_does_not_stop(model, tokenizer, corpus)
         adapter = copy.deepcopy(adapter)

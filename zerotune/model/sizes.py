@@ -288,7 +288,7 @@ class ModelSizes:
         matrix_sizes = _matrix_sizes(decoder_layers(model), text, routing)
         tied = head is not None and head.weight is model.get_input_embeddings().weight
         skipped_targets: tuple[str, ...] = ()
-        if spec.new_lora:
+        if spec.new_lora and not spec.loading.lets_peft_choose:
             skipped_targets = tuple(targets.choose(model, spec.lora_targets).skipped)
 
         adapters.mark_trainable(model, spec)

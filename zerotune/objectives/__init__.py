@@ -30,3 +30,12 @@ register("zerotune.objectives.reward:RewardModeling")
 register("zerotune.objectives.ppo:OfflinePPO")
 register("zerotune.objectives.grpo:GRPO")
 register("zerotune.objectives.distill:Distillation")
+
+
+def shorthands() -> dict[str, list[str]]:
+    """The flags that the word after `zerotune` may stand for: an objective's name, or that of one of TRL's trainers."""
+    flags = {name: ["--objective", name] for name in REGISTERED}
+    for loss in ("orpo", "simpo"):
+        flags[loss] = [*flags["dpo"], "--loss", loss]
+    flags["distillation"] = flags["distill"]
+    return flags

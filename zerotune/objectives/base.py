@@ -16,6 +16,7 @@ from zerotune.options.fields import OnResume, Section, option
 
 if TYPE_CHECKING:
     from torch import Tensor
+    from transformers import TrainerState
 
     from zerotune.data.corpus import Corpus
     from zerotune.model.outputs import Output, Outputs
@@ -59,6 +60,8 @@ class Needs:
     """How often `prepare` calls `Models.infer`. With none, a step is prepared while the previous one trains."""
     reads_training_data: bool = False
     """Whether the loss of an eval example depends on the training examples too."""
+    parses_completions: bool = False
+    """Whether a `Rollout` has its special tokens, and a message with its reasoning and tool calls apart."""
     sums_over_sequences: bool = False
     """Whether the loss is a sum over sequences, so that those of one example may run in different micro-batches."""
 
@@ -77,7 +80,10 @@ class Rollout(NamedTuple):
     ids: list[int]
     """With the stop token, if one was sampled."""
     text: str
+    """Without the stop token."""
     is_truncated: bool
+    message: Json
+    """The assistant's message that it stands for."""
 
 
 class Models(Protocol):
@@ -85,6 +91,8 @@ class Models(Protocol):
 
     step: int
     """The step that is being prepared, if the objective samples. It is 0 in every evaluation."""
+    trainer_state: TrainerState
+    """The run's progress as transformers describes it, if the objective samples."""
 
     def with_reference(self, example: Example) -> Example:
         """The example with the reference model's log-probs as the extra `reference`."""

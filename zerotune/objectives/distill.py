@@ -76,6 +76,7 @@ class Distillation(Objective):
             learning_rate=2e-5,
             teacher_model=options.teacher_model,
             teacher_top_k=teacher_top_k,
+            parses_completions=True,
             sums_over_sequences=True,
         )
 

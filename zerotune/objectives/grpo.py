@@ -13,6 +13,7 @@ import numpy as np
 from pydantic import BeforeValidator, field_validator
 
 from zerotune import console
+from zerotune.data.chat.responses import ResponseParser
 from zerotune.data.example import Example
 from zerotune.data.needs import DataNeeds
 from zerotune.formats import Json, LoggedRollout
@@ -29,7 +30,7 @@ from zerotune.objectives.base import (
     Unused,
     Update,
 )
-from zerotune.objectives.reward_functions import Group, RewardFunction, Scores
+from zerotune.objectives.reward_functions import Group, RewardFunction, Scores, name_of
 from zerotune.objectives.sampling import MOST_GENERATIONS, SamplingOptions, completion_measures, logged_rollout
 from zerotune.options.fields import Numbers, OnResume, Words, option
 
@@ -53,7 +54,17 @@ def _from_boolean(scale: object) -> object:
 class GRPOOptions(SamplingOptions, ReferenceOptions):
     """The options of `--objective grpo`."""
 
-    reward_funcs: Words = option((), OnResume.FREE, "Reward functions with TRL's signature, each as FILE.py:FUNCTION.")
+    reward_funcs: Words = option(
+        (),
+        OnResume.FREE,
+        "Reward functions with TRL's signature, each as FILE.py:FUNCTION, MODULE.FUNCTION or one of TRL's names.",
+    )
+    parse_completions: bool = option(
+        True,
+        _FIXED,
+        "Give the rewards a chat's reasoning, content and tool calls apart, and keep other special tokens. With false, "
+        "they get one text without special tokens.",
+    )
     reward_model: str | None = option(
         None, OnResume.SAME_WEIGHTS, "A model whose score is one more reward, after the functions'.", is_path=True
     )
@@ -164,6 +175,7 @@ class GRPO(Objective):
             reference=options.beta > 0,
             reference_model=options.ref_model,
             reward_model=options.reward_model,
+            parses_completions=options.parse_completions,
             sums_over_sequences=True,
             temperature=options.temperature,
         )
@@ -171,7 +183,7 @@ class GRPO(Objective):
     @property
     def reward_names(self) -> list[str]:
         """A distinct name for each reward's metric."""
-        names = [_metric_name(location.rpartition(":")[2]) for location in self.options.reward_funcs]
+        names = [_metric_name(name_of(location)) for location in self.options.reward_funcs]
         if self.options.reward_model:
             names.append("model")
         distinct = []
@@ -196,6 +208,12 @@ class GRPO(Objective):
         self.functions = [RewardFunction(location, columns) for location in self.options.reward_funcs]
         for function in self.functions:
             function.check_columns()
+        if corpus.has_tools and self.options.parse_completions:
+            ResponseParser(corpus.pipeline.encoder.chat, stop_ids=()).require_calls()
+        weights = self.options.reward_weights or [1] * len(self.reward_names)
+        weighted = [f"{name} (weight {weight:g})" for name, weight in zip(self.reward_names, weights, strict=True)]
+        console.say(f"Rewards: {', '.join(weighted)}")
+        self.steps_without_spread = np.zeros(len(weighted), int)
 
     def _scored(
         self, examples: Sequence[Example], count: int, models: Models
@@ -205,7 +223,7 @@ class GRPO(Objective):
         groups = list(map(Group, examples, rollouts))
 
         def score(rank_groups: Sequence[Group]) -> list[Scores]:
-            return [function(rank_groups, models.step) for function in self.functions]
+            return [function(rank_groups, models.trainer_state) for function in self.functions]
 
         # Reward functions can be slow, so each rank scores some of the groups, and then all ranks gather the scores.
         scores_by_rank = models.divided(score, groups)
@@ -220,6 +238,8 @@ class GRPO(Objective):
         # `nansum` gives 0 for a completion without any reward, which would count as a real one.
         total[np.isnan(rewards).all(axis=-1)] = np.nan
 
+        if models.step:  # Step 0 is an evaluation.
+            self._watch_spread(rewards)
         measures = self._reward_measures(rewards, total)
         measures |= _logged_measures(scores_by_rank)
         measures |= completion_measures(rollouts)
@@ -253,6 +273,21 @@ class GRPO(Objective):
                 logged.append(logged_rollout(example, rollouts[index], reward))
         return logged
 
+    def _watch_spread(self, rewards: np.ndarray) -> None:
+        """Name each reward that has not varied within any group for some steps."""
+        known = ~np.isnan(rewards)  # [groups, completions, rewards]
+        highest = rewards.max(axis=1, where=known, initial=-np.inf)
+        lowest = rewards.min(axis=1, where=known, initial=np.inf)
+        varies = (highest > lowest).any(axis=0)  # [rewards]
+        self.steps_without_spread = np.where(varies, 0, self.steps_without_spread + 1)
+        if len(varies) == 1:  # `_watch_signal` says the same of a lone reward.
+            return
+        for index in np.flatnonzero(self.steps_without_spread == _PATIENCE):
+            console.notice(
+                f"for {_PATIENCE} steps, the reward {self.reward_names[index]} has been the same for all completions "
+                "of each prompt, so it teaches nothing. Compare what it expects with rollouts.jsonl"
+            )
+
     def _watch_signal(self, has_signal: bool) -> None:
         if has_signal:
             self.steps_without_signal = 0
@@ -260,9 +295,9 @@ class GRPO(Objective):
             self.steps_without_signal += 1
         if self.steps_without_signal == _PATIENCE:
             console.notice(
-                f"for {_PATIENCE} steps, all completions of each prompt have had the same reward or none, which "
-                "teaches nothing. Unless the task is solved, look at rollouts.jsonl, and give partial rewards or "
-                "easier prompts"
+                f"for {_PATIENCE} steps, all completions of each prompt have had the same reward or none from "
+                f"{', '.join(self.reward_names)}, which teaches nothing. Unless the task is solved, look at "
+                "rollouts.jsonl, and give partial rewards or easier prompts"
             )
 
     def _averaging(self, lengths: np.ndarray) -> tuple[np.ndarray, int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
@@ -33,7 +33,12 @@ class PPOOptions(ReferenceOptions):
     ppo_lambda: float = option(0.95, OnResume.FIXED, "The lambda of generalized advantage estimation.", ge=0, le=1)
     ppo_clip: float = option(0.5, OnResume.FIXED, "The probability ratio is clipped to 1 plus or minus this.", gt=0)
     ppo_value_weight: float = option(0.01, OnResume.FIXED, "The weight of the value loss.", ge=0)
-    ppo_kl_weight: float = option(0.1, OnResume.FIXED, "The weight of the mean log-ratio, logged as kl.", ge=0)
+    ppo_kl_weight: float = option(0.1, OnResume.FIXED, "The weight of the KL term.", ge=0)
+    ppo_kl: Literal["k3", "log_ratio"] = option(
+        "k3",
+        OnResume.FIXED,
+        "The KL term. k3 is never negative, and is 0 at the reference. log_ratio is that of HALOs, and has no minimum.",
+    )
 
 
 def _advantages(values: np.ndarray, reward: float, gamma: float, lam: float) -> np.ndarray:
@@ -50,7 +55,7 @@ def _advantages(values: np.ndarray, reward: float, gamma: float, lam: float) -> 
 
 
 class OfflinePPO(Objective):
-    """The clipped policy loss, a value loss, and a penalty on the log-ratio, each a mean over the step's targets."""
+    """The clipped policy loss, a value loss, and a KL term, each a mean over the step's targets."""
 
     name = "ppo"
     Options = PPOOptions
@@ -99,12 +104,13 @@ class OfflinePPO(Objective):
             log_ratio = outputs.log_ratios()  # [targets]
             ratio = log_ratio.clamp(max=_LARGEST_LOG_RATIO).exp()
             clipped = ratio.clamp(1 - options.ppo_clip, 1 + options.ppo_clip)
+            # With the reference as the old policy, this is Schulman's k3 estimator of KL(reference || policy).
+            penalties = ratio - 1 - log_ratio.clamp(max=_LARGEST_LOG_RATIO) if options.ppo_kl == "k3" else log_ratio
             value_errors = outputs["values"] - outputs.extras["returns"]
             return {
                 "policy_loss": Term(-(advantage * ratio).minimum(advantage * clipped).sum(), targets, weight=1.0),
                 "value_loss": Term(value_errors.square().sum(), targets, weight=options.ppo_value_weight),
-                # This is not a KL divergence, because the tokens were not sampled from the policy. It has no minimum.
-                "kl": Term(log_ratio.sum(), targets, weight=options.ppo_kl_weight),
+                "kl": Term(penalties.sum(), targets, weight=options.ppo_kl_weight),
                 "clip_fraction": Term((ratio != clipped).sum(), targets),
             }
 

@@ -1,34 +1,87 @@
 """Call the user's reward functions as TRL calls them, and check what they return."""
 
+from __future__ import annotations
+
 import asyncio
 import contextlib
+import copy
 import functools
+import importlib.util
 import inspect
 import json
 import math
 import numbers
+import os
+import threading
 import traceback
-from collections.abc import Collection, Sequence
-from types import SimpleNamespace
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
-from zerotune import console, disk, plugins
+from zerotune import console, plugins
 from zerotune.data.example import Example
 from zerotune.errors import UserError, first_line
 from zerotune.formats import Json
 from zerotune.objectives.base import Rollout
+from zerotune.objectives.builtin_rewards import BUILT_IN, NEEDING_MATH_VERIFY
 from zerotune.preprocess.detect import listed, tidy
 
+if TYPE_CHECKING:
+    from transformers import TrainerState
+
 _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids")
-_GIVEN_BY_NAME = ("trainer_state", "log_metric", "log_extra")
-"""These are not lists, so `**kwargs` has them only if the function's file mentions them."""
+_OF_THE_TRAINER = ("trainer_state", "log_metric", "log_extra")
+_TEXTS = "completion_texts"
+"""TRL has no such argument, so only a function that names it gets it."""
 _ROWS_IN_A_MESSAGE = 4
+_FLAG = "--reward_funcs"
 
 
 @functools.cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """All calls share one, because a semaphore or an HTTP client is bound to the loop that first used it."""
-    return asyncio.new_event_loop()
+def _event_loop(process: int) -> asyncio.AbstractEventLoop:
+    """All calls share one, because a semaphore or an HTTP client is bound to the loop that first used it.
+
+    It runs in a thread of its own, since the main thread may already have a loop running, as a notebook's has.
+    """
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="rewards", daemon=True).start()
+    return loop
+
+
+def _awaited(awaitable: Awaitable[object]) -> object:
+    async def outcome() -> tuple[object, SystemExit | None]:
+        try:
+            return await awaitable, None
+        except SystemExit as leaving:  # It would end the loop, and leave the main thread waiting.
+            return None, leaving
+
+    result, leaving = asyncio.run_coroutine_threadsafe(outcome(), _event_loop(os.getpid())).result()
+    if leaving:
+        raise leaving
+    return result
+
+
+def name_of(location: str) -> str:
+    """The function's own name in any of the forms that --reward_funcs takes."""
+    return location.rpartition(":" if plugins.names_a_file(location) else ".")[2]
+
+
+def _load(location: str) -> tuple[Callable[..., object], str, str]:
+    """The function, a digest of its code, and its file."""
+    built_in = BUILT_IN.get(location.removeprefix("trl.rewards."))
+    if built_in:
+        if built_in in NEEDING_MATH_VERIFY and not importlib.util.find_spec("math_verify"):
+            raise UserError(f"{_FLAG} {location} needs math-verify: pip install 'zerotune[math]'.")
+        return built_in, built_in.__name__, ""
+    if plugins.is_dotted(location):
+        plugin = plugins.from_module(location, _FLAG)
+    elif plugins.names_a_file(location):
+        plugin = plugins.from_file(location, _FLAG)
+    else:
+        raise UserError(
+            f"{_FLAG} {location} is not one of {', '.join(BUILT_IN)}. Name your own function as FILE.py:FUNCTION or "
+            "MODULE.FUNCTION, such as open_r1.rewards.format_reward."
+        )
+    return plugin.function, plugin.digest, str(plugin.sources.path)
 
 
 class Group(NamedTuple):
@@ -81,27 +134,25 @@ def _checked(result: object, count: int) -> list[float]:
 def _completion(record: Json, rollout: Rollout) -> str | list[Json]:
     """As in TRL, the completion of a chat is a list of messages, and that of a plain text is a string."""
     if isinstance(record["as_written"], list):
-        return [{"role": "assistant", "content": rollout.text}]
+        return [copy.deepcopy(rollout.message)]
     return rollout.text
 
 
 class RewardFunction:
-    """One `FILE.py:FUNCTION`."""
+    """One of --reward_funcs."""
 
     def __init__(self, location: str, columns: Collection[str]) -> None:
         """Load it, and check that the data has the columns that it needs."""
         self.location = location
         self.columns = [name for name in columns if name != "prompt"]
-        self.function, self.digest = plugins.from_file(location, "--reward_funcs")
+        self.function, self.digest, self.file = _load(location)
         self.parameters = inspect.signature(self.function).parameters
         self.takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self.parameters.values())
-        self.file = disk.user_path(location.rpartition(":")[0]).resolve()
-        source = self.file.read_bytes() if self.takes_all else b""
-        self.extras = [name for name in _GIVEN_BY_NAME if name in self.parameters or name.encode() in source]
+        self.extras = [name for name in _OF_THE_TRAINER if self.takes_all or name in self.parameters]
 
     def check_columns(self) -> None:
         """Raise if the function needs a column that the data does not have."""
-        offered = {*_ALWAYS_GIVEN, *_GIVEN_BY_NAME, *self.columns, *map(tidy, self.columns)}
+        offered = {*_ALWAYS_GIVEN, *_OF_THE_TRAINER, _TEXTS, *self.columns, *map(tidy, self.columns)}
         for name, parameter in self.parameters.items():
             is_named = parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
             if is_named and parameter.default is parameter.empty and name not in offered:
@@ -115,12 +166,14 @@ class RewardFunction:
         records = []
         completions = []
         completion_ids = []
+        texts = []
         for example, rollouts in groups:
             for rollout in rollouts:
                 record = json.loads(example.record)
                 records.append(record)
                 completions.append(_completion(record, rollout))
                 completion_ids.append(list(rollout.ids))
+                texts.append(rollout.text)
 
         columns = self._column_values(records)
         given = columns | {
@@ -129,7 +182,7 @@ class RewardFunction:
             "completion_ids": completion_ids,
         }
         # A column's name need not be an identifier, so a parameter may also have its tidied name.
-        offered = {tidy(name): values for name, values in columns.items()} | given
+        offered = {tidy(name): values for name, values in columns.items()} | given | {_TEXTS: texts}
         named = {name: offered[name] for name in self.parameters if name in offered}
         if self.takes_all:
             return given | named
@@ -145,14 +198,14 @@ class RewardFunction:
             columns[name] = [record["columns"].get(name) for record in records]
         return columns
 
-    def _call(self, groups: Sequence[Group], step: int) -> Scores:
+    def _call(self, groups: Sequence[Group], state: TrainerState) -> Scores:
         logged: list[tuple[str, float]] = []
 
         def log_metric(name: str, value: float) -> None:
             logged.append((str(name), float(value)))
 
         offered = {
-            "trainer_state": SimpleNamespace(global_step=max(0, step - 1)),  # TRL counts the finished steps.
+            "trainer_state": copy.copy(state),
             "log_metric": log_metric,
             "log_extra": lambda column, values: None,
         }
@@ -161,13 +214,13 @@ class RewardFunction:
         with contextlib.chdir("."):
             result = self.function(**(self._arguments(groups) | extras))
             if inspect.isawaitable(result):
-                result = _event_loop().run_until_complete(result)
+                result = _awaited(result)
         count = sum(len(group.rollouts) for group in groups)
         return Scores(_checked(result, count), logged)
 
-    def _fails(self, group: Group, step: int) -> bool:
+    def _fails(self, group: Group, state: TrainerState) -> bool:
         try:
-            self._call([group], step)
+            self._call([group], state)
         except Exception:
             return True
         return False
@@ -178,27 +231,27 @@ class RewardFunction:
             return str(error)
         problem = f"raised {type(error).__name__}: {first_line(error)}"
         for frame in reversed(traceback.extract_tb(error.__traceback__)):
-            if frame.filename == str(self.file):
+            if frame.filename == self.file:
                 return f"{problem} (line {frame.lineno})"
         return problem
 
-    def _failing_groups(self, error: BaseException, groups: Sequence[Group], step: int) -> Sequence[Group]:
+    def _failing_groups(self, error: BaseException, groups: Sequence[Group], state: TrainerState) -> Sequence[Group]:
         """The one group that caused the error if that can be found, and otherwise all of them."""
         if isinstance(error, _WrongResult) and error.completion is not None:
             return [groups[error.completion // len(groups[0].rollouts)]]
         if len(groups) > 1 and isinstance(error, Exception):  # A function that has called `sys.exit` is not retried.
             for group in groups:
-                if self._fails(group, step):
+                if self._fails(group, state):
                     return [group]
         return groups
 
-    def __call__(self, groups: Sequence[Group], step: int) -> Scores:
+    def __call__(self, groups: Sequence[Group], state: TrainerState) -> Scores:
         """Score the groups in one call. If that fails, they are tried one by one, to name the row."""
         try:
-            return self._call(groups, step)
+            return self._call(groups, state)
         except (Exception, SystemExit) as error:
             problem = self._describe(error)
-            failing = self._failing_groups(error, groups, step)
+            failing = self._failing_groups(error, groups, state)
             rows = console.some([group.example.origin for group in failing[:_ROWS_IN_A_MESSAGE]], len(failing))
             raise UserError(
                 f"--reward_funcs {self.location}, on {rows}, {problem.rstrip('.')}. "

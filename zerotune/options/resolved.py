@@ -13,6 +13,7 @@ from zerotune.options.sections import (
     Model,
     Optimizer,
     Precision,
+    Schedule,
     Speed,
 )
 
@@ -37,6 +38,8 @@ class NewLora:
     is_rank_stabilized: bool = False
     whole_modules: tuple[str, ...] = ()
     """The modules that train in full beside it."""
+    parameters: tuple[str, ...] = ()
+    """Further targets, which are bare parameters."""
 
 
 class UsedTokens(NamedTuple):
@@ -53,6 +56,8 @@ class LoadingRules(NamedTuple):
     """Whether a model is built as its checkpoint's own class, and not always as a causal LM."""
     chooses_targets: bool = True
     """Whether zerotune chooses the modules that an adapter goes on, and not peft."""
+    lets_peft_choose: bool = False
+    """Whether the targets go to peft as they are, with its defaults and its regular expressions, as a recipe's do."""
     quantizes_experts: bool = True
     """Whether --load_in_4bit includes fused experts."""
     checks_tensors: bool = True
@@ -137,6 +142,7 @@ class ModelSpec:
                 targets=adapters.lora_targets,
                 is_rank_stabilized=adapters.use_rslora,
                 whole_modules=adapters.modules_to_save,
+                parameters=adapters.lora_target_parameters,
             )
         revision = commits.get(revision_key(model.model_name, model.model_revision), model.model_revision)
         return cls(
@@ -169,7 +175,9 @@ class ModelSpec:
 
     @property
     def lora_targets(self) -> tuple[str, ...]:
-        return self.new_lora.targets if self.new_lora else ()
+        if not self.new_lora:
+            return ()
+        return self.new_lora.targets + self.new_lora.parameters
 
 
 class SamplingRoom(NamedTuple):
@@ -256,9 +264,10 @@ class OptimizerSpec:
     betas: tuple[float, float]
     eps: float
     max_grad_norm: float
-    scheduler: JsonClass | Literal["cosine", "linear", "constant"]
+    scheduler: JsonClass | Schedule
     """One of DeepSpeed's schedulers, or one of zerotune's."""
     warmup: float
+    shortens_warmup: bool
     min_lr: float
     json_file: str
     """Where the two classes' further arguments came from, for messages."""
@@ -279,6 +288,7 @@ class OptimizerSpec:
             max_grad_norm=options.max_grad_norm,
             scheduler=json.scheduler or options.lr_scheduler,
             warmup=options.warmup,
+            shortens_warmup=options.shorten_warmup,
             min_lr=options.min_lr,
             json_file=json.file,
         )

@@ -14,13 +14,22 @@ DELIBERATE = OnResume.DELIBERATE
 SAME_DATA = OnResume.SAME_DATA
 SAME_WEIGHTS = OnResume.SAME_WEIGHTS
 
-NEW_LORA = ("lora_r", "lora_alpha", "lora_dropout", "lora_targets", "use_rslora", "modules_to_save")
+NEW_LORA = (
+    "lora_r",
+    "lora_alpha",
+    "lora_dropout",
+    "lora_targets",
+    "lora_target_parameters",
+    "use_rslora",
+    "modules_to_save",
+)
 """The options that describe a new adapter. A stored adapter has its own."""
 TRACKERS = ("wandb", "tensorboard", "mlflow")
 FUSED_KERNELS = ("fused-linear", "fused-layers", "fused-head", "fused-fp8")
 FLASH_KERNELS = ("flash-attn-3", "flash-attn-4", "cudnn")
 KERNELS = (*FUSED_KERNELS, *FLASH_KERNELS, "fla")
 Precision = Literal["bf16", "fp16", "fp32"]
+Schedule = Literal["cosine", "linear", "constant", "inverse_sqrt"]
 
 
 class General(Section):
@@ -38,12 +47,17 @@ class General(Section):
     batch_size: int = option(
         8, FIXED, "Examples per optimizer step, over all ranks. The DeepSpeed JSON may set it.", ge=1
     )
+    drop_last: bool = option(False, FIXED, "Leave out an epoch's last step if it has fewer examples than the others.")
     num_train_epochs: float = option(3, FREE, "Passes over the training data.", gt=0, le=10**15)
     max_steps: int = option(-1, FREE, "Optimizer steps to run. With -1, --num_train_epochs decides.", ge=-1)
     eval_steps: int = option(0, FREE, "Evaluate every N steps, as well as before the first and after the last.", ge=0)
     eval_epochs: int = option(0, FREE, "Evaluate every N epochs.", ge=0)
     early_stopping_patience: int = option(
-        0, FREE, "End the run once N evaluations in a row have not lowered the eval loss. 0 turns this off.", ge=0
+        0,
+        FREE,
+        "End the run once N evaluations in a row have not lowered the eval loss. It implies --keep_best. "
+        "0 turns this off.",
+        ge=0,
     )
     eval_batch_size: int = option(4, FREE, "The most eval examples in one micro-batch.", ge=1)
     follow_trainer: bool = option(
@@ -84,15 +98,16 @@ class Data(Section):
         "Hub ids, files or folders, each with optional settings: SOURCE::weight=2,limit=1000.",
     )
     eval_dataset: Words = option(
-        (), SAME_DATA, "The eval data. Default: a source's own eval split if it has one, and otherwise --eval_fraction."
+        (), SAME_DATA, "The eval data. Default: a source's own validation split, or else rows that are held out."
     )
     eval_split: Literal["validation", "test", "none"] = option(
-        "validation", SAME_DATA, "The split to evaluate on where a source has both. With none, --eval_fraction applies."
+        "validation", SAME_DATA, "A source's own split to evaluate on. If it has none, --eval_fraction applies."
     )
-    eval_fraction: Fraction = option(
-        0.05,
+    eval_fraction: Fraction | None = option(
+        None,
         SAME_DATA,
-        "The fraction of rows held out for evaluation. With 0, a source's own split is not used either.",
+        "The fraction of rows held out for evaluation. With 0, a source's own split is not used either. "
+        "Default: 0.05, and at most 1,000 rows.",
     )
     eval_rows: int | None = option(
         None, SAME_DATA, "The number of rows held out for evaluation, in place of --eval_fraction.", ge=1
@@ -129,15 +144,28 @@ class Data(Section):
         SAME_DATA,
         "The date, as YYYY-MM-DD, for a chat template that prints one. Default: the day on which the run began.",
     )
-    apply_chat_template: bool = option(
-        False, SAME_DATA, "Treat string prompts and answers as user and assistant turns."
-    )
-    max_length: int = option(
-        2048,
+    apply_chat_template: bool | None = option(
+        None,
         SAME_DATA,
-        "The most tokens in a sequence. A longer answer is truncated, and a longer document is split.",
+        "Treat string prompts and answers as user and assistant turns. Default: only instruction rows, such as "
+        "Alpaca's, and only if the model has a chat template.",
+    )
+    system_prompt: str | None = option(
+        None, SAME_DATA, "A system message for each row that has none. It makes conversations of string rows."
+    )
+    max_length: int | None = option(
+        None,
+        SAME_DATA,
+        "The most tokens in a sequence. A longer answer is truncated. Default: the model's context length.",
         ge=2,
     )
+    document_length: int | None = option(
+        None,
+        SAME_DATA,
+        "The most tokens in a piece of a document. Default: --max_length if that is given, and otherwise 2,048.",
+        ge=2,
+    )
+    drop_long_rows: bool = option(False, SAME_DATA, "Drop a row that is over --max_length, and do not truncate it.")
     max_prompt_length: int | None = option(
         None, SAME_DATA, "The most tokens in a prompt. A longer one is truncated on the left.", ge=1
     )
@@ -160,11 +188,10 @@ class Optimizer(Section):
     learning_rate: float | None = option(
         None, DELIBERATE, "The peak learning rate. Default: the objective's, or ten times that with LoRA.", ge=0
     )
-    lr_scheduler: Literal["cosine", "linear", "constant"] = option(
-        "cosine", DELIBERATE, "How the learning rate decays after warm-up."
-    )
+    lr_scheduler: Schedule = option("cosine", DELIBERATE, "How the learning rate decays after warm-up.")
     min_lr: float = option(0.0, DELIBERATE, "The learning rate that the cosine and linear schedules decay to.", ge=0)
     warmup: float = option(0.01, DELIBERATE, "Warm-up steps, or if below 1, their fraction of all steps.", ge=0)
+    shorten_warmup: bool = option(True, DELIBERATE, "Shorten a warm-up that is longer than the run to a tenth of it.")
     weight_decay: float = option(0.01, DELIBERATE, "Weight decay, which applies only to matrices.", ge=0)
     adam_betas: tuple[Fraction, Fraction] = option((0.9, 0.999), DELIBERATE, "Adam's beta1 and beta2.")
     adam_eps: float = option(1e-8, DELIBERATE, "The optimizer's epsilon.", gt=0)
@@ -192,6 +219,7 @@ class Speed(Section):
         "The layers with gradient checkpointing: all (or true), none (or false), a number, or auto for the fastest "
         "that fits. Default: auto on a GPU, all on a CPU.",
     )
+    check_memory: bool = option(True, PER_START, "Refuse to start a run that does not fit the device's memory.")
     attention: Literal["auto", "flash", "sdpa"] = option(
         "auto", PER_START, "auto means a flash attention kernel where one can run, and otherwise sdpa."
     )
@@ -250,6 +278,7 @@ class Adapters(Section):
         FIXED,
         "The names of the modules to adapt. Default: every linear layer and expert, but no router or LM head.",
     )
+    lora_target_parameters: Words = option((), FIXED, "The names of bare parameters to adapt, such as fused experts.")
     use_rslora: bool = option(False, FIXED, "Scale LoRA by alpha / sqrt(r), which keeps high ranks stable.")
     modules_to_save: Words = option((), FIXED, "The names of modules that train in full beside the adapter.")
     load_lora_from: str | None = option(
@@ -271,7 +300,9 @@ class Saving(Section):
     checkpoint_epochs: int = option(0, FREE, "Save every N epochs.", ge=0)
     checkpoint_minutes: float = option(30.0, FREE, "Save every N minutes; 0 turns this off.", ge=0)
     keep_checkpoints: int = option(2, FREE, "How many of the newest checkpoints to keep.", ge=1)
-    keep_best: bool = option(False, FREE, "Also keep the checkpoint with the lowest eval loss, and export it to best/.")
+    keep_best: bool = option(
+        False, FREE, "Also keep the checkpoint with the lowest eval loss, as the run's result, and export it to best/."
+    )
     background_save: bool = option(
         True,
         PER_START,
@@ -294,6 +325,9 @@ class Saving(Section):
     push_to_hub: str | None = option(
         None, PER_START, "Upload the result to this Hugging Face repository when the run ends.", min_length=1
     )
+    hub_revision: str | None = option(
+        None, PER_START, "The branch that --push_to_hub uploads to. Default: main.", min_length=1
+    )
     hub_private_repo: bool = option(True, PER_START, "Whether a repository that --push_to_hub creates is private.")
 
 
@@ -305,7 +339,7 @@ class Samples(Section):
     )
     sample_max_new_tokens: int = option(128, FREE, "The most tokens to generate per answer.", ge=1)
     override_base: bool = option(
-        False, PER_START, "Generate the starting model's samples again, although their file exists."
+        False, PER_START, "Generate the starting model's samples again, although an earlier run in the folder has them."
     )
 
 

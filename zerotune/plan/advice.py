@@ -9,8 +9,10 @@ import torch
 from zerotune import console
 from zerotune.checkpoint import upload
 from zerotune.engine.build import LoadedModel
-from zerotune.errors import ZerotuneError, is_out_of_memory
+from zerotune.engine.optimizer import asked_warmup, warmup_of_run
+from zerotune.errors import UserError, ZerotuneError, is_out_of_memory
 from zerotune.model.source.weights import BNB_4BIT, stored_format
+from zerotune.options.sections import Data
 from zerotune.packing.overlap import in_words
 from zerotune.plan import host, memory, recipe_notes, room, speed
 from zerotune.plan.choices import PREFIXES_PER_BUDGET, busier_batch
@@ -60,14 +62,40 @@ def _about_idling(job: Job) -> None:
         )
 
 
+def _too_large(job: Job, changes: list[Change]) -> str:
+    return (
+        f"this run needs about {console.size(memory.footprint(job.scenario).peak)} per rank, and "
+        f"{console.size(memory.USABLE * job.device.memory)} of {console.size(job.device.memory)} can be relied on. "
+        f"What would fit: {_ways_out(changes)}"
+    )
+
+
 def about_device_memory(job: Job, changes: list[Change]) -> None:
     """Give a notice if the run does not fit the device, with the `changes` that would make it fit."""
     if not memory.fits(job.scenario):
-        console.notice(
-            f"this run needs about {console.size(memory.footprint(job.scenario).peak)} per rank, and "
-            f"{console.size(memory.USABLE * job.device.memory)} of {console.size(job.device.memory)} can be relied on. "
-            f"What would fit: {_ways_out(changes)}"
+        console.notice(_too_large(job, changes))
+
+
+def refuse_if_too_large(job: Job) -> None:
+    """Raise a UserError unless the run fits. Otherwise it might fail only hours later, on its longest example."""
+    if not memory.fits(job.scenario):
+        raise UserError(
+            f"{_too_large(job, what_would_fit(job))}. Its longest sequence has {job.corpus.longest:,} tokens. "
+            "To try it anyway, pass --check_memory false."
         )
+
+
+def _about_the_warmup(job: Job) -> None:
+    spec = job.settings.optimizer_spec
+    total = job.order.total
+    asked = asked_warmup(spec, total)
+    if asked <= total or job.settings.benchmarking.is_on:
+        return
+    problem = f"the warm-up of {asked:,} steps is longer than the run's {total:,}"
+    if spec.shortens_warmup:
+        console.notice(f"{problem}, so it is shortened to {warmup_of_run(spec, total):,}")
+    else:
+        console.notice(f"{problem}, so the learning rate never reaches its peak (--shorten_warmup would shorten it)")
 
 
 def _about_quantizing(scenario: Scenario) -> None:
@@ -155,6 +183,11 @@ def _about_the_options(job: Job) -> None:
     """Say where the options and the DeepSpeed config disagree, and which options have no effect."""
     settings = job.settings
     json = settings.deepspeed
+    if "dataset_name" not in settings.given and settings.data.dataset_name == Data().dataset_name:
+        console.notice(
+            f"there is no --dataset_name, so the run trains on {settings.data.dataset_name[0]}, whose license "
+            "forbids commercial use"
+        )
     if json.stage == 0:
         console.notice(f"{json.file} asks for no ZeRO stage; stage 1 runs, which computes the same in less memory")
     for name, value in json.options.items():
@@ -189,6 +222,7 @@ def _about_the_device(job: Job) -> None:
 def before_loading(job: Job, is_here: bool = True) -> None:
     """Give the other notices that need no weights. `is_here` says whether the job is for this machine."""
     _about_the_options(job)
+    _about_the_warmup(job)
     _about_the_device(job)
     recipe_notes.give(job)
     _about_the_tools(job)

@@ -41,7 +41,12 @@ def _more_ranks(job: Job, scenario: Scenario) -> Iterator[Change]:
         return
     ranks = 1 << scenario.ranks.bit_length()  # This is the next power of two.
     while ranks <= _MOST_RANKS:
-        yield Change(f"on {ranks} ranks", replace(scenario, settings=replace(scenario.settings, ranks=ranks)))
+        words = f"on {ranks} ranks"
+        more = replace(scenario, settings=replace(scenario.settings, ranks=ranks))
+        if ranks > scenario.settings.general.batch_size:  # The further ranks would have no example.
+            words += f" with --batch_size {ranks}"
+            more = more.with_options(batch_size=ranks)
+        yield Change(words, more)
         ranks *= 2
 
 
@@ -88,17 +93,22 @@ def _smaller_weights(job: Job, scenario: Scenario) -> Iterator[Change]:
             yield Change(words, _with_other_weights(job, scenario, **values))
 
 
-def _shorter_examples(_: Job, scenario: Scenario) -> Iterator[Change]:
+def _shorter_examples(job: Job, scenario: Scenario) -> Iterator[Change]:
+    """Only limits that truncate answers are advised. One that a prompt does not fit in would drop its row."""
+    corpus = job.corpus
+    if job.objective.needs.samples or corpus.spec.options.drop_long_rows:
+        return
+    longest_prompt = int(corpus.pool.column("prompt_length")[corpus.train].max())
     # The first limit is the largest power of two that truncates any sequence.
     longest = int(scenario.data.widths.max())
     limit = (1 << (longest - 1).bit_length()) // 2
-    while limit >= _SHORTEST_LIMIT:
+    while limit >= _SHORTEST_LIMIT and limit > longest_prompt:
         yield Change(f"--max_length {limit}", replace(scenario, data=scenario.data.truncated(limit)))
         limit //= 2
 
 
 _KINDS = (_more_ranks, _sharding, _other_configs, _smaller_optimizer, _smaller_weights, _shorter_examples)
-"""Each gives its changes from mild to drastic. The first three keep the result."""
+"""Each gives its changes from mild to drastic. The first three keep the result, unless they change the batch size."""
 
 
 def _first_that_fits(job: Job, changes: Iterable[Change]) -> Change | None:

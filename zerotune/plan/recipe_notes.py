@@ -1,10 +1,12 @@
 """The notices about a TRL recipe: how it was read, and where TRL would compute something else."""
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
 
 from zerotune import console
+from zerotune.objectives.dpo import DPO
 from zerotune.objectives.kto import KTO
 from zerotune.objectives.sft import SFT
 from zerotune.plan.job import Job
@@ -20,10 +22,11 @@ def _in_the_data(job: Job) -> Iterator[str]:
         remarks.update(part_counts.remarks)
     if recipe.packs:
         mean_length = corpus.pool.column("tokens")[corpus.train].mean()
-        per_row = max(1, settings.data.max_length / mean_length)
+        row_length = settings.data.document_length or settings.data.max_length or mean_length
+        per_row = max(1, row_length / mean_length)
         size = settings.general.batch_size
         yield (
-            f"with packing, a step of TRL's has {size} rows of up to {settings.data.max_length:,} tokens, and a step "
+            f"with packing, a step of TRL's has {size} rows of up to {row_length:,} tokens, and a step "
             f"here has {size} examples. --batch_size {round(size * per_row)} would give about the same tokens per step"
         )
     if job.objective.needs.data.sampling:
@@ -42,8 +45,14 @@ def _in_the_data(job: Job) -> Iterator[str]:
         yield "long documents are split, where TRL truncates them, so there are more examples and steps"
     if remarks & {"prompt_cut", "turns_dropped"}:
         yield "long rows lose the start of their prompt or whole turns, where TRL cuts them at max_length"
-    if any(part_counts.dropped or part_counts.bad for part_counts in counts):
+    # TRL drops a reward model's long pairs too.
+    if any(part_counts.dropped.keys() - {"long_row"} or part_counts.bad for part_counts in counts):
         yield "some rows are dropped, which changes the order of the others and may change the number of steps"
+    left_over = len(corpus.train) % settings.general.batch_size
+    if left_over and settings.general.drop_last and len(corpus.train) == left_over:
+        yield "the data has fewer prompts than one step, which TRL refuses"
+    if left_over and not settings.general.drop_last and settings.ranks > 1:
+        yield "an epoch's last step has only the examples that are left, where TRL may fill it up with repeated ones"
     for _, keys in corpus.pool.keys_by_part():
         if np.isin(keys, corpus.eval).any() and np.isin(keys, corpus.train).any():
             yield "the eval examples are a random draw from the training rows, so the training examples are others too"
@@ -61,6 +70,12 @@ def _in_the_maths(job: Job) -> Iterator[str]:
         yield "the router's load-balancing loss is computed per example, and in TRL per micro-batch"
     if spec.load_in_4bit and not settings.recipe.quantizes_twice:
         yield "the 4-bit weights have double quantization, as with use_bnb_nested_quant: true"
+    config = job.setup.config.get_text_config().to_dict()
+    has_dropout = any(
+        re.search("dropout|pdrop", name) and isinstance(value, float) and value for name, value in config.items()
+    )
+    if has_dropout and job.objective.needs.samples and not settings.recipe.disables_dropout:
+        yield "the model's own dropout is off, as with disable_dropout: true"
     if spec.has_score_head:
         yield "a new score head starts from other random weights"
 
@@ -77,6 +92,11 @@ def give(job: Job) -> None:
         if is_recipe:
             summary += ". What the recipe leaves out has TRL's default"
         console.notice(summary)
+    if is_recipe and job.objective.name == DPO.name and settings.given.isdisjoint(("objective", "loss")):
+        console.notice(
+            "the recipe has pairs and names no loss, so DPO is assumed. For another loss, run `zerotune orpo` or "
+            "`zerotune simpo`, or set loss_type"
+        )
     for remark in recipe.remarks:
         console.notice(remark)
     if recipe.unused:

@@ -128,11 +128,13 @@ def _speed(settings: Settings) -> Iterator[str]:
 def _data(data: Data) -> Iterator[str]:
     if not data.dataset_name:
         yield "--dataset_name is empty. Give a hub id, a file or a folder."
-    if data.max_prompt_length and data.max_prompt_length >= data.max_length:
+    if data.max_prompt_length and data.max_length and data.max_prompt_length >= data.max_length:
         yield (
             f"--max_prompt_length {data.max_prompt_length} leaves no room for an answer in --max_length "
             f"{data.max_length}."
         )
+    if data.system_prompt is not None and data.apply_chat_template is False:
+        yield "--system_prompt makes conversations of the rows, so it cannot be used with --apply_chat_template false."
     for pair in data.columns:
         if "=" not in pair:
             yield f"--columns {pair} must be OURS=THEIRS, such as prompt=question."

@@ -41,7 +41,7 @@ def _in_our_spelling(word: str) -> str:
 
 def _shape(name: str, field: FieldInfo) -> Json:
     """How many words an option's flag takes, as arguments for argparse."""
-    if field.annotation is bool:
+    if field.annotation in (bool, bool | None):
         return {"nargs": "?", "const": True, "metavar": "true|false"}
     shape: Json = {"metavar": "|".join(choices(field)) or "X"}
     if name in _MAY_BE_BARE:

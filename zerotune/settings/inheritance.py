@@ -15,6 +15,7 @@ _REPLACES = {
     "load_lora_from": NEW_LORA,
     "num_train_epochs": ("max_steps",),
     "eval_fraction": ("eval_rows", "eval_dataset"),
+    "max_length": ("document_length",),
     "eval_rows": ("eval_dataset",),
 }
 """A new value for the first option would have no effect, or the wrong one, if the others kept theirs."""

@@ -36,6 +36,8 @@ class Settings:
     commits: Mapping[str, str] = field(default_factory=dict)
     """See `ModelSpec.commits`."""
     loading: LoadingRules = LoadingRules()
+    context_length: int | None = None
+    """The model's, once its config has been read."""
 
     @classmethod
     def of(
@@ -147,7 +149,7 @@ class Settings:
     def data_spec(self) -> DataSpec:
         needs = self.needs.data if self.needs else DataNeeds()
         model = self.model_spec if self.model.model_name else None
-        return DataSpec(self.data, needs, self.general.seed, self.objective_name, model)
+        return DataSpec(self.data, needs, self.general.seed, self.objective_name, model, self.context_length)
 
     @cached_property
     def model_spec(self) -> ModelSpec:

@@ -21,6 +21,7 @@ from zerotune.distributed.ranks import Ranks
 from zerotune.distributed.stop import StopRequest
 from zerotune.engine.build import LoadedModel, ModelSetup, frozen
 from zerotune.errors import UserError, first_line
+from zerotune.hooks.trainer_state import state_at
 from zerotune.inference import other_models
 from zerotune.inference.frozen import RunModels
 from zerotune.plan.job import Job
@@ -37,6 +38,8 @@ class EvalTarget(NamedTuple):
     name: str
     requested: Requested
     checkpoints: Sequence[Checkpoint]
+    data_of: Past | None
+    """For a model, the run whose eval set it is evaluated on. Today's rules might draw other rows."""
 
 
 class Judges(NamedTuple):
@@ -83,7 +86,7 @@ def _mean_rewards(
     setup: ModelSetup, encoder: Encoder, ranks: Ranks, prompts: list[SamplePrompt], answers: dict[str, list[str]]
 ) -> dict[str, float]:
     def example(prompt: SamplePrompt, answer: str) -> Example:
-        return other_models.as_scored(encoder, prompt.row, answer, setup.longest)
+        return other_models.as_scored(encoder, prompt.row, {"role": "assistant", "content": answer}, setup.longest)
 
     examples = {name: list(map(example, prompts, texts)) for name, texts in answers.items()}
     longest = max(example.tokens for example in itertools.chain.from_iterable(examples.values()))
@@ -98,7 +101,7 @@ def _mean_rewards(
 def _job(target: EvalTarget, ranks: Ranks) -> Job:
     if target.checkpoints:
         return resolve_on_ranks(target.requested, ranks, Past.of(target.checkpoints[-1]))
-    job = resolve_on_ranks(target.requested, ranks)
+    job = resolve_on_ranks(target.requested, ranks, data_of=target.data_of)
     needs = job.objective.needs
     if needs.reference and not needs.reference_model and not needs.samples:
         # A model without a run would be its own reference, and then every model would get the same loss.
@@ -108,7 +111,7 @@ def _job(target: EvalTarget, ranks: Ranks) -> Job:
             f"there is no --ref_model, so {job.setup.spec.name} is evaluated with "
             f"{requested.settings().make_objective()}, which needs none"
         )
-        job = resolve_on_ranks(requested, ranks)
+        job = resolve_on_ranks(requested, ranks, data_of=target.data_of)
     spec = replace(job.setup.spec, learns_to_score=False)
     return replace(job, setup=replace(job.setup, spec=spec))
 
@@ -164,6 +167,7 @@ def evaluate_target(target: EvalTarget, judges: Judges, ranks: Ranks) -> dict[st
             name = str(checkpoint.path)
             with shards.Reader(checkpoint.path) as reader:
                 live_state.load_weights(loaded.runner, reader, checkpoint.state()["tensors"])
+        models.trainer_state = state_at(checkpoint.step if checkpoint else 0, job.order, ranks.is_first, [])
         rows[name] = {}
         if len(job.corpus.eval):
             rows[name] = trainer.evaluate(job.corpus, general.eval_batch_size)

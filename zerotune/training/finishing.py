@@ -6,7 +6,7 @@ from pathlib import Path
 
 from zerotune import console, disk, ownership
 from zerotune.checkpoint import folder, identity, upload
-from zerotune.checkpoint.export import ExportOptions, export, has_all_files, is_export_of, mention_differences
+from zerotune.checkpoint.export import ExportOptions, export, has_all_files, is_export_of
 from zerotune.checkpoint.retention import Retention
 from zerotune.checkpoint.stored import Checkpoint
 from zerotune.distributed.ranks import Ranks
@@ -84,7 +84,7 @@ def _export_best(output: Path, best: Best, options: ExportOptions, eval_losses: 
         console.notice(f"the best checkpoint cannot be exported: {fault}")
         return
     _export_once(checkpoint, destination, options)
-    console.say(f"Its export is in {destination}")
+    console.say(f"Its export, which is the run's result, is in {destination}")
     if 0 in eval_losses and eval_losses[0] < best["eval_loss"]:
         console.notice(
             f"even the best checkpoint has a higher eval loss than the starting model's {eval_losses[0]:.4f}"
@@ -109,8 +109,6 @@ def finish(last: Checkpoint, job: Job) -> None:
     folder.prune_tokens(output)
     is_rewound = _rewind_records(last, job.order.total)
     is_new = _export_once(last, final, options)
-    if is_new:
-        mention_differences(state["options"])
     if folder.read_run(output) and (is_new or is_rewound or not report.exists()):
         write_report([output], report)
 
@@ -130,7 +128,7 @@ def _upload(job: Job) -> None:
     has_best = saving.keep_best and has_all_files(output / ownership.BEST)
     try:
         repository = upload.repository(str(saving.push_to_hub), saving.hub_private_repo)
-        upload.push(output / (ownership.BEST if has_best else ownership.FINAL), repository)
+        upload.push(output / (ownership.BEST if has_best else ownership.FINAL), repository, saving.hub_revision)
     except ZerotuneError as error:
         console.notice(f"{error} The run itself is complete, and the same command tries the upload again")
 

@@ -57,7 +57,9 @@ def _differing_lora_flags(settings: Settings, stored: ModelSpec) -> list[str]:
         "use_rslora": config.use_rslora,
     }
     differing = [name for name, value in own.items() if name in settings.given and settings.values[name] != value]
-    naming_modules = [name for name in ("lora_targets", "modules_to_save") if settings.values[name]]
+    naming_modules = [
+        name for name in ("lora_targets", "lora_target_parameters", "modules_to_save") if settings.values[name]
+    ]
     if differing or not naming_modules:
         return differing
     # Different names may mean the same modules, so both adapters are put on an empty model.

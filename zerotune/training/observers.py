@@ -1,5 +1,6 @@
 """The hooks and the sample generation that a run's options ask for."""
 
+import json
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -7,12 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from zerotune import console, ownership
-from zerotune.checkpoint.folder import read_metrics
+from zerotune.checkpoint.folder import read_metrics, read_run
+from zerotune.checkpoint.identity import TRAINING_DATA
 from zerotune.data.prompts import SamplePrompt
 from zerotune.distributed import meters
 from zerotune.distributed.ranks import Ranks
 from zerotune.engine.runner import Runner
-from zerotune.formats import Lineage
+from zerotune.formats import Json, Lineage
 from zerotune.hooks.base import Hook, Hooks
 from zerotune.hooks.bench import StepTimer
 from zerotune.hooks.files import MetricsFile, RolloutsFile, SampleFiles
@@ -27,6 +29,8 @@ from zerotune.model.description import stop_ids
 from zerotune.model.loading.load import DTYPES
 from zerotune.plan.job import Job
 from zerotune.redaction import without_credentials
+
+_DECIDE_THE_SAMPLES = ("model", "model config", TRAINING_DATA)
 
 
 def logging_hooks(job: Job, folder: Path, finished_steps: int, lineage: Lineage) -> list[Hook]:
@@ -91,16 +95,33 @@ def generate_answers(job: Job, runner: Runner, prompts: Sequence[SamplePrompt]) 
     return generate(sampler, job.setup.config, tokenizer, [prompt.ids for prompt in prompts], max_new_tokens, stops)
 
 
-def sampler(job: Job, runner: Runner, prompts: Sequence[SamplePrompt], hooks: Hooks) -> Callable[[int, int], None]:
+def reusable_samples(job: Job, identity: Json, prompts: Sequence[SamplePrompt]) -> list[str] | None:
+    """The starting model's answers from an earlier run in the folder, if that had this model, data and prompts."""
+    settings = job.settings
+    earlier = read_run(settings.output)
+    file = settings.output / ownership.SAMPLES / "samples_epoch_0.jsonl"
+    if settings.samples.override_base or not earlier or not ownership.is_ours(file):
+        return None
+    has_same_inputs = all(earlier["identity"].get(key, "") == identity.get(key) for key in _DECIDE_THE_SAMPLES)
+    has_same_length = earlier["options"]["sample_max_new_tokens"] == settings.samples.sample_max_new_tokens
+    samples = [json.loads(line) for line in file.read_bytes().splitlines()]
+    has_same_prompts = [sample["prompt"] for sample in samples] == [prompt.shown for prompt in prompts]
+    if has_same_inputs and has_same_length and has_same_prompts:
+        return [sample["response"] for sample in samples]
+    return None
+
+
+def sampler(
+    job: Job, runner: Runner, prompts: Sequence[SamplePrompt], hooks: Hooks, starting_answers: list[str] | None
+) -> Callable[[int, int], None]:
     """A function of the step and the epoch that answers the prompts and passes the answers to the hooks."""
-    base = job.settings.output / ownership.SAMPLES / "samples_epoch_0.csv"
 
     def generate_samples(step: int, epoch: int) -> None:
-        # Generation may be a collective, so the first rank looks for the file and decides for all.
-        if epoch == 0 and not job.settings.samples.override_base and runner.ranks.on_first(base.exists):
-            console.notice(f"{base} is kept as it is (--override_base generates it again)")
-            return
-        answers = generate_answers(job, runner, prompts)
+        if epoch == 0 and starting_answers:
+            console.notice("the starting model's samples are the earlier run's (--override_base generates them again)")
+            answers = starting_answers
+        else:
+            answers = generate_answers(job, runner, prompts)
         samples = [(prompt.shown, answer) for prompt, answer in zip(prompts, answers, strict=True)]
         hooks.after_samples(step, epoch, samples)
 

@@ -46,23 +46,30 @@ from zerotune.plan.job import Job
 from zerotune.plan.memory import sampling_room
 from zerotune.plan.scenario import Scenario
 from zerotune.settings import Requested, Settings, conflicts
-from zerotune.settings.recipes.table import OBJECTIVE_DEFAULTS
 from zerotune.training import named_models
+from zerotune.training.data_defaults import data_defaults, objective_defaults
 
 
 def resolve(
-    requested: Requested, device: Device, node_size: int, ranks: Ranks = ALONE, past: Past | None = None
+    requested: Requested,
+    device: Device,
+    node_size: int,
+    ranks: Ranks = ALONE,
+    past: Past | None = None,
+    data_of: Past | None = None,
 ) -> Job:
     """Read the model's config and the data, and plan the run for this device. All `ranks` call this.
 
     `node_size` is the number of ranks that a node can hold. `past` is the run that is continued or evaluated.
+    `data_of` is a run that brings only its data, on which another model is evaluated.
     """
     derived: Json = {}
     commits: dict[str, str] = {}
-    loading = past.settings.loading if past else LoadingRules()
+    loading = past.settings.loading if past else LoadingRules(lets_peft_choose=_has_trls_targets(requested))
+    context_length = None
 
     def so_far() -> Settings:
-        return replace(requested.settings(derived), commits=commits, loading=loading)
+        return replace(requested.settings(derived), commits=commits, loading=loading, context_length=context_length)
 
     # Which models are meant. One rank asks the hub, so that all read the same commits.
     with ranks.together():
@@ -76,20 +83,25 @@ def resolve(
         config = load_config(so_far().model_spec)
         tokenizer = load_tokenizer(so_far().model_spec)
         derived |= _of_the_weights(so_far(), config)
+        context_length = positions(config)
+        derived |= data_defaults(requested, so_far(), context_length)
 
     # The data. One rank reads the clock, since the nodes may be on either side of midnight.
     derived["chat_template_date"] = ranks.on_first(lambda: _date(requested, so_far(), tokenizer, past))
-    tokens = ranks.on_first(lambda: verified_tokens(past) if past else None)
+    data_of = past or data_of
+    tokens = ranks.on_first(lambda: verified_tokens(data_of) if data_of else None)
     with ranks.together():
-        if past:
-            corpus = kept_corpus(past, tokens, so_far().data_spec, tokenizer, so_far().saving.allow_changed_data)
+        if data_of:
+            corpus = kept_corpus(data_of, tokens, so_far().data_spec, tokenizer, so_far().saving.allow_changed_data)
         else:
             corpus = load_corpus(so_far().data_spec, tokenizer)
 
         # The data chooses the objective, which brings defaults of its own.
         derived["objective"] = so_far().objective_name or objectives.default_for(corpus.kind).name
         if so_far().general.follow_trainer:
-            derived |= _trainer_defaults(requested, so_far(), config)
+            derived |= _trainer_defaults(requested, so_far(), corpus)
+        if so_far().general.early_stopping_patience and _implies_keep_best(requested):
+            derived["keep_best"] = True
         conflicts.check(so_far())
         derived["learning_rate"] = so_far().optimizer_spec.learning_rate
 
@@ -111,12 +123,12 @@ def resolve(
     return Job(so_far(), objective, setup, corpus, order, scenario)
 
 
-def resolve_on_ranks(requested: Requested, ranks: Ranks, past: Past | None = None) -> Job:
+def resolve_on_ranks(requested: Requested, ranks: Ranks, past: Past | None = None, data_of: Past | None = None) -> Job:
     """`resolve` for the devices of these ranks. DeepSpeed and the optimizer also get to validate their settings."""
     # Devices may differ in memory, and all ranks must pack a step alike, so the plan is made for the smallest.
     device = min(ranks.gather(devices.describe(ranks.device)), key=lambda device: (device.has_bf16, device.memory))
     node_size = max(ranks.gather(devices.local_ranks()))
-    job = resolve(requested, device, node_size, ranks, past)
+    job = resolve(requested, device, node_size, ranks, past, data_of)
     with ranks.together():
         devices.use_precision(job.setup.execution.precision, ranks.device)
         check_config(job.setup.deepspeed_config(), requested.deepspeed.file)
@@ -162,18 +174,28 @@ def _date(
     return date or datetime.date.today()
 
 
-def _trainer_defaults(requested: Requested, settings: Settings, config: PreTrainedConfig) -> Json:
-    """The defaults of a TRL recipe that depend on the model or the objective."""
-    assert settings.needs is not None
-    defaults = OBJECTIVE_DEFAULTS.get(str(settings.objective_name), {})
-    derived = {name: value for name, value in defaults.items() if name not in requested.values}
-    if settings.adapters.lora_r and not settings.adapters.lora_targets and "lora_targets" not in requested.inherited:
-        from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+def _has_trls_targets(requested: Requested) -> bool:
+    """Whether LoRA's targets come from a recipe's keys or its defaults, and so mean what they mean to peft."""
+    has_own_targets = "lora_targets" in requested.given and "lora_targets" not in requested.origins
+    return requested.settings().general.follow_trainer and not has_own_targets
 
-        targets = TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(config.model_type)
-        if isinstance(targets, list):
-            derived["lora_targets"] = targets
-    if not settings.needs.dropout:  # TRL's disable_dropout also covers LoRA's.
+
+def _implies_keep_best(requested: Requested) -> bool:
+    """A stored run keeps its own choice, unless this command is the first to ask for early stopping."""
+    if "keep_best" in requested.given:
+        return False
+    return "keep_best" not in requested.inherited or "early_stopping_patience" in requested.given
+
+
+def _trainer_defaults(requested: Requested, settings: Settings, corpus: Corpus) -> Json:
+    """The defaults of a TRL recipe that depend on the tokenizer, the data or the objective."""
+    assert settings.needs is not None
+    derived = objective_defaults(requested, settings)
+    if settings.needs.samples:
+        if "parse_completions" not in requested.values:
+            has_response_template = getattr(corpus.pipeline.tokenizer, "response_template", None) is not None
+            derived["parse_completions"] = has_response_template or corpus.has_tools
+    elif not settings.needs.dropout:  # These trainers have disable_dropout on, which also covers LoRA's.
         derived["lora_dropout"] = 0.0
     return derived
 

@@ -1,6 +1,7 @@
 """A training run from start to end. This file wires the parts together, in order."""
 
 import contextlib
+import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -28,6 +29,7 @@ from zerotune.engine.optimizer import lr_schedule
 from zerotune.errors import UserError
 from zerotune.formats import KernelChoice, Lineage
 from zerotune.hooks.base import Hook, Hooks
+from zerotune.hooks.trainer_state import StateKeeper, state_at
 from zerotune.inference.frozen import RunModels
 from zerotune.model.description import description_files
 from zerotune.model.loading.fingerprint import config_digest
@@ -100,11 +102,16 @@ class Run:
         self.history = b""
         self.kernel_choices: dict[str, KernelChoice] = {}
         self.carried = Carried()
+        self.starting_answers: list[str] | None = None
 
         with ranks.together():
             folder.refuse_to_overwrite(_input_files(job), self.output, self.is_benchmark)
             job.corpus.announce(job.objective.name)
+            job.corpus.served_template.announce(is_new_run=isinstance(start, New))
             advice.before_loading(job)
+            # A run that has a checkpoint has shown that it can train, and a benchmark is there to find out.
+            if isinstance(start, New) and not self.is_benchmark and settings.speed.check_memory:
+                advice.refuse_if_too_large(job)
             advice.about_device_memory(job, what_would_fit(job))
             prompts = settings.samples.sample_prompts
             self.prompts = load_prompts(prompts, job.corpus) if prompts else []
@@ -271,6 +278,10 @@ class Run:
         logging = []
         if ranks.is_first:
             logging = [*observers.logging_hooks(job, log_folder, self.position.step, lineage), *own_hooks]
+        if job.objective.needs.samples:
+            history = [json.loads(line) for line in self.history.splitlines()]
+            self.models.trainer_state = state_at(self.position.step, job.order, ranks.is_first, history)
+            logging.insert(0, StateKeeper(self.models.trainer_state))
         ranks.barrier()  # Starting W&B takes the first rank a while, which must not count towards the first step.
 
         with contextlib.ExitStack() as stack:
@@ -284,7 +295,7 @@ class Run:
                 saver = stack.enter_context(contextlib.closing(self._make_saver(loaded, lineage, writers, heartbeat)))
                 stack.enter_context(Rescue(saver, watchers, self.stop, heartbeat, hooks, job.order.total))
                 if self.prompts:
-                    sampler = observers.sampler(job, loaded.runner, self.prompts, hooks)
+                    sampler = observers.sampler(job, loaded.runner, self.prompts, hooks, self.starting_answers)
             stack.enter_context(heartbeat.expecting_progress())
             trainer = Trainer(loaded.runner, job.objective, self.models, general.seed)
             loop = Loop(trainer, job.corpus, job.order, self.lr_schedule, general, hooks, self.stop, saver, sampler)
@@ -294,6 +305,8 @@ class Run:
         """Run the remaining steps, and then write the export and the report."""
         job = self.job
         ranks = self.ranks
+        if self.prompts:  # This comes first, because opening the records moves an earlier run aside.
+            self.starting_answers = ranks.on_first(lambda: observers.reusable_samples(job, self.identity, self.prompts))
         log_folder, lineage = ranks.on_first(
             lambda: open_records(job, loaded, self.start, self.identity, self.kernel_choices)
         )

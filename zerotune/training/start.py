@@ -1,6 +1,6 @@
 """Where a command finds its run: not begun, at a checkpoint, or finished with no checkpoint left."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from zerotune import disk, ownership
 from zerotune.checkpoint import folder, resume, trust
@@ -8,6 +8,7 @@ from zerotune.checkpoint.past import Past
 from zerotune.checkpoint.stored import Checkpoint
 from zerotune.distributed.ranks import Ranks
 from zerotune.formats import CheckpointState, RunRecord
+from zerotune.migration.records import as_recipe_was_read
 from zerotune.settings import Requested, Settings, inheritance
 
 
@@ -66,6 +67,7 @@ def with_recorded_options(requested: Requested, start: Start) -> Requested:
         return requested
     record = start.past.record
     step = start.state["step"] if isinstance(start, Resume) else 0
+    requested = replace(requested, given=as_recipe_was_read(record, requested.given, requested.origins))
     continuing = inheritance.continuing(requested, record, step)
     if not requested.settings().model.trust_remote_code:
         trust.check_plugins(start.past.folder, continuing.inherited)

@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from zerotune.data.chat.adapt import Adaptation
-from zerotune.data.chat.messages import has_null, standardized
+from zerotune.data.chat.adapt import Adaptation, with_call_ids
+from zerotune.data.chat.markup import RenderedText, SpelledStops
+from zerotune.data.chat.messages import check_weight, has_null, split_reasoning, standardized
 from zerotune.data.chat.per_turn import PerTurnChats
 from zerotune.data.chat.served import ServedTurns
 from zerotune.data.chat.stops import Stops
@@ -32,6 +33,8 @@ from zerotune.preprocess.shapes import ParsedRow
 
 _CHARACTERS_PER_TOKEN = 6
 """Few texts have more, so a shorter text is not worth tokenizing just to see whether it is over a limit."""
+_MARKUP_OF_REASONING = 16
+"""No template takes more tokens than this to open and close a reasoning block."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class ChatRules:
     model_stop_tokens: tuple[str, ...] = ()
     max_length: int | None = None
     max_prompt_length: int | None = None
+    system_prompt: str | None = None
 
 
 def _is_in_order(parts: list[str], text: str) -> bool:
@@ -61,13 +65,8 @@ def _is_in_order(parts: list[str], text: str) -> bool:
     return True
 
 
-def _learned(turns: list[Message], answer: list[Message]) -> list[int]:
-    """The indices of the assistant turns that belong to the answer and are not masked."""
-    learned = []
-    for index in range(max(0, len(turns) - len(answer)), len(turns)):
-        if turns[index]["role"] == "assistant" and turns[index].get("weight") != 0:
-            learned.append(index)
-    return learned
+def _is_learned(turn: Message) -> bool:
+    return turn["role"] == "assistant" and turn.get("weight") != 0
 
 
 class ChatEncoder:
@@ -82,6 +81,8 @@ class ChatEncoder:
         self.whole = WholeChats(template, text)
         self.stops = Stops.of(template, rules.model_stop_tokens, rules.stop_tokens)
         self.per_turn = PerTurnChats(ServedTurns(template, self.stops, self.whole))
+        self.spelled_stops = SpelledStops(self.stops)
+        self.rendered_text = RenderedText(template, self.stops, self.whole.header)
         # If prompts are truncated on the left, a turn beyond `max_length` may still come to fit, so none is skipped.
         self.longest = None if rules.max_prompt_length else rules.max_length
         self.turn_tokenizer = TurnTokenizer(text, template, self.stops, self.longest)
@@ -107,6 +108,22 @@ class ChatEncoder:
         limit = self.longest
         return limit is not None and len(prompt) > _CHARACTERS_PER_TOKEN * limit and self._is_longer(prompt, limit)
 
+    def _learned(self, turns: list[Message], answer: list[Message]) -> list[int]:
+        """The indices of the assistant turns that belong to the answer and are not masked."""
+        first = len(turns) - len(self.adaptation.with_calls_in_sequence(answer))
+        return [index for index in range(max(0, first), len(turns)) if _is_learned(turns[index])]
+
+    def check_turn(self, turn: Message) -> None:
+        """Raise `BadRow` for a message that would not be trained on as it is meant."""
+        if len(turn) > 2:
+            check_weight(turn)
+        self.rendered_text.check(turn)
+
+    def check_losses(self, remarks: set[str]) -> None:
+        """Raise `TemplateLimit` if the template has left out what the rest of the conversation depends on."""
+        if "call_lost" in remarks:
+            raise TemplateLimit("the chat template leaves out a tool call of a turn that has more calls than results")
+
     def conversation(self, turns: list[Message], parsed: ParsedRow, remarks: set[str]) -> Conversation:
         """The turns with the row's tools and variables, as the template is given them."""
         kwargs = parsed.template_kwargs or {}
@@ -117,6 +134,10 @@ class ChatEncoder:
         remarks.update(self.template.remarks_on_variables(kwargs))
         if any(has_null(turn["tool_calls"]) for turn in turns if "tool_calls" in turn):
             remarks.add("null_arguments")
+        for turn in turns:
+            self.check_turn(turn)
+        if self.rules.system_prompt and not (turns and turns[0]["role"] == "system"):
+            turns = [{"role": "system", "content": self.rules.system_prompt}, *turns]
         turns = [standardized(turn, self.template, remarks) for turn in turns]
         return self.adaptation.apply(Conversation(turns, parsed.tools, kwargs), remarks)
 
@@ -153,7 +174,7 @@ class ChatEncoder:
         Rendering and tokenizing stop soon after the limit on the length, so these are not in any sequence.
         """
         turns = self.conversation(parsed.prompt + answer, parsed, set()).turns
-        learn = _learned(turns, answer)
+        learn = self._learned(turns, answer)
         dropped = []
         if kept < len(learn):
             dropped = turns[learn[kept - 1] + 1 : learn[-1] + 1]
@@ -168,6 +189,43 @@ class ChatEncoder:
                 # A turn that was never rendered may hold half of a surrogate pair, which the tokenizer refuses.
                 texts.append(part.encode(errors="replace").decode())
         return sum(map(len, self.text.bare(texts)))
+
+    def length_needed(self, parsed: ParsedRow, answer: list[Message]) -> int:
+        """A length in which all the answer's turns fit. It is the least if the template only appends to the history."""
+        conversation = self.conversation(parsed.prompt + answer, parsed, set())
+        learn = self._learned(conversation.turns, answer)
+        conversation = conversation.with_turns(conversation.turns[: learn[-1] + 1])
+        try:
+            whole = self.per_turn.one_text.render(conversation, learn, set())
+            text = whole.text if whole else self.template.render(conversation)
+        except TemplateLimit:
+            return 0
+        text = text.encode(errors="replace").decode()
+        # A stop token may have to be appended.
+        length = len(self.text.bare([text])[0]) + (not text.rstrip().endswith(self.stops.tokens))
+        if whole:
+            return length
+        # An earlier request is served with reasoning that the whole chat may no longer show.
+        most_left_out = 0
+        for request in self.per_turn.requests.of(conversation, learn):
+            turns = conversation.turns[request.question + 1 : request.learn[-1] + 1]
+            thoughts = [split_reasoning(turn)[0] for turn in turns if turn["role"] == "assistant"]
+            thoughts = [thought.encode(errors="replace").decode() for thought in thoughts]
+            left_out = sum(map(len, self.text.bare(thoughts))) + _MARKUP_OF_REASONING * len(thoughts)
+            most_left_out = max(most_left_out, left_out)
+        return length + most_left_out
+
+    def last_request(self, parsed: ParsedRow) -> list[Message]:
+        """The row's own messages before the last turn that is learned of its first answer, or all of a lone prompt."""
+        if not parsed.answers:
+            return with_call_ids(parsed.prompt)
+        turns = parsed.prompt + parsed.answers[0]
+        *_, last = (index for index, turn in enumerate(turns) if _is_learned(standardized(turn, self.template, set())))
+        # If that turn's calls are made one after another, all but the last of them belong to the request.
+        calls = len(turns[last].get("tool_calls") or ())
+        in_sequence = self.adaptation.with_calls_in_sequence(turns[last : last + 1 + calls])
+        earlier_calls = in_sequence[:-2] if len(in_sequence) > 1 + calls else []
+        return with_call_ids(turns[:last] + earlier_calls)
 
     def prompt_text(self, parsed: ParsedRow) -> str:
         """What the model is given at inference for the row's prompt."""
@@ -190,15 +248,24 @@ class ChatEncoder:
                     return True
         return False
 
+    def _per_turn(self, conversation: Conversation, learn: list[int], remarks: set[str]) -> list[Rendered]:
+        hidden = list(map(self.spelled_stops.hide, conversation.turns))
+        sequences = self.per_turn.render(conversation.with_turns(hidden), learn, remarks, self._is_too_long)
+        if self._lacks_a_stop_token(sequences):
+            remarks.add("stop_appended")
+        if hidden == conversation.turns:
+            return sequences
+        remarks.add("stop_as_text")
+        return [sequence._replace(text=self.spelled_stops.restore(sequence.text)) for sequence in sequences]
+
     def render(self, parsed: ParsedRow, answer: list[Message], remarks: set[str]) -> list[Rendered]:
         """The sequences that teach the assistant turns of one of the row's answers, except those that are masked."""
         conversation = self.conversation(parsed.prompt + answer, parsed, remarks)
         turns = conversation.turns
-        learn = _learned(turns, answer)
+        learn = self._learned(turns, answer)
         if self.rules.sequences == "per_turn":
-            sequences = self.per_turn.render(conversation, learn, remarks, self._is_too_long)
-            if self._lacks_a_stop_token(sequences):
-                remarks.add("stop_appended")
+            sequences = self._per_turn(conversation, learn, remarks)
+            self.check_losses(remarks)
         elif self.rules.sequences == "scored":
             sequences = [self._scored(conversation, learn, remarks)]
         else:

@@ -27,20 +27,37 @@ def _weight(key: str, value: object) -> float:
     return weight
 
 
-def _standardize_weight(turn: Message, extra_keys: list[str], remarks: set[str]) -> None:
+def _weights(turn: Message) -> dict[str, float]:
+    """The message's weight under each key that has one. It is NaN where pandas has written a missing value."""
+    return {key: _weight(key, value) for key, value in turn.items() if key in _WEIGHT_KEYS or key == _MASK_KEY}
+
+
+def check_weight(turn: Message) -> None:
+    """Refuse a weight that cannot be applied. An assistant's turn is learned or masked, and no other is learned."""
+    for key, weight in _weights(turn).items():
+        if weight == 0 or math.isnan(weight):
+            continue
+        if turn["role"] != "assistant":
+            error = BadRow(
+                f"a {turn['role']} message has '{key}': {turn[key]!r:.40}, but only the assistant's are learned"
+            )
+            error.advice = "Remove the key from that message"
+            raise error
+        if weight != 1:
+            error = BadRow(
+                f"a message has '{key}': {turn[key]!r:.40}, but a turn can only be learned (1) or masked (0)"
+            )
+            error.advice = "Use 0 or 1. For bad answers, use --objective kto; for more weight, FILE::weight=N"
+            raise error
+
+
+def _standardize_weight(turn: Message) -> None:
     """Remove every spelling of the loss mask from the message, in place. A masked turn gets `"weight": 0`."""
-    weights = []
-    for key in extra_keys:
-        if key in _WEIGHT_KEYS or key == _MASK_KEY:
-            weight = _weight(key, turn.pop(key))
-            if not math.isnan(weight):  # pandas writes a missing value as NaN.
-                weights.append(weight)
-    if 0 in weights:
+    weights = _weights(turn)
+    for key in weights:
+        del turn[key]
+    if 0 in weights.values():
         turn["weight"] = 0
-    elif weights and turn["role"] != "assistant":
-        remarks.add("prompt_weighted")
-    elif any(weight != 1 for weight in weights):
-        remarks.add("weight_ignored")
 
 
 def _pop_reasonings(turn: Message) -> list[str]:
@@ -74,7 +91,7 @@ def standardized(turn: Message, template: ChatTemplate, remarks: set[str]) -> Me
     if not extra_keys:
         return turn
     standard = dict(turn)
-    _standardize_weight(standard, extra_keys, remarks)
+    _standardize_weight(standard)
     reasonings = []
     if turn["role"] == "assistant":
         reasonings = _pop_reasonings(standard)

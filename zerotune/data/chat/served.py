@@ -2,12 +2,13 @@
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from zerotune.data.chat.messages import split_reasoning
 from zerotune.data.chat.stops import Stops
-from zerotune.data.chat.template import MARK, USER, ChatTemplate, Conversation, TemplateLimit
+from zerotune.data.chat.template import MARK, USER, ChatTemplate, Conversation, TemplateLimit, calling
 from zerotune.data.chat.whole import WholeChats
 from zerotune.preprocess.fields import Message
 
@@ -38,6 +39,22 @@ class ServedTurns:
     template: ChatTemplate
     stops: Stops
     whole: WholeChats
+
+    def around_reasoning(self, header: str, opener: str, render: Callable[[Message], str]) -> tuple[str, str]:
+        """What a turn with a tool call has between the header and the `opener` of its reasoning, and what closes that.
+
+        Both are empty if that is not how the template opens reasoning.
+        """
+        call = calling("{}" if self.template.needs_arguments_as_text else {})
+        try:
+            with_reasoning = render(call | {self.template.reasoning_key: _REASONING})
+            without = render(call)
+        except TemplateLimit:
+            return "", ""
+        lead, found, rest = with_reasoning.removeprefix(header).partition(opener + _REASONING)
+        if not found or not opener.strip():
+            return "", ""
+        return lead, rest.removesuffix(without.removeprefix(header + lead))
 
     def _after_prompt(self, conversation: Conversation, index: int) -> tuple[str, frozenset[str]]:
         """The text that should follow the prompt, where the rendered turn does not begin with the prompt.
@@ -72,15 +89,19 @@ class ServedTurns:
         header = _HALF_A_TAG.sub("", os.path.commonprefix([prompt, written]))
         written = written[len(header) :]
         tag = _OPENING_TAG.search(prompt, len(header))
-        if not tag:  # The prompt leaves no room for reasoning.
-            return written, frozenset()
+        if not tag:
+            lead, closing = self.around_reasoning(header, prompt[len(header) :], after_previous)
+            if closing:
+                return reasoning + closing + written.removeprefix(lead), in_block
+            return written, frozenset()  # The prompt leaves no room for reasoning.
         bracket, name, space = tag.groups()
         closing_tag = f"{bracket}/{name}"
         if not written.lstrip().startswith(closing_tag):
             written = space + closing_tag + 2 * space + written
         return reasoning + written, in_block
 
-    def _with_same_switch(self, conversation: Conversation, index: int) -> Served:
+    def render(self, conversation: Conversation, index: int) -> Served:
+        """The turn at this index."""
         turns = conversation.turns
         remarks: frozenset[str] = frozenset()
         try:
@@ -99,26 +120,3 @@ class ServedTurns:
             text = prompt + written
         text, end = self.stops.end_turn(text, len(prompt), turns[index])
         return Served(text, len(prompt), end, remarks)
-
-    def render(self, conversation: Conversation, index: int) -> Served:
-        """The turn at this index. Unless the user has set the thinking switch, it is set to agree with the turn."""
-        template = self.template
-        switch = template.thinking_switch
-        if not switch or switch in conversation.kwargs or switch in template.kwargs:
-            return self._with_same_switch(conversation, index)
-
-        def switched(value: bool) -> Served:
-            return self._with_same_switch(conversation._replace(kwargs={**conversation.kwargs, switch: value}), index)
-
-        reasoning, _ = split_reasoning(conversation.turns[index])
-        if reasoning and not template.thinks_by_default:
-            with_thinking = switched(True)
-            if reasoning in with_thinking.target:
-                return with_thinking._replace(remarks=with_thinking.remarks | {"thinking_on"})
-        served = self._with_same_switch(conversation, index)
-        # A remark means that the prompt opened a reasoning block, which this turn would leave empty.
-        if served.remarks and not reasoning and template.thinks_by_default:
-            without_thinking = switched(False)
-            if not without_thinking.remarks:
-                return without_thinking._replace(remarks=frozenset({"thinking_off"}))
-        return served

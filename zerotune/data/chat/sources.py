@@ -22,6 +22,8 @@ CHATML = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
+HEADINGS_NOTE = "{#- This template writes the instruction prompt that the model was trained on. -#}\n"
+"""The template of a model that was trained with Alpaca's headings starts with this."""
 CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
 _MAX_TEMPLATE_BYTES = 1 << 20
 _MAX_JSON_BYTES = 16 << 20

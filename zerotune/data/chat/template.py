@@ -28,6 +28,7 @@ ANSWER = {"role": "assistant", "content": MARK}
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "reasoning_text", "thought")
 _MOST_REPORTED = 20
 _CALL_ID = "a1b2c3d4e"  # Mistral's templates insist on nine characters.
+_REASONING_TAG = re.compile(r"</?think>")
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
@@ -102,14 +103,14 @@ class ChatTemplate:
         if reserved:
             raise UserError(f"--chat_template_kwargs cannot set {reserved[0]}, which is not a template's variable.")
         self._reads_key: dict[tuple[str, str], bool] = {}
-        self._needs_typed_parts = False
+        self.needs_typed_parts = False
         self._direct: DirectTemplate | None = None
         # These come first, because no later rendering is guarded against a template that never ends.
         with limited_work():
             self.probe([USER], generation=True)
         with limited_work():
             self.probe([USER, ANSWER])
-        self._needs_typed_parts = not self.prints([USER, ANSWER])  # A vision model's template may take no plain string.
+        self.needs_typed_parts = not self.prints([USER, ANSWER])  # A vision model's template may take no string.
         self._check_usable()
         self._direct = self._checked_direct()
 
@@ -145,7 +146,7 @@ class ChatTemplate:
         """The conversation as text. With `generation`, it ends with the generation prompt."""
         turns = conversation.turns
         tools = list(conversation.tools) or None
-        if self._needs_typed_parts:
+        if self.needs_typed_parts:
             turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
         try:
             if self._direct and not tools and not conversation.kwargs and is_plain(turns):
@@ -207,13 +208,24 @@ class ChatTemplate:
         return self.probe([USER], generation=True) == self.probe([USER], (), True, **self._thinking_on())
 
     @functools.cached_property
-    def reasoning_key(self) -> str:
-        """The key of a message under which the template looks for reasoning. Some print it only before a tool call."""
+    def _printed_reasoning_key(self) -> str | None:
         plain_answer = USER | {"role": "assistant"}
+        # Some templates print reasoning only before a tool call.
         for key, turn in itertools.product(REASONING_KEYS, (plain_answer, calling({}))):
             if self.prints([USER, turn | {key: MARK}], (), **self._thinking_on()):
                 return key
-        return REASONING_KEYS[0]
+        return None
+
+    @property
+    def reasoning_key(self) -> str:
+        """The key of a message under which the template looks for reasoning."""
+        return self._printed_reasoning_key or REASONING_KEYS[0]
+
+    @functools.cached_property
+    def knows_reasoning(self) -> bool:
+        """Whether reasoning has any place in the template's format, be it only a tag that it writes or looks for."""
+        has_tags = _REASONING_TAG.search(str(self.tokenizer.chat_template))
+        return bool(self._printed_reasoning_key or self.thinking_switch or has_tags)
 
     @functools.cached_property
     def needs_arguments_as_text(self) -> bool:

@@ -34,7 +34,9 @@ class TurnTokenizer:
         """Turns that begin after `longest` tokens will be truncated, so only the first of them is tokenized."""
         self.text = text
         self.longest = longest
+        self.stops = stops
         self.stop_ids = text.tokenizer.convert_tokens_to_ids(list(stops.tokens))
+        self._stop_set = frozenset(self.stop_ids)
         # A tokenizer splits its input at added tokens first, so nothing before one changes the tokens after it.
         control = any_of({*template.control_tokens, *stops.tokens} & {*template.added_tokens})
         self._control = re.compile(control)
@@ -94,11 +96,14 @@ class TurnTokenizer:
                     target = joint[len(lead_in) :]
                 else:
                     target = self.text.answer_alone(lead_in, joint, piece.text[len(piece.lead_in) :])
+                spells_a_stop = not self._stop_set.isdisjoint(target[:-1])
+                if spells_a_stop:
+                    target = self.text.with_stops_as_text(piece.text[len(piece.lead_in) :], self.stops.pattern)
                 lacks_stop = not target or target[-1] not in self.stop_ids
                 if lacks_stop:
                     target = target + self.stop_ids[:1]
                 spans.append((start, start + len(target)))
-                if lacks_stop or not is_clean:
+                if lacks_stop or spells_a_stop or not is_clean:
                     # Later turns see this one with other tokens, so they cannot continue its sequence.
                     sequences.append(Encoded(history + array("i", target), spans))
                     spans = []

@@ -21,6 +21,7 @@ _HELD_OUT = {
     "test": ("test", *_VALIDATION, "testing", "evaluation", "holdout"),
 }
 """The names of held-out splits, in order of preference for each value of --eval_split."""
+_TEST = ("test", "testing", "holdout")
 _READABLE = "JSON, JSONL, CSV, TSV or TXT (each also as .gz or .zst), Parquet, Arrow or XLSX"
 _SLICED = re.compile(r"(.*)\[\s*(-?\d{1,15}%?)?\s*:\s*(-?\d{1,15}%?)?\s*\]")
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
@@ -289,11 +290,13 @@ def _parts_of(term: _Term, source: DataSource, splits: dict[str, list[SourcePart
     return [JoinedPart(f"{name}[{':'.join(term.bounds)}]", tuple(parts), term.bounds)]
 
 
-def _eval_split(used: list[str], splits: dict[str, list[SourcePart]], prefer: str) -> str | None:
+def _eval_split(used: list[str], splits: dict[str, list[SourcePart]], prefer: str, may_test: bool) -> str | None:
     """The held-out split that goes with the first of the used ones, as test_sft goes with train_sft."""
     if "train" not in used[0]:
         return None
     for word in _HELD_OUT.get(prefer, ()):
+        if word in _TEST and not may_test:
+            continue
         sibling = used[0].replace("train", word)
         if sibling in splits and sibling not in used:
             return sibling
@@ -301,9 +304,12 @@ def _eval_split(used: list[str], splits: dict[str, list[SourcePart]], prefer: st
 
 
 def open_source(
-    source: DataSource, prefer: str = "validation", held_out: bool = False
+    source: DataSource, prefer: str = "validation", held_out: bool = False, may_test: bool = False
 ) -> tuple[list[SourcePart], list[SourcePart]]:
-    """The parts to use, and the source's own held-out parts, if it has any."""
+    """The parts to use, and the source's own held-out parts, if it has any.
+
+    Those are a test split only with `may_test`, because a score on a split that chose the best checkpoint is flattered.
+    """
     terms = _terms(source)
     splits = _splits(source, [term.split for term in terms])
     default = _default_split(splits, prefer, held_out)
@@ -311,7 +317,7 @@ def open_source(
     used: list[SourcePart] = []
     for term in terms:
         used += _parts_of(term, source, splits)
-    eval_split = _eval_split([term.split for term in terms], splits, prefer)
+    eval_split = _eval_split([term.split for term in terms], splits, prefer, may_test)
 
     if len(splits) > 1 and not source.split:
         roles = {eval_split: "held out", default: "used"}

@@ -7,13 +7,16 @@ import zipfile
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
+from zerotune import console
 from zerotune.data.read import tables
 from zerotune.data.read.records import Record
 from zerotune.errors import UserError, ZerotuneError, first_line
 from zerotune.preprocess.fields import BadRow
 
 _MAX_BYTES = 1 << 30
+_SHOWN_ROWS = 5
 # These are values of `data_type` in openpyxl's cells.
 _FORMULA = "f"
 _NUMBER_OR_EMPTY = "n"
@@ -85,7 +88,23 @@ def _problem(row: tuple[Any, ...], as_typed: tuple[Any, ...]) -> str | None:
     return problem
 
 
-def read(path: Path, name: str, known: Collection[str], remark: Callable[[str], None]) -> Iterator[Record]:
+def _hidden_rows(sheet: Any) -> set[int]:
+    """The numbers of the rows that are hidden or filtered out. openpyxl drops this when it streams a sheet."""
+    hidden = set()
+    number = 0
+    with sheet._get_source() as source:
+        for _, element in ElementTree.iterparse(source):
+            if element.tag.endswith("}row"):
+                number = int(element.get("r", number + 1))
+                if element.get("hidden") in ("1", "true"):
+                    hidden.add(number)
+                element.clear()
+    return hidden
+
+
+def read(
+    path: Path, name: str, known: Collection[str], remark: Callable[[str], None], reads_hidden_rows: bool
+) -> Iterator[Record]:
     """The rows of one sheet. A cell that shows an error, such as #NAME?, has lost what was typed into it."""
     # openpyxl gives either the cells' results or their formulas, so the workbook is opened twice.
     with _opened(path) as workbook, _opened(path, as_values=False) as formulas:
@@ -106,7 +125,17 @@ def read(path: Path, name: str, known: Collection[str], remark: Callable[[str], 
                 missing = [""] * (header_width - len(cells))
                 yield line, cells + missing, len(cells)
 
+        hidden = set() if reads_hidden_rows else _hidden_rows(sheet)
+        left_out = sorted(number for number in hidden if number > above + 1)
+        if left_out:
+            remark(
+                f"left out {console.counted(len(left_out), 'hidden row')} of the sheet, at line "
+                f"{console.some(left_out[:_SHOWN_ROWS], len(left_out))} "
+                "(to train on them, unhide them or clear the filter)"
+            )
         for entry in tables.records(rows(), above, ",", remark):
+            if entry.line in hidden:
+                continue
             if entry.line in problems:
                 yield Record(entry.line, BadRow(problems.pop(entry.line)))
             else:

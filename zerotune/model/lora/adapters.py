@@ -32,9 +32,31 @@ class Adapter(NamedTuple):
     """If it was loaded from a file, what else that holds, which its exports must keep."""
 
 
+def _outside_towers(model: PreTrainedModel) -> str | None:
+    """peft's `exclude_modules` for the towers that were not loaded."""
+    tower_names = towers.removed(model)
+    if not tower_names:
+        return None
+    any_tower = "|".join(map(re.escape, tower_names))
+    return rf"({any_tower})(\..*)?"
+
+
+def _as_trl_gives_them(model: PreTrainedModel, lora: NewLora) -> Json:
+    modules: list[str] | str | None = list(lora.targets) or None
+    if len(lora.targets) == 1 and not re.fullmatch(r"[\w.]+", lora.targets[0]):
+        modules = lora.targets[0]  # peft takes a lone string for "all-linear" or for a regular expression.
+    return {
+        "target_modules": modules,
+        "target_parameters": list(lora.parameters) or None,
+        "exclude_modules": _outside_towers(model),
+    }
+
+
 def _targets(model: PreTrainedModel, spec: ModelSpec, lora: NewLora) -> Json:
     """The keys of peft's config that say where the adapter goes. They must mean the same on the model with towers."""
-    chosen = targets.choose(model, lora.targets)
+    if spec.loading.lets_peft_choose:
+        return _as_trl_gives_them(model, lora)
+    chosen = targets.choose(model, spec.lora_targets)
     if not spec.loading.chooses_targets:
         if lora.targets in ((), ("all-linear",)):
             return {"target_modules": "all-linear"}
@@ -43,14 +65,10 @@ def _targets(model: PreTrainedModel, spec: ModelSpec, lora: NewLora) -> Json:
     # peft takes a bare gate_proj or down_proj to mean the fused experts too.
     has_fused_experts = any(map(fused_weights, model.modules()))
     least_parts = 2 if has_fused_experts else 1
-    excluded = None
-    if tower_names := towers.removed(model):
-        any_tower = "|".join(map(re.escape, tower_names))
-        excluded = rf"({any_tower})(\..*)?"
     return {
         "target_modules": targets.shortest_names(model, chosen.modules, least_parts),
         "target_parameters": targets.shortest_names(model, chosen.parameters, least_parts=2) or None,
-        "exclude_modules": excluded,
+        "exclude_modules": _outside_towers(model),
     }
 
 
@@ -94,7 +112,7 @@ def _new_config(model: PreTrainedModel, spec: ModelSpec, lora: NewLora, new_toke
     if towers.removed(model):
         modules_to_save = full_names  # A short name could also match inside a tower, once the model has it again.
     dropout = lora.dropout
-    if target_keys.get("target_parameters"):
+    if target_keys.get("target_parameters") or spec.loading.lets_peft_choose:  # peft may add parameters by itself.
         dropout = 0.0  # peft refuses to load a config that has both. `add_adapter` puts the dropout in.
     return LoraConfig(
         task_type="SEQ_CLS" if spec.has_score_head else "CAUSAL_LM",
@@ -126,7 +144,7 @@ def mark_trainable(skeleton: PreTrainedModel, spec: ModelSpec) -> None:
     try:
         with torch.device("meta"):
             get_peft_model(skeleton, config)
-    except ValueError as error:
+    except (ValueError, re.error) as error:
         raise UserError(f"LoRA cannot be added to {spec.name}: {first_line(error)}") from None
 
 
@@ -185,6 +203,8 @@ def add_adapter(model: PreTrainedModel, spec: ModelSpec, new_tokens: list[int], 
         for module in lora_layers:
             module.lora_dropout["default"] = nn.Dropout(spec.new_lora.dropout)
     config = wrapped.peft_config["default"]
+    if spec.new_lora and not config.target_parameters:
+        config.lora_dropout = spec.new_lora.dropout
     config.base_model_name_or_path = spec.name
     if Path(spec.name).is_dir():  # The adapter must find its base from any working directory.
         config.base_model_name_or_path = str(Path(spec.name).resolve())

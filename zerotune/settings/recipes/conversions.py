@@ -4,19 +4,19 @@ import importlib.util
 from pathlib import Path
 from typing import Literal
 
-from pydantic import NonNegativeFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from zerotune.errors import UserError
 from zerotune.formats import Json
 from zerotune.objectives import grpo
 from zerotune.objectives.kto import KTO
 from zerotune.objectives.sft import SFT
-from zerotune.options.fields import Fraction, Words
+from zerotune.options.fields import Fraction, Numbers, Words
 from zerotune.options.sections import TRACKERS, Saving
 from zerotune.settings.recipes.datasets import interval
 from zerotune.settings.recipes.reading import RecipeReader
 
-PAIR_LOSSES = ("sigmoid", "ipo", "hinge", "robust", "apo_zero", "apo_down")
+PAIR_LOSSES = ("sigmoid", "ipo", "hinge", "robust", "apo_zero", "apo_down", "orpo", "simpo")
 LORA_KEYS = ("lora_r", "lora_alpha", "lora_dropout", "use_rslora")
 _OPTIMIZERS = {
     **dict.fromkeys(("adamw_torch", "adamw_torch_fused", "adamw_apex_fused", "adamw_hf", "paged_adamw_32bit"), "adamw"),
@@ -29,6 +29,7 @@ _SCHEDULES = {
     "constant": "constant",
     "constant_with_warmup": "constant",
     "cosine_with_min_lr": "cosine",
+    "inverse_sqrt": "inverse_sqrt",
 }
 _OTHER_TRACKERS = (
     "azure_ml",
@@ -46,6 +47,8 @@ _ALL_CHECKPOINTS = 100_000  # Without save_total_limit, Trainer keeps every chec
 # These are Trainer's defaults.
 _PER_DEVICE = 8
 _SAVE_STEPS = 500
+_CPO_BETA = 0.1
+_CPO_GAMMA = 0.5
 
 
 def _is_grpo(reading: RecipeReader) -> bool:
@@ -54,6 +57,74 @@ def _is_grpo(reading: RecipeReader) -> bool:
         or "reward_funcs" in reading
         or reading.values.get("loss_type") in grpo.LOSSES
     )
+
+
+def samples(reading: RecipeReader) -> bool:
+    """Whether the recipe is for one of TRL's trainers that sample completions."""
+    return _is_grpo(reading) or "teacher_model_name_or_path" in reading
+
+
+def reward_model(reading: RecipeReader) -> Json:
+    """TRL puts the reward model before the functions, and zerotune after them."""
+    options = {"reward_model": reading.values["reward_model_name_or_path"]}
+    weights = reading.get("reward_weights", Numbers)
+    if weights:
+        options["reward_weights"] = [*weights[1:], weights[0]]
+    return options
+
+
+def teacher(reading: RecipeReader) -> Json:
+    """TRL's distillation is on-policy, and its beta chooses the divergence."""
+    if reading.get("beta", float, 1.0) != 1:
+        reading.refuse("beta", "Distillation from a recipe has the reverse KL divergence, which is beta: 1.")
+    reading.defaults |= {"on_policy": True, "learning_rate": 1e-6}
+    return {"teacher_model": reading.get("teacher_model_name_or_path", str), "beta": None}
+
+
+def shuffling(reading: RecipeReader) -> Json:
+    """In the trainers that sample, this decides the order. In SFT, it shuffles once more before Trainer does."""
+    shuffles = reading.get("shuffle_dataset", bool)
+    if samples(reading):
+        return {"no_shuffle": not shuffles}
+    if shuffles:
+        reading.recipe.differences.append("shuffle_dataset is not followed, so the examples come in another order")
+    return {}
+
+
+def dropout(reading: RecipeReader) -> Json:
+    """The trainers that sample leave dropout on unless this is set, and the others turn it off."""
+    disables = reading.get("disable_dropout", bool)
+    if not disables and not samples(reading):
+        reading.refuse("disable_dropout", "With dropout, a model would differ from its own reference.")
+    reading.recipe.disables_dropout = disables
+    if disables and samples(reading) and reading.get("use_peft", bool, False):
+        return {"lora_dropout": 0.0}
+    return {}
+
+
+def prompt_column(reading: RecipeReader) -> Json:
+    """As in open-r1, the column's text becomes a user's message."""
+    reading.defaults["system_prompt"] = ""
+    return {"columns": [*reading.get("columns", Words, ()), f"prompt={reading.get('dataset_prompt_column', str)}"]}
+
+
+def simpo(reading: RecipeReader) -> Json:
+    """TRL has SimPO in its CPO trainer, whose margin is not divided by beta and whose SFT term is on by default."""
+    is_simpo = reading.values.get("loss") == "simpo" or reading.get("loss_type", Words) == ("simpo",)
+    if not is_simpo:
+        for key in ("simpo_gamma", "cpo_alpha"):
+            if key in reading:
+                reading.refuse(key, "It belongs to loss_type: simpo. CPO's other losses are not implemented.")
+        return {}
+    if "loss_type" in reading and reading.is_recipe:
+        reading.defaults |= {"beta": _CPO_BETA, "sft_weight": 1.0}
+    elif "simpo_gamma" not in reading and "cpo_alpha" not in reading:
+        return {}
+    beta = reading.get("beta", PositiveFloat, _CPO_BETA)
+    reading.defaults |= {"beta": beta, "simpo_margin": reading.get("simpo_gamma", NonNegativeFloat, _CPO_GAMMA) / beta}
+    if "cpo_alpha" in reading:
+        return {"sft_weight": reading.get("cpo_alpha", NonNegativeFloat)}
+    return {}
 
 
 def batch(reading: RecipeReader) -> Json:
@@ -143,10 +214,10 @@ def lora(reading: RecipeReader) -> Json:
         if given:
             reading.recipe.remarks.append(f"all weights train, because {', '.join(given)} need use_peft: true")
         # These keys are also zerotune's options, and None unsets them.
-        return dict.fromkeys(LORA_KEYS)
+        return dict.fromkeys((*LORA_KEYS, "lora_target_parameters"))
     if "use_peft" in reading and "load_lora_from" not in reading:
         reading.defaults |= {"lora_r": 16, "lora_alpha": 32, "lora_dropout": 0.05}
-    targets = [*reading.get("lora_target_modules", Words, ()), *reading.get("lora_target_parameters", Words, ())]
+    targets = list(reading.get("lora_target_modules", Words, ()))
     modules_to_save = list(reading.get("lora_modules_to_save", Words, ()))
     options = {}
     if targets:
@@ -187,7 +258,7 @@ def loss(reading: RecipeReader) -> Json:
     known = _options_by_loss_type()
     advice = (
         f"Use one of {', '.join(known)} with a weight of 1, to which a pair loss may add sft. "
-        "--loss also has simpo, orpo and slic, or takes your own function."
+        "--loss also has slic, or takes your own function."
     )
     if len(weighted) != 1:
         reading.refuse("loss_type", advice)

@@ -56,7 +56,6 @@ BY_TRAINER = {
         "enable_liger_kernel": "kernels",
         "pref_beta": "beta",
         "pref_loss": "loss",
-        "simpo_gamma": "simpo_margin, which is gamma / beta",
         "pref_ftx": "sft_weight",
         "plot_loss": "the command `zerotune report`",
     },

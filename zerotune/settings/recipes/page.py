@@ -19,14 +19,16 @@ Their flags and YAML files run as they are. In place of `trl sft --config recipe
 deepspeed --module zerotune sft --config recipe.yaml
 ```
 
-`dpo`, `kto`, `reward` and `grpo` work like `sft`. Without that word, the data chooses the objective.
-`zerotune plan` takes the same file, and lists the run's notices before you rent a GPU.
+`dpo`, `kto`, `reward`, `grpo`, `distillation`, `orpo` and `simpo` work like `sft`. Without that word, the data chooses
+the objective, and pairs choose DPO. `zerotune plan` takes the same file, and lists the run's notices before you rent a
+GPU.
 
 A recipe is recognized by `model_name_or_path` or `per_device_train_batch_size`. What it leaves out then has TRL's
 default: a linear schedule, no warm-up, no weight decay, 8 examples per device and a `max_length` of 1,024. With
 `use_peft`, LoRA has rank 16, alpha 32, dropout 0.05 and peft's default targets. The examples come in Trainer's order,
-and the warm-up starts at a learning rate of 0. You can mix in zerotune's own options. If two keys set the same thing,
-the later one wins, and flags come after the file.
+and the warm-up starts at a learning rate of 0. GRPO and distillation have no limit on a prompt's length, and leave out
+an epoch's last, smaller step. A reward model's long pairs are dropped. You can mix in zerotune's own options. If two
+keys set the same thing, the later one wins, and flags come after the file.
 
 Keys such as `learning_rate`, `max_steps`, `beta` and `gradient_checkpointing` are [options](options.md) here too.
 In place of a `formatting_func`, use `--preprocessor FILE.py:FUNCTION`.
@@ -39,7 +41,7 @@ Results can differ from TRL's for these reasons, and the run names those that ap
   examples gives a different order and number of steps.
 - KTO's KL baseline uses a fixed partner for each row, and an MoE's router loss is computed per example. In TRL, both
   depend on which rows share a micro-batch.
-- New weights and dropout masks are other random draws.
+- New weights, dropout masks and sampled completions are other random draws.
 """
 _INTRODUCTIONS = {
     Outcome.NO_EFFECT: "They do not change the result, and one notice lists them all.",

@@ -31,6 +31,7 @@ class Recipe:
     masks_user_turns: bool = False
     eos_token: str | None = None
     quantizes_twice: bool = False
+    disables_dropout: bool = False
 
 
 def _without_nulls(value: object) -> object:

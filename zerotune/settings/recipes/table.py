@@ -15,12 +15,16 @@ DEFAULTS: Json = {
     "follow_trainer": True,
     "lr_scheduler": "linear",
     "warmup": 0,
+    "shorten_warmup": False,
     "weight_decay": 0,
     "max_length": 1024,
     "eval_split": "test",
 }
 """TRL's defaults, where zerotune's are others."""
-OBJECTIVE_DEFAULTS: dict[str, Json] = {RewardModeling.name: {"learning_rate": 1e-4}, KTO.name: {"no_shuffle": True}}
+OBJECTIVE_DEFAULTS: dict[str, Json] = {
+    RewardModeling.name: {"learning_rate": 1e-4, "drop_long_rows": True},
+    KTO.name: {"no_shuffle": True},
+}
 
 
 class Outcome(enum.Enum):
@@ -73,8 +77,13 @@ RULES = (
     _renamed("model_name_or_path", "model_name"),
     _renamed("tokenizer_name_or_path", "tokenizer_name"),
     _renamed("ref_model_name_or_path", "ref_model"),
-    _renamed("reward_model_name_or_path", "reward_model"),
-    _renamed("teacher_model_name_or_path", "teacher_model"),
+    _mapped("reward_model_name_or_path",
+            "`--reward_model`. As in TRL, the first of `reward_weights` is then the model's.",
+            conversions.reward_model),
+    _mapped("teacher_model_name_or_path",
+            "`--teacher_model` with `--on_policy`, at a learning rate of 1e-6. "
+            "`beta` must be 1, the reverse KL divergence.",
+            conversions.teacher),
     _mapped("per_device_train_batch_size gradient_accumulation_steps",
             "Their product with the number of ranks is `--batch_size`. For GRPO that product counts completions, "
             "so it is divided by `num_generations`.",
@@ -84,6 +93,9 @@ RULES = (
             "dataset_mixture dataset_mixer dataset_splits dataset_configs",
             "`--dataset_name` and `--eval_dataset`, as [sources with settings](data.md).", datasets.sources),
     _mapped("dataset_text_field text_column", "`--columns text=NAME`", conversions.text_column),
+    _mapped("dataset_prompt_column", "`--columns prompt=NAME`, as a user's message after any `system_prompt`.",
+            conversions.prompt_column),
+    _mapped("shuffle_dataset", "For GRPO and distillation, `false` is `--no_shuffle`.", conversions.shuffling),
     _renamed("max_seq_length", "max_length"),
     _renamed("max_train_samples", "max_examples"),
     _renamed("max_eval_samples", "max_eval_examples"),
@@ -95,18 +107,23 @@ RULES = (
     _mapped("adam_beta1 adam_beta2", "`--adam_betas`", conversions.betas),
     _renamed("adam_epsilon", "adam_eps"),
     _mapped("lr_scheduler_type lr_scheduler_kwargs warmup_steps warmup_ratio",
-            "`--lr_scheduler`, `--min_lr` and `--warmup`, for the linear, cosine and constant schedules.",
+            "`--lr_scheduler`, `--min_lr` and `--warmup`, for the linear, cosine, constant and inverse_sqrt schedules.",
             conversions.schedule),
     _mapped("bf16 fp16 dtype torch_dtype", "`--precision`. The optimizer always keeps fp32 weights.",
             conversions.precision),
     _mapped(f"use_peft {' '.join(conversions.LORA_KEYS)} lora_target_modules lora_target_parameters "
             "lora_modules_to_save",
-            "`--lora_r`, `--lora_targets`, `--modules_to_save` and so on. Targets are names, not regular expressions.",
+            "`--lora_r`, `--lora_targets`, `--modules_to_save` and so on. peft itself resolves the targets.",
             conversions.lora),
+    _mapped("disable_dropout",
+            "For GRPO and distillation, `true` turns LoRA's dropout off. Elsewhere it must be `true`.",
+            conversions.dropout),
     _mapped("loss_type loss_weights",
             f"`--loss`, for {', '.join(conversions.PAIR_LOSSES)}, each with an optional `sft` term. "
             "The main loss must have a weight of 1. `nll`, `kto`, `apo_zero_unpaired`, `dapo`, `grpo` and `dr_grpo` "
             "choose their objective.", conversions.loss),
+    _mapped("simpo_gamma cpo_alpha", "`--simpo_margin`, which is gamma / beta, and `--sft_weight`. `loss_type: simpo` "
+            "has the defaults of TRL's CPO trainer.", conversions.simpo, sets_defaults=True),
     _renamed("rpo_alpha", "sft_weight"),
     _renamed("router_aux_loss_coef", "router_loss_weight"),
     _mapped("eval_strategy evaluation_strategy eval_steps do_eval",
@@ -120,6 +137,7 @@ RULES = (
             conversions.resuming),
     _mapped("push_to_hub hub_model_id", "`--push_to_hub REPO`. A new repository is private by default.",
             conversions.repository),
+    _renamed("hub_model_revision", "hub_revision"),
     _mapped("report_to", "The same option. Trackers that zerotune lacks have no effect.", conversions.trackers),
     _renamed("deepspeed", "deepspeed_config"),
 
@@ -129,9 +147,9 @@ RULES = (
     Rule(Outcome.DIFFERS, ("assistant_only_loss",),
          "It is always on, and needs no generation tags in the template.", conversions.noted),
     Rule(Outcome.DIFFERS, ("use_bnb_nested_quant",), "Double quantization is always on.", conversions.noted),
-    _differs("data_seed shuffle_dataset group_by_length", "The order of the examples is random, and follows --seed.",
+    _differs("data_seed group_by_length", "The order of the examples is random, and follows --seed.", "false"),
+    _differs("dataloader_drop_last", "No example is left out. --drop_last leaves out an epoch's last, smaller step.",
              "false"),
-    _differs("dataloader_drop_last", "The last, smaller step of an epoch is kept.", "false"),
     _differs("average_tokens_across_devices", "The loss is always a mean over the tokens of all ranks.", "true"),
     _differs("auto_insert_empty_system_msg", "No empty system turn is added to a conversation.", "false"),
 
@@ -190,7 +208,7 @@ RULES = (
     _refused("optim_args optim_target_modules", "An optimizer's further arguments go in the DeepSpeed JSON."),
     _refused("use_dora", "DoRA is not implemented. Plain LoRA and --use_rslora are.", "false"),
     _refused("load_in_8bit bnb_4bit_quant_type", "The only quantization is NF4, with --load_in_4bit.", "false", "nf4"),
-    _refused("disable_dropout", "With dropout, a model would differ from its own reference.", "true"),
+    _refused("teacher_model_revision", "Download that revision of the teacher, and name its folder.", "main"),
     _refused("f_divergence_type ld_alpha use_weighting reference_free",
              "These variants of DPO are not implemented. --loss FILE.py:FUNCTION takes your own loss.",
              "false", "reverse_kl"),
@@ -211,10 +229,10 @@ RULES = (
     _refused("metric_for_best_model greater_is_better", "The best model is the one with the lowest eval loss.",
              "loss", "eval_loss", "false"),
     _refused("ignore_data_skip", "A resumed run continues with the next examples, which takes no time.", "false"),
-    _refused("model_init_kwargs ref_model_init_kwargs", "Give dtype and the other model keys at the top level."),
+    _refused("model_init_kwargs ref_model_init_kwargs teacher_model_init_kwargs",
+             "Give dtype and the other model keys at the top level."),
     _refused("parallelism_config accelerator_config", "The launcher and the DeepSpeed JSON set up the ranks."),
     _refused("hub_token", "A token would be stored with the run's options. Set HF_TOKEN in the environment."),
-    _refused("hub_revision", "The result goes to the main branch.", "main"),
     _refused("env", "Set the variables in the shell, so that the launcher sees them too."),
 )
 # fmt: on

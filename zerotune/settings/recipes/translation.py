@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from zerotune.errors import UserError
 from zerotune.formats import Json
+from zerotune.settings.recipes.conversions import samples
 from zerotune.settings.recipes.reading import Recipe, RecipeReader
 from zerotune.settings.recipes.table import DEFAULTS, KEYS, RULES, Outcome, Rule
 from zerotune.settings.schema import all_fields
@@ -12,7 +13,7 @@ from zerotune.settings.schema import all_fields
 _NO_LIMIT = 1 << 20
 _ALWAYS_HARMLESS = ("none", "[]", "{}")
 # A rule that sets one of these has already taken the user's value into account, so the two do not compete.
-_EXTENDED_OPTIONS = ("dataset_name", "columns")
+_EXTENDED_OPTIONS = ("dataset_name", "columns", "reward_weights", "beta")
 
 
 class Translation(NamedTuple):
@@ -49,8 +50,11 @@ def _applied(rule: Rule, keys: list[str], reading: RecipeReader) -> Json:
 
 def _recipe_defaults(reading: RecipeReader) -> Json:
     defaults = dict(DEFAULTS)
-    if "max_length" in reading.nulls:  # In TRL, `max_length: null` turns truncation off.
+    # In TRL, `max_length: null` turns truncation off, and prompts to sample from have no limit.
+    if "max_length" in reading.nulls or samples(reading):
         defaults["max_length"] = _NO_LIMIT
+    if samples(reading):
+        defaults["drop_last"] = True
     return defaults | reading.defaults
 
 

@@ -1,0 +1,71 @@
+"""Recognize an image, a video or audio by a column's values, whatever the column's name."""
+
+import mimetypes
+import re
+
+_TYPES = ("image/", "video/", "audio/")
+# Python's own table does not depend on the machine, but it lacks some common types.
+_MORE_SUFFIXES = (".webp", ".jfif", ".dcm", ".nii", ".flac", ".ogg", ".m4a", ".mkv", ".flv", ".wmv", ".m4v")
+_SUFFIXES = (
+    *(suffix for suffix, kind in mimetypes.MimeTypes().types_map[True].items() if kind.startswith(_TYPES)),
+    *_MORE_SUFFIXES,
+)
+_LONGEST_PATH = 2048
+_MOST_WORDS_IN_A_PATH = 4
+_ENCODED = re.compile(r"data:(image|video|audio)/|(iVBORw0KGgo|/9j/|R0lGOD|UklGR|SUQz|ZkxhQ|T2dnUw)[\w+/]{16}")
+"""A data URL, or the base64 of the first bytes of a PNG, JPEG, GIF, WebP or WAV, MP3, FLAC or Ogg file."""
+_SIGNATURES = re.compile(
+    rb"\x89PNG|\xff\xd8\xff|GIF8|RIFF|ID3|fLaC|OggS|BM|II\*|MM\x00\*|\x1a\x45\xdf|....ftyp", re.DOTALL
+)
+_NAMES = re.compile(
+    r"(^|[_\W])(image|img|photo|picture|screenshot|video|audio|speech|pixel|waveform|frame)s?($|[_\W\d])"
+)
+_FIRST_OF_A_LIST = re.compile(r"""\s*\[\s*["']([^"']+)["']""")
+_PLAIN_NAMES = re.compile("(image|video|audio)s?")
+PLACEHOLDER = re.compile(r"<\|?(image|video|audio)(_pad|_\d+| \d+)?\|?>")
+"""What data sets write into a prompt where the picture or the sound belongs."""
+
+
+def _is_path(text: str) -> bool:
+    if len(text) > _LONGEST_PATH or "\n" in text:
+        return False
+    is_url = "://" in text
+    # A sentence may end with a file's name too.
+    words = len(re.split(r"[/\\]", text)[0].split())
+    is_short = words == 1 or (words <= _MOST_WORDS_IN_A_PATH and not re.search(r"[:?,]", text))
+    path = re.split("[?#]", text)[0] if is_url else text
+    return is_short and path.lower().endswith(_SUFFIXES)
+
+
+def _array_depth(value: object) -> int:
+    """The number of dimensions of a nested list of numbers, or 0 for any other value."""
+    depth = 0
+    while isinstance(value, list) and value:
+        value = value[0]
+        depth += 1
+    return depth if isinstance(value, int | float) else 0
+
+
+def is_media(name: str, value: object) -> bool:
+    """Whether a value that is not blank is a media file, names one, or is its decoded array. `name` is the column's."""
+    is_named = bool(_NAMES.search(name))
+    if _PLAIN_NAMES.fullmatch(name):
+        return True
+    if isinstance(value, str):
+        # Spreadsheets hold a list of files as JSON text.
+        listed = _FIRST_OF_A_LIST.match(value)
+        text = listed[1] if listed else value.strip()
+        # Under a telling name, any location or file name will do, even without a known suffix.
+        is_location = is_named and bool(re.fullmatch(r"\S*(/\S+|\.[a-z]\w+)", text[:_LONGEST_PATH]))
+        return is_location or bool(_ENCODED.match(text)) or _is_path(text)
+    if isinstance(value, bytes):
+        return is_named or bool(_SIGNATURES.match(value))
+    if isinstance(value, dict):
+        # `datasets` stores a file as {"bytes", "path"}, and decoded audio with its sampling rate.
+        if "sampling_rate" in value or value.keys() == {"bytes", "path"}:
+            return True
+        return "role" not in value and any(item and is_media(f"{name} {key}", item) for key, item in value.items())
+    depth = _array_depth(value)
+    if depth:
+        return depth >= 3 or (is_named and not re.search("size|shape|width|height|ids?$", name))
+    return isinstance(value, list) and bool(value) and is_media(name, value[0])

@@ -1,0 +1,55 @@
+"""The data options that follow from the model or from a recipe. Training and `preview` decide them alike."""
+
+import contextlib
+import json
+from pathlib import Path
+
+from zerotune import console, ownership
+from zerotune.checkpoint import folder
+from zerotune.data.pipeline import DOCUMENT_LENGTH
+from zerotune.formats import Json
+from zerotune.migration.records import trained_with_headings
+from zerotune.options.resolved import ModelSpec
+from zerotune.settings import Requested, Settings
+from zerotune.settings.recipes.table import OBJECTIVE_DEFAULTS
+
+
+def objective_defaults(requested: Requested, settings: Settings) -> Json:
+    """TRL's defaults for a recipe's objective, as far as that is known."""
+    if not settings.general.follow_trainer:
+        return {}
+    defaults = OBJECTIVE_DEFAULTS.get(str(settings.objective_name), {})
+    return {name: value for name, value in defaults.items() if name not in requested.values}
+
+
+def _format_of_source(spec: ModelSpec) -> bool | None:
+    """The --apply_chat_template that repeats the format of the run whose result this model is."""
+    from transformers.utils import cached_file
+
+    name = spec.stored_lora or spec.name
+    revision = spec.pinned(name) if spec.stored_lora else spec.revision
+    with contextlib.suppress(OSError, ValueError, AttributeError):  # Most models are no run's result.
+        origin = json.loads(Path(cached_file(name, ownership.ORIGIN, revision=revision) or "").read_bytes())
+        if origin.get("apply_chat_template"):
+            return True
+        run = folder.read_run(Path(name).parent) if Path(name).is_dir() else None
+        if run and run["options"]["apply_chat_template"]:
+            return True
+        if run and trained_with_headings(run):
+            return False
+    return None
+
+
+def data_defaults(requested: Requested, settings: Settings, context_length: int | None) -> Json:
+    """The values of the data options that the request leaves open."""
+    derived = objective_defaults(requested, settings)
+    data = settings.data
+    if data.max_length is None:
+        derived["max_length"] = context_length
+        derived["document_length"] = data.document_length or DOCUMENT_LENGTH
+    if "apply_chat_template" not in requested.values and data.system_prompt is None:
+        inherited = _format_of_source(settings.model_spec)
+        if inherited is not None:
+            console.say(f"Format: --apply_chat_template {json.dumps(inherited)}, as in the run that made this model")
+            derived["apply_chat_template"] = inherited
+    return derived
