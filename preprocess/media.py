@@ -1,15 +1,21 @@
 """Recognize an image, a video or audio by a column's values, whatever the column's name."""
 
+import math
 import mimetypes
 import re
 
 _TYPES = ("image/", "video/", "audio/")
-# Python's own table does not depend on the machine, but it lacks some common types.
+# Python's own table does not depend on the machine, but it lacks some common types. .au is also a domain.
 _MORE_SUFFIXES = (".webp", ".jfif", ".dcm", ".nii", ".flac", ".ogg", ".m4a", ".mkv", ".flv", ".wmv", ".m4v")
 _SUFFIXES = (
-    *(suffix for suffix, kind in mimetypes.MimeTypes().types_map[True].items() if kind.startswith(_TYPES)),
+    *(
+        suffix
+        for suffix, kind in mimetypes.MimeTypes().types_map[True].items()
+        if kind.startswith(_TYPES) and suffix != ".au"
+    ),
     *_MORE_SUFFIXES,
 )
+_FEWEST_PIXEL_VALUES = 3 * 8 * 8
 _LONGEST_PATH = 2048
 _MOST_WORDS_IN_A_PATH = 4
 _ENCODED = re.compile(r"data:(image|video|audio)/|(iVBORw0KGgo|/9j/|R0lGOD|UklGR|SUQz|ZkxhQ|T2dnUw)[\w+/]{16}")
@@ -37,13 +43,13 @@ def _is_path(text: str) -> bool:
     return is_short and path.lower().endswith(_SUFFIXES)
 
 
-def _array_depth(value: object) -> int:
-    """The number of dimensions of a nested list of numbers, or 0 for any other value."""
-    depth = 0
+def _array_shape(value: object) -> list[int]:
+    """The shape of a nested list of numbers, by its first entries. It is empty for any other value."""
+    shape = []
     while isinstance(value, list) and value:
+        shape.append(len(value))
         value = value[0]
-        depth += 1
-    return depth if isinstance(value, int | float) else 0
+    return shape if isinstance(value, int | float) else []
 
 
 def is_media(name: str, value: object) -> bool:
@@ -65,7 +71,8 @@ def is_media(name: str, value: object) -> bool:
         if "sampling_rate" in value or value.keys() == {"bytes", "path"}:
             return True
         return "role" not in value and any(item and is_media(f"{name} {key}", item) for key, item in value.items())
-    depth = _array_depth(value)
-    if depth:
-        return depth >= 3 or (is_named and not re.search("size|shape|width|height|ids?$", name))
+    shape = _array_shape(value)
+    if shape:
+        has_pixels = len(shape) >= 3 and math.prod(shape) >= _FEWEST_PIXEL_VALUES
+        return has_pixels or (is_named and not re.search("size|shape|width|height|ids?$", name))
     return isinstance(value, list) and bool(value) and is_media(name, value[0])

@@ -154,6 +154,8 @@ class Overlooked:
         """Most of a column's first values decide, because a web page's address may happen to end in .jpg too."""
         if self.holds_media.get(column) is False or is_blank(value):
             return False
+        if tidy(column) in self.converter.fields and not isinstance(value, str):  # The format checks nested values.
+            return False
         if column not in self.holds_media:
             values = [row[column] for row in self.first_rows if not is_blank(row.get(column))] or [value]
             media = sum(is_media(tidy(column), value) for value in values)

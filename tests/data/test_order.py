@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,3 +15,12 @@ def test_each_epoch_visits_each_example_once_and_resuming_is_skipping(count, bat
         assert sorted(sum(steps[start : start + order.steps_per_epoch], [])) == list(range(count))
     assert [step.keys.tolist() for step in order.steps(done)] == steps[done:]
     assert set(order.visited(done).tolist()) == set(sum(steps[done:], []))
+
+
+@pytest.mark.parametrize("follow_trainer", [False, True])
+def test_drop_last_gives_whole_steps_and_all_that_they_visit(follow_trainer):
+    options = General(batch_size=4, drop_last=True, follow_trainer=follow_trainer, num_train_epochs=6)
+    order = DataOrder(np.arange(7), options)
+    steps = list(order.steps())
+    assert [(len(step.keys), step.samples_seen) for step in steps] == [(4, 4 * number) for number in range(1, 7)]
+    assert set(order.visited()) == {key for step in steps for key in step.keys}

@@ -25,7 +25,7 @@ PNG = b"\x89PNG\r\n\x1a\n" + bytes(20)
         ("anything", {"bytes": None, "path": "1"}),
         ("anything", {"array": [0.1], "sampling_rate": 16000}),
         ("pixel_values", [[0.1, 0.2]]),
-        ("tensor", [[[1, 2, 3]]]),
+        ("tensor", [[[1, 2, 3]] * 8] * 8),
         ("clip", "C:\\clips\\1.mp4"),
         ("recording", "1.flac"),
     ],
@@ -60,6 +60,8 @@ def test_other_columns_are_no_media(load):
     urls = ["https://example.org/a.jpg", "https://example.org/b", "https://example.org/c.html"]
     rows = [ROW | others | {"url": url, "prompt": "How do I open cat.png"} for url in urls]
     assert len(load(rows).train) == 3
+    tool = {"name": "draw", "parameters": {"properties": {"image_type": {"default": "image/png"}}}}
+    assert len(load([ROW | {"tools": [tool], "cases": [[[1, 2], [3]]]}]).train) == 1
 
 
 @pytest.mark.parametrize("column", ["label", "Label", "labels", "label_text", "sentiment", "Class Index", "summary"])

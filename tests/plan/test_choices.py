@@ -78,6 +78,15 @@ def test_a_lower_max_length_is_advised_where_it_fits(inputs, tmp_path):
     assert memory.fits(long(max_length=limit).scenario) and not memory.fits(long(max_length=2 * limit).scenario)
 
 
+def test_no_advice_drops_rows_or_leaves_ranks_idle(inputs, tmp_path):
+    (tmp_path / "long.json").write_text(json.dumps([{"prompt": "a " * 20_000, "completion": "b"}]))
+    values = inputs("8b") | {"dataset_name": str(tmp_path / "long.json"), "max_length": 1 << 17, "batch_size": 1}
+    ways = advised(resolve(request(values, 1), known_gpu("h100"), node_size=8))
+    on_more_ranks = [re.search(r"on (\d+) ranks(.*)", way).groups() for way in ways if "ranks" in way]
+    assert on_more_ranks and all(rest == f" with --batch_size {count}" for count, rest in on_more_ranks)
+    assert not [way for way in ways if "--max_length" in way]
+
+
 def test_qlora_of_a_30b_moe_fits_one_gpu(job):
     def peak(**options):
         return memory.footprint(job("qwen3-30b-a3b", ranks=1, lora_r=16, load_in_4bit=True, **options).scenario).peak

@@ -6,7 +6,8 @@ import shlex
 
 import pytest
 
-from tests.support.ranks import ROOT
+from tests.support import tiny
+from tests.support.ranks import ROOT, zerotune
 from zerotune.errors import UserError
 from zerotune.settings import request
 from zerotune.settings.flags import Parser, given_values
@@ -204,3 +205,10 @@ def test_a_key_that_only_logs_leaves_our_own_defaults_alone(read):
 def test_what_would_change_the_maths_is_refused_with_the_reason(read, text, cause):
     with pytest.raises(UserError, match=cause):
         read(text)
+
+
+def test_a_reward_models_recipe_drops_long_pairs(tmp_path, llama):
+    rows = [{"prompt": "a", "chosen": " yes" * count, "rejected": " no"} for count in (1, 50)]
+    data = tiny.write_jsonl(tmp_path / "pairs.jsonl", rows)
+    output = zerotune("preview", objective="reward", model_name_or_path=llama, dataset_name=data, max_length=20)
+    assert "dropped 1 row longer than --max_length: row 1" in output and "truncated" not in output

@@ -186,6 +186,13 @@ def test_the_handbooks_files_train(recipe, tmp_path, data, keys, objective):
     assert DIFFERS in output and "needs a Hugging Face token" in output and (tmp_path / "run" / "final").is_dir()
 
 
+def test_orpo_is_a_command_and_a_recipe_without_one_is_told_that_it_trains_dpo(recipe, tmp_path):
+    file = recipe("beta: 0.05\nmax_steps: 1", lambda count, seed: tiny.rows("pair", count, seed))
+    assert "DPO is assumed" in zerotune("plan", config=file)
+    assert "DPO is assumed" not in zerotune("orpo", config=file)
+    assert json.loads((tmp_path / "run" / "run.json").read_text())["options"]["loss"] == "orpo"
+
+
 def test_a_recipe_resumes_on_fewer_ranks_with_the_batch_size_that_it_began_with(recipe, tmp_path):
     text = yaml.safe_dump({"per_device_train_batch_size": 2, "num_train_epochs": 1, "save_steps": 2})
     file = recipe(text, lambda count, seed: tiny.rows("single", count, seed))

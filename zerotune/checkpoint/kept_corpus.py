@@ -144,7 +144,7 @@ def kept_corpus(
         if training:
             stop_tokens = tuple(tokens.index["stop_tokens"])
     training = training or select_training(pipeline, pinned)
-    corpus = Corpus(pipeline, training, evaluation or select_eval(pipeline), pinned, stop_tokens)
+    corpus = Corpus(pipeline, training, evaluation or select_eval(pipeline, training), pinned, stop_tokens)
     corpus.check()
 
     has_changed = corpus.identity != past.record["identity"][TRAINING_DATA]

@@ -10,7 +10,7 @@ from filelock import FileLock
 from zerotune import console, disk, ownership
 from zerotune.checkpoint import folder
 from zerotune.checkpoint.stored import Checkpoint, checkpoints_in
-from zerotune.errors import UserError
+from zerotune.errors import UserError, ZerotuneError
 from zerotune.formats import Json
 from zerotune.settings import Settings
 
@@ -49,9 +49,10 @@ def _exported(checkpoint: Checkpoint, trust_remote_code: bool) -> Path:
 def result_among(checkpoints: Sequence[Checkpoint]) -> Checkpoint:
     """Of a run's checkpoints, the best if the run keeps one, and otherwise the newest. It says which."""
     newest = checkpoints[-1]
-    if len(checkpoints) == 1 or newest.fault():
+    try:
+        state = newest.state()
+    except (OSError, ValueError, KeyError, TypeError, ZerotuneError):  # The caller reports a damaged checkpoint.
         return newest
-    state = newest.state()
     best = state.get("best")
     if not best or not state["options"]["keep_best"]:
         return newest
@@ -115,7 +116,7 @@ def model_in(name: str, trust_remote_code: bool) -> str:
     if _is_finished(path, checkpoints):
         result = exported_result(path)
     elif checkpoints:
-        result = _exported(result_among(checkpoints), trust_remote_code)
+        result = _exported(named if named.is_ours else result_among(checkpoints), trust_remote_code)
     elif folder.read_run(path):
         raise UserError(f"{path} has no checkpoint yet.")
     else:

@@ -46,7 +46,7 @@ def _checkpoints(path: Path) -> list[Checkpoint]:
     for checkpoint in found:
         if fault := checkpoint.fault():
             raise UserError(f"{checkpoint.path} is damaged: {fault}. Name the other checkpoints one by one.")
-    if found:
+    if found and not Checkpoint(path).is_ours:
         result_among(found)  # It says which row of the table is the run's result.
     return found
 

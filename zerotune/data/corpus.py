@@ -233,7 +233,8 @@ def check_sources(options: Data) -> None:
 
 def tokenize_corpus(pipeline: Pipeline, pinned: Keys | None = None) -> Corpus:
     """Read and tokenize all sources, and split them. For `pinned`, see `select_training`."""
-    corpus = Corpus(pipeline, select_training(pipeline, pinned), select_eval(pipeline), pinned)
+    training = select_training(pipeline, pinned)
+    corpus = Corpus(pipeline, training, select_eval(pipeline, training), pinned)
     corpus.check()
     return corpus
 

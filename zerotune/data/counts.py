@@ -79,6 +79,9 @@ REMARKS = {
         "chat_template_kwargs sets '{name}' to text for {rows}, which a template does not read as true or false "
         "(remove the quotes)"
     ),
+    # These two are only in the counts of stored runs, since such rows are refused.
+    "weight_ignored": "a turn's weight is neither 0 nor 1 in {rows}, and counts as 1",
+    "prompt_weighted": "a turn that is not the assistant's is marked for the loss in {rows}, and is not trained on",
     "null_arguments": (
         "a tool call has null arguments in {rows}, which are trained on as they are "
         "(`datasets` adds them where calls differ in their arguments; store arguments as JSON text to avoid that)"

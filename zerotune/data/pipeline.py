@@ -86,6 +86,7 @@ class Pipeline:
             max_length=options.max_length,
             max_prompt_length=options.max_prompt_length,
             system_prompt=options.system_prompt,
+            checks_messages=True,
         )
 
     def _as_chat(self) -> AsChat:

@@ -122,6 +122,7 @@ def parse_prompt(
         as_written = as_turns(prompt, "user")
         if system and as_written[0]["role"] != "system":
             as_written = [{"role": "system", "content": system}, *as_written]
-    record = {"as_written": as_written, "prompt": prompt, "tools": parsed.tools, "columns": columns}
+    served = prompt if system is None else as_written
+    record = {"as_written": as_written, "prompt": served, "tools": parsed.tools, "columns": columns}
     encoded = json.dumps(record, default=str).encode()
     return [ParsedRow("single", prompt, [], parsed.tools, template_kwargs=parsed.template_kwargs, record=encoded)]

@@ -177,16 +177,19 @@ def _read(pipeline: Pipeline, text: str, is_eval: bool) -> TokenizedSource:
     )
 
 
+def _has_chats(sources: list[TokenizedSource]) -> bool:
+    return any(part.counts.chat for source in sources for part in source.used)
+
+
 def _read_training(pipeline: Pipeline) -> list[TokenizedSource]:
     """A model is served in one format, so beside conversations, instruction rows become conversations too."""
     options = pipeline.spec.options
     sources = [_read(pipeline, text, is_eval=False) for text in options.dataset_name]
-    counts = [part.counts for source in sources for part in source.used]
-    is_mixed = any(found.chat for found in counts) and any(found.has_headings for found in counts)
-    if not is_mixed or options.apply_chat_template is False:
-        return sources
-    pipeline.has_other_chats = True
-    return [_read(pipeline, text, is_eval=False) for text in options.dataset_name]
+    pipeline.has_other_chats = _has_chats(sources)
+    has_headings = any(part.counts.has_headings for source in sources for part in source.used)
+    if has_headings and pipeline.has_other_chats and options.apply_chat_template is None:
+        return [_read(pipeline, text, is_eval=False) for text in options.dataset_name]
+    return sources
 
 
 def _split(
@@ -255,8 +258,9 @@ def select_training(pipeline: Pipeline, pinned: Keys | None = None) -> Selection
     return Selection(sources, train_keys, *_limited(spec, evaluated, held_out))
 
 
-def select_eval(pipeline: Pipeline) -> Selection:
-    """Tokenize --eval_dataset, which may be empty."""
+def select_eval(pipeline: Pipeline, training: Selection) -> Selection:
+    """Tokenize --eval_dataset, which may be empty, in the format of the training data."""
+    pipeline.has_other_chats = _has_chats(training.sources)
     sources = [_read(pipeline, text, is_eval=True) for text in pipeline.spec.options.eval_dataset]
     pool = ExamplePool()
     groups = [pool.extend(tokenized.used) for tokenized in sources]

@@ -130,6 +130,7 @@ def check_saved(served: ServedTemplate, saved: "PreTrainedTokenizerBase", encode
     wrong = _mismatches(ChatTemplate(saved, encoder.rules.date), served.exact)
     if wrong:
         raise UserError(
-            f"the export's tokenizer files would not give row {wrong[0].row} the prompt that it is trained with. Save "
-            "the tokenizer again with transformers, and name that folder with --tokenizer_name."
+            f"transformers would load the export's tokenizer as a {type(saved).__name__} that does not give row "
+            f"{wrong[0].row} the tokens that it is trained on. Use the model's own tokenizer, with --chat_template and "
+            "--special_tokens for any changes."
         )

@@ -26,6 +26,7 @@ from zerotune.inference.sampler import ModelSampler
 from zerotune.model.description import stop_ids
 from zerotune.model.outputs import Output
 from zerotune.objectives.base import Needs, Rollout
+from zerotune.preprocess.fields import BadRow
 from zerotune.preprocess.shapes import ParsedRow
 
 _LONGER_FOR_REWARDS = 4
@@ -166,6 +167,13 @@ class RolloutSampler:
                 results = self.runner.infer(examples)
         return [outputs["logps"] for outputs in results]
 
+    def _as_scored(self, row: ParsedRow, rollout: Rollout) -> Example:
+        try:
+            return other_models.as_scored(self.reward_encoder, row, rollout.message, self.reward_length)
+        except BadRow:  # The reward model's template may refuse the calls that were sampled, but not their text.
+            as_text = {"role": "assistant", "content": rollout.text}
+            return other_models.as_scored(self.reward_encoder, row, as_text, self.reward_length)
+
     def rewards(self, examples: Sequence[Example], groups: Sequence[Sequence[Rollout]]) -> np.ndarray:
         """The reward model's score of each completion, as [examples, completions]."""
         scored = []
@@ -173,7 +181,7 @@ class RolloutSampler:
             record = json.loads(example.record)
             row = ParsedRow("single", record["prompt"], [], record["tools"])
             for rollout in group:
-                scored.append(other_models.as_scored(self.reward_encoder, row, rollout.message, self.reward_length))
+                scored.append(self._as_scored(row, rollout))
         results = self.resident["reward model"].runner.infer(scored)
         rewards = np.array([outputs["rewards"] for outputs in results], np.float64)
         return rewards.reshape(len(examples), -1)

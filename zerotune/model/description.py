@@ -110,8 +110,7 @@ def _save(
 ) -> None:
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
-    served = corpus.served_template
-    tokenizer = with_template(tokenizer, served.source)
+    tokenizer = with_template(tokenizer, corpus.served_template.source)
     tokenizer.save_pretrained(folder)
     for name, content in side_files.of_the_source(spec, tokenizer, _files_in(folder)).items():
         (folder / name).write_bytes(content)
@@ -121,9 +120,6 @@ def _save(
     if model.can_generate():
         _name_stop_tokens(folder, config, model, tokenizer, corpus, teacher_stops)
     write_config(folder, config, spec)
-    if served.exact:
-        saved = AutoTokenizer.from_pretrained(folder, trust_remote_code=spec.trust_remote_code)
-        check_saved(served, saved, corpus.pipeline.encoder)
     if adapter is not None:
         _warn_if_base_does_not_stop(model, tokenizer, corpus)
         adapter = copy.deepcopy(adapter)
@@ -138,13 +134,21 @@ def description_files(
     tokenizer: PreTrainedTokenizerBase,
     corpus: Corpus,
     teacher_stops: Sequence[int],
+    is_new_run: bool,
 ) -> dict[str, bytes]:
-    """The config, the tokenizer's files and the like, by name. They do not change during a run."""
+    """The config, the tokenizer's files and the like, by name. They do not change during a run.
+
+    A new run is refused unless these files give the prompts that it trains with.
+    """
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         with disk.writing(folder):
             _save(folder, model, spec, adapter, tokenizer, corpus, teacher_stops)
-            return _files_in(folder)
+            files = _files_in(folder)
+        if is_new_run and corpus.served_template.exact:
+            saved = AutoTokenizer.from_pretrained(folder, trust_remote_code=spec.trust_remote_code)
+            check_saved(corpus.served_template, saved, corpus.pipeline.encoder)
+        return files
 
 
 def _model_stop_ids(model: PreTrainedModel) -> list[int]:

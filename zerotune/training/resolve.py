@@ -100,7 +100,7 @@ def resolve(
         derived["objective"] = so_far().objective_name or objectives.default_for(corpus.kind).name
         if so_far().general.follow_trainer:
             derived |= _trainer_defaults(requested, so_far(), corpus)
-        if so_far().general.early_stopping_patience and _implies_keep_best(requested):
+        if so_far().general.early_stopping_patience and _implies_keep_best(requested, past):
             derived["keep_best"] = True
         conflicts.check(so_far())
         derived["learning_rate"] = so_far().optimizer_spec.learning_rate
@@ -180,11 +180,10 @@ def _has_trls_targets(requested: Requested) -> bool:
     return requested.settings().general.follow_trainer and not has_own_targets
 
 
-def _implies_keep_best(requested: Requested) -> bool:
+def _implies_keep_best(requested: Requested, past: Past | None) -> bool:
     """A stored run keeps its own choice, unless this command is the first to ask for early stopping."""
-    if "keep_best" in requested.given:
-        return False
-    return "keep_best" not in requested.inherited or "early_stopping_patience" in requested.given
+    had_early_stopping = past and past.record["options"]["early_stopping_patience"]
+    return "keep_best" not in requested.given and not had_early_stopping
 
 
 def _trainer_defaults(requested: Requested, settings: Settings, corpus: Corpus) -> Json:

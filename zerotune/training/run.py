@@ -232,7 +232,9 @@ class Run:
         corpus = self.job.corpus
         model = loaded.runner.model.model
         adapter = loaded.adapter.config if loaded.adapter else None
-        description = description_files(model, setup.spec, adapter, setup.tokenizer, corpus, setup.teacher_stops)
+        description = description_files(
+            model, setup.spec, adapter, setup.tokenizer, corpus, setup.teacher_stops, isinstance(self.start, New)
+        )
         files = {f"{DESCRIPTION}/{name}": content for name, content in description.items()}
         return files | self.carried.files | {EXAMPLES: ExampleList.of(corpus, self.job.order).as_file()}
 

@@ -51,6 +51,8 @@ class ChatRules:
     max_length: int | None = None
     max_prompt_length: int | None = None
     system_prompt: str | None = None
+    checks_messages: bool = False
+    """Whether a message that would be trained on wrongly is refused. What a model has sampled never is."""
 
 
 def _is_in_order(parts: list[str], text: str) -> bool:
@@ -134,8 +136,9 @@ class ChatEncoder:
         remarks.update(self.template.remarks_on_variables(kwargs))
         if any(has_null(turn["tool_calls"]) for turn in turns if "tool_calls" in turn):
             remarks.add("null_arguments")
-        for turn in turns:
-            self.check_turn(turn)
+        if self.rules.checks_messages:
+            for turn in turns:
+                self.check_turn(turn)
         if self.rules.system_prompt and not (turns and turns[0]["role"] == "system"):
             turns = [{"role": "system", "content": self.rules.system_prompt}, *turns]
         turns = [standardized(turn, self.template, remarks) for turn in turns]

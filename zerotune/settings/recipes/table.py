@@ -175,7 +175,7 @@ RULES = (
                "vllm_importance_sampling_mode vllm_importance_sampling_clip_max vllm_importance_sampling_clip_min "
                "vllm_importance_sampling_cap use_transformers_continuous_batching use_transformers_paged "
                "transformers_continuous_batching_config cache_implementation log_completions "
-               "num_completions_to_print log_multimodal log_unique_prompts log_completions_hub_repo",
+               "num_completions_to_print log_multimodal log_unique_prompts log_completions_hub_repo vllm_device",
                "The model that trains also samples, and a few rollouts are always logged."),
     _no_effect("epsilon epsilon_high delta", "Each rollout is trained on once, so nothing is ever clipped."),
     _no_effect("bnb_4bit_quant_storage bnb_4bit_compute_dtype", "4-bit weights are computed in the run's precision."),
