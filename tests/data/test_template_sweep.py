@@ -31,6 +31,8 @@ STOPS = {
     "smolvlm": ["<end_of_utterance>"],
     "": ["<|im_end|>"],
 }
+# Llama 3's format has no text beside a call, and these two of Gemma 4 never write reasoning.
+WITHOUT_A_PLACE = ("llama3_1", "llama3_2", "gemma4_v2", "gemma4_v6")
 SYSTEM = [said("system", "GIVEN system")]
 PLAIN = chat("GIVEN one", "Answer 1.", "GIVEN two", "Answer 2.", "GIVEN three", "Answer 3.")
 ROWS = {
@@ -70,7 +72,7 @@ def serving_prompts(tokenizer, turns, tools):
             yield tokenizer(text, add_special_tokens=False)["input_ids"]
 
 
-def check_side(corpus, tokenizer, stops, turns, first, tools, side=""):
+def check_side(corpus, tokenizer, stops, turns, first, tools, may_lose, side=""):
     """The oracle is transformers with the template of the export, which is given the row as it is."""
     remarks = set(corpus.pool.parts[0].counts.remarks)
     served = corpus.served_template
@@ -90,7 +92,7 @@ def check_side(corpus, tokenizer, stops, turns, first, tools, side=""):
         tokens = tokenizer.convert_ids_to_tokens(target)
         assert [token for token in tokens if token in stops] == tokens[-1:] and tokens[-1] in corpus.stop_tokens, text
         assert not set(tokens[:-1]) & set(corpus.stop_tokens)
-        assert turn.get("reasoning_content", "") in text or "reasoning_lost" in remarks
+        assert turn.get("reasoning_content", "") in text or (may_lose and remarks & {"reasoning_lost"})
         assert all(one["function"]["arguments"]["port"] in text for one in turn.get("tool_calls", []))
 
 
@@ -112,6 +114,6 @@ def test_each_turn_is_trained_as_it_is_served(load, name):
         tools = row.get("tools", [])
         corpus = load([row], tokenizer=tokenizer, max_length=8192)
         if kind != "pair":
-            check_side(corpus, tokenizer, stops, row["messages"], 0, tools)
+            check_side(corpus, tokenizer, stops, row["messages"], 0, tools, name.startswith(WITHOUT_A_PLACE))
         for side in ("chosen", "rejected") if kind == "pair" else ():
-            check_side(corpus, tokenizer, stops, row["prompt"] + row[side], len(row["prompt"]), tools, side)
+            check_side(corpus, tokenizer, stops, row["prompt"] + row[side], len(row["prompt"]), tools, False, side)

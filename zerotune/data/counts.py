@@ -48,6 +48,10 @@ REMARKS = {
         "the chat template drops reasoning from {rows}, so that reasoning is not trained on "
         "(see --chat_template and --chat_template_kwargs)"
     ),
+    "reasoning_restored": (
+        "the chat template leaves the reasoning of {rows} out of a finished turn, so it is written there in the "
+        "template's own markup"
+    ),
     "reasoning_as_text": (
         "the chat template has no place for the reasoning of {rows}, so it is written between <think> tags before "
         "the answer. The export's template does the same"

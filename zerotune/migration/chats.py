@@ -23,6 +23,10 @@ class _SwitchedByTurn(ServedTurns):
         """Only a block that opens with a tag such as <think> is closed."""
         return "", ""
 
+    def missing_reasoning(self, conversation: Conversation, index: int, prompt: str, written: str) -> str:
+        """Reasoning that the template leaves out is not learned."""
+        return ""
+
     def render(self, conversation: Conversation, index: int) -> Served:
         """Unless the user has set the thinking switch, it agrees with each turn, and not with its request."""
         template = self.template

@@ -4,6 +4,7 @@ import itertools
 import json
 from collections.abc import Sequence
 
+from zerotune.data.chat.messages import in_think_tags
 from zerotune.data.chat.template import ANSWER, MARK, REASONING_KEYS, USER, ChatTemplate, Conversation, calling, result
 from zerotune.preprocess.fields import Message, Row
 
@@ -102,8 +103,8 @@ class Adaptation:
         for turn in turns:
             if turn["role"] == "assistant" and turn.get(self.reasoning_key):
                 turn = dict(turn)
-                reasoning = turn.pop(self.reasoning_key).strip()
-                turn["content"] = f"<think>\n{reasoning}\n</think>\n\n{turn['content']}"
+                reasoning = turn.pop(self.reasoning_key)
+                turn["content"] = in_think_tags(reasoning) + turn["content"]
                 remarks.add("reasoning_as_text")
             plain.append(turn)
         return plain

@@ -119,6 +119,11 @@ def split_reasoning(turn: Message) -> tuple[str, Message]:
     return reasoning, turn | {"content": answer.lstrip("\n")}
 
 
+def in_think_tags(reasoning: str) -> str:
+    """The reasoning as the start of a turn's text."""
+    return f"<think>\n{reasoning.strip()}\n{_END_OF_REASONING}\n\n"
+
+
 def losses(turn: Message, written: str) -> set[str]:
     """Remarks on the parts of an assistant turn that are missing from the text that was written for it."""
     reasoning, bare = split_reasoning(turn)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from zerotune.data.chat.messages import split_reasoning
+from zerotune.data.chat.messages import in_think_tags, split_reasoning
 from zerotune.data.chat.stops import Stops
 from zerotune.data.chat.template import MARK, USER, ChatTemplate, Conversation, TemplateLimit, calling
 from zerotune.data.chat.whole import WholeChats
@@ -40,12 +40,15 @@ class ServedTurns:
     stops: Stops
     whole: WholeChats
 
+    def _call(self) -> Message:
+        return calling("{}" if self.template.needs_arguments_as_text else {})
+
     def around_reasoning(self, header: str, opener: str, render: Callable[[Message], str]) -> tuple[str, str]:
         """What a turn with a tool call has between the header and the `opener` of its reasoning, and what closes that.
 
         Both are empty if that is not how the template opens reasoning.
         """
-        call = calling("{}" if self.template.needs_arguments_as_text else {})
+        call = self._call()
         try:
             with_reasoning = render(call | {self.template.reasoning_key: _REASONING})
             without = render(call)
@@ -100,6 +103,33 @@ class ServedTurns:
             written = space + closing_tag + 2 * space + written
         return reasoning + written, in_block
 
+    def missing_reasoning(self, conversation: Conversation, index: int, prompt: str, written: str) -> str:
+        """The turn's reasoning in the template's own markup, if the template has left it out of what is `written`."""
+        template = self.template
+        reasoning, _ = split_reasoning(conversation.turns[index])
+        variables = template.kwargs | dict(conversation.kwargs)
+        thinks = variables.get(template.thinking_switch or "", template.thinks_by_default)
+        if not reasoning or reasoning in written or not thinks:
+            return ""
+        if template.only_strips_reasoning:
+            has_a_block = prompt.rstrip().endswith("think>") or "think>" in written
+            return "" if has_a_block else in_think_tags(reasoning)
+        # Some of Gemma 4's templates write reasoning only before a tool call.
+        history = conversation.turns[:index]
+        call = self._call()
+        try:
+            without = template.render(conversation.with_turns([*history, call]))
+            with_reasoning = template.render(
+                conversation.with_turns([*history, call | {template.reasoning_key: _REASONING}])
+            )
+        except TemplateLimit:
+            return ""
+        only_the_call = without.removeprefix(prompt)
+        if not (with_reasoning.startswith(prompt) and with_reasoning.endswith(only_the_call)):
+            return ""
+        block = with_reasoning.removeprefix(prompt).removesuffix(only_the_call)
+        return block.replace(_REASONING, reasoning) if _REASONING in block else ""
+
     def render(self, conversation: Conversation, index: int) -> Served:
         """The turn at this index."""
         turns = conversation.turns
@@ -118,5 +148,9 @@ class ServedTurns:
         if not text.startswith(prompt):
             written, remarks = self._after_prompt(conversation, index)
             text = prompt + written
+        block = self.missing_reasoning(conversation, index, prompt, text[len(prompt) :])
+        if block:
+            text = prompt + block + text[len(prompt) :]
+            remarks |= {"reasoning_restored"}
         text, end = self.stops.end_turn(text, len(prompt), turns[index])
         return Served(text, len(prompt), end, remarks)

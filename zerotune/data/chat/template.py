@@ -222,10 +222,14 @@ class ChatTemplate:
         return self._printed_reasoning_key or REASONING_KEYS[0]
 
     @functools.cached_property
+    def only_strips_reasoning(self) -> bool:
+        """Whether it has no key for reasoning, and knows <think> tags, as DeepSeek-R1's does to remove them."""
+        return not self._printed_reasoning_key and bool(_REASONING_TAG.search(str(self.tokenizer.chat_template)))
+
+    @functools.cached_property
     def knows_reasoning(self) -> bool:
-        """Whether reasoning has any place in the template's format, be it only a tag that it writes or looks for."""
-        has_tags = _REASONING_TAG.search(str(self.tokenizer.chat_template))
-        return bool(self._printed_reasoning_key or self.thinking_switch or has_tags)
+        """Whether reasoning has any place in the template's format."""
+        return bool(self._printed_reasoning_key or self.thinking_switch or self.only_strips_reasoning)
 
     @functools.cached_property
     def needs_arguments_as_text(self) -> bool:
