@@ -24,6 +24,8 @@ class BadRow(ValueError):
     """A row that cannot be read. The message names the field; whoever catches it adds the file and row."""
 
     advice = "Fix the row"
+    may_skip = True
+    """Whether --skip_bad_rows would leave any rows."""
 
 
 class Dropped(Exception):

@@ -4,6 +4,10 @@ import math
 import mimetypes
 import re
 
+from .fields import BadRow, Message, is_blank
+
+ONLY_TEXT = "an image, a video or audio, and only text can be trained on"
+_TEXT_KEYS = ("role", "content", "tool_calls", "calls_as_written")
 _TYPES = ("image/", "video/", "audio/")
 # Python's own table does not depend on the machine, but it lacks some common types. .au is also a domain.
 _MORE_SUFFIXES = (".webp", ".jfif", ".dcm", ".nii", ".flac", ".ogg", ".m4a", ".mkv", ".flv", ".wmv", ".m4v")
@@ -17,30 +21,27 @@ _SUFFIXES = (
 )
 _FEWEST_PIXEL_VALUES = 3 * 8 * 8
 _LONGEST_PATH = 2048
-_MOST_WORDS_IN_A_PATH = 4
 _ENCODED = re.compile(r"data:(image|video|audio)/|(iVBORw0KGgo|/9j/|R0lGOD|UklGR|SUQz|ZkxhQ|T2dnUw)[\w+/]{16}")
 """A data URL, or the base64 of the first bytes of a PNG, JPEG, GIF, WebP or WAV, MP3, FLAC or Ogg file."""
 _SIGNATURES = re.compile(
     rb"\x89PNG|\xff\xd8\xff|GIF8|RIFF|ID3|fLaC|OggS|BM|II\*|MM\x00\*|\x1a\x45\xdf|....ftyp", re.DOTALL
 )
 _NAMES = re.compile(
-    r"(^|[_\W])(image|img|photo|picture|screenshot|video|audio|speech|pixel|waveform|frame)s?($|[_\W\d])"
+    r"(^|[_\W])(image|img|photo|picture|screenshot|video|audio|speech|pixel|wave?|waveform|frame|clip)s?($|[_\W\d])"
 )
 _FIRST_OF_A_LIST = re.compile(r"""\s*\[\s*["']([^"']+)["']""")
 _PLAIN_NAMES = re.compile("(image|video|audio)s?")
+EMBEDDED = re.compile(r"<(img|video|audio)>[^<>\s]+\.\w{2,4}</\1>|!\[[^\]\n]{0,200}\]\(data:image/")
+"""An image inside a text, as Qwen-VL's data and Markdown write one."""
 PLACEHOLDER = re.compile(r"<\|?(image|video|audio)(_pad|_\d+| \d+)?\|?>")
 """What data sets write into a prompt where the picture or the sound belongs."""
 
 
-def _is_path(text: str) -> bool:
-    if len(text) > _LONGEST_PATH or "\n" in text:
+def _is_path(text: str, may_have_spaces: bool) -> bool:
+    if len(text) > _LONGEST_PATH or "\n" in text or (" " in text and not may_have_spaces):
         return False
-    is_url = "://" in text
-    # A sentence may end with a file's name too.
-    words = len(re.split(r"[/\\]", text)[0].split())
-    is_short = words == 1 or (words <= _MOST_WORDS_IN_A_PATH and not re.search(r"[:?,]", text))
-    path = re.split("[?#]", text)[0] if is_url else text
-    return is_short and path.lower().endswith(_SUFFIXES)
+    path = re.split("[?#]", text)[0] if "://" in text else text
+    return path.lower().endswith(_SUFFIXES)
 
 
 def _array_shape(value: object) -> list[int]:
@@ -52,8 +53,11 @@ def _array_shape(value: object) -> list[int]:
     return shape if isinstance(value, int | float) else []
 
 
-def is_media(name: str, value: object) -> bool:
-    """Whether a value that is not blank is a media file, names one, or is its decoded array. `name` is the column's."""
+def is_media(name: str, value: object, is_prose: bool = False) -> bool:
+    """Whether a value that is not blank is a media file, names one, or is its decoded array.
+
+    `name` is the column's. With `is_prose`, the value is trained on, and may be a sentence that ends in a file's name.
+    """
     is_named = bool(_NAMES.search(name))
     if _PLAIN_NAMES.fullmatch(name):
         return True
@@ -63,7 +67,7 @@ def is_media(name: str, value: object) -> bool:
         text = listed[1] if listed else value.strip()
         # Under a telling name, any location or file name will do, even without a known suffix.
         is_location = is_named and bool(re.fullmatch(r"\S*(/\S+|\.[a-z]\w+)", text[:_LONGEST_PATH]))
-        return is_location or bool(_ENCODED.match(text)) or _is_path(text)
+        return is_location or bool(_ENCODED.match(text)) or _is_path(text, may_have_spaces=not is_prose)
     if isinstance(value, bytes):
         return is_named or bool(_SIGNATURES.match(value))
     if isinstance(value, dict):
@@ -76,3 +80,14 @@ def is_media(name: str, value: object) -> bool:
         has_pixels = len(shape) >= 3 and math.prod(shape) >= _FEWEST_PIXEL_VALUES
         return has_pixels or (is_named and not re.search("size|shape|width|height|ids?$", name))
     return isinstance(value, list) and bool(value) and is_media(name, value[0])
+
+
+def check_message(turn: Message) -> None:
+    """Raise `BadRow` if a message comes with media, under a key of its own as with Ollama, or inside its text."""
+    if turn["role"] != "assistant" and EMBEDDED.search(turn["content"]):
+        raise BadRow(f"a message's text embeds {ONLY_TEXT}")
+    if len(turn) == 2:
+        return
+    for key, value in turn.items():
+        if key not in _TEXT_KEYS and not is_blank(value) and is_media(key.lower(), value, is_prose=True):
+            raise BadRow(f"a message's '{key:.40}' holds {ONLY_TEXT}")

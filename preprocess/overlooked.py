@@ -8,7 +8,7 @@ from typing import NamedTuple
 from . import completion, pairs, rated
 from .detect import Converter, tidy
 from .fields import BadRow, Row, is_blank
-from .media import PLACEHOLDER, is_media
+from .media import EMBEDDED, ONLY_TEXT, PLACEHOLDER, is_media
 from .shapes import ParsedRow, as_turns, label_or_none
 
 
@@ -114,7 +114,7 @@ _RISKS = (
 )
 LABEL_OF_A_TEXT = _Risk(
     r"(\w+_)?(labels?|class(es)?|sentiment|intent|polarity|emotion|category|target)(_(text|name|id|index))?|"
-    r"(is_)?(spam|toxic)|y|summary|highlights|translation",
+    r"(is_)?(spam|toxic)|stars?|y|summary|highlights|translation",
     lambda value, parsed: parsed.is_document,
     "holds what the model should predict for the text, but only the text itself would be learned",
     "To learn it as the answer, pass --columns prompt=TEXT_COLUMN completion={column}",
@@ -128,12 +128,13 @@ def _refusal(risk: _Risk, column: str) -> BadRow:
     return error
 
 
-def _media_refusal(column: str, is_read: bool) -> BadRow:
-    error = BadRow(f"the column '{column}' holds an image, a video or audio, and only text can be trained on")
+def _media_refusal(column: str, field: str | None) -> BadRow:
+    """`field` is what the format reads the column as."""
+    error = BadRow(f"the column '{column}' holds {ONLY_TEXT}")
     quoted = shlex.quote(tidy(column))
     error.advice = f"Remove the rows that need it. If no answer depends on it, ignore it with --columns {quoted}="
-    if is_read:
-        error.advice = f"Remove the rows that need it. If it is meant as text, say so with --columns FIELD={quoted}"
+    if field:
+        error.advice = f"Remove the rows that need it. If it is meant as text, say so with --columns {field}={quoted}"
     return error
 
 
@@ -148,27 +149,40 @@ class Overlooked:
         self.first_rows = first_rows
         # What is known of a column is remembered, so that later rows skip the regular expressions.
         self.harmless: set[str] = set()
+        self.first_values: Row = {}
         self.holds_media: dict[str, bool] = {}
+
+    def _of_column(self, column: str, error: BadRow) -> BadRow:
+        """Skipping the rows is no way out if all of them have the column."""
+        error.may_skip = any(is_blank(row.get(column)) for row in self.first_rows)
+        return error
+
+    def _is_constant_metadata(self, column: str, value: object) -> bool:
+        """A category that all rows have in common says where a corpus is from, and is nothing to predict."""
+        return tidy(column) == "category" and value == self.first_values.setdefault(column, value)
 
     def _has_media(self, column: str, value: object) -> bool:
         """Most of a column's first values decide, because a web page's address may happen to end in .jpg too."""
         if self.holds_media.get(column) is False or is_blank(value):
             return False
-        if tidy(column) in self.converter.fields and not isinstance(value, str):  # The format checks nested values.
+        is_read = tidy(column) in self.converter.fields
+        if is_read and not isinstance(value, str):  # The format checks nested values.
             return False
         if column not in self.holds_media:
             values = [row[column] for row in self.first_rows if not is_blank(row.get(column))] or [value]
-            media = sum(is_media(tidy(column), value) for value in values)
+            media = sum(is_media(tidy(column), value, is_read) for value in values)
             self.holds_media[column] = 2 * media > len(values)
         return self.holds_media[column]
 
     def check_media(self, row: Row, parsed: ParsedRow) -> None:
         """Raise `BadRow` if the row comes with an image, a video or audio that the model would not be given."""
+        if isinstance(parsed.prompt, str) and EMBEDDED.search(parsed.prompt):
+            raise BadRow(f"the prompt embeds {ONLY_TEXT}")
         for column, value in row.items():
             if not self._has_media(column, value):
                 continue
             if tidy(column) not in self.converter.hidden:
-                raise _media_refusal(column, is_read=tidy(column) in self.converter.fields)
+                raise self._of_column(column, _media_refusal(column, self.converter.fields.get(tidy(column))))
             placeholder = PLACEHOLDER.search(str([parsed.prompt, parsed.answers]))
             if placeholder:
                 error = BadRow(
@@ -187,6 +201,9 @@ class Overlooked:
             if not risks or name in self.settled:
                 self.harmless.add(column)
                 continue
+            if self._is_constant_metadata(column, row[column]):
+                continue
             for risk in risks:
                 if not is_blank(row[column]) and risk.applies(row[column], parsed):
-                    raise _refusal(risk, column)
+                    error = _refusal(risk, column)
+                    raise self._of_column(column, error) if risk is LABEL_OF_A_TEXT else error

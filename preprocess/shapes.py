@@ -7,7 +7,7 @@ from .parts import standard_tools
 from .turns import from_json, messages, text_or_messages, tool_schemas, with_calls_joined
 
 Kind = Literal["single", "pair", "labelled"]
-AsChat = Literal["no strings", "instructions", "all strings"]
+AsChat = Literal["no strings", "instructions", "other strings", "all strings"]
 """Which rows of strings become conversations."""
 Content = str | list[Message]
 """A prompt or an answer."""
@@ -99,7 +99,7 @@ def has_headings(prompt: object) -> TypeGuard[Prompt]:
 
 def becomes_chat(prompt: object, chat: AsChat) -> bool:
     """Whether a row with this prompt is turned into a conversation."""
-    return chat == "all strings" or (chat == "instructions" and has_headings(prompt))
+    return chat in ("all strings", "instructions" if has_headings(prompt) else "other strings")
 
 
 def _template_kwargs(value: object) -> Row | None:

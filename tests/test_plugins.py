@@ -17,6 +17,8 @@ USES = {
     "import by name": "SUFFIX = __import__('hel' + 'per').SUFFIX\ndef suffix(): return SUFFIX",
     "file": "with open(__file__[:-6] + 'helper.py') as file: TEXT = file.read()\ndef suffix(): return TEXT[10:-1]",
     "file in a function": "def suffix():\n    with open(__file__[:-6] + 'helper.py') as f: return f.read()[10:-1]",
+    "native code": "import pyarrow\ndef suffix():\n    return pyarrow.OSFile('helper.py').read().decode()[10:-1]",
+    "folder": "import glob\ndef suffix(): return max(glob.glob('words/*'))[6:]",
 }
 CONVERT = """
 def convert(row):
@@ -32,7 +34,9 @@ def own_imports(monkeypatch):
 
 
 @pytest.mark.parametrize("use", USES)
-def test_the_token_cache_notices_an_edit_of_what_a_preprocessor_uses(tmp_path, use):
+def test_the_token_cache_notices_an_edit_of_what_a_preprocessor_uses(tmp_path, monkeypatch, use):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "words").mkdir()
     words = tiny.tokenizer()
     (tmp_path / "pre.py").write_text(USES[use] + CONVERT)
     (tmp_path / "middle.py").write_text("import helper")
@@ -41,6 +45,7 @@ def test_the_token_cache_notices_an_edit_of_what_a_preprocessor_uses(tmp_path, u
     texts = []
     for suffix in (" cat", " cat", " dog"):
         (tmp_path / "helper.py").write_text(f"SUFFIX = '{suffix}'")
+        (tmp_path / "words" / suffix).touch()
         texts.append(words.decode(load_corpus(spec, words).pool[0].sequences[0].input_ids))
     assert texts == ["a cat</s>", "a cat</s>", "a dog</s>"]
     assert (tmp_path / "pre.py.calls").read_text() == "xx"

@@ -112,6 +112,8 @@ class Lineage(TypedDict):
     """The fields of `LoadingRules`."""
     tokens: NotRequired[str | None]
     """The name of the folder in tokens/ that holds the run's examples."""
+    templates_strings: NotRequired[bool]
+    """Whether string rows got the prompt that the export's template writes."""
     token_rules: NotRequired[str | None]
     """For `migration.tokens`: the release that began the run, if that release stored no tokens."""
 
@@ -249,7 +251,7 @@ class ExportOrigin(TypedDict):
     step: int
     base: NotRequired[BaseEntry]
     apply_chat_template: NotRequired[bool]
-    """It is present if the run trained on its string rows as conversations. A run that starts from it does too."""
+    """It is present if the run `templates_strings`. A run that starts from the export then does too."""
     files: NotRequired[Listing]
 
 

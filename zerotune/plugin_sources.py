@@ -17,6 +17,7 @@ import xxhash
 
 from zerotune import disk
 
+_READING_EVENTS = frozenset(("open", "os.listdir", "os.scandir", "sqlite3.connect"))
 _WRITES = os.O_WRONLY | os.O_RDWR
 _WATCHER: contextvars.ContextVar["Sources | None"] = contextvars.ContextVar("watcher", default=None)
 
@@ -62,13 +63,33 @@ def _imported_files(path: Path, folders: list[str]) -> Iterator[Path]:
                 yield from _files_of(f"{node.module or ''}.{alias.name}".lstrip("."), start)
 
 
+def _named_paths(path: Path) -> Iterator[str]:
+    """The paths that a module's string constants may stand for. A library's native code opens files unseen."""
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            for name in (os.path.abspath(node.value), os.path.join(path.parent, node.value)):
+                if os.path.isfile(name):
+                    yield name
+
+
+def _checksum(path: Path) -> str:
+    """Of a file's content, or of the names in a folder."""
+    if path.is_dir():
+        return xxhash.xxh3_64_hexdigest(str(sorted(os.listdir(path))).encode())
+    return disk.checksum(path)
+
+
 def _on_event(event: str, arguments: tuple) -> None:
-    if event == "open" and isinstance(arguments[0], str | os.PathLike):
-        sources = _WATCHER.get()
-        if sources is not None:
-            path, _, flags = arguments
-            opened = sources.written if flags & _WRITES else sources.read
-            opened.add(os.path.abspath(path))
+    if event not in _READING_EVENTS or not isinstance(arguments[0], str | os.PathLike):
+        return
+    sources = _WATCHER.get()
+    if sources is None:
+        return
+    path = os.path.abspath(arguments[0])
+    if event == "open" and arguments[2] & _WRITES:
+        sources.written.add(path)
+    elif path not in map(os.path.abspath, sys.path):  # Every import lists those folders.
+        sources.read.add(path)
 
 
 @functools.cache
@@ -111,17 +132,22 @@ class Sources:
             _WATCHER.reset(token)
 
     def files_read(self) -> dict[str, str]:
-        """The checksum of each of the user's files that was only read, by its path from the Python file's folder."""
+        """The checksum of each file or folder that was only read, by its path from the Python file's folder."""
+        names = set(self.read)
+        for module in (self.path, *self.modules()):
+            with contextlib.suppress(SyntaxError, ValueError):  # Importing the module reports these.
+                names.update(_named_paths(module))
         checksums = {}
-        for name in sorted(self.read - self.written):
+        for name in sorted(names - self.written):
             # Python may have read a module's bytecode in place of its source.
             path = Path(source_from_cache(name) if name.endswith(".pyc") and "__pycache__" in name else name).resolve()
-            if path.is_file() and is_the_users(path):
-                checksums[os.path.relpath(path, self.path.parent)] = disk.checksum(path)
+            is_a_package = (path / "__init__.py").exists()  # Importing from it lists it, and adds its __pycache__.
+            if (path.is_file() or path.is_dir()) and is_the_users(path) and not is_a_package:
+                checksums[os.path.relpath(path, self.path.parent)] = _checksum(path)
         return checksums
 
     def are_unchanged(self, checksums: dict[str, str]) -> bool:
         """Whether the files of an earlier `files_read` are still the same."""
         with contextlib.suppress(OSError):
-            return all(disk.checksum(self.path.parent / name) == checksum for name, checksum in checksums.items())
+            return all(_checksum(self.path.parent / name) == checksum for name, checksum in checksums.items())
         return False

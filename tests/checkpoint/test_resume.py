@@ -28,7 +28,11 @@ def test_on_the_same_ranks_it_is_bit_identical(epochs, files, tmp_path, kind, nu
 
 @pytest.mark.parametrize(
     ("kind", "optimizer"),
-    [("single", "adamw"), ("pair", "adamw"), pytest.param("single", "rmsprop", marks=pytest.mark.slow)],
+    [
+        pytest.param("single", "adamw", marks=pytest.mark.slow),
+        ("pair", "adamw"),
+        pytest.param("single", "rmsprop", marks=pytest.mark.slow),
+    ],
 )
 def test_through_2_1_and_3_ranks(epochs, files, tmp_path, kind, optimizer):
     epochs |= {"deepspeed_config": "zero3"} if kind == "pair" else {}

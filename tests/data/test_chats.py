@@ -428,7 +428,7 @@ def conversations(draw):
     return turns
 
 
-@pytest.mark.parametrize("style", ["bytes", "pieces"])
+@pytest.mark.parametrize("style", [pytest.param("bytes", marks=pytest.mark.slow), "pieces"])
 @pytest.mark.parametrize(
     "name", ["qwen2_5", "qwen3", "glm4_7", "gemma4", "mistral_large_4", "nemotron_3_nano", "llama3"]
 )

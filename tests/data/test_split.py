@@ -40,7 +40,14 @@ def test_no_objective_has_a_prompt_on_both_sides(load, objective):
 def test_a_prompt_that_two_sources_have_stays_on_one_side(load, tmp_path):
     names = [str(tiny.write_jsonl(tmp_path / f"{n}.jsonl", rows_of((i, n) for i in range(40)))) for n in range(2)]
     corpus = load(tuple(names), eval_fraction=0.1)
-    assert len(corpus.eval) in range(4, 9) and set.isdisjoint(*sides(corpus, "prompt_digest"))
+    assert len(corpus.eval) == 8 and set.isdisjoint(*sides(corpus, "prompt_digest"))
+
+
+def test_a_greeting_that_all_chats_open_with_is_not_their_prompt(load):
+    greeting = [{"role": "assistant", "content": "Welcome."}]
+    corpus = load([{"messages": greeting + chat(f"Question {n % 10}", f"Answer {n}")} for n in range(40)], **UNSET)
+    assert len(corpus.eval) == 4 and len({key % 10 for key in corpus.eval}) == 1
+    assert corpus.summary()["held_out_prompts_in_train"] == 0
 
 
 def test_equal_documents_stay_on_one_side(load):

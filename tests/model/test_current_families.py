@@ -50,7 +50,7 @@ def random_adapter(tmp_path, family, exported):
     return tmp_path / "adapter"
 
 
-@each_family(quick=["qwen3_5_moe", "gemma4", "nemotron_h"])
+@each_family(quick=["qwen3_5_moe", "nemotron_h"])
 def test_with_lora(tmp_path, config, family):
     flags = start(tmp_path, config, family)
     train(1, **flags | {"output_dir": tmp_path / "new", "max_steps": 1}, lora_r=3, lora_dropout=0.1)

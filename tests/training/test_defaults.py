@@ -33,6 +33,10 @@ def test_a_base_models_export_has_the_instruction_prompt_or_no_template(tmp_path
     flags = {"model_name": model, "dataset_name": tiny.write_jsonl(tmp_path / "alpaca.jsonl", ALPACA)}
     train(1, **flags, max_steps=1, output_dir=tmp_path / "run")
     assert served(tmp_path / "run/final", chat(ALPACA[0]["instruction"])) == first_prompt(**flags)
+    pair = {"prompt": ALPACA[0]["instruction"], "chosen": "yes", "rejected": "no"}
+    pairs = tiny.write_jsonl(tmp_path / "pairs.jsonl", [pair])
+    for data in (pairs, flags["dataset_name"]):
+        assert first_prompt(model_name=tmp_path / "run", dataset_name=data) == first_prompt(**flags)
     train(1, model_name=model, dataset_name=files["single"], max_steps=1, output_dir=tmp_path / "raw")
     assert AutoTokenizer.from_pretrained(tmp_path / "raw/final").chat_template is None
 

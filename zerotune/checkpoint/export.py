@@ -212,7 +212,7 @@ def export(checkpoint: Checkpoint, destination: Path, options: ExportOptions) ->
         base = verified_base(checkpoint, options.base, options.trust_remote_code)
 
     origin: ExportOrigin = {"format_version": stored.FORMAT_VERSION, "checkpoint": state["id"], "step": state["step"]}
-    if state["options"]["apply_chat_template"]:
+    if state.get("templates_strings"):
         origin["apply_chat_template"] = True
     with shards.Reader(checkpoint.path) as reader, sealed_folder(destination, origin) as target:
         shutil.copytree(checkpoint.path / stored.DESCRIPTION, target, dirs_exist_ok=True, copy_function=shutil.copyfile)

@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -100,6 +100,9 @@ class ExampleBuilder:
         examples = []
         for group, label in self.groups(rendered, answers):
             examples.append(self.tokenization.limits.fit(group, label, self._control(label), rendered.cuts))
+        if rendered.parsed.prompt == []:
+            greetings = self.encoder.chat.greetings(rendered.parsed.answers[0])
+            examples = [replace(example, greetings=greetings) for example in examples] if greetings else examples
         if rendered.chats and ("turns_dropped" in rendered.cuts or "turns_dropped" in rendered.remarks):
             rendered.cuts["turns_dropped"] = self._tokens_of_dropped_turns(rendered.parsed, examples)
         return examples

@@ -15,7 +15,7 @@ from zerotune.data.example import Example
 from zerotune.data.needs import DataSpec
 from zerotune.data.order import Keys
 from zerotune.data.pipeline import Pipeline, check_named
-from zerotune.data.pool import ExamplePool
+from zerotune.data.pool import ExamplePool, TokenizedPart
 from zerotune.data.read.sources import DataSource
 from zerotune.data.rows import RowRules
 from zerotune.data.selection import Selection, select_eval, select_training
@@ -24,6 +24,7 @@ from zerotune.errors import UserError
 from zerotune.formats import DataSummary
 from zerotune.options.resolved import UsedTokens
 from zerotune.options.sections import Data
+from zerotune.preprocess import FORMATS
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -77,6 +78,10 @@ class Corpus:
         """Each kind of row, with the name of a file that has it."""
         return {part.counts.kind: part.store.name for part in self.pool.parts if part.counts.kind}
 
+    def _notices(self, part: TokenizedPart) -> Iterable[str]:
+        needed_length = max(other.counts.needed_length for other in self.pool.parts)
+        return part.counts.notices(self.spec.context_length, needed_length)
+
     def check(self) -> None:
         """Refuse data that does not suit the options or the objective, or that leaves nothing to train on."""
         spec = self.spec
@@ -93,7 +98,7 @@ class Corpus:
         if not len(self.train):
             lines = ["there is nothing to train on, because no example is left."]
             for part in self.pool.parts:
-                lines += [f"{part.store.name}: {notice}" for notice in part.counts.notices(self.spec.context_length)]
+                lines += [f"{part.store.name}: {notice}" for notice in self._notices(part)]
             raise UserError("\n".join(lines))
 
     def examples(self, keys: Iterable[int]) -> list[Example]:
@@ -137,6 +142,14 @@ class Corpus:
     @property
     def has_chats(self) -> bool:
         return any(part.counts.chat for part in self.pool.parts)
+
+    @property
+    def templates_strings(self) -> bool:
+        """Whether rows of strings get the prompt that the export's template writes, as instruction rows always do."""
+        options = self.spec.options
+        formats = [FORMATS.get(part.counts.format) for part in self.training.parts]
+        has_instructions = any(format.has_headings for format in formats if format)
+        return has_instructions or bool(options.apply_chat_template) or options.system_prompt is not None
 
     @property
     def has_tools(self) -> bool:
@@ -197,7 +210,7 @@ class Corpus:
         for part in distinct.values():
             rows = console.counted(part.counts.rows, "row")
             console.say(f"Data: {part.store.name}: {rows} in the {part.counts.format} format")
-            for notice in part.counts.notices(self.spec.context_length):
+            for notice in self._notices(part):
                 console.notice(f"{part.store.name}: {notice}")
 
     def announce(self, objective: str) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 
 from zerotune import console
+from zerotune.data.encode import TOKEN_SPANS_THE_SEAM
 from zerotune.data.witnesses import Witness
 from zerotune.formats import Json
 from zerotune.preprocess.detect import listed
@@ -127,6 +128,15 @@ _SHOWN_FILE_REMARKS = 5
 _SHOWN_BAD_ROWS = 20
 
 
+def _advice(needed_length: int, context_length: int | None) -> str:
+    """What would keep every row whole, as the end of a notice."""
+    if not needed_length:
+        return ""
+    if context_length and needed_length > context_length:
+        return f". Keeping all takes a model that reads {needed_length:,} tokens, and this one reads {context_length:,}"
+    return f". --max_length {needed_length} would keep all"
+
+
 def remark_in_words(what: str, rows: str) -> str:
     """The message for a key of `REMARKS`, which may have a name after a colon. `rows` says what it applies to."""
     remark, _, name = what.partition(":")
@@ -144,15 +154,6 @@ class RowCount:
     """How many tokens were truncated."""
     needed_length: int = 0
     """For one of `OVER_MAX_LENGTH`, a length in which all of these rows would fit whole."""
-
-    def advice(self, context_length: int | None) -> str:
-        """What would keep these rows whole, as the end of a notice."""
-        needed = self.needed_length
-        if not needed:
-            return ""
-        if context_length and needed > context_length:
-            return f". Keeping all takes a model that reads {needed:,} tokens, and this one reads {context_length:,}"
-        return f". --max_length {needed} would keep all"
 
     @property
     def _noun(self) -> str:
@@ -225,15 +226,22 @@ class Counts:
         if len(entry.rows) < _SHOWN_ROWS:
             entry.rows.append(row)
 
-    def notices(self, context_length: int | None = None) -> Iterator[str]:
-        """One message for each thing that the user should know."""
+    @property
+    def needed_length(self) -> int:
+        """A length in which all rows would fit whole, or 0 if they do."""
+        return max((rows.needed_length for rows in (self.dropped | self.remarks).values()), default=0)
+
+    def notices(self, context_length: int | None = None, needed_length: int = 0) -> Iterator[str]:
+        """One message for each thing that the user should know. `needed_length` is that of the run's other files."""
+        advice = dict.fromkeys(OVER_MAX_LENGTH, _advice(max(needed_length, self.needed_length), context_length))
         yield from self.file_remarks[:_SHOWN_FILE_REMARKS]
         if self.unused_columns:
             yield f"columns not used: {listed(self.unused_columns)} (see --columns)"
         for what, rows in self.dropped.items():
-            yield f"dropped {rows.amount} {DROPS[what]}: {rows}{rows.advice(context_length)}"
+            yield f"dropped {rows.amount} {DROPS[what]}: {rows}{advice.get(what, '')}"
         for what, rows in self.remarks.items():
-            yield f"{remark_in_words(what, rows.amount)}: {rows}{rows.advice(context_length)}"
+            if what != TOKEN_SPANS_THE_SEAM:
+                yield f"{remark_in_words(what, rows.amount)}: {rows}{advice.get(what, '')}"
         if self.bad:
             lines = [f"skipped {self.bad:,} bad rows:", *self.bad_rows[:_SHOWN_BAD_ROWS]]
             not_shown = self.bad - _SHOWN_BAD_ROWS

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 Answer = list[Encoded]
 """The sequences of one answer. Only a chat may have more than one."""
+TOKEN_SPANS_THE_SEAM = "token_spans_the_seam"
+"""A remark that is counted without a notice, because it matters only in a comparison with TRL."""
 
 
 class RenderedRow(NamedTuple):
@@ -209,6 +211,8 @@ class Encoder:
                 answers = [_next_answer(chat_sequences, len(chat)) for chat in row.chats]
             else:
                 text_ids = list(itertools.islice(plain_ids, len(row.texts)))
+                if len(text_ids) > 1 and any(joint[: len(text_ids[0])] != text_ids[0] for joint in text_ids[1:]):
+                    row.remarks.add(TOKEN_SPANS_THE_SEAM)
                 answers = self._plain_answers(row.parsed, text_ids)
             answers_by_row.append(answers)
         return answers_by_row

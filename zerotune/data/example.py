@@ -55,6 +55,8 @@ class Example:
     """The file and row, for messages."""
     fraction: float = 1.0
     """For one of the `parts` of an example, how much of that example it is."""
+    greetings: int = 0
+    """How many of a chat's learned turns come before its first question. It is not stored."""
     record: bytes = b""
     """For a prompt without an answer, JSON with its text and its row's other columns."""
 

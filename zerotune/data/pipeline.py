@@ -19,7 +19,7 @@ from zerotune.data.pool import ExamplePool, TokenizedPart
 from zerotune.data.read.parts import SourcePart
 from zerotune.data.read.sources import DataSource, open_source
 from zerotune.data.rows import RowRules, Rows
-from zerotune.data.tokenizer import check_stop_tokens, fingerprint, model_stop_tokens, serves_chats
+from zerotune.data.tokenizer import check_stop_tokens, fingerprint, has_own_template, model_stop_tokens, writes_headings
 from zerotune.errors import UserError
 from zerotune.preprocess.detect import listed, tidy
 from zerotune.preprocess.shapes import AsChat
@@ -91,9 +91,12 @@ class Pipeline:
 
     def _as_chat(self) -> AsChat:
         options = self.spec.options
+        if options.apply_chat_template and writes_headings(self.tokenizer) and options.system_prompt is None:
+            return "other strings"  # An instruction row knows where its input starts, which its message would not.
         if options.apply_chat_template or options.system_prompt is not None:
             return "all strings"
-        if options.apply_chat_template is None and (self.has_other_chats or serves_chats(self.tokenizer)):
+        has_template = self.has_other_chats or has_own_template(self.tokenizer)
+        if options.apply_chat_template is None and has_template and not writes_headings(self.tokenizer):
             return "instructions"
         return "no strings"
 

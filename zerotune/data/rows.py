@@ -79,7 +79,7 @@ class RowRules:
     plugin: plugins.Plugin | None = field(repr=False)
     whole_json_bytes: int | None = MAX_WHOLE_FILE_BYTES
     """The limit on a JSON file that is not JSON Lines."""
-    reads_hidden_rows: bool = False
+    reads_only_cells: bool = False
 
     @classmethod
     def of(
@@ -140,7 +140,7 @@ class Rows:
         known = COLUMNS | {tidy(theirs) for theirs in rules.columns.values()}
         remark = self.counts.file_remarks.append
         reading = ReadOptions(
-            rules.encoding, rules.checks_encoding, known, remark, rules.whole_json_bytes, rules.reads_hidden_rows
+            rules.encoding, rules.checks_encoding, known, remark, rules.whole_json_bytes, rules.reads_only_cells
         )
         records: Iterator[Record] = itertools.islice(part.records(reading), limit)
         if rules.only:
@@ -172,7 +172,8 @@ class Rows:
         """Stop at a bad row or, with --skip_bad_rows, count it."""
         where = place(row, line)
         if not self.rules.skip_bad_rows:
-            raise UserError(f"{self.part.name}, {where}: {error}. {error.advice}, or pass --skip_bad_rows.") from None
+            skipping = ", or pass --skip_bad_rows" if error.may_skip else ""
+            raise UserError(f"{self.part.name}, {where}: {error}. {error.advice}{skipping}.") from None
         self.counts.bad += 1
         if self.counts.bad <= LISTED_BAD_ROWS:
             self.counts.bad_rows.append(f"{where}: {error}")

@@ -19,8 +19,6 @@ _EVAL_STREAM = 1
 _LABEL_STREAM = 2
 _WEIGHT_STREAM = 3
 _EVAL_FRACTION = 0.05
-_MOST_EVAL_ROWS = 1000
-"""These two apply unless the size of the eval split is given."""
 
 
 class TokenizedSource(NamedTuple):
@@ -81,8 +79,8 @@ def _rows_to_hold_out(spec: DataSpec, pool: ExamplePool, splittable: list[Keys])
     else:
         fraction = options.eval_fraction or _EVAL_FRACTION
         counts = [math.ceil(round(fraction * len(source_rows), 6)) for source_rows in rows]
-        if options.eval_fraction is None and sum(counts) > _MOST_EVAL_ROWS:
-            counts = list(map(len, _first(rows, _MOST_EVAL_ROWS)))
+        if options.eval_fraction is None and sum(counts) > split.MOST_ROWS:
+            counts = list(map(len, _first(rows, split.MOST_ROWS)))
     limited = []
     for count, source_rows in zip(counts, rows, strict=True):
         count = max(0, min(count, len(source_rows) - 1))  # One row is always left to train on.
@@ -90,36 +88,6 @@ def _rows_to_hold_out(spec: DataSpec, pool: ExamplePool, splittable: list[Keys])
             count = min(count, options.max_eval_examples)
         limited.append(count)
     return limited
-
-
-def _draw(spec: DataSpec, pool: ExamplePool, groups: Keys, keys: Keys, count: int, kept: Keys, in_use: Keys) -> Keys:
-    """Groups with about `count` rows, out of those of one source's keys that have none of the `kept` keys."""
-    row_ids = pool.row_ids()
-    _, first_of_row = np.unique(row_ids[in_use], return_index=True)
-    rows_in_group = np.bincount(groups[in_use[first_of_row]], minlength=len(pool))
-    free = np.setdiff1d(groups[keys], groups[kept])
-    order = shuffled(len(free), spec.seed, _EVAL_STREAM)
-    most = min(len(np.unique(row_ids[keys])) // 2, max(count, _MOST_EVAL_ROWS))
-    return free[split.draw(rows_in_group[free], order, count, most)]
-
-
-def _is_held_out(
-    spec: DataSpec, pool: ExamplePool, groupings: list[Keys], splittable: list[Keys], counts: list[int], kept: Keys
-) -> np.ndarray:
-    """A mask over the pool. A group may span sources, and each source takes the first grouping that splits it."""
-    is_held_out = np.zeros(len(pool), bool)
-    in_use = np.concatenate(splittable)
-    row_ids = pool.row_ids()
-    for keys, count in zip(splittable, counts, strict=True):
-        already = len(np.unique(row_ids[keys[is_held_out[keys]]]))
-        if count <= already:
-            continue
-        for groups in groupings:
-            drawn = _draw(spec, pool, groups, keys[~is_held_out[keys]], count - already, kept, in_use)
-            is_held_out |= np.isin(groups, drawn)
-            if len(drawn) or already:
-                break
-    return is_held_out
 
 
 def _pinned(pool: ExamplePool, keys: Keys, digests: Keys | None) -> np.ndarray:
@@ -218,7 +186,10 @@ def _split(
         if is_pinned[keys].any():  # Its split is decided, and its other rows may have been trained on.
             counts[index] = 0
             kept.append(keys)
-    is_held_out = is_pinned | _is_held_out(spec, pool, groupings, splittable, counts, np.concatenate(kept))
+    draw = split.Draw(pool, groupings, np.concatenate(splittable), np.concatenate(kept), (spec.seed, _EVAL_STREAM))
+    for keys, count in zip(splittable, counts, strict=True):
+        draw.add_source(keys, count)
+    is_held_out = is_pinned | draw.is_held_out
 
     train = [keys[~is_held_out[keys]] for keys in used]
     held_out = []

@@ -2,8 +2,11 @@
 
 import numpy as np
 
-from zerotune.data.order import Keys
+from zerotune.data.order import Keys, shuffled
 from zerotune.data.pool import ExamplePool
+
+MOST_ROWS = 1000
+"""The limit on an eval split whose size is not given."""
 
 
 def _joined(rows: Keys, links: Keys) -> Keys:
@@ -34,7 +37,7 @@ def by_prompt(pool: ExamplePool) -> Keys:
     return _joined(pool.row_ids(), links)
 
 
-def draw(sizes: Keys, order: Keys, wanted: int, most: int) -> Keys:
+def _filling(sizes: Keys, order: Keys, wanted: int, most: int) -> list[int]:
     """The indices of groups of these sizes, taken in this order, that have as nearly `wanted` rows as possible.
 
     If every group is larger, it is the smallest one, provided that it has at most `most` rows.
@@ -47,6 +50,45 @@ def draw(sizes: Keys, order: Keys, wanted: int, most: int) -> Keys:
         if sizes[index] <= missing:
             chosen.append(index)
             missing -= sizes[index]
-    if wanted and len(order) and not chosen and sizes.min() <= most:
+    if len(order) and not chosen and sizes.min() <= most:
         chosen.append(order[sizes[order].argmin()])
-    return np.array(chosen, np.int64)
+    return chosen
+
+
+class Draw:
+    """Holds out whole groups, source by source. A group may have rows of several sources."""
+
+    def __init__(
+        self, pool: ExamplePool, groupings: list[Keys], splittable: Keys, kept: Keys, seed: tuple[int, ...]
+    ) -> None:
+        """The groups are drawn from the `splittable` keys, and none that has any of the `kept` keys is held out."""
+        self.row_ids = pool.row_ids()
+        self.groupings = groupings
+        _, first_of_row = np.unique(self.row_ids[splittable], return_index=True)
+        self.one_key_per_row = splittable[first_of_row]
+        self.kept = kept
+        self.seed = seed
+        self.rows_wanted = 0
+        self.is_held_out = np.zeros(len(pool), bool)
+
+    def _groups_from(self, groups: Keys, keys: Keys, wanted: int, most: int) -> Keys:
+        rows_in_group = np.bincount(groups[self.one_key_per_row], minlength=len(groups))
+        free = np.setdiff1d(groups[keys[~self.is_held_out[keys]]], groups[self.kept])
+        order = shuffled(len(free), *self.seed)
+        return free[_filling(rows_in_group[free], order, wanted, most)]
+
+    def add_source(self, keys: Keys, count: int) -> None:
+        """Hold out about `count` more rows, by the first grouping that gives this source a split."""
+        self.rows_wanted += count
+        missing = self.rows_wanted - len(np.unique(self.row_ids[self.is_held_out]))
+        has_some = self.is_held_out[keys].any()
+        if not count or (has_some and missing <= 0):
+            return
+        most = 0
+        if not has_some:  # A group that is larger than was asked for is better than no split.
+            most = min(len(np.unique(self.row_ids[keys])) // 2, max(count, MOST_ROWS))
+        for groups in self.groupings:
+            drawn = self._groups_from(groups, keys, max(1, missing), most)
+            self.is_held_out |= np.isin(groups, drawn)
+            if len(drawn) or has_some:
+                return

@@ -73,6 +73,12 @@ def _digest(example: Example, taken: list[int]) -> int:
 
 def _prompt_digest(example: Example) -> int:
     prompt = example.sequences[0].input_ids[: example.prompt_length]
+    if example.greetings:  # All chats may open alike, so what precedes the first real answer counts as the prompt.
+        prompts = []
+        for sequence in example.sequences:
+            starts = np.flatnonzero(sequence.loss_mask[1:] & ~sequence.loss_mask[:-1]) + 1
+            prompts += [sequence.input_ids[:start] for start in starts]
+        prompt = prompts[min(example.greetings, len(prompts) - 1)]
     return xxhash.xxh3_64_intdigest(prompt.tobytes())
 
 

@@ -151,9 +151,9 @@ def has_own_template(tokenizer: "PreTrainedTokenizerBase") -> bool:
     return bool(tokenizer.chat_template) and tokenizer.chat_template is not sources.DEFAULT_TEMPLATE
 
 
-def serves_chats(tokenizer: "PreTrainedTokenizerBase") -> bool:
-    """Whether the model has a chat template of its own, other than the one that writes Alpaca's headings."""
-    return has_own_template(tokenizer) and not str(tokenizer.chat_template).startswith(sources.HEADINGS_NOTE)
+def writes_headings(tokenizer: "PreTrainedTokenizerBase") -> bool:
+    """Whether the chat template is the one that an export gets if it was trained with Alpaca's headings."""
+    return sources.HEADINGS_NOTE in str(tokenizer.chat_template)
 
 
 def template_writes_bos(tokenizer: "PreTrainedTokenizerBase") -> bool:

@@ -121,7 +121,7 @@ class SecondChats(ChatEncoder):
         self.spelled_stops = _NeverHidden(self.stops)
 
     def check_turn(self, turn: Message) -> None:
-        """Any weight but 0 counts as 1, and rendered text is templated again."""
+        """Any weight but 0 counts as 1, rendered text is templated again, and a message's media is ignored."""
 
     def check_losses(self, remarks: set[str]) -> None:
         """A row is trained on without the calls that the template leaves out."""

@@ -79,6 +79,7 @@ def upgraded(record: Record) -> Record:
         "options": options,
         "identity": identity,
         "loading": _loading_rules(model_version, has_given_alpha),
+        "templates_strings": options["apply_chat_template"],
         "tokens": None,
         "token_rules": FIRST_RELEASE if data_version == 1 else SECOND_RELEASE,
         "given": ["max_steps"] if options["max_steps"] > 0 else [],  # Only this can be told from its value.

@@ -105,8 +105,8 @@ class SecondRelease(Pipeline):
         return ()
 
     def row_rules(self, source: DataSource) -> RowRules:
-        """A JSON file may have any size, and a workbook's hidden rows are read."""
-        return replace(super().row_rules(source), whole_json_bytes=None, reads_hidden_rows=True)
+        """A JSON file may have any size, and a workbook's hidden rows are read and its pictures ignored."""
+        return replace(super().row_rules(source), whole_json_bytes=None, reads_only_cells=True)
 
     def open(self, source: DataSource, is_eval: bool) -> tuple[list[SourcePart], list[SourcePart]]:
         """A test split is evaluated on if there is no other."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from zerotune import console
+from zerotune.data.encode import TOKEN_SPANS_THE_SEAM
 from zerotune.objectives.dpo import DPO
 from zerotune.objectives.kto import KTO
 from zerotune.objectives.sft import SFT
@@ -41,6 +42,8 @@ def _in_the_data(job: Job) -> Iterator[str]:
         yield difference
     elif recipe.eos_token not in (None, job.setup.tokenizer.eos_token):
         yield f"plain text ends with the tokenizer's {job.setup.tokenizer.eos_token}, and not with the eos_token"
+    if TOKEN_SPANS_THE_SEAM in remarks:
+        yield "where a token would span the end of a prompt, such as its last space, the answer is tokenized on its own"
     if "document_split" in remarks:
         yield "long documents are split, where TRL truncates them, so there are more examples and steps"
     if remarks & {"prompt_cut", "turns_dropped"}:
@@ -66,6 +69,8 @@ def _in_the_maths(job: Job) -> Iterator[str]:
         yield "the KL baseline joins each prompt to a fixed other answer, and in TRL to one from the same micro-batch"
     if settings.values["label_smoothing"] and settings.values["loss"] == "sigmoid":
         yield "label_smoothing makes the sigmoid loss cDPO, where current TRL ignores it"
+    if settings.values["loss"] == "orpo" or (settings.values["loss"] == "simpo" and settings.values["sft_weight"]):
+        yield "the SFT term covers only the chosen answer, and in TRL's ORPO and CPO trainers may cover its prompt"
     if job.setup.sizes.chosen_experts:
         yield "the router's load-balancing loss is computed per example, and in TRL per micro-batch"
     if spec.load_in_4bit and not settings.recipe.quantizes_twice:
@@ -76,7 +81,8 @@ def _in_the_maths(job: Job) -> Iterator[str]:
     )
     if has_dropout and job.objective.needs.samples and not settings.recipe.disables_dropout:
         yield "the model's own dropout is off, as with disable_dropout: true"
-    if spec.has_score_head:
+    has_stored_head = any("SequenceClassification" in name for name in job.setup.config.architectures or ())
+    if spec.has_score_head and not has_stored_head:
         yield "a new score head starts from other random weights"
 
 

@@ -33,7 +33,7 @@ def _format_of_source(spec: ModelSpec) -> bool | None:
         if origin.get("apply_chat_template"):
             return True
         run = folder.read_run(Path(name).parent) if Path(name).is_dir() else None
-        if run and run["options"]["apply_chat_template"]:
+        if run and run.get("templates_strings"):
             return True
         if run and trained_with_headings(run):
             return False

@@ -47,6 +47,7 @@ def _lineage(job: Job, start: Start, identity: Json, kernel_choices: dict[str, K
         "kernel_choices": kernel_choices,
         "commits": dict(settings.commits),
         "loading": settings.loading._asdict(),
+        "templates_strings": job.corpus.templates_strings,
         "tokens": None,
         "token_rules": start.past.record["token_rules"] if start.past else None,
     }

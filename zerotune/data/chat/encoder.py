@@ -28,6 +28,7 @@ from zerotune.data.chat.template import (
 from zerotune.data.chat.tokens import TurnTokenizer
 from zerotune.data.chat.whole import WholeChats
 from zerotune.data.text import Encoded, TextTokenizer
+from zerotune.preprocess import media
 from zerotune.preprocess.fields import BadRow, Message, Row
 from zerotune.preprocess.shapes import ParsedRow
 
@@ -119,6 +120,7 @@ class ChatEncoder:
         """Raise `BadRow` for a message that would not be trained on as it is meant."""
         if len(turn) > 2:
             check_weight(turn)
+        media.check_message(turn)
         self.rendered_text.check(turn)
 
     def check_losses(self, remarks: set[str]) -> None:
@@ -188,7 +190,7 @@ class ChatEncoder:
                 if not part:
                     continue
                 if not isinstance(part, str):
-                    part = json.dumps(part, default=str)
+                    part = json.dumps([call["function"] for call in part], ensure_ascii=False, default=str)
                 # A turn that was never rendered may hold half of a surrogate pair, which the tokenizer refuses.
                 texts.append(part.encode(errors="replace").decode())
         return sum(map(len, self.text.bare(texts)))
@@ -217,6 +219,11 @@ class ChatEncoder:
             left_out = sum(map(len, self.text.bare(thoughts))) + _MARKUP_OF_REASONING * len(thoughts)
             most_left_out = max(most_left_out, left_out)
         return length + most_left_out
+
+    def greetings(self, turns: list[Message]) -> int:
+        """The number of learned turns before the first question."""
+        opening = itertools.takewhile(lambda turn: turn["role"] != "user", turns)
+        return sum(_is_learned(standardized(turn, self.template, set())) for turn in opening)
 
     def last_request(self, parsed: ParsedRow) -> list[Message]:
         """The row's own messages before the last turn that is learned of its first answer, or all of a lone prompt."""

@@ -46,7 +46,7 @@ class ReadOptions(NamedTuple):
     """Column names by which to tell a table's header from a title above it."""
     remark: Callable[[str], None]
     whole_json_bytes: int | None = json_files.MAX_WHOLE_FILE_BYTES
-    reads_hidden_rows: bool = False
+    reads_only_cells: bool = False
 
 
 class SourcePart(Protocol):
@@ -187,7 +187,7 @@ class FilePart:
     def _read(self, reading: ReadOptions) -> Iterator[Record]:
         kind = suffix(self.path)
         if self.sheet:
-            yield from workbooks.read(self.path, self.sheet, reading.known, reading.remark, reading.reads_hidden_rows)
+            yield from workbooks.read(self.path, self.sheet, reading.known, reading.remark, reading.reads_only_cells)
         elif kind in (".parquet", ".arrow"):
             for batch in self._batches():
                 yield from _arrow_records(batch)

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import itertools
+import re
 import zipfile
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
@@ -102,10 +103,27 @@ def _hidden_rows(sheet: Any) -> set[int]:
     return hidden
 
 
+def _refuse_pictures(path: Path) -> None:
+    """A picture lies on a sheet, and is in none of its cells' values. A single one is taken for a logo."""
+    pictures = 0
+    with zipfile.ZipFile(path) as archive:
+        for name in archive.namelist():
+            if re.fullmatch(r"xl/drawings/[^/]+\.xml", name):
+                pictures += len(re.findall(rb"<(?:\w+:)?pic[ >]", archive.read(name)))
+    if pictures > 1:
+        raise UserError(
+            f"{path} has {pictures:,} pictures, and only text can be trained on. If no answer depends on them, save "
+            "the sheet as CSV."
+        )
+
+
 def read(
-    path: Path, name: str, known: Collection[str], remark: Callable[[str], None], reads_hidden_rows: bool
+    path: Path, name: str, known: Collection[str], remark: Callable[[str], None], only_cells: bool
 ) -> Iterator[Record]:
-    """The rows of one sheet. A cell that shows an error, such as #NAME?, has lost what was typed into it."""
+    """The rows of one sheet. A cell that shows an error, such as #NAME?, has lost what was typed into it.
+
+    With `only_cells`, neither hidden rows nor pictures are looked for.
+    """
     # openpyxl gives either the cells' results or their formulas, so the workbook is opened twice.
     with _opened(path) as workbook, _opened(path, as_values=False) as formulas:
         sheet = workbook[name]
@@ -125,7 +143,10 @@ def read(
                 missing = [""] * (header_width - len(cells))
                 yield line, cells + missing, len(cells)
 
-        hidden = set() if reads_hidden_rows else _hidden_rows(sheet)
+        hidden = set()
+        if not only_cells:
+            _refuse_pictures(path)
+            hidden = _hidden_rows(sheet)
         left_out = sorted(number for number in hidden if number > above + 1)
         if left_out:
             remark(
