@@ -285,3 +285,45 @@ class LoggedRollout(TypedDict):
     prompt: str
     completion: str
     reward: float | None
+
+
+class LabelledTokens(TypedDict):
+    """One sequence, as transformers takes it. The label of a token that is not in the loss is -100."""
+
+    input_ids: list[int]
+    labels: list[int]
+
+
+Ending = Literal["stop", "length", "no_room", "call_limit"]
+"""Why an episode ended: by itself, with a turn that was cut off, with a result or a reply that did not fit in
+--max_completion_length, or at --max_tool_calling_iterations."""
+
+
+class SavedEpisode(TypedDict):
+    """A line of rollouts/step_N.jsonl or rollouts/eval_step_N.jsonl."""
+
+    row: int
+    index: int
+    """Its place in its group, from 0."""
+    source: str
+    """The file or the split that has the row."""
+    columns: Json
+    """The row's other columns."""
+    messages: list[Json]
+    """The whole conversation. A plain text and its completion are given as a user's and an assistant's message."""
+    prompt_messages: int
+    """How many of the messages are the prompt."""
+    tools: list[Json]
+    rewards: dict[str, float | None]
+    reward: float | None
+    advantage: float | None
+    """None in an evaluation, and for an objective without rewards."""
+    extra: Json
+    """What the reward functions have passed to `log_extra`."""
+    truncated: bool
+    ending: Ending
+    failures: int
+    """How many of its tool calls failed."""
+    sequences: list[LabelledTokens]
+    sampler_logps: list[float]
+    """One for each token that has a label, in order."""

@@ -141,12 +141,16 @@ def _load(path: Path) -> _Loaded:
     return _LOADED[path]
 
 
-def _function_of(module: ModuleType, name: str, flag: str, shown: str) -> Callable[..., Any]:
+def _function_of(module: ModuleType, name: str, flag: str, shown: str, may_be_a_dict: bool) -> Any:
     function = getattr(module, name, None)
-    if not callable(function):
-        names = [key for key, value in vars(module).items() if inspect.isfunction(value)]
+    if not callable(function) and not (may_be_a_dict and isinstance(function, dict)):
+        names = []
+        for key, value in vars(module).items():
+            is_own_class = inspect.isclass(value) and value.__module__ == module.__name__
+            if inspect.isfunction(value) or is_own_class:
+                names.append(key)
         found = ", ".join(names) or "none"
-        raise UserError(f"{flag}: {shown} has no function '{name}'. Its functions: {found}.")
+        raise UserError(f"{flag}: {shown} has no function '{name}'. Its functions and classes: {found}.")
     return function
 
 
@@ -155,7 +159,7 @@ def _plugin(function: Callable[..., Any], name: str, sources: Sources) -> Plugin
     return Plugin(function, digest, digest + sources.digest_of_modules(), sources)
 
 
-def from_file(spec: str, flag: str) -> Plugin:
+def from_file(spec: str, flag: str, may_be_a_dict: bool = False) -> Plugin:
     """Load `FILE.py:FUNCTION`. `flag` is the option that named it, for messages."""
     file, _, name = spec.rpartition(":")
     if not file.endswith(".py"):
@@ -164,26 +168,35 @@ def from_file(spec: str, flag: str) -> Plugin:
         loaded = _load(disk.user_path(file).resolve())
     except Exception as error:
         raise UserError(f"{flag}: cannot load {file}: {type(error).__name__}: {first_line(error)}") from error
-    return _plugin(_function_of(loaded.module, name, flag, file), name, loaded.sources)
+    return _plugin(_function_of(loaded.module, name, flag, file, may_be_a_dict), name, loaded.sources)
 
 
-def from_module(spec: str, flag: str) -> Plugin:
+def from_module(spec: str, flag: str, may_be_a_dict: bool = False) -> Plugin:
     """Load `MODULE.FUNCTION`. As with TRL, the module is looked for in the working folder first."""
     module_name, _, name = spec.rpartition(".")
     file = Path(*module_name.split(".")).with_suffix(".py")
     _put_on_path(Path.cwd())
     if file.is_file():
-        return from_file(f"{file}:{name}", flag)
+        return from_file(f"{file}:{name}", flag, may_be_a_dict)
     try:
         module = importlib.import_module(module_name)
     except Exception as error:
         raise UserError(
             f"{flag} {spec}: cannot import {module_name}: {type(error).__name__}: {first_line(error)}"
         ) from error
-    function = _function_of(module, name, flag, module_name)
+    function = _function_of(module, name, flag, module_name, may_be_a_dict)
     if not getattr(module, "__file__", None):
         raise UserError(f"{flag} {spec}: {module_name} is not a Python file.")
     return _plugin(function, name, Sources(Path(str(module.__file__)).resolve()))
+
+
+def from_location(location: str, flag: str, may_be_a_dict: bool = False) -> Plugin:
+    """Load `FILE.py:NAME` or `MODULE.NAME`."""
+    if is_dotted(location):
+        return from_module(location, flag, may_be_a_dict)
+    if not names_a_file(location):
+        raise UserError(f"{flag} {location}: name it as FILE.py:NAME or MODULE.NAME.")
+    return from_file(location, flag, may_be_a_dict)
 
 
 def from_entry_point(group: str, name: str) -> Plugin | None:

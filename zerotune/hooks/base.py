@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from typing_extensions import override
 
-from zerotune.formats import Json, LoggedRollout
+from zerotune.formats import Json, LoggedRollout, SavedEpisode
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,8 @@ class StepReport:
     """The tokens of the step's sequences that were not computed, because another sequence has the same prefix."""
     rollouts: Sequence[LoggedRollout] = ()
     """A few of the step's sampled completions, each with the keys `prompt`, `completion` and `reward`."""
+    episodes: Sequence[SavedEpisode] = ()
+    """All of the step's episodes, group by group."""
 
     def as_line(self) -> Json:
         """The step's line of metrics.jsonl."""
@@ -75,6 +77,9 @@ class Hook:
     def after_evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
         """The eval set has been evaluated. Step 0 is the starting model."""
 
+    def after_eval_episodes(self, step: int, episodes: Sequence[SavedEpisode]) -> None:
+        """An evaluation has sampled these episodes. `after_evaluation` follows."""
+
     def after_samples(self, step: int, epoch: int, samples: Sequence[tuple[str, str]]) -> None:
         """The sample prompts have been answered. Each sample is a prompt and its response."""
 
@@ -102,6 +107,11 @@ class Hooks(Hook):
     def after_evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
         for hook in self.hooks:
             hook.after_evaluation(step, metrics)
+
+    @override
+    def after_eval_episodes(self, step: int, episodes: Sequence[SavedEpisode]) -> None:
+        for hook in self.hooks:
+            hook.after_eval_episodes(step, episodes)
 
     @override
     def after_samples(self, step: int, epoch: int, samples: Sequence[tuple[str, str]]) -> None:

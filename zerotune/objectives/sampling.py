@@ -25,6 +25,9 @@ class SamplingOptions(Section):
     top_p: float = option(
         1.0, OnResume.FIXED, "Sample only from the likeliest tokens whose probabilities add up to this.", gt=0, le=1
     )
+    save_rollouts: bool = option(
+        False, OnResume.FREE, "Keep every episode, with its tokens and rewards, in the folder rollouts/."
+    )
 
     def size_problems(self, count: int) -> Iterator[str]:
         """All completions of one prompt are planned and packed together, which limits their tokens."""
