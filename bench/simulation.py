@@ -98,7 +98,7 @@ def as_on_a_gpu(mode: Hollow) -> Iterator[None]:
 def load(job: Job, ranks: Ranks) -> Trainer:
     """The job's model with its engine. Call it within `as_on_a_gpu`. Any reference log-probs are zeros."""
     objective = job.objective
-    models = RunModels(objective, job.setup, job.corpus, ranks, StopRequest(None), cache=None)
+    models = RunModels(objective, job.setup, job.corpus, job.order, ranks, StopRequest(None), cache=None)
     with contextlib.redirect_stdout(io.StringIO()):
         loaded = build.build(job.setup, ranks, objective.needs.outputs, job.settings.optimizer_spec, False)
     if objective.needs.reference:

@@ -22,7 +22,8 @@ def outside(prefix):
 
 
 def test_no_objectives_name_is_a_string_outside_its_folder():
-    namesakes = ("bench/gpu_check.py", "preprocess/rated.py")  # One names its parts, and one a column, after them.
+    # These name their parts, a column and an episode's key after them.
+    namesakes = ("bench/gpu_check.py", "preprocess/rated.py", "zerotune/hooks/groups.py")
     found = [
         f"{name}:{node.lineno}"
         for name, text in outside(("zerotune/objectives/", *namesakes)).items()

@@ -327,3 +327,43 @@ class SavedEpisode(TypedDict):
     sequences: list[LabelledTokens]
     sampler_logps: list[float]
     """One for each token that has a label, in order."""
+
+
+class LoggedMessage(TypedDict):
+    """A message in groups.jsonl."""
+
+    role: str
+    content: str
+    name: NotRequired[str]
+    """The tool whose result it is."""
+    reasoning: NotRequired[str]
+    calls: NotRequired[list[str]]
+    """Each is written as name(arguments)."""
+
+
+class LoggedEpisode(TypedDict):
+    """An episode in groups.jsonl. The keys mean what they do in a `SavedEpisode`."""
+
+    messages: list[LoggedMessage]
+    """Those that follow the group's shared prompt."""
+    prompt_messages: int
+    rewards: dict[str, float | None]
+    reward: float | None
+    advantage: float | None
+    extra: dict[str, str]
+    ending: Ending
+    failures: int
+
+
+class LoggedGroup(TypedDict):
+    """A line of groups.jsonl. It is for people to read, and any long text in it is clipped."""
+
+    step: int
+    row: int
+    source: str
+    columns: dict[str, str]
+    prompt: list[LoggedMessage]
+    """The messages with which all of its episodes begin."""
+    tools: list[str]
+    episodes: list[LoggedEpisode]
+    """The best comes first."""

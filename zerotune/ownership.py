@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from zerotune import console, disk
-from zerotune.formats import ExportOrigin, FileEntry, Listing, LoggedRollout
+from zerotune.formats import ExportOrigin, FileEntry, Listing, LoggedGroup, LoggedRollout, SavedEpisode
 
 RUN = "run.json"
 METRICS = "metrics.jsonl"
@@ -27,22 +27,27 @@ REFERENCE = "reference"
 TENSORBOARD = "tensorboard"
 TOKENS = "tokens"
 ROLLOUTS = "rollouts.jsonl"
+GROUPS = "groups.jsonl"
+EPISODES = "rollouts"
 EXPORTS = (FINAL, BEST)
 EVENT_FILES = f"{TENSORBOARD}/events.out.tfevents.*.zerotune"
 ORIGIN = "zerotune.json"
 """In an export: the checkpoint that it came from, and its files."""
 TRACE_MARK = "zerotune_trace"
 
+_EPISODE_FILE = r"(eval_)?step_(?P<step>[0-9]+)\.jsonl"
+
 # These are paths relative to an output folder.
-_OF_TRAINING = r"run\.json|(metrics|rollouts)\.jsonl|report\.html|samples/samples_epoch_\d+\.\w+"
-_OF_MEASURING = r"run\.json|(metrics|rollouts)\.jsonl|report\.html|bench\.json|trace(_rank\d+)?\.json"
+_OF_ANY_RUN = rf"run\.json|(metrics|rollouts|groups)\.jsonl|report\.html|{EPISODES}/{_EPISODE_FILE}"
+_OF_TRAINING = rf"{_OF_ANY_RUN}|samples/samples_epoch_\d+\.\w+"
+_OF_MEASURING = rf"{_OF_ANY_RUN}|bench\.json|trace(_rank\d+)?\.json"
 _FOLDERS = r"(damaged_|other_|kept_from_)?(step_\d+|final|best)(_\d+)?|previous(_\d+)?|wandb"
 _OF_TUNING = r"(other_)?tuned_deepspeed(_\d+)?\.json|tune/(planned_deepspeed\.json|trial_\d+/.*)"
 _OF_TOKENS = r"tokens/\.?[0-9a-f]{16}(\.partial)?/.*"
 
 _HEAD_BYTES = 1 << 16
 _LINE_START = b'{"step": '
-"""Every line of metrics.jsonl and rollouts.jsonl starts with this."""
+"""Every line of metrics.jsonl, rollouts.jsonl and groups.jsonl starts with this."""
 _NAMES_SHOWN = 3
 
 
@@ -74,14 +79,36 @@ def _is_metrics(path: Path) -> bool:
     return True
 
 
-def _is_rollouts(path: Path) -> bool:
-    keys = ["step", *LoggedRollout.__annotations__]
+def _is_log(path: Path, keys: list[str]) -> bool:
+    """Whether each line of a file that is appended to has exactly these keys."""
     with path.open("rb") as file:
         for line in file:
             is_cut_short = not line.endswith(b"\n") and _starts_as_ours(line)
             if not is_cut_short and list(json.loads(line)) != keys:
                 return False
     return True
+
+
+def _is_episodes(path: Path) -> bool:
+    """Such a file is written at once and is never empty. A copy in another folder is the user's."""
+    if path.parent.name != EPISODES or not path.stat().st_size:
+        return False
+    keys = list(SavedEpisode.__annotations__)
+    with path.open("rb") as file:
+        return all(list(json.loads(line)) == keys for line in file)
+
+
+def episode_files_after(output: Path, step: int) -> list[Path]:
+    """The files in a run's rollouts/ that are named for a later step, whoever wrote them.
+
+    After step 0 that is all of them, because a run that starts there also evaluates its starting model again.
+    """
+    paths = []
+    for path in sorted(output.glob(f"{EPISODES}/*.jsonl")):
+        match = re.fullmatch(_EPISODE_FILE, path.name)
+        if match and (step == 0 or int(match["step"]) > step):
+            paths.append(path)
+    return paths
 
 
 def samples_csv(samples: Collection[tuple[str, str]]) -> bytes:
@@ -100,7 +127,9 @@ def _is_samples(path: Path) -> bool:
 _PROOFS: dict[str, Callable[[Path], object]] = {
     RUN: _is_run,
     METRICS: _is_metrics,
-    ROLLOUTS: _is_rollouts,
+    ROLLOUTS: lambda path: _is_log(path, ["step", *LoggedRollout.__annotations__]),
+    GROUPS: lambda path: _is_log(path, list(LoggedGroup.__annotations__)),
+    _EPISODE_FILE: _is_episodes,
     REPORT: lambda path: " · zerotune</title>".encode() in _head(path) and path.read_bytes().endswith(b"</html>"),
     BENCH: lambda path: {"format_version", "peak_tflops_source"} <= set(json.loads(_head(path))),
     EVALUATION: lambda path: re.match(rb"model(,(eval_\w+|score|sample_reward))+\r\n", _head(path)),
@@ -202,7 +231,7 @@ def is_written_by_a_run(path: Path, output: Path, measuring: bool) -> bool:
 
 def is_output(path: Path, root: Path) -> bool:
     """Whether a file that was found in the data folder `root` is one of zerotune's outputs, and so is not data."""
-    if is_ours(path) or (path.name.startswith("other_metrics") and _head(path).startswith(_LINE_START)):
+    if path.name.startswith("other_metrics") and _head(path).startswith(_LINE_START):
         return True
     for parent in path.relative_to(root).parents:
         folder = root / parent
@@ -213,4 +242,4 @@ def is_output(path: Path, root: Path) -> bool:
             return True
         if re.fullmatch(rf"{_OF_TRAINING}|({_FOLDERS})/.*", inside) and is_ours(folder / RUN):
             return True
-    return False
+    return is_ours(path)  # This comes last, because it may read the whole file.

@@ -106,8 +106,7 @@ class Toolbox:
 
     def all_schemas(self) -> list[list[Json]]:
         """The tools of each environment. They are part of the prompts, and so of the token cache's key."""
-        kinds = list(self.environments.values())
-        return [self.schemas(kind) for kind in kinds or [None]]
+        return list(map(self.schemas, self.environments.values())) or [self.schemas(None)]
 
 
 def _environments(found: object, location: str) -> dict[str | None, EnvironmentKind]:

@@ -13,8 +13,16 @@ from tests.support.ranks import Launch, command, train, words
 from zerotune.data.needs import Sampling
 from zerotune.distributed import patches
 from zerotune.distributed.cpu_speed import PackedLinear
-from zerotune.inference.decoding import Decoder, Request
+from zerotune.episodes.turn import StopRule, TurnRequest
+from zerotune.inference.decoding import Decoder
 from zerotune.inference.decoding_check import choose_batching
+
+
+def decode(model, sampling, stops, *prompts_and_seeds, **options):
+    """The ids of one batch, in which each prompt has a completion for each of its seeds."""
+    length = sampling.max_new_tokens
+    requests = [TurnRequest(prompt, seed, length) for prompt, seeds in prompts_and_seeds for seed in seeds]
+    return [completion.ids for completion in Decoder(model, sampling, StopRule(stops), **options)(requests)]
 
 
 def assert_follows(counts, probabilities):
@@ -25,16 +33,17 @@ def assert_follows(counts, probabilities):
     assert cells > 3 and statistic < cells + 4 * (2 * cells) ** 0.5  # Four standard deviations of chi-squared.
 
 
-@pytest.mark.parametrize(("temperature", "top_p"), [(1, 1), (0.5, 0.7)])
-def test_the_first_and_the_second_token_follow_the_models_distribution(temperature, top_p):
+@pytest.mark.parametrize(("temperature", "top_p", "top_k"), [(1, 1, 23), (0.5, 0.7, 23), (1, 1, 4)])
+def test_the_first_and_the_second_token_follow_the_models_distribution(temperature, top_p, top_k):
     model, prompt = tiny.model(vocabulary=23), [5, 6, 7]
     model.generation_config.update(do_sample=True, top_k=2, temperature=9.0, repetition_penalty=9.0)
-    samples = np.array(Decoder(model, Sampling(1, 2, temperature, top_p), [23])([Request(prompt, range(8000))]))
+    samples = np.array(decode(model, Sampling(1, 2, temperature, top_p, top_k), [23], (prompt, range(8000))))
 
     def after(ids):
         probabilities = (model(torch.tensor([ids])).logits[0, -1].detach().double() / temperature).softmax(-1).numpy()
         likelier = np.array([probabilities[probabilities > own].sum() for own in probabilities])
-        return probabilities * (likelier < top_p) / probabilities[likelier < top_p].sum()
+        is_kept = (likelier < top_p) & (probabilities >= np.sort(probabilities)[-top_k])
+        return probabilities * is_kept / probabilities[is_kept].sum()
 
     joint = np.concatenate([first * after([*prompt, token]) for token, first in enumerate(after(prompt))])
     assert_follows(np.bincount(samples @ [23, 1], minlength=23 * 23), joint)
@@ -49,31 +58,32 @@ def test_a_batch_with_shared_prompts_and_early_ends_equals_each_sample_alone(tmp
         return
     assert choose_batching(model) == "shared"
     model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape))
-    requests = [Request(list(range(20, 20 + length)), [10 * length + index for index in range(3)]) for length in (3, 9)]
-    decoder = Decoder(model, Sampling(3, 6), stops)
-    together = decoder(requests)
+    requests = [(list(range(20, 20 + length)), [10 * length + index for index in range(3)]) for length in (3, 9)]
+    together = decode(model, Sampling(3, 6), stops, *requests)
     assert sum(rows * tokens for rows, tokens in widths) == 2 * 9 + sum(len(ids) - 1 for ids in together)
-    assert together == [decoder([Request(prompt, [seed])])[0] for prompt, seeds in requests for seed in seeds]
+    assert together == [
+        decode(model, Sampling(1, 6), stops, (prompt, [seed]))[0] for prompt, seeds in requests for seed in seeds
+    ]
     assert len(set(map(len, together))) > 1
 
-    [greedy] = Decoder(model, Sampling(1, 5, temperature=0), [0])([Request(requests[1].prompt, [0])])
-    logits = model(input_ids=torch.tensor([[*requests[1].prompt, *greedy]]), use_cache=False).logits[0, 8:-1]
+    [greedy] = decode(model, Sampling(1, 5, temperature=0), [0], (requests[1][0], [0]))
+    logits = model(input_ids=torch.tensor([[*requests[1][0], *greedy]]), use_cache=False).logits[0, 8:-1]
     assert logits.argmax(-1).tolist() == greedy
 
 
 def test_a_completion_that_outgrows_its_buffers_is_still_the_models():
     model, prompt = tiny.model(), [5, 6, 7]
-    [greedy] = Decoder(model, Sampling(1, 300, temperature=0), [0])([Request(prompt, [0])])
+    [greedy] = decode(model, Sampling(1, 300, temperature=0), [0], (prompt, [0]))
     logits = model(input_ids=torch.tensor([[*prompt, *greedy]]), use_cache=False).logits[0, 2:-1]
     assert len(greedy) == 300 and logits.argmax(-1).tolist() == greedy
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3_moe", "lfm2"])
 def test_packed_weights_give_the_same_samples(family):
-    decoder, requests = Decoder(tiny.model(family).eval(), Sampling(3, 50), [0]), [Request([5, 6, 7], range(3))]
+    batch = (tiny.model(family).eval(), Sampling(3, 50), [0], ([5, 6, 7], range(3)))
     with patches.linear_replaced(linear := PackedLinear()):
-        packed = decoder(requests)
-    assert linear.packed and packed == decoder(requests)
+        packed = decode(*batch)
+    assert linear.packed and packed == decode(*batch)
 
 
 def with_little_room(line):
@@ -112,9 +122,9 @@ def test_a_model_that_a_shared_batch_gets_wrong_is_decoded_in_a_way_that_is_righ
     assert choose_batching(model) == batching
     assert choose_batching(model, has_one_row=True) == ("uncached" if batching == "uncached" else "fixed")
     prompt, stops = [20, 21, 22], list(range(100, 170))
-    samples = Decoder(model, Sampling(4, 6), stops, batching=batching)([Request(prompt, range(4))])
-    alone = Decoder(model, Sampling(1, 6), stops, batching="uncached")
-    assert samples == [alone([Request(prompt, [seed])])[0] for seed in range(4)] and len(set(map(len, samples))) > 1
+    samples = decode(model, Sampling(4, 6), stops, (prompt, range(4)), batching=batching)
+    alone = [decode(model, Sampling(1, 6), stops, (prompt, [seed]), batching="uncached")[0] for seed in range(4)]
+    assert samples == alone and len(set(map(len, samples))) > 1
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -80,12 +80,12 @@ def test_a_model_is_at_no_distance_from_itself(flags, llama, options):
 def recording_samples(line, file):
     from zerotune.inference.frozen import RunModels
 
-    def sample(self, examples, count, original=RunModels.sample):
-        groups = original(self, examples, count)
+    def sample(self, examples, count, judge, original=RunModels.sample):
+        played = original(self, examples, count, judge)
         if self.ranks.is_first:
             with open(file, "a") as log:
-                print(json.dumps([[rollout.ids for rollout in group] for group in groups]), file=log)
-        return groups
+                print(json.dumps([[episode.completion_ids for episode in group] for group in played.groups]), file=log)
+        return played
 
     RunModels.sample = sample
     command(line)

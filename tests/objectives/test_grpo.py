@@ -18,7 +18,7 @@ from tests.objectives import rewards
 from tests.support import plain, tiny
 from tests.support.ranks import Launch, column, metrics, train, words, zerotune
 from tests.support.templates import chat
-from zerotune.objectives.grpo import advantages
+from zerotune.objectives.grpo_rewards import advantages
 from zerotune.settings.recipes.table import KEYS
 from zerotune.settings.schema import all_fields
 
@@ -307,7 +307,7 @@ def test_a_function_written_for_trl_works_and_its_edit_resets_the_best_checkpoin
     assert column(grpo["output_dir"], "logged_step") == [0, 1]
     file.write_text(f"OFFSET = 0{AS_FOR_TRL}")
     output = train(1, **grpo | {"max_steps": 3, "early_stopping_patience": 1})
-    assert "the code that scores it has changed" in output and "step_3, with eval loss -0." in output
+    assert "the code that scores it has changed" in output and "step_3, with eval reward 0." in output
 
 
 def test_an_evaluation_without_any_reward_has_no_loss(grpo, tmp_path):

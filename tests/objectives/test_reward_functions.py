@@ -9,10 +9,10 @@ from transformers import TrainerState
 from tests.support import templates, tiny
 from tests.support.ranks import column, train
 from tests.support.templates import TOOLS, call, chat, said
-from zerotune.data.example import Example
+from zerotune.episodes.episode import Episode
 from zerotune.errors import UserError
-from zerotune.objectives.base import Rollout
-from zerotune.objectives.reward_functions import Group, RewardFunction
+from zerotune.objectives.base import Group
+from zerotune.objectives.reward_functions import RewardFunction
 
 SEEN = """
 import json
@@ -80,11 +80,11 @@ def test_rows_with_tools_are_refused_if_the_templates_calls_cannot_be_parsed(fla
 
 
 def scored(location, texts, lengths=None, **columns):
-    record = {"as_written": chat("a"), "prompt": chat("a"), "tools": [], "columns": columns}
-    example = Example((), 0, record=json.dumps(record).encode())
-    lengths = lengths or [1] * len(texts)
-    rollouts = [Rollout([0] * n, text, False, said("assistant", text)) for text, n in zip(texts, lengths, strict=True)]
-    return RewardFunction(location, columns)([Group(example, rollouts)], TrainerState()).rewards
+    episodes = []
+    for text, length in zip(texts, lengths or [1] * len(texts), strict=True):
+        completion = {"messages": [said("assistant", text)], "texts": [text], "completion_ids": [0] * length}
+        episodes.append(Episode("rows", 0, columns, [], chat("a"), chat("a"), is_conversation=True, **completion))
+    return RewardFunction(location, columns)([Group(episodes, [None] * len(texts))], TrainerState()).rewards
 
 
 def test_a_coroutine_runs_inside_a_running_event_loop(tmp_path):

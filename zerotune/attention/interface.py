@@ -11,6 +11,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from zerotune.attention.backends import BACKENDS, DENSE_BACKENDS, first_accepting
 from zerotune.attention.base import QKV, AttentionVariant
+from zerotune.attention.paged import CachedPass
 from zerotune.attention.tree import tree_attention
 from zerotune.packing.schedule import AttentionSchedule
 
@@ -99,7 +100,7 @@ def packed_attention(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     is_causal: bool | None = None,
-    packing: Packing | None = None,
+    packing: Packing | CachedPass | None = None,
     is_one_sequence: bool = False,
     **others: object,
 ) -> tuple[Tensor, None]:
@@ -124,6 +125,8 @@ def packed_attention(
     variant = AttentionVariant(scaling, dropout, sliding_window, softcap, _chunk_size(module))
     dtype = value.dtype
     operands = QKV(_as_operand(query, dtype), _as_operand(key, dtype), _as_operand(value, dtype))
+    if isinstance(packing, CachedPass):
+        return packing.attend(operands, variant, s_aux)[None], None
     backend = first_accepting(packing.backends, operands, variant)
     shapes = tuple((operand.shape[1], operand.shape[2]) for operand in operands)
     packing.seen.append(AttentionUse(variant, shapes, backend))

@@ -131,12 +131,12 @@ def continue_on_changed_data(
     matched, added = _match(before.train, corpus.digests(corpus.train))
     # This is the interrupted epoch in its old order, with each example as its position in the changed data.
     old_order = matched[earlier.of_epoch(old_epoch)]
-    seen, unseen = np.split(old_order, [old_steps * order.batch_size])
+    seen, unseen = np.split(old_order, [earlier.examples_taken(old_steps)])
     seen = seen[seen != _GONE]
     unseen = unseen[unseen != _GONE]
 
     epoch, steps = divmod(done, order.steps_per_epoch)
-    position = steps * order.batch_size
+    position = order.examples_taken(steps)
     # The roll puts the unseen examples at the position from which the next step reads.
     order.rearranged = {epoch: np.roll(np.concatenate([unseen, added, seen]), position)}
 

@@ -161,24 +161,32 @@ def prune_tokens(folder: Path) -> None:
     tokens.prune(folder, _tokens_of(folder, stored.checkpoints_in(folder)))
 
 
-def _paths_of_run(folder: Path, checkpoints: Sequence[stored.Checkpoint]) -> list[Path]:
+def _paths_of_run(folder: Path, checkpoints: Sequence[stored.Checkpoint], last_kept_step: int) -> list[Path]:
     """What `move_aside` moves, in the order in which it does so."""
     paths = [folder / FINAL]
     paths.extend(checkpoint.path for checkpoint in checkpoints)
     if ownership.read_origin(folder / ownership.BEST):
         paths.append(folder / ownership.BEST)
     paths.extend(folder.glob(f"{SAMPLES}/samples_epoch_*"))
-    if ownership.is_ours(folder / ownership.ROLLOUTS):
-        paths.append(folder / ownership.ROLLOUTS)
+    for name in (ownership.ROLLOUTS, ownership.GROUPS):
+        if ownership.is_ours(folder / name):
+            paths.append(folder / name)
+    # Their names are enough. A move loses nothing, and to prove each file would mean reading gigabytes.
+    paths += ownership.episode_files_after(folder, last_kept_step)
     paths.extend(folder.glob(ownership.EVENT_FILES))
     # run.json goes last, because after a kill it still proves that metrics.jsonl is zerotune's.
     paths += [folder / REPORT, folder / METRICS, folder / RUN]
     return [path for path in paths if disk.is_occupied(path)]
 
 
-def move_aside(folder: Path, checkpoints: Sequence[stored.Checkpoint], in_use: Iterable[str | None]) -> None:
-    """Move these checkpoints and the run's other files into previous/, keeping what a new run can use again."""
-    paths = _paths_of_run(folder, checkpoints)
+def move_aside(
+    folder: Path, checkpoints: Sequence[stored.Checkpoint], last_kept_step: int, in_use: Iterable[str | None]
+) -> None:
+    """Move these checkpoints and the run's other files into previous/, keeping what a new run can use again.
+
+    A run that goes back to `last_kept_step` keeps the episodes up to that step, as it keeps the checkpoints.
+    """
+    paths = _paths_of_run(folder, checkpoints, last_kept_step)
     for name in filter(None, in_use):
         if any(Path(name).resolve().is_relative_to(path.resolve()) for path in paths):
             raise UserError(

@@ -12,6 +12,7 @@ from zerotune.checkpoint import folder
 from zerotune.checkpoint.stored import Checkpoint, checkpoints_in
 from zerotune.errors import UserError, ZerotuneError
 from zerotune.formats import Json
+from zerotune.hooks.rewards import eval_result, is_judged_by_reward
 from zerotune.settings import Settings
 
 MODEL_OPTIONS = (
@@ -58,9 +59,9 @@ def result_among(checkpoints: Sequence[Checkpoint]) -> Checkpoint:
         return newest
     for checkpoint in checkpoints:
         if checkpoint.step == best["step"]:
-            message = (
-                f"The run's result is its best checkpoint, {checkpoint.path}, with eval loss {best['eval_loss']:.4f}"
-            )
+            is_reward = is_judged_by_reward(folder.read_metrics(checkpoint.path.parent))
+            result = eval_result(best["eval_loss"], is_reward)
+            message = f"The run's result is its best checkpoint, {checkpoint.path}, with {result}"
             if checkpoint is not newest:
                 message += f". The last is {newest.path}"
             console.say(message)

@@ -122,4 +122,4 @@ def clear_the_way(settings: Settings, start: Checkpoint | None) -> None:
             for damaged in later:  # `find` would have chosen them otherwise.
                 damaged.path.rename(disk.unused_name(output / f"damaged_{damaged.path.name}"))
     elif later or saving.override_checkpoints or (start and not continues_in_place):
-        folder.move_aside(output, later, _paths_in_use(settings, start))
+        folder.move_aside(output, later, last_kept_step, _paths_in_use(settings, start))

@@ -63,6 +63,8 @@ class Saver:
     retention: Retention
     on_progress: Callable[[], None]
     """It is called for each piece of a checkpoint that has been written."""
+    carried_over: Callable[[int], bytes | None]
+    """See `Objective.carried_over`."""
     lock: threading.RLock = field(default_factory=threading.RLock)
     """While a thread holds it, the weights and the position stay as they are."""
 
@@ -228,7 +230,11 @@ class Saver:
             "optimizer": optimizer,
             "tensors": self.live.tensors,
         }
-        return {**self.files, ownership.METRICS: bytes(self.history), stored.STATE: disk.as_json(state)}
+        files = {**self.files, ownership.METRICS: bytes(self.history), stored.STATE: disk.as_json(state)}
+        carried = self.carried_over(position.step)
+        if carried:
+            files[stored.CARRIED_OVER] = carried
+        return files
 
     def _prune(self, retention: Retention) -> None:
         with disk.writing(self.folder):

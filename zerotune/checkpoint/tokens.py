@@ -37,7 +37,8 @@ def _name_of(index: bytes) -> str:
 def preprocessor_of(pipeline: Pipeline, source: DataSource) -> str:
     """What identifies the function that converts this source's rows, wherever its file lies."""
     rules = pipeline.row_rules(source)
-    return rules.plugin.whole_digest if rules.plugin else rules.preprocessor
+    converter = rules.plugin.whole_digest if rules.plugin else rules.preprocessor
+    return converter + rules.offered_tools
 
 
 @dataclass(frozen=True)

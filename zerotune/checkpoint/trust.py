@@ -28,7 +28,7 @@ def _python_files(name: str, value: object) -> list[str]:
     for word in words:
         if isinstance(word, str):
             files.extend(plugins.files_named_in(word))
-            if name == "reward_funcs":
+            if name in ("reward_funcs", "tools", "environment"):
                 files.extend(plugins.paths_of_module(word))
     return files
 

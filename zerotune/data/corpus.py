@@ -149,7 +149,8 @@ class Corpus:
         options = self.spec.options
         formats = [FORMATS.get(part.counts.format) for part in self.training.parts]
         has_instructions = any(format.has_headings for format in formats if format)
-        return has_instructions or bool(options.apply_chat_template) or options.system_prompt is not None
+        makes_chats = options.apply_chat_template or options.system_prompt is not None or self.spec.needs.agent
+        return has_instructions or bool(makes_chats)
 
     @property
     def has_tools(self) -> bool:

@@ -26,6 +26,8 @@ class TokenSequence:
     """What the sequence is within its example, such as `CHOSEN` or `REJECTED`."""
     extras: Mapping[str, np.ndarray] = field(default_factory=dict)
     """Arrays with one entry per target, such as reference log-probs or advantages."""
+    episode: int | None = None
+    """An example's sequences with the same number always run in one micro-batch."""
 
     def __len__(self) -> int:
         return len(self.input_ids)
@@ -53,6 +55,7 @@ class Example:
     """The example's index in the run's `ExamplePool`."""
     origin: str = ""
     """The file and row, for messages."""
+    row: int = 0
     fraction: float = 1.0
     """For one of the `parts` of an example, how much of that example it is."""
     greetings: int = 0
@@ -119,9 +122,13 @@ class Example:
         return xxhash.xxh3_64_intdigest(b"".join(part.tobytes() for part in (lengths, *parts)))
 
     def parts(self) -> list[Self]:
-        """An example for each of its sequences."""
-        count = len(self.sequences)
-        return [replace(self, sequences=(sequence,), fraction=self.fraction / count) for sequence in self.sequences]
+        """An example for each of its sequences, or for each of its episodes."""
+        bundles: dict[object, list[TokenSequence]] = {}
+        for sequence in self.sequences:
+            key = sequence if sequence.episode is None else sequence.episode
+            bundles.setdefault(key, []).append(sequence)
+        fraction = self.fraction / len(bundles)
+        return [replace(self, sequences=tuple(bundle), fraction=fraction) for bundle in bundles.values()]
 
     def with_extras(self, **arrays: np.ndarray) -> Self:
         """A copy with more extras. Each array covers the targets of all sequences, in order."""

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from zerotune.options.resolved import ModelSpec
 from zerotune.options.sections import Data
 from zerotune.preprocess.shapes import Kind
+from zerotune.toolbox import AgentCode
 
 ALL_KINDS: tuple[Kind, ...] = ("single", "pair", "labelled")
 
@@ -19,6 +20,11 @@ class Sampling(NamedTuple):
     """0 is greedy."""
     top_p: float = 1.0
     top_k: int = 0
+    stop_strings: tuple[str, ...] = ()
+    steps_per_generation: int = 1
+    """How many steps' prompts are sampled together."""
+    iterations: int = 1
+    """How often those steps are taken before the next prompts are sampled."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,8 @@ class DataNeeds:
     the prompt, and the rest of the row as the example's `record`."""
     sampling: Sampling | None = None
     """With `sampled` answers, what the objective will add to each prompt."""
+    agent: AgentCode = AgentCode()
+    """With it, every prompt is a conversation that offers these tools."""
     control_tokens: tuple[str, str] | tuple[()] = ()
     """New tokens to put between the prompt and a desirable or an undesirable answer, in that order."""
     is_scored: bool = False

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from zerotune.data.needs import Sampling
 from zerotune.options.sections import Benchmarking, General
 
 Keys = NDArray[np.int64]
@@ -43,12 +44,30 @@ class Step:
     samples_seen: int
 
 
+@dataclass(frozen=True)
+class Cycle:
+    """The steps that train on prompts which are sampled together. They take its batches in turn, perhaps repeatedly."""
+
+    first: int
+    """The number of its first step."""
+    batches: list[Keys]
+    steps: int
+
+
 class DataOrder:
     """The number of steps in a run, and the examples of each."""
 
     def __init__(
-        self, keys: Keys, options: General, shuffles: bool = True, benchmarking: Benchmarking | None = None
+        self,
+        keys: Keys,
+        options: General,
+        shuffles: bool = True,
+        benchmarking: Benchmarking | None = None,
+        sampling: Sampling | None = None,
     ) -> None:
+        self.sampling = sampling
+        self.batches_per_cycle = sampling.steps_per_generation if sampling else 1
+        self.iterations = sampling.iterations if sampling else 1
         self.keys = keys
         self.batch_size = options.batch_size
         self.seed = options.seed if shuffles else None
@@ -56,9 +75,11 @@ class DataOrder:
         self.rearranged: dict[int, Keys] = {}
         """For an epoch during which the data changed, its order as positions in `keys`."""
         self.drops_last = options.drop_last
-        self.steps_per_epoch = math.ceil(len(keys) / options.batch_size)
+        self.batches_per_epoch = math.ceil(len(keys) / options.batch_size)
         if options.drop_last:
-            self.steps_per_epoch = max(1, len(keys) // options.batch_size)  # An epoch's only step is kept.
+            self.batches_per_epoch = max(1, len(keys) // options.batch_size)  # An epoch's only step is kept.
+        self.steps_per_epoch = self.batches_per_epoch * self.iterations
+        self._latest: tuple[int, Keys] | None = None
         # Rounding first keeps a floating-point error, as in 1.1 * 50, from adding a step.
         by_epochs = math.ceil(round(options.num_train_epochs * self.steps_per_epoch, 6))
         self.total = options.max_steps if options.max_steps > 0 else max(1, by_epochs)
@@ -73,7 +94,7 @@ class DataOrder:
     def of_other_examples(self, count: int, rearranged: dict[int, Keys]) -> "DataOrder":
         """The order that the same seed and batch size give to this many examples, whose keys count from 0."""
         options = General(batch_size=self.batch_size, follow_trainer=self.follows_trainer, drop_last=self.drops_last)
-        other = DataOrder(np.arange(count), options)
+        other = DataOrder(np.arange(count), options, sampling=self.sampling)
         other.seed = self.seed
         other.rearranged = rearranged
         return other
@@ -99,6 +120,30 @@ class DataOrder:
             return self.keys[self._as_in_trl(self.seed, epoch)]
         return self.keys[shuffled(len(self.keys), self.seed, _SHUFFLE_STREAM, epoch)]
 
+    def _batches_of_cycle(self, index: int) -> range:
+        """The batches of the cycle that has the step with this index in its epoch. An epoch's last may have fewer."""
+        first = index // (self.batches_per_cycle * self.iterations) * self.batches_per_cycle
+        return range(first, min(first + self.batches_per_cycle, self.batches_per_epoch))
+
+    def examples_taken(self, steps: int) -> int:
+        """How many of an epoch's examples its first steps have trained on or sampled."""
+        if not steps:
+            return 0
+        return self._batches_of_cycle(steps - 1).stop * self.batch_size
+
+    def _batch(self, order: Keys, index: int) -> Keys:
+        return order[index * self.batch_size : (index + 1) * self.batch_size]
+
+    def cycle(self, step: int) -> Cycle:
+        """The cycle that this step belongs to."""
+        epoch, index = divmod(step - 1, self.steps_per_epoch)
+        if self._latest is None or self._latest[0] != epoch:
+            self._latest = (epoch, self.of_epoch(epoch))
+        batches = self._batches_of_cycle(index)
+        first = epoch * self.steps_per_epoch + batches.start * self.iterations + 1
+        keys = [self._batch(self._latest[1], batch) for batch in batches]
+        return Cycle(first, keys, len(batches) * self.iterations)
+
     def steps(self, after: int = 0) -> Iterator[Step]:
         """The steps that follow step `after`."""
         order = None
@@ -106,13 +151,15 @@ class DataOrder:
             epoch, index = divmod(done, self.steps_per_epoch)
             if order is None or index == 0:
                 order = self.of_epoch(epoch)
-            start = index * self.batch_size
-            end = min(start + self.batch_size, len(order))
+            batches = self._batches_of_cycle(index)
+            in_cycle = index - batches.start * self.iterations
+            per_epoch = min(len(order), self.batches_per_epoch * self.batch_size)
+            batches_seen = batches.start + min(in_cycle + 1, len(batches))
             yield Step(
                 number=done + 1,
-                keys=order[start:end],
+                keys=self._batch(order, batches[in_cycle % len(batches)]),
                 epoch=epoch + (index + 1) / self.steps_per_epoch,
-                samples_seen=epoch * min(len(order), self.steps_per_epoch * self.batch_size) + end,
+                samples_seen=epoch * per_epoch + min(batches_seen * self.batch_size, len(order)),
             )
 
     def visited(self, after: int = 0) -> Keys:

@@ -91,6 +91,8 @@ class Pipeline:
 
     def _as_chat(self) -> AsChat:
         options = self.spec.options
+        if self.spec.needs.agent:
+            return "all strings"
         if options.apply_chat_template and writes_headings(self.tokenizer) and options.system_prompt is None:
             return "other strings"  # An instruction row knows where its input starts, which its message would not.
         if options.apply_chat_template or options.system_prompt is not None:
@@ -118,7 +120,7 @@ class Pipeline:
             return self.builder_class(self.rows_class(part, rules, limit), self.encoder, self.tokenization)
 
         digest = part.digest()
-        reading = vars(rules) | {"plugin": rules.plugin and rules.plugin.whole_digest}
+        reading = vars(rules) | {"plugin": rules.plugin and rules.plugin.whole_digest, "toolbox": rules.offered_tools}
         inputs = [type(self).__name__, digest, reading, limit, asdict(self.tokenization)]
         store, counts = cache.tokenized(self.cache_folder, inputs, part.name, rules.plugin, make_builder)
         return TokenizedPart(store, counts, digest)

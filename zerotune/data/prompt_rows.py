@@ -8,7 +8,9 @@ from zerotune.preprocess import completion, rated
 from zerotune.preprocess.detect import Converter, UnclearColumns, detect, listed, tidy
 from zerotune.preprocess.fields import TEMPLATE_KWARGS, BadRow, Row
 from zerotune.preprocess.shapes import AsChat, Content, ParsedRow, as_turns, becomes_chat, parse_row
+from zerotune.toolbox import Toolbox
 
+NO_PROMPT = {"role": "user", "content": ""}
 _BLANKS = ("output", "solution", "completion")
 _WITHOUT_ONE_PROMPT = ("text", "tokenized", "tokenized_pairs", "rated_list", "ranked_list")
 """With a column of answers added, a file of these formats may still give a prompt."""
@@ -47,7 +49,14 @@ def for_samples(columns: Sequence[str], renames: Mapping[str, str]) -> PromptCon
     return None
 
 
-def for_training(columns: Sequence[str], renames: Mapping[str, str]) -> PromptConverter:
+def _without_a_prompt(row: Row) -> Row:
+    """As in TRL, an environment's `reset` then writes the user's whole message."""
+    return {"prompt": [dict(NO_PROMPT)]}
+
+
+def for_training(
+    columns: Sequence[str], renames: Mapping[str, str], has_environment: bool = False
+) -> Callable[[Row], Row | None]:
     """A column named `prompt` is the prompt, whatever else there is. Answers are only for the reward functions."""
     hidden = {ours for ours, theirs in renames.items() if not theirs}
     readable = [name for name in columns if tidy(name) not in (*_OF_ANSWERS, *hidden)]
@@ -57,6 +66,8 @@ def for_training(columns: Sequence[str], renames: Mapping[str, str]) -> PromptCo
         for name in _BESIDE_A_PROMPT:
             wanted.add(tidy(renames.get(name, "")))
         readable = [name for name in readable if tidy(name) in wanted]
+    elif has_environment and not renames and "messages" not in map(tidy, readable):
+        return _without_a_prompt  # The environment may show a column such as `question` itself, or hide it.
     renames = {ours: theirs for ours, theirs in renames.items() if ours not in _OF_ANSWERS}
     converter = for_samples(readable, renames)
     if converter is None:
@@ -95,8 +106,20 @@ def _prompt_fields(converted: Row) -> Row:
     return fields
 
 
+def _offered_tools(toolbox: Toolbox, columns: Row) -> list[Row]:
+    try:
+        return toolbox.schemas(toolbox.environment_of(columns))
+    except KeyError as error:
+        raise BadRow(error.args[0]) from None
+
+
 def parse_prompt(
-    convert: Callable[[Row], object], row: Row, renames: Mapping[str, str], chat: AsChat, system: str | None
+    convert: Callable[[Row], object],
+    row: Row,
+    renames: Mapping[str, str],
+    chat: AsChat,
+    system: str | None,
+    toolbox: Toolbox | None = None,
 ) -> list[ParsedRow]:
     """The row's prompt, if it has one. Keys that a user's preprocessor returns beside it become columns."""
     converted = convert(row)
@@ -123,6 +146,10 @@ def parse_prompt(
         if system and as_written[0]["role"] != "system":
             as_written = [{"role": "system", "content": system}, *as_written]
     served = prompt if system is None else as_written
-    record = {"as_written": as_written, "prompt": served, "tools": parsed.tools, "columns": columns}
+    record: Row = {"as_written": as_written, "prompt": served, "tools": parsed.tools, "columns": columns}
+    if toolbox:
+        # The model is offered only the tools that can be run. Later turns are rendered with the row's variables.
+        record["tools"] = _offered_tools(toolbox, columns)
+        record[TEMPLATE_KWARGS] = parsed.template_kwargs
     encoded = json.dumps(record, default=str).encode()
-    return [ParsedRow("single", prompt, [], parsed.tools, template_kwargs=parsed.template_kwargs, record=encoded)]
+    return [ParsedRow("single", prompt, [], record["tools"], template_kwargs=parsed.template_kwargs, record=encoded)]

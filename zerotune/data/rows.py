@@ -2,11 +2,14 @@
 
 import functools
 import itertools
+import json
 import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from zerotune import plugins
+import xxhash
+
+from zerotune import plugins, toolbox
 from zerotune.data import prompt_rows
 from zerotune.data.counts import LISTED_BAD_ROWS, Counts
 from zerotune.data.needs import DataNeeds
@@ -22,6 +25,7 @@ from zerotune.preprocess.detect import Converter, UnclearColumns, detect, tidy
 from zerotune.preprocess.fields import TEMPLATE_KWARGS, BadRow, Dropped, Row, characters
 from zerotune.preprocess.overlooked import Overlooked
 from zerotune.preprocess.shapes import AsChat, ParsedRow, has_headings, parse_row
+from zerotune.toolbox import Toolbox
 
 ENTRY_POINTS = "zerotune.preprocessors"
 _COMMON_FIELDS = (
@@ -80,6 +84,7 @@ class RowRules:
     whole_json_bytes: int | None = MAX_WHOLE_FILE_BYTES
     """The limit on a JSON file that is not JSON Lines."""
     reads_only_cells: bool = False
+    toolbox: Toolbox | None = field(default=None, repr=False)
 
     @classmethod
     def of(
@@ -105,7 +110,16 @@ class RowRules:
             skip_bad_rows=options.skip_bad_rows,
             only_prompts=needs.answers == "sampled",
             plugin=plugin,
+            toolbox=toolbox.load(needs.agent) if needs.agent else None,
         )
+
+    @property
+    def offered_tools(self) -> str:
+        """A digest of the tools that are written into the prompts, or nothing if the run has none."""
+        if self.toolbox is None:
+            return ""
+        offered = [list(self.toolbox.environments), self.toolbox.all_schemas()]
+        return xxhash.xxh3_64_hexdigest(json.dumps(offered).encode())
 
 
 def place(row: int, line: int | None) -> str:
@@ -202,7 +216,8 @@ class Rows:
         try:
             if self.rules.only_prompts:
                 self.counts.format = "prompt"
-                return prompt_rows.for_training(self.counts.columns, self.rules.columns)
+                has_environment = bool(self.rules.toolbox and self.rules.toolbox.environments)
+                return prompt_rows.for_training(self.counts.columns, self.rules.columns, has_environment)
             converter = self.detect()
         except UnclearColumns as error:
             raise UserError(f"{self.part.name}: {error}") from None
@@ -223,8 +238,9 @@ class Rows:
         return None
 
     def _examples(self, convert: Callable[[Row], object], row: Row) -> list[ParsedRow]:
-        if self.rules.only_prompts:
-            return prompt_rows.parse_prompt(convert, row, self.rules.columns, self.rules.chat, self.rules.system_prompt)
+        rules = self.rules
+        if rules.only_prompts:
+            return prompt_rows.parse_prompt(convert, row, rules.columns, rules.chat, rules.system_prompt, rules.toolbox)
         return self.parse(convert(row))
 
     def _items(self, convert: Callable[[Row], object]) -> Iterator[Item]:

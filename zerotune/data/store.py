@@ -189,5 +189,6 @@ class Store:
             label=None if label == _NO_LABEL else bool(label),
             key=key,
             origin=f"{self.name} row {row}",
+            row=row,
             record=self._value("record", index),
         )

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import torch
 
+from zerotune.attention.paged import PagedKernel
 from zerotune.data.example import Example
 from zerotune.distributed.ranks import Ranks
 from zerotune.distributed.zero_engine import ZeroEngine
@@ -60,7 +61,11 @@ class Runner:
     last_schedule: AttentionSchedule | None = None
     """That of the latest forward pass. It shows what the layers will ask of the next."""
     batching: Literal["shared", "fixed", "uncached"] | None = None
-    """How the model must be decoded, once the sampler has checked that."""
+    """How the model must be decoded on transformers' caches, once the sampler has checked that."""
+    paged_kernel: PagedKernel | Literal[False] | None = None
+    """The same for a paged cache. It is False if no kernel gives the model's own logits."""
+    uses_graphs: bool = False
+    """Whether a CUDA graph can replay its decoding step."""
 
     @property
     def training_engine(self) -> ZeroEngine:

@@ -71,6 +71,9 @@ class Hook:
     def before_step(self, step: int) -> None:
         """An optimizer step is about to begin. Steps count from 1."""
 
+    def after_episodes(self, step: int, episodes: Sequence[SavedEpisode]) -> None:
+        """A step has trained on these episodes. It cannot be saved until this returns, and `after_step` follows."""
+
     def after_step(self, report: StepReport) -> None:
         """A step has updated the weights."""
 
@@ -97,6 +100,11 @@ class Hooks(Hook):
     def before_step(self, step: int) -> None:
         for hook in self.hooks:
             hook.before_step(step)
+
+    @override
+    def after_episodes(self, step: int, episodes: Sequence[SavedEpisode]) -> None:
+        for hook in self.hooks:
+            hook.after_episodes(step, episodes)
 
     @override
     def after_step(self, report: StepReport) -> None:

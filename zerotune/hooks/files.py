@@ -39,8 +39,8 @@ class MetricsFile(Hook):
         self._append({"step": step, **metrics})
 
 
-def rewind_rollouts(path: Path, last_step: int) -> None:
-    """Drop the lines of any later step from rollouts.jsonl."""
+def rewind_lines(path: Path, last_step: int) -> None:
+    """Drop the lines of any later step from rollouts.jsonl or groups.jsonl."""
     kept = []
     if path.exists():
         for line in path.read_bytes().splitlines(keepends=True):
@@ -56,7 +56,7 @@ class RolloutsFile(Hook):
     def __init__(self, path: Path, finished_steps: int) -> None:
         self.path = path
         ownership.make_way(path)
-        rewind_rollouts(path, finished_steps)
+        rewind_lines(path, finished_steps)
 
     @override
     def after_step(self, report: StepReport) -> None:

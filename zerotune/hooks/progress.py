@@ -10,6 +10,7 @@ from typing_extensions import override
 
 from zerotune import console
 from zerotune.hooks.base import Hook, StepReport
+from zerotune.hooks.rewards import in_reward_terms
 from zerotune.objectives.base import MEAN_REWARD
 
 _LINES_FOR_EVERY_STEP_UP_TO = 100
@@ -19,7 +20,7 @@ _RECENT_STEPS = 20
 
 
 class Progress(Hook):
-    """Shows the loss, learning rate, gradient norm, epoch, throughput, memory and remaining time."""
+    """Shows any reward, the loss, learning rate, gradient norm, epoch, throughput, memory and remaining time."""
 
     def __init__(self, done: int, total: int) -> None:
         self.total = total
@@ -34,7 +35,7 @@ class Progress(Hook):
 
     def _describe(self, report: StepReport) -> str:
         parts = []
-        for name in ("loss", "accuracy", MEAN_REWARD):
+        for name in (MEAN_REWARD, "loss", "accuracy"):
             if name in report.metrics:
                 parts.append(f"{name} {report.metrics[name]:z.4f}")
         parts.append(f"lr {report.lr:.3g}")
@@ -86,7 +87,8 @@ class Progress(Hook):
 
     @override
     def after_evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
-        parts = [f"{name.removeprefix('eval_')} {console.metric(value)}" for name, value in metrics.items()]
+        shown = in_reward_terms(metrics)
+        parts = [f"{name.removeprefix('eval_')} {console.metric(value)}" for name, value in shown.items()]
         console.say(f"Eval at step {step}:  " + "  ".join(parts))
 
     @override

@@ -1,19 +1,20 @@
 """Generate one batch of completions in one process, on transformers' own caches."""
 
 import inspect
-import math
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, PreTrainedModel, TopKLogitsWarper, TopPLogitsWarper
+from transformers import GenerationConfig, PreTrainedModel
 
 from zerotune.data.needs import Sampling
 from zerotune.distributed import patches
+from zerotune.episodes.turn import Completion, StopRule, TurnRequest
 from zerotune.errors import UserError
+from zerotune.inference.drawing import Noise, as_int64, counted_noise, draw
 from zerotune.inference.kv_cache import write_in_place
 from zerotune.model.structure.vocabulary import rows_of
 
@@ -22,58 +23,37 @@ Batching = Literal["shared", "fixed", "uncached"]
 batch has one prompt, and keeps its rows. An uncached one is also computed whole for every token."""
 
 
-class Request(NamedTuple):
-    """A prompt, and a seed for each completion that is wanted of it."""
+class _Completions:
+    """What has been drawn for each request so far."""
 
-    prompt: Sequence[int]
-    seeds: Sequence[int]
+    def __init__(self, requests: Sequence[TurnRequest], stops: StopRule) -> None:
+        self.requests = requests
+        self.stops = stops
+        self.ids: list[list[int]] = [[] for _ in requests]
+        self.logps: list[list[float]] = [[] for _ in requests]
+        self.entropies = [0.0] * len(requests)
 
+    def has_ended(self, row: int) -> bool:
+        return self.stops.has_ended(self.ids[row]) or len(self.ids[row]) == self.requests[row].max_new_tokens
 
-class _Completions(NamedTuple):
-    ids: list[list[int]]
-    sources: list[np.random.RandomState]
-
-    @classmethod
-    def of(cls, requests: Sequence[Request]) -> "_Completions":
-        completions = cls([], [])
-        for request in requests:
-            for seed in request.seeds:
-                completions.ids.append([])
-                # RandomState takes a 64-bit seed only as two 32-bit words.
-                completions.sources.append(np.random.RandomState(divmod(seed, 1 << 32)))
+    def finished(self) -> list[Completion]:
+        completions = []
+        for ids, logps, entropy in zip(self.ids, self.logps, self.entropies, strict=True):
+            completions.append(Completion(ids, logps, entropy, is_truncated=not self.stops.has_ended(ids)))
         return completions
 
 
-def check_prompts(model: PreTrainedModel, requests: Sequence[Request]) -> None:
+def check_prompts(model: PreTrainedModel, prompts: Iterable[Sequence[int]]) -> None:
     """A tokenizer may have more tokens than its model, which grows only by those that the training data holds."""
-    highest = max(max(request.prompt) for request in requests)
+    highest = max(map(max, prompts))
     if highest >= model.config.get_text_config().vocab_size and highest >= rows_of(model):
         raise UserError(f"a prompt holds the token with the id {highest}, which the model has no embedding for.")
 
 
-def draw(logits: Tensor, sampling: Sampling, sources: Sequence[np.random.RandomState]) -> Tensor:
-    """One token for each row, from that row's own source of random numbers.
-
-    The Gumbel-max trick is applied twice: to blocks of the vocabulary, and then within the block. That needs only
-    2 sqrt(vocab) random numbers, and unlike a cumulative sum it is hardly ever swayed by rounding in the logits.
-    """
-    if not sampling.temperature:
-        return logits.argmax(-1)
-    logits = logits.float() / sampling.temperature
-    if sampling.top_k:
-        logits = TopKLogitsWarper(sampling.top_k)(None, logits)
-    if sampling.top_p < 1:
-        logits = TopPLogitsWarper(sampling.top_p)(None, logits)
-    row_count, vocabulary = logits.shape
-    rows = torch.arange(row_count, device=logits.device)
-    side = math.isqrt(vocabulary - 1) + 1  # This is the square root, rounded up.
-    noise = logits.new_tensor(np.stack([source.gumbel(size=(2, side)) for source in sources]))  # [rows, 2, side]
-    # The padding has probability zero, so it is never drawn.
-    padded = torch.nn.functional.pad(logits, (0, side * side - vocabulary), value=-math.inf)
-    blocks = padded.view(-1, side, side)  # [rows, blocks, tokens per block]
-    block = (blocks.logsumexp(-1) + noise[:, 0]).argmax(-1)  # [rows]
-    offset = (blocks[rows, block] + noise[:, 1]).argmax(-1)  # [rows]
-    return block * side + offset
+def _runs_of_prompts(requests: Sequence[TurnRequest]) -> list[tuple[Sequence[int], int]]:
+    """Each prompt, with the number of consecutive requests that have it."""
+    runs = itertools.groupby(request.prompt for request in requests)
+    return [(prompt, len(list(run))) for prompt, run in runs]
 
 
 def _select(state: dict[str, Any], rows: Tensor) -> None:
@@ -111,57 +91,57 @@ class Decoder:
 
     model: PreTrainedModel
     sampling: Sampling
-    stops: Sequence[int]
+    stops: StopRule
     vocabulary: int | None = None
     """No token from this id on is sampled."""
     continues: Callable[[bool], bool] = bool
     """Given whether this batch has unfinished rows, whether to make another pass. Ranks in lockstep agree on it."""
-    on_token: Callable[[int], None] = lambda token: None
     batching: Batching = "shared"
+    noise: Noise = counted_noise
+    on_token: Callable[[int], None] = lambda token: None
 
     def observe(self, rows: list[int], logits: Tensor) -> None:
         """It is given the logits from which the next token of these completions is drawn."""
 
-    def has_ended(self, row: int, completion: list[int]) -> bool:
-        """Whether this completion is complete."""
-        return completion[-1] in self.stops or len(completion) == self.sampling.max_new_tokens
-
     def _extend(self, completions: _Completions, running: list[int], logits: Tensor) -> Tensor:
         """Draw and append the next token of each running completion."""
         self.observe(running, logits)
-        sources = [completions.sources[row] for row in running]
-        tokens = draw(logits[:, : self.vocabulary], self.sampling, sources)
-        for row, token in zip(running, tokens.tolist(), strict=True):
-            completions.ids[row].append(token)
-            self.on_token(token)
-        return tokens
+        seeds = torch.tensor([as_int64(completions.requests[row].seed) for row in running], device=logits.device)
+        indices = seeds.new_tensor([len(completions.ids[row]) for row in running])
+        drawn = draw(logits, self.sampling, seeds, indices, self.vocabulary, self.noise)
+        for row, (token, logp, entropy) in zip(running, drawn.stacked().tolist(), strict=True):
+            completions.ids[row].append(int(token))
+            completions.logps[row].append(logp)
+            completions.entropies[row] += entropy
+            self.on_token(int(token))
+        return drawn.tokens
 
     def _next_outputs(self, ids: Tensor, state: dict[str, Any]) -> Any:
         inputs = self.model.prepare_inputs_for_generation(ids, next_sequence_length=1, **state)
         return self.model(**inputs, return_dict=True)
 
     def _shared_loop(
-        self, ids: Tensor, state: dict[str, Any], config: GenerationConfig, requests: Sequence[Request]
-    ) -> list[list[int]]:
-        completions = _Completions.of(requests)
+        self, ids: Tensor, state: dict[str, Any], config: GenerationConfig, requests: Sequence[TurnRequest]
+    ) -> list[Completion]:
+        completions = _Completions(requests, self.stops)
         outputs = self.model._prefill(ids, config, state)
-        write_in_place(outputs.get("cache"), ids.shape[1] + self.sampling.max_new_tokens)
+        write_in_place(outputs.get("cache"), ids.shape[1] + config.max_new_tokens)
         # Each prompt has been computed once, and its row of the cache is now repeated for its completions.
         # For each running completion, `cache_rows` has the row of the cache and of `ids` that it continues.
         cache_rows = []
-        for row, request in enumerate(requests):
-            cache_rows += [row] * len(request.seeds)
+        for row, (_, count) in enumerate(_runs_of_prompts(requests)):
+            cache_rows += [row] * count
         running = list(range(len(cache_rows)))
         logits = outputs.logits[cache_rows, -1]  # [completions, vocab]
         while True:
             state = self.model._update_model_kwargs_for_generation(outputs, state, is_encoder_decoder=False)
             if running:
                 tokens = self._extend(completions, running, logits)
-            kept = _compacted([not self.has_ended(row, completions.ids[row]) for row in running])
+            kept = _compacted([not completions.has_ended(row) for row in running])
             running = [running[index] for index in kept]
             # With sharded weights each forward pass is a collective, so a finished rank waits for all the others.
             if not self.continues(bool(running)):
-                return completions.ids
+                return completions.finished()
             kept = kept or [0]  # A finished rank in lockstep goes on with a row that nobody reads.
             cache_rows = [cache_rows[index] for index in kept]
             if cache_rows != list(range(len(ids))):
@@ -172,24 +152,24 @@ class Decoder:
             logits = outputs.logits[:, -1]
 
     def _fixed_loop(
-        self, ids: Tensor, outputs: Any, advance: Callable[[Tensor, Any], Any], request: Request
-    ) -> list[list[int]]:
+        self, ids: Tensor, outputs: Any, advance: Callable[[Tensor, Any], Any], requests: Sequence[TurnRequest]
+    ) -> list[Completion]:
         """Every row stays in the batch to the end. `advance` gives the next outputs from the ids and the last ones."""
-        completions = _Completions.of([request])
+        completions = _Completions(requests, self.stops)
         running = list(range(len(ids)))
         while True:
             tokens = ids[:, -1].clone()  # A row that has ended repeats its last token, which nobody reads.
             if running:
                 tokens[running] = self._extend(completions, running, outputs.logits[running, -1])
-            running = [row for row in running if not self.has_ended(row, completions.ids[row])]
+            running = [row for row in running if not completions.has_ended(row)]
             if not self.continues(bool(running)):
-                return completions.ids
+                return completions.finished()
             ids = torch.cat([ids, tokens[:, None]], 1)
             outputs = advance(ids, outputs)
 
     def _cached_loop(
-        self, ids: Tensor, state: dict[str, Any], config: GenerationConfig, requests: Sequence[Request]
-    ) -> list[list[int]]:
+        self, ids: Tensor, state: dict[str, Any], config: GenerationConfig, requests: Sequence[TurnRequest]
+    ) -> list[Completion]:
         if self.batching == "shared":
             return self._shared_loop(ids, state, config, requests)
 
@@ -197,10 +177,10 @@ class Decoder:
             state.update(self.model._update_model_kwargs_for_generation(outputs, state, is_encoder_decoder=False))
             return self._next_outputs(ids, state)
 
-        return self._fixed_loop(ids, self.model._prefill(ids, config, state), advance, requests[0])
+        return self._fixed_loop(ids, self.model._prefill(ids, config, state), advance, requests)
 
     @torch.no_grad()
-    def _uncached_loop(self, ids: Tensor, request: Request) -> list[list[int]]:
+    def _uncached_loop(self, ids: Tensor, requests: Sequence[TurnRequest]) -> list[Completion]:
         extras = {}
         if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
             extras["logits_to_keep"] = 1  # Only the last position's logits are read.
@@ -208,21 +188,21 @@ class Decoder:
         def advance(ids: Tensor, _: object) -> Any:
             return self.model(input_ids=ids, use_cache=False, **extras)
 
-        return self._fixed_loop(ids, advance(ids, None), advance, request)
+        return self._fixed_loop(ids, advance(ids, None), advance, requests)
 
-    def __call__(self, requests: Sequence[Request]) -> list[list[int]]:
-        """The completion for each seed, with its stop token if it has one. Only a shared batch has several prompts."""
+    def __call__(self, requests: Sequence[TurnRequest]) -> list[Completion]:
+        """The completion of each request. Only a shared batch may have different prompts."""
         prompts = [request.prompt for request in requests]
-        if self.batching != "shared":
-            [request] = requests
-            prompts *= len(request.seeds)
+        if self.batching == "shared":
+            prompts = [prompt for prompt, _ in _runs_of_prompts(requests)]
         device = self.model.get_input_embeddings().weight.device
-        pad_id = self.stops[0]
+        pad_id = next(iter(self.stops.ids), 0)
         ids = _left_padded(prompts, pad_id)
         if self.batching == "uncached":
-            return self._uncached_loop(ids.to(device), requests[0])
+            return self._uncached_loop(ids.to(device), requests)
         mask = _left_padded([[1] * len(prompt) for prompt in prompts], 0)
-        config = GenerationConfig(max_new_tokens=self.sampling.max_new_tokens, use_cache=True, pad_token_id=pad_id)
+        new_tokens = max(request.max_new_tokens for request in requests)
+        config = GenerationConfig(max_new_tokens=new_tokens, use_cache=True, pad_token_id=pad_id)
 
         def loop(
             model: object,
@@ -236,7 +216,7 @@ class Decoder:
 
         # transformers prepares the cache and the positions as this model needs them, and then calls the loop.
         with patches.generation_config_replaced(self.model, config):
-            completions: list[list[int]] = self.model.generate(
+            completions: list[Completion] = self.model.generate(
                 input_ids=ids.to(device), attention_mask=mask.to(device), generation_config=config, custom_generate=loop
             )
         return completions

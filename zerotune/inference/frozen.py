@@ -5,7 +5,6 @@ Only an objective that samples needs the other models to stay.
 """
 
 import functools
-import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -16,18 +15,19 @@ from transformers import TrainerState
 
 from zerotune.data.corpus import Corpus
 from zerotune.data.example import Example
-from zerotune.data.order import Keys
+from zerotune.data.order import Cycle, DataOrder, Keys
 from zerotune.distributed.meters import Phases
 from zerotune.distributed.ranks import Ranks
 from zerotune.distributed.stop import StopRequest
 from zerotune.engine.build import LoadedModel, ModelSetup, build, frozen, release
+from zerotune.episodes.episode import Episode
 from zerotune.errors import UserError
 from zerotune.inference import other_models
 from zerotune.inference.cache import OutputCache
 from zerotune.inference.rollouts import RolloutSampler
 from zerotune.inference.teacher_cache import TeacherCache
 from zerotune.model.outputs import Output
-from zerotune.objectives.base import Objective, R, Rollout, T
+from zerotune.objectives.base import Judge, Objective, Played, R, SampledTogether
 from zerotune.options.resolved import OptimizerSpec
 
 
@@ -39,6 +39,7 @@ class RunModels:
         objective: Objective,
         setup: ModelSetup,
         corpus: Corpus,
+        order: DataOrder,
         ranks: Ranks,
         stop: StopRequest,
         cache: Path | None,
@@ -47,6 +48,7 @@ class RunModels:
         self.objective = objective
         self.setup = setup
         self.corpus = corpus
+        self.order = order
         self.ranks = ranks
         self.stop = stop
         self.cache = cache
@@ -54,9 +56,11 @@ class RunModels:
         objective.start(corpus, setup.spec.seed, (self.others.reference or setup).longest)
         self.rollouts: RolloutSampler | None = None
         if objective.needs.samples:
-            self.rollouts = RolloutSampler(objective.needs, setup, self.others, corpus, ranks)
+            self.rollouts = RolloutSampler(objective.needs, setup, self.others, corpus, ranks, order.batch_size)
         self.trainer_state = TrainerState()
         self.begin(0)
+        self.evaluated_step = 0
+        """The step whose weights an evaluation samples from."""
         self.reference_logps: dict[int, np.ndarray] = {}
         self.stored_rewards: dict[int, np.ndarray] = {}
         self.reference_seconds = 0.0
@@ -92,36 +96,44 @@ class RunModels:
         self.step = step
         self.phase = phase or Phases(self.ranks.device)
 
-    def sample(self, examples: Sequence[Example], count: int) -> list[list[Rollout]]:
-        """This many completions of each prompt."""
-        assert self.rollouts
-        with self.phase("sample"):
-            return self.rollouts.sample(examples, count, self.step)
+    def _prompts_of(self, cycle: Cycle) -> list[list[Example]]:
+        return [self.corpus.examples(keys) for keys in cycle.batches]
 
-    def with_current_reference(self, examples: Sequence[Example]) -> list[Example]:
-        """The sampled examples, with their reference log-probs as the extra `reference`."""
+    def sampled_together(self) -> SampledTogether:
+        """The cycle of the step that is being prepared."""
+        cycle = self.order.cycle(self.step)
+        return SampledTogether(cycle.first, cycle.steps, functools.partial(self._prompts_of, cycle))
+
+    def _upcoming(self) -> Iterator[tuple[int, list[Example]]]:
+        cycle = self.order.cycle(self.step)
+        while cycle.first + cycle.steps <= self.order.total:
+            cycle = self.order.cycle(cycle.first + cycle.steps)
+            yield cycle.first, sum(self._prompts_of(cycle), [])
+
+    def sample(self, examples: Sequence[Example], count: int, judge: Judge[R]) -> Played[R]:
+        """This many episodes of each prompt."""
+        assert self.rollouts
+        updates = self.step - 1 if self.step else self.evaluated_step
+        played = self.rollouts.playground.play(examples, count, self.step, updates, self._upcoming, judge, self.phase)
+        self.rollouts.watch(played.groups, is_training=self.step > 0)
+        return played
+
+    def current_logps(self, examples: Sequence[Example]) -> list[np.ndarray]:
+        """The log-probs of each example's targets, from the model that trains."""
+        with self.phase("forward"):
+            return [outputs["logps"] for outputs in self.trained.runner.infer(examples)]
+
+    def reference_logps_of(self, examples: Sequence[Example]) -> list[np.ndarray]:
+        """The same from the reference model."""
         assert self.rollouts
         with self.phase("forward"):
-            pairs = zip(examples, self.rollouts.reference_logps(examples), strict=True)
-        return [example.with_extras(reference=logps) for example, logps in pairs]
+            return self.rollouts.reference_logps(examples)
 
-    def rewards(self, examples: Sequence[Example], groups: Sequence[Sequence[Rollout]]) -> np.ndarray:
-        """The reward model's score of each completion."""
+    def rewards(self, groups: Sequence[Sequence[Episode]]) -> np.ndarray:
+        """The reward model's score of each episode."""
         assert self.rollouts
         with self.phase("score"):
-            return self.rollouts.rewards(examples, groups)
-
-    def divided(self, function: Callable[[Sequence[T]], R], items: Sequence[T]) -> list[R]:
-        """Call the function on each rank that has any of the items."""
-        # Rounding up gives the first rank an item even if there are fewer items than ranks.
-        start = math.ceil(len(items) * self.ranks.index / self.ranks.count)
-        end = math.ceil(len(items) * (self.ranks.index + 1) / self.ranks.count)
-        results = []
-        # If the function fails on one rank, all raise its error, so that none waits in the gather.
-        with self.phase("score"), self.ranks.together():
-            if start < end:
-                results.append(function(items[start:end]))
-        return sum(self.ranks.gather(results), [])
+            return self.rollouts.rewards(groups)
 
     def _open_cache(self, model: LoadedModel, output: Output) -> OutputCache:
         folder = None
@@ -171,9 +183,9 @@ class RunModels:
 
     def release(self) -> None:
         """Free the models that are still loaded."""
-        release(self.trained)
         if self.rollouts:
             self.rollouts.release()
+        release(self.trained)
 
     def load(
         self,

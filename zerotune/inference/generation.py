@@ -5,17 +5,16 @@ from collections.abc import Sequence
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from zerotune.data.needs import Sampling
-from zerotune.inference.decoding import Request
-from zerotune.inference.sampler import Sampler
+from zerotune.episodes.turn import TurnRequest
+from zerotune.inference.sampler import ModelSampler
 
 
 def generate(
-    sampler: Sampler,
+    sampler: ModelSampler,
     config: PreTrainedConfig,
     tokenizer: PreTrainedTokenizerBase,
     prompts: Sequence[list[int]],
     max_new_tokens: int,
-    stops: list[int],
 ) -> list[str]:
     """On every rank, one answer for each prompt, with any special tokens but the stop token."""
     text_config = config.get_text_config()
@@ -27,14 +26,13 @@ def generate(
         max_new_tokens = min(max_new_tokens, max(positions // 2, positions - longest_prompt))
         prompt_room = positions - max_new_tokens
         prompts = [prompt[-prompt_room:] for prompt in prompts]
-    requests = [Request(prompt, [0]) for prompt in prompts]
+    requests = [TurnRequest(prompt, 0, max_new_tokens) for prompt in prompts]
     sampled = sampler.sample(requests, Sampling(1, max_new_tokens, temperature=0))
     answers = []
-    for prompt, [completion] in zip(prompts, sampled, strict=True):
-        if completion[-1] in stops:
-            completion = completion[:-1]
+    for prompt, completion in zip(prompts, sampled, strict=True):
+        ids = completion.ids if completion.is_truncated else completion.ids[:-1]
         # Decoded alone, the answer could lose its leading space.
-        whole_text = tokenizer.decode(prompt + completion)
+        whole_text = tokenizer.decode(prompt + ids)
         prompt_text = tokenizer.decode(prompt)
         answers.append(whole_text[len(prompt_text) :])
     return answers

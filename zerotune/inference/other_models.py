@@ -167,10 +167,10 @@ def sizes_beside(needs: Needs, trained: ModelSpec, own: ModelSizes) -> tuple[Mod
     return tuple(sizes)
 
 
-def as_scored(encoder: Encoder, row: ParsedRow, answer: Json, longest: int) -> Example:
+def as_scored(encoder: Encoder, row: ParsedRow, answer: list[Json], longest: int) -> Example:
     """The row's prompt with a generated answer, in a reward model's tokens."""
     is_chat = isinstance(row.prompt, list)
-    completion = [answer] if is_chat else answer["content"]
+    completion = answer if is_chat else answer[0]["content"]
     rendered = encoder.render(row._replace(answers=[completion], template_kwargs=None))
     [[[encoded]]] = encoder.encode([rendered])
     # The score is read at the last token, so a text that is too long loses its start.

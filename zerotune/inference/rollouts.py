@@ -1,31 +1,32 @@
 """What an objective that samples needs beside the model that trains. These other models stay loaded."""
 
-import functools
 import itertools
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
-import xxhash
 
-from zerotune import console
+from zerotune import console, toolbox
 from zerotune.data.chat.encoder import ChatRules
-from zerotune.data.chat.responses import ResponseParser
 from zerotune.data.corpus import Corpus
 from zerotune.data.encode import Encoder
 from zerotune.data.example import Example
 from zerotune.distributed import parameters
 from zerotune.distributed.ranks import Ranks
 from zerotune.engine.build import LoadedModel, ModelSetup, build, release
-from zerotune.formats import Json
+from zerotune.episodes.episode import Episode
+from zerotune.episodes.player import Player
+from zerotune.episodes.rounds import Workplaces
+from zerotune.episodes.turn import StopRule
 from zerotune.inference import other_models
-from zerotune.inference.decoding import Request
+from zerotune.inference.drawing import counted_noise
+from zerotune.inference.playing import Playground
 from zerotune.inference.sampler import ModelSampler
+from zerotune.migration.noise import HostNoise
 from zerotune.model.description import stop_ids
 from zerotune.model.outputs import Output
-from zerotune.objectives.base import Needs, Rollout
+from zerotune.objectives.base import Needs
 from zerotune.preprocess.fields import BadRow
 from zerotune.preprocess.shapes import ParsedRow
 
@@ -41,7 +42,13 @@ class RolloutSampler:
     """Samples completions, and computes what other models make of them. All ranks make the same calls."""
 
     def __init__(
-        self, needs: Needs, setup: ModelSetup, others: other_models.Setups, corpus: Corpus, ranks: Ranks
+        self,
+        needs: Needs,
+        setup: ModelSetup,
+        others: other_models.Setups,
+        corpus: Corpus,
+        ranks: Ranks,
+        batch_size: int,
     ) -> None:
         assert needs.data.sampling is not None
         self.needs = needs
@@ -53,7 +60,9 @@ class RolloutSampler:
         self.resident: dict[str, LoadedModel] = {}
         self.truncated_steps = 0
         """For how many steps in a row nearly all completions have been truncated."""
+        self.batch_size = batch_size
         self.told_of_removal = False
+        self.told_of_failures = False
         self.starting_adapter: dict[torch.nn.Parameter, torch.Tensor] = {}
 
     def load_others(self, on_loaded: Callable[[str, LoadedModel], None], trains: bool) -> None:
@@ -95,67 +104,60 @@ class RolloutSampler:
                 readers.append(loaded)
         vocabulary = min(loaded.runner.model.model.config.get_text_config().vocab_size for loaded in readers)
         stops = stop_ids(runner.model.model, self.setup.tokenizer, self.corpus, self.setup.teacher_stops)
-        self.sampler = ModelSampler(runner, self.setup.execution.sampling_room, stops, vocabulary)
+        self.stops = StopRule(stops, self.sampling.stop_strings, self.setup.tokenizer)
+        noise = HostNoise() if self.setup.spec.loading.samples_on_the_host else counted_noise
+        sampler = ModelSampler(runner, self.setup.execution.sampling_room, self.stops, vocabulary, noise)
+        self.playground = self._playground(sampler)
+        self.playground.max_staleness = self.needs.max_staleness
 
-    def sample(self, examples: Sequence[Example], count: int, step: int) -> list[list[Rollout]]:
-        """Each completion's seed comes from the run's seed, the step, the prompt and the completion's index."""
-        requests = []
-        drawn: dict[int, int] = {}
-        for example in examples:
-            digest = example.digest
-            first = drawn.get(digest, 0)  # A step may hold the same prompt twice.
-            drawn[digest] = first + count
-            seeds = []
-            for index in range(first, first + count):
-                seeds.append(xxhash.xxh3_64_intdigest(f"{step} {digest} {index}".encode(), self.setup.spec.seed))
-            requests.append(Request(example.sequences[0].input_ids.tolist(), seeds))
-        groups = []
-        for example, completions in zip(examples, self.sampler.sample(requests, self.sampling), strict=True):
-            record = json.loads(example.record)
-            groups.append([self._rollout(example, record, ids) for ids in completions])
-        if step:  # Step 0 is an evaluation.
-            self._watch_truncation(groups)
-        return groups
+    def _playground(self, sampler: ModelSampler) -> Playground:
+        rules = self.needs.episodes
+        encoder = self.corpus.pipeline.encoder
+        player = Player(encoder, self.stops.ids, rules, self.sampling.max_new_tokens, self.setup.longest)
+        workplaces = None
+        if self.needs.data.agent:
+            loaded = toolbox.load(self.needs.data.agent)
+            workplaces = Workplaces(loaded, rules.tool_timeout, rules.has_concurrent_tools)
+        prompts = self.batch_size * self.sampling.steps_per_generation
+        return Playground(sampler, self.sampling, player, workplaces, self.setup.spec.seed, prompts)
 
-    def _watch_truncation(self, groups: list[list[Rollout]]) -> None:
-        are_truncated = [rollout.is_truncated for rollout in itertools.chain.from_iterable(groups)]
-        if np.mean(are_truncated) >= _NEARLY_ALL:
-            self.truncated_steps += 1
-        else:
-            self.truncated_steps = 0
-        if self.truncated_steps == _PATIENCE:
-            shown_ids = list(self.sampler.stops[:_STOP_TOKENS_SHOWN])
-            stops = " ".join(self.setup.tokenizer.convert_ids_to_tokens(shown_ids))
-            console.notice(
-                f"for {_PATIENCE} steps, nearly all completions have reached --max_completion_length without a stop "
-                f"token ({stops}). Look at rollouts.jsonl, and raise the limit or name the token with --stop_tokens"
-            )
-
-    @functools.cached_property
-    def parser(self) -> ResponseParser:
-        """It is made only for conversations."""
-        return ResponseParser(self.corpus.pipeline.encoder.chat, self.sampler.stops)
-
-    def _rollout(self, example: Example, record: Json, ids: list[int]) -> Rollout:
-        is_truncated = ids[-1] not in self.sampler.stops
-        without_stop = ids if is_truncated else ids[:-1]
-        text = self.setup.tokenizer.decode(without_stop)
-        if not self.needs.parses_completions:
-            text = self._without_special_tokens(without_stop, text)
-        message = {"role": "assistant", "content": text}
-        if self.needs.parses_completions and isinstance(record["prompt"], list):
-            message = self.parser.parse(example.sequences[0].input_ids.tolist(), ids, record["tools"])
-        return Rollout(ids, text, is_truncated, message)
-
-    def _without_special_tokens(self, ids: list[int], whole_text: str) -> str:
-        text: str = self.setup.tokenizer.decode(ids, skip_special_tokens=True)
-        if text != whole_text and not self.told_of_removal:
+    def watch(self, groups: list[list[Episode]], is_training: bool) -> None:
+        """Give a notice for what is likely to be a mistake."""
+        episodes = list(itertools.chain.from_iterable(groups))
+        if not self.told_of_removal and any(episode.has_lost_special_tokens for episode in episodes):
             console.notice(
                 "completions have special tokens, which are removed before the rewards see them, as in TRL. "
                 "In a new run, --parse_completions keeps them"
             )
             self.told_of_removal = True
-        return text
+        self._watch_failures(episodes)
+        if is_training:
+            self._watch_truncation(episodes)
+
+    def _watch_failures(self, episodes: list[Episode]) -> None:
+        failures = sum(episode.failures for episode in episodes)
+        if self.told_of_failures or not failures:
+            return
+        calls = sum(episode.calls for episode in episodes)
+        example = next(episode for episode in episodes if episode.failures)
+        console.notice(
+            f"{failures:,} of {calls:,} tool calls failed, and the model was shown the errors. tool_failures in "
+            f"metrics.jsonl counts them. The first, on {example.origin}: {example.first_failure!r:.200}"
+        )
+        self.told_of_failures = True
+
+    def _watch_truncation(self, episodes: list[Episode]) -> None:
+        if np.mean([episode.is_truncated for episode in episodes]) >= _NEARLY_ALL:
+            self.truncated_steps += 1
+        else:
+            self.truncated_steps = 0
+        if self.truncated_steps == _PATIENCE:
+            shown_ids = list(self.stops.ids[:_STOP_TOKENS_SHOWN])
+            stops = " ".join(self.setup.tokenizer.convert_ids_to_tokens(shown_ids))
+            console.notice(
+                f"for {_PATIENCE} steps, nearly all completions have reached --max_completion_length without a stop "
+                f"token ({stops}). Look at groups.jsonl, and raise the limit or name the token with --stop_tokens"
+            )
 
     def reference_logps(self, examples: Sequence[Example]) -> list[np.ndarray]:
         """The reference model's log-probs of each example's targets."""
@@ -167,26 +169,23 @@ class RolloutSampler:
                 results = self.runner.infer(examples)
         return [outputs["logps"] for outputs in results]
 
-    def _as_scored(self, row: ParsedRow, rollout: Rollout) -> Example:
+    def _as_scored(self, episode: Episode) -> Example:
+        row = ParsedRow("single", episode.opening, [], episode.tools)
         try:
-            return other_models.as_scored(self.reward_encoder, row, rollout.message, self.reward_length)
+            return other_models.as_scored(self.reward_encoder, row, episode.messages, self.reward_length)
         except BadRow:  # The reward model's template may refuse the calls that were sampled, but not their text.
-            as_text = {"role": "assistant", "content": rollout.text}
-            return other_models.as_scored(self.reward_encoder, row, as_text, self.reward_length)
+            as_text = {"role": "assistant", "content": episode.text}
+            return other_models.as_scored(self.reward_encoder, row, [as_text], self.reward_length)
 
-    def rewards(self, examples: Sequence[Example], groups: Sequence[Sequence[Rollout]]) -> np.ndarray:
-        """The reward model's score of each completion, as [examples, completions]."""
-        scored = []
-        for example, group in zip(examples, groups, strict=True):
-            record = json.loads(example.record)
-            row = ParsedRow("single", record["prompt"], [], record["tools"])
-            for rollout in group:
-                scored.append(self._as_scored(row, rollout))
+    def rewards(self, groups: Sequence[Sequence[Episode]]) -> np.ndarray:
+        """The reward model's score of each episode, as [groups, episodes]."""
+        scored = list(map(self._as_scored, itertools.chain.from_iterable(groups)))
         results = self.resident["reward model"].runner.infer(scored)
         rewards = np.array([outputs["rewards"] for outputs in results], np.float64)
-        return rewards.reshape(len(examples), -1)
+        return rewards.reshape(len(groups), -1)
 
     def release(self) -> None:
-        """Free the other models."""
+        """End the episodes, and free the other models."""
+        self.playground.close()
         while self.resident:
             release(self.resident.popitem()[1])

@@ -1,48 +1,42 @@
-"""Completions from the model that a run has loaded, batched and split over the ranks."""
+"""Sampling with the model that a run has loaded: its weights made ready, and the fastest engine that is right."""
 
 import contextlib
-import itertools
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 from transformers import PreTrainedModel
 
+from zerotune.attention.paged import PagedKernel
 from zerotune.data.needs import Sampling
 from zerotune.distributed import patches
 from zerotune.distributed.cpu_speed import PackedLinear
 from zerotune.engine.runner import INFERENCE_BUDGET, Runner
-from zerotune.inference.decoding import Batching, Decoder, Request, check_prompts
-from zerotune.inference.decoding_check import choose_batching, widest_padded_batch
+from zerotune.episodes.turn import Completion, StopRule, TurnRequest
+from zerotune.inference.batches import WholeBatches
+from zerotune.inference.continuous import ContinuousBatch
+from zerotune.inference.decoding import Decoder, check_prompts
+from zerotune.inference.decoding_check import choose_batching, choose_paged_kernel
+from zerotune.inference.drawing import Noise, counted_noise
+from zerotune.inference.folding import folded
+from zerotune.inference.paged_model import PagedModel
+from zerotune.model import layer_pass
+from zerotune.model.structure.skeleton import recurrent_modules
 from zerotune.options.resolved import SamplingRoom
 
-MOST_ROWS = 256
-"""In one batch. Each has a row of logits."""
 
+class TurnEngine(Protocol):
+    """Samples turns in one process. Requests may be submitted between any two calls of `advance`."""
 
-class Sampler(Protocol):
-    """All that zerotune needs of whatever generates text."""
+    @property
+    def has_work(self) -> bool: ...
 
-    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[list[list[int]]]:
-        """For each request, a completion for each of its seeds, from the current weights. Every rank gets them all."""
+    def submit(self, key: int, request: TurnRequest) -> None:
+        """Ask for a completion."""
 
-
-def _pieces(requests: Sequence[Request], sampling: Sampling, room: SamplingRoom, ranks: int) -> Iterator[Request]:
-    """A group stays whole, unless its cache would not fit or some ranks would have nothing to do."""
-    for prompt, seeds in requests:
-        fitting_rows = max(1, min(MOST_ROWS, room.cached_tokens // (len(prompt) + sampling.max_new_tokens)))
-        ranks_per_request = max(1, ranks // len(requests))
-        size = min(fitting_rows, math.ceil(len(seeds) / ranks_per_request))
-        for start in range(0, len(seeds), size):
-            yield Request(prompt, seeds[start : start + size])
-
-
-def _by_request(completions: Iterable[list[int]], requests: Sequence[Request]) -> list[list[list[int]]]:
-    """Group consecutive completions, so that each request has one for each of its seeds."""
-    remaining = iter(completions)
-    return [list(itertools.islice(remaining, len(request.seeds))) for request in requests]
+    def advance(self) -> list[tuple[int, Completion]]:
+        """Do some of the work, and return the completions that have ended, with their keys."""
 
 
 @dataclass(frozen=True)
@@ -51,44 +45,31 @@ class ModelSampler:
 
     runner: Runner
     room: SamplingRoom
-    stops: Sequence[int]
+    stops: StopRule
     vocabulary: int | None = None
+    noise: Noise = counted_noise
 
-    def _batches(self, pieces: list[Request], indices: list[int], new_tokens: int) -> list[list[int]]:
-        """The pieces come by rising length, so the last one of a batch decides its width."""
-        widest_padded = widest_padded_batch(self.runner.model.model)
-        prefill_budget = INFERENCE_BUDGET * self.runner.token_budget
+    @property
+    def is_in_lockstep(self) -> bool:
+        """Whether each forward pass is a collective, so that all ranks must make as many."""
+        engine = self.runner.engine
+        return engine is not None and engine.communicates_in_forward(self.room.gathers)
 
-        def can_join(batch: list[int], rows: int, prompt: Sequence[int]) -> bool:
-            """Whether this prompt may join the batch, which would then have this many rows."""
-            width = len(prompt) + new_tokens
-            if rows > min(MOST_ROWS, self.room.cached_tokens // width):
-                return False
-            needs_padding = len(pieces[batch[0]].prompt) != len(prompt)
-            if needs_padding and width > widest_padded:
-                return False
-            # The prefill computes each prompt once, however many completions it has.
-            return (len(batch) + 1) * len(prompt) <= prefill_budget
-
-        batches: list[list[int]] = []
-        rows = 0
-        for index in indices:
-            prompt, seeds = pieces[index]
-            if batches and can_join(batches[-1], rows + len(seeds), prompt):
-                batches[-1].append(index)
-                rows += len(seeds)
-            else:
-                batches.append([index])
-                rows = len(seeds)
-        return batches
+    def any_rank(self, is_true: bool) -> bool:
+        """For ranks in lockstep, whether any has a true value. Otherwise this rank's own value."""
+        if self.is_in_lockstep:
+            return any(self.runner.ranks.gather(is_true))
+        return is_true
 
     @contextlib.contextmanager
-    def _plain_model(self) -> Iterator[PreTrainedModel]:
-        """The model as transformers runs it, with its weights gathered if there is room."""
+    def _ready_weights(self) -> Iterator[PreTrainedModel]:
+        """The model, with its weights gathered if there is room. The fused kernels are for long rows, and stay off."""
         engine = self.runner.engine
+        model = self.runner.model.model
         self.runner.model.set_mode(training=False, dropout=False)
         with contextlib.ExitStack() as stack:
-            model = stack.enter_context(self.runner.model.own_attention())
+            stack.enter_context(torch.no_grad())
+            stack.enter_context(layer_pass.unfused())
             if engine and self.room.gathers:
                 stack.enter_context(engine.whole(model))
             elif engine:
@@ -97,49 +78,59 @@ class ModelSampler:
                 # The Python in ZeRO-3's linear function takes longer than a matmul with a few rows.
                 linear = PackedLinear() if self.runner.ranks.device.type == "cpu" else torch._C._nn.linear
                 stack.enter_context(patches.linear_replaced(linear))
+            if self.room.gathers and self.room.folds_adapter:
+                stack.enter_context(folded(model))
             yield model
 
-    def _batching(self) -> Batching:
+    def _worst_of_ranks(self, error: float) -> float:
+        return max(self.runner.ranks.gather(error))
+
+    def _may_page(self) -> bool:
+        """Only attention can be paged, so no other module may mix tokens."""
+        path = self.runner.model.path
+        mixes_elsewhere = recurrent_modules(self.runner.model.model) or path.has_unshared_modules
+        has_chunks = any(use.variant.chunk for use in path.attention_uses)
+        has_whole_weights = self.room.gathers and not self.is_in_lockstep
+        is_packed = bool(path.backends) and not mixes_elsewhere and not has_chunks
+        return is_packed and has_whole_weights and self.noise is counted_noise
+
+    def _paged_model(self, kernel: PagedKernel, sampling: Sampling, vocabulary: int | None) -> PagedModel:
+        model = self.runner.model
+        return PagedModel(model.model, model.path.backends, kernel, sampling, vocabulary, self.runner.uses_graphs)
+
+    @contextlib.contextmanager
+    def engine(self, sampling: Sampling) -> Iterator[TurnEngine]:
+        """An engine on the present weights. Its cache is freed afterwards. Entering and leaving are collectives."""
         runner = self.runner
-        if runner.batching is None:
-            with self._plain_model() as model:
-                runner.batching = choose_batching(model, lambda error: max(runner.ranks.gather(error)))
-        return runner.batching
+        budget = INFERENCE_BUDGET * runner.token_budget
+        with self._ready_weights() as model:
+            if runner.paged_kernel is None and self._may_page():
+                runner.uses_graphs = runner.ranks.device.type == "cuda"
+                runner.paged_kernel, runner.uses_graphs = choose_paged_kernel(
+                    runner.model, self._paged_model, self._worst_of_ranks
+                )
+            if runner.paged_kernel and self._may_page():
+                paged = self._paged_model(runner.paged_kernel, sampling, self.vocabulary)
+                yield ContinuousBatch(paged, self.stops, self.room.cached_tokens, budget)
+                return
+            with runner.model.own_attention():
+                if runner.batching is None:
+                    runner.batching = choose_batching(model, self._worst_of_ranks)
+                decoder = Decoder(
+                    model, sampling, self.stops, self.vocabulary, self.any_rank, runner.batching, self.noise
+                )
+                yield WholeBatches(decoder, self.room.cached_tokens, budget, self.any_rank)
 
-    def _any_rank(self, is_true: bool) -> bool:
-        return any(self.runner.ranks.gather(is_true))
-
-    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[list[list[int]]]:
-        """For each request, a completion for each of its seeds."""
-        batching = self._batching()
+    def sample(self, requests: Sequence[TurnRequest], sampling: Sampling) -> list[Completion]:
+        """The completion of each request, on every rank."""
         ranks = self.runner.ranks
-        engine = self.runner.engine
-        pieces = list(_pieces(requests, sampling, self.room, ranks.count))
-        # Taking turns in order of length gives the ranks similar work, and a batch little padding.
-        by_length = sorted(range(len(pieces)), key=lambda index: len(pieces[index].prompt))
-        assigned = by_length[ranks.index :: ranks.count]
-        if batching == "shared":
-            batches = self._batches(pieces, assigned, sampling.max_new_tokens)
-        else:
-            batches = [[index] for index in assigned]
-
-        continues: Callable[[bool], bool] = bool
-        if engine is not None and engine.communicates_in_forward(self.room.gathers):
-            # Each forward pass is a collective, so all ranks must run as many batches, of as many passes.
-            most_batches = max(ranks.gather(len(batches)))
-            while len(batches) < most_batches:
-                batches.append([])
-            continues = self._any_rank
-
-        idle = Request(requests[0].prompt[:1], [0])  # It stands in for an empty batch, and its result is dropped.
-        by_piece: dict[int, list[list[int]]] = {}
-        with self._plain_model() as model:
-            check_prompts(model, requests)
-            decoder = Decoder(model, sampling, self.stops, self.vocabulary, continues, batching=batching)
-            for batch in batches:
-                batch_pieces = [pieces[index] for index in batch]
-                completions = decoder(batch_pieces or [idle])
-                by_piece.update(zip(batch, _by_request(completions, batch_pieces), strict=True))
-        # Every rank needs all completions. In the order of the pieces, they are also in the order of the requests.
-        gathered = ranks.gather_by_index(by_piece)
-        return _by_request(itertools.chain.from_iterable(gathered), requests)
+        check_prompts(self.runner.model.model, [request.prompt for request in requests])
+        # Taking turns in order of length gives the ranks similar work.
+        by_length = sorted(range(len(requests)), key=lambda index: len(requests[index].prompt))
+        completions: dict[int, Completion] = {}
+        with self.engine(sampling) as engine:
+            for index in by_length[ranks.index :: ranks.count]:
+                engine.submit(index, requests[index])
+            while self.any_rank(engine.has_work):
+                completions.update(engine.advance())
+        return ranks.gather_by_index(completions)

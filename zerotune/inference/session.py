@@ -14,8 +14,9 @@ from zerotune.data.counts import remark_in_words
 from zerotune.data.encode import Encoder
 from zerotune.data.needs import Sampling
 from zerotune.data.tokenizer import check_stop_tokens, has_own_template, load_tokenizer, model_stop_tokens
+from zerotune.episodes.turn import StopRule, TurnRequest
 from zerotune.errors import UserError
-from zerotune.inference.decoding import Decoder, Request, check_prompts
+from zerotune.inference.decoding import Decoder, check_prompts
 from zerotune.inference.decoding_check import choose_batching
 from zerotune.model.loading.load import load_config, load_model, positions
 from zerotune.model.lora import stored_adapter
@@ -124,11 +125,10 @@ class ChatSession:
             console.notice(f"the conversation is longer than the model's {limit} positions. Start anew with /clear")
             return
         streamer = _Streamer(self.tokenizer, self.stops, show)
-        sampling = self.sampling._replace(max_new_tokens=room)
-        requests = [Request(prompt, [secrets.randbits(64)])]
-        check_prompts(self.model, requests)
-        decoder = Decoder(self.model, sampling, self.stops, on_token=streamer.add, batching=self.batching)
-        [generated] = decoder(requests)
+        check_prompts(self.model, [prompt])
+        stops = StopRule(self.stops)
+        decoder = Decoder(self.model, self.sampling, stops, batching=self.batching, on_token=streamer.add)
+        generated = decoder([TurnRequest(prompt, secrets.randbits(64), room)])[0].ids
         streamer.end()
         if generated[-1] not in self.stops:
             show("\n")

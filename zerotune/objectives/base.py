@@ -5,13 +5,14 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, ClassVar, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from zerotune.data.example import Example
 from zerotune.data.needs import DataNeeds
-from zerotune.formats import Json, LoggedRollout
+from zerotune.episodes.episode import Episode, EpisodeRules
+from zerotune.formats import Json, LoggedRollout, SavedEpisode
 from zerotune.options.fields import OnResume, Section, option
 
 if TYPE_CHECKING:
@@ -30,7 +31,6 @@ CODE_OF = "the code of "
 """A key of `Objective.identity` that starts with this may change on a resume, with a notice."""
 SFT_WEIGHT = "Add the SFT loss on the answers, or on the chosen ones, with this weight."
 
-T = TypeVar("T")
 R = TypeVar("R")
 
 
@@ -46,7 +46,7 @@ class Needs:
     dropout: bool = False
     """Whether the model's own dropout is on. With it on, a model would differ from its own reference."""
     reference: bool = False
-    """Whether `prepare` calls `Models.with_reference` or, if it samples, `Models.with_current_reference`."""
+    """Whether `prepare` calls `Models.with_reference` or, if it samples, `Models.reference_logps_of`."""
     reference_model: str | None = None
     """The reference, if it is not the starting model."""
     reward_model: str | None = None
@@ -60,8 +60,10 @@ class Needs:
     """How often `prepare` calls `Models.infer`. With none, a step is prepared while the previous one trains."""
     reads_training_data: bool = False
     """Whether the loss of an eval example depends on the training examples too."""
-    parses_completions: bool = False
-    """Whether a `Rollout` has its special tokens, and a message with its reasoning and tool calls apart."""
+    episodes: EpisodeRules = EpisodeRules()
+    sampler_url: str | None = None
+    max_staleness: int = 0
+    """How many rounds of sampling the server may be ahead of training."""
     sums_over_sequences: bool = False
     """Whether the loss is a sum over sequences, so that those of one example may run in different micro-batches."""
 
@@ -74,16 +76,36 @@ class Needs:
         return self.data.sampling is not None
 
 
-class Rollout(NamedTuple):
-    """A sampled completion."""
+class Group(NamedTuple):
+    """The episodes of one prompt."""
 
-    ids: list[int]
-    """With the stop token, if one was sampled."""
-    text: str
-    """Without the stop token."""
-    is_truncated: bool
-    message: Json
-    """The assistant's message that it stands for."""
+    episodes: Sequence[Episode]
+    environments: Sequence[object]
+    """The instance that has served each, or None."""
+
+
+Judge = Callable[[Sequence[Group]], R]
+"""It is called on each rank with a run of the groups, before their environments are reset."""
+
+
+@dataclass
+class Played(Generic[R]):
+    """What `Models.sample` gives to every rank."""
+
+    groups: list[list[Episode]]
+    verdicts: list[R]
+    """The judge's results, in the order of the groups."""
+    staleness: int = 0
+    """How many updates the weights have had since the episodes began."""
+
+
+class SampledTogether(NamedTuple):
+    """The prompts of the steps that share one round of sampling."""
+
+    first_step: int
+    steps: int
+    batches: Callable[[], list[list[Example]]]
+    """The steps take these in turn."""
 
 
 class Models(Protocol):
@@ -108,17 +130,20 @@ class Models(Protocol):
 
     # The remaining methods are for an objective whose data needs have a `sampling`.
 
-    def sample(self, examples: Sequence[Example], count: int) -> list[list[Rollout]]:
-        """This many completions of each prompt, from the current weights."""
+    def sampled_together(self) -> SampledTogether:
+        """The cycle of the step that is being prepared."""
 
-    def with_current_reference(self, examples: Sequence[Example]) -> list[Example]:
-        """`with_reference` for examples that have just been sampled."""
+    def sample(self, examples: Sequence[Example], count: int, judge: Judge[R]) -> Played[R]:
+        """This many episodes of each prompt. If the judge raises a `UserError` on one rank, all ranks raise it."""
 
-    def rewards(self, examples: Sequence[Example], groups: Sequence[Sequence[Rollout]]) -> np.ndarray:
-        """The reward model's score of each completion, as [examples, completions]."""
+    def current_logps(self, examples: Sequence[Example]) -> list[np.ndarray]:
+        """The log-probs of each example's targets, from the model that trains at its current weights."""
 
-    def divided(self, function: Callable[[Sequence[T]], R], items: Sequence[T]) -> list[R]:
-        """Call the function on each rank with a run of the items. All ranks get all results in order, or any error."""
+    def reference_logps_of(self, examples: Sequence[Example]) -> list[np.ndarray]:
+        """The same from the reference model, for examples that have just been sampled."""
+
+    def rewards(self, groups: Sequence[Sequence[Episode]]) -> np.ndarray:
+        """The reward model's score of each episode, as [groups, episodes]."""
 
 
 class Term(NamedTuple):
@@ -155,6 +180,7 @@ class Update(NamedTuple):
     idle: Sequence[Example] = ()
     """Further examples, whose loss has no gradient. They are trained on only for an MoE's load-balancing loss."""
     rollouts: Sequence[LoggedRollout] = ()
+    episodes: Sequence[SavedEpisode] = ()
 
 
 class Unused(NamedTuple):
@@ -184,8 +210,8 @@ class Objective(ABC):
     """Its own options, each of which becomes a flag."""
     default_for: ClassVar[str | None] = None
     """The kind of data that trains this objective when `--objective` is not given."""
-    implied_by: ClassVar[str | None] = None
-    """An option that chooses this objective when `--objective` is not given."""
+    implied_by: ClassVar[tuple[str, ...]] = ()
+    """The options that choose this objective when `--objective` is not given."""
 
     def __init__(self, options: Section) -> None:
         self.options = options
@@ -239,6 +265,13 @@ class Objective(ABC):
     def identity(self) -> dict[str, object]:
         """Values that a resume must match, where those of the options say too little, such as the hash of a file."""
         return {}
+
+    def carried_over(self, step: int) -> bytes | None:
+        """What it must remember to take the step after this one. A checkpoint stores it. Any thread may call this."""
+        return None
+
+    def take_over(self, carried: bytes) -> None:  # noqa: B027
+        """A run resumes from a checkpoint with this."""
 
     def without_reference(self) -> dict[str, str]:
         """The options for evaluating a model on the same data when no reference model is available."""

@@ -10,9 +10,17 @@ import numpy as np
 
 from zerotune.data.example import Example
 from zerotune.data.needs import DataNeeds
-from zerotune.formats import Json, LoggedRollout
+from zerotune.episodes.episode import EpisodeRules
+from zerotune.formats import Json
 from zerotune.objectives.base import SFT_WEIGHT, Models, Needs, Objective, Term, Terms, Unused, Update
-from zerotune.objectives.sampling import MOST_GENERATIONS, SamplingOptions, completion_measures, logged_rollout
+from zerotune.objectives.sampling import (
+    MOST_GENERATIONS,
+    SamplingOptions,
+    as_example,
+    completion_measures,
+    logged_rollout,
+    saved_episode,
+)
 from zerotune.options.fields import OnResume, option
 
 if TYPE_CHECKING:
@@ -41,7 +49,7 @@ class Distillation(Objective):
 
     name = "distill"
     Options = DistillOptions
-    implied_by = "teacher_model"
+    implied_by = ("teacher_model",)
     options: DistillOptions
 
     @classmethod
@@ -76,7 +84,7 @@ class Distillation(Objective):
             learning_rate=2e-5,
             teacher_model=options.teacher_model,
             teacher_top_k=teacher_top_k,
-            parses_completions=True,
+            episodes=EpisodeRules(parses_completions=True),
             sums_over_sequences=True,
         )
 
@@ -87,19 +95,18 @@ class Distillation(Objective):
             yield "--objective distill needs --teacher_model: a hub id or a folder."
 
     def _on_policy(self, examples: Sequence[Example], models: Models) -> Update:
-        groups = models.sample(examples, self.options.num_generations)
-        sampled = []
-        logged: list[LoggedRollout] = []
-        for example, rollouts in zip(examples, groups, strict=True):
-            sampled.append(example.with_completions([rollout.ids for rollout in rollouts]))
-            if len(logged) < _LOGGED_PROMPTS:
-                logged.append(logged_rollout(example, rollouts[0]))
+        groups = models.sample(examples, self.options.num_generations, judge=lambda groups: None).groups
+        sampled = list(map(as_example, groups))
+        logged = [logged_rollout(group[0]) for group in groups[:_LOGGED_PROMPTS]]
+        saved = []
+        for group in groups:
+            saved += [saved_episode(episode, index, self.options.save_rollouts) for index, episode in enumerate(group)]
         targets = sum(example.targets for example in sampled)
 
         def loss(outputs: Outputs) -> Terms:
             return {"loss": Term(outputs["reverse_kl"], targets, weight=1.0)}
 
-        return Update(sampled, loss, completion_measures(groups), rollouts=logged)
+        return Update(sampled, loss, completion_measures(groups), rollouts=logged, episodes=saved)
 
     def prepare(self, examples: Sequence[Example], models: Models) -> Update:
         """Attach the teacher's probabilities, or with `--on_policy` sample the completions."""

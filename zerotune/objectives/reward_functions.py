@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import copy
-import functools
 import importlib.util
 import inspect
-import json
 import math
 import numbers
-import os
-import threading
 import traceback
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from zerotune import console, plugins
-from zerotune.data.example import Example
+from zerotune.episodes.episode import Episode, as_json
+from zerotune.episodes.threads import awaited
 from zerotune.errors import UserError, first_line
 from zerotune.formats import Json
-from zerotune.objectives.base import Rollout
+from zerotune.objectives.base import Group
 from zerotune.objectives.builtin_rewards import BUILT_IN, NEEDING_MATH_VERIFY
 from zerotune.preprocess.detect import listed, tidy
 
@@ -32,32 +28,9 @@ _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids")
 _OF_THE_TRAINER = ("trainer_state", "log_metric", "log_extra")
 _TEXTS = "completion_texts"
 """TRL has no such argument, so only a function that names it gets it."""
+_ENVIRONMENTS = "environments"
 _ROWS_IN_A_MESSAGE = 4
 _FLAG = "--reward_funcs"
-
-
-@functools.cache
-def _event_loop(process: int) -> asyncio.AbstractEventLoop:
-    """All calls share one, because a semaphore or an HTTP client is bound to the loop that first used it.
-
-    It runs in a thread of its own, since the main thread may already have a loop running, as a notebook's has.
-    """
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="rewards", daemon=True).start()
-    return loop
-
-
-def _awaited(awaitable: Awaitable[object]) -> object:
-    async def outcome() -> tuple[object, SystemExit | None]:
-        try:
-            return await awaitable, None
-        except SystemExit as leaving:  # It would end the loop, and leave the main thread waiting.
-            return None, leaving
-
-    result, leaving = asyncio.run_coroutine_threadsafe(outcome(), _event_loop(os.getpid())).result()
-    if leaving:
-        raise leaving
-    return result
 
 
 def name_of(location: str) -> str:
@@ -84,19 +57,14 @@ def _load(location: str) -> tuple[Callable[..., object], str, str]:
     return plugin.function, plugin.digest, str(plugin.sources.path)
 
 
-class Group(NamedTuple):
-    """A prompt and its completions."""
-
-    example: Example
-    rollouts: Sequence[Rollout]
-
-
 class Scores(NamedTuple):
     """What a function made of some groups."""
 
     rewards: list[float]
     """One per completion, with NaN for None."""
     logged: list[tuple[str, float]]
+    extra: dict[str, list[object]]
+    """The columns that it has passed to `log_extra`, with one value per completion."""
 
 
 class _WrongResult(Exception):
@@ -131,18 +99,19 @@ def _checked(result: object, count: int) -> list[float]:
     return rewards
 
 
-def _completion(record: Json, rollout: Rollout) -> str | list[Json]:
+def _completion(episode: Episode) -> str | list[Json]:
     """As in TRL, the completion of a chat is a list of messages, and that of a plain text is a string."""
-    if isinstance(record["as_written"], list):
-        return [copy.deepcopy(rollout.message)]
-    return rollout.text
+    if episode.is_conversation:
+        return copy.deepcopy(episode.messages)
+    return episode.text
 
 
 class RewardFunction:
     """One of --reward_funcs."""
 
-    def __init__(self, location: str, columns: Collection[str]) -> None:
-        """Load it, and check that the data has the columns that it needs."""
+    def __init__(self, location: str, columns: Collection[str], has_environment: bool = False) -> None:
+        """Load it."""
+        self.has_environment = has_environment
         self.location = location
         self.columns = [name for name in columns if name != "prompt"]
         self.function, self.digest, self.file = _load(location)
@@ -153,6 +122,8 @@ class RewardFunction:
     def check_columns(self) -> None:
         """Raise if the function needs a column that the data does not have."""
         offered = {*_ALWAYS_GIVEN, *_OF_THE_TRAINER, _TEXTS, *self.columns, *map(tidy, self.columns)}
+        if self.has_environment:
+            offered.add(_ENVIRONMENTS)
         for name, parameter in self.parameters.items():
             is_named = parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
             if is_named and parameter.default is parameter.empty and name not in offered:
@@ -163,24 +134,21 @@ class RewardFunction:
 
     def _arguments(self, groups: Sequence[Group]) -> Json:
         """Every call gets copies of its own, so a function may change them."""
-        records = []
-        completions = []
-        completion_ids = []
-        texts = []
-        for example, rollouts in groups:
-            for rollout in rollouts:
-                record = json.loads(example.record)
-                records.append(record)
-                completions.append(_completion(record, rollout))
-                completion_ids.append(list(rollout.ids))
-                texts.append(rollout.text)
+        episodes: list[Episode] = []
+        environments: list[object] = []
+        for group in groups:
+            episodes += group.episodes
+            environments += group.environments
 
-        columns = self._column_values(records)
+        columns = self._column_values([copy.deepcopy(episode.columns) for episode in episodes])
         given = columns | {
-            "prompts": [record["as_written"] for record in records],
-            "completions": completions,
-            "completion_ids": completion_ids,
+            "prompts": [copy.deepcopy(episode.prompt) for episode in episodes],
+            "completions": list(map(_completion, episodes)),
+            "completion_ids": [list(episode.completion_ids) for episode in episodes],
         }
+        if self.has_environment:
+            given[_ENVIRONMENTS] = environments
+        texts = [episode.text for episode in episodes]
         # A column's name need not be an identifier, so a parameter may also have its tidied name.
         offered = {tidy(name): values for name, values in columns.items()} | given | {_TEXTS: texts}
         named = {name: offered[name] for name in self.parameters if name in offered}
@@ -188,18 +156,24 @@ class RewardFunction:
             return given | named
         return named
 
-    def _column_values(self, records: Sequence[Json]) -> dict[str, list]:
-        """Each column as a list with one entry per record, which is None where the record lacks the column."""
+    def _column_values(self, rows: Sequence[Json]) -> dict[str, list]:
+        """Each column as a list with one entry per row, which is None where the row lacks the column."""
         names = list(self.columns)
-        for record in records:
-            names.extend(record["columns"])
+        for row in rows:
+            names.extend(row)
         columns = {}
         for name in dict.fromkeys(names):
-            columns[name] = [record["columns"].get(name) for record in records]
+            columns[name] = [row.get(name) for row in rows]
         return columns
 
     def _call(self, groups: Sequence[Group], state: TrainerState) -> Scores:
+        count = sum(len(group.episodes) for group in groups)
         logged: list[tuple[str, float]] = []
+        extra: dict[str, list[object]] = {}
+
+        def log_extra(column: str, values: Sequence[object]) -> None:
+            # As in TRL, a column may be logged in several pieces.
+            extra.setdefault(str(column), []).extend(as_json(_as_python(value)) for value in values)
 
         def log_metric(name: str, value: float) -> None:
             logged.append((str(name), float(value)))
@@ -207,16 +181,15 @@ class RewardFunction:
         offered = {
             "trainer_state": copy.copy(state),
             "log_metric": log_metric,
-            "log_extra": lambda column, values: None,
+            "log_extra": log_extra,
         }
         extras = {name: offered[name] for name in self.extras}
         # Restore the working directory afterwards: a sandbox may change it, and the run's paths are relative.
         with contextlib.chdir("."):
             result = self.function(**(self._arguments(groups) | extras))
             if inspect.isawaitable(result):
-                result = _awaited(result)
-        count = sum(len(group.rollouts) for group in groups)
-        return Scores(_checked(result, count), logged)
+                result = awaited(result)
+        return Scores(_checked(result, count), logged, extra)
 
     def _fails(self, group: Group, state: TrainerState) -> bool:
         try:
@@ -238,7 +211,7 @@ class RewardFunction:
     def _failing_groups(self, error: BaseException, groups: Sequence[Group], state: TrainerState) -> Sequence[Group]:
         """The one group that caused the error if that can be found, and otherwise all of them."""
         if isinstance(error, _WrongResult) and error.completion is not None:
-            return [groups[error.completion // len(groups[0].rollouts)]]
+            return [groups[error.completion // len(groups[0].episodes)]]
         if len(groups) > 1 and isinstance(error, Exception):  # A function that has called `sys.exit` is not retried.
             for group in groups:
                 if self._fails(group, state):
@@ -252,7 +225,7 @@ class RewardFunction:
         except (Exception, SystemExit) as error:
             problem = self._describe(error)
             failing = self._failing_groups(error, groups, state)
-            rows = console.some([group.example.origin for group in failing[:_ROWS_IN_A_MESSAGE]], len(failing))
+            rows = console.some([group.episodes[0].origin for group in failing[:_ROWS_IN_A_MESSAGE]], len(failing))
             raise UserError(
                 f"--reward_funcs {self.location}, on {rows}, {problem.rstrip('.')}. "
                 "Once the function is fixed, the same command resumes the run."

@@ -72,6 +72,8 @@ class LoadingRules(NamedTuple):
     """Whether the fingerprint covers base weights that loading an adapter has rewritten."""
     keeps_alpha_a_float: bool = False
     """Whether a new adapter's alpha stays 16.0 and does not become 16. The fingerprint tells the two apart."""
+    samples_on_the_host: bool = False
+    """Whether its sampler takes its random numbers from `migration.noise`."""
 
 
 @dataclass(frozen=True)
@@ -187,6 +189,8 @@ class SamplingRoom(NamedTuple):
     """Whether the weights are gathered once for all tokens, and not layer by layer for each."""
     cached_tokens: int = 1 << 16
     """The most tokens in the key-value cache."""
+    folds_adapter: bool = False
+    """Whether there is room for a copy of the weights with the adapter folded in."""
 
 
 def _allowed_kernels(speed: Speed, on_gpu: bool, uses_lora: bool) -> frozenset[str]:

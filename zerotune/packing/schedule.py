@@ -70,7 +70,8 @@ def _cu_seqlens(lengths: list[int]) -> Tensor:
     return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
 
 
-def _call(spans: Sequence[Span], causal: bool) -> Call:
+def call_of(spans: Sequence[Span], causal: bool) -> Call:
+    """One call for all of these spans."""
     queries, keys = zip(*spans, strict=True)
     query_lengths = list(map(len, queries))
     key_lengths = list(map(len, keys))
@@ -91,11 +92,11 @@ def _calls(spans: Sequence[Span], causal: bool, most_keys: int) -> Iterator[Call
     key_count = 0
     for index, span in enumerate(spans):
         if key_count + len(span.keys) > most_keys:
-            yield _call(spans[first:index], causal)
+            yield call_of(spans[first:index], causal)
             first = index
             key_count = 0
         key_count += len(span.keys)
-    yield _call(spans[first:], causal)
+    yield call_of(spans[first:], causal)
 
 
 def _long_prefixes(branches: Sequence[Branch]) -> tuple[list[int], list[list[Span]]]:
@@ -174,7 +175,7 @@ def _with_dense_blocks(spans: Sequence[Span], causal: bool, most_keys: int) -> I
         if parts is None:
             remaining.append(span)
             continue
-        yield replace(_call([parts.dense], causal), is_dense=True)
+        yield replace(call_of([parts.dense], causal), is_dense=True)
         if len(parts.below.queries):
             remaining.append(parts.below)
         if len(parts.beside.keys):

@@ -8,7 +8,7 @@ from zerotune.distributed.cpu_speed import PASSES_BEFORE_PACKING
 from zerotune.engine.config import optimizer_groups, pinned_size
 from zerotune.engine.runner import BLOCK_PER_RANK, INFERENCE_BUDGET
 from zerotune.hardware import GIB, HEAP_LIMIT
-from zerotune.inference.sampler import MOST_ROWS
+from zerotune.inference.continuous import MOST_ROWS
 from zerotune.model.heads.lm import CHUNK_ELEMENTS
 from zerotune.options.resolved import SamplingRoom
 from zerotune.plan.scenario import Scenario
@@ -331,7 +331,13 @@ def _sampled_rows(scenario: Scenario) -> float:
     count = MOST_ROWS
     if scenario.sampling:
         count = scenario.sampling.per_prompt * scenario.settings.general.batch_size
+        count *= scenario.sampling.steps_per_generation
     return max(1, count / scenario.ranks)
+
+
+def _needed_tokens(scenario: Scenario) -> float:
+    """The cache of a full batch at its greatest length, if nothing is shared."""
+    return min(MOST_ROWS, _sampled_rows(scenario)) * int(scenario.data.widths.max())
 
 
 def sampling_room(scenario: Scenario) -> SamplingRoom:
@@ -345,15 +351,20 @@ def sampling_room(scenario: Scenario) -> SamplingRoom:
     enough_tokens = min(_FEW_SEQUENCES, _sampled_rows(scenario)) * longest
     gathers = tokens_if_gathered >= min(tokens_if_sharded, enough_tokens)
     cached_tokens = tokens_if_gathered if gathers else tokens_if_sharded
+    # Folding the adapter speeds decoding up, but less than a full batch does.
+    tokens_if_folded = cached_tokens - scenario.weight_bytes / per_token
+    can_fold = scenario.spec.uses_lora and not scenario.spec.load_in_4bit and not scenario.execution.fp8
+    if gathers and can_fold and tokens_if_folded >= _needed_tokens(scenario):
+        return SamplingRoom(gathers, int(tokens_if_folded), folds_adapter=True)
     return SamplingRoom(gathers, int(max(longest, cached_tokens)))
 
 
 def _sampling(scenario: Scenario) -> float:
     """What sampling needs, with its cache."""
     room = sampling_room(scenario)
-    needed_tokens = min(MOST_ROWS, _sampled_rows(scenario)) * int(scenario.data.widths.max())
-    cache = min(room.cached_tokens, needed_tokens) * _cached_token(scenario)
-    return _while_sampling(scenario, room.gathers) + cache
+    cache = min(room.cached_tokens, _needed_tokens(scenario)) * _cached_token(scenario)
+    folded = scenario.weight_bytes if room.folds_adapter else 0
+    return _while_sampling(scenario, room.gathers) + cache + folded
 
 
 def footprint(scenario: Scenario) -> Footprint:

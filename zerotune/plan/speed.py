@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from zerotune.inference.sampler import MOST_ROWS
+from zerotune.inference.continuous import MOST_ROWS
 from zerotune.plan.scenario import Scenario
 
 Range = NDArray[np.float64]

@@ -14,22 +14,13 @@ from matplotlib.ticker import MaxNLocator
 
 from zerotune.formats import Json
 from zerotune.hooks.tracker import with_throughput
+from zerotune.report.layout import EVAL, MOST_LABELS, arrange
 
 Lines = list[Json]
 
 # The palette of Okabe and Ito, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
 _NEUTRAL_COLOUR = "#333333"
-# These charts come first, in this order.
-_MAIN_TITLES = {
-    "loss": "Loss",
-    "lr": "Learning rate",
-    "grad_norm": "Gradient norm",
-    "tokens_per_second": "Tokens per second",
-}
-_REWARDS = ("reward_chosen", "reward_rejected", "reward_desirable", "reward_undesirable")
-_EVAL = "eval_"
-_EVAL_LOSS_OF_SOURCE = "eval_loss_"
 _DASHES = ("-", ":", "-.", (0, (5, 1, 1, 1, 1, 1)))
 _MARKERS = "os^D"
 _PHASE_COLOURS = {
@@ -46,8 +37,6 @@ _MOST_MARKED_POINTS = 40
 _MOST_UNSMOOTHED_POINTS = 60
 """A noisy curve with more points is drawn faintly, under a smoothed one."""
 _SMOOTHED_POINTS = 25
-_MOST_LABELS = 4
-_LONGEST_LABEL = 24
 _STYLE: Any = {
     "svg.fonttype": "none",
     "font.size": 9,
@@ -109,11 +98,11 @@ def _plot(axes: Axes, steps: list[int], values: list[float], style: Json, is_smo
 def _styles(keys: Sequence[str], run_count: int) -> Iterator[Json]:
     """Each metric's line style. Colours tell runs apart or, with only one, the metrics, which then have a `color`."""
     # A metric and its eval counterpart are of one kind.
-    kinds = list(dict.fromkeys(key.removeprefix(_EVAL) for key in keys))
+    kinds = list(dict.fromkeys(key.removeprefix(EVAL) for key in keys))
     has_counterparts = len(kinds) < len(keys)
     for position, key in enumerate(keys):
-        kind = kinds.index(key.removeprefix(_EVAL))
-        is_eval = key.startswith(_EVAL)
+        kind = kinds.index(key.removeprefix(EVAL))
+        is_eval = key.startswith(EVAL)
         style: Json = {"linestyle": "-", "marker": "", "markersize": 3.5, "linewidth": 1.2}
         if is_eval and has_counterparts:
             style["linestyle"] = "--"
@@ -133,7 +122,7 @@ def _curves(runs: Sequence[Lines], curves: Mapping[str, str]) -> str:
     for key, style in zip(curves, _styles(list(curves), len(runs)), strict=True):
         legend_style: Json = {"color": _NEUTRAL_COLOUR} | style
         legend.append(Line2D([], [], label=curves[key], **legend_style))
-        is_smooth = key.startswith(_EVAL) or key == "lr"
+        is_smooth = key.startswith(EVAL) or key == "lr"
         for index, lines in enumerate(runs):
             steps, values = series(lines, key)
             if not steps:
@@ -146,7 +135,7 @@ def _curves(runs: Sequence[Lines], curves: Mapping[str, str]) -> str:
         # The legend lies above the axes, and takes a second row for more than two labels.
         figure.subplots_adjust(top=0.88 if len(curves) == 2 else 0.82)
         axes.legend(
-            handles=legend[:_MOST_LABELS], ncols=2, frameon=False, loc="lower center", bbox_to_anchor=(0.5, 0.97)
+            handles=legend[:MOST_LABELS], ncols=2, frameon=False, loc="lower center", bbox_to_anchor=(0.5, 0.97)
         )
     if "tokens_per_second" in curves:
         axes.set_ylim(bottom=0, top=1.1 * axes.get_ylim()[1])
@@ -178,33 +167,6 @@ def _phases(runs: Sequence[Lines]) -> str:
     return _svg(figure)
 
 
-def _charts(keys: Sequence[str]) -> dict[str, dict[str, str]]:
-    """For each chart's title, the labels of its metrics. A metric shares its chart with its eval counterpart."""
-    sources = [key for key in keys if key.startswith(_EVAL_LOSS_OF_SOURCE)]
-    charts: dict[str, dict[str, str]] = {title: {} for title in _MAIN_TITLES.values()}
-    training_first = sorted(keys, key=lambda key: key.startswith(_EVAL))
-    for key in training_first:
-        name = key.removeprefix(_EVAL)
-        label = "eval" if key.startswith(_EVAL) else "training"
-        if key in sources:
-            title = "Eval loss by source"
-            page = sources.index(key) // _MOST_LABELS
-            if page > 0:
-                title += f" ({page + 1})"
-            label = key.removeprefix(_EVAL_LOSS_OF_SOURCE)[:_LONGEST_LABEL]
-        elif name in _REWARDS:
-            title = "Rewards"
-            label = f"{name.removeprefix('reward_')}, {label}"
-        elif name in _MAIN_TITLES:
-            title = _MAIN_TITLES[name]
-        else:
-            # A metric that only the evaluation has keeps "Eval" in its title.
-            shown_name = name if name in keys else key
-            title = shown_name.replace("_", " ").capitalize()
-        charts.setdefault(title, {})[key] = label
-    return {title: curves for title, curves in charts.items() if curves}
-
-
 def _logged_keys(runs: Sequence[Lines]) -> list[str]:
     """Every key of any line, in the order of first appearance."""
     keys: dict[str, None] = {}
@@ -215,7 +177,7 @@ def _logged_keys(runs: Sequence[Lines]) -> list[str]:
 
 
 def _has_curve(key: str) -> bool:
-    is_phase = key.endswith("_seconds") and not key.startswith(_EVAL)  # The phases share a chart of bars.
+    is_phase = key.endswith("_seconds") and not key.startswith(EVAL)  # The phases share a chart of bars.
     return key not in _BOOKKEEPING and not is_phase
 
 
@@ -225,7 +187,7 @@ def draw(runs: Sequence[Lines]) -> Iterator[tuple[str, str]]:
     logged = _logged_keys(runs)
     keys = [key for key in logged if _has_curve(key)]
     with matplotlib.rc_context(_STYLE):
-        for title, curves in _charts(keys).items():
+        for title, curves in arrange(keys, len(runs)).items():
             yield title, _curves(runs, curves)
         if "tokens" in logged:
             yield "Where a step's time goes", _phases(runs)

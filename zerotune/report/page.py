@@ -1,12 +1,11 @@
 """Put the runs' tables and charts on one page."""
 
 from collections.abc import Mapping, Sequence
-from importlib import resources
 from pathlib import Path
 
 import jinja2
 
-from zerotune import disk, ownership
+from zerotune import console, disk, ownership
 from zerotune.report import charts
 from zerotune.report.runs import RunFiles
 from zerotune.settings import Settings
@@ -44,9 +43,10 @@ def write_report(paths: Sequence[Path], destination: Path) -> None:
         if names.count(name) > 1:  # Only their paths tell folders of the same name apart.
             name = str(path)
         runs.append(RunFiles.read(path, name))
-    source = (resources.files("zerotune.report") / "report.jinja").read_text("utf-8")
     # Prompts, responses and names may hold any text, which must not act as HTML.
-    template = jinja2.Environment(autoescape=True).from_string(source)
+    environment = jinja2.Environment(loader=jinja2.PackageLoader("zerotune.report", "."), autoescape=True)
+    environment.filters["printable"] = console.printable
+    template = environment.get_template("report.jinja")
     differing, changed = _options(runs)
     page = template.render(
         runs=runs,

@@ -11,7 +11,8 @@ from zerotune import console, ownership
 from zerotune.checkpoint import folder
 from zerotune.data.counts import Counts
 from zerotune.errors import UserError
-from zerotune.formats import BenchResult, Json, RunRecord
+from zerotune.formats import BenchResult, Json, LoggedGroup, RunRecord
+from zerotune.hooks.rewards import EVAL_REWARD, in_reward_terms
 from zerotune.objectives.base import MEAN_REWARD
 from zerotune.report import charts
 from zerotune.settings import Settings
@@ -19,11 +20,11 @@ from zerotune.settings import Settings
 _SAMPLES_SHOWN = 50
 _MOST_SECONDS_SHOWN = 120
 """A longer time is shown in minutes."""
+_SUMMARIZED_FIRST = {MEAN_REWARD: "Reward", EVAL_REWARD: "Eval reward"}
+_BEST_OF = {EVAL_REWARD: ("Best eval reward", max), "eval_loss": ("Best eval loss", min)}
 _SUMMARIZED = {
     "loss": "Loss",
     "eval_loss": "Eval loss",
-    MEAN_REWARD: "Reward",
-    "eval_reward": "Eval reward",
     "eval_accuracy": "Eval accuracy",
     "eval_mean_token_accuracy": "Eval token accuracy",
     "eval_perplexity": "Eval perplexity",
@@ -53,6 +54,32 @@ def _some_rollouts(path: Path) -> list[Json]:
     middle = len(rollouts) // 2
     steps = {rollouts[0]["step"], rollouts[middle]["step"], rollouts[-1]["step"]}
     return [rollout for rollout in rollouts if rollout["step"] in steps]
+
+
+def _some_groups(path: Path) -> list[LoggedGroup]:
+    if not ownership.is_ours(path):
+        return []
+    with path.open("rb") as file:
+        lines = [line for line in file if line.endswith(b"\n")]  # A kill may have cut the last one short.
+    if not lines:
+        return []
+    positions = sorted({0, len(lines) // 2, len(lines) - 1})
+    return [json.loads(lines[position]) for position in positions]
+
+
+def _metric_rows(lines: list[Json], titles: dict[str, str]) -> dict[str, str]:
+    """Each metric's first and last value, and the best of the one that ranks the checkpoints."""
+    rows = {}
+    for key, title in titles.items():
+        steps, values = charts.series(lines, key)
+        if not values:
+            continue
+        rows[title] = f"{console.metric(values[0])} → {console.metric(values[-1])}"
+        if key in _BEST_OF:
+            best_title, choose = _BEST_OF[key]
+            best = choose(values)
+            rows[best_title] = f"{console.metric(best)} at step {steps[values.index(best)]:,}"
+    return rows
 
 
 def _read_bench(path: Path, record: RunRecord) -> BenchResult | None:
@@ -106,9 +133,12 @@ class RunFiles:
     name: str
     record: RunRecord
     lines: list[Json]
+    """Those of metrics.jsonl, without the losses that stand for rewards."""
     bench: BenchResult | None
     samples: dict[int, list[dict[str, str]]]
     rollouts: list[Json]
+    """Those of the first, the middle and the last step. They are shown for a run that has no groups."""
+    groups: list[LoggedGroup]
     """Those of the first, the middle and the last step."""
 
     @classmethod
@@ -120,10 +150,11 @@ class RunFiles:
         return cls(
             name=name,
             record=record,
-            lines=folder.read_metrics(path),
+            lines=[in_reward_terms(line) for line in folder.read_metrics(path)],
             bench=_read_bench(path, record),
             samples=_read_samples(path),
             rollouts=_some_rollouts(path / ownership.ROLLOUTS),
+            groups=_some_groups(path / ownership.GROUPS),
         )
 
     def summary(self) -> dict[str, str]:
@@ -139,7 +170,8 @@ class RunFiles:
         progress = f"{len(steps):,} of {planned or self.record['steps']:,}"
         if planned:  # Only a run that has stopped early records it.
             progress += ", stopped early"
-        rows = {
+        rows = _metric_rows(self.lines, _SUMMARIZED_FIRST)
+        rows |= {
             "Model": options["model_name"],
             "Data": "\n".join(settings.data.dataset_name),
             "Objective": str(settings.make_objective()),
@@ -152,10 +184,7 @@ class RunFiles:
             "Trainable parameters": f"{self.record['model']['trainable']:,}",
             "Steps": progress,
         }
-        for key, title in _SUMMARIZED.items():
-            _, values = charts.series(self.lines, key)
-            if values:
-                rows[title] = f"{console.metric(values[0])} → {console.metric(values[-1])}"
+        rows |= _metric_rows(self.lines, _SUMMARIZED)
         if steps:
             rows |= _speed_rows(steps)
         if self.bench:

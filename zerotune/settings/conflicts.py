@@ -157,6 +157,12 @@ def _all(settings: Settings) -> Iterator[str]:
     yield from _adapters(settings)
     yield from _optimizer(settings)
     yield from _data(settings.data)
+    has_own_data = "dataset_name" in settings.given or settings.data.dataset_name != Data().dataset_name
+    if settings.values["environment"] and not has_own_data:
+        yield (
+            "--environment needs a --dataset_name, whose rows are passed to reset(**row). If the environment makes "
+            'its own tasks, rows such as {"seed": 1} will do.'
+        )
     if settings.model.model_name is None:
         yield f"--model_name is missing. Give a hub id, such as {DEMO_MODEL}, or a folder."
     if general.max_steps == 0:

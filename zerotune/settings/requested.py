@@ -126,7 +126,7 @@ def request(values: Mapping[str, object], ranks: int | None = None) -> Requested
         if value is not None:
             given[name] = _plain(value, name in paths)
     for kind in objectives.REGISTERED.values():
-        if kind.implied_by and given.get(kind.implied_by):
+        if any(map(given.get, kind.implied_by)):
             given.setdefault("objective", kind.name)
 
     json = _read_json(given, ranks)

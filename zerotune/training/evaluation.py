@@ -86,7 +86,7 @@ def _mean_rewards(
     setup: ModelSetup, encoder: Encoder, ranks: Ranks, prompts: list[SamplePrompt], answers: dict[str, list[str]]
 ) -> dict[str, float]:
     def example(prompt: SamplePrompt, answer: str) -> Example:
-        return other_models.as_scored(encoder, prompt.row, {"role": "assistant", "content": answer}, setup.longest)
+        return other_models.as_scored(encoder, prompt.row, [{"role": "assistant", "content": answer}], setup.longest)
 
     examples = {name: list(map(example, prompts, texts)) for name, texts in answers.items()}
     longest = max(example.tokens for example in itertools.chain.from_iterable(examples.values()))
@@ -147,7 +147,7 @@ def evaluate_target(target: EvalTarget, judges: Judges, ranks: Ranks) -> dict[st
             prompts = load_prompts(str(job.settings.samples.sample_prompts), job.corpus)
         if judges.reward_model:
             judge = other_models.reward_setup(judges.reward_model, job.setup)
-        models = RunModels(job.objective, job.setup, job.corpus, ranks, StopRequest(None), cache=None)
+        models = RunModels(job.objective, job.setup, job.corpus, job.order, ranks, StopRequest(None), cache=None)
 
     def check_starting_weights(role: str, loaded: LoadedModel) -> None:
         # An adapter, or a loss against the starting model, means nothing on other starting weights.
@@ -167,10 +167,11 @@ def evaluate_target(target: EvalTarget, judges: Judges, ranks: Ranks) -> dict[st
             name = str(checkpoint.path)
             with shards.Reader(checkpoint.path) as reader:
                 live_state.load_weights(loaded.runner, reader, checkpoint.state()["tensors"])
-        models.trainer_state = state_at(checkpoint.step if checkpoint else 0, job.order, ranks.is_first, [])
+        step = checkpoint.step if checkpoint else 0
+        models.trainer_state = state_at(step, job.order, ranks.is_first, [])
         rows[name] = {}
         if len(job.corpus.eval):
-            rows[name] = trainer.evaluate(job.corpus, general.eval_batch_size)
+            rows[name] = trainer.evaluate(job.corpus, general.eval_batch_size, step).metrics
         if prompts:
             answers[name] = observers.generate_answers(job, loaded.runner, prompts)
         if judges.function:

@@ -13,7 +13,9 @@ from zerotune.distributed.ranks import Ranks
 from zerotune.distributed.stop import StopRequest
 from zerotune.errors import Stopped, UserError, ZerotuneError
 from zerotune.formats import Best, Json, Lineage, RunRecord
-from zerotune.hooks.files import rewind_rollouts
+from zerotune.hooks.episodes import rewind_episodes
+from zerotune.hooks.files import rewind_lines
+from zerotune.hooks.rewards import eval_result, is_judged_by_reward
 from zerotune.plan.job import Job
 from zerotune.report.page import write_report
 
@@ -57,8 +59,10 @@ def _rewind_records(last: Checkpoint, planned_steps: int) -> bool:
         return False
     ownership.make_way(output / ownership.METRICS)
     disk.write_bytes(output / ownership.METRICS, last.metrics())
-    if ownership.is_ours(output / ownership.ROLLOUTS):
-        rewind_rollouts(output / ownership.ROLLOUTS, step)
+    for name in (ownership.ROLLOUTS, ownership.GROUPS):
+        if ownership.is_ours(output / name):
+            rewind_lines(output / name, step)
+    rewind_episodes(output, step)
     record["steps"] = step
     if step < planned_steps:
         record["planned_steps"] = planned_steps
@@ -76,25 +80,40 @@ def _export_once(checkpoint: Checkpoint, destination: Path, options: ExportOptio
     return True
 
 
-def _export_best(output: Path, best: Best, options: ExportOptions, eval_losses: dict[int, float]) -> None:
+def _export_best(output: Path, best: Best, options: ExportOptions, lines: list[Json]) -> None:
     checkpoint = Checkpoint(output / f"step_{best['step']}")
     destination = output / ownership.BEST
-    console.say(f"The best checkpoint is {checkpoint.path}, with eval loss {best['eval_loss']:.4f}")
+    is_reward = is_judged_by_reward(lines)
+    console.say(f"The best checkpoint is {checkpoint.path}, with {eval_result(best['eval_loss'], is_reward)}")
     if fault := checkpoint.fault():
         console.notice(f"the best checkpoint cannot be exported: {fault}")
         return
     _export_once(checkpoint, destination, options)
     console.say(f"Its export, which is the run's result, is in {destination}")
-    if 0 in eval_losses and eval_losses[0] < best["eval_loss"]:
-        console.notice(
-            f"even the best checkpoint has a higher eval loss than the starting model's {eval_losses[0]:.4f}"
-        )
+    starting_loss = _eval_losses(lines).get(0)
+    if starting_loss is not None and starting_loss < best["eval_loss"]:
+        if is_reward:
+            comparison = f"a lower eval reward than the starting model's {console.metric(-starting_loss)}"
+        else:
+            comparison = f"a higher eval loss than the starting model's {console.metric(starting_loss)}"
+        console.notice(f"even the best checkpoint has {comparison}")
 
 
-def _eval_losses(output: Path) -> dict[int, float]:
+def _eval_losses(lines: list[Json]) -> dict[int, float]:
     """The eval loss by step."""
-    lines = folder.read_metrics(output)
     return {line["step"]: line["eval_loss"] for line in lines if line.get("eval_loss") is not None}
+
+
+def _compare_evaluations(lines: list[Json]) -> None:
+    """Say what the first and the last evaluation found."""
+    title = "Eval loss"
+    values = _eval_losses(lines)
+    if is_judged_by_reward(lines):
+        title = "Eval reward"
+        values = {step: -loss for step, loss in values.items()}
+    if len(values) > 1:
+        first, last = (f"{console.metric(values[step])} at step {step}" for step in (min(values), max(values)))
+        console.say(f"{title}: {first}, and {last}")
 
 
 def finish(last: Checkpoint, job: Job) -> None:
@@ -112,13 +131,10 @@ def finish(last: Checkpoint, job: Job) -> None:
     if folder.read_run(output) and (is_new or is_rewound or not report.exists()):
         write_report([output], report)
 
-    losses = _eval_losses(output)
-    if len(losses) > 1:
-        first = min(losses)
-        newest = max(losses)
-        console.say(f"Eval loss: {losses[first]:.4f} at step {first}, and {losses[newest]:.4f} at step {newest}")
+    lines = folder.read_metrics(output)
+    _compare_evaluations(lines)
     if job.settings.saving.keep_best and state["best"]:
-        _export_best(output, state["best"], options, losses)
+        _export_best(output, state["best"], options, lines)
     console.say(f"The {'adapter' if last.holds_adapter else 'model'} is in {final}, and a report in {report}")
 
 

@@ -53,8 +53,13 @@ class Loop:
 
             self.hooks.before_step(step)
             report = self.trainer.step(loaded, self.lr_schedule(step), before_update)
-            if saver:
-                saver.after_update(report, is_evaluated=not needs_evaluation)
+            # From `after_update` on, the rescue thread may save this step, so its episodes are written first.
+            try:
+                if report.episodes:
+                    self.hooks.after_episodes(step, report.episodes)
+            finally:
+                if saver:
+                    saver.after_update(report, is_evaluated=not needs_evaluation)
             self.hooks.after_step(report)
 
             # A signal or a timer may have reached only one rank, but all ranks must stop or save together.
@@ -76,7 +81,7 @@ class Loop:
         patience = self.options.early_stopping_patience
         if not (self.saver and self.saver.retention.has_run_out_of(patience)):
             return False
-        console.say(f"Stopping early at step {step}: the last {patience} evaluations did not lower the eval loss")
+        console.say(f"Stopping early at step {step}: the last {patience} evaluations did not improve on the best")
         self.saver.save()
         return True
 
@@ -106,7 +111,9 @@ class Loop:
             epoch = math.ceil(step / self.order.steps_per_epoch)
             self.generate_samples(step, epoch)
         if self._is_eval_due(step):
-            metrics = self.trainer.evaluate(self.corpus, self.options.eval_batch_size)
+            metrics, episodes = self.trainer.evaluate(self.corpus, self.options.eval_batch_size, step)
+            if episodes:
+                self.hooks.after_eval_episodes(step, episodes)
             self.hooks.after_evaluation(step, metrics)
         local_reason = self.stop.reason() if may_stop else None
         # This collective is also a barrier. If a hook has just raised on rank 0, the other ranks wait here, and so do

@@ -14,9 +14,11 @@ from zerotune.data.prompts import SamplePrompt
 from zerotune.distributed import meters
 from zerotune.distributed.ranks import Ranks
 from zerotune.engine.runner import Runner
+from zerotune.episodes.turn import StopRule
 from zerotune.formats import Json, Lineage
 from zerotune.hooks.base import Hook, Hooks
 from zerotune.hooks.bench import StepTimer
+from zerotune.hooks.episodes import EpisodeFiles, GroupsFile, rewind_episodes
 from zerotune.hooks.files import MetricsFile, RolloutsFile, SampleFiles
 from zerotune.hooks.mlflow import MLflow
 from zerotune.hooks.profiler import Profiler
@@ -39,6 +41,11 @@ def logging_hooks(job: Job, folder: Path, finished_steps: int, lineage: Lineage)
     hooks: list[Hook] = [Progress(finished_steps, job.order.total), MetricsFile(folder / ownership.METRICS)]
     if job.objective.needs.samples:
         hooks.append(RolloutsFile(folder / ownership.ROLLOUTS, finished_steps))
+        hooks.append(GroupsFile(folder / ownership.GROUPS, finished_steps))
+        # An earlier start may have had --save_rollouts, even if this one does not.
+        rewind_episodes(folder, finished_steps)
+        if lineage["options"]["save_rollouts"]:
+            hooks.append(EpisodeFiles(folder))
     hooks.append(SampleFiles(folder / ownership.SAMPLES))
 
     def is_wanted_and_installed(tracker: str) -> bool:
@@ -91,8 +98,8 @@ def generate_answers(job: Job, runner: Runner, prompts: Sequence[SamplePrompt]) 
     tokenizer = job.setup.tokenizer
     max_new_tokens = job.settings.samples.sample_max_new_tokens
     stops = stop_ids(runner.model.model, tokenizer, job.corpus, job.setup.teacher_stops)
-    sampler = ModelSampler(runner, job.setup.execution.sampling_room, stops)
-    return generate(sampler, job.setup.config, tokenizer, [prompt.ids for prompt in prompts], max_new_tokens, stops)
+    sampler = ModelSampler(runner, job.setup.execution.sampling_room, StopRule(stops))
+    return generate(sampler, job.setup.config, tokenizer, [prompt.ids for prompt in prompts], max_new_tokens)
 
 
 def reusable_samples(job: Job, identity: Json, prompts: Sequence[SamplePrompt]) -> list[str] | None:

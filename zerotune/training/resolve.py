@@ -107,7 +107,9 @@ def resolve(
 
         # The number of steps turns a recipe's fractions of the run into intervals.
         settings = so_far()
-        order = DataOrder(corpus.train, settings.general, not settings.data.no_shuffle, settings.benchmarking)
+        shuffles = not settings.data.no_shuffle
+        sampling = settings.data_spec.needs.sampling
+        order = DataOrder(corpus.train, settings.general, shuffles, settings.benchmarking, sampling)
         for name, share in requested.recipe.step_shares.items():
             derived[name] = math.ceil(order.total * share)
 
@@ -193,7 +195,7 @@ def _trainer_defaults(requested: Requested, settings: Settings, corpus: Corpus) 
     if settings.needs.samples:
         if "parse_completions" not in requested.values:
             has_response_template = getattr(corpus.pipeline.tokenizer, "response_template", None) is not None
-            derived["parse_completions"] = has_response_template or corpus.has_tools
+            derived["parse_completions"] = has_response_template or corpus.has_tools or bool(settings.needs.data.agent)
     elif not settings.needs.dropout:  # These trainers have disable_dropout on, which also covers LoRA's.
         derived["lora_dropout"] = 0.0
     return derived

@@ -15,7 +15,7 @@ from zerotune.checkpoint.examples import ExampleList, continue_on_changed_data, 
 from zerotune.checkpoint.rescue import Rescue
 from zerotune.checkpoint.retention import Retention
 from zerotune.checkpoint.saver import Position, Saver
-from zerotune.checkpoint.stored import DESCRIPTION, EXAMPLES, Checkpoint, checkpoints_in
+from zerotune.checkpoint.stored import CARRIED_OVER, DESCRIPTION, EXAMPLES, Checkpoint, checkpoints_in
 from zerotune.data.order import Keys
 from zerotune.data.prompts import load_prompts
 from zerotune.data.read.sources import DataSource
@@ -117,7 +117,7 @@ class Run:
             self.prompts = load_prompts(prompts, job.corpus) if prompts else []
             self.lr_schedule = lr_schedule(settings.optimizer_spec, job.order.total, settings.general.follow_trainer)
             cache = None if self.is_benchmark else self.output / ownership.REFERENCE
-            self.models = RunModels(job.objective, job.setup, job.corpus, ranks, stop, cache)
+            self.models = RunModels(job.objective, job.setup, job.corpus, job.order, ranks, stop, cache)
 
         self.identity = identity.run_identity(settings, job.objective, job.corpus)
         self._check_identity("model config", config_digest(job.setup.config))
@@ -136,6 +136,8 @@ class Run:
         examples = start.past.examples
         self.position = Position(state["step"], state["epoch"], state["observed"])
         self.history = start.checkpoint.metrics()
+        if CARRIED_OVER in start.checkpoint.files():
+            self.job.objective.take_over((start.checkpoint.path / CARRIED_OVER).read_bytes())
         identity.mention_changed_code(state, self.identity)
         has_changed = state["identity"][identity.TRAINING_DATA] != self.job.corpus.identity
         # A pinned list also has the rows that an earlier change has removed.
@@ -268,6 +270,7 @@ class Run:
             history=bytearray(self.history),
             retention=retention,
             on_progress=heartbeat.note_write,
+            carried_over=job.objective.carried_over,
         )
 
     def _run_loop(
@@ -288,6 +291,8 @@ class Run:
 
         with contextlib.ExitStack() as stack:
             hooks = stack.enter_context(contextlib.closing(Hooks([*logging, *benchmarking])))
+            if self.models.rollouts:  # After an error too, no episode may go on calling tools or a server.
+                stack.callback(self.models.rollouts.playground.close)
             saver = None
             sampler = None
             if not self.is_benchmark:

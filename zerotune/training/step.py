@@ -20,6 +20,7 @@ from zerotune.distributed import device as devices
 from zerotune.distributed import meters
 from zerotune.engine.runner import MicroBatch, Runner
 from zerotune.errors import ZerotuneError
+from zerotune.formats import SavedEpisode
 from zerotune.hooks.base import StepReport
 from zerotune.inference.frozen import RunModels
 from zerotune.objectives.base import Objective, Term, Terms, Update
@@ -38,6 +39,14 @@ class LoadedStep(NamedTuple):
     """Its update and this rank's micro-batches, if the objective could prepare them ahead of time."""
     split: list[RankShare] | None = None
     """Otherwise, the split of the examples as they were read. It holds if the objective keeps their tokens."""
+
+
+class Evaluation(NamedTuple):
+    """The result of one pass over the eval set."""
+
+    metrics: dict[str, float]
+    """With each source's loss, if there are several."""
+    episodes: list[SavedEpisode]
 
 
 class _RankResult(NamedTuple):
@@ -294,6 +303,7 @@ class Trainer:
             reserved_memory=max(result.memory.reserved for result in results),
             allocator_retries=max(result.memory.allocator_retries for result in results),
             rollouts=update.rollouts,
+            episodes=update.episodes,
         )
 
     def _local_eval_terms(self, update: Update, eval_batch_size: int) -> Iterator[Terms]:
@@ -304,18 +314,23 @@ class Trainer:
             for _, outputs in self.runner.forward_without_gradients(examples, eval_batch_size, divides=divides):
                 yield checked(update.loss(outputs))
 
-    def _eval_terms(self, examples: Sequence[Example], eval_batch_size: int) -> list[Terms]:
-        """The terms of every rank's micro-batches, with the examples taken as one large step."""
+    def _eval_update(self, examples: Sequence[Example]) -> Update:
+        """The examples are taken as one large step."""
         self.models.begin(0)
-        update = self.objective.evaluate(examples, self.models)
+        return self.objective.evaluate(examples, self.models)
+
+    def _eval_terms(self, update: Update, eval_batch_size: int) -> list[Terms]:
+        """The terms of every rank's micro-batches."""
         # All passes are queued before the first term is copied, which makes the host wait for the device.
         on_device = list(self._local_eval_terms(update, eval_batch_size))
         # Every rank gets all terms, so that all compute the same metrics.
         terms_by_rank = self.runner.ranks.gather([_on_cpu(terms) for terms in on_device])
         return [*itertools.chain.from_iterable(terms_by_rank), as_terms(update.measures)]
 
-    def evaluate(self, corpus: Corpus, eval_batch_size: int) -> dict[str, float]:
-        """The eval set's metrics, and each source's loss. An example counts once on any number of ranks."""
+    def evaluate(self, corpus: Corpus, eval_batch_size: int, step: int) -> Evaluation:
+        """Evaluate the present weights, which are those of this step. An example counts once on any number of ranks."""
+        self.models.evaluated_step = step
+        episodes: list[SavedEpisode] = []
         remaining = iter(corpus.examples(corpus.eval))  # They are in the order of their sources.
         all_examples = []
         terms_by_source = {}
@@ -323,16 +338,18 @@ class Trainer:
             if count:
                 examples = list(itertools.islice(remaining, count))
                 all_examples += examples
-                terms_by_source[source] = self._eval_terms(examples, eval_batch_size)
+                update = self._eval_update(examples)
+                episodes += update.episodes
+                terms_by_source[source] = self._eval_terms(update, eval_batch_size)
 
         has_several_sources = len(terms_by_source) > 1
         if has_several_sources and self.objective.needs.inference_passes:
             # An example's loss may depend on the others, so the overall metrics need a pass over all sources together.
-            metrics = means([self._eval_terms(all_examples, eval_batch_size)])
+            metrics = means([self._eval_terms(self._eval_update(all_examples), eval_batch_size)])
         else:
             metrics = means(list(terms_by_source.values()))
         metrics |= self.objective.derived_metrics(metrics)
         if has_several_sources:
             for source, terms in terms_by_source.items():
                 metrics[f"loss_{source}"] = means([terms])["loss"]
-        return {f"eval_{name}": value for name, value in metrics.items()}
+        return Evaluation({f"eval_{name}": value for name, value in metrics.items()}, episodes)

@@ -67,6 +67,17 @@ def _block(syntax: CallSyntax, before: str, before_later: str, between: str | No
     return f"(?(DEFINE){syntax.definitions()}){opening}{calls}{closing}"
 
 
+def _attempt(probe: str) -> "regex.Pattern[str]":
+    """A call begins with the first tag before its name or, if there is none, with all that precedes the name."""
+    before_name = probe.partition(NAMES[0])[0]
+    tag = TAG.search(before_name)
+    if tag:
+        return regex.compile(regex.escape(tag.group()))
+    if before_name.strip():
+        return regex.compile(rf"^[ \t]*{stripped_pattern(before_name)}", regex.MULTILINE)
+    return regex.compile(either([]))
+
+
 @dataclass(frozen=True)
 class CallFormat:
     """Finds and reads tool calls."""
@@ -77,6 +88,8 @@ class CallFormat:
     """A pattern for the block in a turn, where its group is `calls`, with the whitespace that the template adds."""
     content_opener: str
     """The markup before the content of a turn with calls."""
+    attempt: "regex.Pattern[str]"
+    """It finds the beginning of a call, whether the rest is well-formed or not."""
 
     def read(self, block: str, tools: Sequence[Row]) -> list[Row]:
         """The calls in a text that `in_text` has found. Raises ValueError if one is malformed."""
@@ -131,4 +144,5 @@ def find_call_format(chat: ChatEncoder, turn: TurnFormat) -> CallFormat | None:
     content_opener = ""
     if CONTENT in with_content.partition(NAMES[0])[0]:
         content_opener = turn.without_reasoning(with_content.partition(CONTENT)[0])
-    return CallFormat(syntax, regex.compile(block, regex.DOTALL), lead_in + calls + pattern(trailing), content_opener)
+    in_text = lead_in + calls + pattern(trailing)
+    return CallFormat(syntax, regex.compile(block, regex.DOTALL), in_text, content_opener, _attempt(probe))

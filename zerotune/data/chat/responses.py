@@ -136,6 +136,11 @@ class ResponseParser:
             message["tool_calls"] = reply.calls
         return message
 
+    def has_broken_call(self, message: Message) -> bool:
+        """Whether the content of a parsed message begins a call, which must then be malformed."""
+        calls = self._derived.calls
+        return bool(calls and calls.attempt.search(message["content"]))
+
     @functools.cached_property
     def reads_calls(self) -> bool:
         """Whether a rendered call parses back to the same call. So must parallel ones, if the template writes them."""

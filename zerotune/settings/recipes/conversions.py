@@ -8,7 +8,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from zerotune.errors import UserError
 from zerotune.formats import Json
-from zerotune.objectives import grpo
+from zerotune.objectives import grpo, grpo_options
 from zerotune.objectives.kto import KTO
 from zerotune.objectives.sft import SFT
 from zerotune.options.fields import Fraction, Numbers, Words
@@ -54,8 +54,8 @@ _CPO_GAMMA = 0.5
 def _is_grpo(reading: RecipeReader) -> bool:
     return (
         reading.values.get("objective") == grpo.GRPO.name
-        or "reward_funcs" in reading
-        or reading.values.get("loss_type") in grpo.LOSSES
+        or any(key in reading for key in grpo.GRPO.implied_by)
+        or reading.values.get("loss_type") in grpo_options.LOSSES
     )
 
 
@@ -136,7 +136,7 @@ def batch(reading: RecipeReader) -> Json:
     size = per_device * reading.get("gradient_accumulation_steps", PositiveInt, 1) * reading.ranks
     if _is_grpo(reading):
         # TRL's batch size counts completions, and zerotune's counts prompts.
-        group = reading.get("num_generations", PositiveInt, grpo.GRPOOptions().num_generations)
+        group = reading.get("num_generations", PositiveInt, grpo_options.GRPOOptions().num_generations)
         if size % group:
             raise UserError(f"a step of {size} completions cannot be divided into groups of num_generations {group}.")
         size //= group
@@ -145,6 +145,26 @@ def batch(reading: RecipeReader) -> Json:
     # The recipe states no size, so the DeepSpeed JSON may still override this one.
     reading.defaults["batch_size"] = size
     return {}
+
+
+def generation_batch(reading: RecipeReader) -> Json:
+    """TRL counts micro-batches or completions, and zerotune counts optimizer steps."""
+    key = "steps_per_generation"
+    per_step = reading.get("gradient_accumulation_steps", PositiveInt, 1)
+    if "generation_batch_size" in reading:
+        key = "generation_batch_size"
+        per_step *= reading.get("per_device_train_batch_size", PositiveInt, _PER_DEVICE) * reading.ranks
+    elif not reading.is_recipe and "gradient_accumulation_steps" not in reading:
+        return {}
+    steps, remainder = divmod(reading.get(key, PositiveInt), per_step)
+    if remainder:
+        reading.refuse(key, f"Episodes are sampled for whole optimizer steps, so it must be a multiple of {per_step}.")
+    return {"steps_per_generation": steps}
+
+
+def top_k(reading: RecipeReader) -> Json:
+    """Older recipes turn it off with -1."""
+    return {"top_k": 0} if str(reading.values["top_k"]) == "-1" else {}
 
 
 def optimizer(reading: RecipeReader) -> Json:
@@ -233,7 +253,7 @@ def _options_by_loss_type() -> dict[str, Json]:
         options[name] = {"loss": name}
     for name in ("nll", "chunked_nll"):
         options[name] = {"objective": SFT.name}
-    for name in grpo.LOSSES:
+    for name in grpo_options.LOSSES:
         options[name] = {"objective": grpo.GRPO.name, "loss": name}
     options[KTO.name] = {"objective": KTO.name}
     options["apo_zero_unpaired"] = {"objective": KTO.name, "kto_zero_baseline": True}

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from zerotune.formats import Json
+from zerotune.objectives.grpo import GRPO
 from zerotune.objectives.kto import KTO
 from zerotune.objectives.reward import RewardModeling
 from zerotune.settings.recipes import conversions, datasets
@@ -24,6 +25,7 @@ DEFAULTS: Json = {
 OBJECTIVE_DEFAULTS: dict[str, Json] = {
     RewardModeling.name: {"learning_rate": 1e-4, "drop_long_rows": True},
     KTO.name: {"no_shuffle": True},
+    GRPO.name: {"vllm_importance_sampling_mode": "sequence_mask"},
 }
 
 
@@ -88,6 +90,12 @@ RULES = (
             "Their product with the number of ranks is `--batch_size`. For GRPO that product counts completions, "
             "so it is divided by `num_generations`.",
             conversions.batch, sets_defaults=True),
+    _mapped("steps_per_generation generation_batch_size",
+            "`--steps_per_generation`, which counts optimizer steps and not micro-batches. Each step takes whole "
+            "groups in their order, where TRL shuffles the completions among the steps.",
+            conversions.generation_batch),
+    _mapped("top_k", "The same option.", conversions.top_k),
+    _renamed("vllm_importance_sampling_cap", "vllm_importance_sampling_clip_max"),
     _renamed("per_device_eval_batch_size", "eval_batch_size"),
     _mapped("dataset_config dataset_config_name dataset_train_split dataset_test_split test_split_size datasets "
             "dataset_mixture dataset_mixer dataset_splits dataset_configs",
@@ -120,8 +128,8 @@ RULES = (
             conversions.dropout),
     _mapped("loss_type loss_weights",
             f"`--loss`, for {', '.join(conversions.PAIR_LOSSES)}, each with an optional `sft` term. "
-            "The main loss must have a weight of 1. `nll`, `kto`, `apo_zero_unpaired`, `dapo`, `grpo` and `dr_grpo` "
-            "choose their objective.", conversions.loss),
+            "The main loss must have a weight of 1. `nll`, `kto`, `apo_zero_unpaired`, `dapo`, `grpo`, `dr_grpo` "
+            "and `cispo` choose their objective.", conversions.loss),
     _mapped("simpo_gamma cpo_alpha", "`--simpo_margin`, which is gamma / beta, and `--sft_weight`. `loss_type: simpo` "
             "has the defaults of TRL's CPO trainer.", conversions.simpo, sets_defaults=True),
     _renamed("rpo_alpha", "sft_weight"),
@@ -171,13 +179,12 @@ RULES = (
     _no_effect("precompute_ref_log_probs precompute_ref_batch_size", "Reference log-probs are always precomputed."),
     _no_effect("use_vllm vllm_mode vllm_gpu_memory_utilization vllm_tensor_parallel_size ds3_gather_for_generation "
                "vllm_model_impl vllm_enable_sleep_mode vllm_server_base_url vllm_server_host vllm_server_port "
-               "vllm_server_timeout vllm_group_port vllm_max_model_length vllm_importance_sampling_correction "
-               "vllm_importance_sampling_mode vllm_importance_sampling_clip_max vllm_importance_sampling_clip_min "
-               "vllm_importance_sampling_cap use_transformers_continuous_batching use_transformers_paged "
-               "transformers_continuous_batching_config cache_implementation log_completions "
-               "num_completions_to_print log_multimodal log_unique_prompts log_completions_hub_repo vllm_device",
-               "The model that trains also samples, and a few rollouts are always logged."),
-    _no_effect("epsilon epsilon_high delta", "Each rollout is trained on once, so nothing is ever clipped."),
+               "vllm_server_timeout vllm_group_port vllm_max_model_length vllm_device "
+               "use_transformers_continuous_batching use_transformers_paged "
+               "transformers_continuous_batching_config cache_implementation",
+               "The model that trains also samples, unless `--sampler_url` names [a server](servers.md)."),
+    _no_effect("log_completions num_completions_to_print log_multimodal log_unique_prompts log_completions_hub_repo",
+               "One group per step is always logged, and `--save_rollouts` keeps all."),
     _no_effect("bnb_4bit_quant_storage bnb_4bit_compute_dtype", "4-bit weights are computed in the run's precision."),
     _no_effect("lora_task_type", "The objective decides."),
     _no_effect("discopop_tau f_alpha_divergence_coef ref_model_mixup_alpha ref_model_sync_steps "
@@ -212,18 +219,14 @@ RULES = (
     _refused("f_divergence_type ld_alpha use_weighting reference_free",
              "These variants of DPO are not implemented. --loss FILE.py:FUNCTION takes your own loss.",
              "false", "reverse_kl"),
-    _refused("num_iterations", "Each rollout is trained on once.", "1"),
-    _refused("generation_batch_size steps_per_generation", "Each step samples its own batch. Leave the key out."),
-    _refused("top_k min_p generation_kwargs vllm_structured_outputs_regex",
-             "Only --temperature and --top_p shape the samples.", "0", "0.0", "-1", "{}"),
+    _refused("min_p generation_kwargs vllm_structured_outputs_regex",
+             "Only --temperature, --top_p and --top_k shape the samples.", "0", "0.0", "{}"),
     _refused("repetition_penalty", "The samples follow the model's own distribution.", "1", "1.0"),
     _refused("top_entropy_quantile use_bias_correction_kl",
              "Every token is trained on, with an unbiased gradient of the KL term.", "1", "1.0", "true"),
-    _refused("importance_sampling_level multi_objective_aggregation entropy_coef use_adaptive_entropy "
-             "off_policy_mask_threshold cast_lm_head_to_fp32 max_tool_calling_iterations",
-             "These variants of GRPO are not implemented.", "token", "sum_then_normalize", "0", "0.0", "false"),
-    _refused("mask_truncated_completions", "Truncated completions are trained on. A reward can penalize them.",
-             "false"),
+    _refused("multi_objective_aggregation entropy_coef use_adaptive_entropy off_policy_mask_threshold "
+             "cast_lm_head_to_fp32 delta",
+             "These variants of GRPO are not implemented.", "sum_then_normalize", "0", "0.0", "false"),
     _refused("sync_ref_model", "The reference model is fixed.", "false"),
     _refused("center_rewards_coefficient", "The reward loss has no centering term.", "0"),
     _refused("metric_for_best_model greater_is_better", "The best model is the one with the lowest eval loss.",
