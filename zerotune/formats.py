@@ -326,7 +326,7 @@ class SavedEpisode(TypedDict):
     """How many of its tool calls failed."""
     sequences: list[LabelledTokens]
     sampler_logps: list[float]
-    """One for each token that has a label, in order."""
+    """If a server has sampled it, one for each token that has a label, in order."""
 
 
 class LoggedMessage(TypedDict):

@@ -47,6 +47,7 @@ EXAMPLE_ROWS = {
     ],
     "alpaca_distill": renamed("instruction", "output"),
     "alpaca_sft": renamed("instruction", "output"),
+    "calculator_grpo": [{"prompt": f"{number} times 2", "product": 2 * number} for number in range(9)],
     "gsm8k_grpo": renamed("question", "answer"),
     "kto_lora": tiny.rows("labelled", 9),
     "magicoder_moe": renamed("problem", "solution"),
@@ -60,6 +61,7 @@ def test_an_example_takes_a_step(example, llama, tmp_path, monkeypatch):
     small = {
         "alpaca_distill": {"teacher_model": llama},
         "dpo_70b_qlora": {"sample_prompts": data, "sample_max_new_tokens": 2},
+        "calculator_grpo": {"max_completion_length": 4},
         "gsm8k_grpo": {"max_completion_length": 4},
     }.get(example.stem, {})
     model = tiny.save(tmp_path / "model", "qwen3_moe") if "moe" in example.stem else llama

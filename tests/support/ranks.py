@@ -132,6 +132,8 @@ class Launch:
 
 def zerotune(*line, ranks=1, status=0, environment=None, **flags):
     """Run a command to its end, check every rank's status, and return what they printed."""
+    if isinstance(environment, str):  # It is the flag, and not a dict of variables.
+        flags["environment"], environment = environment, None
     result = Launch(command, [*map(str, line), *words(**flags)], ranks=ranks, environment=environment).finish()
     assert result.statuses == [status] * ranks, result.output
     assert "Traceback" not in result.output, result.output

@@ -221,6 +221,9 @@ class RewardSet:
                 line["reward"] = or_none(scored.reward)
                 line["extra"] = scored.extra
                 line["advantage"] = scored.advantage if is_trained_on else None
+                # The built-in sampler's are the trainer's, and their rounding would make equal episodes differ.
+                if self.options.sampler_url and self.options.save_rollouts:
+                    line["sampler_logps"] = scored.episode.logps
                 lines.append(line)
         return lines
 

@@ -114,5 +114,4 @@ def saved_episode(episode: Episode, index: int, has_tokens: bool) -> SavedEpisod
         for trace in episode.traces:
             input_ids, labels = trace.as_sequence().as_lists()
             saved["sequences"].append({"input_ids": input_ids, "labels": labels})
-        saved["sampler_logps"] = episode.logps
     return saved

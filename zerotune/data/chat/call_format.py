@@ -69,7 +69,7 @@ def _block(syntax: CallSyntax, before: str, before_later: str, between: str | No
 
 def _attempt(probe: str) -> "regex.Pattern[str]":
     """A call begins with the first tag before its name or, if there is none, with all that precedes the name."""
-    before_name = probe.partition(NAMES[0])[0]
+    before_name = probe.partition(NAMES[0])[0].rstrip("\"'")
     tag = TAG.search(before_name)
     if tag:
         return regex.compile(regex.escape(tag.group()))
