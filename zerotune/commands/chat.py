@@ -1,25 +1,47 @@
 """`zerotune chat`: talk to a model, an adapter or a run's result in the terminal."""
 
+import argparse
 import contextlib
 import io
+import json
 import os
 import re
+import shlex
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, TextIO
 
-from zerotune import console, ownership
+from zerotune import console, ownership, toolbox
 from zerotune.checkpoint import folder, trust
 from zerotune.checkpoint.results import exported_result, named_checkpoint
+from zerotune.commands.chat_display import TerminalDisplay, reserved_stdout
 from zerotune.errors import UserError
 from zerotune.formats import Json
+from zerotune.objectives.grpo_options import GRPOOptions
 from zerotune.settings import Settings
 from zerotune.settings.flags import Parser, with_words_split
+
+if TYPE_CHECKING:
+    from zerotune.inference.agent_session import AgentSetup
+    from zerotune.inference.session import ChatModel
 
 _OF_THE_RUN = ("chat_template_kwargs", "stop_tokens", "ignore_tensors")
 _OF_THE_COMMAND = ("chat_template", "trust_remote_code")
 _COMMANDS = "/clear starts a new conversation, and /exit or Ctrl-D ends."
+_START = "/start"
+_ABOUT_START = f"{_START} begins one with the prompt that --row and the environment give."
+_CALL_ROUNDS = 10
+_OF_TOOLS = ("row", "max_tool_calling_iterations", "tool_timeout")
+
+
+def _row(text: str) -> Json:
+    with contextlib.suppress(ValueError):
+        row = json.loads(text)
+        if isinstance(row, dict):
+            return row
+    raise argparse.ArgumentTypeError("""it should be a JSON object, such as '{"target": 3}'""")
 
 
 def _parser() -> Parser:
@@ -35,6 +57,16 @@ def _parser() -> Parser:
     add("--stop_tokens", nargs="+", metavar="TOKEN", help="As for training. Default: the model's and the template's.")
     add("--ignore_tensors", metavar="REGEX", help="As for training. Default: the run's.")
     add("--trust_remote_code", action="store_true", default=None, help="Run the Python code that comes with the model.")
+    add("--tools", nargs="+", action="extend", default=[], metavar="FILE.py:FUNCTION", help="Functions to call.")
+    add("--environment", metavar="FILE.py:CLASS", help="It is reset for each conversation, and its methods are tools.")
+    add("--row", type=_row, metavar="JSON", help=f"The columns for the environment's reset. {_ABOUT_START}")
+    add(
+        "--max_tool_calling_iterations",
+        type=int,
+        metavar="N",
+        help=f"The most rounds of calls for one message. Default: the run's, or {_CALL_ROUNDS}.",
+    )
+    add("--tool_timeout", type=float, metavar="SECONDS", help="As for training. Default: the run's.")
     return parser
 
 
@@ -71,12 +103,62 @@ def _model_of(target: str, trust_remote_code: bool) -> Iterator[tuple[str, Json]
         yield f"{temporary}/model", checkpoint.state()["options"]
 
 
-def _messages() -> Iterator[str]:
+def _check_tool_flags(parser: Parser, parsed: argparse.Namespace) -> None:
+    for name in _OF_TOOLS:
+        if getattr(parsed, name) is not None and not (parsed.tools or parsed.environment):
+            parser.error(f"--{name} needs --tools or --environment")
+    Settings.of({name: getattr(parsed, name) for name in _OF_TOOLS if name != "row"})
+
+
+def _has_tools_in_its_data(target: Path) -> bool:
+    run = folder.read_run(target) or (target.is_dir() and folder.read_run(target.parent))
+    return bool(run and any(source.get("tools") for source in run["data"]["sources"]))
+
+
+def _mention_missing_tools(parsed: argparse.Namespace, recorded: Json) -> None:
+    """A run may come from anyone, so the code that its record names is only suggested, and never loaded."""
+    values = Settings.of(recorded).as_json()
+    flags = []
+    if values["tools"] and not parsed.tools:
+        flags += ["--tools", *values["tools"]]
+    if values["environment"] and not parsed.environment:
+        flags += ["--environment", values["environment"]]
+    if flags:
+        console.notice(
+            "the run was trained with code that runs only if this command names it, so the prompt is not the trained "
+            f"one. If you trust that code, pass {shlex.join(flags)}"
+        )
+    elif recorded and not (parsed.tools or parsed.environment) and _has_tools_in_its_data(Path(parsed.target)):
+        console.notice(
+            "the run was trained with tools, and none is offered here. Name them with --tools FILE.py:FUNCTION or "
+            "--environment FILE.py:CLASS"
+        )
+
+
+def _agent_setup(parsed: argparse.Namespace, recorded: Json) -> "AgentSetup":
+    """Load the code that the command names."""
+    from zerotune.inference.agent_session import AgentSetup
+
+    loaded = toolbox.load(toolbox.AgentCode(tuple(parsed.tools), parsed.environment))
+    row = parsed.row or {}
+    try:
+        loaded.environment_of(row)
+    except KeyError as error:
+        raise UserError(f"--row: {error.args[0]}.") from None
+    limits: Json = {"max_tool_calling_iterations": _CALL_ROUNDS, "tool_timeout": GRPOOptions().tool_timeout}
+    for source in (Settings.of(recorded).as_json(), vars(parsed)):
+        limits |= {name: source[name] for name in limits if source[name] is not None}
+    return AgentSetup(loaded, row, limits["max_tool_calling_iterations"], limits["tool_timeout"])
+
+
+def _messages(has_start: bool = False) -> Iterator[str]:
     """The lines that the user types, or pipes in."""
+    commands = ("/clear", _START) if has_start else ("/clear",)
+    about = f"{_COMMANDS} {_ABOUT_START}" if has_start else _COMMANDS
     if sys.stdin.isatty():
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  Importing it gives `input` line editing and a history.
-        console.say(f"Type a message. {_COMMANDS}")
+        console.say(f"Type a message. {about}")
     elif isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
     prompt = "> " if sys.stdin.isatty() else ""
@@ -86,8 +168,8 @@ def _messages() -> Iterator[str]:
             typed = line.strip()
             if typed in ("/exit", "/quit"):
                 return
-            if typed != "/clear" and re.fullmatch(r"/\w+", typed):
-                console.notice(f"{typed} is not a command, and was not sent. {_COMMANDS}")
+            if typed not in commands and re.fullmatch(r"/\w+", typed):
+                console.notice(f"{typed} is not a command, and was not sent. {about}")
             elif typed:
                 yield line
     except EOFError:
@@ -96,12 +178,37 @@ def _messages() -> Iterator[str]:
         raise UserError(f"the input is not UTF-8 text: {error}") from None
 
 
+def _talk(model: "ChatModel", system: str | None) -> None:
+    from zerotune.inference.session import ChatSession
+
+    session = ChatSession(model, system)
+    for message in _messages():
+        if message.strip() == "/clear":
+            session.clear()
+        else:
+            session.answer(message, lambda text: print(console.printable(text), end="", flush=True))
+
+
+def _talk_with_tools(model: "ChatModel", system: str | None, setup: "AgentSetup", answers: TextIO) -> None:
+    from zerotune.inference.agent_session import AgentSession
+
+    session = AgentSession(model, setup, system, TerminalDisplay(answers))
+    for message in _messages(has_start=True):
+        if message.strip() == "/clear":
+            session.clear()
+        elif message.strip() == _START:
+            session.answer(None)
+        else:
+            session.answer(message)
+
+
 def main(words: Sequence[str]) -> None:
     """Load the model, and answer each line of the standard input."""
     parser = _parser()
     parsed = parser.read(words)
     if parsed.max_new_tokens < 1 or not 0 <= (parsed.temperature or 0) < 100:
         parser.error("--max_new_tokens must be 1 or more, and --temperature from 0 to 100")
+    _check_tool_flags(parser, parsed)
     given = {}
     for option in (*_OF_THE_RUN, *_OF_THE_COMMAND):
         if getattr(parsed, option) is not None:
@@ -109,7 +216,7 @@ def main(words: Sequence[str]) -> None:
     given = with_words_split(given)
     Settings.of(given)  # A bad value is refused before any slow import.
     console.quiet_libraries()
-    from zerotune.inference.session import ChatSession
+    from zerotune.inference.session import ChatModel
 
     is_trusted = bool(parsed.trust_remote_code)
     with contextlib.ExitStack() as stack:
@@ -119,12 +226,13 @@ def main(words: Sequence[str]) -> None:
         if recorded and Settings.of(recorded).model_spec.has_score_head:
             raise UserError(f"{parsed.target} is a reward model, which scores answers and cannot write them.")
         settings = Settings.of({key: recorded.get(key) for key in _OF_THE_RUN} | given | {"model_name": name})
-        session = ChatSession(
-            settings.model_spec, settings.data, parsed.system, parsed.max_new_tokens, parsed.temperature
-        )
-        for message in _messages():
-            if message.strip() == "/clear":
-                session.clear()
-            else:
-                session.answer(message, lambda text: print(console.printable(text), end="", flush=True))
-                print(flush=True)
+        _mention_missing_tools(parsed, recorded)
+        setup = None
+        if parsed.tools or parsed.environment:
+            answers = stack.enter_context(reserved_stdout())
+            setup = _agent_setup(parsed, recorded)
+        model = ChatModel(settings.model_spec, settings.data, parsed.max_new_tokens, parsed.temperature)
+        if setup:
+            _talk_with_tools(model, parsed.system, setup, answers)
+        else:
+            _talk(model, parsed.system)

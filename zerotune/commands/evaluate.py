@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from zerotune import console, disk, launchers, ownership, plugins
+from zerotune import console, disk, launchers, objectives, ownership, plugins
 from zerotune.checkpoint import folder, trust
 from zerotune.checkpoint.past import Past
 from zerotune.checkpoint.results import model_in, result_among
@@ -84,6 +84,9 @@ def _its_run(model: Path, given: Json) -> Past | None:
 def _request(name: str, recorded: Json, given: Json) -> Requested:
     """The command's options over those that a run brings."""
     values = dict(recorded)
+    for kind in objectives.REGISTERED.values():
+        if any(map(given.get, kind.implied_by)):  # So an environment can also measure a run of another objective.
+            values["objective"] = kind.name
     if "dataset_name" in given:  # All of it is evaluated, unless a fraction is asked for.
         values["eval_dataset"] = () if "eval_fraction" in given else given["dataset_name"]
     wanted = Settings.of(values | given)
@@ -158,12 +161,23 @@ def main(words: Sequence[str]) -> None:
         help="Scores each answer, given (prompt, response) and any columns that it names.",
     )
     parser.add_argument(
+        "--no_tool_call_accuracy", action="store_true", help="Do not generate the eval turns that have tool calls."
+    )
+    parser.add_argument(
+        "--tool_call_max_new_tokens",
+        type=int,
+        metavar="N",
+        help="The most tokens for such a turn. Default: twice those of the expected turn, and 64 more.",
+    )
+    parser.add_argument(
         "--output",
         type=disk.user_path,
         metavar="FILE",
         help="Default: evaluation.csv, in the run's folder if there is one run.",
     )
     parsed = parser.add_options().read(words)
+    if parsed.tool_call_max_new_tokens is not None and parsed.tool_call_max_new_tokens < 1:
+        parser.error("--tool_call_max_new_tokens must be 1 or more")
     launchers.adopt_rank()
     given = translate(given_values(parsed), 1).options
     reward_model = given.pop("reward_model", None)
@@ -176,12 +190,13 @@ def main(words: Sequence[str]) -> None:
 
     from zerotune.distributed import patches
     from zerotune.distributed.startup import join
-    from zerotune.training.evaluation import EvalTarget, Judges, evaluate_target
+    from zerotune.training.evaluation import CallCheck, EvalTarget, Judges, evaluate_target
 
+    calls = CallCheck(not parsed.no_tool_call_accuracy, parsed.tool_call_max_new_tokens)
     rows: dict[str, dict[str, float]] = {}
     with patches.undone_on_exit():
         ranks = join()
         with ranks.explaining_failures():
             for target in targets:
-                rows |= evaluate_target(EvalTarget(*target), Judges(scorer, reward_model), ranks)
+                rows |= evaluate_target(EvalTarget(*target), Judges(scorer, reward_model), calls, ranks)
             ranks.on_first(lambda: _publish(rows, parsed.output or _default_output(parsed.targets)))

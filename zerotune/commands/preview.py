@@ -8,9 +8,10 @@ import itertools
 import json
 import os
 import sys
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -18,8 +19,9 @@ from zerotune import console, objectives
 from zerotune.checkpoint.results import named_results
 from zerotune.commands import check_quickly, read_request
 from zerotune.data.corpus import Corpus, load_corpus
-from zerotune.data.example import Example
+from zerotune.data.example import Example, TokenSequence
 from zerotune.data.order import DataOrder
+from zerotune.data.prefixes import common_length
 from zerotune.data.tokenizer import load_tokenizer
 from zerotune.errors import UserError
 from zerotune.formats import Json
@@ -35,6 +37,17 @@ _IGNORED = -100
 """The label of a token that does not count in the loss."""
 _LABELS = {None: "", True: "desirable", False: "undesirable"}
 _LONGEST_BAR = 40
+_SHORTEST_FOLD = 64
+"""A shared prefix of fewer tokens is quicker to read than to look up."""
+_LINE_TOKENS = 32
+"""A fold ends at a line break, if one is among its last so many tokens."""
+_REMEMBERED = 256
+"""A sequence is compared with this many before it, so that showing all rows takes linear time."""
+
+
+class _Shown(NamedTuple):
+    title: str
+    sequence: TokenSequence
 
 
 def _in_file_order(corpus: Corpus) -> Iterator[tuple[str, int, Example]]:
@@ -43,16 +56,24 @@ def _in_file_order(corpus: Corpus) -> Iterator[tuple[str, int, Example]]:
             yield part.store.name, row, corpus.pool[key]
 
 
-def _marked(tokenizer: "PreTrainedTokenizerBase", ids: list[int], labels: list[int], colour: bool) -> str:
-    """The text with its targets marked. Prefixes are decoded, because a piece on its own may lose its leading space."""
+def _text_up_to(tokenizer: "PreTrainedTokenizerBase", ids: list[int], end: int) -> str:
+    """Prefixes are decoded, because a piece on its own may lose its leading space."""
+    prefix = tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)
+    if end < len(ids):  # A character whose bytes are split among tokens is shown with the token that completes it.
+        prefix = prefix.rstrip("\N{REPLACEMENT CHARACTER}")
+    return prefix
+
+
+def _marked(
+    tokenizer: "PreTrainedTokenizerBase", ids: list[int], labels: list[int], colour: bool, start: int = 0
+) -> str:
+    """The text from the token `start` on, with its targets marked."""
     text = ""
-    shown = 0
-    end = 0
-    for learned, run in itertools.groupby(label != _IGNORED for label in labels):
+    shown = len(_text_up_to(tokenizer, ids, start))
+    end = start
+    for learned, run in itertools.groupby(label != _IGNORED for label in labels[start:]):
         end += len(list(run))
-        prefix = tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)
-        if end < len(ids):  # A character whose bytes are split among tokens is shown with the token that completes it.
-            prefix = prefix.rstrip("\N{REPLACEMENT CHARACTER}")
+        prefix = _text_up_to(tokenizer, ids, end)
         piece = console.printable(prefix[shown:])
         shown = max(shown, len(prefix))
         if colour:
@@ -86,7 +107,30 @@ def _as_json(example: Example, row: int, source: str | None) -> str:
     return json.dumps(line)
 
 
-def _show(example: Example, tokenizer: "PreTrainedTokenizerBase", colour: bool) -> None:
+def _repeated_length(sequence: TokenSequence, earlier: TokenSequence) -> int:
+    """The length of their common prefix, up to the first target that the earlier sequence has not shown as one."""
+    length = common_length(sequence.input_ids, earlier.input_ids)
+    new_targets = np.flatnonzero(sequence.loss_mask[:length] & ~earlier.loss_mask[:length])
+    return int(new_targets[0]) if len(new_targets) else length
+
+
+def _fold(sequence: TokenSequence, shown: Sequence[_Shown], tokenizer: "PreTrainedTokenizerBase") -> tuple[int, str]:
+    """How many of the first tokens need not be shown again, and the line that stands for them."""
+    lengths = [_repeated_length(sequence, earlier.sequence) for earlier in shown]
+    length = max(lengths, default=0)
+    if length < _SHORTEST_FOLD:
+        return 0, ""
+    source = shown[lengths.index(length)].title
+    if length < len(sequence):
+        for end in range(length, length - _LINE_TOKENS, -1):
+            if tokenizer.decode([int(sequence.input_ids[end - 1])]).endswith("\n"):
+                length = end
+                break
+    targets = np.count_nonzero(sequence.loss_mask[:length])
+    return length, f"[... {length:,} tokens as in {source}; {targets:,} of them in the loss]"
+
+
+def _show(example: Example, tokenizer: "PreTrainedTokenizerBase", colour: bool, shown: deque[_Shown]) -> None:
     sides = [sequence.side for sequence in example.sequences]
     for index, sequence in enumerate(example.sequences):
         title = [example.origin]
@@ -97,7 +141,11 @@ def _show(example: Example, tokenizer: "PreTrainedTokenizerBase", colour: bool) 
             title.append(f"sequence {index - sides.index(sequence.side) + 1} of {count}")
         ids, labels = sequence.as_lists()
         console.say(f"--- {', '.join(title)}: {len(ids)} tokens, {len(ids) - labels.count(_IGNORED)} in the loss")
-        print(_marked(tokenizer, ids, labels, colour), end="\n\n")
+        folded, line = _fold(sequence, shown, tokenizer)
+        if folded:
+            console.say(line)
+        print(_marked(tokenizer, ids, labels, colour, folded), end="\n\n")
+        shown.append(_Shown(", ".join(title), sequence))
 
 
 def _resolved(requested: Requested) -> Settings:
@@ -133,11 +181,12 @@ def main(words: Sequence[str]) -> None:
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     if not parsed.json:
         print(f"Tokens that count in the loss are {'green' if colour else 'in ⟦brackets⟧'}.\n")
+    shown: deque[_Shown] = deque(maxlen=_REMEMBERED)
     for source, row, example in itertools.islice(_in_file_order(corpus), parsed.rows or None):
         if parsed.json:
             print(_as_json(example, row, source if len(corpus.pool.parts) > 1 else None))
         else:
-            _show(example, tokenizer, colour)
+            _show(example, tokenizer, colour, shown)
     sys.stdout.flush()
     with contextlib.redirect_stdout(sys.stderr if parsed.json else sys.stdout):
         console.say(_histogram(corpus.pool.column("tokens")) + "\n")

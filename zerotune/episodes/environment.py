@@ -75,6 +75,7 @@ class Workplace:
         self.is_spoiled = False
         """Whether a call has timed out, and may still be changing the instance."""
         self.origin = ""
+        self.advice = " Once it is fixed, the same command resumes the run."
         self.on_main_thread: Callable[[PendingCall], None] | None = None
         """If it is set, blocking calls go there, one after another and without a timeout."""
 
@@ -95,15 +96,18 @@ class Workplace:
         except TimeoutError:
             if not limit.expired():
                 raise
-            self.is_spoiled = True
-            self.worker.retire()
-            raise _TimedOut(f"It did not return within {timeout:g} seconds.") from None
+            raise self.timed_out(timeout) from None
+
+    def timed_out(self, timeout: float) -> Exception:
+        """Give up on the present call, and return its error."""
+        self.is_spoiled = True
+        self.worker.retire()
+        return _TimedOut(f"It did not return within {timeout:g} seconds.")
 
     def _broken(self, method: str, problem: str) -> UserError:
         assert self.kind is not None
         return UserError(
-            f"--environment: {self.kind.kind.__name__}.{method}, on {self.origin}, {problem.rstrip('.')}. "
-            "Once it is fixed, the same command resumes the run."
+            f"--environment: {self.kind.kind.__name__}.{method}, on {self.origin}, {problem.rstrip('.')}.{self.advice}"
         )
 
     async def _of_the_environment(self, method: str, function: Callable[[], Any]) -> Any:

@@ -41,7 +41,8 @@ class Channel(NamedTuple):
     """It wraps the user's code."""
 
 
-def _with_observation(prompt: str | list[Json], observation: str) -> str | list[Json]:
+def with_observation(prompt: str | list[Json], observation: str) -> str | list[Json]:
+    """The prompt with the text of an environment's `reset` appended to its last message."""
     if isinstance(prompt, str):
         return prompt + observation
     *earlier, last = prompt
@@ -135,8 +136,8 @@ class Player:
     ) -> None:
         with channel.outside():
             observation = await workplace.reset(episode.columns | {"prompt": episode.prompt})
-        episode.prompt = _with_observation(episode.prompt, observation) if observation else episode.prompt
-        episode.opening = _with_observation(episode.opening, observation)
+        episode.prompt = with_observation(episode.prompt, observation) if observation else episode.prompt
+        episode.opening = with_observation(episode.opening, observation)
         if episode.opening_messages[-1] == NO_PROMPT:
             raise UserError(
                 f"{episode.origin} has no prompt, and the environment's reset has returned no text. Return the task "

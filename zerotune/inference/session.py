@@ -73,12 +73,10 @@ def _load(config: PreTrainedConfig, spec: ModelSpec, tokenizer: PreTrainedTokeni
     return model.eval()
 
 
-class ChatSession:
-    """The model and the conversation so far."""
+class ChatModel:
+    """A loaded model, with its chat template and its stop tokens."""
 
-    def __init__(
-        self, spec: ModelSpec, options: Data, system: str | None, max_new_tokens: int, temperature: float | None
-    ) -> None:
+    def __init__(self, spec: ModelSpec, options: Data, max_new_tokens: int, temperature: float | None) -> None:
         """Without a `temperature`, the model's generation config gives it. That always gives top-k and top-p."""
         spec = stored_adapter.with_base_model(replace(spec, flag="the model"))
         config = load_config(spec)
@@ -103,6 +101,33 @@ class ChatSession:
         self.max_new_tokens = max_new_tokens
         self.batching = choose_batching(self.model, has_one_row=True)
         self.sampling = _sampling(self.model.generation_config, max_new_tokens, temperature)
+
+    def generate(self, prompt: list[int], show: Callable[[str], None]) -> list[int]:
+        """Sample a turn, and pass its text to `show` piece by piece. It is empty if the prompt leaves no room."""
+        limit = positions(self.model.config) or len(prompt) + self.max_new_tokens
+        room = min(self.max_new_tokens, limit - len(prompt))
+        if room < 1:
+            console.notice(f"the conversation is longer than the model's {limit} positions. Start anew with /clear")
+            return []
+        streamer = _Streamer(self.tokenizer, self.stops, show)
+        check_prompts(self.model, [prompt])
+        stops = StopRule(self.stops)
+        decoder = Decoder(self.model, self.sampling, stops, batching=self.batching, on_token=streamer.add)
+        generated = decoder([TurnRequest(prompt, secrets.randbits(64), room)])[0].ids
+        streamer.end()
+        return generated
+
+    def mention_truncation(self, generated: list[int]) -> None:
+        """Give a notice if the turn has no stop token."""
+        if generated[-1] not in self.stops:
+            console.notice(f"the answer had no stop token within {len(generated)} tokens (see --max_new_tokens)")
+
+
+class ChatSession:
+    """A conversation without tools."""
+
+    def __init__(self, model: ChatModel, system: str | None) -> None:
+        self.model = model
         self.opening: list[Message] = []
         if system:
             self.opening.append({"role": "system", "content": system})
@@ -113,24 +138,14 @@ class ChatSession:
         self.turns = list(self.opening)
 
     def answer(self, message: str, show: Callable[[str], None]) -> None:
-        """Generate the answer to the user's message, and pass its text to `show` piece by piece."""
+        """Generate the answer to the user's message, and pass its text to `show` piece by piece, with a line break."""
         turns = [*self.turns, {"role": "user", "content": message}]
         try:
-            prompt = self.encoder.prompt_ids(ParsedRow("single", turns, [], []))
+            prompt = self.model.encoder.prompt_ids(ParsedRow("single", turns, [], []))
         except BadRow as error:
             raise UserError(f"{error}.") from None
-        limit = positions(self.model.config) or len(prompt) + self.max_new_tokens
-        room = min(self.max_new_tokens, limit - len(prompt))
-        if room < 1:
-            console.notice(f"the conversation is longer than the model's {limit} positions. Start anew with /clear")
-            return
-        streamer = _Streamer(self.tokenizer, self.stops, show)
-        check_prompts(self.model, [prompt])
-        stops = StopRule(self.stops)
-        decoder = Decoder(self.model, self.sampling, stops, batching=self.batching, on_token=streamer.add)
-        generated = decoder([TurnRequest(prompt, secrets.randbits(64), room)])[0].ids
-        streamer.end()
-        if generated[-1] not in self.stops:
-            show("\n")
-            console.notice(f"the answer had no stop token within {room} tokens (see --max_new_tokens)")
-        self.turns = [*turns, self.parser.parse(prompt, generated)]
+        generated = self.model.generate(prompt, show)
+        show("\n")
+        if generated:
+            self.model.mention_truncation(generated)
+            self.turns = [*turns, self.model.parser.parse(prompt, generated)]

@@ -23,6 +23,7 @@ from zerotune.engine.build import LoadedModel, ModelSetup, frozen
 from zerotune.errors import UserError, first_line
 from zerotune.hooks.trainer_state import state_at
 from zerotune.inference import other_models
+from zerotune.inference.call_accuracy import ExpectedTurn, call_accuracy, expected_turns
 from zerotune.inference.frozen import RunModels
 from zerotune.plan.job import Job
 from zerotune.preprocess.detect import tidy
@@ -47,6 +48,14 @@ class Judges(NamedTuple):
 
     function: Callable[..., float] | None
     reward_model: str | None
+
+
+class CallCheck(NamedTuple):
+    """Whether and how tool-call accuracy is measured."""
+
+    is_on: bool = True
+    max_new_tokens: int | None = None
+    """Without it, each turn's limit follows from the length of the expected turn."""
 
 
 def _wanted_columns(function: Callable[..., float], prompt: SamplePrompt) -> dict[str, object]:
@@ -133,7 +142,7 @@ def _check_and_announce(target: EvalTarget, job: Job, judges: Judges) -> None:
             )
 
 
-def evaluate_target(target: EvalTarget, judges: Judges, ranks: Ranks) -> dict[str, dict[str, float]]:
+def evaluate_target(target: EvalTarget, judges: Judges, calls: CallCheck, ranks: Ranks) -> dict[str, dict[str, float]]:
     """The metrics of the model, or of the run's starting model and each of its checkpoints, by their names."""
     checkpoints = target.checkpoints
     job = _job(target, ranks)
@@ -158,6 +167,13 @@ def evaluate_target(target: EvalTarget, judges: Judges, ranks: Ranks) -> dict[st
 
     loaded = models.load([job.corpus.eval], check_starting_weights)
     trainer = Trainer(loaded.runner, job.objective, models, general.seed)
+    turns: list[ExpectedTurn] = []
+    if calls.is_on and not job.objective.needs.has_score_head:
+        sampler = observers.model_sampler(job, loaded.runner)
+        turns = expected_turns(job.corpus, sampler.stops.ids)
+    if turns:
+        count = console.counted(len(turns), "turn")
+        console.say(f"{target.name}: generating {count} with tool calls (--no_tool_call_accuracy skips that)")
     rows: dict[str, dict[str, float]] = {}
     answers = {}
     start_name = f"{target.name} (start)" if checkpoints else target.name
@@ -172,6 +188,8 @@ def evaluate_target(target: EvalTarget, judges: Judges, ranks: Ranks) -> dict[st
         rows[name] = {}
         if len(job.corpus.eval):
             rows[name] = trainer.evaluate(job.corpus, general.eval_batch_size, step).metrics
+        if turns:
+            rows[name] |= call_accuracy(sampler, job.corpus, turns, calls.max_new_tokens, name)
         if prompts:
             answers[name] = observers.generate_answers(job, loaded.runner, prompts)
         if judges.function:

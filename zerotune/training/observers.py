@@ -93,12 +93,17 @@ def benchmarking_hooks(job: Job, ranks: Ranks, reference_seconds: float, kernels
     return hooks
 
 
+def model_sampler(job: Job, runner: Runner) -> ModelSampler:
+    """A sampler that stops at the run's stop tokens."""
+    stops = stop_ids(runner.model.model, job.setup.tokenizer, job.corpus, job.setup.teacher_stops)
+    return ModelSampler(runner, job.setup.execution.sampling_room, StopRule(stops))
+
+
 def generate_answers(job: Job, runner: Runner, prompts: Sequence[SamplePrompt]) -> list[str]:
     """The model's greedy answer to each prompt, on every rank."""
     tokenizer = job.setup.tokenizer
     max_new_tokens = job.settings.samples.sample_max_new_tokens
-    stops = stop_ids(runner.model.model, tokenizer, job.corpus, job.setup.teacher_stops)
-    sampler = ModelSampler(runner, job.setup.execution.sampling_room, StopRule(stops))
+    sampler = model_sampler(job, runner)
     return generate(sampler, job.setup.config, tokenizer, [prompt.ids for prompt in prompts], max_new_tokens)
 
 
