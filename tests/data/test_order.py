@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from zerotune.data.needs import Sampling
 from zerotune.data.order import DataOrder
 from zerotune.options.sections import General
 
@@ -24,3 +25,18 @@ def test_drop_last_gives_whole_steps_and_all_that_they_visit(follow_trainer):
     steps = list(order.steps())
     assert [(len(step.keys), step.samples_seen) for step in steps] == [(4, 4 * number) for number in range(1, 7)]
     assert set(order.visited()) == {key for step in steps for key in step.keys}
+
+
+@given(st.integers(1, 20), st.integers(1, 4), st.integers(1, 3), st.integers(1, 3))
+def test_steps_take_the_batches_that_were_sampled_together_in_turn(count, batch_size, together, iterations):
+    options = General(batch_size=batch_size, num_train_epochs=2)
+    sampling = Sampling(2, 1, steps_per_generation=together, iterations=iterations)
+    order = DataOrder(np.arange(count), options, sampling=sampling)
+    steps, sampled = list(order.steps()), []
+    for step in steps:
+        cycle = order.cycle(step.number)
+        assert 0 <= step.number - cycle.first < cycle.steps == iterations * len(cycle.batches)
+        assert step.keys.tolist() == cycle.batches[(step.number - cycle.first) % len(cycle.batches)].tolist()
+        sampled += [keys.tolist() for keys in cycle.batches] * (step.number == cycle.first)
+    assert sampled == [step.keys.tolist() for step in DataOrder(np.arange(count), options).steps()]
+    assert (len(steps), steps[-1].epoch, steps[-1].samples_seen) == (iterations * len(sampled), 2, 2 * count)

@@ -181,3 +181,10 @@ def test_a_hybrid_plays_episodes(agent, tmp_path):
     plain.assert_same_steps(
         agent["output_dir"], plain.train(plain.load(agent["model_name"]), plain_loss(agent["output_dir"]), ROWS, agent)
     )
+
+
+@pytest.mark.slow
+def test_a_rank_that_waits_for_anothers_long_episodes_has_not_hung(waiting, monkeypatch):
+    monkeypatch.setenv("SECONDS_PER_TURN", "4")
+    output = train(2, **waiting | {"environment": of_worlds("Slow"), "batch_size": 1}, hang_minutes=0.17)
+    assert column(waiting["output_dir"], "turns") == [3] and "error" not in output

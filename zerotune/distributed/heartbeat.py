@@ -36,10 +36,19 @@ _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
 _PACKAGE = str(Path(__file__).parents[1])
 
 
+_has_sampled = threading.Event()
+
+
+def note_sampling() -> None:
+    """Say that an episode has got further. All ranks may rightly wait for the longest one, or for a server."""
+    _has_sampled.set()
+
+
 class _Beat(NamedTuple):
     is_closing: bool
     still_seconds: float
     has_written: bool
+    has_sampled: bool
     place: str
 
 
@@ -129,9 +138,14 @@ class Heartbeat:
             last_position = position
             has_written = self._has_written
             self._has_written = False
-            beats = self._exchange(_Beat(self._is_closing.is_set(), still_seconds, has_written, place))
+            has_sampled = _has_sampled.is_set()
+            _has_sampled.clear()
+            beats = self._exchange(_Beat(self._is_closing.is_set(), still_seconds, has_written, has_sampled, place))
             if beats is None or any(beat.is_closing for beat in beats):
                 return
+            if any(beat.has_sampled for beat in beats):
+                still_seconds = 0.0
+                beats = [beat._replace(still_seconds=0.0) for beat in beats]
             self._judge(beats)
             self._is_closing.wait(_BEAT_SECONDS)
 

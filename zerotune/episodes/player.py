@@ -82,6 +82,8 @@ class Player:
         self.rules = rules
         self.max_new_tokens = max_new_tokens
         self.longest = longest
+        self.check_prompt: Callable[[Sequence[int]], None] = lambda prompt: None
+        """It may refuse the tokens that a tool or an environment has added."""
 
     @functools.cached_property
     def chat(self) -> ChatEncoder:
@@ -154,6 +156,7 @@ class Player:
 
         rounds = 0
         while True:
+            self.check_prompt(prompt)
             seed = _seed_of_turn(start.seed, len(episode.texts))
             completion = await channel.generate(TurnRequest(prompt, seed, self._room(episode, prompt)))
             message = self._add_turn(episode, prompt, completion)

@@ -12,6 +12,7 @@ import xxhash
 from zerotune import console
 from zerotune.data.example import Example
 from zerotune.data.needs import Sampling
+from zerotune.distributed import heartbeat
 from zerotune.distributed.meters import Phases
 from zerotune.episodes.desk import Desk
 from zerotune.episodes.episode import Episode
@@ -97,6 +98,12 @@ class Playground:
         end = math.ceil(count * (self.ranks.index + 1) / self.ranks.count)
         return range(start, end)
 
+    async def _from_the_server(self, request: TurnRequest) -> Completion:
+        assert self.remote is not None
+        completion = await self.remote.generate(request)
+        heartbeat.note_sampling()
+        return completion
+
     def _begin(self, groups: Sequence[Sequence[EpisodeStart]]) -> Round:
         """A group stays on one rank, which then computes its prompt once, unless other ranks would have none."""
         starts = list(itertools.chain.from_iterable(groups))
@@ -105,7 +112,7 @@ class Playground:
         if self._has_environment or len(groups) % self.ranks.count == 0:
             own_groups = self._own(len(groups))
             keys = range(own_groups.start * len(groups[0]), own_groups.stop * len(groups[0]))
-        remote = self.remote.generate if self.remote else None
+        remote = self._from_the_server if self.remote else None
         return Round({key: starts[key] for key in keys}, self.player, self.workplaces, remote)
 
     def _serve(self, desk: Desk, engine: TurnEngine | None) -> None:
@@ -120,6 +127,8 @@ class Playground:
                 engine.submit(key, request)
             # These episodes parse their turns and call their tools while the engine works on the others.
             desk.hand_out(ended)
+            if engine.has_work:
+                heartbeat.note_sampling()
             ended = engine.advance()
 
     def _finish(self, round: Round, count: int, engine: TurnEngine | None, phase: Phases) -> list[list[Episode]]:

@@ -20,6 +20,7 @@ from zerotune.episodes.player import Player
 from zerotune.episodes.rounds import Workplaces
 from zerotune.episodes.turn import StopRule
 from zerotune.inference import other_models
+from zerotune.inference.decoding import check_prompts
 from zerotune.inference.drawing import counted_noise
 from zerotune.inference.playing import Playground
 from zerotune.inference.sampler import ModelSampler
@@ -114,6 +115,7 @@ class RolloutSampler:
         rules = self.needs.episodes
         encoder = self.corpus.pipeline.encoder
         player = Player(encoder, self.stops.ids, rules, self.sampling.max_new_tokens, self.setup.longest)
+        player.check_prompt = lambda prompt: check_prompts(self.runner.model.model, [prompt])
         workplaces = None
         if self.needs.data.agent:
             loaded = toolbox.load(self.needs.data.agent)

@@ -287,7 +287,7 @@ class GRPO(Objective):
         cycle = self._cycle
         if cycle is None or not cycle.first_step <= step < cycle.first_step + cycle.steps - 1:
             return None
-        return json.dumps(dataclasses.asdict(cycle)).encode()
+        return json.dumps(cycle, default=vars).encode()
 
     def take_over(self, carried: bytes) -> None:
         """See `carried_over`."""

@@ -135,7 +135,7 @@ def step_seconds(
 
 
 def sampling_seconds(scenario: Scenario, matmul_throughput: float) -> Range:
-    """The time to sample one step's completions, if all reach their greatest length."""
+    """One step's share of the time to sample, if all reach their greatest length."""
     sampling = scenario.sampling
     if not sampling:
         return np.zeros(2)
@@ -143,6 +143,7 @@ def sampling_seconds(scenario: Scenario, matmul_throughput: float) -> Range:
     device = scenario.device
     room = scenario.execution.sampling_room
     rows = sampling.per_prompt * scenario.settings.general.batch_size / scenario.ranks
+    rows *= sampling.steps_per_generation
     length = scenario.data.sequence_length
     rows_per_batch = max(1, min(MOST_ROWS, room.cached_tokens / length))
     passes = math.ceil(rows / rows_per_batch) * sampling.max_new_tokens
@@ -152,7 +153,7 @@ def sampling_seconds(scenario: Scenario, matmul_throughput: float) -> Range:
     cache_read = rows * sampling.max_new_tokens * length * 2 * sizes.layers * sizes.key_width
     bandwidth = device.memory_bandwidth * _BANDWIDTH_REACHED if device.is_gpu else _CPU_BANDWIDTH
     reading = (weights_read + cache_read) * scenario.element_bytes / bandwidth
-    tokens = scenario.data.step_tokens.mean() / scenario.ranks
+    tokens = sampling.steps_per_generation * scenario.data.step_tokens.mean() / scenario.ranks
     compute = tokens * 2 * sizes.parameters / (matmul_throughput * _efficiency(scenario))
     working = np.maximum(compute + reading, passes * _launch_seconds(scenario))
 
@@ -160,7 +161,8 @@ def sampling_seconds(scenario: Scenario, matmul_throughput: float) -> Range:
     if scenario.gathers:
         gathers = 1 if room.gathers else passes
         moved = scenario.weight_bytes * gathers * (1 - 1 / scenario.ranks)
-    return np.asarray(working + moved / _LINKS[_link(scenario)])
+    steps = sampling.steps_per_generation * sampling.iterations
+    return np.asarray(working + moved / _LINKS[_link(scenario)]) / steps
 
 
 def tokens_per_second(scenario: Scenario) -> float:
