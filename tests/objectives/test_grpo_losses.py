@@ -1,6 +1,9 @@
 """Several updates per batch, with each of GRPO's losses, against TRL on the run's own episodes."""
 
+import copy
+
 import pytest
+import torch
 
 from tests.episodes.test_runs import ROWS, agent, models  # noqa: F401
 from tests.support import agents, plain
@@ -70,3 +73,25 @@ def test_trl_takes_the_same_steps_on_the_same_episodes(agent, config, tmp_path, 
         assert column(run, "clipped_share") == pytest.approx(clipped, abs=1e-6)
     if "mask_truncated_completions" not in options:
         assert column(run, "entropy")[0] == pytest.approx(steps[0]["entropy"], rel=1e-3)
+
+
+def test_steps_that_were_sampled_together_follow_a_plain_loop(agent, models):  # noqa: F811
+    """TRL shuffles the episodes among such steps. With Qwen3's template, an episode's ratio spans its sequences."""
+    agent |= {"model_name": models["qwen3"], "batch_size": 1, "max_steps": 3, "learning_rate": 0.01}
+    options = {"steps_per_generation": 3, "importance_sampling_level": "sequence", "epsilon": 0.01}
+    train(2, **agent, **options, micro_batch_tokens=200)
+    batches = [agents.episodes(agent["output_dir"], step) for step in (1, 2, 3)]
+    model = plain.load(agent["model_name"])
+    old, remaining = copy.deepcopy(model), iter(batches)
+    tokens = sum(len(agents.sampled_logps(old, episode)) for batch in batches for episode in batch)
+
+    def loss(model, _):
+        total = 0
+        for episode in next(remaining):
+            log_ratios = agents.sampled_logps(model, episode) - agents.sampled_logps(old, episode).detach()
+            ratio, advantage = log_ratios.mean().exp(), episode["advantage"]
+            total -= len(log_ratios) * torch.min(ratio * advantage, ratio.clamp(0.99, 1.01) * advantage)
+        return total / (tokens / 3)
+
+    plain.assert_same_steps(agent["output_dir"], plain.train(model, loss, ROWS, agent), 2e-3)
+    assert max(len(episode["sequences"]) for episode in batches[1]) > 1

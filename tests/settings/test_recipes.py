@@ -212,3 +212,14 @@ def test_a_reward_models_recipe_drops_long_pairs(tmp_path, llama):
     data = tiny.write_jsonl(tmp_path / "pairs.jsonl", rows)
     output = zerotune("preview", objective="reward", model_name_or_path=llama, dataset_name=data, max_length=20)
     assert "dropped 1 row longer than --max_length: row 1" in output and "truncated" not in output
+
+
+def test_a_generation_batch_is_counted_in_optimizer_steps(read):
+    grpo = "reward_funcs: think_format_reward\nper_device_train_batch_size: 8\ngradient_accumulation_steps: 2\n"
+    assert read(grpo + "steps_per_generation: 6\ntop_k: -1").values["steps_per_generation"] == 3
+    assert read(grpo + "generation_batch_size: 64", ranks=2).values["steps_per_generation"] == 2
+    assert read(grpo + "delta: 2").values["steps_per_generation"] == 1
+    with pytest.raises(UserError, match="must be a multiple of 2"):
+        read(grpo + "steps_per_generation: 3")
+    with pytest.raises(UserError, match="delta: 2 is not supported"):
+        read(grpo + "delta: 2\nnum_iterations: 2")

@@ -162,6 +162,15 @@ def generation_batch(reading: RecipeReader) -> Json:
     return {"steps_per_generation": steps}
 
 
+def delta(reading: RecipeReader) -> Json:
+    """It limits a ratio, which is 1 in the first update on a batch."""
+    samples_ahead = "steps_per_generation" in reading or "generation_batch_size" in reading
+    if samples_ahead or reading.get("num_iterations", PositiveInt, 1) > 1:
+        reading.refuse("delta", "Two-sided clipping is not implemented.")
+    reading.passes_over("delta")
+    return {}
+
+
 def top_k(reading: RecipeReader) -> Json:
     """Older recipes turn it off with -1."""
     return {"top_k": 0} if str(reading.values["top_k"]) == "-1" else {}

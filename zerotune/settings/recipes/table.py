@@ -225,8 +225,10 @@ RULES = (
     _refused("top_entropy_quantile use_bias_correction_kl",
              "Every token is trained on, with an unbiased gradient of the KL term.", "1", "1.0", "true"),
     _refused("multi_objective_aggregation entropy_coef use_adaptive_entropy off_policy_mask_threshold "
-             "cast_lm_head_to_fp32 delta",
+             "cast_lm_head_to_fp32",
              "These variants of GRPO are not implemented.", "sum_then_normalize", "0", "0.0", "false"),
+    Rule(Outcome.REFUSED, ("delta",),
+         "Two-sided clipping is not implemented. With one update per batch, the key has no effect.", conversions.delta),
     _refused("sync_ref_model", "The reference model is fixed.", "false"),
     _refused("center_rewards_coefficient", "The reward loss has no centering term.", "0"),
     _refused("metric_for_best_model greater_is_better", "The best model is the one with the lowest eval loss.",
