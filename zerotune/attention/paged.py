@@ -12,7 +12,7 @@ from typing import Any, Literal
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from zerotune.attention.backends import BACKENDS, first_accepting
 from zerotune.attention.base import QKV, Attended, AttentionVariant
@@ -27,8 +27,12 @@ EMPTY_PAGE = 0
 _NEVER = 1 << 30
 """A position that no row reaches."""
 _FLEX_QUERY_BLOCK = 128
-_FLEX_SHAPES = 64
-"""FlexAttention decodes only with static shapes, so it is compiled for each batch size, pool size and variant."""
+_FLEX_SHAPES = 1 << 16
+"""FlexAttention is compiled for each batch size, pool size and variant. Dynamo raises an error beyond its limit on
+their number, so that limit is put out of any run's reach."""
+_GATHERED_ELEMENTS = 1 << 27
+"""`gather` copies this many elements of the keys at a time, or one row's. That bounds its memory, and keeps the offsets
+of the heads within the 32 bits that CUDA's memory-efficient kernel has for them."""
 
 
 class KVPool:
@@ -109,9 +113,10 @@ class PrefillPass(CachedPass):
 
 
 @functools.cache
-def _compiled_flex() -> Callable[..., tuple[Tensor, Tensor]]:
+def _compiled_flex() -> Callable[..., Any]:
     compiled = torch.compile(flex_attention, dynamic=False, fullgraph=True)
-    return torch._dynamo.config.patch(recompile_limit=_FLEX_SHAPES)(compiled)
+    limits = torch._dynamo.config.patch(recompile_limit=_FLEX_SHAPES, accumulated_recompile_limit=_FLEX_SHAPES)
+    return limits(compiled)
 
 
 def _one_tile(tile: QKV, mask: Tensor, variant: AttentionVariant) -> Attended:
@@ -141,7 +146,7 @@ class DecodingPass(CachedPass):
         rows, width = self.table.shape
         starts = torch.arange(width, device=self.table.device) * self.pool.page_size
         by_page = self.table.new_full((rows, pages), _NEVER).scatter_(1, self.table, starts.expand(rows, -1))
-        by_page[:, EMPTY_PAGE] = _NEVER
+        by_page[:, EMPTY_PAGE].fill_(_NEVER)
         return by_page
 
     def _additive(self, key_positions: Tensor, window: int | None, like: Tensor) -> Tensor:
@@ -162,26 +167,38 @@ class DecodingPass(CachedPass):
         by_row = (rows, group)
         return Attended(output[0].unflatten(1, by_row).transpose(0, 1), lse[0].unflatten(1, by_row).transpose(0, 1))
 
-    def _gathered(self, query: Tensor, keys: Tensor, values: Tensor, variant: AttentionVariant) -> Attended:
-        rows, key_heads, group, _ = query.shape
-        size = self.pool.page_size
-        length = self.table.shape[1] * size
-        if variant.window not in self.masks:
-            mask = self._additive(torch.arange(length, device=query.device), variant.window, query)
-            self.masks[variant.window] = mask[None, :, None].repeat(1, key_heads, group, 1)
-
-        def of_rows(stored: Tensor) -> Tensor:
-            """Each pair of a key head and a row becomes a head of its own."""
-            pages = stored.unflatten(1, (-1, size)).index_select(1, self.table.flatten())
-            return pages.view(1, key_heads * rows, length, -1)
-
-        queries = query.transpose(0, 1).reshape(1, key_heads * rows, group, -1)
-        tile = QKV(queries, of_rows(keys), of_rows(values))
-        output, lse, _ = _one_tile(tile, self.masks[variant.window], variant)  # type: ignore[arg-type]
-        by_head = (key_heads, rows)
+    def _gathered_rows(self, rows: slice, query: Tensor, pool: Sequence[Tensor], variant: AttentionVariant) -> Attended:
+        """Each pair of a key head and a row becomes a head of its own."""
+        table = self.table[rows]
+        by_head = (query.shape[1], len(table))
+        heads = by_head[0] * by_head[1]
+        copies = []
+        for stored in pool:
+            pages = stored.unflatten(1, (-1, self.pool.page_size)).index_select(1, table.flatten())
+            copies.append(pages.view(1, heads, -1, stored.shape[2]))
+        queries = query[rows].transpose(0, 1).flatten(0, 1)[None]
+        whole_mask = self.masks[variant.window]
+        assert isinstance(whole_mask, Tensor)
+        mask = whole_mask[:, rows].flatten(0, 1)[None]
+        output, lse, _ = _one_tile(QKV(queries, *copies), mask, variant)
         return Attended(output[0].unflatten(0, by_head).transpose(0, 1), lse[0].unflatten(0, by_head).transpose(0, 1))
 
+    def _gathered(self, query: Tensor, keys: Tensor, values: Tensor, variant: AttentionVariant) -> Attended:
+        rows, key_heads, group, head_size = query.shape
+        length = self.table.shape[1] * self.pool.page_size
+        if variant.window not in self.masks:
+            mask = self._additive(torch.arange(length, device=query.device), variant.window, query)
+            self.masks[variant.window] = mask[None, :, None].repeat(key_heads, 1, group, 1)
+        at_once = max(1, _GATHERED_ELEMENTS // (key_heads * length * head_size))
+        parts = []
+        for start in range(0, rows, at_once):
+            parts.append(self._gathered_rows(slice(start, start + at_once), query, (keys, values), variant))
+        if len(parts) == 1:
+            return parts[0]
+        return Attended(torch.cat([part.output for part in parts]), torch.cat([part.lse for part in parts]))
+
     def _block_mask(self, group: int, window: int | None) -> BlockMask:
+        """The compiled kernel reads only the listed pages. The eager one ignores the lists, and masks the pool."""
         size = self.pool.page_size
         positions = self.position_ids[0]
         starts = self._page_starts(self.pool.pages)
@@ -218,17 +235,19 @@ class DecodingPass(CachedPass):
         def capped(score: Tensor, *_: Tensor) -> Tensor:
             return (score / cap).tanh() * cap
 
-        kernel: Callable[..., Any] = _compiled_flex() if query.is_cuda else flex_attention
-        output, lse = kernel(
+        kernel: Callable[..., Any] = flex_attention
+        if query.is_cuda:
+            kernel = _compiled_flex()
+        output, auxiliary = kernel(
             query.contiguous(),
             keys[None],  # FlexAttention broadcasts the one pool to all rows.
             values[None],
             score_mod=capped if cap else None,
             block_mask=self.masks[variant.window],
             scale=variant.scale,
-            return_lse=True,
+            return_aux=AuxRequest(lse=True),
         )
-        return Attended(output, lse)
+        return Attended(output, auxiliary.lse)
 
     def _attended(self, operands: QKV, keys: Tensor, values: Tensor, variant: AttentionVariant) -> Attended:
         # With GQA, the query heads of one key head become several queries, so that its keys are read only once.

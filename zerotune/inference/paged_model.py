@@ -1,10 +1,12 @@
 """The two passes of a model over a paged KV cache: a prefill, and a decoding step that a CUDA graph can replay."""
 
 import contextlib
+import functools
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,7 +24,7 @@ from zerotune.packing.dense import Span
 from zerotune.packing.schedule import call_of
 from zerotune.packing.tensors import Movable
 
-_PAGE_SIZES = {"cpu": 16, "cuda": 128}
+PAGE_SIZES = {"cpu": 16, "cuda": 128}
 """FlexAttention's tiles have up to 128 keys, and must not span two pages."""
 _GRAPH_ROWS = (8, 32, 64, 128, 192, 256)
 """A batch is filled up to one of these sizes, each of which has its own graph."""
@@ -117,15 +119,50 @@ class _Graph(NamedTuple):
     output: StepOutput
 
 
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """Graphs share memory only if one stream has captured them, and cuBLAS keeps a workspace for every stream."""
+    return torch.cuda.Stream(device)
+
+
 @contextlib.contextmanager
 def _refusing_synchronization() -> Iterator[None]:
+    """Raise an error at the end if this thread has waited for the GPU.
+
+    PyTorch's debug mode holds for the whole process. So it only warns, or it would fail a tool in another thread.
+    """
+    thread = threading.get_ident()
+    show = warnings.showwarning
+    waits = []
+
+    def note(message: Warning | str, *details: Any) -> None:
+        if "synchronizing CUDA operation" not in str(message):
+            show(message, *details)
+        elif threading.get_ident() == thread:
+            waits.append(message)
+
     earlier = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # PyTorch warns that the mode is a prototype.
-        torch.cuda.set_sync_debug_mode("error")
-    try:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        warnings.filterwarnings("always", ".*synchronizing CUDA operation")
+        warnings.showwarning = note  # type: ignore[assignment]
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(earlier)
+    if waits:
+        raise RuntimeError("its decoding step makes the host wait for the GPU")
+
+
+@contextlib.contextmanager
+def _on_capture_stream(device: torch.device) -> Iterator[None]:
+    """It also restores the current stream after a failed capture, which `torch.cuda.graph` does not."""
+    stream = _capture_stream(device)
+    stream.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(stream):
         yield
-    finally:
-        torch.cuda.set_sync_debug_mode(earlier)
+    torch.cuda.current_stream(device).wait_stream(stream)
 
 
 class PagedModel:
@@ -148,7 +185,7 @@ class PagedModel:
         self.vocabulary = vocabulary
         self.uses_graphs = uses_graphs
         self.device = model.get_input_embeddings().weight.device
-        self.pool = KVPool(_PAGE_SIZES.get(self.device.type, _PAGE_SIZES["cuda"]))
+        self.pool = KVPool(PAGE_SIZES.get(self.device.type, PAGE_SIZES["cuda"]))
         self._graphs: dict[tuple[int, int], _Graph] = {}
         self._options: dict[str, object] = {"use_cache": False}
         if getattr(model.config.get_text_config(), "output_router_logits", False):
@@ -191,29 +228,30 @@ class PagedModel:
         state.indices.add_(1)
         return StepOutput(drawn.stacked(), logits)
 
-    def _captured(self, count: int, width: int) -> _Graph:
-        """The graph of a step. It is captured on idle rows, so that no sequence's cache changes."""
-        state = DecodingState.of([], count, width).to(self.device)
-        stream = torch.cuda.Stream(self.device)
-        stream.wait_stream(torch.cuda.current_stream(self.device))
-        with torch.cuda.stream(stream):
-            self.step(state, self.kernel, self.pool.pages)  # It compiles kernels and allocates their workspaces.
+    def _captured(self, state: DecodingState) -> _Graph:
+        """The graph of a step on this state."""
+        if not self._graphs:
             # A synchronization during a capture would leave the stream unusable, so it is looked for beforehand.
             with _refusing_synchronization():
                 self.step(state, self.kernel, self.pool.pages)
-        torch.cuda.current_stream(self.device).wait_stream(stream)
         # The graphs never run at once, and each one's output is copied straight away, so they share their memory.
         memory = next((other.graph.pool() for other in self._graphs.values()), None)
         graph = torch.cuda.CUDAGraph()
         # Other threads use the GPU meanwhile, such as the one that writes a checkpoint.
-        with torch.cuda.graph(graph, memory, stream, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, memory, _capture_stream(self.device), capture_error_mode="thread_local"):
             output = self.step(state, self.kernel, self.pool.pages)
         return _Graph(graph, state, output)
 
     def _graph(self, count: int, width: int) -> _Graph | None:
-        if self.uses_graphs and (count, width) not in self._graphs:
+        if not self.uses_graphs or (count, width) in self._graphs:
+            return self._graphs.get((count, width))
+        # The rows are idle, so that no sequence's cache changes.
+        state = DecodingState.of([], count, width).to(self.device)
+        with _on_capture_stream(self.device):
+            # This compiles kernels and allocates their workspaces. An error here is the kernel's, and not the graph's.
+            self.step(state, self.kernel, self.pool.pages)
             try:
-                self._graphs[count, width] = self._captured(count, width)
+                self._graphs[count, width] = self._captured(state)
             except RuntimeError as error:
                 if is_out_of_memory(error):
                     raise
