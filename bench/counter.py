@@ -113,7 +113,10 @@ class Counter(Hollow):
         self.has_adapter = runner.sizes.adapter > 0
         if runner.model.head:
             self._label(runner.model.head, "LM head")
-        for layer in decoder_layers(runner.model.model):
+        self._label_layers(runner.model.model)
+
+    def _label_layers(self, model: nn.Module) -> None:
+        for layer in decoder_layers(model):
             self._label(layer, LAYER)
             for name, block in layer.named_children():
                 if "norm" in name:
@@ -183,9 +186,8 @@ class Counter(Hollow):
         return counted
 
     @contextlib.contextmanager
-    def recording(self, runner: Runner) -> Iterator[None]:
-        """Count what this block does. Whatever is outside a micro-batch belongs to the optimizer step."""
-        from deepspeed.accelerator import get_accelerator
+    def _counting(self, *more_waits: tuple[object, str]) -> Iterator[None]:
+        """Count what this block does. Each of `more_waits` names a function that waits for the device."""
 
         def waiting(function: Callable[..., Any]) -> Callable[..., Any]:
             def call(*args: object, **kwargs: object) -> object:
@@ -195,20 +197,29 @@ class Counter(Hollow):
 
             return call
 
+        # These wait for the device without going through PyTorch's dispatcher.
+        waits = [(Tensor, "tolist"), (Tensor, "cpu"), (meters, "synchronize"), *more_waits]
+        with contextlib.ExitStack() as stack:
+            for owner, name in waits:
+                stack.enter_context(patch.object(owner, name, waiting(getattr(owner, name))))
+            stack.enter_context(patch.object(self, "is_recording", True))
+            yield
+
+    @contextlib.contextmanager
+    def recording(self, runner: Runner) -> Iterator[None]:
+        """Count a training step. Whatever is outside a micro-batch belongs to the optimizer step."""
+        from deepspeed.accelerator import get_accelerator
+
         def checkpoint(layer: Callable[..., Any], *args: Any, **kwargs: Any) -> object:
             return torch.utils.checkpoint.checkpoint(self.within(LAYER, layer), *args, **kwargs)
 
         engine = runner.training_engine
-        # These wait for the device without going through PyTorch's dispatcher.
-        waits = [(Tensor, "tolist"), (Tensor, "cpu"), (get_accelerator(), "synchronize"), (meters, "synchronize")]
         with contextlib.ExitStack() as stack:
-            for owner, name in waits:
-                stack.enter_context(patch.object(owner, name, waiting(getattr(owner, name))))
             stack.enter_context(patch.object(Trainer, "_accumulate", self.within(REST, Trainer._accumulate)))
             stack.enter_context(patch.object(engine, "backward", self.within(GRADIENTS, engine.backward)))
             if engine.stage == 3:  # It reduces gradients in hooks, which would count as the work of a layer.
                 reduce = self.within(GRADIENTS, engine.zero.reduce_ready_partitions_and_remove_grads)
                 stack.enter_context(patch.object(engine.zero, "reduce_ready_partitions_and_remove_grads", reduce))
             stack.enter_context(patch.object(checkpointing, "checkpoint", checkpoint))
-            stack.enter_context(patch.object(self, "is_recording", True))
+            stack.enter_context(self._counting((get_accelerator(), "synchronize")))
             yield

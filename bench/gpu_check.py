@@ -24,6 +24,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from bench.synthetic import write_data, write_model
 from zerotune import disk
+from zerotune.hardware import known_gpu
 
 Results = dict[str, Any]
 _PACKAGES = (
@@ -43,6 +44,8 @@ _PACKAGES = (
 )
 _TEST_SECONDS, _FIRST_SECONDS, _PART_SECONDS, _SECONDS_TO_STOP = 240, 580, 460, 10
 _PLAN_TOLERANCE = 0.1
+_DECODING_TARGET = 10_000
+"""Tokens per second for the 8B model with 256 episodes, on an H100."""
 
 
 class Workload(NamedTuple):
@@ -61,7 +64,7 @@ COMPARISONS = {
     "sft-8b": Workload("8b", False, 16, 32),
     "dpo-8b": Workload("8b", True, 16, 8),
 }
-PARTS = ("first", "tests", "defaults-8b", *COMPARISONS, "grpo-1b", "distill-1b")
+PARTS = ("first", "tests", "defaults-8b", *COMPARISONS, "grpo-1b", "distill-1b", "decode-8b")
 _IN_FIRST = ("tests", "sft-8b")
 _UNCHECKPOINTED_FROM = 70 << 30
 """The bytes of GPU memory in which TRL trains these models without gradient checkpointing."""
@@ -229,6 +232,24 @@ def run_distillation(folder: Path, parsed: argparse.Namespace, deadline: float) 
     return results | {"table": [f"A distillation step takes {ratio:.2f} times as long as an SFT step."]}
 
 
+def run_decoding(folder: Path, parsed: argparse.Namespace, deadline: float) -> Results:
+    """The sampler on one GPU, with 32 groups of 8 episodes. Only an H100 is held to the target."""
+    shape, length = ("tiny", 8) if parsed.tiny else ("8b", 512)
+    words: list[object] = ["-m", "bench.decode", "--model_name", shape, "--output_dir", folder]
+    words += ["--prompts", 32, "--num_generations", 8, "--prompt_length", length, "--new_tokens", length]
+    results = _compared([*words, "--repeats", parsed.repeats], folder, deadline)
+    if parsed.tiny or "tokens_per_second" not in results:
+        return results
+    results["table"] += ["", f"The target on an H100 is {_DECODING_TARGET:,} tokens per second."]
+    if results["kernel"] != "flex" or not results["uses_graphs"]:
+        results["failures"].append("the sampler does not run FlexAttention under a CUDA graph")
+    speed = results["tokens_per_second"]["zerotune"]
+    is_h100 = known_gpu(torch.cuda.get_device_name(0)) == known_gpu("h100")
+    if is_h100 and speed < _DECODING_TARGET:
+        results["failures"].append(f"{speed:,.0f} tokens per second miss the target of {_DECODING_TARGET:,}")
+    return results
+
+
 def _compared(words: Sequence[object], folder: Path, deadline: float) -> Results:
     (file := folder / "results.json").unlink(missing_ok=True)
     has_passed = run_until(deadline, {(log := folder / "comparison.log"): words})[0]
@@ -248,7 +269,12 @@ def run_part(part: str, parsed: argparse.Namespace) -> Results:
     elif part in COMPARISONS:
         results = run_comparison(COMPARISONS[part], folder, parsed, start + _PART_SECONDS * parsed.repeats * patience)
     else:
-        run = {"defaults-8b": run_defaults, "grpo-1b": run_grpo, "distill-1b": run_distillation}[part]
+        run = {
+            "defaults-8b": run_defaults,
+            "grpo-1b": run_grpo,
+            "distill-1b": run_distillation,
+            "decode-8b": run_decoding,
+        }[part]
         results = run(folder, parsed, start + _PART_SECONDS * parsed.repeats * patience)
     return {
         "passed": not results["failures"],

@@ -3,6 +3,9 @@
 Both have the same prompts, ranks and precision, and neither uses gradient checkpointing unless it is asked for. The
 first round tries each of TRL's settings, and the later ones repeat the fastest. The two draw different samples, so the
 table also gives the completions' mean length.
+
+With --agent, an episode has three turns with a tool call each, behind a system prompt. The model then has only the
+architecture and the tokenizer of --model_name, and follows a script.
 """
 
 import argparse
@@ -13,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bench import grpo_reward
+from bench import agent, agent_tools, grpo_reward
 from bench.contenders import BATCH_KEYS, peer_config, trl_needs_deepspeed
 from bench.launch import launch
 from bench.results import OURS, with_range
@@ -27,14 +30,16 @@ from zerotune.training.resolve import resolve
 
 _SENTENCE = "Shop w{} sold {} apples and {} pears to the people of the town. "
 """The synthetic tokenizer of `make gpu-check` knows only words such as w7."""
+_SAME_IN_TRL = ("num_generations", "max_completion_length", "max_tool_calling_iterations")
 
 
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--model_name", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub id or a folder")
     parser.add_argument("--output_dir", type=Path, default=Path("runs/compare-grpo"), help="for results.md and .json")
-    parser.add_argument("--prompt_length", type=int, default=350, help="tokens")
-    parser.add_argument("--max_completion_length", type=int, default=32, help="tokens")
+    parser.add_argument("--agent", action="store_true", help="play episodes of three turns with tools")
+    parser.add_argument("--prompt_length", type=int, help="tokens: 350, or 1,000 in an agent's system prompt")
+    parser.add_argument("--max_completion_length", type=int, help="tokens: 32, or 256 for an agent")
     parser.add_argument("--num_generations", type=int, default=8, help="completions per prompt")
     parser.add_argument("--batch_size", type=int, default=2, help="prompts per step")
     parser.add_argument("--ranks", type=int, default=2, help="processes")
@@ -46,6 +51,11 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--random_init", action="store_true", help="build the model from its config")
     parser.add_argument("--checkpointing", action="store_true", help="turn gradient checkpointing on")
     parsed = parser.parse_args()
+    if parsed.agent and parsed.random_init:
+        parser.error("--agent makes its own weights, which --random_init would replace")
+    prompt_length, completion_length = (1000, 256) if parsed.agent else (350, 32)
+    parsed.prompt_length = parsed.prompt_length or prompt_length
+    parsed.max_completion_length = parsed.max_completion_length or completion_length
     if any(parsed.batch_size * parsed.num_generations % (parsed.ranks * size) for size in parsed.micro_batches):
         parser.error("each of --micro_batches must divide a rank's share of the step's completions")
     return parsed
@@ -66,7 +76,7 @@ def trl_settings(parsed: argparse.Namespace, flags: Json) -> dict[str, Json]:
     completions = parsed.batch_size * parsed.num_generations // parsed.ranks
 
     def setting(size: int, **more: object) -> Json:
-        own = {name: flags[name] for name in ("num_generations", "max_completion_length")} | more
+        own = {name: flags[name] for name in _SAME_IN_TRL if name in flags} | more
         own |= {"per_device_train_batch_size": size, "gradient_accumulation_steps": completions // size}
         own |= {"max_steps": 1 + parsed.steps, "gradient_checkpointing": parsed.checkpointing}
         if trl_needs_deepspeed(job):
@@ -95,6 +105,8 @@ def run(name: str, settings: Json, folder: Path, ranks: int) -> Json | None:
     home = Path(settings["output_dir"])
     bench, lines = json.loads((home / "bench.json").read_text()), read_metrics(home)
     steps = {"seconds": [line["seconds"] for line in lines], "lengths": [line["completion_length"] for line in lines]}
+    if "tools" in settings:
+        steps |= {name: [line[name] for line in lines] for name in agent.CHECKED}
     return steps | {"peak_memory_bytes": bench["peak_memory_bytes"]}
 
 
@@ -122,7 +134,7 @@ def main() -> None:
     console.quiet_libraries()
     (folder := parsed.output_dir).mkdir(parents=True, exist_ok=True)
     shared = ("model_name", "batch_size", "num_generations", "max_completion_length", "lora_r", "random_init")
-    flags = {name: getattr(parsed, name) for name in shared} | {
+    flags: Json = {name: getattr(parsed, name) for name in shared} | {
         "dataset_name": str(folder / "prompts.jsonl"),
         "output_dir": str(folder / "zerotune"),
         "reward_funcs": f"{grpo_reward.__file__}:arbitrary",
@@ -132,11 +144,21 @@ def main() -> None:
         "bench_start": 1,
         "bench_steps": parsed.steps,
     }
-    write_prompts(flags, (1 + parsed.steps) * parsed.batch_size, parsed.prompt_length)
+    prompts = (1 + parsed.steps) * parsed.batch_size
+    if parsed.agent:
+        tokenizer = agent.write_model(parsed.model_name, folder / "model")
+        agent.write_prompts(Path(flags["dataset_name"]), tokenizer, prompts, parsed.prompt_length)
+        flags["model_name"] = str(folder / "model")
+        flags["tools"] = [f"{agent_tools.__file__}:{tool.__name__}" for tool in agent_tools.TOOLS]
+        flags["max_tool_calling_iterations"] = agent.TURNS - 1
+    else:
+        write_prompts(flags, prompts, parsed.prompt_length)
     contenders, measured = {OURS: flags} | trl_settings(parsed, flags), dict[str, list[Json]]()
     for _ in range(parsed.repeats):
         for name, settings in contenders.items():
             if result := run(name, settings, folder, parsed.ranks):
+                if parsed.agent:
+                    agent.check_episodes(name, result)
                 measured.setdefault(name, []).append(result)
                 print(f"{name}: {step_seconds([result])[0]:.1f} s per step", flush=True)
         if OURS not in measured or len(measured) < 2:

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import datasets
@@ -9,9 +10,20 @@ import torch.distributed as dist
 import trl
 from transformers import AutoTokenizer
 
+from bench.agent_tools import TOOLS
 from bench.grpo_reward import arbitrary
 from bench.peer import load_model, lora, start, weights_precision
 from zerotune.distributed import meters
+from zerotune.formats import Json
+
+
+def counting_turns(
+    completions: list[list[Json]], completion_ids: list[list[int]], log_metric: Callable[..., None], **columns: object
+) -> list[float]:
+    """The same reward. TRL does not log the turns of an episode itself."""
+    turns = sum(message["role"] == "assistant" for messages in completions for message in messages)
+    log_metric("turns", turns / len(completions))
+    return arbitrary(completion_ids)
 
 
 def main() -> None:
@@ -34,22 +46,30 @@ def main() -> None:
         disable_tqdm=True,
         **job["arguments"],
     )
+    has_tools = "tools" in job
     trainer = trl.GRPOTrainer(
         load_model(job["model_name"], precision, job["random_init"], "sdpa"),
-        arbitrary,
+        counting_turns if has_tools else arbitrary,
         arguments,
         datasets.Dataset.from_list(list(map(json.loads, Path(job["dataset_name"]).read_text().splitlines()))),
         processing_class=AutoTokenizer.from_pretrained(job["model_name"]),
         peft_config=lora(job["lora_r"]),
         callbacks=[clock],
+        tools=list(TOOLS) if has_tools else None,
     )
     trainer.train()
     assert trainer.is_deepspeed_enabled == uses_deepspeed
     peaks = [0] * dist.get_world_size()
     dist.all_gather_object(peaks, meters.memory(clock.device).peak)
-    lengths = [line["completions/mean_length"] for line in trainer.state.log_history if "loss" in line]
+    lines = [line for line in trainer.state.log_history if "loss" in line]
+    lengths = [line["completions/mean_length"] for line in lines]
     if dist.get_rank() == 0:
         result = {"seconds": clock.seconds, "lengths": lengths, "peak_memory_bytes": max(peaks)}
+        if has_tools:
+            result["turns"] = [line["turns"] for line in lines]
+            result["tool_calls"] = [line["tools/call_frequency"] for line in lines]
+            result["tool_failures"] = [line["tools/failure_frequency"] for line in lines]
+            result["equal_rewards_share"] = [line["frac_reward_zero_std"] for line in lines]
         file.with_name("peer.json").write_text(json.dumps(result))
 
 

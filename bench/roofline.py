@@ -127,13 +127,9 @@ def count_step(values: Json, ranks: int, gpu: str) -> Json:
     }
 
 
-def in_words(result: Json) -> str:
-    """The table and the summary."""
+def table_lines(result: Json) -> list[str]:
+    """A line for each of a count's rows, and one for their total."""
     lines = [
-        f"One step on the first of {result['ranks']} x {result['gpu']}: ZeRO-{result['zero_stage']}, gradient "
-        f"checkpointing on {result['checkpointed_layers']} layers. "
-        f"Tokens in each micro-batch: {', '.join(map(str, result['micro_batch_tokens']))}.",
-        "",
         "| Part | Kind | Kernels | Host syncs | GB moved | GB gathered | TFLOP | Estimated ms | Share |",
         "| --- " * 9 + "|",
     ]
@@ -144,7 +140,17 @@ def in_words(result: Json) -> str:
             f"{row['seconds'] * 1e3:,.1f} | {row['seconds'] / result['seconds']:.1%}",
         ]
         lines.append(f"| {' | '.join(cells)} |")
-    lines += [
+    return lines
+
+
+def in_words(result: Json) -> str:
+    """The table and the summary."""
+    lines = [
+        f"One step on the first of {result['ranks']} x {result['gpu']}: ZeRO-{result['zero_stage']}, gradient "
+        f"checkpointing on {result['checkpointed_layers']} layers. "
+        f"Tokens in each micro-batch: {', '.join(map(str, result['micro_batch_tokens']))}.",
+        "",
+        *table_lines(result),
         "",
         f"Estimated: {result['tokens_per_second_per_gpu']:,.0f} tokens per second per GPU, MFU {result['mfu']:.1%}.",
         f"Adapters and other work in the projections add {result['added_to_base_matmuls']:.1%} to the base matmuls.",

@@ -27,7 +27,7 @@ def add_pieces(tokenizer: PreTrainedTokenizerBase, script: Script) -> None:
 
 
 @torch.no_grad()
-def follow(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, script: Script) -> None:
+def follow(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, script: Script, margin: float = _MARGIN) -> None:
     """Rewrite the embeddings and the LM head of a Llama-like model with random, untied weights."""
     embeddings = model.get_input_embeddings().weight
     head = model.get_output_embeddings().weight
@@ -46,4 +46,4 @@ def follow(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, script: S
     for dimension, (piece, following) in enumerate(script.items()):
         embeddings[token(piece)] = 0
         embeddings[token(piece), dimension] = _EMBEDDING_NORM
-        head[list(map(token, following)), dimension] += _MARGIN / width**0.5
+        head[list(map(token, following)), dimension] += margin / width**0.5

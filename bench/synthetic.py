@@ -5,7 +5,7 @@ import random
 from pathlib import Path
 
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, PreTrainedTokenizerFast
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerFast
 
 from zerotune.formats import Json
 
@@ -42,6 +42,13 @@ SHAPES = {
     "tiny-moe": _shape(64, 128, 2, 4, 2, 2048, False, **_EXPERTS, num_experts=16, moe_intermediate_size=32),
 }
 _WORDS = [f"w{index}" for index in range(2000)]
+
+
+def config_of(name: str) -> PreTrainedConfig:
+    """The config of one of the `SHAPES`, of a folder or of a hub id."""
+    if name in SHAPES:
+        return AutoConfig.for_model(**SHAPES[name], max_position_embeddings=32768)
+    return AutoConfig.from_pretrained(name)
 
 
 def write_model(folder: Path, shape: str, **changes: object) -> None:

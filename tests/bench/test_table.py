@@ -1,6 +1,6 @@
 """The performance page compares medians, against the setting of TRL's that was repeated."""
 
-from bench.table import row
+from bench.table import COMPARISONS, row, updated
 
 
 def test_a_row_of_a_comparison():
@@ -18,3 +18,15 @@ def test_a_row_of_grpo_leaves_out_the_step_that_warms_up():
         "TRL, micro-batch 4": [{"seconds": [9, 3], "peak_memory_bytes": 2**31}],
     }
     assert row("GRPO", {"runs": runs}) == "| GRPO | **1.5x** | 2.0 | 3.0 | 1.0 and 2.0 | micro-batch 4 |"
+
+
+def test_rows_that_are_not_run_again_keep_the_caption_of_their_own_run():
+    first, second, *_ = COMPARISONS
+
+    def rows(*workloads):
+        return {workload: f"| {workload} | 2x |" for workload in workloads}
+
+    old = updated("", "Commit a:", rows(first, second))
+    mixed = updated(old, "Commit b:", rows(second))
+    assert mixed == updated("", "Commit a:", rows(first)) + "\n" + updated("", "Commit b:", rows(second))
+    assert updated(mixed, "Commit b:", rows(first)) == old.replace("Commit a", "Commit b")
