@@ -41,6 +41,7 @@ _EXACT = 2e-3
 _ROUNDING_IN_FP32 = 0.02
 _ROUNDING_IN_HALF = 0.25
 _TIMES_THE_NOISE = 3
+_ROUNDING_STEPS = 8
 _NOTICES: dict[Batching, str] = {
     "fixed": "when a batch has padding or changes its rows, so each prompt is decoded in a batch of its own",
     "uncached": "when it uses its cache, so the whole sequence is computed again for every sampled token",
@@ -191,7 +192,9 @@ def choose_paged_kernel(
         if _EXACT < error < math.inf:
             with wrapper.own_attention():
                 noise = worst_of_ranks(_error(model, "fixed"))
-            tolerance = min(_rounding(model), _TIMES_THE_NOISE * noise)
+            # Another kernel rounds in other places, even where transformers' cache repeats its forward pass exactly.
+            least = _ROUNDING_STEPS * torch.finfo(model.get_input_embeddings().weight.dtype).eps
+            tolerance = min(_rounding(model), max(least, _TIMES_THE_NOISE * noise))
         if error <= tolerance:
             return kernel, paged.uses_graphs
         if on_gpu:

@@ -28,7 +28,7 @@ PAGE_SIZES = {"cpu": 16, "cuda": 128}
 """FlexAttention's tiles have up to 128 keys, and must not span two pages."""
 _GRAPH_ROWS = (8, 32, 64, 128, 192, 256)
 """A batch is filled up to one of these sizes, each of which has its own graph."""
-_POOL_OVER_ROW = 12
+_POOL_OVER_ROW = 5
 """On a CPU, masking the whole pool beats gathering while the pool is at most this many times the longest row."""
 
 
