@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-slow test-floors test-faults families rehearse performance lint format options gpu-check
+.PHONY: demo test test-slow test-floors test-faults test-llama-cpp families rehearse performance lint format options gpu-check
 
 demo: .venv/.runtime
 	$(BIN)/python finetune.py
@@ -21,6 +21,11 @@ test-floors: .venv-floors/.dev
 # 200 SIGKILLs at random moments, each followed by a restart.
 test-faults: .venv/.dev
 	$(BIN)/python -m tests.checkpoint.faults
+
+# Sampling from llama.cpp's real server, such as conda-forge's. LLAMA_SERVER is that program, if it is not on the PATH.
+LLAMA_SERVER ?= llama-server
+test-llama-cpp: .venv/.llama-cpp
+	LLAMA_SERVER=$(LLAMA_SERVER) $(BIN)/python -m pytest -m slow tests/inference/server/test_llama_cpp.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -62,6 +67,10 @@ $(BIN)/python:
 .venv/.dev: setup.cfg constraints.txt | $(BIN)/python
 	$(INSTALL) '.[dev,bench,quant,tensorboard,mlflow]'
 	touch $@ .venv/.runtime
+
+.venv/.llama-cpp: .venv/.dev
+	$(INSTALL) '.[llama-cpp]'
+	touch $@
 
 .venv-floors/.dev: setup.cfg
 	$(PYTHON) -m venv .venv-floors

@@ -15,12 +15,11 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, PreTrainedConfig
 
 from zerotune import console, disk, ownership
-from zerotune.checkpoint import card, carried, merge, rounding, shards, stored, weights_files
+from zerotune.checkpoint import card, carried, merge, rounding, shards, stored
 from zerotune.checkpoint.base_model import Base, source_of, verified_base
 from zerotune.checkpoint.rounding import ExportDtypes, TensorUpdate
 from zerotune.checkpoint.stored import ADAPTER_CONFIG, Checkpoint
 from zerotune.checkpoint.trust import check_model_code
-from zerotune.checkpoint.weights_files import Unread
 from zerotune.errors import UserError
 from zerotune.formats import CheckpointState, ExportOrigin, Json
 from zerotune.migration.records import has_all_shards
@@ -28,8 +27,9 @@ from zerotune.model.loading.audit import ties, untied
 from zerotune.model.loading.blueprint import skeleton
 from zerotune.model.loading.load import DTYPES
 from zerotune.model.lora import stored_adapter
-from zerotune.model.source import side_files
+from zerotune.model.source import side_files, weights_files
 from zerotune.model.source.layout import SourceLayout
+from zerotune.model.source.weights_files import Unread
 from zerotune.options.resolved import ModelSpec
 from zerotune.settings import Settings
 
@@ -133,7 +133,7 @@ def _write_model(
     # The master weights are read in fp32, so that each tensor is rounded only once, to the dtype it is written in.
     model_tensors = _tensors(reader, state, _MODEL, torch.float32, dtypes.to_load_in)
     unchanged = _tensors(reader, state, carried.PREFIX, None, options.dtype)
-    weights_files.write(target, layout, model_tensors, unchanged, dtypes, options.shard_bytes)
+    weights_files.write(target, layout, model_tensors, unchanged, dtypes.cast, options.shard_bytes)
 
 
 def _write_adapter(

@@ -7,27 +7,15 @@ only Adam's state and mixes up two parameter groups.
 from collections.abc import Collection
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from zerotune.checkpoint.carried import Carried
 from zerotune.checkpoint.shards import Buffer, Reader
 from zerotune.distributed import experts
 from zerotune.distributed.optimizer_state import Flat, OptimizerState
-from zerotune.distributed.parameters import Fragment, local_part, shape_of
+from zerotune.distributed.parameters import Fragment, local_part, shape_of, stored_tensors
 from zerotune.engine.runner import Runner
 from zerotune.formats import OptimizerEntry, TensorEntry
-
-
-def stored_tensors(model: nn.Module, with_frozen: bool) -> dict[str, Tensor]:
-    """The parameters that train and, `with_frozen`, the other parameters and the persistent buffers too."""
-    if not with_frozen:
-        return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    persistent = model.state_dict(keep_vars=True)
-    tensors: dict[str, Tensor] = dict(model.named_parameters())
-    for name, buffer in model.named_buffers():
-        if name in persistent:
-            tensors[name] = buffer
-    return tensors
 
 
 class LiveState:

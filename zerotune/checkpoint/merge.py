@@ -10,15 +10,16 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from zerotune.checkpoint import carried, rounding, weights_files
-from zerotune.checkpoint.live_state import stored_tensors
+from zerotune.checkpoint import carried, rounding
 from zerotune.checkpoint.rounding import ExportDtypes, TensorUpdate
-from zerotune.checkpoint.weights_files import Unread
+from zerotune.distributed.parameters import stored_tensors
 from zerotune.model.loading.blueprint import has_same_type, skeleton
 from zerotune.model.loading.load import load_base, load_config
 from zerotune.model.lora import stored_adapter
+from zerotune.model.source import weights_files
 from zerotune.model.source.layout import SourceLayout
 from zerotune.model.source.weights import WeightSource
+from zerotune.model.source.weights_files import Unread
 from zerotune.options.resolved import ModelSpec
 
 _CPU = torch.device("cpu")
@@ -47,7 +48,7 @@ class Merged(NamedTuple):
         for key in carried.not_loaded(self.layout, self.has_score_head):
             read = functools.partial(self.source.__getitem__, key)
             unchanged[key] = Unread(self.source.header(key).nbytes, read)
-        weights_files.write(target, self.layout, model_tensors, unchanged, self.dtypes, limit)
+        weights_files.write(target, self.layout, model_tensors, unchanged, self.dtypes.cast, limit)
 
 
 def _layout(model: PreTrainedModel, config: PreTrainedConfig, source: WeightSource) -> SourceLayout:

@@ -22,7 +22,10 @@ from zerotune.settings.recipes.translation import translate
 def _of_data_and_loss(recorded: Json) -> Json:
     """The recorded options that also apply to a model that is evaluated beside the run."""
     names = (*sections.Data.model_fields, *schema.objective_fields(), *sections.Samples.model_fields)
-    return {name: recorded[name] for name in (*names, "seed")}
+    values = {name: recorded[name] for name in (*names, "seed")}
+    # The run's server may be gone, or may be serving a run whose weights an evaluation must not replace.
+    values.pop("sampler_url")
+    return values
 
 
 def _of_the_run(recorded: Json) -> Json:

@@ -2,7 +2,7 @@
 
 DeepSpeed replaces each MoE block. A rank's `w1` and `w3` are the gate and up halves of its own experts in the model's
 `gate_up_proj` [experts, 2 x width, hidden], and its `w2` their part of `down_proj`. Without expert parallelism, and
-for every other parameter, both functions change nothing.
+for every other parameter, `own_form` and `own_fragments` change nothing.
 """
 
 import math
@@ -33,6 +33,11 @@ def _replaced(root: nn.Module, name: str) -> _Replaced | None:
         return None
     block = root.get_submodule(match[1])
     return _Replaced(block, match[1], match[2]) if hasattr(block, "ep_rank") else None
+
+
+def is_divided(root: nn.Module) -> bool:
+    """Whether DeepSpeed has divided the model's experts among the ranks."""
+    return any(hasattr(module, "ep_rank") for module in root.modules())
 
 
 def own_form(root: nn.Module, name: str, shape: list[int]) -> tuple[str, list[int]]:

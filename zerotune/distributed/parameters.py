@@ -36,6 +36,18 @@ def size_of(parameter: Tensor) -> int:
     return shape_of(parameter).numel()
 
 
+def stored_tensors(model: nn.Module, with_frozen: bool) -> dict[str, Tensor]:
+    """The parameters that train and, `with_frozen`, the other parameters and the persistent buffers too."""
+    if not with_frozen:
+        return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    persistent = model.state_dict(keep_vars=True)
+    tensors: dict[str, Tensor] = dict(model.named_parameters())
+    for name, buffer in model.named_buffers():
+        if name in persistent:
+            tensors[name] = buffer
+    return tensors
+
+
 def local_part(parameter: Tensor, takes_unsharded: bool) -> tuple[Tensor, int]:
     """This rank's elements of the flattened parameter, and the index of the first.
 

@@ -112,10 +112,14 @@ class ZeroEngine:
         """Whether all ranks must make the same number of passes, within `whole` or outside it."""
         return self._engine.world_size > 1 and (self._has_expert_parallel or (self.stage == 3 and not is_whole))
 
+    def finish_prefetching(self) -> None:
+        """Call this before gathering parameters. A prefetch that is still in flight would be taken for a gather."""
+        if self.stage == 3:
+            getattr(self.zero, "parameter_offload", self.zero).partition_all_parameters()
+
     @contextlib.contextmanager
     def _gathered(self, tensors: Iterable[Tensor]) -> Iterator[None]:
-        if self.stage == 3:  # A prefetch that is still in flight would be taken for a gathered parameter.
-            getattr(self.zero, "parameter_offload", self.zero).partition_all_parameters()
+        self.finish_prefetching()
         with parameters.gathered(tensors):
             yield
 

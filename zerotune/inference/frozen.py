@@ -43,8 +43,12 @@ class RunModels:
         ranks: Ranks,
         stop: StopRequest,
         cache: Path | None,
+        output: Path = Path(),
     ) -> None:
-        """`cache` is the folder that keeps the frozen models' outputs for a resume."""
+        """`cache` is the folder that keeps the frozen models' outputs for a resume.
+
+        Weights for an inference server are written below `output`.
+        """
         self.objective = objective
         self.setup = setup
         self.corpus = corpus
@@ -52,6 +56,7 @@ class RunModels:
         self.ranks = ranks
         self.stop = stop
         self.cache = cache
+        self.output = output
         self.others = other_models.Setups.of(objective.needs, setup, corpus)
         objective.start(corpus, setup.spec.seed, (self.others.reference or setup).longest)
         self.rollouts: RolloutSampler | None = None
@@ -202,7 +207,7 @@ class RunModels:
             self.rollouts.load_others(on_loaded, trains=optimizer is not None)
             self.trained = build(self.setup, self.ranks, self.objective.needs.outputs, optimizer, verifies_base)
             on_loaded("model", self.trained)
-            self.rollouts.attach(self.trained)
+            self.rollouts.attach(self.trained, trains=optimizer is not None, output=self.output)
             return self.trained
         if self.others.teacher:
             with frozen(self.others.teacher, self.ranks, ("top_k",)) as model:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -24,6 +25,7 @@ from zerotune.inference.decoding import check_prompts
 from zerotune.inference.drawing import counted_noise
 from zerotune.inference.playing import Playground
 from zerotune.inference.sampler import ModelSampler
+from zerotune.inference.server.sampler import ServerSampler
 from zerotune.migration.noise import HostNoise
 from zerotune.model.description import stop_ids
 from zerotune.model.outputs import Output
@@ -83,8 +85,8 @@ class RolloutSampler:
             self.resident[role] = build(setup, self.ranks, (output,))
             on_loaded(role, self.resident[role])
 
-    def attach(self, trained: LoadedModel) -> None:
-        """Take the model that trains, which must still have its starting weights."""
+    def attach(self, trained: LoadedModel, trains: bool, output: Path) -> None:
+        """Take the model that trains, which must still have its starting weights. A server's weights go in `output`."""
         runner = trained.runner
         self.runner = runner
         teacher = self.resident.get("teacher model")
@@ -110,6 +112,19 @@ class RolloutSampler:
         sampler = ModelSampler(runner, self.setup.execution.sampling_room, self.stops, vocabulary, noise)
         self.playground = self._playground(sampler)
         self.playground.max_staleness = self.needs.max_staleness
+        if self.needs.sampler_url:
+            self.playground.remote = ServerSampler(
+                self.needs.sampler_url,
+                trained,
+                self.setup,
+                self.sampling,
+                self.stops,
+                output,
+                trains,
+                timeout=self.needs.sampler_timeout,
+                vocabulary=vocabulary,
+                longest=self.corpus.longest,
+            )
 
     def _playground(self, sampler: ModelSampler) -> Playground:
         rules = self.needs.episodes

@@ -62,6 +62,8 @@ class Needs:
     """Whether the loss of an eval example depends on the training examples too."""
     episodes: EpisodeRules = EpisodeRules()
     sampler_url: str | None = None
+    sampler_timeout: float = 0.0
+    """How many seconds that server may stay away."""
     max_staleness: int = 0
     """How many rounds of sampling the server may be ahead of training."""
     sums_over_sequences: bool = False

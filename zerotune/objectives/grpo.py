@@ -129,6 +129,7 @@ class GRPO(Objective):
             reward_model=options.reward_model,
             episodes=rules,
             sampler_url=options.sampler_url,
+            sampler_timeout=options.sampler_timeout,
             max_staleness=options.max_staleness,
             sums_over_sequences=True,
             temperature=options.temperature,
@@ -151,6 +152,11 @@ class GRPO(Objective):
             )
         if options.agent and not options.parse_completions:
             yield "--tools and --environment read the model's messages, so they need --parse_completions."
+        if not options.has_usable_url:  # It is not quoted, because it may hold a password.
+            yield (
+                "--sampler_url must look like http://HOST:PORT, and cannot have a query. "
+                "Put an API key in the environment variable ZEROTUNE_SAMPLER_API_KEY."
+            )
         if options.vllm_importance_sampling_clip_min > options.vllm_importance_sampling_clip_max:
             yield "--vllm_importance_sampling_clip_min is above --vllm_importance_sampling_clip_max."
 
@@ -302,6 +308,7 @@ class GRPO(Objective):
         if not options.agent:
             unused |= dict.fromkeys(_OF_TOOLS, Unused("needs --tools or --environment", "error"))
         if not options.sampler_url:
+            unused["sampler_timeout"] = Unused("needs --sampler_url", "error")
             unused["max_staleness"] = Unused("needs a server that samples meanwhile. Add --sampler_url URL", "error")
         return unused
 

@@ -1,5 +1,6 @@
 """The options of `--objective grpo`."""
 
+import re
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, field_validator
@@ -13,6 +14,7 @@ LOSSES = ("dapo", "grpo", "dr_grpo", "cispo")
 _FIXED = OnResume.FIXED
 _FREE = OnResume.FREE
 _CISPO_LIMIT = 5.0
+_SERVER_URL = re.compile(r"https?://([^\s/?#]*@)?([\w.-]+|\[[0-9a-fA-F:.]+\])(:[0-9]{1,5})?(/[^\s?#@]*)?")
 
 
 def _from_boolean(scale: object) -> object:
@@ -76,6 +78,9 @@ class GRPOOptions(SamplingOptions, ReferenceOptions):
     mask_truncated_completions: bool = option(False, _FIXED, "Leave episodes that were cut off out of the loss.")
 
     sampler_url: str | None = option(None, _FREE, "The address of a vLLM or SGLang server that samples the episodes.")
+    sampler_timeout: float = option(
+        600.0, _FREE, "The seconds for which that server may stay away, before the run stops.", gt=0
+    )
     max_staleness: int = option(
         0, _FREE, "How many rounds of sampling the server may run ahead, while training goes on.", ge=0, le=64
     )
@@ -94,6 +99,11 @@ class GRPOOptions(SamplingOptions, ReferenceOptions):
         if loss not in LOSSES:
             raise ValueError(f"it should be one of {', '.join(LOSSES)}")
         return loss
+
+    @property
+    def has_usable_url(self) -> bool:
+        """Whether `sampler_url` is well-formed, and has credentials only where they can be recognized and hidden."""
+        return not self.sampler_url or bool(_SERVER_URL.fullmatch(self.sampler_url))
 
     @property
     def agent(self) -> AgentCode:

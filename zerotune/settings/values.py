@@ -16,6 +16,7 @@ from zerotune.objectives.base import Needs, Objective
 from zerotune.options import deepspeed_json, sections
 from zerotune.options.deepspeed_json import DeepSpeedJson
 from zerotune.options.resolved import LoadingRules, ModelSpec, OptimizerSpec
+from zerotune.redaction import without_secrets
 from zerotune.settings import schema
 from zerotune.settings.hints import hint
 from zerotune.settings.recipes.reading import Recipe
@@ -79,8 +80,11 @@ class Settings:
         return replace(self, values=self.of({**self.values, **values}, self.deepspeed).values)
 
     def as_json(self) -> Json:
-        """Every option, as it would be stored."""
-        return dict(to_jsonable_python(self.values))
+        """Every option, as it would be stored. A server's address loses its password."""
+        values = dict(to_jsonable_python(self.values))
+        if values["sampler_url"]:
+            values["sampler_url"] = without_secrets(values["sampler_url"])
+        return values
 
     def _section(self, kind: type[S]) -> S:
         values: Json = {name: self.values[name] for name in kind.model_fields}

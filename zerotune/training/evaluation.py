@@ -1,10 +1,12 @@
 """Eval metrics, and scores of generated answers, for the checkpoints of a run or for any model."""
 
+import contextlib
 import inspect
 import itertools
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -142,6 +144,15 @@ def _check_and_announce(target: EvalTarget, job: Job, judges: Judges) -> None:
             )
 
 
+def _folder_for_a_server(target: EvalTarget, job: Job) -> Path:
+    """Where an inference server reads the weights from. A run's own server can already see its folder."""
+    if "output_dir" in job.settings.given:
+        return job.settings.output
+    if target.checkpoints:
+        return target.checkpoints[-1].path.parent
+    return Path()
+
+
 def evaluate_target(target: EvalTarget, judges: Judges, calls: CallCheck, ranks: Ranks) -> dict[str, dict[str, float]]:
     """The metrics of the model, or of the run's starting model and each of its checkpoints, by their names."""
     checkpoints = target.checkpoints
@@ -149,6 +160,7 @@ def evaluate_target(target: EvalTarget, judges: Judges, calls: CallCheck, ranks:
     general = job.settings.general
     prompts: list[SamplePrompt] = []
     judge = None
+    output = _folder_for_a_server(target, job)
     # If one rank fails here, all must raise. The others would otherwise wait for it in the next collective.
     with ranks.together():
         _check_and_announce(target, job, judges)
@@ -156,7 +168,7 @@ def evaluate_target(target: EvalTarget, judges: Judges, calls: CallCheck, ranks:
             prompts = load_prompts(str(job.settings.samples.sample_prompts), job.corpus)
         if judges.reward_model:
             judge = other_models.reward_setup(judges.reward_model, job.setup)
-        models = RunModels(job.objective, job.setup, job.corpus, job.order, ranks, StopRequest(None), cache=None)
+        models = RunModels(job.objective, job.setup, job.corpus, job.order, ranks, StopRequest(None), None, output)
 
     def check_starting_weights(role: str, loaded: LoadedModel) -> None:
         # An adapter, or a loss against the starting model, means nothing on other starting weights.
@@ -177,24 +189,27 @@ def evaluate_target(target: EvalTarget, judges: Judges, calls: CallCheck, ranks:
     rows: dict[str, dict[str, float]] = {}
     answers = {}
     start_name = f"{target.name} (start)" if checkpoints else target.name
-    for checkpoint in (None, *checkpoints):  # None stands for the starting weights, which are loaded already.
-        name = start_name
-        if checkpoint:
-            name = str(checkpoint.path)
-            with shards.Reader(checkpoint.path) as reader:
-                live_state.load_weights(loaded.runner, reader, checkpoint.state()["tensors"])
-        step = checkpoint.step if checkpoint else 0
-        models.trainer_state = state_at(step, job.order, ranks.is_first, [])
-        rows[name] = {}
-        if len(job.corpus.eval):
-            rows[name] = trainer.evaluate(job.corpus, general.eval_batch_size, step).metrics
-        if turns:
-            rows[name] |= call_accuracy(sampler, job.corpus, turns, calls.max_new_tokens, name)
-        if prompts:
-            answers[name] = observers.generate_answers(job, loaded.runner, prompts)
-        if judges.function:
-            with ranks.together():  # The user's scorer may fail on only some of the ranks.
-                rows[name]["score"] = _mean_score(judges.function, prompts, answers[name])
+    with contextlib.ExitStack() as stack:
+        if models.rollouts:  # After an error too, a server's adapters and files must go.
+            stack.callback(models.rollouts.playground.close)
+        for checkpoint in (None, *checkpoints):  # None stands for the starting weights, which are loaded already.
+            name = start_name
+            if checkpoint:
+                name = str(checkpoint.path)
+                with shards.Reader(checkpoint.path) as reader:
+                    live_state.load_weights(loaded.runner, reader, checkpoint.state()["tensors"])
+            step = checkpoint.step if checkpoint else 0
+            models.trainer_state = state_at(step, job.order, ranks.is_first, [])
+            rows[name] = {}
+            if len(job.corpus.eval):
+                rows[name] = trainer.evaluate(job.corpus, general.eval_batch_size, step).metrics
+            if turns:
+                rows[name] |= call_accuracy(sampler, job.corpus, turns, calls.max_new_tokens, name)
+            if prompts:
+                answers[name] = observers.generate_answers(job, loaded.runner, prompts)
+            if judges.function:
+                with ranks.together():  # The user's scorer may fail on only some of the ranks.
+                    rows[name]["score"] = _mean_score(judges.function, prompts, answers[name])
     # The reward model loads only after this, so that the two models need not fit in memory together.
     models.release()
     if judge:

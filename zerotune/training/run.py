@@ -117,7 +117,7 @@ class Run:
             self.prompts = load_prompts(prompts, job.corpus) if prompts else []
             self.lr_schedule = lr_schedule(settings.optimizer_spec, job.order.total, settings.general.follow_trainer)
             cache = None if self.is_benchmark else self.output / ownership.REFERENCE
-            self.models = RunModels(job.objective, job.setup, job.corpus, job.order, ranks, stop, cache)
+            self.models = RunModels(job.objective, job.setup, job.corpus, job.order, ranks, stop, cache, self.output)
 
         self.identity = identity.run_identity(settings, job.objective, job.corpus)
         self._check_identity("model config", config_digest(job.setup.config))

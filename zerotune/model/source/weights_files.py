@@ -11,7 +11,6 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from zerotune import disk
-from zerotune.checkpoint.rounding import ExportDtypes
 from zerotune.model.source.layout import SourceLayout
 
 _CARRIED = "carried:"
@@ -55,10 +54,13 @@ def write(
     layout: SourceLayout,
     model_tensors: Mapping[str, Unread],
     carried: Mapping[str, Unread],
-    dtypes: ExportDtypes,
+    cast: Callable[[str, Tensor], Tensor],
     limit: int,
 ) -> None:
-    """`model_tensors` go by the model's names for them. The source's tensors in `carried` take precedence."""
+    """`model_tensors` go by the model's names for them. The source's tensors in `carried` take precedence.
+
+    The model's tensors are read once each, in their order. `cast` is given each tensor with its name in the file.
+    """
     # The two kinds of name may coincide, so a carried tensor gets a prefix while the files are planned.
     planned = dict(model_tensors)
     for key, unread in carried.items():
@@ -72,10 +74,10 @@ def write(
         carried_keys = [name.removeprefix(_CARRIED) for name in names if name not in model_tensors]
         for layer in _layers(model_names):
             restored = layout.restore({name: model_tensors[name].read() for name in layer})
-            weights |= {key: dtypes.cast(key, tensor) for key, tensor in restored.items() if key not in carried}
+            weights |= {key: cast(key, tensor) for key, tensor in restored.items() if key not in carried}
         for key in carried_keys:
             # safetensors refuses a tensor that is not contiguous, or that shares its memory with another.
-            weights[key] = dtypes.cast(key, carried[key].read()).clone(memory_format=torch.contiguous_format)
+            weights[key] = cast(key, carried[key].read()).clone(memory_format=torch.contiguous_format)
         file = "model.safetensors"
         if len(groups) > 1:
             file = f"model-{number:05}-of-{len(groups):05}.safetensors"

@@ -1,0 +1,1 @@
+"""An inference server as the sampler. Start at sampler.py."""
