@@ -3,6 +3,8 @@
 import ctypes
 import platform
 from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -22,6 +24,11 @@ STAGE_3_DEFAULTS = {
 PASSES_BEFORE_PACKING = 32
 """Packing a weight costs about as much as it saves in this many decoding passes."""
 _TYPICAL_ROWS = 8
+_LEAST_FOR_ONEDNN = 1 << 22
+"""In multiplications. It compiles a kernel for each shape, which fewer do not repay."""
+_ROWS_FOR_A_COPY = 64
+_MOST_COPIED = 1 << 25
+_CPU_INFO = Path("/proc/cpuinfo")
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 
@@ -41,6 +48,32 @@ def use_direct_sends() -> None:
     take that time from the cores that compute.
     """
     patches.use_collectives(all_gather, reduce_scatter)
+
+
+def _suits_onednn(left: Tensor, right: Tensor) -> bool:
+    """oneDNN takes both operands with their summed dimension last, and copies one that is laid out otherwise."""
+    if not (left.dtype == right.dtype == torch.float32 and left.dim() == right.dim() == 2):
+        return False
+    is_large = len(left) * right.numel() >= _LEAST_FOR_ONEDNN and left.shape[1] == len(right)
+    repays_a_copy = len(left) >= _ROWS_FOR_A_COPY or right.T.is_contiguous()
+    return is_large and repays_a_copy and max(left.numel(), right.numel()) <= _MOST_COPIED
+
+
+def onednn_matmul(own: Callable[[Tensor, Tensor], Tensor], left: Tensor, right: Tensor) -> Tensor:
+    """The same result as PyTorch's `own` matmul, up to rounding."""
+    if _suits_onednn(left, right):
+        return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+    return own(left, right)
+
+
+def use_wide_matmuls() -> None:
+    """MKL does not use AVX-512 on AMD's processors, where oneDNN's fp32 matmul is then twice as fast.
+
+    The processor decides and not a timing, so that a resume on the same machine rounds alike.
+    """
+    has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    if has_both and torch.backends.cpu.get_cpu_capability() == "AVX512" and "AuthenticAMD" in _CPU_INFO.read_text():
+        patches.wrap_cpu_matmul(onednn_matmul)
 
 
 class _Transfers:

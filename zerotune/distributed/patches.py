@@ -4,6 +4,7 @@ import contextlib
 import csv
 import functools
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
@@ -68,6 +69,18 @@ def use_collectives(all_gather: Callable[..., object], reduce_scatter: Callable[
 
     _replace(comm.cdb, "all_gather_function", all_gather)
     _replace(comm.cdb, "reduce_scatter_function", reduce_scatter)
+
+
+def wrap_cpu_matmul(wrapper: Callable[..., torch.Tensor]) -> None:
+    """Make every `mm` on a CPU, in both passes, call `wrapper` with PyTorch's own kernel as the first argument."""
+    own = torch.library.get_kernel("aten::mm", "CPU")
+
+    def kernel(keys: torch.DispatchKeySet, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+        return wrapper(functools.partial(own.call_boxed, keys), left, right)
+
+    library = _undo.enter_context(torch.library._scoped_library("aten", "IMPL"))
+    with warnings.catch_warnings(action="ignore"):  # PyTorch warns that a kernel has been overridden.
+        library.impl("mm", kernel, "CPU", with_keyset=True)
 
 
 def use_flat_gradients(zero: Any) -> None:

@@ -70,5 +70,6 @@ def join() -> Ranks:
         compatibility.check_classes()
     if ranks.device.type == "cpu":
         cpu_speed.keep_freed_memory()
+        cpu_speed.use_wide_matmuls()
         cpu_speed.use_direct_sends()
     return ranks
