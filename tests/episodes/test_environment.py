@@ -30,6 +30,8 @@ async def waiting(how: str):
         how: What to do.
     """
     await asyncio.sleep(100 if how == "hang" else 0)
+    if how == "stop":
+        raise asyncio.CancelledError
     return blocking(how)
 
 def undocumented(a: int): ...
@@ -80,7 +82,8 @@ def test_whatever_a_tool_does_becomes_its_result(load, tool):
     workplace = Workplace(load(tool), None, timeout=0.3)
     calls = [call(tool, how=how) for how in ("hang", "exit", "raise", "stop", "work")]
     results = asyncio.run(workplace.run([*calls, call(tool, why=1)]))
-    expected = ["within 0.3 seconds", "SystemExit", "{'error': 'division by zero'}", "StopIteration", "{}", "'why'"]
+    stopped = "StopIteration" if tool == "blocking" else "cancelled"
+    expected = ["within 0.3 seconds", "SystemExit", "{'error': 'division by zero'}", stopped, "{}", "'why'"]
     for result, part in zip(results, expected, strict=True):
         assert part in result.message["content"] and (result.failure is None) == (part == "{}")
     assert workplace.is_spoiled and all(thread.daemon for thread in threading.enumerate() if thread.name == "tool")

@@ -193,6 +193,8 @@ class Corpus:
         trained = self.digests(np.unique(self.train))  # Repeats by a source's weight are not duplicates.
         prompts = column("prompt_digest")
         shares_a_prompt = np.isin(prompts[self.eval], prompts[self.train]) & self.pool.has_prompt()[self.eval]
+        if self.spec.needs.agent.environment:  # The task may be in any column, or in what `reset` adds.
+            shares_a_prompt[:] = False
         return {
             "train_examples": len(self.train),
             "held_out_examples": len(self.eval),

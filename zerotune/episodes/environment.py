@@ -40,7 +40,7 @@ class _TimedOut(Exception):
 def _failed(name: str, problem: str) -> ToolResult:
     """The content is TRL's."""
     message = {"role": "tool", "name": name, "content": str({"error": problem})}
-    return ToolResult(as_json(message), f"{name}: {problem}")
+    return ToolResult(as_json(message), f"{name}: {problem:.200}")
 
 
 def malformed_call() -> ToolResult:
@@ -93,6 +93,11 @@ class Workplace:
                 return await result if inspect.isawaitable(result) else result
         except SystemExit as leaving:  # It would end the event loop.
             raise RuntimeError(f"it raised {leaving!r}") from None
+        except asyncio.CancelledError:
+            episode = asyncio.current_task()
+            if episode and episode.cancelling():
+                raise
+            raise RuntimeError("It was cancelled.") from None  # The user's code has cancelled a task of its own.
         except TimeoutError:
             if not limit.expired():
                 raise

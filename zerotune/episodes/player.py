@@ -24,6 +24,8 @@ from zerotune.formats import Json
 from zerotune.preprocess.fields import TEMPLATE_KWARGS
 from zerotune.preprocess.shapes import ParsedRow
 
+_MOST_CHARACTERS_PER_TOKEN = 256
+
 
 class EpisodeStart(NamedTuple):
     """All that decides an episode, apart from the weights and the environment."""
@@ -168,6 +170,10 @@ class Player:
             if not replies:
                 return
             rounds += episode.calls > calls_before
+            characters = sum(len(reply["content"]) for reply in replies)
+            if characters > _MOST_CHARACTERS_PER_TOKEN * self.max_new_tokens:  # This spares tokenizing a huge result.
+                episode.ending = "no_room"
+                return
             prompt, added = transcript.extend(prompt, completion.ids, message, replies)
             if self._room(episode, prompt, len(added)) < 1:
                 episode.ending = "no_room"  # As in TRL, the replies are left out.

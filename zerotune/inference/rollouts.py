@@ -111,8 +111,8 @@ class RolloutSampler:
         noise = HostNoise() if self.setup.spec.loading.samples_on_the_host else counted_noise
         sampler = ModelSampler(runner, self.setup.execution.sampling_room, self.stops, vocabulary, noise)
         self.playground = self._playground(sampler)
-        self.playground.max_staleness = self.needs.max_staleness
         if self.needs.sampler_url:
+            self.playground.max_staleness = self.needs.max_staleness
             self.playground.remote = ServerSampler(
                 self.needs.sampler_url,
                 trained,

@@ -272,7 +272,7 @@ class GRPO(Objective):
         loss = PolicyLoss(self.options, len(learned), divisor, _tokens(learned), _tokens(with_signal))
         measures = self._measures(cycle.sampled, groups)
         measures["equal_rewards_share"] = Mean(sum(not _has_signal(group) for group in groups), len(groups))
-        if self.options.max_staleness:
+        if self.options.sampler_url and self.options.max_staleness:
             measures["staleness"] = Mean(cycle.sampled.staleness, 1)
         saved = self.rewards.saved(groups, is_trained_on=True)
         return Update(prepared[: len(trained)], loss, measures, prepared[len(trained) :], _logged(groups), saved)

@@ -121,9 +121,7 @@ class RewardFunction:
 
     def check_columns(self) -> None:
         """Raise if the function needs a column that the data does not have."""
-        offered = {*_ALWAYS_GIVEN, *_OF_THE_TRAINER, _TEXTS, *self.columns, *map(tidy, self.columns)}
-        if self.has_environment:
-            offered.add(_ENVIRONMENTS)
+        offered = {*_ALWAYS_GIVEN, *_OF_THE_TRAINER, _TEXTS, _ENVIRONMENTS, *self.columns, *map(tidy, self.columns)}
         for name, parameter in self.parameters.items():
             is_named = parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
             if is_named and parameter.default is parameter.empty and name not in offered:
@@ -150,7 +148,8 @@ class RewardFunction:
             given[_ENVIRONMENTS] = environments
         texts = [episode.text for episode in episodes]
         # A column's name need not be an identifier, so a parameter may also have its tidied name.
-        offered = {tidy(name): values for name, values in columns.items()} | given | {_TEXTS: texts}
+        tidied = {tidy(name): values for name, values in columns.items()}
+        offered = {_ENVIRONMENTS: environments} | tidied | given | {_TEXTS: texts}
         named = {name: offered[name] for name in self.parameters if name in offered}
         if self.takes_all:
             return given | named
