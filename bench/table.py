@@ -41,10 +41,7 @@ COMPARISONS = {
     "GRPO, prompts of 30 tokens and completions of 256": (
         f"{_GRPO} --micro_batches 8 --prompt_length 30 --max_completion_length 256 --random_init"
     ),
-    # Continuous batching shares prefixes, so it may be TRL's fastest setting here.
-    "GRPO, three turns with tools behind a system prompt of 1,000 tokens": (
-        "bench.grpo --steps 1 --agent --micro_batches 2"
-    ),
+    "GRPO, three turns with tools behind a system prompt of 1,000 tokens": f"{_GRPO} --agent --micro_batches 2",
 }
 
 
