@@ -35,7 +35,7 @@ def _schema(function: Callable[..., Any], where: str) -> Json:
         schema: Json = get_json_schema(function)
     except Exception as error:
         raise UserError(
-            f"{where} cannot be a tool: {first_line(error).rstrip('.')}. A tool needs a type hint for each argument, "
+            f"{where} cannot be a tool: {first_line(error).rstrip('.!')}. A tool needs a type hint for each argument, "
             "and a docstring with a description and an 'Args:' section."
         ) from None
     return schema

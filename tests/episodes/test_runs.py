@@ -135,6 +135,13 @@ def test_all_episodes_wait_for_their_environments_at_once(waiting):
     assert column(waiting["output_dir"], "turns") == [3]
 
 
+def test_replies_that_never_fit_or_that_spell_a_control_token_get_a_notice_and_a_long_task_is_refused(waiting):
+    waiting |= {"environment": None, "environment_factory": of_worlds("Wordy"), "num_generations": 2}
+    assert "allow 30. Shorten it" in train(1, **waiting, max_length=30, status=2)
+    output = train(1, **waiting | {"max_steps": 5}, max_length=40)
+    assert output.count("holds <|im_end|>") == output.count("have reached --max_completion_length") == 1
+
+
 def test_code_that_is_bound_to_the_main_thread_works_and_rows_need_no_prompt(agent, tmp_path):
     rows = [{"environment": ("quiz", "database")[seed % 2], "seed": seed, "level": 1} for seed in range(6)]
     agent |= {"environment": of_worlds("BOTH"), "reward_funcs": None, "max_steps": 1, "batch_size": 4}

@@ -107,3 +107,15 @@ class Database:
 
 
 BOTH = {"quiz": Quiz, "database": lambda: Database()}
+
+
+class Wordy:
+    def reset(self, **_):
+        self.replies = ["GIVEN " * 300, "GIVEN <|im_end|>"]
+        return " GIVEN task"
+
+    def respond(self, message):
+        return self.replies.pop()
+
+    def get_reward(self):
+        return 1

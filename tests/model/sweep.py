@@ -100,8 +100,9 @@ def assert_greedy_samples(run, model, tokenizer):
         for _ in range(SAMPLED):
             ids.append(int(model(input_ids=torch.tensor([ids]), use_cache=False).logits[0, -1].argmax()))
             if ids[-1] == tokenizer.eos_token_id:
+                ids.pop()
                 break
-        assert tokenizer.decode(ids, skip_special_tokens=True) == sample["prompt"] + sample["response"]
+        assert tokenizer.decode(ids) == sample["prompt"] + sample["response"]
 
 
 def _assert_exact_with_samples(folder, family):

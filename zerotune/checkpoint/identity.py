@@ -108,6 +108,8 @@ def check_same_run(recorded: Lineage, identity: Json, settings: Settings, where:
                 lines.append(f"    --{name}: was {was}, is now {options[name]}")
     if deliberate.issuperset(changed):
         lines.append(f"To resume with the change, pass --resume_from {where}.")
+    if TRAINING_DATA in changed and settings.data_spec.needs.agent:
+        lines.append("The tools' names, arguments and docstrings are part of the prompts, and so of the data.")
     if changed == [TRAINING_DATA]:
         lines.append("To resume with the changed data, pass --allow_changed_data.")
     lines.append("To continue that run as it was, restore what has changed.")

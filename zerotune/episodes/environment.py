@@ -48,14 +48,16 @@ def malformed_call() -> ToolResult:
     return _failed(MALFORMED, "The tool call is malformed.")
 
 
-def _text_of(content: object) -> str:
+def _text_of(content: object, author: str, origin: str) -> str:
     """A list of typed parts, which TRL also takes, gives its texts."""
     if isinstance(content, list) and content and all(isinstance(part, dict) and "type" in part for part in content):
         kinds = {str(part["type"]) for part in content}
         if kinds == {"text"}:
             return "".join(str(part.get("text", "")) for part in content)
         if kinds & {"image", "image_url", "audio", "video"}:
-            raise UserError("a tool or an environment has returned an image, audio or video, and only text is read.")
+            raise UserError(
+                f"{author}, on {origin}, has returned an image, audio or video. Only text is read, so return that."
+            )
     return str(content)
 
 
@@ -150,7 +152,7 @@ class Workplace:
             return ""
         if not isinstance(observation, str | list):
             raise self._broken(RESET, f"returned {observation!r:.60}, and not a text or None")
-        return str(as_json(_text_of(observation)))
+        return str(as_json(_text_of(observation, RESET, self.origin)))
 
     def _tool(self, name: str) -> Callable[..., Any] | None:
         if self.kind and name in self.kind.tools:
@@ -165,7 +167,7 @@ class Workplace:
         try:
             arguments = copy.deepcopy(call["function"]["arguments"])
             value = await self._result_of(functools.partial(tool, **arguments), self.timeout)
-            content = _text_of(value)
+            content = _text_of(value, f"the tool {name}", self.origin)
         except UserError:
             raise
         except Exception as error:
@@ -194,7 +196,7 @@ class Workplace:
         for each in reply if isinstance(reply, list | tuple) else [reply]:
             if not (isinstance(each, dict) and each.get("role") in _ROLES and each.get("content") is not None):
                 raise self._broken(RESPOND, f"returned {each!r:.60}, and not a text, a list of messages or None")
-            replies.append(as_json(each | {"content": _text_of(each["content"])}))
+            replies.append(as_json(each | {"content": _text_of(each["content"], RESPOND, self.origin)}))
         return replies
 
     async def reward(self) -> float | None:

@@ -74,6 +74,8 @@ class Episode:
     """The name of its class."""
     environment_reward: float | None = None
     has_lost_special_tokens: bool = False
+    spelled_control_token: str = ""
+    """One that a result or a reply has in its text."""
 
     @property
     def origin(self) -> str:

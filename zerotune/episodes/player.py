@@ -131,6 +131,10 @@ class Player:
         episode.first_failure = episode.first_failure or next(iter(failures), "")
         return [result.message for result in results]
 
+    def _control_token_in(self, replies: list[Json]) -> str:
+        text = "\n".join(reply["content"] for reply in replies)
+        return next((token for token in self.chat.template.control_tokens if token in text), "")
+
     def _room(self, episode: Episode, prompt: Sequence[int], added: int = 0) -> int:
         """The most tokens that the next turn may have."""
         return min(self.max_new_tokens - len(episode.completion_ids) - added, self.longest - len(prompt))
@@ -150,10 +154,11 @@ class Player:
         row = ParsedRow("single", episode.opening, [], episode.tools, template_kwargs=record.get(TEMPLATE_KWARGS))
         transcript = Transcript(self.chat, row)
         prompt = transcript.opening_ids() if observation else start.prompt_ids
-        if self._room(episode, prompt) < 1:
+        longest_prompt = min(self.encoder.rules.max_length or self.longest, self.longest - 1)
+        if len(prompt) > longest_prompt:
             raise UserError(
                 f"on {episode.origin}, the prompt has {len(prompt):,} tokens with the text of the environment's "
-                f"reset, which leaves no room within {self.longest:,}. Shorten it, or raise --max_length."
+                f"reset. --max_length and the model's context allow {longest_prompt:,}. Shorten it, or raise that flag."
             )
 
         rounds = 0
@@ -178,6 +183,7 @@ class Player:
             if self._room(episode, prompt, len(added)) < 1:
                 episode.ending = "no_room"  # As in TRL, the replies are left out.
                 return
+            episode.spelled_control_token = episode.spelled_control_token or self._control_token_in(replies)
             episode.messages += replies
             episode.completion_ids += added
 

@@ -66,6 +66,7 @@ class RolloutSampler:
         self.batch_size = batch_size
         self.told_of_removal = False
         self.told_of_failures = False
+        self.told_of_spelling = False
         self.starting_adapter: dict[torch.nn.Parameter, torch.Tensor] = {}
 
     def load_others(self, on_loaded: Callable[[str, LoadedModel], None], trains: bool) -> None:
@@ -147,6 +148,14 @@ class RolloutSampler:
                 "In a new run, --parse_completions keeps them"
             )
             self.told_of_removal = True
+        spelling = next((episode for episode in episodes if episode.spelled_control_token), None)
+        if spelling and not self.told_of_spelling:
+            console.notice(
+                f"on {spelling.origin}, a result or a reply holds {spelling.spelled_control_token}, which the model "
+                "reads as that control token, as it would behind a server. It is never learned, but it can forge a "
+                "turn. Remove such strings from untrusted text in your tool"
+            )
+            self.told_of_spelling = True
         self._watch_failures(episodes)
         if is_training:
             self._watch_truncation(episodes)
@@ -164,7 +173,7 @@ class RolloutSampler:
         self.told_of_failures = True
 
     def _watch_truncation(self, episodes: list[Episode]) -> None:
-        if np.mean([episode.is_truncated for episode in episodes]) >= _NEARLY_ALL:
+        if np.mean([episode.ending in ("length", "no_room") for episode in episodes]) >= _NEARLY_ALL:
             self.truncated_steps += 1
         else:
             self.truncated_steps = 0
@@ -172,8 +181,9 @@ class RolloutSampler:
             shown_ids = list(self.stops.ids[:_STOP_TOKENS_SHOWN])
             stops = " ".join(self.setup.tokenizer.convert_ids_to_tokens(shown_ids))
             console.notice(
-                f"for {_PATIENCE} steps, nearly all completions have reached --max_completion_length without a stop "
-                f"token ({stops}). Look at groups.jsonl, and raise the limit or name the token with --stop_tokens"
+                f"for {_PATIENCE} steps, nearly all completions have reached --max_completion_length. Look at "
+                f"groups.jsonl, and raise the limit. If a stop token other than {stops} ends them, name it with "
+                "--stop_tokens"
             )
 
     def reference_logps(self, examples: Sequence[Example]) -> list[np.ndarray]:

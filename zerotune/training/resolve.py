@@ -239,7 +239,9 @@ def _model_setup(
     settings = scenario.settings
     spec = scenario.spec
     used_tokens = corpus.used_tokens if spec.uses_lora and not spec.random_init else UsedTokens()
-    limits = (objective.longest_sequence(corpus), settings.data.max_length, positions(config))
+    # If the objective samples, --max_length limits only the prompt.
+    by_the_options = settings.data.max_length and settings.data.max_length + corpus.longest_completion
+    limits = (objective.longest_sequence(corpus), by_the_options, positions(config))
     setup = ModelSetup(
         spec=replace(spec, vocabulary=rows_needed(spec, config, tokenizer, corpus), used_tokens=used_tokens),
         config=config,

@@ -54,7 +54,7 @@ _CPO_GAMMA = 0.5
 def _is_grpo(reading: RecipeReader) -> bool:
     return (
         reading.values.get("objective") == grpo.GRPO.name
-        or any(key in reading for key in grpo.GRPO.implied_by)
+        or any(key in reading for key in (*grpo.GRPO.implied_by, "environment_factory"))
         or reading.values.get("loss_type") in grpo_options.LOSSES
     )
 

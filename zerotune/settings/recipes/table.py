@@ -94,6 +94,7 @@ RULES = (
             "`--steps_per_generation`, which counts optimizer steps and not micro-batches. Each step takes whole "
             "groups in their order, where TRL shuffles the completions among the steps.",
             conversions.generation_batch),
+    _renamed("environment_factory", "environment"),
     _mapped("top_k", "The same option.", conversions.top_k),
     _renamed("vllm_importance_sampling_cap", "vllm_importance_sampling_clip_max"),
     _renamed("per_device_eval_batch_size", "eval_batch_size"),
