@@ -31,7 +31,7 @@ def test_trl_takes_the_same_steps_on_the_same_episodes(agent, config, tmp_path, 
     options = dict(options)
     loss = options.pop("loss")
     shared = options | {"max_steps": 4, "learning_rate": 0.5, "weight_decay": 0, "num_iterations": 3}
-    shared |= {"max_completion_length": 62}
+    shared |= {"max_completion_length": 58}
     ours = agent | shared | {"deepspeed_config": config(optimizer={"type": "SGD"}), "micro_batch_tokens": 300}
     train(2, **ours, loss=loss, max_grad_norm=0)
     run = agent["output_dir"]
