@@ -184,7 +184,7 @@ def test_twelve_slow_episodes_sleep_at_the_same_time(waiting, tmp_path, monkeypa
 @pytest.mark.slow
 def test_a_hybrid_plays_episodes(agent, tmp_path):
     agent["model_name"] = agents.save(tmp_path / "model", family="qwen3_next")
-    train(2, **agent)
+    train(2, **agent, router_loss_weight=0)
     plain.assert_same_steps(
         agent["output_dir"], plain.train(plain.load(agent["model_name"]), plain_loss(agent["output_dir"]), ROWS, agent)
     )

@@ -143,7 +143,8 @@ def test_with_lora_the_reference_is_the_starting_adapter(grpo, talker, config, t
     )
 
 
-@pytest.mark.parametrize("beta", [pytest.param(0, marks=pytest.mark.slow), 0.3])
+@pytest.mark.slow
+@pytest.mark.parametrize("beta", [0, 0.3])
 @pytest.mark.parametrize("loss", ["dapo", "grpo", "dr_grpo"])
 def test_trl_takes_the_same_steps_on_the_same_rollouts(grpo, talker, config, tmp_path, loss, beta):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")

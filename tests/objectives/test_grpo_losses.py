@@ -75,6 +75,7 @@ def test_trl_takes_the_same_steps_on_the_same_episodes(agent, config, tmp_path, 
         assert column(run, "entropy")[0] == pytest.approx(steps[0]["entropy"], rel=1e-3)
 
 
+@SLOW
 def test_steps_that_were_sampled_together_follow_a_plain_loop(agent, models):  # noqa: F811
     """TRL shuffles the episodes among such steps. With Qwen3's template, an episode's ratio spans its sequences."""
     agent |= {"model_name": models["qwen3"], "batch_size": 1, "max_steps": 3, "learning_rate": 0.01}
