@@ -119,6 +119,13 @@ def _compiled_flex() -> Callable[..., Any]:
     return limits(compiled)
 
 
+def _is_visible(key_positions: Tensor, positions: Tensor, window: int | None) -> Tensor:
+    is_earlier = key_positions <= positions
+    if window:
+        return is_earlier & (key_positions > positions - window)
+    return is_earlier
+
+
 def _one_tile(tile: QKV, mask: Tensor, variant: AttentionVariant) -> Attended:
     kernel = Sdpa() if Sdpa().accepts(tile, variant) else Eager()
     return kernel.forward_tile(tile, mask, False, variant)
@@ -135,12 +142,6 @@ class DecodingPass(CachedPass):
     masks: dict[int | None, Tensor | BlockMask] = field(default_factory=dict, init=False)
     """By the sliding window. All layers with the same one share their mask."""
 
-    def _is_visible(self, key_positions: Tensor, positions: Tensor, window: int | None) -> Tensor:
-        is_visible = key_positions <= positions
-        if window:
-            return is_visible & (key_positions > positions - window)
-        return is_visible
-
     def _page_starts(self, pages: int) -> Tensor:
         """[rows, pages]: the position at which each page of the pool starts in each row."""
         rows, width = self.table.shape
@@ -150,7 +151,7 @@ class DecodingPass(CachedPass):
         return by_page
 
     def _additive(self, key_positions: Tensor, window: int | None, like: Tensor) -> Tensor:
-        is_visible = self._is_visible(key_positions, self.position_ids.T, window)  # [rows, keys]
+        is_visible = _is_visible(key_positions, self.position_ids.T, window)  # [rows, keys]
         return like.new_full(is_visible.shape, -torch.inf).masked_fill_(is_visible, 0)
 
     def _in_the_pool(self, query: Tensor, keys: Tensor, values: Tensor, variant: AttentionVariant) -> Attended:
@@ -205,10 +206,7 @@ class DecodingPass(CachedPass):
 
         def is_visible(row: Tensor, head: Tensor, query: Tensor, slot: Tensor) -> Tensor:
             key_position = starts[row, slot // size] + slot % size
-            is_earlier = key_position <= positions[row]
-            if window:
-                return is_earlier & (key_position > positions[row] - window)
-            return is_earlier
+            return _is_visible(key_position, positions[row], window)
 
         table = self.table
         counts = positions // size + 1

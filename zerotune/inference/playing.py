@@ -63,7 +63,7 @@ def _starts(examples: Sequence[Example], count: int, step: int, seed: int) -> li
 
 
 class Playground:
-    """All ranks make the same calls."""
+    """Divides episodes among the ranks, samples their turns, and gathers them. All ranks make the same calls."""
 
     def __init__(
         self,
@@ -93,7 +93,7 @@ class Playground:
         return bool(self.workplaces and self.workplaces.toolbox.environments)
 
     def _own(self, count: int) -> range:
-        """This rank's run of so many things. Rounding up gives the first rank one even if there are few."""
+        """This rank's share of `range(count)`. Rounding up gives the first rank an item even if there are few."""
         start = math.ceil(count * self.ranks.index / self.ranks.count)
         end = math.ceil(count * (self.ranks.index + 1) / self.ranks.count)
         return range(start, end)
@@ -105,7 +105,7 @@ class Playground:
         return completion
 
     def _begin(self, groups: Sequence[Sequence[EpisodeStart]]) -> Round:
-        """A group stays on one rank, which then computes its prompt once, unless other ranks would have none."""
+        """A group stays on one rank, which then computes its prompt once, if the groups divide evenly."""
         starts = list(itertools.chain.from_iterable(groups))
         keys = self._own(len(starts))
         # The rank that judges a group must also have its environments.
@@ -181,11 +181,16 @@ class Playground:
         return played
 
     def _overlapped(
-        self, groups: list[list[EpisodeStart]], step: int, upcoming: Upcoming, judge: Judge[R], phase: Phases
+        self,
+        groups: list[list[EpisodeStart]],
+        step: int,
+        updates: int,
+        upcoming: Upcoming,
+        judge: Judge[R],
+        phase: Phases,
     ) -> Played[R]:
         """Take this step's episodes, and begin those of the next steps, which the server samples during training."""
         count = len(groups[0])
-        updates = step - 1
         if step not in self._ahead:
             with phase("sample"):
                 self._publish(updates)
@@ -221,7 +226,7 @@ class Playground:
 
         def attempt() -> Played[R]:
             if step and self.max_staleness:
-                return self._overlapped(groups, step, upcoming, judge, phase)
+                return self._overlapped(groups, step, updates, upcoming, judge, phase)
             return self._in_blocks(groups, updates, judge, phase)
 
         try:

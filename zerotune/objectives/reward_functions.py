@@ -45,15 +45,12 @@ def _load(location: str) -> tuple[Callable[..., object], str, str]:
         if built_in in NEEDING_MATH_VERIFY and not importlib.util.find_spec("math_verify"):
             raise UserError(f"{_FLAG} {location} needs math-verify: pip install 'zerotune[math]'.")
         return built_in, built_in.__name__, ""
-    if plugins.is_dotted(location):
-        plugin = plugins.from_module(location, _FLAG)
-    elif plugins.names_a_file(location):
-        plugin = plugins.from_file(location, _FLAG)
-    else:
+    if not plugins.is_dotted(location) and not plugins.names_a_file(location):
         raise UserError(
             f"{_FLAG} {location} is not one of {', '.join(BUILT_IN)}. Name your own function as FILE.py:FUNCTION or "
             "MODULE.FUNCTION, such as open_r1.rewards.format_reward."
         )
+    plugin = plugins.from_location(location, _FLAG)
     return plugin.function, plugin.digest, str(plugin.sources.path)
 
 
