@@ -35,6 +35,7 @@ _BEFORE_THEY_EXISTED: Json = {
     "parse_completions": False,
     "ppo_kl": "log_ratio",
     "lora_target_parameters": [],
+    "rope_scaling": None,
 }
 """How runs behaved that do not record these options.
 

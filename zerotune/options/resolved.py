@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from zerotune.options.deepspeed_json import DeepSpeedJson, JsonClass
 from zerotune.options.sections import (
@@ -88,6 +88,8 @@ class ModelSpec:
     """Whether it has a head with one output, as a reward model has, in place of the LM head."""
     learns_to_score: bool = True
     """Whether that head may be a new one. A model that only scores must have its head stored."""
+    rope_scaling: Mapping[str, Any] | None = field(default=None, hash=False)
+    """What `--rope_scaling` changes in the config's rotary embeddings."""
     trust_remote_code: bool = False
     ignored_tensors: str | None = None
     """A regular expression for stored tensors that the model need not have a place for."""
@@ -153,6 +155,7 @@ class ModelSpec:
             commits=commits,
             ignored_tensors=model.ignore_tensors,
             has_score_head=has_score_head,
+            rope_scaling=model.rope_scaling,
             trust_remote_code=model.trust_remote_code,
             random_init=model.random_init,
             seed=seed,

@@ -3,7 +3,7 @@
 import datetime
 from typing import Literal
 
-from pydantic import NonNegativeInt, field_validator
+from pydantic import NonNegativeInt, PositiveInt, field_validator
 
 from zerotune.options.fields import Fraction, JsonObject, OnResume, Section, Words, option
 
@@ -75,6 +75,12 @@ class Model(Section):
     model_name: str | None = option(None, SAME_WEIGHTS, "A hub id or a folder.", is_path=True, min_length=1)
     model_revision: str | None = option(None, SAME_WEIGHTS, "A branch, tag or commit of the hub model.")
     tokenizer_name: str | None = option(None, SAME_DATA, "A hub id or a folder. Default: the model's.", is_path=True)
+    rope_scaling: JsonObject | None = option(
+        None,
+        FIXED,
+        """Extend the model's context by scaling its rotary embeddings, as in '{"rope_type": "yarn", "factor": 4}'. """
+        "The export's config carries it.",
+    )
     trust_remote_code: bool = option(False, PER_START, "Run the Python code that comes with a model or a run.")
     ignore_tensors: str | None = option(
         None, FREE, "A regular expression for stored tensors that a model has no place for, and does not need."
@@ -219,6 +225,25 @@ class Speed(Section):
         "The layers with gradient checkpointing: all (or true), none (or false), a number, or auto for the fastest "
         "that fits. Default: auto on a GPU, all on a CPU.",
     )
+    mlp_tile_tokens: int | None = option(
+        None,
+        PER_START,
+        "In a longer micro-batch, the MLPs run on this many tokens at a time. 0 turns tiling off. "
+        "Default: only if the longest example needs it to fit.",
+        ge=0,
+    )
+    activation_offloading: Literal["auto", "true", "false"] = option(
+        "auto",
+        PER_START,
+        "Keep the checkpointed layers' inputs in host memory until the backward pass. auto does so only for the "
+        "micro-batches that would not fit otherwise.",
+    )
+    sequence_parallel: Literal["auto"] | PositiveInt = option(
+        "auto",
+        PER_START,
+        "The number of ranks that divide each micro-batch's tokens among them. auto divides only long examples, "
+        "where they would not fit or would leave ranks idle.",
+    )
     check_memory: bool = option(True, PER_START, "Refuse to start a run that does not fit the device's memory.")
     attention: Literal["auto", "flash", "sdpa"] = option(
         "auto", PER_START, "auto means a flash attention kernel where one can run, and otherwise sdpa."
@@ -255,7 +280,7 @@ class Speed(Section):
         "Run the decoder layers' base matmuls in fp8, which changes the result. It needs a GPU from Ada or Hopper on.",
     )
 
-    @field_validator("shard_frozen_weights", mode="before")
+    @field_validator("shard_frozen_weights", "activation_offloading", mode="before")
     @classmethod
     def _as_word(cls, value: object) -> object:
         # YAML and Python give true and false as booleans.

@@ -168,7 +168,7 @@ RULES = (
                "torch_compile_backend torch_compile_mode tf32 use_cache full_determinism use_cpu",
                "The engine chooses its device and kernels, and checks them against the model's own forward pass."),
     _no_effect("gradient_checkpointing_kwargs activation_checkpointing activation_checkpointing_kwargs "
-               "activation_offloading auto_find_batch_size torch_empty_cache_steps",
+               "auto_find_batch_size torch_empty_cache_steps",
                "The memory plan chooses the token budget and the checkpointed layers."),
     _no_effect("fsdp fsdp_config local_rank ddp_backend ddp_timeout ddp_find_unused_parameters ddp_bucket_cap_mb "
                "ddp_broadcast_buffers ddp_static_graph ignore_bias_buffers", "DeepSpeed shards the model."),
