@@ -40,7 +40,7 @@ def _no_balance() -> None:
             bins[index % count].add(index)
         return [bins[start : start + ranks] for start in range(0, count, ranks)]
 
-    _replace("packing.common_prefix.balance", in_turn)
+    _replace("packing.split.balance", in_turn)
 
 
 def _whole_recomputation() -> None:

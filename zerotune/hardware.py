@@ -25,6 +25,8 @@ class Device(NamedTuple):
     """Bytes per second."""
     has_nvlink: bool = False
     """Whether all the GPUs of a node are joined by NVLink, and not by PCIe."""
+    host_memory: int | None = None
+    """The bytes that a GPU's node has, if that is known."""
 
     @property
     def has_bf16(self) -> bool:

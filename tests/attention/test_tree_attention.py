@@ -18,8 +18,8 @@ from zerotune.attention.base import QKV, AttentionVariant
 from zerotune.attention.interface import AttentionUse
 from zerotune.attention.tree import tree_attention
 from zerotune.packing import dense
-from zerotune.packing.common_prefix import PrefixPiece
 from zerotune.packing.schedule import KEYS_PER_TOKEN, AttentionSchedule, Reach
+from zerotune.packing.shard import RowShard
 from zerotune.packing.tree import place
 
 CPU = torch.device("cpu")
@@ -108,12 +108,10 @@ def test_a_million_lengths_round_to_few_shapes_and_lose_little():
 )
 def test_the_flash_kernels_arguments_describe_each_pair_once(sequences, window, cuts, has_dense_kernel):
     """Reads the tensors as flash attention documents them: a causal mask is aligned at the bottom right."""
-    piece = cuts and PrefixPiece(*cuts)
-    slots, branches, size = placed(
-        [[0] * (piece.common_prefix + 1) + tokens for tokens in sequences] if piece else sequences
-    )
+    piece = cuts and RowShard((0, *cuts), rank=1)
+    slots, branches, size = placed([[0] * (piece.divided + 1) + tokens for tokens in sequences] if piece else sequences)
     seen, expected = np.zeros((size, size), int), np.zeros((size, size), int)
-    computed = piece.of(np.arange(size)) if piece else np.arange(size)
+    computed = piece.own(torch.arange(size)).numpy() if piece else np.arange(size)
     with patch.object(dense, "BLOCK", 2):
         calls = AttentionSchedule.of(branches, piece).calls(Reach(window, None, has_dense_kernel and not window))
     for call in calls:

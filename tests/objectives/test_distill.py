@@ -91,17 +91,9 @@ def recording_samples(line, file):
     command(line)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_on_policy_is_the_reverse_kl_on_the_students_samples(flags, llama, teachers, tmp_path, ranks):
-    line = words(**flags, teacher_model=teachers[1], on_policy=True, max_completion_length=5, num_generations=2)
-    line += words(shard_frozen_weights="true")
-    result = Launch(recording_samples, line, tmp_path / "samples.jsonl", ranks=ranks).finish()
-    assert result.statuses == [0] * ranks, result.output
-    steps, teacher, tokenizer = (
-        map(json.loads, (tmp_path / "samples.jsonl").read_text().splitlines()),
-        plain.load(teachers[1]),
-        tiny.tokenizer(),
-    )
+def on_samples(file, teacher):
+    """The reverse KL on what `recording_samples` has written."""
+    steps, teacher, tokenizer = map(json.loads, file.read_text().splitlines()), plain.load(teacher), tiny.tokenizer()
 
     def loss(model, rows):
         terms = []
@@ -112,6 +104,16 @@ def test_on_policy_is_the_reverse_kl_on_the_students_samples(flags, llama, teach
                 terms.append(whole(ours.softmax(-1), theirs.detach().softmax(-1)))
         return torch.cat(terms).mean()
 
+    return loss
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_on_policy_is_the_reverse_kl_on_the_students_samples(flags, llama, teachers, tmp_path, ranks):
+    line = words(**flags, teacher_model=teachers[1], on_policy=True, max_completion_length=5, num_generations=2)
+    line += words(shard_frozen_weights="true")
+    result = Launch(recording_samples, line, tmp_path / "samples.jsonl", ranks=ranks).finish()
+    assert result.statuses == [0] * ranks, result.output
+    loss = on_samples(tmp_path / "samples.jsonl", teachers[1])
     plain.assert_same_steps(flags["output_dir"], plain.train(plain.load(llama), loss, ROWS, flags))
 
 

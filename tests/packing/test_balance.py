@@ -64,7 +64,7 @@ def test_the_pieces_cover_the_common_prefix_and_never_slow_a_round_down(lengths,
         shares = shares_of(bins, examples, common_prefix, Counter())
         assert max(share.tokens for share in shares) <= max(bin.tokens for bin in bins)
         assert max(share.flops for share in shares) <= max(bin.flops for bin in bins)
-        if pieces := [share.piece for share in shares if share.piece]:
+        if pieces := [share.shard for share in shares if share.shard]:
             assert len(pieces) == ranks > 1 and (pieces[0].start, pieces[-1].end) == (0, common_prefix)
             assert all(left.start <= left.end == right.start for left, right in itertools.pairwise(pieces))
             heads = (Counter().head_flops(sum(lengths[index] for index in share.members)) for share in shares)

@@ -18,6 +18,7 @@ from zerotune.errors import UserError
 from zerotune.hardware import known_gpu
 from zerotune.migration.records import upgraded
 from zerotune.packing.balance import balance
+from zerotune.packing.split import Division
 from zerotune.packing.work import ExampleWork
 from zerotune.plan import advice, host, memory, speed
 from zerotune.plan.data_sizes import DataSizes
@@ -31,7 +32,7 @@ FIRST_RELEASE_RUN = Path(__file__).parents[1] / "checkpoint/fixtures/ecbaaa1/tex
 
 def notices(job):
     with console.collecting_notices() as notes:
-        advice.before_loading(job, is_here=False)
+        advice.before_loading(job)
     return "\n".join(notes)
 
 
@@ -163,7 +164,7 @@ def test_the_estimated_micro_batch_is_near_the_packed_one(lengths, budget, ranks
     rounds = balance([ExampleWork(length, length, order=index) for index, length in enumerate(lengths)], ranks, budget)
     largest = max(bin.tokens for bins in rounds for bin in bins)
     assert abs(load.micro_batch(budget, ranks, None) - largest) <= max(lengths)
-    assert load.share(budget, ranks, None).micro_batches <= len(rounds)
+    assert load.share(budget, ranks, None, Division()).micro_batches <= len(rounds)
 
 
 @pytest.mark.parametrize(

@@ -65,12 +65,15 @@ def _as_text(plan: Json, notes: list[str]) -> str:
     budget = f"{plan['micro_batch_tokens']:,} tokens per micro-batch"
     if plan["longest_example_tokens"] > plan["micro_batch_tokens"]:
         budget += " (a longer example runs alone)"
+    for_long_examples = "".join(f"  {measure}\n" for measure in plan["long_context"])
+    if for_long_examples:
+        for_long_examples = f"Long context:\n{for_long_examples}\n"
     return (
         f"\nEstimate for {plan['parameters']:,} parameters ({plan['trainable_parameters']:,} trainable) "
         f"on {plan['ranks']} x {plan['device']}: ZeRO-{plan['zero_stage']}, {plan['precision']}, "
         f"{plan['layout']}, {budget}, "
         f"gradient checkpointing on {plan['gradient_checkpointing']} of {plan['layers']} layers\n"
-        f"{console.table(rows)}\n\n{_verdict(plan)}\n"
+        f"{console.table(rows)}\n\n{for_long_examples}{_verdict(plan)}\n"
         + "".join(f"note: {note}\n" for note in notes)
         + "\n  ".join(["Assumptions:", *plan["assumptions"]])
     )
@@ -117,7 +120,7 @@ def main(words: Sequence[str]) -> None:
                 load_prompts(settings.samples.sample_prompts, job.corpus)
             job.corpus.announce(job.objective.name)
             job.corpus.served_template.announce(is_new_run=True)
-            advice.before_loading(job, is_here=device is None)
+            advice.before_loading(job)
         reason = job.scenario.dry_run.why_padded
         if reason and settings.speed.layout != "padded":
             if settings.speed.layout == "packed":

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from zerotune.distributed import patches
+from zerotune.distributed import host_memory, patches
 from zerotune.errors import UserError, first_line
 from zerotune.hardware import Device, known_gpu
 
@@ -107,7 +107,12 @@ def describe(device: torch.device, sharing: int | None = None) -> Device:
         properties = torch.cuda.get_device_properties(device)
         known = known_gpu(properties.name) or Device("", 0, None)
         capability = (properties.major, properties.minor)
-        return known._replace(name=properties.name, memory=properties.total_memory, capability=capability)
+        return known._replace(
+            name=properties.name,
+            memory=properties.total_memory,
+            capability=capability,
+            host_memory=host_memory.total_bytes(),
+        )
     name = platform.machine()
     with contextlib.suppress(OSError):
         if named := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):

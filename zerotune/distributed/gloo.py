@@ -18,7 +18,7 @@ Group = dist.ProcessGroup | None
 # One rank may tokenize or export for hours while the others wait. A rank that dies closes its sockets, which ends
 # a wait on Gloo at once. A wait inside an NCCL kernel may last until NCCL's watchdog aborts the process.
 # The heartbeat ends a wait for a rank that hangs, or whose node is gone.
-_TIMEOUT = datetime.timedelta(days=7)
+TIMEOUT = datetime.timedelta(days=7)
 
 
 def choose_interface(nccl_setting: str, interfaces: list[str]) -> str | None:
@@ -100,7 +100,7 @@ def native_output_hidden() -> Iterator[None]:
         os.close(kept)
 
 
-def new_group(timeout: datetime.timedelta = _TIMEOUT) -> Group:
+def new_group(timeout: datetime.timedelta = TIMEOUT) -> Group:
     """A Gloo group of all ranks, or None if there is only one."""
     if dist.get_world_size() == 1:
         return None

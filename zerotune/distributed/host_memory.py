@@ -13,8 +13,8 @@ _CGROUPS = {
 }
 
 
-def _room_in_cgroups(root: Path) -> Iterator[int]:
-    """A limit may be set on the process's own cgroup or on any above it. The page cache counts as room."""
+def _cgroups(root: Path) -> Iterator[tuple[int, int]]:
+    """The limit and the usage of the process's own cgroup and of each above it. The page cache counts as unused."""
     membership = root / "proc/self/cgroup"
     if not membership.exists():
         return
@@ -29,9 +29,14 @@ def _room_in_cgroups(root: Path) -> Iterator[int]:
             with contextlib.suppress(OSError, ValueError):  # The group is not visible, or its limit is "max".
                 statistics = dict(entry.split() for entry in (folder / "memory.stat").read_text().splitlines())
                 cache = sum(int(statistics.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
-                yield int((folder / limit).read_text()) - int((folder / usage).read_text()) + cache
+                yield int((folder / limit).read_text()), int((folder / usage).read_text()) - cache
 
 
 def available_bytes(root: Path = Path("/")) -> int:
     """The host memory that can still be allocated, within the limits of this process's cgroups."""
-    return min([psutil.virtual_memory().available, *_room_in_cgroups(root)])
+    return min([psutil.virtual_memory().available, *(limit - usage for limit, usage in _cgroups(root))])
+
+
+def total_bytes(root: Path = Path("/")) -> int:
+    """The node's memory, or the lowest limit of this process's cgroups."""
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _cgroups(root))])

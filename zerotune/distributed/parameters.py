@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -87,11 +87,23 @@ def free(parameter: Tensor) -> None:
             tensor.data = tensor.new_empty(0)
 
 
+class _Tracked(torch.autograd.Function):
+    """Makes a tensor require a gradient. As a leaf, it would stay in memory until the end of the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, leaf: Tensor) -> Tensor:
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[None, None]:
+        return None, None
+
+
 def _track_input(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     hidden, *others = args
     if hidden.requires_grad or not torch.is_grad_enabled():
         return args
-    return hidden.detach().requires_grad_(), *others
+    return _Tracked.apply(hidden, hidden.new_empty(0).requires_grad_()), *others
 
 
 def make_leaf(layer: nn.Module) -> None:

@@ -9,7 +9,7 @@ import os
 import torch
 import torch.distributed as dist
 
-from zerotune.distributed import compatibility, cpu_speed, gloo, patches, sums
+from zerotune.distributed import compatibility, cpu_speed, gloo, groups, patches
 from zerotune.distributed import device as devices
 from zerotune.distributed.ranks import Ranks
 from zerotune.errors import ZerotuneError, first_line
@@ -30,14 +30,16 @@ def start_deepspeed(device: torch.device) -> None:
 def _connect(device: torch.device) -> Ranks:
     """The process groups last for the whole process, because a launcher's port can be used only once."""
     gloo.set_interface(has_several_nodes=int(os.environ["WORLD_SIZE"]) > devices.local_ranks())
-    # A divided prefix is summed on one NCCL communicator while ZeRO-3 prefetches on another, which needs this.
+    # Activations are exchanged on one NCCL communicator while ZeRO-3 prefetches on another, which needs this.
     os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
     # On a GPU the output stays visible, because NCCL_DEBUG writes there too.
     quietly = gloo.native_output_hidden if device.type == "cpu" else contextlib.nullcontext
     try:
         with quietly():
             start_deepspeed(device)
-        sums.group()  # Groups are matched by their order of creation, so it is made before any other thread runs.
+        if dist.get_world_size() > 1:
+            # Groups are matched by their order of creation, so this one is made before any other thread runs.
+            groups.of_size(dist.get_world_size())
         group = gloo.new_group()
     except RuntimeError as error:
         where = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"

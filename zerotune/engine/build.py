@@ -117,9 +117,7 @@ def _transform(
             placement.any_rank,
             setup.spec.has_score_head,
         )
-        needs_whole_sequences = path.runs_examples_alone or path.has_unshared_modules
-        divides_common_prefix = execution.divides_common_prefix and not needs_whole_sequences
-        return replace(path, shares_prefixes=execution.shares_prefixes, divides_common_prefix=divides_common_prefix)
+        return replace(path, shares_prefixes=execution.shares_prefixes)
 
     return transform(model, execution, placement, chooser, self_check)
 
@@ -145,6 +143,7 @@ def _placement(setup: ModelSetup, ranks: Ranks, config: Json) -> Placement:
         longest=setup.longest,
         is_sharded=config["zero_optimization"]["stage"] == 3,
         has_expert_parallel=bool(lookup(config, "expert_parallel.enabled")),
+        rank=ranks.index,
         fetches_weights=ranks.count > 1 or setup.zero.json.offloads("param"),
         any_rank=ranks.first_of,
         layers_to_checkpoint=setup.layers_to_checkpoint,
@@ -169,7 +168,9 @@ def build(
     zero = config["zero_optimization"]
     if not optimizer:
         # A frozen model has no backward pass, and so no use for gradient checkpointing.
-        setup = replace(setup, execution=replace(setup.execution, checkpointed_layers=0), layers_to_checkpoint=None)
+        # It also needs far less memory for a row, so it may keep its rows whole if it has to.
+        execution = replace(setup.execution, checkpointed_layers=0, must_divide=False)
+        setup = replace(setup, execution=execution, layers_to_checkpoint=None)
         zero.pop("offload_optimizer", None)
         config.pop("expert_parallel", None)
         if ranks.count == 1 and not setup.zero.json.offloads("param"):

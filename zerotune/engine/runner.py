@@ -16,9 +16,10 @@ from zerotune.model.outputs import Output, Outputs
 from zerotune.model.sizes import ModelSizes
 from zerotune.model.wrapper import ModelWithHead
 from zerotune.packing.batch import Batch, collate
-from zerotune.packing.common_prefix import RankShare, dummy_example, split_step
 from zerotune.packing.schedule import AttentionSchedule
-from zerotune.packing.tree import Branch
+from zerotune.packing.shard import RankShare
+from zerotune.packing.split import dummy_example, split_step
+from zerotune.packing.tree import Branch, Layout
 from zerotune.packing.work import divided
 
 INFERENCE_BUDGET = 2
@@ -32,17 +33,22 @@ class MicroBatch(NamedTuple):
 
     indices: list[int]
     """Into the examples that were packed. It is empty for a dummy batch, which an idle rank runs because under
-    ZeRO-3 every rank must take part in every pass."""
+    ZeRO-3 every rank must take part in every pass. Of the ranks that divide one row, only the first has indices: it
+    computes the loss and reports the results, and the others get their gradients from it."""
     examples: list[Example]
     batch: Batch
     is_on_device: bool = False
 
     @property
+    def is_dummy(self) -> bool:
+        return not self.indices and not self.batch.whole_row_shard
+
+    @property
     def useful_branches(self) -> list[Branch]:
         """Of a dummy batch, only a piece of the common prefix is of use. Its own tokens are the last branch."""
-        if self.indices:
-            return self.batch.branches
-        return self.batch.branches[:-1]
+        if self.is_dummy:
+            return self.batch.branches[:-1]
+        return self.batch.branches
 
 
 @dataclass
@@ -85,9 +91,7 @@ class Runner:
         if path.runs_examples_alone:
             limits.append(1)
         cap = min(limits, default=None)
-        rounds = split_step(
-            examples, path.layout, self.sizes, self.ranks.count, budget, cap, path.divides_common_prefix
-        )
+        rounds = split_step(examples, path.layout, self.sizes, self.ranks.count, budget, cap, path.division)
         return [shares[self.ranks.index] for shares in rounds]
 
     def pack(self, examples: Sequence[Example], split: list[RankShare] | None = None) -> list[MicroBatch]:
@@ -96,16 +100,18 @@ class Runner:
         for share in split or self.split(examples):
             members = [examples[index] for index in share.members]
             if not members:  # Under ZeRO-3 each pass is a collective, so an idle rank runs a dummy example.
-                members = [dummy_example(examples, share.piece)]
-            batch = collate(members, self.model.path.layout, self.model.pad_id, share.piece)
-            micro_batches.append(MicroBatch(share.members, members, batch))
+                members = [dummy_example(examples, share.shard)]
+            batch = collate(members, self.model.path.layout, self.model.pad_id, share.shard)
+            is_helping = batch.whole_row_shard and batch.whole_row_shard.rank > 0
+            micro_batches.append(MicroBatch([] if is_helping else share.members, members, batch))
         return micro_batches
 
     def pack_divisible(
         self, examples: Sequence[Example], budget: int | None = None, limit: int | None = None
     ) -> list[MicroBatch]:
         """`pack` for a loss that is a sum over sequences. An example over the budget spans several micro-batches."""
-        owners, parts = divided(examples, self.model.path.layout, budget or self.token_budget)
+        path = self.model.path
+        owners, parts = divided(examples, path.layout, (budget or self.token_budget) * path.division.ranks_per_row)
         micro_batches = []
         for micro in self.pack(parts, self.split(parts, budget, limit)):
             # The caller knows only the whole examples, so each part gets the index of the one that it came from.
@@ -127,18 +133,27 @@ class Runner:
         batch = self.on_device(micro).batch
         extras = {}
         if self.teacher:
-            extras["teacher"] = self.teacher.logits(micro.examples, batch.target_of_prediction)
+            extras["teacher"] = self.teacher.logits(micro.examples, batch, self.model.path.layout)
         tensors = (self.engine or self.model)(batch=batch, per_target=per_target, **extras)
         self.last_schedule = batch.schedule
         return Outputs(micro.examples, batch, tensors)
 
     @torch.no_grad()
-    def logits(self, examples: Sequence[Example], targets: torch.Tensor) -> Callable[[slice], torch.Tensor]:
-        """Run the layers now. The function that is returned runs the head, for a range of these targets."""
+    def logits(self, examples: Sequence[Example], student: Batch, layout: Layout) -> Callable[[slice], torch.Tensor]:
+        """Run the layers now. The function that is returned runs the head, for a range of the student's predictions.
+
+        `layout` is that of the student's batch.
+        """
         self.model.set_mode(training=False, dropout=False)
-        batch = collate(examples, self.model.path.layout).to(self.ranks.device)
+        path = self.model.path
+        if student.whole_row_shard and path.layout == layout and path.division.ranks_per_row > 1:
+            batch = student
+            chosen = torch.arange(len(batch.predictors), device=self.ranks.device)
+        else:
+            batch = collate(examples, path.layout).to(self.ranks.device)
+            chosen = batch.prediction_of_target[student.target_of_prediction]
         operands = (self.engine or self.model)(batch=batch)["logits"]
-        return lazy_logits(operands, self.model.path.logit_transform, batch.prediction_of_target[targets])
+        return lazy_logits(operands, path.logit_transform, chosen)
 
     def idle_batch(self, examples: Sequence[Example]) -> MicroBatch:
         """The dummy batch of a step that has nothing to train on, whose gradient is zero."""

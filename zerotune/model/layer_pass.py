@@ -66,7 +66,7 @@ def current() -> LayerPass | None:
     return _current.get()
 
 
-def running(layer_pass: LayerPass) -> contextlib.AbstractContextManager[None]:
+def running(layer_pass: LayerPass | None) -> contextlib.AbstractContextManager[None]:
     """Wraps a layer's forward."""
     return _set(_current, layer_pass)
 

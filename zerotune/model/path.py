@@ -7,6 +7,7 @@ from transformers import PreTrainedModel
 from zerotune.attention import interface
 from zerotune.model.heads.lm import LogitTransform
 from zerotune.packing.batch import Batch
+from zerotune.packing.split import Division
 from zerotune.packing.tree import Layout, layout_of
 
 
@@ -26,8 +27,7 @@ class ForwardPath:
     """Whether an example's length affects the others in its micro-batch, so that each needs its own."""
     logit_transform: LogitTransform = LogitTransform()
     shares_prefixes: bool = True
-    divides_common_prefix: bool = False
-    """Whether the ranks may each compute a piece of the prefix that a whole step shares."""
+    division: Division = Division()
     unshared_kinds: tuple[str, ...] = ()
     """The classes of the recurrent modules that must run on each sequence of a packed row separately."""
     has_unshared_modules: bool = False

@@ -20,6 +20,7 @@ from zerotune.data.prefixes import Ids
 from zerotune.distributed import patches
 from zerotune.errors import UserError, first_line, is_out_of_memory
 from zerotune.kernels.choice import close
+from zerotune.model import rotary
 from zerotune.model.heads.lm import ChunkedLMHead, LogitTransform
 from zerotune.model.layers import undisturbed
 from zerotune.model.path import ForwardPath
@@ -35,7 +36,7 @@ _CAUSAL_CHECK_TOKENS = 5
 _LOGIT_TOLERANCE = 0.02
 
 
-def _probe(vocabulary: int, prefix: int = _PROBE_PREFIX_TOKENS) -> list[Example]:
+def probe(vocabulary: int, prefix: int = _PROBE_PREFIX_TOKENS) -> list[Example]:
     """A single answer, and a tree with a pair and two more answers. Its prefixes take both routes of the schedule."""
     random = np.random.RandomState(0)
 
@@ -129,7 +130,7 @@ class _Check:
         prefix = _PROBE_PREFIX_TOKENS
         if recurrent_modules(model):
             prefix = SHORTEST_NODE + 1  # A scan hands its state on only after a longer prefix.
-        examples = _probe(self.text.vocab_size, prefix)
+        examples = probe(self.text.vocab_size, prefix)
         pad_id = getattr(self.text, "pad_token_id", None)
         self.packed = collate(examples, "tree", pad_id).to(device)
         self.padded = collate(examples, "padded", pad_id).to(device)
@@ -274,12 +275,6 @@ class _Check:
         return uses
 
 
-def _rope_depends_on_length(text: PreTrainedConfig, longest: int) -> bool:
-    rope = getattr(text, "rope_parameters", None) or {}
-    trained_length = rope.get("original_max_position_embeddings") or getattr(text, "max_position_embeddings", longest)
-    return rope.get("rope_type") in ("dynamic", "longrope") and longest > trained_length
-
-
 def _reason(error: Exception) -> str:
     if is_out_of_memory(error):
         raise error
@@ -336,7 +331,7 @@ def _padded_path(text: PreTrainedConfig, longest: int) -> ForwardPath:
     attention = text._attn_implementation
     if getattr(text, "attn_logit_softcapping", None):
         attention = "eager"  # The SDPA path of transformers ignores the cap.
-    runs_examples_alone = _rope_depends_on_length(text, longest)
+    runs_examples_alone = rotary.depends_on_length(text, longest)
     if runs_examples_alone:
         console.notice(
             "beyond its trained length, this model's RoPE scaling depends on the longest sequence in a "

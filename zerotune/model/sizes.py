@@ -1,5 +1,6 @@
 """A model's sizes, from its config alone: for FLOP counts, bucket sizes and the memory plan."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -17,6 +18,7 @@ from zerotune.model.loading.load import quantizes_experts
 from zerotune.model.lora import adapters, targets
 from zerotune.model.recurrence import recurrent
 from zerotune.model.structure.skeleton import decoder_layers, fused_weights, layer_configs, recurrent_modules
+from zerotune.model.transforms import tiling
 from zerotune.options.resolved import ModelSpec
 from zerotune.packing.tree import Branch
 
@@ -47,6 +49,19 @@ class Attention(NamedTuple):
     key_width: int
     window: int | None
     chunk: int | None
+    heads: int
+    key_heads: int
+
+    def widths_on_a_rank(self, ranks: int) -> tuple[float, float]:
+        """The busiest rank's query and key widths if this many exchange heads for tokens, times their number."""
+        heads = math.ceil(self.heads / ranks)
+        group = self.heads // self.key_heads
+        # Where a rank's heads do not line up with the groups, keys are repeated, at worst for each query head.
+        key_heads = heads
+        if self.heads % ranks == 0 and (heads % group == 0 or group % heads == 0):
+            key_heads = math.ceil(heads / group)
+        head_size = self.width / self.heads
+        return ranks * heads * head_size, ranks * key_heads * head_size
 
     def pairs(self, length: int) -> int:
         """The query-key pairs in a causal sequence."""
@@ -68,7 +83,7 @@ def _attention_of(config: PreTrainedConfig, layer_type: str) -> Attention:
         window = _first(config, "sliding_window") or None
     elif layer_type == "chunked_attention":
         chunk = _first(config, "attention_chunk_size") or None
-    return Attention(heads * head_size, key_heads * head_size, window, chunk)
+    return Attention(heads * head_size, key_heads * head_size, window, chunk, heads, min(heads, key_heads))
 
 
 def _attention_layers(model: PreTrainedModel) -> Counter[Attention]:
@@ -169,6 +184,10 @@ def _matrix_sizes(layers: Iterable[nn.Module], text: PreTrainedConfig, routing: 
     }
 
 
+def _mlp_parameters(layer: nn.Module) -> list[Tensor]:
+    return [parameter for module in tiling.mlps(layer) for parameter in module.parameters()]
+
+
 def _layer_sizes(model: PreTrainedModel, config: PreTrainedConfig, spec: ModelSpec) -> Json:
     """The other fields of `ModelSizes` that describe the decoder layers."""
     layers = decoder_layers(model)
@@ -177,6 +196,7 @@ def _layer_sizes(model: PreTrainedModel, config: PreTrainedConfig, spec: ModelSp
     return {
         "layers": len(layers),
         "layer_parameters": max((_count(layer.parameters()) for layer in layers), default=0),
+        "tiled_parameters": max((_count(_mlp_parameters(layer)) for layer in layers), default=0),
         "quantizable": sum(quantizable),
         "largest_quantizable": max(quantizable, default=0),
         "attention": tuple(attention.items()),
@@ -233,6 +253,8 @@ class ModelSizes:
     """The import and installation names of the packages that speed up its recurrent layers on a GPU."""
     layer_parameters: int
     """The parameters of the largest decoder layer."""
+    tiled_parameters: int
+    """The most parameters that any one layer has in MLPs that can run in tiles."""
     largest_parameter: int
     smallest_matrix: int
     """The size of the smallest matrix in the decoder layers."""
@@ -313,6 +335,15 @@ class ModelSizes:
     def _attended(self, length: int) -> int:
         """The query-key pairs of a causal sequence in all layers, each times its layer's width."""
         return sum(count * kind.width * kind.pairs(length) for kind, count in self.attention)
+
+    def widths_on_a_rank(self, ranks: int) -> tuple[float, float]:
+        """The greatest of the layers' `Attention.widths_on_a_rank`. Without attention, the hidden size counts."""
+        by_kind = [kind.widths_on_a_rank(ranks) for kind, _ in self.attention]
+        return max(by_kind, default=(self.hidden, self.hidden))
+
+    def attention_flops_per_token(self, length: float) -> float:
+        """The part of `flops_per_token` that is attention's own."""
+        return self._flops(0, 0, self._attended(round(length)) / round(length))
 
     def layer_flops(self, start: int, end: int) -> float:
         """The layers' FLOPs for a sequence's tokens from `start` up to `end`: both passes, without recomputation."""

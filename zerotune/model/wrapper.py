@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from zerotune.distributed import patches
 from zerotune.distributed.parameters import shape_of, size_of
-from zerotune.model import layer_pass, routing
+from zerotune.model import layer_pass, rotary, routing
 from zerotune.model.heads.kinds import HEADS, HeadModules, HeadOptions, LayerOutputs, TeacherLogits
 from zerotune.model.heads.lm import ChunkedLMHead
 from zerotune.model.heads.scalar import ScalarHead
@@ -57,6 +57,7 @@ class ModelWithHead(nn.Module):
         modules = HeadModules(self.head, self.value_head, self.options)
         self.heads = [HEADS[output](modules) for output in outputs]
         self.lora_dropouts = [module for name, module in model.named_modules() if name.endswith("lora_dropout")]
+        self.dynamic_rotaries = rotary.modules(model) if path.runs_examples_alone else []
         self.mode: tuple[bool, bool] | None = None
         model.set_attn_implementation(path.attention)
 
@@ -98,11 +99,11 @@ class ModelWithHead(nn.Module):
         """See `LayerOutputs` for the arguments."""
         has_router_loss = self.router_weight > 0 and torch.is_grad_enabled()
         inputs = self.path.inputs(self.model, batch, has_router_loss)
-        hidden: Tensor | None = None  # [slots, hidden]
+        hidden: Tensor | None = None
         if self.path.chunked_head:
-            states = body(self.model)(**inputs)
-            # If the ranks have divided the common prefix, this collective gives each one the states of all of it.
-            hidden = batch.by_slot(states.last_hidden_state.flatten(0, 1))
+            with rotary.scaled_for(self.dynamic_rotaries, batch):
+                states = body(self.model)(**inputs)
+            hidden = batch.for_head(states.last_hidden_state.flatten(0, 1))
             logits = None
         else:
             states = self.model(**inputs, output_hidden_states=self.value_head is not None)

@@ -236,6 +236,16 @@ class Execution:
     divides_common_prefix: bool = True
     """Whether the ranks may divide the common prefix, which is the prefix that a whole step shares."""
     sampling_room: SamplingRoom = SamplingRoom()
+    mlp_tile_tokens: int = 0
+    """In a longer micro-batch, MLPs run on this many tokens at a time. With 0 they never do."""
+    offloaded_above: int | None = None
+    """Checkpointed layers' inputs go to the host in any micro-batch that has more tokens on this rank."""
+    ranks_per_row: int = 1
+    """The size of the groups of ranks that divide a row (sequence parallelism)."""
+    divides_every_row: bool = False
+    """If not, only an example over the token budget is divided."""
+    must_divide: bool = False
+    """Whether a model is refused if its rows cannot be divided. Otherwise they stay whole."""
 
     @classmethod
     def of(cls, speed: Speed, default_precision: Precision, on_gpu: bool, uses_lora: bool, layers: int) -> Self:

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from zerotune.data.example import Example, TokenSequence
-from zerotune.packing.common_prefix import PrefixPiece
+from zerotune.distributed.sums import joined_over_ranks, summed_over_ranks
 from zerotune.packing.schedule import AttentionSchedule
+from zerotune.packing.shard import RowShard
 from zerotune.packing.tensors import Movable, joined
 from zerotune.packing.tree import Branch, Layout, RowLayout, Slots, place
 
@@ -30,17 +31,21 @@ class Batch(Movable):
     """A micro-batch as tensors. A slot is an index into the flattened `input_ids`, or into the result of `by_slot`.
 
     Where sequences share a target token, the LM head predicts it once. So there may be fewer predictions than targets.
+    If ranks divide the whole row, each makes only the predictions of its own tokens, and the methods below join them.
     """
 
     input_ids: Tensor  # [1, tokens] if packed, and [sequences, longest] if padded
     position_ids: Tensor | None
     attention_mask: Tensor | None
     schedule: AttentionSchedule | None
-    predictors: Tensor  # [predictions]: the slot whose hidden state makes each prediction
+    predictors: Tensor  # [predictions]: the row of `for_head` that makes each prediction
     predicted_ids: Tensor  # [predictions]
     multiplicity: Tensor  # [predictions]: the number of targets that each one serves
-    prediction_of_target: Tensor  # [targets]
     target_of_prediction: Tensor  # [predictions]: the first target that each one serves
+    own_predictions: range
+    """This rank's among the row's. If there is none, the tensors above hold a filler with a multiplicity of 0."""
+    row_predictions: int
+    prediction_of_target: Tensor  # [targets]: an index into the row's predictions
     extras: dict[str, Tensor]  # [targets, ...] each
     sequence_of_target: Tensor  # [targets]
     example_of_sequence: Tensor  # [sequences]
@@ -50,11 +55,53 @@ class Batch(Movable):
     branches: list[Branch]
     """The tokens that this rank computes."""
 
+    @property
+    def shard(self) -> RowShard | None:
+        return self.schedule.shard if self.schedule else None
+
+    @property
+    def whole_row_shard(self) -> RowShard | None:
+        """The shard, if a group of ranks has this one row. The methods below are then collectives."""
+        if self.shard and self.shard.is_whole_row:
+            return self.shard
+        return None
+
     def by_slot(self, per_token: Tensor) -> Tensor:
-        """[computed tokens, ...] -> [slots, ...]. If the ranks have divided the common prefix, this is a collective."""
-        if self.schedule and self.schedule.piece:
-            return self.schedule.piece.whole(per_token)
+        """[computed tokens, ...] -> [slots, ...]. With any shard, this is a collective."""
+        if self.shard:
+            return self.shard.whole(per_token)
         return per_token
+
+    def for_head(self, hidden: Tensor) -> Tensor:
+        """The last hidden states that this rank's head reads. Those of a common prefix may serve every rank."""
+        if self.whole_row_shard:
+            return hidden
+        return self.by_slot(hidden)
+
+    def total(self, own: Tensor) -> Tensor:
+        """A sum over the row's predictions, from the sum over this rank's."""
+        shard = self.whole_row_shard
+        if shard:
+            return summed_over_ranks(own, shard.ranks)
+        return own
+
+    def per_target(self, per_prediction: Tensor) -> Tensor:
+        """[predictions, ...] -> [targets, ...]"""
+        shard = self.whole_row_shard
+        if shard:
+            own = self.own_predictions
+            without_filler = per_prediction[: len(own)]
+            per_prediction = joined_over_ranks(without_filler, own.start, self.row_predictions, shard.ranks)
+        return per_prediction.index_select(0, self.prediction_of_target)
+
+    def at_scores(self, hidden: Tensor) -> Tensor:
+        """[sequences, hidden]: the states that a score head reads, from the result of `for_head`."""
+        shard = self.whole_row_shard
+        if not shard:
+            return hidden[self.score_slots]
+        places = self.score_slots - shard.start
+        nearest = places.clamp(0, len(hidden) - 1)
+        return self.total(torch.where((places == nearest)[:, None], hidden[nearest], 0))
 
 
 def _extra(name: str, sequences: list[TokenSequence]) -> Tensor:
@@ -93,9 +140,9 @@ class _ModelInputs(NamedTuple):
     schedule: AttentionSchedule | None
 
 
-def _model_inputs(ids: np.ndarray, row: RowLayout, layout: Layout, piece: PrefixPiece | None) -> _ModelInputs:
+def _model_inputs(ids: np.ndarray, row: RowLayout, layout: Layout, shard: RowShard | None) -> _ModelInputs:
     """A padded batch needs an attention mask. A packed row needs positions and an attention schedule instead."""
-    input_ids = torch.from_numpy(piece.of(ids) if piece else ids)
+    input_ids = torch.from_numpy(ids)
     if layout == "padded":
         is_token = np.zeros(row.size, np.int64)
         for slots in row.slots:
@@ -103,17 +150,54 @@ def _model_inputs(ids: np.ndarray, row: RowLayout, layout: Layout, piece: Prefix
         shape = (len(row.slots), -1)  # [sequences, longest]
         return _ModelInputs(input_ids.view(shape), None, torch.from_numpy(is_token).view(shape), None)
 
-    positions = np.zeros(row.size, np.int64)
-    for slots in row.slots:
-        positions[slots] = np.arange(len(slots))
-    if piece:
-        positions = piece.of(positions)
-    schedule = AttentionSchedule.of(row.branches, piece)
-    return _ModelInputs(input_ids.view(1, -1), torch.from_numpy(positions)[None], None, schedule)
+    position_ids = torch.cat([torch.arange(depth, len(path)) for path, depth in row.branches])
+    if shard:
+        input_ids = shard.own(input_ids)
+        position_ids = shard.own(position_ids)
+    return _ModelInputs(input_ids[None], position_ids[None], None, AttentionSchedule.of(row.branches, shard))
+
+
+class _Predictions(NamedTuple):
+    """The fields of a `Batch` that have the same names, with each prediction's slot in place of its token."""
+
+    predictors: Slots
+    predicted_slots: Slots
+    multiplicity: np.ndarray
+    target_of_prediction: np.ndarray
+    prediction_of_target: np.ndarray
+    own: range
+
+    @classmethod
+    def of(cls, predictors: Slots, targets: Slots) -> "_Predictions":
+        """Targets in the same slot have the same prefix and the same token, so one prediction serves them all."""
+        slots, first_targets, prediction_of_target, multiplicity = np.unique(
+            targets, return_index=True, return_inverse=True, return_counts=True
+        )
+        own = range(len(slots))
+        return cls(predictors[first_targets], slots, multiplicity, first_targets, prediction_of_target, own)
+
+    def within(self, shard: RowShard) -> "_Predictions":
+        """Those that this rank's piece of the row makes."""
+        order = self.predictors.argsort(kind="stable")  # In this order, each rank's predictions are consecutive.
+        own = range(*self.predictors[order].searchsorted([shard.start, shard.end]))
+        prediction_of_target = order.argsort()[self.prediction_of_target]
+        if not own:
+            # Under ZeRO-3 every rank must give the head's weights a gradient, even if it is zero.
+            filler = np.zeros(1, np.int64)
+            return _Predictions(filler, filler, filler, filler, prediction_of_target, own)
+        chosen = order[own.start : own.stop]
+        return _Predictions(
+            predictors=self.predictors[chosen] - shard.start,
+            predicted_slots=self.predicted_slots[chosen],
+            multiplicity=self.multiplicity[chosen],
+            target_of_prediction=self.target_of_prediction[chosen],
+            prediction_of_target=prediction_of_target,
+            own=own,
+        )
 
 
 def collate(
-    examples: Sequence[Example], layout: Layout, pad_id: int | None = None, piece: PrefixPiece | None = None
+    examples: Sequence[Example], layout: Layout, pad_id: int | None = None, shard: RowShard | None = None
 ) -> Batch:
     """Lay the examples out. As in transformers, a sequence's score is read at its last token that is not `pad_id`."""
     sequences = [sequence for example in examples for sequence in example.sequences]
@@ -129,25 +213,25 @@ def collate(
         targets.append(slots[sequence.loss_mask])
         last_position = np.flatnonzero(sequence.input_ids != pad_id).max(initial=0)
         score_slots.append(slots[last_position])
-    # Targets in the same slot have the same prefix and the same token, so one prediction serves them all.
-    predicted_slots, first_targets, prediction_of_target, multiplicity = np.unique(
-        np.concatenate(targets), return_index=True, return_inverse=True, return_counts=True
-    )
+    in_row = _Predictions.of(np.concatenate(predictors), np.concatenate(targets))
+    predictions = in_row.within(shard) if shard and shard.is_whole_row else in_row
 
-    inputs = _model_inputs(ids, row, layout, piece)
+    inputs = _model_inputs(ids, row, layout, shard)
     computed_branches = row.branches
-    if piece:
-        computed_branches = list(itertools.chain.from_iterable(piece.trees(row.branches)))
+    if shard:
+        computed_branches = list(itertools.chain.from_iterable(shard.trees(row.branches)))
     return Batch(
         input_ids=inputs.input_ids,
         position_ids=inputs.position_ids,
         attention_mask=inputs.attention_mask,
         schedule=inputs.schedule,
-        predictors=joined(predictors)[first_targets],
-        predicted_ids=torch.from_numpy(ids[predicted_slots]),
-        multiplicity=torch.from_numpy(multiplicity).float(),
-        prediction_of_target=torch.from_numpy(prediction_of_target),
-        target_of_prediction=torch.from_numpy(first_targets),
+        predictors=torch.from_numpy(predictions.predictors),
+        predicted_ids=torch.from_numpy(ids[predictions.predicted_slots]),
+        multiplicity=torch.from_numpy(predictions.multiplicity).float(),
+        target_of_prediction=torch.from_numpy(predictions.target_of_prediction),
+        own_predictions=predictions.own,
+        row_predictions=len(in_row.own),
+        prediction_of_target=torch.from_numpy(predictions.prediction_of_target),
         extras={name: _extra(name, sequences) for name in sequences[0].extras},
         # Given only counts, `repeat_interleave` repeats their indices: [2, 1] becomes [0, 0, 1].
         sequence_of_target=torch.repeat_interleave(torch.tensor([len(slots) for slots in targets])),

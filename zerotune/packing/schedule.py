@@ -19,9 +19,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from zerotune.packing.common_prefix import PrefixPiece
 from zerotune.packing.dense import Span, cut
 from zerotune.packing.scan import Gather, Scan, VarlenScan, with_context
+from zerotune.packing.shard import ALL_HEADS, Mixer, RowShard
 from zerotune.packing.tensors import Movable, joined
 from zerotune.packing.tree import Branch, Slots
 
@@ -193,7 +193,9 @@ def _copies(keys: np.ndarray, tokens: int) -> Copies:
     return Copies(torch.from_numpy(places), torch.from_numpy(starts))
 
 
-def _schedule(branches: Sequence[Branch], piece: PrefixPiece | None, reach: Reach) -> tuple[Call, ...]:
+def _schedule(branches: Sequence[Branch], shard: RowShard | None, reach: Reach) -> tuple[Call, ...]:
+    # Where heads are exchanged for tokens, attention sees the whole row.
+    piece = shard if shard and not shard.is_whole_row else None
     trees = piece.trees(branches) if piece else [branches]
     levels: dict[int, list[Span]] = defaultdict(list)
     for tree in trees:
@@ -218,18 +220,18 @@ class AttentionSchedule(Movable):
     """The kernel calls for one packed row. The causal ones cover each query exactly once, before any other has it."""
 
     branches: list[Branch]
-    piece: PrefixPiece | None
-    """If the ranks divide a common prefix, the queries are this rank's tokens, and the keys are the whole row's."""
+    shard: RowShard | None
+    """With a piece of a common prefix, the calls' queries are this rank's tokens, and their keys the whole row's."""
     longest: int
     """The number of tokens in the longest sequence."""
     by_reach: dict[Reach, tuple[Call, ...]]
     by_context: dict[int, Gather] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, branches: list[Branch], piece: PrefixPiece | None = None) -> Self:
+    def of(cls, branches: list[Branch], shard: RowShard | None = None) -> Self:
         """The calls for full attention are prepared now, and everything else when a layer first asks."""
         longest = max(len(branch.path) for branch in branches)
-        return cls(branches, piece, longest, {Reach(): _schedule(branches, piece, Reach())})
+        return cls(branches, shard, longest, {Reach(): _schedule(branches, shard, Reach())})
 
     @property
     def _device(self) -> torch.device:
@@ -238,9 +240,15 @@ class AttentionSchedule(Movable):
     def calls(self, reach: Reach) -> tuple[Call, ...]:
         """The calls for one kind of layer."""
         if reach not in self.by_reach:
-            calls = _schedule(self.branches, self.piece, reach)
+            calls = _schedule(self.branches, self.shard, reach)
             self.by_reach[reach] = tuple(call.to(self._device) for call in calls)
         return self.by_reach[reach]
+
+    def mixed(self, mixer: Mixer, tensors: Sequence[Tensor]) -> Tensor:
+        """Run a function of the whole row on [computed tokens, heads, ...] tensors, whoever has the other tokens."""
+        if self.shard:
+            return self.shard.mixed(mixer, tensors)
+        return mixer(tensors, ALL_HEADS)
 
     def with_context(self, context: int) -> Gather:
         """The whole row for a convolution that looks back by this many tokens."""

@@ -14,7 +14,7 @@ from zerotune.errors import UserError, ZerotuneError, is_out_of_memory
 from zerotune.model.source.weights import BNB_4BIT, stored_format
 from zerotune.options.sections import Data
 from zerotune.packing.overlap import in_words
-from zerotune.plan import host, memory, recipe_notes, room, speed
+from zerotune.plan import host, long_context, memory, recipe_notes, room, speed
 from zerotune.plan.choices import PREFIXES_PER_BUDGET, busier_batch
 from zerotune.plan.fitting import Change, what_would_fit, what_would_lower
 from zerotune.plan.job import Job
@@ -48,14 +48,14 @@ def _about_idling(job: Job) -> None:
     batch_size = job.settings.general.batch_size
     if job.device.is_gpu and (busier := busier_batch(scenario)):
         larger_batch_size, speedup = busier
-        tokens = scenario.computed.share(scenario.budget, scenario.ranks, scenario.cap).tokens
+        tokens = scenario.load.tokens
         console.notice(
             f"--batch_size {batch_size} gives each GPU about {tokens:,.0f} "
             f"tokens per step, which leaves it mostly idle. --batch_size {larger_batch_size} would train about "
             f"{speedup:.1f} times as many tokens per second. It takes fewer steps, so the result changes, and "
             "the learning rate may need raising"
         )
-    elif batch_size < scenario.ranks:
+    elif batch_size < scenario.ranks and scenario.execution.ranks_per_row == 1:
         console.notice(
             f"--batch_size {batch_size} leaves {scenario.ranks - batch_size} of the {scenario.ranks} ranks without "
             f"an example in every step; --batch_size {scenario.ranks} would give each one"
@@ -82,6 +82,12 @@ def refuse_if_too_large(job: Job) -> None:
         raise UserError(
             f"{_too_large(job, what_would_fit(job))}. Its longest sequence has {job.corpus.longest:,} tokens. "
             "To try it anyway, pass --check_memory false."
+        )
+    if not long_context.has_host_memory(job.scenario):
+        raise UserError(
+            f"this run offloads activations, and so needs about {console.size(host.memory_bytes(job.scenario))} of "
+            f"host memory per node. This one has {console.size(job.device.host_memory or 0)}. Ask for a job with more "
+            "of it or with more GPUs, or lower --max_length. To try it anyway, pass --check_memory false."
         )
 
 
@@ -219,8 +225,8 @@ def _about_the_device(job: Job) -> None:
         )
 
 
-def before_loading(job: Job, is_here: bool = True) -> None:
-    """Give the other notices that need no weights. `is_here` says whether the job is for this machine."""
+def before_loading(job: Job) -> None:
+    """Give the other notices that need no weights."""
     _about_the_options(job)
     _about_the_warmup(job)
     _about_the_device(job)
@@ -233,7 +239,7 @@ def before_loading(job: Job, is_here: bool = True) -> None:
     _about_sharing(job)
     if job.settings.saving.save_only_model and not job.settings.benchmarking.is_on:
         console.notice(f"with --save_only_model, {WITHOUT_OPTIMIZER_STATE}")
-    room.give_notice(job, is_here)
+    room.give_notice(job)
 
 
 def announce(job: Job, loaded: LoadedModel) -> None:
@@ -263,6 +269,10 @@ def announce(job: Job, loaded: LoadedModel) -> None:
         "micro-batch; "
         f"gradient checkpointing on {runner.model.path.checkpointed_layers} of {sizes.layers} layers"
     )
+    division = runner.model.path.division  # The self-check may have kept the rows whole.
+    measures = long_context.in_words(job.scenario.with_execution(ranks_per_row=division.ranks_per_row))
+    if measures:
+        console.say(f"Long context: {'; '.join(measures)}")
     if runner.model.path.layout == "tree":
         sample = PackedSample.of(job, "tree", execution.token_budget)
         console.say(f"Prefix sharing: {in_words(sample.shared_fraction)}")

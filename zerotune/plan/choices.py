@@ -1,18 +1,20 @@
-"""The settings that are left to the plan: sharding, the token budget, gradient checkpointing, and a batch size."""
+"""The settings that are left to the plan: sharding, the token budget, what saves memory, and a batch size."""
 
 import bisect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from zerotune.plan import speed
-from zerotune.plan.memory import fits
+from zerotune.plan import long_context, speed
+from zerotune.plan.memory import fits, footprint
 from zerotune.plan.scenario import Scenario
 
 _GPU_BUDGETS = (16384, 12288, 8192, 6144, 4096, 3072, 2048, 1024, 512)
 _CPU_BUDGETS = (2048, 1024, 512)
-_LARGER_BUDGETS = (131072, 98304, 65536, 49152, 32768, 24576, 16384, 12288, 8192, 6144, 4096, 3072)
-"""These are for data with a long shared prefix."""
+_LARGER_BUDGETS = tuple(quarters << shift for shift in range(18, 9, -1) for quarters in (4, 3))
+"""These are for data with a long shared prefix. They go from 1,048,576 and 786,432 down to 4,096 and 3,072."""
+_WORTH_A_CHANGE = 1.1
+"""A run that fits as it is tiles or divides its examples only if that is estimated to be this much faster."""
 PREFIXES_PER_BUDGET = 8
 """Each micro-batch computes the prefix again. In a budget this many times as large, that costs little."""
 _EXAMPLES_PER_BUDGET = 2
@@ -31,7 +33,8 @@ def _layer_counts(scenario: Scenario) -> range:
     layers = scenario.sizes.layers
     if wanted is None:  # By default, memory is only spent on a model whose activations could be measured.
         is_measured = scenario.device.is_gpu and scenario.dry_run.layers
-        wanted = "auto" if is_measured else "all"
+        offloads = scenario.settings.speed.activation_offloading == "true"
+        wanted = "auto" if is_measured and not offloads else "all"
     if wanted == "auto":
         return range(layers + 1)
     if isinstance(wanted, int):
@@ -93,21 +96,19 @@ def _placements(scenario: Scenario) -> list[Scenario]:
     return placements
 
 
-def choose_execution(scenario: Scenario) -> Scenario:
-    """Choose the settings that are fastest and fit, or else those that need the least memory.
+def _least_checkpointing(scenario: Scenario) -> Scenario:
+    """With the fewest checkpointed layers that fit, or else with the most that the user allows."""
+    return scenario.with_execution(checkpointed_layers=layers_to_checkpoint(scenario))
 
-    Frozen weights stay whole if any token budget and gradient checkpointing then fit. The device's total memory
-    decides, and not its free memory, so that a restart chooses alike.
+
+def _plain_choice(scenario: Scenario) -> Scenario:
+    """The choice without any measure for long examples that the user has not asked for.
+
+    Frozen weights stay whole if any token budget and gradient checkpointing then fit.
     """
-    counts = _layer_counts(scenario)
     for placed in _placements(scenario):
-        fitting = []
-        for budget in _budgets(placed):
-            choices = [placed.with_execution(token_budget=budget, checkpointed_layers=count) for count in counts]
-            # Checkpointing more layers needs less memory, so a binary search finds the fewest that fit.
-            first_fit = bisect.bisect_left(choices, True, key=fits)
-            if first_fit < len(choices):
-                fitting.append(choices[first_fit])
+        choices = [_least_checkpointing(placed.with_execution(token_budget=budget)) for budget in _budgets(placed)]
+        fitting = list(filter(fits, choices))
         if not fitting:
             continue
         if scenario.device.is_gpu:
@@ -117,13 +118,48 @@ def choose_execution(scenario: Scenario) -> Scenario:
     return choices[-1]
 
 
+def _long_choices(scenario: Scenario) -> Iterator[Scenario]:
+    """For each placement, token budget and division of the rows: the cheapest measures that fit, or else all."""
+    for placed in _placements(scenario):
+        for budget in _budgets(placed):
+            for divided in long_context.divisions(placed.with_execution(token_budget=budget)):
+                checkpointed = _least_checkpointing(divided)
+                in_order_of_cost = [checkpointed, *long_context.savings(checkpointed)]
+                yield next(filter(fits, in_order_of_cost), in_order_of_cost[-1])
+
+
+def choose_execution(scenario: Scenario) -> Scenario:
+    """Choose the settings that are fastest and fit, or else those that need the least memory.
+
+    The device's total memory decides, and not its free memory, so that a restart chooses alike.
+    """
+    scenario = long_context.as_asked(scenario)
+    plain = _plain_choice(scenario)
+    if fits(plain) and not long_context.is_long(scenario):
+        return plain
+
+    choices = list(_long_choices(scenario))
+    fitting = list(filter(fits, choices))
+    if not fitting:
+        return min(plain, *choices, key=lambda choice: footprint(choice).peak)
+    # If every choice needs more host memory than there is, the run is refused with the figure for the fastest.
+    feasible = list(filter(long_context.has_host_memory, fitting)) or fitting
+    best = max(feasible, key=speed.tokens_per_second)
+    if fits(plain) and speed.tokens_per_second(best) < _WORTH_A_CHANGE * speed.tokens_per_second(plain):
+        return plain
+    if all(choice.execution.ranks_per_row > 1 for choice in fitting) and scenario.settings.speed.check_memory:
+        best = best.with_execution(must_divide=True)
+    return long_context.offloading_least(best)
+
+
 def layers_to_checkpoint(scenario: Scenario) -> int:
     """The fewest layers that need gradient checkpointing at this token budget, within what the user allows."""
     counts = _layer_counts(scenario)
-    for count in counts:
-        if fits(scenario.with_execution(checkpointed_layers=count)):
-            return count
-    return counts[-1]
+    # Checkpointing more layers needs less memory, so a binary search finds the fewest that fit.
+    first_fit = bisect.bisect_left(
+        counts, True, key=lambda count: fits(scenario.with_execution(checkpointed_layers=count))
+    )
+    return counts[min(first_fit, len(counts) - 1)]
 
 
 def _throughput(asked: Scenario, batch_size: int) -> float:

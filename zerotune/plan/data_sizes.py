@@ -11,6 +11,7 @@ import numpy as np
 from zerotune.data.corpus import Corpus
 from zerotune.data.order import DataOrder, Keys
 from zerotune.packing.overlap import Overlap, sampled_steps
+from zerotune.packing.split import Division
 
 # Only a run's first steps are looked at, which bounds the time that planning takes.
 _MOST_STEPS = 50_000
@@ -194,11 +195,43 @@ class DataSizes:
         largest = min(budget, max(self.longest, tokens.max()))
         return float(max(self.smallest_budget, largest))
 
-    def share(self, budget: int, ranks: int, cap: int | None) -> RankLoad:
-        """The busiest rank's part of a mean step."""
+    @functools.cached_property
+    def shortest(self) -> int:
+        return int(self.lengths.min())
+
+    def fraction_above(self, tokens: float) -> float:
+        """The fraction of all tokens that are in examples of more than this many."""
+        return float(self.lengths[self.lengths > tokens].sum() / self.lengths.sum())
+
+    def _repeated_tokens(self, budget: int) -> Keys | int:
+        """For each step, what its examples over the budget compute again if they are taken apart."""
+        if self.longest_part is None or self.longest <= budget:
+            return 0
+        # Each example counts as one prefix with equal branches, as a prompt and its completions are.
+        others = np.maximum(1, self.sequences - 1)
+        branch = np.maximum(1, (self.lengths - self.widths) / others)
+        prefix = np.maximum(0, self.widths - branch)
+        branches_per_part = np.maximum(1, (budget - prefix) // branch)
+        parts = np.where(self.lengths > budget, np.ceil(self.sequences / branches_per_part), 1)
+        return np.add.reduceat((parts - 1) * prefix, self.starts)
+
+    def _by_step(self, budget: int, ranks: int, cap: int | None) -> tuple[np.ndarray, Keys]:
+        """The busiest rank's tokens and micro-batches in each step."""
         rounds = self._rounds(budget, ranks, cap)
         with_sharing = self._tokens_after_prefix(np.inf) / ranks + rounds * self.overlap.typical_prefix
         without_sharing = self.step_tokens / ranks
         # However many ranks there are, one of them gets the step's longest example.
         tokens = np.maximum(np.minimum(with_sharing, without_sharing), self._step_longest)
+        return tokens + self._repeated_tokens(budget) / ranks, rounds
+
+    def share(self, budget: int, ranks: int, cap: int | None, division: Division) -> RankLoad:
+        """The busiest rank's part of a mean step."""
+        tokens, rounds = self._by_step(budget, ranks, cap)
+        size = division.ranks_per_row
+        if size > 1:
+            # A group acts as one rank with a larger budget.
+            group_tokens, group_rounds = self._by_step(budget * size, ranks // size, cap)
+            is_divided = division.every_row | (self._step_longest > budget)
+            tokens = np.where(is_divided, group_tokens / size, tokens)
+            rounds = np.where(is_divided, group_rounds, rounds)
         return RankLoad(float(tokens.mean()), float(rounds.mean()))

@@ -23,7 +23,7 @@ from zerotune.model.loading.blueprint import skeleton
 from zerotune.model.lora import adapters
 from zerotune.model.path import ForwardPath
 from zerotune.model.structure.skeleton import body, decoder_layers, recurrent_modules
-from zerotune.model.transforms import fusion
+from zerotune.model.transforms import fusion, tiling
 from zerotune.model.transforms.order import Placement, transform
 from zerotune.options.resolved import Execution, ModelSpec
 from zerotune.packing.batch import Batch, collate
@@ -40,6 +40,8 @@ class Saved(NamedTuple):
     per_token: float
     per_pair: float
     """The bytes per pair of a query and a key, in a layer that keeps its attention weights."""
+    per_token_in_mlps: float = 0.0
+    """The part of `per_token` that tiles would not keep."""
 
 
 @dataclass(frozen=True)
@@ -87,27 +89,48 @@ class _SavedTensorCounter:
         self.kinds = kinds
         self.weights = {parameter.untyped_storage() for parameter in model.parameters()}
         self.storages: set[torch.UntypedStorage] = set()
-        self.saved: dict[object, int] = {}
+        self.outside_mlps: set[torch.UntypedStorage] = set()
+        self.is_in_mlp = False
+        self.saved: dict[object, tuple[int, int]] = {}
         for kind, layer in zip(kinds, decoder_layers(model), strict=True):
             patches.wrap_forward(layer, self._run_layer, kind)
+            for module in tiling.mlps(layer):
+                patches.wrap_forward(module, self._run_mlp)
             for module in layer.modules():
                 if type(module) is nn.Linear and linear_saves_input:
-                    module.register_forward_pre_hook(lambda _, args: self.storages.add(args[0].untyped_storage()))
+                    module.register_forward_pre_hook(lambda _, args: self._note(args[0]))
+
+    def _note(self, tensor: Tensor) -> None:
+        self.storages.add(tensor.untyped_storage())
+        if not self.is_in_mlp:
+            self.outside_mlps.add(tensor.untyped_storage())
 
     def _keep(self, tensor: Tensor) -> Tensor:
-        self.storages.add(tensor.untyped_storage())
+        self._note(tensor)
         return tensor.detach()
+
+    def _run_mlp(self, forward: Callable[..., object], hidden: Tensor, *args: object, **kwargs: object) -> object:
+        self.outside_mlps.add(hidden.untyped_storage())  # Tiles save their input.
+        self.is_in_mlp = True
+        output = forward(hidden, *args, **kwargs)
+        self.is_in_mlp = False
+        return output
+
+    def _bytes(self, storages: set[torch.UntypedStorage]) -> int:
+        # Storages are counted, and not tensors, because views of one tensor share their memory.
+        return sum(storage.nbytes() for storage in storages - self.weights)
 
     def _run_layer(self, kind: object, forward: Callable[..., object], *args: object, **kwargs: object) -> object:
         self.storages = set()
+        self.outside_mlps = set()
         with torch.autograd.graph.saved_tensors_hooks(self._keep, lambda tensor: tensor):
             output = forward(*args, **kwargs)
-        # Storages are counted, and not tensors, because views of one tensor share their memory.
-        activations = self.storages - self.weights
-        self.saved.setdefault(kind, sum(storage.nbytes() for storage in activations))
+        total = self._bytes(self.storages)
+        self.saved.setdefault(kind, (total, total - self._bytes(self.outside_mlps)))
         return output
 
-    def bytes_by_layer(self, run: Callable[[], object]) -> list[int]:
+    def bytes_by_layer(self, run: Callable[[], object]) -> list[tuple[int, int]]:
+        """What each layer saves, and how much less it would with its MLPs in tiles."""
         self.saved.clear()
         run()
         return [self.saved[kind] for kind in self.kinds]
@@ -135,11 +158,12 @@ def _saved_by_layers(model: PreTrainedModel, path: ForwardPath, counter: _SavedT
     model.get_input_embeddings().register_forward_hook(lambda _, __, embeddings: embeddings.requires_grad_())
     model.train()
     with torch.enable_grad():
-        counts = [counter.bytes_by_layer(functools.partial(run, length)) for length in _LENGTHS]
+        counts = np.array([counter.bytes_by_layer(functools.partial(run, length)) for length in _LENGTHS])
     # Three lengths determine a quadratic in the length, whose coefficients are the fields of `Saved`.
     powers = np.vander(_LENGTHS, increasing=True)  # [lengths, 3]
-    coefficients = np.linalg.solve(powers, counts).T  # [layers, 3]
-    coefficients = coefficients.round(3).clip(min=0)
+    totals = np.linalg.solve(powers, counts[..., 0])  # [3, layers]
+    _, in_mlps, _ = np.linalg.solve(powers, counts[..., 1])
+    coefficients = np.vstack([totals, in_mlps]).T.round(3).clip(min=0)
     return tuple(Saved(*terms) for terms in coefficients.tolist())
 
 

@@ -1,7 +1,7 @@
 """What a run will cost, from the model's config and the real data."""
 
 from zerotune.formats import Json
-from zerotune.plan import host, memory, room, speed
+from zerotune.plan import host, long_context, memory, room, speed
 from zerotune.plan.fitting import Change
 from zerotune.plan.job import Job
 from zerotune.plan.packed_sample import PackedSample
@@ -75,6 +75,10 @@ def estimate(job: Job, matmul_throughput: float, notes: list[str], changes: list
         "micro_batch_tokens": execution.token_budget,
         "longest_example_tokens": scenario.data.longest,
         "gradient_checkpointing": execution.checkpointed_layers,
+        "mlp_tile_tokens": execution.mlp_tile_tokens,
+        "activation_offloading": execution.offloaded_above is not None,
+        "sequence_parallel": execution.ranks_per_row,
+        "long_context": long_context.in_words(scenario),
         "zero_stage": scenario.zero["stage"],
         "layers": sizes.layers,
         "parameters": sizes.parameters,
@@ -94,7 +98,7 @@ def estimate(job: Job, matmul_throughput: float, notes: list[str], changes: list
         "tokens": tokens,
         "shared_fraction": shared_fraction,
         "micro_batches_per_step": work.micro_batches,
-        "communication_bytes_per_step": int(speed.traffic(scenario, work.micro_batches)),
+        "communication_bytes_per_step": int(speed.traffic(scenario, work.micro_batches) + speed.exchanged(scenario)),
         "seconds": seconds.tolist(),
         "tokens_per_second": (tokens / seconds[::-1]).tolist(),
         "gpu_hours": (seconds / _SECONDS_PER_HOUR * gpus).tolist(),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from zerotune.errors import UserError
 from zerotune.model.sizes import ModelSizes
-from zerotune.plan import memory
+from zerotune.plan import long_context, memory
 from zerotune.plan.choices import choose_execution
 from zerotune.plan.dry_run import dry_run
 from zerotune.plan.job import Job
@@ -43,11 +43,21 @@ def _more_ranks(job: Job, scenario: Scenario) -> Iterator[Change]:
     while ranks <= _MOST_RANKS:
         words = f"on {ranks} ranks"
         more = replace(scenario, settings=replace(scenario.settings, ranks=ranks))
-        if ranks > scenario.settings.general.batch_size:  # The further ranks would have no example.
+        # The further ranks would have no example, unless they divide a long one.
+        if ranks > scenario.settings.general.batch_size and not long_context.may_divide(more):
             words += f" with --batch_size {ranks}"
             more = more.with_options(batch_size=ranks)
-        yield Change(words, more)
+        if ranks % long_context.as_asked(scenario).execution.ranks_per_row == 0:
+            yield Change(words, more)
         ranks *= 2
+
+
+def _left_to_the_plan(_: Job, scenario: Scenario) -> Iterator[Change]:
+    """The measures for long examples that the user has set, and may so have turned off."""
+    defaults = {"mlp_tile_tokens": None, "activation_offloading": "auto", "sequence_parallel": "auto"}
+    flags = [f"--{name}" for name, default in defaults.items() if scenario.settings.values[name] != default]
+    if flags:
+        yield Change(f"without {' and '.join(flags)}", scenario.with_options(**defaults))
 
 
 def _sharding(_: Job, scenario: Scenario) -> Iterator[Change]:
@@ -107,8 +117,16 @@ def _shorter_examples(job: Job, scenario: Scenario) -> Iterator[Change]:
         limit //= 2
 
 
-_KINDS = (_more_ranks, _sharding, _other_configs, _smaller_optimizer, _smaller_weights, _shorter_examples)
-"""Each gives its changes from mild to drastic. The first three keep the result, unless they change the batch size."""
+_KINDS = (
+    _more_ranks,
+    _left_to_the_plan,
+    _sharding,
+    _other_configs,
+    _smaller_optimizer,
+    _smaller_weights,
+    _shorter_examples,
+)
+"""Each gives its changes from mild to drastic. The first four keep the result, unless they change the batch size."""
 
 
 def _first_that_fits(job: Job, changes: Iterable[Change]) -> Change | None:
@@ -169,6 +187,11 @@ def what_would_lower(job: Job) -> Iterator[str]:
         halved = max(1, round(min(scenario.budget, scenario.micro_batch) / 2))
         yield f"--micro_batch_tokens {halved}"
     limit = _WORTH_ADVISING * memory.footprint(scenario).peak
+    for saving in long_context.savings(scenario):
+        execution = saving.execution
+        if execution != scenario.execution and memory.footprint(saving).peak < limit:
+            offloads = execution.offloaded_above != scenario.execution.offloaded_above
+            yield "--activation_offloading" if offloads else f"--mlp_tile_tokens {execution.mlp_tile_tokens}"
     for kind in _KINDS:
         for words, changed in kind(job, scenario):
             if memory.footprint(changed).peak < limit:

@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from zerotune.packing.common_prefix import RankShare, split_step
 from zerotune.packing.overlap import sampled_steps
+from zerotune.packing.shard import RankShare
+from zerotune.packing.split import split_step
 from zerotune.packing.tree import Layout
 from zerotune.packing.work import divided
 from zerotune.plan import speed
@@ -29,7 +30,7 @@ class PackedSample(NamedTuple):
     def of(cls, job: Job, layout: Layout, budget: int) -> "PackedSample":
         """Pack the sample in this layout, at this token budget."""
         scenario = job.scenario
-        divides_common_prefix = scenario.execution.divides_common_prefix
+        division = scenario.division
         steps = sampled_steps(job.corpus, job.order)
         flops = 0.0
         round_count = 0
@@ -37,11 +38,9 @@ class PackedSample(NamedTuple):
         unshared_tokens = 0
         for examples in steps:
             if job.objective.needs.sums_over_sequences:
-                _, examples = divided(examples, layout, budget)
+                _, examples = divided(examples, layout, budget * division.ranks_per_row)
             lengths = [example.unshared_tokens for example in examples]
-            rounds = split_step(
-                examples, layout, scenario.sizes, scenario.ranks, budget, scenario.cap, divides_common_prefix
-            )
+            rounds = split_step(examples, layout, scenario.sizes, scenario.ranks, budget, scenario.cap, division)
             # A round has one micro-batch per rank, and lasts as long as the slowest of them.
             slowest_by_round = []
             for shares in rounds:

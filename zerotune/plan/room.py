@@ -1,7 +1,6 @@
 """Whether the disk and the host's memory have room for a run, before it starts."""
 
 import numpy as np
-import psutil
 
 from zerotune import console
 from zerotune.checkpoint.stored import checkpoints_in
@@ -32,15 +31,12 @@ def disk_needed(job: Job, scenario: Scenario) -> int:
     return caches + host.disk_bytes(scenario, order.total, order.steps_per_epoch, order.total * slowest_step)
 
 
-def give_notice(job: Job, is_here: bool) -> None:
-    """Give notice of disk space or host memory that may run short.
-
-    `is_here` says whether the job is for this machine.
-    """
+def give_notice(job: Job) -> None:
+    """Give notice of disk space or host memory that may run short."""
     scenario = job.scenario
     needed_memory = host.memory_bytes(scenario)
-    total_memory = psutil.virtual_memory().total
-    if is_here and job.device.is_gpu and needed_memory > total_memory:
+    total_memory = job.device.host_memory
+    if total_memory and needed_memory > total_memory:
         console.notice(
             f"this run needs about {console.size(needed_memory)} of host memory per node, "
             f"and this one has {console.size(total_memory)}"

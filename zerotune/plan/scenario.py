@@ -10,9 +10,11 @@ from zerotune.formats import Json
 from zerotune.hardware import Device
 from zerotune.model.sizes import ModelSizes
 from zerotune.options import deepspeed_json
+from zerotune.options.deepspeed_json import lookup
 from zerotune.options.resolved import Execution, ModelSpec
+from zerotune.packing.split import Division
 from zerotune.packing.tree import Layout, layout_of
-from zerotune.plan.data_sizes import DataSizes
+from zerotune.plan.data_sizes import DataSizes, RankLoad
 from zerotune.plan.dry_run import DryRun
 from zerotune.settings import Settings
 
@@ -95,8 +97,27 @@ class Scenario:
 
     @property
     def micro_batch(self) -> float:
-        """The tokens in the largest micro-batch."""
-        return self.computed.micro_batch(self.budget, self.ranks, self.cap)
+        """The tokens that a rank computes in its largest micro-batch."""
+        data = self.computed
+        size = self.execution.ranks_per_row
+        in_a_group = data.micro_batch(self.budget * size, self.ranks // size, self.cap) / size
+        if size == 1 or self.execution.divides_every_row or data.shortest > self.budget:
+            return in_a_group
+        return max(in_a_group, min(self.budget, data.micro_batch(self.budget, self.ranks, self.cap)))
+
+    @property
+    def division(self) -> Division:
+        execution = self.execution
+        return Division(execution.divides_common_prefix, execution.ranks_per_row, execution.divides_every_row)
+
+    @property
+    def load(self) -> RankLoad:
+        return self.computed.share(self.budget, self.ranks, self.cap, self.division)
+
+    @property
+    def can_tile(self) -> bool:
+        """Under ZeRO-3 tiles need each layer to be one unit, which expert parallelism rules out."""
+        return self.sizes.tiled_parameters > 0 and not lookup(self.settings.deepspeed.rest, "expert_parallel.enabled")
 
     @property
     def has_frozen_weights(self) -> bool:

@@ -31,6 +31,7 @@ _CPU_BANDWIDTH = np.array([20e9, 5e9])
 _OPTIMIZER_BYTES = 60  # Moved per weight, in taking the norm, clipping, Adam's update and the copy to half precision.
 _HOST_LINK = np.array([25e9, 8e9])
 _HOST_ADAM_WEIGHTS = np.array([3e9, 0.7e9])  # Per second, on a whole node.
+_OFFLOAD_OVERHEAD = 0.03  # Even hidden copies take some of the memory's bandwidth. Published runs lose 3% to 5%.
 
 
 class StepCost(NamedTuple):
@@ -44,7 +45,7 @@ class StepCost(NamedTuple):
 def approximate_work(scenario: Scenario) -> StepCost:
     """Estimate the work from the token counts alone, which is quick enough to compare many settings."""
     computed = scenario.computed
-    tokens, micro_batches = computed.share(scenario.budget, scenario.ranks, scenario.cap)
+    tokens, micro_batches = scenario.load
     per_token = scenario.sizes.flops_per_token(computed.sequence_length, computed.targets_per_computed_token)
     return StepCost(tokens * per_token, micro_batches)
 
@@ -53,10 +54,11 @@ def _efficiency(scenario: Scenario) -> Range:
     return _GPU_EFFICIENCY if scenario.device.is_gpu else _CPU_EFFICIENCY
 
 
-def _link(scenario: Scenario) -> str:
+def _link(scenario: Scenario, ranks: int | None = None) -> str:
+    """The slowest link among this many consecutive ranks, or among all."""
     if not scenario.device.is_gpu:
         return "between CPU ranks"
-    if scenario.ranks > scenario.ranks_per_node:
+    if scenario.ranks > scenario.ranks_per_node and scenario.ranks_per_node % (ranks or scenario.ranks):
         return "between nodes"
     if scenario.device.has_nvlink:
         return "over NVLink"
@@ -106,6 +108,66 @@ def _launch_seconds(scenario: Scenario) -> Range:
     return scenario.sizes.layers * per_layer
 
 
+def _tile_recomputation(scenario: Scenario) -> float:
+    """What tiles compute again, in forward passes of the whole model."""
+    tile = scenario.execution.mlp_tile_tokens
+    if not tile or scenario.micro_batch <= tile:
+        return 0.0
+    sizes = scenario.sizes
+    data = scenario.computed
+    with_attention = sizes.flops_per_token(data.sequence_length, 0)
+    in_matmuls = 1 - sizes.attention_flops_per_token(data.sequence_length) / with_attention
+    matrices = 3 if sizes.gated else 2
+    one_matrix = in_matmuls * sizes.layers * sizes.hidden * sizes.mlp_width / max(1, sizes.active_parameters)
+    # Gradient checkpointing recomputes all but the MLP's last matrix anyway.
+    checkpointed = scenario.execution.checkpointed_layers / max(1, sizes.layers)
+    return one_matrix * (checkpointed + matrices * (1 - checkpointed))
+
+
+def _with_offloading(scenario: Scenario, compute: Range) -> Range:
+    """The passes' time, if their layers' inputs go to the host and back meanwhile."""
+    execution = scenario.execution
+    if execution.offloaded_above is None:
+        return compute
+    fraction = scenario.computed.fraction_above(execution.offloaded_above * execution.ranks_per_row)
+    layer_bytes = fraction * scenario.load.tokens * scenario.sizes.hidden * scenario.element_bytes
+    copying = 2 * execution.checkpointed_layers * layer_bytes / _HOST_LINK
+    return np.maximum(compute * (1 + fraction * _OFFLOAD_OVERHEAD), copying)
+
+
+def _divided_fraction(scenario: Scenario) -> float:
+    """The fraction of the tokens that are in divided rows."""
+    if scenario.execution.ranks_per_row == 1:
+        return 0.0
+    return scenario.computed.fraction_above(0 if scenario.execution.divides_every_row else scenario.budget)
+
+
+def exchanged(scenario: Scenario) -> float:
+    """Bytes that one rank receives in a step, in exchanging heads for tokens."""
+    fraction = _divided_fraction(scenario)
+    if not fraction:
+        return 0.0
+    sizes = scenario.sizes
+    size = scenario.execution.ranks_per_row
+    # The queries, keys, values and outputs travel in both passes, and again in a recomputation.
+    per_token = 2 * sum(sizes.widths_on_a_rank(size)) * scenario.element_bytes * (size - 1) / size
+    layer_passes = 2 * sizes.layers + scenario.execution.checkpointed_layers
+    return fraction * scenario.load.tokens * per_token * layer_passes
+
+
+def _with_division(scenario: Scenario, compute: Range) -> Range:
+    """The passes' time with the exchanges, which nothing hides, and with the wait for the rank that has most heads."""
+    fraction = _divided_fraction(scenario)
+    if not fraction:
+        return compute
+    sizes = scenario.sizes
+    size = scenario.execution.ranks_per_row
+    length = scenario.computed.sequence_length
+    in_attention = sizes.attention_flops_per_token(length) / sizes.flops_per_token(length, 0)
+    imbalance = sizes.widths_on_a_rank(size)[0] / sizes.widths_on_a_rank(1)[0] - 1
+    return compute * (1 + fraction * in_attention * imbalance) + exchanged(scenario) / _LINKS[_link(scenario, size)]
+
+
 def step_seconds(
     scenario: Scenario, work: StepCost, matmul_throughput: float | None = None, extra_passes: float = 0
 ) -> Range:
@@ -115,6 +177,7 @@ def step_seconds(
     # The backward pass has twice the forward pass's FLOPs, or as many if the weights need no gradients.
     forward_fraction = 1 / 2 if scenario.spec.uses_lora else 1 / 3
     extra_forwards = extra_passes + scenario.execution.checkpointed_layers / max(1, sizes.layers)
+    extra_forwards += _tile_recomputation(scenario)
     throughput = matmul_throughput or device.flops or _UNRATED_FLOPS
     compute = work.flops * (1 + forward_fraction * extra_forwards) / (throughput * _efficiency(scenario))
     optimizer = np.zeros(2)
@@ -127,6 +190,8 @@ def step_seconds(
         # Computing and reading overlap in part, and the hypotenuse lies between the longer of the two and their sum.
         compute = np.maximum(np.hypot(compute, reading), launching)
         optimizer = _optimizer_seconds(scenario, work.micro_batches)
+        compute = _with_offloading(scenario, compute)
+    compute = _with_division(scenario, compute)
     communication = traffic(scenario, work.micro_batches) / _LINKS[_link(scenario)]
     # Communication overlaps with compute fully at best, and not at all at worst.
     best = max(compute[0], communication[0])

@@ -19,7 +19,7 @@ from zerotune.settings.yaml_file import read_yaml
 
 _ALIASES = {"learning_rate": ["--lr"]}
 _LAUNCHER_FLAGS = {"--num_gpus", "--num_accelerators", "--nproc_per_node", "--nproc-per-node", "--num_processes"}
-_MAY_BE_BARE = ("gradient_checkpointing", "push_to_hub", "shard_frozen_weights")
+_MAY_BE_BARE = ("activation_offloading", "gradient_checkpointing", "push_to_hub", "shard_frozen_weights")
 # A token may hold a comma, so only one that stands between two bracketed tokens separates them.
 _BETWEEN_TOKENS = r"(?<=[>\]])(?:\s*,\s*| +)(?=[<\[])"
 _SEPARATORS = {"special_tokens": _BETWEEN_TOKENS, "stop_tokens": _BETWEEN_TOKENS, "lora_targets": r"\s*,\s*| +"}

@@ -39,6 +39,7 @@ from zerotune.model.structure.vocabulary import rows_needed
 from zerotune.objectives.base import Objective
 from zerotune.options.resolved import Execution, LoadingRules, UsedTokens
 from zerotune.options.sections import Precision, Speed
+from zerotune.plan import long_context
 from zerotune.plan.choices import choose_execution, layers_to_checkpoint
 from zerotune.plan.data_sizes import DataSizes
 from zerotune.plan.dry_run import dry_run
@@ -118,6 +119,9 @@ def resolve(
         scenario = _planned(so_far(), objective, config, corpus, order, device, node_size)
         derived["micro_batch_tokens"] = scenario.execution.token_budget
         derived["gradient_checkpointing"] = scenario.execution.checkpointed_layers
+        derived["mlp_tile_tokens"] = scenario.execution.mlp_tile_tokens
+        derived["activation_offloading"] = scenario.execution.offloaded_above is not None
+        derived["sequence_parallel"] = scenario.execution.ranks_per_row
 
         setup = _model_setup(scenario, objective, config, tokenizer, corpus)
         if past and past.checkpoint:
@@ -128,7 +132,8 @@ def resolve(
 def resolve_on_ranks(requested: Requested, ranks: Ranks, past: Past | None = None, data_of: Past | None = None) -> Job:
     """`resolve` for the devices of these ranks. DeepSpeed and the optimizer also get to validate their settings."""
     # Devices may differ in memory, and all ranks must pack a step alike, so the plan is made for the smallest.
-    device = min(ranks.gather(devices.describe(ranks.device)), key=lambda device: (device.has_bf16, device.memory))
+    described = ranks.gather(devices.describe(ranks.device))
+    device = min(described, key=lambda device: (device.has_bf16, device.memory, device.host_memory or 0))
     node_size = max(ranks.gather(devices.local_ranks()))
     job = resolve(requested, device, node_size, ranks, past, data_of)
     with ranks.together():
@@ -219,7 +224,9 @@ def _planned(
     tried = dry_run(config, spec, corpus.longest, device.is_gpu, smallest.kernels)
     data = DataSizes.of(corpus, order, objective.needs.sums_over_sequences)
     others = other_models.sizes_beside(objective.needs, spec, sizes)
-    scenario = choose_execution(Scenario(settings, smallest, sizes, tried, data, device, node_size, others))
+    asked = Scenario(settings, smallest, sizes, tried, data, device, node_size, others)
+    long_context.check(asked)
+    scenario = choose_execution(asked)
     return scenario.with_execution(sampling_room=sampling_room(scenario))
 
 

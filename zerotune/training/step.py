@@ -24,7 +24,7 @@ from zerotune.formats import SavedEpisode
 from zerotune.hooks.base import StepReport
 from zerotune.inference.frozen import RunModels
 from zerotune.objectives.base import Objective, Term, Terms, Update
-from zerotune.packing.common_prefix import RankShare
+from zerotune.packing.shard import RankShare
 from zerotune.training.terms import Contribution, PendingContribution, as_terms, checked, means, on_host, summed
 
 _ROWS_IN_A_MESSAGE = 16
@@ -256,8 +256,8 @@ class Trainer:
         for micro in micro_batches:
             computed_tokens += micro.batch.input_ids.numel()
             useful_branches += micro.useful_branches
-            if micro.indices:
-                predictions += len(micro.batch.predictors)
+            if not micro.is_dummy:
+                predictions += len(micro.batch.own_predictions)
         return _RankResult(
             contributions=contributions,
             seconds=time.perf_counter() - started,

@@ -41,7 +41,8 @@ class LayerOutputs(NamedTuple):
     """A micro-batch after the model's layers."""
 
     batch: Batch
-    hidden: Tensor | None  # [slots, hidden]
+    hidden: Tensor | None
+    """As `Batch.for_head` gives them."""
     logits: Tensor | None
     """The model's own logits, if its head cannot run apart from it."""
     per_target: bool
@@ -90,7 +91,7 @@ class LogProbs(Head):
         else:
             logps = -F.cross_entropy(self._own_logits(inputs), batch.predicted_ids, reduction="none")
         # Sequences with a shared prefix may have the same prediction, which is computed once for all of them.
-        return {"logps": logps.index_select(0, batch.prediction_of_target)}
+        return {"logps": batch.per_target(logps)}
 
 
 class TotalLogProb(LogProbs):
@@ -106,7 +107,7 @@ class TotalLogProb(LogProbs):
             is_likeliest = torch.empty_like(batch.predicted_ids, dtype=torch.bool)
 
         if inputs.logits is None:
-            total = self.main(inputs.predicting(), batch.predicted_ids, batch.multiplicity, is_likeliest)
+            total = batch.total(self.main(inputs.predicting(), batch.predicted_ids, batch.multiplicity, is_likeliest))
         else:
             total = super().__call__(inputs)["logps"].sum()
             if is_likeliest is not None:
@@ -114,7 +115,8 @@ class TotalLogProb(LogProbs):
 
         if is_likeliest is None:
             return {"total_logp": total}
-        return {"total_logp": total, "correct_tokens": is_likeliest[batch.prediction_of_target].sum()}
+        correct_tokens = (is_likeliest * batch.multiplicity.long()).sum()
+        return {"total_logp": total, "correct_tokens": batch.total(correct_tokens)}
 
 
 class Rewards(Head):
@@ -125,7 +127,7 @@ class Rewards(Head):
         if inputs.logits is not None:
             return {"rewards": inputs.logits.float().squeeze(-1)}
         assert inputs.hidden is not None
-        return {"rewards": self.main(inputs.hidden[inputs.batch.score_slots])}
+        return {"rewards": self.main(inputs.batch.at_scores(inputs.hidden))}
 
 
 class Values(Head):
@@ -135,7 +137,7 @@ class Values(Head):
         """See `Head`."""
         assert self.modules.value is not None
         values = self.modules.value(inputs.predicting())
-        return {"values": values.index_select(0, inputs.batch.prediction_of_target)}
+        return {"values": inputs.batch.per_target(values)}
 
 
 class TopK(Head):
@@ -150,7 +152,7 @@ class TopK(Head):
         top = batch.multiplicity.new_empty(len(batch.predicted_ids), 2 * options.top_k + 1)
         goal = goals.TopKGoal(top, options.student_vocabulary)
         self.main(inputs.predicting(), batch.predicted_ids, goal=goal)
-        return {"top_k": top[batch.prediction_of_target]}
+        return {"top_k": batch.per_target(top)}
 
 
 class LazyLogits(Head):
@@ -177,7 +179,7 @@ class ForwardKL(Head):
             first = batch.target_of_prediction
             goal = goals.ForwardKLGoal(batch.extras["teacher"][first], batch.extras["target_weight"][first], logps)
         total = self.main(inputs.predicting(), batch.predicted_ids, batch.multiplicity, goal=goal)
-        return {"forward_kl": -total, "total_logp": logps @ batch.multiplicity}
+        return {"forward_kl": -batch.total(total), "total_logp": batch.total(logps @ batch.multiplicity)}
 
 
 class ReverseKL(Head):
@@ -190,7 +192,8 @@ class ReverseKL(Head):
         assert inputs.teacher is not None
         batch = inputs.batch
         goal = goals.ReverseKLGoal(inputs.teacher)
-        return {"reverse_kl": -self.main(inputs.predicting(), batch.predicted_ids, batch.multiplicity, goal=goal)}
+        total = self.main(inputs.predicting(), batch.predicted_ids, batch.multiplicity, goal=goal)
+        return {"reverse_kl": -batch.total(total)}
 
 
 HEADS: dict[Output, type[Head]] = {

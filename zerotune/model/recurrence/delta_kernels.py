@@ -29,8 +29,12 @@ def has_fla(device: torch.device) -> bool:
     return device.type == "cuda" and importlib.util.find_spec("fla") is not None
 
 
-def _inputs(args: Sequence[Tensor], kwargs: dict[str, Any]) -> list[Tensor]:
-    return [*args, kwargs["g"], kwargs["beta"]]
+def _scanned(
+    scan: Callable[[Sequence[Tensor]], Tensor], packing: Packing, args: Sequence[Tensor], kwargs: dict[str, Any]
+) -> tuple[Tensor, None]:
+    """What transformers' function returns: the [1, tokens, heads, size] output, and no final state."""
+    inputs = [tensor[0] for tensor in (*args, kwargs["g"], kwargs["beta"])]
+    return packing.schedule.mixed(lambda rows, _: scan(rows), inputs)[None], None
 
 
 def with_fla(original: Function, *args: Tensor, packing: Packing | None = None, **kwargs: Any) -> object:
@@ -51,7 +55,7 @@ def with_fla(original: Function, *args: Tensor, packing: Packing | None = None, 
         }
         return original(query, key, value, **kwargs | changed)
 
-    return scans.by_level(packing.schedule, run, _inputs(args, kwargs)), None
+    return _scanned(functools.partial(scans.by_level, packing.schedule, run), packing, args, kwargs)
 
 
 def in_pytorch(original: Function, *args: Tensor, packing: Packing | None = None, **kwargs: Any) -> object:
@@ -68,7 +72,7 @@ def in_pytorch(original: Function, *args: Tensor, packing: Packing | None = None
     has_one_decay_per_head = kwargs["g"].dim() == 3
     fits_our_rule = has_one_decay_per_head and kwargs.get("use_qk_l2norm_in_kernel")
     rule = gated_delta_rule if fits_our_rule else run
-    return scans.in_batches(packing.schedule, rule, _inputs(args, kwargs)), None
+    return _scanned(functools.partial(scans.in_batches, packing.schedule, rule), packing, args, kwargs)
 
 
 def _trial_sequences() -> list[np.ndarray]:

@@ -5,8 +5,9 @@ where one is installed. Only these functions mix tokens, so they are wrapped, an
 once on the whole row.
 """
 
+import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,18 +23,27 @@ from zerotune.model.structure.skeleton import decoder_layers, recurrent_modules
 Function = Callable[..., Any]
 
 
-def _convolve(original: Function, hidden: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _of_heads(parameter: Tensor | None, heads: slice) -> Tensor | None:
+    return None if parameter is None else parameter[heads]
+
+
+def _convolve(
+    original: Function, hidden: Tensor, weight: Tensor, bias: Tensor | None = None, *args: Any, **kwargs: Any
+) -> Tensor:
     """A causal convolution of a [1, channels, tokens] row, in which each branch looks back along its path."""
     packing = kwargs.pop("packing", None)
     if packing is None:
-        return original(hidden, weight, *args, **kwargs)
-    schedule = packing.schedule
+        return original(hidden, weight, bias, *args, **kwargs)
     context = (weight.shape[-1] - 1) * kwargs.get("dilation", 1)
-    gather = schedule.with_context(context)
-    spread = gather.spread(*scans.whole_row(schedule, [hidden[0].T]))  # [places, channels]
-    output = original(spread.T[None], weight, *args, **kwargs)
-    output = gather.collect(output[0].T)  # [tokens, channels]
-    return scans.own_tokens(schedule, output).T[None]
+    gather = packing.schedule.with_context(context)
+
+    def convolve(rows: Sequence[Tensor], channels: slice) -> Tensor:
+        spread = gather.spread(rows[0])  # [places, channels]
+        output = original(spread.T[None], weight[channels], _of_heads(bias, channels), *args, **kwargs)
+        return gather.collect(output[0].T)  # [tokens, channels]
+
+    # The convolution is depthwise, so each channel counts as a head.
+    return packing.schedule.mixed(convolve, [hidden[0].T]).T[None]
 
 
 def _mamba2(original: Function, *args: Tensor, packing: Packing | None = None, **kwargs: Any) -> object:
@@ -50,11 +60,14 @@ def _mamba2(original: Function, *args: Tensor, packing: Packing | None = None, *
         step = F.softplus(step)
     step = step.clamp(*kwargs.pop("dt_limit", (0.0, None)))
 
-    def run(hidden: Tensor, step: Tensor, into: Tensor, out_of: Tensor, state: Tensor | None) -> object:
-        changed = {"initial_states": state, "return_final_states": True}
-        return original(hidden, step, rate, into, out_of, **kwargs | changed)
+    def run(heads: slice, hidden: Tensor, step: Tensor, into: Tensor, out_of: Tensor, state: Tensor | None) -> object:
+        changed = {"D": _of_heads(kwargs.get("D"), heads), "initial_states": state, "return_final_states": True}
+        return original(hidden, step, rate[heads], into, out_of, **kwargs | changed)
 
-    return scans.in_batches(packing.schedule, run, [hidden, step, *projections])
+    def scan(rows: Sequence[Tensor], heads: slice) -> Tensor:
+        return scans.in_batches(packing.schedule, functools.partial(run, heads), rows)
+
+    return packing.schedule.mixed(scan, [tensor[0] for tensor in (hidden, step, *projections)])[None]
 
 
 def _not_fused(*_: object, **__: object) -> None:
