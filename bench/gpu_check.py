@@ -46,6 +46,8 @@ _TEST_SECONDS, _FIRST_SECONDS, _PART_SECONDS, _SECONDS_TO_STOP = 240, 580, 460, 
 _PLAN_TOLERANCE = 0.1
 _DECODING_TARGET = 10_000
 """Tokens per second for the 8B model with 256 episodes, on an H100."""
+_OFFLOAD_TARGET = 0.05
+"""The most that activation offloading may add to a step's time at 128K tokens."""
 
 
 class Workload(NamedTuple):
@@ -64,7 +66,7 @@ COMPARISONS = {
     "sft-8b": Workload("8b", False, 16, 32),
     "dpo-8b": Workload("8b", True, 16, 8),
 }
-PARTS = ("first", "tests", "defaults-8b", *COMPARISONS, "grpo-1b", "distill-1b", "decode-8b")
+PARTS = ("first", "tests", "defaults-8b", *COMPARISONS, "grpo-1b", "distill-1b", "decode-8b", "long-8b")
 _IN_FIRST = ("tests", "sft-8b")
 _UNCHECKPOINTED_FROM = 70 << 30
 """The bytes of GPU memory in which TRL trains these models without gradient checkpointing."""
@@ -250,6 +252,21 @@ def run_decoding(folder: Path, parsed: argparse.Namespace, deadline: float) -> R
     return results
 
 
+def run_long_context(folder: Path, parsed: argparse.Namespace, deadline: float) -> Results:
+    """Llama-8B LoRA on rows of 128K tokens on one GPU, with and without activation offloading."""
+    shape, tokens, tile = ("tiny", 256, 64) if parsed.tiny else ("8b", 131072, 16384)
+    words: list[object] = ["-m", "bench.long_context", "--shape", shape, "--tokens", tokens, "--tile", tile]
+    words += ["--lora_r", 16, "--repeats", parsed.repeats, "--output_dir", folder]
+    results = _compared([*words, "--variants", "tiles", "tiles and offload"], folder, deadline)
+    if "variants" not in results:
+        return results
+    cost = results["variants"]["tiles and offload"]["seconds"] / results["variants"]["tiles"]["seconds"] - 1
+    results["table"] += ["", f"Offloading costs {cost:+.1%}. The target is at most {_OFFLOAD_TARGET:.0%}."]
+    if cost > _OFFLOAD_TARGET and not parsed.tiny:
+        results["failures"].append(f"offloading costs {cost:.1%}, which misses the target of {_OFFLOAD_TARGET:.0%}")
+    return results
+
+
 def _compared(words: Sequence[object], folder: Path, deadline: float) -> Results:
     (file := folder / "results.json").unlink(missing_ok=True)
     has_passed = run_until(deadline, {(log := folder / "comparison.log"): words})[0]
@@ -274,6 +291,7 @@ def run_part(part: str, parsed: argparse.Namespace) -> Results:
             "grpo-1b": run_grpo,
             "distill-1b": run_distillation,
             "decode-8b": run_decoding,
+            "long-8b": run_long_context,
         }[part]
         results = run(folder, parsed, start + _PART_SECONDS * parsed.repeats * patience)
     return {

@@ -99,6 +99,7 @@ class Hollow(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.alive = self.peak = 0
+        self.host = 0
         self.is_counting = self.is_hollow = True
         self.known: set[int] = set()
 
@@ -124,6 +125,16 @@ class Hollow(TorchDispatchMode):
     def _freed(self, key: int, size: int) -> None:
         self.known.discard(key)
         self.alive -= size
+
+    def on_host(self, allocate: Callable[..., Tensor], *args: object) -> Tensor:
+        """Allocate a tensor that lasts to the end, and count it as `host` memory."""
+        self.is_counting = False
+        tensor = allocate(*args)
+        self.is_counting = True
+        self.known.add(id(tensor.untyped_storage()))
+        weakref.finalize(tensor.untyped_storage(), self.known.discard, id(tensor.untyped_storage()))
+        self.host += tensor.nbytes
+        return tensor
 
     def take_peak(self) -> int:
         """The peak since the last call."""

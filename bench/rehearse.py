@@ -20,6 +20,7 @@ from zerotune.data.example import Example
 from zerotune.engine.runner import MicroBatch, Runner
 from zerotune.formats import Json
 from zerotune.hardware import GIB, known_gpu
+from zerotune.options.resolved import Execution
 from zerotune.plan.job import Job
 from zerotune.plan.memory import footprint
 from zerotune.settings import request
@@ -27,6 +28,8 @@ from zerotune.training.resolve import resolve
 from zerotune.training.step import LoadedStep
 
 TOLERANCE = 0.15
+LONG_TOLERANCE = 0.1
+_K = 1024
 
 
 class Case(NamedTuple):
@@ -39,9 +42,12 @@ class Case(NamedTuple):
     gpu: str = "h100"
     layers: int | None = None
     """Fewer than the shape has, for a quick rehearsal at true width."""
+    lengths: tuple[int, ...] = ()
+    """The tokens in each row, for long context. The plan must then be within `LONG_TOLERANCE`."""
 
 
-_QLORA = {"lora_r": 16, "load_in_4bit": True}
+_LORA = {"lora_r": 16}
+_QLORA = _LORA | {"load_in_4bit": True}
 _ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 CASES = {
     "8b-full": Case("8b", {"batch_size": 128}),
@@ -59,6 +65,14 @@ CASES = {
     "30b-moe-qlora-attention": Case("qwen3-30b-a3b", _QLORA | {"lora_targets": _ATTENTION}, ranks=1, gpu="4090"),
     "30b-moe-qlora": Case("qwen3-30b-a3b", _QLORA, ranks=1, gpu="a100-40gb"),
     "gemma3-4b": Case("gemma3-4b", {"batch_size": 64}, gpu="l40s"),
+    "8b-lora-128k": Case("8b", _LORA, ranks=1, lengths=(128 * _K,)),
+    "8b-lora-512k": Case("8b", _LORA, ranks=1, lengths=(512 * _K,)),
+    "8b-full-1m": Case("8b", {}, lengths=(1024 * _K,)),
+    "8b-full-3m": Case("8b", {}, lengths=(3072 * _K,)),
+    "8b-lora-dpo-256k": Case("8b", _LORA, pairs=True, ranks=1, lengths=(256 * _K,)),
+    "8b-qlora-64k-24gb": Case("8b", _QLORA, ranks=1, gpu="4090", lengths=(64 * _K,)),
+    "30b-moe-qlora-256k": Case("qwen3-30b-a3b", _QLORA, ranks=1, lengths=(256 * _K,)),
+    "1.5b-full-1m": Case("qwen2.5-1.5b", {}, lengths=(1024 * _K,)),
 }
 
 
@@ -70,6 +84,10 @@ class Result(NamedTuple):
     planned: int
     loading: int
     training: int
+    long_context: str
+    planned_host: int
+    host: int
+    """The pinned memory that offloaded activations have taken."""
 
     @property
     def error(self) -> float:
@@ -77,8 +95,15 @@ class Result(NamedTuple):
 
 
 def _prepare(case: Case, folder: Path) -> Job:
-    synthetic.write_model(folder, case.shape, **{"num_hidden_layers": case.layers} if case.layers else {})
-    synthetic.write_data(folder / "data.jsonl", case.pairs, case.median)
+    changes = {"num_hidden_layers": case.layers} if case.layers else {}
+    steps: Json = {"max_steps": 3}
+    if case.lengths:
+        changes["max_position_embeddings"] = max(case.lengths)
+        synthetic.write_long_rows(folder / "data.jsonl", case.lengths, case.pairs)
+        steps["max_steps"] = 2
+    else:
+        synthetic.write_data(folder / "data.jsonl", case.pairs, case.median)
+    synthetic.write_model(folder, case.shape, **changes)
     if is_quantized := case.options.get("load_in_4bit", False):
         simulation.write_empty_weights(folder)
     values = {
@@ -86,13 +111,12 @@ def _prepare(case: Case, folder: Path) -> Job:
         "tokenizer_name": folder / "tokenizer",
         "dataset_name": str(folder / "data.jsonl"),
         "random_init": not is_quantized,
-        "max_steps": 3,
         "eval_fraction": 0,
         "kernels": "compiled",
     }
     device = known_gpu(case.gpu)
     assert device is not None
-    return resolve(request(values | case.options, case.ranks), device, node_size=8)
+    return resolve(request(values | steps | case.options, case.ranks), device, node_size=8)
 
 
 def _fullest_share(runner: Runner, examples: Sequence[Example]) -> list[MicroBatch]:
@@ -100,6 +124,17 @@ def _fullest_share(runner: Runner, examples: Sequence[Example]) -> list[MicroBat
     everyone = (replace(runner, ranks=replace(runner.ranks, index=index)) for index in range(runner.ranks.count))
     shares = (other.pack(examples) for other in everyone)
     return max(shares, key=lambda share: max(micro.batch.input_ids.numel() for micro in share))
+
+
+def _measures(execution: Execution) -> str:
+    measures = []
+    if execution.mlp_tile_tokens:
+        measures.append("tiles")
+    if execution.offloaded_above is not None:
+        measures.append("offload")
+    if execution.ranks_per_row > 1:
+        measures.append(f"{execution.ranks_per_row} ranks per row")
+    return ", ".join(measures)
 
 
 def _rehearse(case: Case, folder: Path) -> Result:
@@ -122,7 +157,14 @@ def _rehearse(case: Case, folder: Path) -> Result:
     planned = footprint(job.scenario)
     checkpointed = f"{job.setup.execution.checkpointed_layers} of {job.setup.sizes.layers}"
     return Result(
-        runner.token_budget, checkpointed, planned.peak - planned.parts["runtime"], loading, memory.take_peak()
+        budget=runner.token_budget,
+        checkpointed=checkpointed,
+        planned=planned.peak - planned.parts["runtime"],
+        loading=loading,
+        training=memory.take_peak(),
+        long_context=_measures(job.setup.execution),
+        planned_host=planned.host,
+        host=memory.host,
     )
 
 
@@ -144,17 +186,30 @@ def main() -> None:
     if unknown := set(names) - set(CASES):
         parser.error(f"no such case: {', '.join(unknown)}")
     console.quiet_libraries()  # Each case's process inherits the variables that this sets.
-    print("| Case | GPUs | Token budget | Checkpointed layers | Loading GiB | Training GiB | Planned GiB | Error |")
-    print("| --- " * 8 + "|")
+    columns = ["Case", "GPUs", "Token budget", "Checkpointed layers", "Long context"]
+    columns += ["Loading GiB", "Training GiB", "Planned GiB", "Error"]
+    print(f"| {' | '.join(columns)} |")
+    print("| --- " * len(columns) + "|")
     missed = []
     for name in names:
         case, result = CASES[name], rehearse(CASES[name])
         sizes = (f"{size / GIB:.1f}" for size in (result.loading, result.training, result.planned))
-        cells = [name, f"{case.ranks} x {case.gpu}", f"{result.budget:,}", result.checkpointed, *sizes]
+        cells = [
+            name,
+            f"{case.ranks} x {case.gpu}",
+            f"{result.budget:,}",
+            result.checkpointed,
+            result.long_context,
+            *sizes,
+        ]
         print(f"| {' | '.join(cells)} | {result.error:+.0%} |", flush=True)
-        missed += [name] * (abs(result.error) > TOLERANCE)
+        tolerance = LONG_TOLERANCE if case.lengths else TOLERANCE
+        if abs(result.error) > tolerance:
+            missed.append(f"{name} is more than {tolerance:.0%} off")
+        if result.host != result.planned_host:
+            missed.append(f"{name} has pinned {result.host:,} bytes, and not {result.planned_host:,}")
     if missed:
-        raise SystemExit(f"The plan is more than {TOLERANCE:.0%} off for {', '.join(missed)}.")
+        raise SystemExit(f"The plan is wrong: {'; '.join(missed)}.")
 
 
 if __name__ == "__main__":

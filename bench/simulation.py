@@ -24,6 +24,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoConfig
 
 from bench.hollow import Hollow
+from zerotune.attention import tree
 from zerotune.distributed.ranks import Ranks
 from zerotune.distributed.startup import start_deepspeed
 from zerotune.distributed.stop import StopRequest
@@ -35,7 +36,7 @@ from zerotune.model import selfcheck
 from zerotune.model.heads import lm
 from zerotune.model.loading.blueprint import skeleton
 from zerotune.model.path import ForwardPath
-from zerotune.model.transforms import recognize
+from zerotune.model.transforms import offloading, recognize
 from zerotune.options.resolved import ModelSpec
 from zerotune.plan.job import Job
 from zerotune.training.step import Trainer
@@ -89,6 +90,8 @@ def as_on_a_gpu(mode: Hollow) -> Iterator[None]:
         patch.object(recognize, "is_plain_rotary", mode.computing()(recognize.is_plain_rotary)),
         patch.object(fp8, "EMULATED_ON", set()),
         patch.dict(lm.CHUNK_ELEMENTS, cpu=lm.CHUNK_ELEMENTS["cuda"]),
+        patch.dict(tree.GROUP_ELEMENTS, cpu=tree.GROUP_ELEMENTS["cuda"]),
+        patch.object(offloading, "new_block", functools.partial(mode.on_host, offloading.new_block)),
         patch.dict(lm.ALIGNMENT, cpu=lm.ALIGNMENT["cuda"]),
         mode,
     ):

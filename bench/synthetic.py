@@ -2,6 +2,7 @@
 
 import json
 import random
+from collections.abc import Sequence
 from pathlib import Path
 
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -38,6 +39,7 @@ SHAPES = {
     "gemma3-4b": _shape(
         2560, 10240, 34, 8, 4, 262208, True, model_type="gemma3_text", head_dim=256, sliding_window=1024
     ),
+    "small": _shape(256, 896, 2, 4, 2, 2048, True),  # It has Llama's proportions, and trains on a CPU at 32K tokens.
     "tiny": _shape(64, 128, 2, 4, 2, 2048, True),
     "tiny-moe": _shape(64, 128, 2, 4, 2, 2048, False, **_EXPERTS, num_experts=16, moe_intermediate_size=32),
 }
@@ -79,3 +81,21 @@ def write_data(path: Path, pairs: bool, median: int, rows: int = 2000, system_pr
     answers = ("chosen", "rejected") if pairs else ("completion",)
     lines = ({"prompt": system + text()} | {name: text() for name in answers} for _ in range(rows))
     path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+
+def write_long_rows(path: Path, lengths: Sequence[int], pairs: bool = False) -> None:
+    """One row for each of these numbers of tokens. Nearly all of an answer is learned, and little of a pair."""
+    rng = random.Random(0)
+
+    def text(tokens: int) -> str:
+        return " ".join(rng.choices(_WORDS, k=tokens)) + " "
+
+    with path.open("w") as file:
+        for length in lengths:
+            # Each answer also gets an EOS.
+            if pairs:
+                answer = length // 8
+                row = {"prompt": text(length - 2 * answer), "chosen": text(answer - 1), "rejected": text(answer - 1)}
+            else:
+                row = {"prompt": text(8), "completion": text(length - 9)}
+            print(json.dumps(row), file=file)

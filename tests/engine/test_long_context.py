@@ -151,8 +151,8 @@ def test_the_router_loss_counts_the_other_ranks_tokens(flags, tmp_path):
 def test_frequencies_that_depend_on_the_length_are_those_of_the_whole_sequence(flags, tmp_path, rope_type):
     rope = {"rope_type": rope_type, "rope_theta": 100.0, "factor": 4.0}
     if rope_type == "longrope":
-        rope |= {"short_factor": [1.0] * 4, "long_factor": [3.0] * 4, "original_max_position_embeddings": 64}
-    folder = tiny.save(tmp_path / "model", rope_parameters=rope, max_position_embeddings=64)
+        rope |= {"short_factor": [1.0] * 4, "long_factor": [3.0] * 4, "original_max_position_embeddings": 44}
+    folder = tiny.save(tmp_path / "model", rope_parameters=rope, max_position_embeddings=44)
     rows = sorted(long_rows(), key=lambda row: -len(row["prompt"] + row["completion"]))
     flags |= {"model_name": folder, "dataset_name": tiny.write_jsonl(tmp_path / "rows.jsonl", rows)}
     assert "each example runs alone" in train(**flags, max_length=500, sequence_parallel=2)
@@ -190,7 +190,7 @@ def test_a_run_resumes_with_another_combination_on_another_number_of_ranks(flags
 
 def test_with_no_flag_idle_ranks_divide_a_long_row_and_no_short_one(flags, tmp_path):
     folder = tiny.save(tmp_path / "model", max_position_embeddings=16384, num_hidden_layers=1)
-    rows = [*tiny.rows("single", 3), {"prompt": "a\n", "completion": "#" * 8300}]
+    rows = [*tiny.rows("single", 3), {"prompt": "a\n", "completion": tiny.sentence(random.Random(0), 8300, 8300)}]
     flags |= {"model_name": folder, "dataset_name": tiny.write_jsonl(tmp_path / "rows.jsonl", rows), "max_steps": 1}
     assert "Long context: 2 ranks divide each example of more than 2,048 tokens (an estimated" in train(**flags)
     assert column(flags["output_dir"], "computed_tokens")[0] <= sum(map(len, sequences_of(folder, rows))) + 2

@@ -78,7 +78,7 @@ class _Checkpoint:
     def pack(self, tensor: Tensor) -> "Tensor | _Checkpoint":
         """The saved-tensor hook. Any other input of the layer stays where it is."""
         assert self.on_device is not None
-        if tensor.is_set_to(self.on_device):
+        if tensor.data_ptr() == self.on_device.data_ptr() and tensor.shape == self.shape:
             return self
         return tensor.detach()
 
