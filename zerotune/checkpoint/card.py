@@ -9,9 +9,10 @@ from huggingface_hub import ModelCardData
 
 from zerotune import console, disk
 from zerotune.checkpoint.identity import TRAINING_DATA
-from zerotune.checkpoint.stored import Checkpoint
+from zerotune.checkpoint.stored import DESCRIPTION, Checkpoint
 from zerotune.data.read.sources import DataSource
 from zerotune.formats import Json
+from zerotune.model.rope.stored import ADAPTER_FILE
 from zerotune.objectives.base import Objective
 from zerotune.options.fields import OnResume
 from zerotune.settings import Settings, schema
@@ -20,6 +21,22 @@ NAME = "README.md"
 _ALWAYS_LISTED = ("batch_size", "learning_rate", "lr_scheduler", "warmup", "optimizer", "max_length", "seed")
 _SHOWN_ELSEWHERE = ("model_name", "dataset_name", "eval_dataset", "objective")
 _LONGEST_VALUE = 200
+_LOADING_SCALED = """\
+It was trained with other rotary embeddings than its base model has. zerotune reads them from `{file}`, but
+peft and inference servers do not, and give wrong outputs without them. `zerotune export --merge` writes a model that
+has them in its config. To load the adapter itself from its folder:
+
+```python
+import json
+from pathlib import Path
+
+from peft import PeftModel
+from transformers import AutoConfig, {auto_class}
+
+config = AutoConfig.from_pretrained(BASE{labels})
+config.get_text_config().update(json.loads(Path(ADAPTER, "{file}").read_text()))
+model = PeftModel.from_pretrained({auto_class}.from_pretrained(BASE, config=config), ADAPTER)
+```"""
 
 
 def _hub_id(name: str) -> str | None:
@@ -115,6 +132,21 @@ def _metadata(settings: Settings, objective: Objective, is_adapter: bool) -> Mod
     )
 
 
+def _context_section(checkpoint: Checkpoint, objective: Objective, is_adapter: bool) -> tuple[str, ...]:
+    """How to load an adapter that was trained with RoPE scaling. A whole model has that in its config."""
+    description = checkpoint.path / DESCRIPTION
+    if not is_adapter or not (description / ADAPTER_FILE).exists():
+        return ()
+    auto_class = "AutoModelForCausalLM"
+    labels = ""
+    if objective.needs.has_score_head:
+        auto_class = "AutoModelForSequenceClassification"
+        labels = ", num_labels=1"
+    elif "vision_config" in json.loads((description / "config.json").read_bytes()):
+        auto_class = "AutoModelForImageTextToText"
+    return "## Context length", _LOADING_SCALED.format(file=ADAPTER_FILE, auto_class=auto_class, labels=labels)
+
+
 def model_card(checkpoint: Checkpoint, is_adapter: bool) -> bytes:
     """The README.md of an export of this checkpoint."""
     state = checkpoint.state()
@@ -137,6 +169,7 @@ def model_card(checkpoint: Checkpoint, is_adapter: bool) -> bytes:
         f"# {kind} {_code(_without_folders(base))}",
         f"It was trained with zerotune, with the objective {_code(objective.name)}, up to step {state['step']:,}, "
         f"which is epoch {state['epoch']:.3g} over {examples}.",
+        *_context_section(checkpoint, objective, is_adapter),
         "## Data",
         "\n".join(sources),
         "## Settings",

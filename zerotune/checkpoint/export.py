@@ -27,6 +27,7 @@ from zerotune.model.loading.audit import ties, untied
 from zerotune.model.loading.blueprint import skeleton
 from zerotune.model.loading.load import DTYPES
 from zerotune.model.lora import stored_adapter
+from zerotune.model.rope.stored import ADAPTER_FILE
 from zerotune.model.source import side_files, weights_files
 from zerotune.model.source.layout import SourceLayout
 from zerotune.model.source.weights_files import Unread
@@ -167,6 +168,7 @@ def _write_merged(
     adapter = target / "adapter"
     shutil.copytree(checkpoint.path / stored.DESCRIPTION, adapter, copy_function=shutil.copyfile)
     (target / ADAPTER_CONFIG).unlink()
+    (target / ADAPTER_FILE).unlink(missing_ok=True)
     _write_adapter(reader, state, adapter, None, base)
     spec = replace(
         spec,
@@ -175,6 +177,7 @@ def _write_merged(
         flag="the base model",
         new_lora=None,
         stored_lora=str(adapter),
+        rope_scaling=None,  # The adapter's folder has it.
         load_in_4bit=False,
         vocabulary=checkpoint.vocabulary_size(),
     )

@@ -133,7 +133,10 @@ def _advice(needed_length: int, context_length: int | None) -> str:
     if not needed_length:
         return ""
     if context_length and needed_length > context_length:
-        return f". Keeping all takes a model that reads {needed_length:,} tokens, and this one reads {context_length:,}"
+        return (
+            f". Keeping all takes a model that reads {needed_length:,} tokens, and this one reads {context_length:,} "
+            "(if it has rotary embeddings, --rope_scaling extends that)"
+        )
     return f". --max_length {needed_length} would keep all"
 
 

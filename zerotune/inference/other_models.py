@@ -1,5 +1,6 @@
 """The set-up of a run's other models: a reference model, a reward model and a teacher."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from zerotune.formats import Json
 from zerotune.model.heads.kinds import HeadOptions
 from zerotune.model.loading.load import check_positions, load_config, positions
 from zerotune.model.lora import stored_adapter
+from zerotune.model.rope import config as rope
 from zerotune.model.sizes import ModelSizes
 from zerotune.model.structure.vocabulary import rows_needed
 from zerotune.objectives.base import Needs
@@ -42,9 +44,21 @@ def _spec(name: str, flag: str, trained: ModelSpec) -> ModelSpec:
     return stored_adapter.with_base_model(spec)
 
 
+def _scaled_alike(reference: ModelSpec, trained: ModelSpec) -> ModelSpec:
+    """A reference model gets the trained model's RoPE scaling only if both then have the same RoPE settings."""
+    if not trained.rope_scaling:
+        return reference
+    scaled = replace(reference, rope_scaling=trained.rope_scaling)
+    with contextlib.suppress(UserError):  # The scaling may not apply to a model of another kind.
+        if rope.settings_of(load_config(scaled)) == rope.settings_of(load_config(trained)):
+            return scaled
+    return reference
+
+
 def reference_setup(name: str, trained: ModelSetup, corpus: Corpus) -> ModelSetup:
     """The reference model reads the trained model's tokens, and runs in 4 bits or in fp8 if that one does."""
     spec = replace(_spec(name, "--ref_model", trained.spec), load_in_4bit=trained.spec.load_in_4bit)
+    spec = _scaled_alike(spec, trained.spec)
     config = load_config(spec)
     spec = replace(spec, vocabulary=rows_needed(trained.spec, config, trained.tokenizer, corpus))
     reference_ids = load_tokenizer(spec).get_vocab()
@@ -55,7 +69,7 @@ def reference_setup(name: str, trained: ModelSetup, corpus: Corpus) -> ModelSetu
         raise UserError(
             f"--ref_model {name} has another vocabulary than the model, so their log-probs cannot be compared."
         )
-    check_positions(config, corpus.longest, name, corpus.longest_completion)
+    check_positions(config, corpus.longest, name, corpus.longest_completion, trains=False)
     longest = max(corpus.longest, min(trained.longest, positions(config) or trained.longest))
     return replace(trained, spec=spec, config=config, sizes=ModelSizes.of(config, spec), longest=longest)
 
@@ -109,7 +123,7 @@ def teacher_setup(name: str, top_k: int | None, trained: ModelSetup, corpus: Cor
             f"They differ in {len(differing):,} tokens: the id of {token!r} is {teacher_id} for the teacher and "
             f"{student_id} for the student. Choose a teacher of the student's family."
         )
-    check_positions(config, corpus.longest, name, corpus.longest_completion)
+    check_positions(config, corpus.longest, name, corpus.longest_completion, trains=False)
     sizes = ModelSizes.of(config, spec)
     student_vocabulary = trained.sizes.vocabulary
     top_k = min(top_k or 0, sizes.vocabulary, student_vocabulary)

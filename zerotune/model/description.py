@@ -15,6 +15,10 @@ from transformers.dynamic_module_utils import custom_object_save
 from zerotune import console, disk
 from zerotune.data.corpus import Corpus
 from zerotune.data.served_template import check_saved, with_template
+from zerotune.formats import Json
+from zerotune.model.loading.load import rope_overrides
+from zerotune.model.rope import config as rope
+from zerotune.model.rope.stored import ADAPTER_FILE
 from zerotune.model.source import side_files
 from zerotune.options.resolved import ModelSpec
 
@@ -76,13 +80,25 @@ def _files_in(folder: Path) -> dict[str, bytes]:
     return files
 
 
+def _edited_config(stored: Json, source: PreTrainedConfig, config: PreTrainedConfig) -> Json:
+    edited = side_files.edited_config(stored, source.to_dict(), config.to_dict())
+    if rope.entries(config) == rope.entries(source):
+        return edited
+    with contextlib.suppress(Exception):  # Each config class raises its own errors.
+        reloaded = type(source).from_dict(copy.deepcopy(edited))
+        if rope.entries(reloaded) == rope.entries(config):
+            return edited
+    # The source's older keys cannot express this scaling, such as one of the sliding-window layers.
+    return side_files.edited_config(stored, source.to_dict(), config.to_dict(), keeps_rope_format=False)
+
+
 def write_config(folder: Path, config: PreTrainedConfig, spec: ModelSpec) -> None:
     """Write config.json. The source's is already in the folder, unless it could not be fetched."""
     file = folder / "config.json"
     source = AutoConfig.from_pretrained(spec.name, revision=spec.revision, trust_remote_code=spec.trust_remote_code)
     if file.exists() and source.model_type == config.model_type:
         stored = json.loads(file.read_bytes())
-        disk.write_json(file, side_files.edited_config(stored, source.to_dict(), config.to_dict()))
+        disk.write_json(file, _edited_config(stored, source, config))
     else:
         vars(config).pop("quantization_config", None)
         config.save_pretrained(folder)
@@ -125,6 +141,8 @@ def _save(
         adapter = copy.deepcopy(adapter)
         adapter.inference_mode = True
         adapter.save_pretrained(folder)
+        if overrides := rope_overrides(spec):
+            disk.write_json(folder / ADAPTER_FILE, overrides)
 
 
 def description_files(

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from dataclasses import replace
 from pathlib import Path
 
 from zerotune import console, ownership
@@ -40,10 +41,26 @@ def _format_of_source(spec: ModelSpec) -> bool | None:
     return None
 
 
+def _announce_scaling(spec: ModelSpec, context_length: int) -> None:
+    """Say what --rope_scaling has made of the model's context, and what it has taken the place of."""
+    from zerotune.model.loading.load import load_config, positions
+    from zerotune.model.lora.stored_adapter import with_base_model
+    from zerotune.model.rope.config import in_words
+
+    spec = with_base_model(spec)
+    own = load_config(replace(spec, rope_scaling=None))
+    console.say(
+        f"Context: {context_length:,} tokens with {in_words(load_config(spec))}. "
+        f"The model's own is {positions(own):,} tokens with {in_words(own)}"
+    )
+
+
 def data_defaults(requested: Requested, settings: Settings, context_length: int | None) -> Json:
     """The values of the data options that the request leaves open."""
     derived = objective_defaults(requested, settings)
     data = settings.data
+    if context_length and settings.model.rope_scaling:
+        _announce_scaling(settings.model_spec, context_length)
     if data.max_length is None:
         derived["max_length"] = context_length
         derived["document_length"] = data.document_length or DOCUMENT_LENGTH

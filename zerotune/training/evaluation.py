@@ -124,6 +124,9 @@ def _job(target: EvalTarget, ranks: Ranks) -> Job:
         )
         job = resolve_on_ranks(requested, ranks, data_of=target.data_of)
     spec = replace(job.setup.spec, learns_to_score=False)
+    if target.data_of and needs.reference_model and not needs.samples and not spec.rope_scaling:
+        # The run's reference model was scaled too. The evaluated model keeps its config, which is already loaded.
+        spec = replace(spec, rope_scaling=target.data_of.settings.model.rope_scaling)
     return replace(job, setup=replace(job.setup, spec=spec))
 
 

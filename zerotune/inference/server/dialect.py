@@ -70,6 +70,8 @@ class Dialect:
     name: ClassVar[str]
     context_flag: ClassVar[str]
     """The server's flag for its context length."""
+    config_flag: ClassVar[str] = ""
+    """Its flag for a JSON object that overrides values of the model's config."""
     text_field: ClassVar[str]
     """The field of /detokenize's response that has the text."""
     for_tempered_logps: ClassVar[str] = ""

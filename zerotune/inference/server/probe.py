@@ -11,6 +11,7 @@ from zerotune.data.example import Example
 from zerotune.engine.build import ModelSetup
 from zerotune.engine.runner import Runner
 from zerotune.errors import UserError
+from zerotune.inference.server.context import scaling_advice
 from zerotune.inference.server.dialect import Query, ServerReply
 from zerotune.inference.server.turns import TurnSampler
 
@@ -174,6 +175,7 @@ class PolicyProbe:
                     f"{self.dialect} does not have the policy: its log-probs differ from the trainer's by "
                     f"{scored.difference:.2f} per token, and rounding explains at most {self.tolerance:.2f}. It "
                     f"serves {self.dialect.base.id}. Restart it with {self.setup.spec.name}, in at least 8 bits."
+                    f"{scaling_advice(self.dialect, self.setup)}"
                 )
         if self.baseline is None:
             self.baseline = scored

@@ -14,6 +14,7 @@ from zerotune.errors import UserError
 from zerotune.inference.server import detection, versions
 from zerotune.inference.server.background import BackgroundLoop
 from zerotune.inference.server.connection import Connection, Unavailable
+from zerotune.inference.server.context import check_context
 from zerotune.inference.server.policy import ServedPolicy
 from zerotune.inference.server.probe import PolicyProbe
 from zerotune.inference.server.turns import TurnSampler
@@ -82,20 +83,12 @@ class ServerSampler:
     def _prepare(self, folder: Path, longest: int) -> None:
         self.starting_label = self._retrying_on_first(self.dialect.weights_label)
         with self.ranks.together():
-            self._check_context(longest)
+            check_context(self.dialect, self.setup, longest)
             if not self._can_sample_as_served():
                 self.writer = self._make_writer()
         self._on_first(self.probe.check_tokenizer)
         self._on_first(lambda: self._clean_up_after_kills(folder))
         console.say(f"Sampling from {self.dialect}, which serves {self.dialect.base.id}")
-
-    def _check_context(self, longest: int) -> None:
-        context = self.dialect.base.max_model_len
-        if context and context < longest:
-            raise UserError(
-                f"{self.dialect} takes {context:,} tokens, and a prompt with its completion may have "
-                f"{longest:,}. Raise its {self.dialect.context_flag}, or lower --max_completion_length."
-            )
 
     @property
     def _has_foreign_weights(self) -> bool:

@@ -76,6 +76,7 @@ class Sglang(Dialect):
 
     name = "SGLang"
     context_flag = "--context-length"
+    config_flag = "--json-model-override-args"
     text_field = "text"
     for_tempered_logps = "Start it without SGLANG_RETURN_ORIGINAL_LOGPROB"
 

@@ -68,6 +68,7 @@ class Vllm(Dialect):
 
     name = "vLLM"
     context_flag = "--max-model-len"
+    config_flag = "--hf-overrides"
     text_field = "prompt"
     for_tempered_logps = "Start it with --logprobs-mode processed_logprobs"
     for_whole_logps = "start it with --logprobs-mode raw_logprobs"

@@ -5,6 +5,7 @@ import copy
 import functools
 import importlib.util
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -22,6 +23,11 @@ from zerotune.model.loading.audit import audited_config
 from zerotune.model.loading.blueprint import Blueprint, blueprint, has_same_type
 from zerotune.model.lora import stored_adapter
 from zerotune.model.lora.adapters import Adapter, add_adapter
+from zerotune.model.rope import config as rope
+from zerotune.model.rope.dynamic import make_stateless
+from zerotune.model.rope.request import refusal
+from zerotune.model.rope.scaling import scaled_settings
+from zerotune.model.rope.stored import adapter_settings
 from zerotune.model.source.accounting import Ledger
 from zerotune.model.source.weights import BNB_4BIT, READABLE, WeightSource, stored_format
 from zerotune.model.structure import quantized, towers, vocabulary
@@ -33,8 +39,25 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _TOKENS_SHOWN = 10
 
 
+def _check_scaled(config: PreTrainedConfig, spec: ModelSpec) -> None:
+    """Some families take only certain types of scaling. An export must load again, and with the same settings."""
+    text = config.get_text_config()
+    plain = ModelSpec(spec.name, trust_remote_code=spec.trust_remote_code)
+    try:
+        reloaded = type(text).from_dict(text.to_dict())
+        blueprint(config, plain).skeleton(config, spec.trust_remote_code)
+    except Exception as error:
+        reason = first_line(error.__cause__ or error).removesuffix(".")
+        raise refusal(f"transformers cannot build {spec.name} with {rope.in_words(config)}: {reason}") from None
+    if rope.in_words(reloaded) != rope.in_words(config):
+        raise refusal(f"transformers would read {rope.in_words(config)} of {spec.name} as {rope.in_words(reloaded)}")
+
+
 def load_config(spec: ModelSpec) -> PreTrainedConfig:
-    """The model's config, with one label if it is to have a score head."""
+    """The model's config, with one label if it is to have a score head.
+
+    It has the RoPE settings that a stored adapter was trained with, and then the spec's scaling.
+    """
     name = spec.name
     flag = spec.flag
     try:
@@ -51,7 +74,20 @@ def load_config(spec: ModelSpec) -> PreTrainedConfig:
         raise UserError(f"{flag} {name} is stored in 4 bits, which needs bitsandbytes: pip install bitsandbytes.")
     if spec.has_score_head:
         config.num_labels = 1
+    rope.apply_settings(config, adapter_settings(spec))
+    if spec.rope_scaling:
+        rope.apply_settings(config, scaled_settings(config, spec.rope_scaling, spec.stored_lora or name))
+        _check_scaled(config, spec)
     return config
+
+
+def rope_overrides(spec: ModelSpec) -> Json:
+    """The text model's RoPE settings if they differ from those in its own config.json, and otherwise nothing."""
+    if not spec.rope_scaling and not spec.stored_lora:
+        return {}
+    settings = rope.settings_of(load_config(spec))
+    own_settings = rope.settings_of(load_config(replace(spec, rope_scaling=None, stored_lora=None)))
+    return {} if settings == own_settings else settings
 
 
 def positions(config: PreTrainedConfig) -> int | None:
@@ -59,22 +95,22 @@ def positions(config: PreTrainedConfig) -> int | None:
     limit = getattr(config.get_text_config(), "max_position_embeddings", None)
     if not limit or limit < 0:
         return None
-    return limit
+    return round(limit * rope.dynamic_factor(config))
 
 
-def check_positions(config: PreTrainedConfig, longest: int, name: str, sampled: int = 0) -> None:
+def check_positions(config: PreTrainedConfig, longest: int, name: str, sampled: int = 0, trains: bool = True) -> None:
     """Refuse sequences that are longer than learned position embeddings allow. With rotary ones, give a notice.
 
-    `sampled` is how many of the `longest` tokens are those of a completion.
+    `sampled` is how many of the `longest` tokens are those of a completion. Only a model that `trains` can be scaled.
     """
     text = config.get_text_config()
     limit = positions(config) or longest
     if longest <= limit:
         return
     if getattr(text, "rope_parameters", None):
+        flags = "--max_length and --rope_scaling" if trains and rope.has_rope(config) else "--max_length"
         console.notice(
-            f"the data has a sequence of {longest} tokens, more than the {limit} that {name} was made for "
-            "(see --max_length)"
+            f"the data has a sequence of {longest} tokens, more than the {limit} that {name} was made for (see {flags})"
         )
         return
 
@@ -340,6 +376,7 @@ def load_base(
         new_tokens = vocabulary.resize(model, size, only_ends=not spec.loading.grows_every_table)
     if form.freezes_remains:
         towers.freeze_remains(model)
+    make_stateless(model)
     return model, new_tokens
 
 

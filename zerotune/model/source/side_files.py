@@ -15,6 +15,8 @@ from zerotune import console, disk
 from zerotune.data.tokenizer import as_stored
 from zerotune.errors import first_line
 from zerotune.formats import Json
+from zerotune.model.rope.config import PARAMETERS
+from zerotune.model.rope.stored import in_current_format, in_stored_format
 from zerotune.model.source.download import is_hub_id
 from zerotune.options.resolved import ModelSpec
 
@@ -70,19 +72,23 @@ def read_files(name: str, revision: str | None, patterns: tuple[str, ...]) -> di
     return files
 
 
-def edited_config(stored: Json, before: Json, after: Json) -> Json:
+def edited_config(stored: Json, before: Json, after: Json, keeps_rope_format: bool = True) -> Json:
     """Apply to a stored config the changes from `before` to `after`, which are as transformers has parsed it."""
     edited = {key: value for key, value in stored.items() if key != "quantization_config"}
     for key, value in after.items():
         if key in _NOT_FROM_TRAINING or key == "quantization_config" or value == before.get(key):
             continue
         is_sub_config = isinstance(value, dict) and "model_type" in value
-        if not is_sub_config:
+        if key == PARAMETERS and keeps_rope_format:
+            edited = in_stored_format(edited, before.get(key) or {}, value)
+        elif key == PARAMETERS:
+            edited = in_current_format(edited, value)
+        elif not is_sub_config:
             edited[key] = value
         elif isinstance(stored.get(key), dict):
-            edited[key] = edited_config(stored[key], before[key], value)
+            edited[key] = edited_config(stored[key], before[key], value, keeps_rope_format)
         else:  # An older format has the text model's keys at the top.
-            edited = edited_config(edited, before[key], value)
+            edited = edited_config(edited, before[key], value, keeps_rope_format)
     return edited
 
 
