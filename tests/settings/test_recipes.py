@@ -183,6 +183,10 @@ def test_a_key_that_only_logs_leaves_our_own_defaults_alone(read):
         ("teacher_model_name_or_path: t\nbeta: 0.5", "beta: 0.5 is not supported.*reverse KL"),
         ("loss_type: sigmoid\ncpo_alpha: 1", "cpo_alpha: 1 is not supported"),
         ("disable_dropout: false", "disable_dropout: [fF]alse is not supported"),
+        ("rope_scaling: yarn", 'rope_scaling: yarn is not supported.*"factor": 4'),
+        ("model_init_kwargs: {dtype: bfloat16}", "model_init_kwargs is not supported with dtype"),
+        ("parallelism_config: {tp_size: 2}", "tp_size is not supported"),
+        ("context_parallel_size: 2\ntiled_mlp: true", "(?s)sequence_parallel.*batch size.*memory plan"),
         ("optim: adafactor", "optim: adafactor is not supported"),
         ("lr_scheduler_type: polynomial", "polynomial is not supported"),
         ("lr_scheduler_type: cosine\nlr_scheduler_kwargs: {num_cycles: 2}", "num_cycles"),
@@ -205,6 +209,36 @@ def test_a_key_that_only_logs_leaves_our_own_defaults_alone(read):
 def test_what_would_change_the_maths_is_refused_with_the_reason(read, text, cause):
     with pytest.raises(UserError, match=cause):
         read(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        ("rope_scaling:\n  type: yarn\n  factor: 4.0\n  truncate: False\n  rope_theta: 1e6", ""),
+        ("model_init_kwargs:\n  rope_theta: 1000000\n  rope_scaling: {type: yarn, factor: 4, truncate: false}", ""),
+        ("", """--rope_scaling '{"type": "yarn", "factor": 4, "truncate": false, "rope_theta": 1e6}'"""),
+    ],
+)
+def test_rope_scaling_has_the_same_values_however_it_is_given(read, text, line):
+    expected = {"type": "yarn", "factor": 4, "truncate": False, "rope_theta": 1e6}
+    assert read(text, line).model.rope_scaling == expected
+
+
+def test_ranks_that_divide_a_sequence_count_once_in_the_batch_size(read, monkeypatch):
+    settings = read("per_device_train_batch_size: 3\nparallelism_config: {cp_size: 2, dp_shard_size: 4}", ranks=8)
+    assert (settings.general.batch_size, settings.speed.sequence_parallel) == (12, 2)
+    with pytest.raises(UserError, match="6 ranks cannot be divided into groups of 4"):
+        read("parallelism_config: {sp_size: 4}", ranks=6)
+    monkeypatch.setenv("PARALLELISM_CONFIG_SP_SIZE", "4")
+    settings = read("per_device_train_batch_size: 3", ranks=8)
+    assert (settings.general.batch_size, settings.speed.sequence_parallel) == (6, 4)
+
+
+def test_only_a_recipes_false_leaves_activation_offloading_to_the_plan(read):
+    chosen = [read(f"activation_offloading: {value}").speed.activation_offloading for value in (False, True, "disk")]
+    assert chosen == ["auto", "true", "true"]
+    own = read("activation_offloading: false", start="model_name: m\ndataset_name: a/b\n")
+    assert own.speed.activation_offloading == "false"
 
 
 def test_a_reward_models_recipe_drops_long_pairs(tmp_path, llama):

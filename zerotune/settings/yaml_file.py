@@ -18,6 +18,8 @@ from zerotune.settings.schema import all_fields
 _MAX_BYTES = 1 << 18
 _MOST_UNKNOWN_KEYS = 100
 _TEMPLATE_KWARGS = "chat_template_kwargs"
+_NESTED_OPTIONS = ("rope_scaling",)
+"""These are recipes' keys too, and are read as those are."""
 
 
 def _read_bounded(file: str) -> bytes:
@@ -86,7 +88,7 @@ def _problems(values: Json, document: yaml.Node) -> Iterator[str]:
     for key in unknown[:_MOST_UNKNOWN_KEYS]:
         yield f"unknown key {key}.{hint(key)}"
     for key, value in values.items():
-        if key in known:
+        if key in known and key not in _NESTED_OPTIONS:
             if not (_is_plain(value) or (key == _TEMPLATE_KWARGS and _is_flat_mapping(value))):
                 yield f"{key} must be one value or a short, flat list, with nothing nested in it."
         elif key in KEYS and not _is_small(value):

@@ -14,6 +14,7 @@ from zerotune.objectives.sft import SFT
 from zerotune.options.fields import Fraction, Numbers, Words
 from zerotune.options.sections import TRACKERS, Saving
 from zerotune.settings.recipes.datasets import interval
+from zerotune.settings.recipes.long_context import ranks_per_sequence
 from zerotune.settings.recipes.reading import RecipeReader
 
 PAIR_LOSSES = ("sigmoid", "ipo", "hinge", "robust", "apo_zero", "apo_down", "orpo", "simpo")
@@ -127,13 +128,18 @@ def simpo(reading: RecipeReader) -> Json:
     return {}
 
 
+def _data_parallel_ranks(reading: RecipeReader) -> int:
+    """In Trainer, the ranks that divide a sequence share one per-device batch."""
+    return reading.ranks // ranks_per_sequence(reading)
+
+
 def batch(reading: RecipeReader) -> Json:
     """The global batch size."""
     if "per_device_train_batch_size" not in reading and "batch_size" in reading:
         reading.passes_over("gradient_accumulation_steps")
         return {}
     per_device = reading.get("per_device_train_batch_size", PositiveInt, _PER_DEVICE)
-    size = per_device * reading.get("gradient_accumulation_steps", PositiveInt, 1) * reading.ranks
+    size = per_device * reading.get("gradient_accumulation_steps", PositiveInt, 1) * _data_parallel_ranks(reading)
     if _is_grpo(reading):
         # TRL's batch size counts completions, and zerotune's counts prompts.
         group = reading.get("num_generations", PositiveInt, grpo_options.GRPOOptions().num_generations)
@@ -153,7 +159,7 @@ def generation_batch(reading: RecipeReader) -> Json:
     per_step = reading.get("gradient_accumulation_steps", PositiveInt, 1)
     if "generation_batch_size" in reading:
         key = "generation_batch_size"
-        per_step *= reading.get("per_device_train_batch_size", PositiveInt, _PER_DEVICE) * reading.ranks
+        per_step *= reading.get("per_device_train_batch_size", PositiveInt, _PER_DEVICE) * _data_parallel_ranks(reading)
     elif not reading.is_recipe and "gradient_accumulation_steps" not in reading:
         return {}
     steps, remainder = divmod(reading.get(key, PositiveInt), per_step)

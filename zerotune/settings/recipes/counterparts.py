@@ -2,6 +2,10 @@
 
 _ALWAYS = "not needed, because that is always on"
 _AUTOMATIC = "not needed, because it is chosen automatically"
+_SEQUENCE_PARALLEL = (
+    "sequence_parallel, which is auto by default. It does not divide the global batch size as theirs does, so state "
+    "that as batch_size"
+)
 
 # Keys that have the same counterpart share an entry, with spaces between them.
 BY_TRAINER = {
@@ -11,6 +15,9 @@ BY_TRAINER = {
         "tokenizer_config": "tokenizer_name",
         "model_type tokenizer_type": _AUTOMATIC,
         "sequence_len": "max_length",
+        "overrides_of_model_config model_config": "rope_scaling, with the same value and any max_position_embeddings",
+        "context_parallel_size sequence_parallel_degree": _SEQUENCE_PARALLEL,
+        "tiled_mlp tiled_mlp_num_shards": "not needed, because the memory plan chooses how a long sequence fits",
         "micro_batch_size": "per_device_train_batch_size",
         "num_epochs": "num_train_epochs",
         "val_set_size": "eval_fraction, or eval_rows for a number of rows",

@@ -9,7 +9,7 @@ from zerotune.formats import Json
 from zerotune.objectives.grpo import GRPO
 from zerotune.objectives.kto import KTO
 from zerotune.objectives.reward import RewardModeling
-from zerotune.settings.recipes import conversions, datasets
+from zerotune.settings.recipes import conversions, datasets, long_context
 from zerotune.settings.recipes.reading import RecipeReader
 
 DEFAULTS: Json = {
@@ -149,6 +149,19 @@ RULES = (
     _renamed("hub_model_revision", "hub_revision"),
     _mapped("report_to", "The same option. Trackers that zerotune lacks have no effect.", conversions.trackers),
     _renamed("deepspeed", "deepspeed_config"),
+    _mapped("rope_scaling",
+            "[The same option](models.md#extending-the-context). LLaMA-Factory's bare type, such as `yarn`, also needs "
+            "its `factor` here.", long_context.rope_scaling),
+    _mapped("model_init_kwargs",
+            "Its `rope_scaling`, `rope_parameters`, `rope_theta` and `max_position_embeddings` become "
+            "`--rope_scaling`. Give `dtype` and the other model keys at the top level.", long_context.model_arguments),
+    _mapped("parallelism_config",
+            "`cp_size` times `sp_size` is `--sequence_parallel`, also where `accelerate launch` sets them. As in "
+            "Trainer, those ranks count once in the batch size. `tp_size` must be 1.",
+            long_context.parallelism, sets_defaults=True),
+    _mapped("activation_offloading",
+            "The same option. In a recipe, `false` means `auto`. Axolotl's `legacy` and `disk` mean "
+            "`true`, which uses host memory.", long_context.offloading),
 
     Rule(Outcome.DIFFERS, ("packing",),
          "A step has `--batch_size` examples, where TRL's has that many full rows. The run says which batch size "
@@ -235,9 +248,9 @@ RULES = (
     _refused("metric_for_best_model greater_is_better", "The best model is the one with the lowest eval loss.",
              "loss", "eval_loss", "false"),
     _refused("ignore_data_skip", "A resumed run continues with the next examples, which takes no time.", "false"),
-    _refused("model_init_kwargs ref_model_init_kwargs teacher_model_init_kwargs",
+    _refused("ref_model_init_kwargs teacher_model_init_kwargs",
              "Give dtype and the other model keys at the top level."),
-    _refused("parallelism_config accelerator_config", "The launcher and the DeepSpeed JSON set up the ranks."),
+    _refused("accelerator_config", "The launcher and the DeepSpeed JSON set up the ranks."),
     _refused("hub_token", "A token would be stored with the run's options. Set HF_TOKEN in the environment."),
     _refused("env", "Set the variables in the shell, so that the launcher sees them too."),
 )
