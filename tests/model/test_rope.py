@@ -135,6 +135,7 @@ def test_a_layer_type_can_be_named_and_is_exported_in_the_format_that_can_expres
         (LLAMA31, YARN, 'llama3 scaling by 8, .*"factor": 16.*"replace": true'),
         (GPT_OSS, YARN, "would shorten its context.*the factor is 128"),
         (GEMMA4, YARN | {"replace": True}, "only with the rope_type linear"),
+        ({"model_type": "ministral3"}, LINEAR | {"replace": True}, "scales its queries"),
         (PHI3, LINEAR, "cannot build .*longrope"),
         (PHI3, YARN, "longrope"),
         ({"model_type": "gpt2"}, YARN, "no rotary embeddings"),

@@ -59,7 +59,10 @@ def _requests_by_layer_type(request: Mapping[str, object], own: dict[str, Json],
 
 
 def _fitting_type(rope_type: str, own: Json, name: str) -> str:
-    """`proportional` rotates other dimensions than the other types do, so the weights fit only one of the two kinds."""
+    """The type to put into the config, if the model can run with it."""
+    if "llama_4_scaling_beta" in own and ORIGINAL_LENGTH not in KEYS_BY_TYPE[rope_type]:
+        raise refusal(f"{name} scales its queries by {ORIGINAL_LENGTH}, which {rope_type} does not have. Use yarn")
+    # `proportional` rotates other dimensions than the other types do, so the weights fit only one of the two kinds.
     if own["rope_type"] != "proportional":
         if rope_type == "proportional":
             raise refusal(f"{name} was not trained with proportional RoPE. The same scaling for it is linear")
