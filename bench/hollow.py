@@ -68,6 +68,11 @@ def _without_computing(operator: OpOverload, args: Any, kwargs: dict[str, object
     )
 
 
+def _may_outgrow(operator: OpOverload, inputs: list[Tensor]) -> bool:
+    broadcasts = torch.Tag.pointwise in operator.tags and len({tensor.shape for tensor in inputs if tensor.dim()}) > 1
+    return broadcasts or operator.__name__.startswith(_MAY_OUTGROW_INPUTS)
+
+
 def _run(operator: OpOverload, args: Any, kwargs: dict[str, object]) -> Any:
     inputs = _tensors(args, kwargs)
     is_on_meta = any(tensor.is_meta for tensor in inputs) or kwargs.get("device") == torch.device("meta")
@@ -86,7 +91,7 @@ def _run(operator: OpOverload, args: Any, kwargs: dict[str, object]) -> Any:
         return kwargs["out"]
     if operator is torch.ops.aten._local_scalar_dense.default:
         return 0 if _is_large(args[0]) else operator(*args)
-    if any(map(_is_large, inputs)) or not inputs or operator.__name__.startswith(_MAY_OUTGROW_INPUTS):
+    if any(map(_is_large, inputs)) or not inputs or _may_outgrow(operator, inputs):
         results = _without_computing(operator, args, kwargs)
         if any(map(_is_large, _tensors(inputs, results))) or operator.__name__.startswith("_flash"):
             return results

@@ -55,6 +55,7 @@ def join(count: int) -> Ranks:
     os.environ |= {"DS_ACCELERATOR": "cpu", "RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": str(count), "LOCAL_SIZE": "1"}
     torch.distributed.init_process_group("fake", rank=0, world_size=count, store=FakeStore())
     start_deepspeed(_CPU)
+    torch.set_num_threads(1)  # Only small tensors are computed, for which threads cost more than they give.
     return _LikeRanks(0, count, _CPU, None)
 
 

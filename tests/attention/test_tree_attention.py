@@ -16,7 +16,7 @@ from zerotune.attention import backends, check, choice, tiled
 from zerotune.attention.backends import BACKENDS
 from zerotune.attention.base import QKV, AttentionVariant
 from zerotune.attention.interface import AttentionUse
-from zerotune.attention.tree import tree_attention
+from zerotune.attention.tree import GROUP_ELEMENTS, tree_attention
 from zerotune.packing import dense
 from zerotune.packing.schedule import KEYS_PER_TOKEN, AttentionSchedule, Reach
 from zerotune.packing.shard import RowShard
@@ -69,6 +69,16 @@ def test_equals_each_sequence_alone(sequences, window, kind, has_sinks):
     operands, sinks = random_operands(placement.size), torch.randn(4, requires_grad=True) if has_sinks else None
     with patch.object(tiled, "_CPU_TILE", (5, 1 << 24)), patch.object(tiled, "_FEWEST_QUERIES", 1):
         ours, theirs = both_results("sdpa" if kind == "sdpa" else "eager", placement, operands, variant, sinks)
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
+
+
+@given(trees.sequences(), windows, st.booleans(), st.integers(1, 400))
+def test_groups_of_heads_change_nothing(sequences, window, has_sinks, elements):
+    placement, variant = placed([*sequences, [9] * 7]), AttentionVariant(0.3, window=window)
+    operands = random_operands(placement.size, heads=(10, 5, 5))
+    sinks = torch.randn(10, requires_grad=True) if has_sinks else None
+    with patch.dict(GROUP_ELEMENTS, cpu=elements):
+        ours, theirs = both_results("sdpa", placement, operands, variant, sinks)
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
 
 

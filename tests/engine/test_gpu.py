@@ -302,3 +302,10 @@ def test_a_rank_that_fails_before_the_first_save_costs_no_finished_step(flags):
         process.kill()
     launch.finish()
     assert "Resuming" in run(flags)
+
+
+@pytest.mark.parametrize("kernels", ["off", "compiled"])
+def test_tiles_offloading_and_divided_rows(flags, kernels):
+    flags |= {"mlp_tile_tokens": 7, "activation_offloading": True, "sequence_parallel": RANKS, "kernels": kernels}
+    assert "activations are offloaded" in run(flags)
+    assert_follows_plain_pytorch(flags)

@@ -7,9 +7,10 @@ from transformers import PreTrainedModel
 
 from zerotune.errors import UserError
 from zerotune.kernels.choice import close
-from zerotune.model import rotary, selfcheck
+from zerotune.model import selfcheck
 from zerotune.model.layers import undisturbed
 from zerotune.model.path import ForwardPath
+from zerotune.model.rope.dynamic import rotary_modules
 from zerotune.model.structure.skeleton import decoder_layers
 from zerotune.packing.batch import collate
 from zerotune.packing.scan import SHORTEST_NODE
@@ -34,7 +35,7 @@ def _known_obstacle(model: PreTrainedModel, path: ForwardPath) -> str | None:
         return RUNS_PADDED
     if path.has_unshared_modules:
         return f"its {' and '.join(path.unshared_kinds) or 'sparse attention'} must see whole sequences"
-    if path.runs_examples_alone and any(map(rotary.modules, decoder_layers(model))):
+    if path.runs_examples_alone and any(map(rotary_modules, decoder_layers(model))):
         return "each of its layers scales its rotary embeddings by the length of the row"
     return None
 

@@ -20,11 +20,11 @@ from zerotune.data.prefixes import Ids
 from zerotune.distributed import patches
 from zerotune.errors import UserError, first_line, is_out_of_memory
 from zerotune.kernels.choice import close
-from zerotune.model import rotary
 from zerotune.model.heads.lm import ChunkedLMHead, LogitTransform
 from zerotune.model.layers import undisturbed
 from zerotune.model.path import ForwardPath
 from zerotune.model.recurrence import unshared
+from zerotune.model.rope.dynamic import depends_on_length
 from zerotune.model.structure.skeleton import body, decoder_layers, layer_configs, recurrent_modules
 from zerotune.packing.batch import Batch, collate
 from zerotune.packing.scan import SHORTEST_NODE
@@ -331,7 +331,7 @@ def _padded_path(text: PreTrainedConfig, longest: int) -> ForwardPath:
     attention = text._attn_implementation
     if getattr(text, "attn_logit_softcapping", None):
         attention = "eager"  # The SDPA path of transformers ignores the cap.
-    runs_examples_alone = rotary.depends_on_length(text, longest)
+    runs_examples_alone = depends_on_length(text, longest)
     if runs_examples_alone:
         console.notice(
             "beyond its trained length, this model's RoPE scaling depends on the longest sequence in a "

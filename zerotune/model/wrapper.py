@@ -9,12 +9,13 @@ from transformers import PreTrainedModel
 
 from zerotune.distributed import patches
 from zerotune.distributed.parameters import shape_of, size_of
-from zerotune.model import layer_pass, rotary, routing
+from zerotune.model import layer_pass, routing
 from zerotune.model.heads.kinds import HEADS, HeadModules, HeadOptions, LayerOutputs, TeacherLogits
 from zerotune.model.heads.lm import ChunkedLMHead
 from zerotune.model.heads.scalar import ScalarHead
 from zerotune.model.outputs import Output
 from zerotune.model.path import ForwardPath
+from zerotune.model.rope import dynamic
 from zerotune.model.structure.skeleton import body
 from zerotune.packing.batch import Batch
 
@@ -57,7 +58,7 @@ class ModelWithHead(nn.Module):
         modules = HeadModules(self.head, self.value_head, self.options)
         self.heads = [HEADS[output](modules) for output in outputs]
         self.lora_dropouts = [module for name, module in model.named_modules() if name.endswith("lora_dropout")]
-        self.dynamic_rotaries = rotary.modules(model) if path.runs_examples_alone else []
+        self.dynamic_rotaries = dynamic.rotary_modules(model) if path.runs_examples_alone else []
         self.mode: tuple[bool, bool] | None = None
         model.set_attn_implementation(path.attention)
 
@@ -93,6 +94,11 @@ class ModelWithHead(nn.Module):
         for module in self.lora_dropouts:
             module.train(training)
 
+    def _scaled_for(self, batch: Batch) -> contextlib.AbstractContextManager[None]:
+        if batch.schedule and batch.whole_row_shard:
+            return dynamic.scaled_for(self.dynamic_rotaries, batch.schedule.longest)
+        return contextlib.nullcontext()
+
     def forward(
         self, *, batch: Batch, per_target: bool = False, teacher: TeacherLogits | None = None
     ) -> dict[Output, Tensor]:
@@ -101,7 +107,7 @@ class ModelWithHead(nn.Module):
         inputs = self.path.inputs(self.model, batch, has_router_loss)
         hidden: Tensor | None = None
         if self.path.chunked_head:
-            with rotary.scaled_for(self.dynamic_rotaries, batch):
+            with self._scaled_for(batch):
                 states = body(self.model)(**inputs)
             hidden = batch.for_head(states.last_hidden_state.flatten(0, 1))
             logits = None
