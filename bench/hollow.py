@@ -81,6 +81,9 @@ def _run(operator: OpOverload, args: Any, kwargs: dict[str, object]) -> Any:
     if operator is torch.ops.aten._unsafe_view.default:
         return operator(*args, **kwargs)
     if operator.namespace == "c10d":  # The fake group copies inputs to outputs, so it gets nothing to copy.
+        if operator is torch.ops.c10d.alltoall_base_.default:
+            output, sent, group, _, _, *others = args
+            return operator(output.new_empty(0), sent.new_empty(0), group, [], [], *others, **kwargs)
         args = tree_map_only(
             Tensor, lambda tensor: tensor.new_empty(0) if any(map(_is_large, inputs)) else tensor, args
         )

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.checkpoint.runs import steps_in
-from tests.support import plain
+from tests.support import plain, tiny
 from tests.support.ranks import Launch, command, free_port, words
 from tests.support.stuck import stuck_in
 from zerotune import UserError
@@ -110,6 +110,26 @@ def test_a_rank_that_vanishes_without_closing_its_sockets_ends_the_run(flags, vi
     result = launch.finish(1)
     assert result.statuses[1 - victim] == 1
     assert victim == 0 or "has not answered" in result.output
+
+
+def with_slow_layers(line):
+    """The first rank takes a second for each pass through a layer, as it would on a very long row."""
+    from zerotune.attention import tree
+
+    def attend(*args, own=tree._attend):
+        time.sleep(len(args[1].query) > 50)
+        return own(*args)
+
+    tree._attend = attend
+    command(line)
+
+
+@pytest.mark.slow
+def test_waiting_for_a_rank_whose_layers_are_slow_is_no_hang(flags, tmp_path):
+    rows = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "a\n", "completion": "the cat " * 60}])
+    flags |= {"model_name": tiny.save(tmp_path / "model", num_hidden_layers=6), "dataset_name": rows, "max_steps": 1}
+    result = Launch(with_slow_layers, words(**flags, lora_r=2, hang_minutes=0.1)).finish()
+    assert result.statuses == [0, 0] and "has not moved" not in result.output, result.output
 
 
 def on_slow_storage(line):

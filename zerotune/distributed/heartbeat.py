@@ -36,19 +36,22 @@ _LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
 _PACKAGE = str(Path(__file__).parents[1])
 
 
-_has_sampled = threading.Event()
+_has_progressed = threading.Event()
 
 
-def note_sampling() -> None:
-    """Say that an episode has got further. All ranks may rightly wait for the longest one, or for a server."""
-    _has_sampled.set()
+def note_progress() -> None:
+    """Say that an episode or a pass has got further.
+
+    All ranks may rightly wait for the longest episode, for a server, or for a backward pass over a very long row.
+    """
+    _has_progressed.set()
 
 
 class _Beat(NamedTuple):
     is_closing: bool
     still_seconds: float
     has_written: bool
-    has_sampled: bool
+    has_progressed: bool
     place: str
 
 
@@ -138,12 +141,12 @@ class Heartbeat:
             last_position = position
             has_written = self._has_written
             self._has_written = False
-            has_sampled = _has_sampled.is_set()
-            _has_sampled.clear()
-            beats = self._exchange(_Beat(self._is_closing.is_set(), still_seconds, has_written, has_sampled, place))
+            has_progressed = _has_progressed.is_set()
+            _has_progressed.clear()
+            beats = self._exchange(_Beat(self._is_closing.is_set(), still_seconds, has_written, has_progressed, place))
             if beats is None or any(beat.is_closing for beat in beats):
                 return
-            if any(beat.has_sampled for beat in beats):
+            if any(beat.has_progressed for beat in beats):
                 still_seconds = 0.0
                 beats = [beat._replace(still_seconds=0.0) for beat in beats]
             self._judge(beats)

@@ -101,7 +101,7 @@ class Playground:
     async def _from_the_server(self, request: TurnRequest) -> Completion:
         assert self.remote is not None
         completion = await self.remote.generate(request)
-        heartbeat.note_sampling()
+        heartbeat.note_progress()
         return completion
 
     def _begin(self, groups: Sequence[Sequence[EpisodeStart]]) -> Round:
@@ -128,7 +128,7 @@ class Playground:
             # These episodes parse their turns and call their tools while the engine works on the others.
             desk.hand_out(ended)
             if engine.has_work:
-                heartbeat.note_sampling()
+                heartbeat.note_progress()
             ended = engine.advance()
 
     def _finish(self, round: Round, count: int, engine: TurnEngine | None, phase: Phases) -> list[list[Episode]]:

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from zerotune import console
 from zerotune.attention.choice import choose_attention
-from zerotune.distributed import parameters
+from zerotune.distributed import heartbeat, parameters, patches
 from zerotune.kernels.choice import Chooser
 from zerotune.model import division_check, selfcheck
 from zerotune.model.layers import undisturbed
@@ -55,6 +55,12 @@ def make_runnable(model: PreTrainedModel, checkpointed_layers: int = 0, fp8: boo
     """The changes that 4-bit weights and adapted experts need in order to run at all, even for generation."""
     linear.use_own_matmuls(model, checkpointed_layers, fp8)
     experts.use_own_forward(model)
+
+
+def _noting_progress(forward: Callable[..., object], *args: object, **kwargs: object) -> object:
+    """A long row's backward pass may take an hour in one call. Each recomputed layer shows that it moves."""
+    heartbeat.note_progress()
+    return forward(*args, **kwargs)
 
 
 def _division(
@@ -153,6 +159,8 @@ def transform(
     count = execution.checkpointed_layers
     if unused and placement.layers_to_checkpoint:
         count = placement.layers_to_checkpoint(execution.kernels - unused)
+    for layer in decoder_layers(model):
+        patches.wrap_forward(layer, _noting_progress)
     checkpointing.checkpoint_first(model, count)
     if execution.offloaded_above is not None and count:
         offloading.offload_first(model, count, execution.offloaded_above, device)
