@@ -1,8 +1,11 @@
 """Tokenize plain text: a prompt as it is tokenized at inference, and an answer so that it continues the prompt."""
 
+import functools
 import re
 from array import array
 from typing import TYPE_CHECKING, NamedTuple
+
+from zerotune.data.long_text import LONG_TEXT, LongTexts, in_small_calls
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -30,12 +33,43 @@ class TextTokenizer:
         # The call also resets the padding and truncation that a saved tokenizer may carry.
         self.appends_eos = tokenizer("a")["input_ids"][-1:] == [self.eos]
         self.lacks_bos = needs_bos and tokenizer("a")["input_ids"][:1] != [self.bos]
+        self._long_texts = LongTexts(functools.partial(self._whole, add_special_tokens=False))
 
-    def _encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
+    def _whole(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
         if not self.tokenizer.is_fast:
             return [self.tokenizer(text, add_special_tokens=add_special_tokens)["input_ids"] for text in texts]
-        encodings = self.tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
-        return [encoding.ids for encoding in encodings]
+        rows = []
+        for group in in_small_calls(texts):
+            encodings = self.tokenizer.backend_tokenizer.encode_batch_fast(group, add_special_tokens=add_special_tokens)
+            rows += [encoding.ids for encoding in encodings]
+        return rows
+
+    @functools.cached_property
+    def _can_cut(self) -> bool:
+        """A Unigram model breaks ties by sums over all the text before, which a piece of it would not have."""
+        return self.tokenizer.is_fast and type(self.tokenizer.backend_tokenizer.model).__name__ != "Unigram"
+
+    def _with_special_tokens(self, ids: list[int]) -> list[int]:
+        """The tokens between those that the tokenizer puts around any text."""
+        probe = self.tokenizer.backend_tokenizer.encode("a")
+        is_added = probe.special_tokens_mask
+        start = is_added.index(0)
+        end = start + is_added.count(0)
+        return probe.ids[:start] + ids + probe.ids[end:]
+
+    def _encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
+        if max(map(len, texts), default=0) < LONG_TEXT or not self._can_cut:
+            return self._whole(texts, add_special_tokens)
+        of_short_texts = iter(self._whole([text for text in texts if len(text) < LONG_TEXT], add_special_tokens))
+        rows = []
+        for text in texts:
+            if len(text) < LONG_TEXT:
+                rows.append(next(of_short_texts))
+            elif add_special_tokens:
+                rows.append(self._with_special_tokens(self._long_texts.tokens(text)))
+            else:
+                rows.append(self._long_texts.tokens(text))
+        return rows
 
     def bare(self, texts: list[str]) -> list[list[int]]:
         """The tokens of each text, and no others."""
