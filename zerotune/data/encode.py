@@ -8,8 +8,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from zerotune.data.chat.edits import RenderedSequences
 from zerotune.data.chat.encoder import ChatEncoder, ChatRules
-from zerotune.data.chat.template import Rendered, any_of
+from zerotune.data.chat.template import any_of
 from zerotune.data.text import Encoded, TextTokenizer
 from zerotune.data.tokenizer import has_own_template, template_writes_bos
 from zerotune.preprocess.fields import BadRow
@@ -29,7 +30,8 @@ class RenderedRow(NamedTuple):
 
     parsed: ParsedRow
     texts: list[str]
-    chats: list[list[Rendered]]
+    """Those of a conversation are without the history that they repeat."""
+    chats: list[RenderedSequences]
     """For a conversation, the sequences of each answer."""
     remarks: set[str]
     cuts: Counter[str]
@@ -149,12 +151,13 @@ class Encoder:
             for answer in parsed.answers:
                 sequences = self.chat.render(parsed, answer, remarks)
                 chats.append(sequences)
-                texts += [sequence.text for sequence in sequences]
+                texts += sequences.new_texts
             user_texts = self.chat.written_by_users(parsed)
         else:
             texts = _plain_texts(parsed)
             user_texts = texts
-        _check_encodable("".join(texts))
+        for text in texts:
+            _check_encodable(text)
         self._remark_on_text(parsed, user_texts, remarks)
         return RenderedRow(parsed, texts, chats, remarks, cuts)
 
@@ -196,14 +199,13 @@ class Encoder:
         """The answers of each row."""
         # The tokenizer is fastest on large batches, so the texts of all rows go in together and are handed back below.
         plain_texts: list[str] = []
-        chat_texts: list[Rendered] = []
+        chats: list[RenderedSequences] = []
         for row in rendered:
             if not row.chats:
                 plain_texts += row.texts
-            for chat in row.chats:
-                chat_texts += chat
+            chats += row.chats
         plain_ids = iter(self.text.from_the_start(plain_texts))
-        chat_sequences = iter(self.chat.encode(chat_texts) if chat_texts else [])
+        chat_sequences = iter(self.chat.encode(itertools.chain.from_iterable(chats)) if chats else [])
 
         answers_by_row = []
         for row in rendered:

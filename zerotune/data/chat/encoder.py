@@ -6,11 +6,12 @@ import itertools
 import json
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
 from zerotune.data.chat.adapt import Adaptation, with_call_ids
+from zerotune.data.chat.edits import RenderedSequences
 from zerotune.data.chat.markup import RenderedText, SpelledStops
 from zerotune.data.chat.messages import check_weight, has_null, split_reasoning, standardized
 from zerotune.data.chat.per_turn import PerTurnChats
@@ -251,24 +252,25 @@ class ChatEncoder:
             start = len(os.path.commonprefix([text, first_message]))
             return Rendered(text, [(start, len(text))])
 
-    def _lacks_a_stop_token(self, sequences: list[Rendered]) -> bool:
+    def _lacks_a_stop_token(self, sequences: RenderedSequences) -> bool:
         for text, spans in sequences:
             for _, end in spans:
                 if not text.endswith(self.stops.tokens, 0, end):
                     return True
         return False
 
-    def _per_turn(self, conversation: Conversation, learn: list[int], remarks: set[str]) -> list[Rendered]:
+    def _per_turn(self, conversation: Conversation, learn: list[int], remarks: set[str]) -> RenderedSequences:
         hidden = list(map(self.spelled_stops.hide, conversation.turns))
-        sequences = self.per_turn.render(conversation.with_turns(hidden), learn, remarks, self._is_too_long)
+        rendered = self.per_turn.render(conversation.with_turns(hidden), learn, remarks, self._is_too_long)
+        sequences = RenderedSequences(rendered)
         if self._lacks_a_stop_token(sequences):
             remarks.add("stop_appended")
         if hidden == conversation.turns:
             return sequences
         remarks.add("stop_as_text")
-        return [sequence._replace(text=self.spelled_stops.restore(sequence.text)) for sequence in sequences]
+        return RenderedSequences(Rendered(self.spelled_stops.restore(text), spans) for text, spans in sequences)
 
-    def render(self, parsed: ParsedRow, answer: list[Message], remarks: set[str]) -> list[Rendered]:
+    def render(self, parsed: ParsedRow, answer: list[Message], remarks: set[str]) -> RenderedSequences:
         """The sequences that teach the assistant turns of one of the row's answers, except those that are masked."""
         conversation = self.conversation(parsed.prompt + answer, parsed, remarks)
         turns = conversation.turns
@@ -277,12 +279,12 @@ class ChatEncoder:
             sequences = self._per_turn(conversation, learn, remarks)
             self.check_losses(remarks)
         elif self.rules.sequences == "scored":
-            sequences = [self._scored(conversation, learn, remarks)]
+            sequences = RenderedSequences([self._scored(conversation, learn, remarks)])
         else:
-            sequences = [self.whole.render(conversation, learn, remarks)]
+            sequences = RenderedSequences([self.whole.render(conversation, learn, remarks)])
         if learn and "turns_dropped" not in remarks:
             asked = [turn["content"].strip() for turn in turns[: learn[-1]] if turn["role"] in ("system", "user")]
-            if not _is_in_order(asked, sequences[-1].text):
+            if not _is_in_order(asked, sequences.last_text):
                 remarks.add("prompt_stripped")
         return sequences
 
@@ -299,8 +301,8 @@ class ChatEncoder:
         texts.append(json.dumps(nested, ensure_ascii=False, default=str) if nested else "")
         return texts
 
-    def encode(self, chats: Sequence[Rendered]) -> list[list[Encoded]]:
+    def encode(self, chats: Iterable[Rendered]) -> list[list[Encoded]]:
         """The tokens of each text, which may make several sequences."""
         if self.rules.sequences == "per_turn":
             return self.turn_tokenizer.encode(chats)
-        return [[encoded] for encoded in self.whole.encode(chats)]
+        return [[encoded] for encoded in self.whole.encode(list(chats))]

@@ -31,6 +31,28 @@ class Window(NamedTuple):
         return Rendered(self.settled + rendered.text[self.replaced :], spans)
 
 
+def text_and_starts(
+    template: ChatTemplate, conversation: Conversation, indices: list[int]
+) -> tuple[str, dict[int, int]]:
+    """The conversation's text, and where the messages at these indices start in it."""
+    turns = list(conversation.turns)
+    for index in indices:
+        content = turns[index]["content"]
+        # After the mark, a template would no longer trim the message's leading whitespace.
+        spaces = len(content) - len(content.lstrip())
+        turns[index] = turns[index] | {"content": content[:spaces] + MARK + content[spaces:]}
+    pieces = template.render(conversation.with_turns(turns)).split(MARK)
+    text = template.render(conversation)
+    if len(pieces) != len(indices) + 1 or "".join(pieces) != text:
+        raise Unsettled
+    starts = {}
+    position = 0
+    for index, piece in zip(indices, pieces, strict=False):
+        position += len(piece)
+        starts[index] = position
+    return text, starts
+
+
 class History:
     """The history of one conversation, whose requests are asked for in order."""
 
@@ -48,29 +70,10 @@ class History:
         """All before this question is settled."""
         self._by_switch: dict[tuple[bool, ...], tuple[str, dict[int, int]]] = {}
 
-    def _text_and_starts(self, conversation: Conversation, indices: list[int]) -> tuple[str, dict[int, int]]:
-        """The conversation's text, and where the messages at these indices start in it."""
-        turns = list(conversation.turns)
-        for index in indices:
-            content = turns[index]["content"]
-            # After the mark, a template would no longer trim the message's leading whitespace.
-            spaces = len(content) - len(content.lstrip())
-            turns[index] = turns[index] | {"content": content[:spaces] + MARK + content[spaces:]}
-        pieces = self.template.render(conversation.with_turns(turns)).split(MARK)
-        text = self.template.render(conversation)
-        if len(pieces) != len(indices) + 1 or "".join(pieces) != text:
-            raise Unsettled
-        starts = {}
-        position = 0
-        for index, piece in zip(indices, pieces, strict=False):
-            position += len(piece)
-            starts[index] = position
-        return text, starts
-
     def _whole(self, request: ChatRequest) -> tuple[str, dict[int, int]]:
         key = tuple(request.switch.values())
         if key not in self._by_switch:
-            self._by_switch[key] = self._text_and_starts(request.applied_to(self.conversation), self.questions)
+            self._by_switch[key] = text_and_starts(self.template, request.applied_to(self.conversation), self.questions)
         return self._by_switch[key]
 
     def window(self, request: ChatRequest) -> Window:
@@ -84,7 +87,7 @@ class History:
         turns = self.head + conversation.turns[since : request.learn[-1] + 1]
         first = since - skipped
         last = request.question - skipped
-        text, own_starts = self._text_and_starts(conversation.with_turns(turns[: last + 1]), [first, last])
+        text, own_starts = text_and_starts(self.template, conversation.with_turns(turns[: last + 1]), [first, last])
         if text[own_starts[first] : own_starts[last]] == whole[starts[since] : starts[request.question]]:
             self.since = request.question
         return Window(conversation.with_turns(turns), skipped, whole[: starts[since]], own_starts[first])

@@ -19,6 +19,7 @@ from zerotune.data.chat.template import MARK, Conversation, Rendered, TemplateLi
 from zerotune.preprocess.fields import Message
 
 _MOST_SKELETONS = 4096
+_MOST_LONG_SKELETONS = 8
 _MOST_CACHED_TURNS = 100
 _SCHEMA = {"name": "f", "description": "f", "parameters": {"type": "object", "properties": {}, "required": []}}
 
@@ -32,6 +33,8 @@ class Frame(NamedTuple):
     """What follows the turn's text, if the turn has no stop token to show where it ends."""
     losses: set[str]
     remarks: frozenset[str]
+    omits_text: bool
+    """Whether the template leaves out any text beside the turn's tool calls, as Llama 3.1's does."""
 
 
 Frames = dict[Hashable, Frame | None]
@@ -111,6 +114,7 @@ class OneText:
         self.stops = served.stops
         self._between_texts = functools.lru_cache(_MOST_CACHED_TURNS)(self._markup)
         self._of_skeleton = functools.lru_cache(_MOST_SKELETONS)(self._serve_skeleton)
+        self._of_long_skeleton = functools.lru_cache(_MOST_LONG_SKELETONS)(self._serve_skeleton)
 
     def _markup(self, roles: tuple[str, ...]) -> list[str]:
         """What the template writes before, between and after the texts of messages with these roles."""
@@ -156,7 +160,9 @@ class OneText:
 
     def _by_frame(self, frame: Frame, turn: Message, text: str, since: int) -> tuple[int, int] | None:
         """The span of a turn whose header begins at `since`, if the turn looks like the others of its kind."""
-        if not text.startswith(frame.header, since) or "answer_stripped" in frame.losses:
+        if not text.startswith(frame.header, since):
+            return None
+        if "answer_stripped" in frame.losses and not frame.omits_text:  # What is left may depend on the words.
             return None
         start = since + len(frame.header)
         if frame.closing is None:
@@ -171,6 +177,17 @@ class OneText:
         if end < start or losses(turn, text[start:end]) != frame.losses:
             return None
         return start, end
+
+    def _omits_text(self, conversation: Conversation, index: int, target: str) -> bool:
+        """Whether the turn has tool calls, and would be served with this target whatever its text."""
+        turn = conversation.turns[index]
+        if not turn.get("tool_calls"):
+            return False
+        with_other_text = conversation.with_turns([*conversation.turns[:index], turn | {"content": MARK}])
+        try:
+            return self.served.render(with_other_text, index).target == target
+        except TemplateLimit:
+            return False
 
     def _by_serving(self, conversation: Conversation, index: int, text: str, since: int) -> tuple[Frame, int] | None:
         """The turn's frame and its end, if it is served as the text shows it."""
@@ -187,7 +204,11 @@ class OneText:
         else:
             closing = served.target
         header = text[since : served.start]
-        return Frame(header, closing, losses(turn, served.target), served.remarks), served.end
+        lost = losses(turn, served.target)
+        omits_text = (
+            closing is None and "answer_stripped" in lost and self._omits_text(conversation, index, served.target)
+        )
+        return Frame(header, closing, lost, served.remarks, omits_text), served.end
 
     def remember(self, frames: Frames, kind: Hashable, frame: Frame | None) -> None:
         """Keep what serving a turn has shown, for the later turns of its kind."""
@@ -255,7 +276,9 @@ class OneText:
 
     def kinds_and_frames(self, conversation: Conversation, learn: list[int]) -> tuple[dict[int, Hashable], Frames]:
         """The kind of each turn to find, and the frames to start from, which the caller may change."""
-        kinds, frames = self._of_skeleton(Skeleton.of(conversation, learn))
+        # A long chat's skeleton is large, and other rows rarely have the same.
+        serve = self._of_skeleton if len(conversation.turns) <= _MOST_CACHED_TURNS else self._of_long_skeleton
+        kinds, frames = serve(Skeleton.of(conversation, learn))
         return kinds, dict(frames)
 
     def render(self, conversation: Conversation, learn: list[int], remarks: set[str]) -> Rendered | None:

@@ -6,14 +6,17 @@ history.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 
+from zerotune.data.chat.edits import RenderedSequences
 from zerotune.data.chat.history import History, Unsettled, Window
 from zerotune.data.chat.messages import losses
 from zerotune.data.chat.one_text import OneText
 from zerotune.data.chat.requests import ChatRequest, Requests
 from zerotune.data.chat.served import ServedTurns
 from zerotune.data.chat.template import Conversation, Rendered, TemplateLimit
+from zerotune.data.chat.tool_loop import each_served
 
 IsTooLong = Callable[[str], bool]
 """Whether a prompt is over the limit on the length."""
@@ -63,8 +66,7 @@ class PerTurnChats:
                 yield together
                 remaining = learn[count:]
                 break
-        for index in remaining:
-            served = self.served.render(conversation, index)
+        for index, served in each_served(self.served, conversation, remaining):
             remarks |= served.remarks | losses(conversation.turns[index], served.target)
             yield Rendered(served.text, [(served.start, served.end)])
 
@@ -80,8 +82,9 @@ class PerTurnChats:
         requests: list[ChatRequest],
         history: History | None,
         is_too_long: IsTooLong,
-    ) -> tuple[list[Rendered], set[str]]:
-        sequences: list[Rendered] = []
+    ) -> tuple[Iterable[Rendered], set[str]]:
+        closed = RenderedSequences()
+        sequences: list[Rendered] = []  # It holds only the latest, into which later turns may still be merged.
         remarks: set[str] = set()
         latest = None
         for request in requests:
@@ -99,6 +102,8 @@ class PerTurnChats:
                 if not kept:
                     latest = (request, sequence)
                 append_merged(sequences, sequence)
+                if len(sequences) > 1:
+                    closed.append(sequences.pop(0))
                 kept += 1
             # After a question, a template has dropped all that it will of the history, so later prompts are longer.
             if not kept:
@@ -106,7 +111,10 @@ class PerTurnChats:
             remarks |= request.remarks
         if history and latest:
             self._check_window(conversation, *latest)
-        return sequences, remarks
+        if closed:
+            return itertools.chain(closed, map(_through_last_turn, sequences)), remarks
+        learned = [index for request in requests for index in request.learn]
+        return self.finished(sequences, requests[-1].applied_to(conversation), learned), remarks
 
     def finished(self, sequences: list[Rendered], conversation: Conversation, learn: list[int]) -> list[Rendered]:
         """An ordinary chat gets all of the template's tokens, even after its last answer. Others end with a turn."""
@@ -123,7 +131,7 @@ class PerTurnChats:
 
     def render(
         self, conversation: Conversation, learn: list[int], remarks: set[str], is_too_long: IsTooLong
-    ) -> list[Rendered]:
+    ) -> Iterable[Rendered]:
         """The sequences that teach the turns at the indices `learn`. Rendering ends at a prompt that `is_too_long`."""
         if not learn:
             return []
@@ -140,4 +148,4 @@ class PerTurnChats:
                 rendered = self._by_request(conversation, requests, History(self.template, conversation), is_too_long)
         sequences, new_remarks = rendered or self._by_request(conversation, requests, None, is_too_long)
         remarks |= new_remarks
-        return self.finished(sequences, last.applied_to(conversation), learn)
+        return sequences
