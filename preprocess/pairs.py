@@ -43,7 +43,7 @@ def _split_conversations(chosen: list[Message], rejected: list[Message], row: Ro
         raise BadRow("fields 'chosen' and 'rejected' are conversations that do not begin with the same turn")
     prompt = chosen[:prompt_end]
     given = text_or_messages(row.get("prompt") or "", "prompt")
-    if isinstance(given, list):
+    if isinstance(given, list) and given != prompt:
         # The prompt column may hold turns that the sides do not repeat, such as a system turn.
         earlier = [turn for turn in given if turn not in prompt]
         prompt = earlier + prompt

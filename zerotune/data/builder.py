@@ -179,32 +179,41 @@ class ExampleBuilder:
                 yield (row, 0), example
 
     def _prompt_batches(self) -> Iterator[pa.RecordBatch]:
-        prompts = self._prompts()
-        while batch := list(itertools.islice(prompts, _BATCH_ROWS)):
-            places, examples = zip(*batch, strict=True)
+        places: list[tuple[int, int]] = []
+        examples: list[Example] = []
+        size = 0
+        for place, example in self._prompts():
+            places.append(place)
+            examples.append(example)
+            size += example.prompt_length + len(example.record)
+            if len(examples) == _BATCH_ROWS or size > _BATCH_CHARACTERS:
+                yield store.to_batch(places, examples)
+                places = []
+                examples = []
+                size = 0
+        if examples:
             yield store.to_batch(places, examples)
 
-    def _answer_batches(self) -> Iterator[pa.RecordBatch]:
-        for batch in self._rendered():
-            places: list[tuple[int, int]] = []
-            examples: list[Example] = []
-            encoded = self.encoder.encode([waiting.rendered for waiting in batch])
-            for (row, item, rendered), answers in zip(batch, encoded, strict=True):
-                try:
-                    made = self._examples(rendered, answers)
-                except Dropped as reason:
-                    needed_length = self._length_needed(rendered, answers) if str(reason) in OVER_MAX_LENGTH else 0
-                    self.counts.add(str(reason), row, needed_length=needed_length)
-                    continue
-                places += [(row, item)] * len(made)
-                examples += made
-                self._count_answers(row, rendered, answers)
-            self.counts.examples += len(examples)
-            if examples:
-                yield store.to_batch(places, examples)
+    def _tokenized(self, batch: list[_Waiting]) -> pa.RecordBatch | None:
+        """None if all of the batch's rows are dropped."""
+        places: list[tuple[int, int]] = []
+        examples: list[Example] = []
+        encoded = self.encoder.encode([waiting.rendered for waiting in batch])
+        for (row, item, rendered), answers in zip(batch, encoded, strict=True):
+            try:
+                made = self._examples(rendered, answers)
+            except Dropped as reason:
+                needed_length = self._length_needed(rendered, answers) if str(reason) in OVER_MAX_LENGTH else 0
+                self.counts.add(str(reason), row, needed_length=needed_length)
+                continue
+            places += [(row, item)] * len(made)
+            examples += made
+            self._count_answers(row, rendered, answers)
+        self.counts.examples += len(examples)
+        return store.to_batch(places, examples) if examples else None
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         """All examples, in the rows' order and in the schema of a `Store`."""
         if self.rows.rules.only_prompts:
             return self._prompt_batches()
-        return self._answer_batches()
+        return filter(None, map(self._tokenized, self._rendered()))

@@ -83,7 +83,9 @@ def _turns_within(answer: Answer, limit: int) -> Answer:
         fitting = [(start, end) for start, end in spans if end <= limit]
         if fitting:
             _, last_end = fitting[-1]
-            kept.append(Encoded(ids[:last_end], fitting))
+            if last_end < len(ids):  # Even a slice of everything would be a copy.
+                ids = ids[:last_end]
+            kept.append(Encoded(ids, fitting))
     return kept
 
 

@@ -174,7 +174,9 @@ class Store:
             loss_mask = stored_mask[start:end]
             if shared:  # Otherwise the arrays stay views of the file, and nothing is copied.
                 input_ids = np.concatenate([sequences[-1].input_ids[:shared], input_ids])
-                loss_mask = np.concatenate([np.zeros(shared, bool), loss_mask])
+                # The zeros of a long history take no memory for as long as they are not written.
+                loss_mask = np.zeros(length, bool)
+                loss_mask[shared:] = stored_mask[start:end]
             sequences.append(TokenSequence(input_ids, loss_mask, side))
             start = end
         return tuple(sequences)
