@@ -112,7 +112,7 @@ BAD_ROWS = [
     (
         "d.jsonl",
         GOOD + b'{"prompt": "' + b"a" * records.MAX_ROW_CHARACTERS + b'"}\n',
-        "row 1 .*over the limit of 8,000,000",
+        "row 1 .*over the limit of 50,000,000",
     ),
     (
         "d.jsonl",

@@ -42,7 +42,7 @@ def endless(path, start, repeated):
 @pytest.mark.parametrize(
     ("name", "start", "repeated", "message"),
     [
-        ("d.csv.gz", "prompt,completion\n", '"a\n",', "over the limit of 8,000,000 characters"),
+        ("d.csv.gz", "prompt,completion\n", f'"{"a" * 99}\n",', "over the limit of 50,000,000 characters"),
         ("d.csv.gz", "prompt,completion\n", ",\n", "blank lines"),
         ("d.csv.gz", "", "prompt,completion\n", "blank lines"),
         ("d.jsonl.gz", ROW, "\n", "blank lines"),
@@ -70,7 +70,7 @@ def test_json_that_is_read_whole_is_refused_over_its_limit_without_being_held(tm
     try:
         with pytest.raises(UserError, match=r"d.json, .* over the limit of 4 GiB of text\. Save it as JSON Lines"):
             rows_of(path)
-        assert tracemalloc.get_traced_memory()[1] < 2**27
+        assert tracemalloc.get_traced_memory()[1] < 2**28
     finally:
         tracemalloc.stop()
 
@@ -90,7 +90,7 @@ def test_the_limit_on_json_counts_unpacked_bytes_and_spares_json_lines(tmp_path,
 
 
 def test_a_huge_row_in_an_array_is_a_bad_row(tmp_path):
-    huge = json.dumps({"prompt": "a" * 9 * 10**6, "completion": "b"})
+    huge = json.dumps({"prompt": "a" * records.MAX_ROW_CHARACTERS, "completion": "b"})
     (tmp_path / "d.json").write_text(f"[{ROW},\n{huge}]")
     with pytest.raises(UserError, match=r"row 1 \(line 2\): the row is over the limit.*--skip_bad_rows"):
         rows_of(tmp_path / "d.json")

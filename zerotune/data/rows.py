@@ -16,7 +16,7 @@ from zerotune.data.needs import DataNeeds
 from zerotune.data.ratings import Item, RatingRules
 from zerotune.data.read.json_files import MAX_WHOLE_FILE_BYTES
 from zerotune.data.read.parts import ReadOptions, SourcePart
-from zerotune.data.read.records import MAX_ROW_CHARACTERS, Record
+from zerotune.data.read.records import Record
 from zerotune.data.read.sources import DataSource
 from zerotune.errors import UserError, first_line
 from zerotune.options.sections import Data
@@ -42,7 +42,7 @@ _COMMON_FIELDS = (
 )
 _ANY_ROWS = DataNeeds()
 _ROWS_FOR_DETECTION = 100
-_CHARACTERS_FOR_DETECTION = 2 * MAX_ROW_CHARACTERS
+_CHARACTERS_FOR_DETECTION = 16_000_000
 _KINDS = {"single": "one answer", "pair": "a pair of answers", "labelled": "a labelled answer"}
 
 

@@ -5,6 +5,7 @@ and blames row 0 for a change further down. Nor is ijson: it refuses the NaN tha
 line breaks in hand-edited strings, and it silently turns half of a surrogate pair into a question mark.
 """
 
+import contextlib
 import itertools
 import json
 import re
@@ -146,14 +147,29 @@ def _first_characters(file: TextIO, count: int) -> str:
     return text
 
 
+def _past_the_first_line(file: TextIO) -> str:
+    """The start of the file, with all of a first row that is on one line."""
+    text = file.read(_BLOCK) + file.readline(MAX_ROW_CHARACTERS) + file.read(_BLOCK)
+    file.seek(0)
+    return text
+
+
+def _first_two_members(file: TextIO, start: int) -> list[tuple[str, Record]]:
+    """Those of the file's object, or none if they cannot be read."""
+    # The file may still turn out to be JSON Lines of any size, so at most as much is read as two rows can fill.
+    most = 2 * (MAX_ROW_CHARACTERS + _BLOCK)
+    for count in (most // 1024, most // 32, most):
+        text = _first_characters(file, count)
+        with contextlib.suppress(BrokenFile):
+            return list(itertools.islice(_members(_Cursor(text, start)), 2))
+        if len(text) < count:
+            break
+    return []
+
+
 def _is_keyed_by_id(file: TextIO, start: int) -> bool:
     """Whether the first two members of the file's object are rows of the same kind, and are not columns of one row."""
-    # The file may still turn out to be JSON Lines of any size, so only as much is read as two rows can fill.
-    cursor = _Cursor(_first_characters(file, 2 * (MAX_ROW_CHARACTERS + _BLOCK)), start)
-    try:
-        members = list(itertools.islice(_members(cursor), 2))
-    except BrokenFile:
-        return False
+    members = _first_two_members(file, start)
     columns_of_rows = []
     for key, entry in members:
         if not isinstance(entry.value, dict) or tidy(key) in COLUMNS:
@@ -167,7 +183,7 @@ def read(file: TextIO, limit: int | None = MAX_WHOLE_FILE_BYTES) -> Iterator[Rec
 
     `limit` is the most bytes of text that may be read whole.
     """
-    if _TWO_ROWS_ON_TWO_LINES.match(_first_characters(file, MAX_ROW_CHARACTERS + _BLOCK)):
+    if _TWO_ROWS_ON_TWO_LINES.match(_past_the_first_line(file)):
         return lines(file)
     start = _first_characters(file, _BLOCK)
     if opening := re.match(r"\s*\[", start):

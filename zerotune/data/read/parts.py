@@ -21,7 +21,7 @@ from zerotune.data.read import hub, json_files, tables, workbooks
 from zerotune.data.read.records import MAX_ROW_CHARACTERS, BrokenFile, Record, record
 from zerotune.errors import UserError, first_line
 from zerotune.preprocess.detect import tidy
-from zerotune.preprocess.fields import BadRow
+from zerotune.preprocess.fields import BadRow, Row
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -30,6 +30,7 @@ JSON = (".json", ".jsonl", ".ndjson")
 TABLES = (".csv", ".tsv")
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".zst": zstd.open}
 _ARROW_ROWS = 32  # A batch is small, because each row may be as large as the limit on a row.
+_ARROW_BYTES = 1 << 22
 _DIGEST_ROWS = 1024
 _ARROW_FILE_MAGIC = b"ARROW1"
 _BLOCK = 1 << 20
@@ -90,10 +91,29 @@ def _with_json_parsed(value: Any, kind: pyarrow.DataType) -> object:
     return value
 
 
+def _rows_per_batch(rows: int, size: int) -> int:
+    """How many to handle at once of so many rows, which have `size` bytes in all."""
+    return max(1, min(_ARROW_ROWS, _ARROW_BYTES * rows // max(1, size)))
+
+
+def _as_python(batch: pyarrow.RecordBatch | pyarrow.Table) -> Iterator[Row]:
+    """Python's objects take several times the memory of Arrow's, so large rows are converted one by one."""
+    count = _rows_per_batch(batch.num_rows, batch.nbytes)
+    for start in range(0, batch.num_rows, count):
+        yield from batch.slice(start, count).to_pylist()
+
+
+def _parquet_batches(path: Path) -> Iterator[pyarrow.RecordBatch]:
+    # Without a buffer, each column of a row group is read into memory whole.
+    file = pyarrow.parquet.ParquetFile(path, buffer_size=_BLOCK, pre_buffer=False)
+    size = sum(file.metadata.row_group(index).total_byte_size for index in range(file.num_row_groups))
+    return file.iter_batches(_rows_per_batch(file.metadata.num_rows, size))
+
+
 def _arrow_records(batch: pyarrow.RecordBatch | pyarrow.Table) -> Iterator[Record]:
     """Arrow gives each nested object every key that any has, as null: a tool call would learn all tools' arguments."""
     json_columns = {field.name: field.type for field in batch.schema if "arrow.json" in str(field.type)}
-    for stored in batch.to_pylist():
+    for stored in _as_python(batch):
         row = {name: _without_fill(value) for name, value in stored.items()}
         try:
             for name, kind in json_columns.items():
@@ -175,7 +195,7 @@ class FilePart:
 
     def _batches(self) -> Iterator[pyarrow.RecordBatch]:
         if suffix(self.path) == ".parquet":
-            return pyarrow.parquet.ParquetFile(self.path).iter_batches(_ARROW_ROWS)
+            return _parquet_batches(self.path)
         mapped = pyarrow.memory_map(str(self.path))
         # `datasets` writes Arrow's stream format, and pandas its file format.
         if mapped.read_at(len(_ARROW_FILE_MAGIC), 0) == _ARROW_FILE_MAGIC:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 from zerotune.preprocess.fields import BadRow, Row, characters, kind
 from zerotune.preprocess.turns import is_message
 
-MAX_ROW_CHARACTERS = 8_000_000
+MAX_ROW_CHARACTERS = 50_000_000
+"""A million tokens can take 20 million characters of JSON, as ids or escaped text, and a pair may have them twice."""
 _MAX_BLANK_LINES = 2_000_000  # A spreadsheet has up to 1,048,576 rows.
 _MAX_BLANK_CHARACTERS = 100_000_000
 _BLANK_LINES_PER_ROW = 16
