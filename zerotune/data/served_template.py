@@ -9,6 +9,8 @@ from zerotune import console
 from zerotune.data.chat import jinja
 from zerotune.data.chat.template import ChatTemplate, Conversation, TemplateLimit
 from zerotune.data.encode import Encoder
+from zerotune.data.long_text import LONG_TEXT
+from zerotune.data.text import TextTokenizer
 from zerotune.data.tokenizer import has_own_template
 from zerotune.data.witnesses import Witness, digest_of
 from zerotune.errors import UserError
@@ -48,6 +50,12 @@ class ServedTemplate(NamedTuple):
             console.notice(problem)
 
 
+def _served_ids(tokenizer: "PreTrainedTokenizerBase", prompt: str) -> list[int]:
+    if len(prompt) >= LONG_TEXT:  # The call that a server makes would take 500 bytes for each token.
+        return TextTokenizer(tokenizer).bare([prompt])[0]
+    return tokenizer(prompt, add_special_tokens=False, verbose=False)["input_ids"]
+
+
 def _mismatches(template: ChatTemplate, witnesses: Sequence[Witness], **kwargs: bool) -> list[Witness]:
     wrong = []
     for witness in witnesses:
@@ -55,8 +63,7 @@ def _mismatches(template: ChatTemplate, witnesses: Sequence[Witness], **kwargs: 
             text = template.render(Conversation(witness.messages, witness.tools, kwargs | witness.kwargs), True)
         except TemplateLimit:
             text = ""
-        ids = template.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-        if digest_of(ids) != witness.prompt_digest:
+        if digest_of(_served_ids(template.tokenizer, text)) != witness.prompt_digest:
             wrong.append(witness)
     return wrong
 

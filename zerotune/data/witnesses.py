@@ -60,7 +60,8 @@ class Witnesses:
     def _add(self, kind: Hashable, row: int, parsed: ParsedRow, messages: list[Message], ids: Iterable[int]) -> None:
         # A Parquet file may hold values that JSON has not, and the cache stores a witness as JSON.
         text = json.dumps([messages, parsed.tools, parsed.template_kwargs or {}], default=str)
-        if self._characters + len(text) > _MOST_CHARACTERS:
+        # The first is kept whatever its size, because with none the export's template would go unchecked.
+        if self.collected and self._characters + len(text) > _MOST_CHARACTERS:
             return
         self._characters += len(text)
         messages, tools, kwargs = json.loads(text)
