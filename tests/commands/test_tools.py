@@ -11,7 +11,6 @@ from transformers import AutoModelForSequenceClassification
 from bench.synthetic import write_data, write_model
 from tests.support import plain, tiny
 from tests.support.ranks import column, metrics, train, zerotune
-from zerotune.commands.preview import _marked
 
 
 def test_preview_json_keeps_the_files_row_numbers(llama, tmp_path):
@@ -136,9 +135,3 @@ def test_a_run_is_evaluated_by_another_objective_and_a_tilde_is_the_home_folder(
     rounded = {name: tensor.bfloat16() for name, tensor in plain.weights(tmp_path / "model").items()}
     torch.testing.assert_close(plain.weights(tmp_path / "half"), rounded, rtol=0, atol=0)
     assert "r.html is a file" in zerotune("export", run, tmp_path / "r.html" / "model", status=2)
-
-
-def test_preview_shows_a_character_whose_bytes_straddle_the_loss_mask():
-    tokenizer = tiny.tokenizer()
-    ids = tokenizer("a€b")["input_ids"]
-    assert _marked(tokenizer, ids, [-100, -100, *ids[2:]], colour=False) == "a⟦€b⟧"

@@ -20,6 +20,7 @@ from zerotune.checkpoint.results import named_results
 from zerotune.commands import check_quickly, read_request
 from zerotune.data.corpus import Corpus, load_corpus
 from zerotune.data.example import Example, TokenSequence
+from zerotune.data.marked_text import LONGEST_UNABRIDGED, marked_text
 from zerotune.data.order import DataOrder
 from zerotune.data.prefixes import common_length
 from zerotune.data.tokenizer import load_tokenizer
@@ -33,8 +34,6 @@ from zerotune.training.data_defaults import data_defaults
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_IGNORED = -100
-"""The label of a token that does not count in the loss."""
 _LABELS = {None: "", True: "desirable", False: "undesirable"}
 _LONGEST_BAR = 40
 _SHORTEST_FOLD = 64
@@ -43,6 +42,8 @@ _LINE_TOKENS = 32
 """A fold ends at a line break, if one is among its last so many tokens."""
 _REMEMBERED = 256
 """A sequence is compared with this many before it, so that showing all rows takes linear time."""
+_SEQUENCES_AT_EACH_END = 3
+"""Of the sequences of a long chat, those between the first and the last so many are left out."""
 
 
 class _Shown(NamedTuple):
@@ -50,37 +51,16 @@ class _Shown(NamedTuple):
     sequence: TokenSequence
 
 
+class _Display(NamedTuple):
+    tokenizer: "PreTrainedTokenizerBase"
+    colour: bool
+    abridges: bool
+
+
 def _in_file_order(corpus: Corpus) -> Iterator[tuple[str, int, Example]]:
     for part, keys in corpus.pool.keys_by_part():
         for key, row in zip(keys, part.store.column("row").tolist(), strict=True):
             yield part.store.name, row, corpus.pool[key]
-
-
-def _text_up_to(tokenizer: "PreTrainedTokenizerBase", ids: list[int], end: int) -> str:
-    """Prefixes are decoded, because a piece on its own may lose its leading space."""
-    prefix = tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)
-    if end < len(ids):  # A character whose bytes are split among tokens is shown with the token that completes it.
-        prefix = prefix.rstrip("\N{REPLACEMENT CHARACTER}")
-    return prefix
-
-
-def _marked(
-    tokenizer: "PreTrainedTokenizerBase", ids: list[int], labels: list[int], colour: bool, start: int = 0
-) -> str:
-    """The text from the token `start` on, with its targets marked."""
-    text = ""
-    shown = len(_text_up_to(tokenizer, ids, start))
-    end = start
-    for learned, run in itertools.groupby(label != _IGNORED for label in labels[start:]):
-        end += len(list(run))
-        prefix = _text_up_to(tokenizer, ids, end)
-        piece = console.printable(prefix[shown:])
-        shown = max(shown, len(prefix))
-        if colour:
-            text += f"\033[{'1;32' if learned else '2'}m{piece}\033[0m"
-        else:
-            text += f"⟦{piece}⟧" if learned else piece
-    return text
 
 
 def _histogram(lengths: np.ndarray) -> str:
@@ -130,22 +110,44 @@ def _fold(sequence: TokenSequence, shown: Sequence[_Shown], tokenizer: "PreTrain
     return length, f"[... {length:,} tokens as in {source}; {targets:,} of them in the loss]"
 
 
-def _show(example: Example, tokenizer: "PreTrainedTokenizerBase", colour: bool, shown: deque[_Shown]) -> None:
-    sides = [sequence.side for sequence in example.sequences]
-    for index, sequence in enumerate(example.sequences):
-        title = [example.origin]
-        if sequence.side or example.label is not None:
-            title.append(sequence.side or _LABELS[example.label])
-        count = sides.count(sequence.side)
-        if count > 1:
-            title.append(f"sequence {index - sides.index(sequence.side) + 1} of {count}")
-        ids, labels = sequence.as_lists()
-        console.say(f"--- {', '.join(title)}: {len(ids)} tokens, {len(ids) - labels.count(_IGNORED)} in the loss")
-        folded, line = _fold(sequence, shown, tokenizer)
-        if folded:
-            console.say(line)
-        print(_marked(tokenizer, ids, labels, colour, folded), end="\n\n")
-        shown.append(_Shown(", ".join(title), sequence))
+def _show_sequence(sequence: TokenSequence, title: str, display: _Display, shown: deque[_Shown]) -> None:
+    console.say(f"--- {title}: {len(sequence)} tokens, {sequence.targets} in the loss")
+    folded, line = _fold(sequence, shown, display.tokenizer)
+    if folded:
+        console.say(line)
+    print(marked_text(display.tokenizer, sequence, display.colour, folded, display.abridges), end="\n\n")
+    shown.append(_Shown(title, sequence))
+
+
+def _show(example: Example, display: _Display, shown: deque[_Shown]) -> None:
+    for side, of_side in itertools.groupby(example.sequences, key=lambda sequence: sequence.side):
+        sequences = list(of_side)
+        title = example.origin
+        if side or example.label is not None:
+            title += f", {side or _LABELS[example.label]}"
+        left_out = range(0)
+        if display.abridges and example.longest > LONGEST_UNABRIDGED:
+            left_out = range(_SEQUENCES_AT_EACH_END, len(sequences) - _SEQUENCES_AT_EACH_END)
+        for index, sequence in enumerate(sequences):
+            if index not in left_out:
+                number = f", sequence {index + 1} of {len(sequences)}" if len(sequences) > 1 else ""
+                _show_sequence(sequence, title + number, display, shown)
+            elif index == left_out.start:
+                targets = sum(sequences[other].targets for other in left_out)
+                count = console.counted(len(left_out), "sequence")
+                console.say(f"[... {count} not shown; {targets:,} tokens in the loss]\n")
+
+
+def _print_text(corpus: Corpus, rows: int | None, display: _Display) -> None:
+    print(f"Tokens that count in the loss are {'green' if display.colour else 'in ⟦brackets⟧'}.\n")
+    shown: deque[_Shown] = deque(maxlen=_REMEMBERED)
+    for _, _, example in itertools.islice(_in_file_order(corpus), rows):
+        _show(example, display, shown)
+
+
+def _print_json(corpus: Corpus, rows: int | None) -> None:
+    for source, row, example in itertools.islice(_in_file_order(corpus), rows):
+        print(_as_json(example, row, source if len(corpus.pool.parts) > 1 else None))
 
 
 def _resolved(requested: Requested) -> Settings:
@@ -169,6 +171,7 @@ def main(words: Sequence[str]) -> None:
     parser.add_argument(
         "--json", action="store_true", help="One line of token ids and labels per row, and nothing else."
     )
+    parser.add_argument("--unabridged", action="store_true", help="Also show the middle of a long row.")
     parsed, requested = read_request(parser, words)
     check_quickly(requested)
     if parsed.rows < 0:
@@ -178,15 +181,11 @@ def main(words: Sequence[str]) -> None:
         settings = _resolved(requested)
         tokenizer = load_tokenizer(settings.model_spec)
         corpus = load_corpus(settings.data_spec, tokenizer)
-    colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    if not parsed.json:
-        print(f"Tokens that count in the loss are {'green' if colour else 'in ⟦brackets⟧'}.\n")
-    shown: deque[_Shown] = deque(maxlen=_REMEMBERED)
-    for source, row, example in itertools.islice(_in_file_order(corpus), parsed.rows or None):
-        if parsed.json:
-            print(_as_json(example, row, source if len(corpus.pool.parts) > 1 else None))
-        else:
-            _show(example, tokenizer, colour, shown)
+    if parsed.json:
+        _print_json(corpus, parsed.rows or None)
+    else:
+        colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        _print_text(corpus, parsed.rows or None, _Display(tokenizer, colour, abridges=not parsed.unabridged))
     sys.stdout.flush()
     with contextlib.redirect_stdout(sys.stderr if parsed.json else sys.stdout):
         console.say(_histogram(corpus.pool.column("tokens")) + "\n")

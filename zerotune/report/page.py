@@ -10,6 +10,17 @@ from zerotune.report import charts
 from zerotune.report.runs import RunFiles
 from zerotune.settings import Settings
 
+_CHARACTERS_AT_EACH_END = 20_000
+
+
+def _shown(text: str) -> str:
+    """The text as the page shows it. Fifty prompts of a million tokens would be more than a browser can open."""
+    left_out = len(text) - 2 * _CHARACTERS_AT_EACH_END
+    if left_out > _CHARACTERS_AT_EACH_END:
+        note = f"\n[... {left_out:,} characters not shown]\n"
+        text = text[:_CHARACTERS_AT_EACH_END] + note + text[-_CHARACTERS_AT_EACH_END:]
+    return console.printable(text)
+
 
 def _side_by_side(columns: Sequence[Mapping[str, object]]) -> dict[str, list[object]]:
     """A row for each key of any column. A column that lacks the key has an empty cell."""
@@ -45,7 +56,7 @@ def write_report(paths: Sequence[Path], destination: Path) -> None:
         runs.append(RunFiles.read(path, name))
     # Prompts, responses and names may hold any text, which must not act as HTML.
     environment = jinja2.Environment(loader=jinja2.PackageLoader("zerotune.report", "."), autoescape=True)
-    environment.filters["printable"] = console.printable
+    environment.filters["printable"] = _shown
     template = environment.get_template("report.jinja")
     differing, changed = _options(runs)
     page = template.render(
