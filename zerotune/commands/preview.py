@@ -158,8 +158,11 @@ def _resolved(requested: Requested) -> Settings:
     derived = named_results(requested.settings(), recorded={})
     settings = requested.settings(derived)
     context_length = None
-    with contextlib.suppress(UserError):  # A folder with only a tokenizer is enough for a preview.
+    try:
         context_length = positions(load_config(with_base_model(settings.model_spec)))
+    except UserError:  # A folder with only a tokenizer is enough for a preview, unless its context is to be scaled.
+        if settings.model.rope_scaling:
+            raise
     derived |= data_defaults(requested, settings, context_length)
     return replace(requested.settings(derived), context_length=context_length)
 
