@@ -1,7 +1,8 @@
 """Run PyTorch code at any size without computing: large tensors are allocated and counted, but never touched.
 
 Untouched pages take no memory, so one process can hold a rank of a 70B model. Small tensors are computed as usual,
-which lets DeepSpeed and transformers read the values that steer them. What a kernel allocates inside is not seen.
+which lets DeepSpeed and transformers read the values that steer them. Of the kernels' own workspaces, only that of
+flash attention is counted.
 """
 
 import contextlib
@@ -70,7 +71,8 @@ def _without_computing(operator: OpOverload, args: Any, kwargs: dict[str, object
 
 def _may_outgrow(operator: OpOverload, inputs: list[Tensor]) -> bool:
     broadcasts = torch.Tag.pointwise in operator.tags and len({tensor.shape for tensor in inputs if tensor.dim()}) > 1
-    return broadcasts or operator.__name__.startswith(_MAY_OUTGROW_INPUTS)
+    is_expanded = any(tensor.nbytes >= _LARGE for tensor in inputs)
+    return broadcasts or is_expanded or operator.__name__.startswith(_MAY_OUTGROW_INPUTS)
 
 
 def _run(operator: OpOverload, args: Any, kwargs: dict[str, object]) -> Any:
@@ -101,6 +103,16 @@ def _run(operator: OpOverload, args: Any, kwargs: dict[str, object]) -> Any:
     return operator(*args, **kwargs)
 
 
+def _workspace(operator: OpOverload, args: Any) -> int:
+    """FlashAttention-2's backward pass sums the queries' gradient in fp32, and has the keys' for each query head."""
+    if operator is not torch.ops.aten._flash_attention_backward.default:
+        return 0
+    _, query, key, *_ = args
+    groups = query.shape[-2] // key.shape[-2]
+    for_each_query_head = 2 * groups * key.nbytes if groups > 1 else 0
+    return int(4 * query.numel() + for_each_query_head)
+
+
 class Hollow(TorchDispatchMode):
     """Tracks the bytes of all tensors that are alive, and their peak."""
 
@@ -119,6 +131,7 @@ class Hollow(TorchDispatchMode):
         results = _run(operator, args, kwargs or {}) if self.is_hollow else operator(*args, **kwargs or {})
         if self.is_counting:
             self.count(results)
+            self.peak = max(self.peak, self.alive + _workspace(operator, args))
         return results
 
     def count(self, results: object) -> None:

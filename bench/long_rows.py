@@ -76,7 +76,7 @@ def _measure(model: str, data: str, max_length: str) -> list[str]:
 
     example = load_corpus(settings.data_spec, tokenizer).pool[0]
     started = time.process_time()
-    collate([example], "tree")
+    collate([example], "tree", with_groups=False)
     return [*cells, f"{time.process_time() - started:.1f}", console.size(_peak_bytes() - baseline)]
 
 

@@ -27,7 +27,8 @@ windows = st.sampled_from([None, None, 1, 3, 14])
 
 
 def placed(sequences):
-    return place([np.array(tokens, np.int32) for tokens in sequences], "tree")
+    row = place([np.array(tokens, np.int32) for tokens in sequences], "tree")
+    return row._replace(slots=[path[:] for path in row.slots])
 
 
 def fan(prefix, branches, length):
@@ -119,7 +120,9 @@ def test_a_million_lengths_round_to_few_shapes_and_lose_little():
 def test_the_flash_kernels_arguments_describe_each_pair_once(sequences, window, cuts, has_dense_kernel):
     """Reads the tensors as flash attention documents them: a causal mask is aligned at the bottom right."""
     piece = cuts and RowShard((0, *cuts), rank=1)
-    slots, branches, size = placed([[0] * (piece.divided + 1) + tokens for tokens in sequences] if piece else sequences)
+    slots, _, branches, size = placed(
+        [[0] * (piece.divided + 1) + tokens for tokens in sequences] if piece else sequences
+    )
     seen, expected = np.zeros((size, size), int), np.zeros((size, size), int)
     computed = piece.own(torch.arange(size)).numpy() if piece else np.arange(size)
     with patch.object(dense, "BLOCK", 2):

@@ -5,7 +5,6 @@ import functools
 import numpy as np
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 from torch import nn
 
 from bench.hollow import Hollow
@@ -13,9 +12,11 @@ from tests.support import tiny
 from tests.support.transformed import chooser, transformed
 from zerotune.data.example import Example
 from zerotune.distributed import patches
+from zerotune.model.lora.adapters import add_adapter
 from zerotune.model.structure.skeleton import decoder_layers
 from zerotune.model.transforms import offloading, tiling
 from zerotune.model.wrapper import ModelWithHead
+from zerotune.options.resolved import ModelSpec, NewLora
 from zerotune.packing.batch import collate
 
 
@@ -56,9 +57,10 @@ def test_the_backward_pass_has_the_dropout_masks_of_the_forward_pass(family, ker
     def with_dropout():
         model = tiny.model(family)
         if family != "gpt2":  # That has dropout of its own.
-            targets = ["q_proj", "up_proj", "down_proj"]
-            config = LoraConfig(target_modules=targets, target_parameters=[], lora_dropout=0.5, init_lora_weights=False)
-            get_peft_model(model, config)
+            add_adapter(model, ModelSpec("tiny", new_lora=NewLora(2, 4, dropout=0.5)), [], skips_frozen=False)
+            for name, parameter in model.named_parameters():
+                if "lora_B" in name:
+                    nn.init.normal_(parameter)
         return model
 
     options = {"kernels": chooser(*kernels), "checkpointed_layers": checkpointed, "offloaded_above": 0}

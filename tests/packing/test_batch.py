@@ -1,11 +1,14 @@
 """Whatever the layout, an objective sees each example's own sequences."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import trees
+from zerotune.data.example import Example, TokenSequence
 from zerotune.model.outputs import Outputs
 from zerotune.packing.batch import collate
 
@@ -34,3 +37,19 @@ def test_a_tree_has_each_prefix_once_and_predicts_each_target_once(examples):
     batch = collate(examples, "tree")
     assert (batch.input_ids.numel(), len(batch.predictors)) == (trees.distinct_tokens(examples), len(targets))
     assert collate(examples, "flat").input_ids.numel() == sum(map(len, sequences))
+
+
+def test_packing_a_chat_of_many_sequences_takes_memory_in_proportion_to_its_row():
+    def peak(turns):
+        history, sequences = np.random.RandomState(0).randint(5, 99, 1000 * turns).astype(np.int32), []
+        for end in range(1000, len(history) + 1, 1000):
+            ids = np.append(history[:end], np.ones(9, np.int32))
+            sequences.append(TokenSequence(ids, ids == 1))
+        example = Example(tuple(sequences), prompt_length=1000)
+        tracemalloc.start()
+        collate([example], "tree", with_groups=False)
+        _, most = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return most
+
+    assert peak(200) < 2.5 * peak(100)

@@ -15,9 +15,14 @@ _RUNS = st.lists(st.tuples(st.integers(0, 2), st.sampled_from([1, 2, 20, 40, 130
 SEQUENCES = st.lists(_RUNS.map(lambda runs: np.repeat(*np.array(runs, np.int32).T)), min_size=1, max_size=9)
 
 
+def placed(sequences):
+    row = place(sequences, "tree")
+    return [path[:] for path in row.slots], row.branches, row.size
+
+
 @given(SEQUENCES)
 def test_a_scan_gives_each_token_the_sum_over_its_path(sequences):
-    slots, branches, tokens = place(sequences, "tree")
+    slots, branches, tokens = placed(sequences)
     scan, values = Scan.of(branches), torch.randint(1 << 40, (tokens,), generator=torch.Generator().manual_seed(0))
     inputs = iter(scan.gather.spread(values).split([one.count * one.width for level in scan.levels for one in level]))
     outputs, states = [], None
@@ -34,7 +39,7 @@ def test_a_scan_gives_each_token_the_sum_over_its_path(sequences):
 
 @given(SEQUENCES)
 def test_a_varlen_scan_does_so_with_one_call_per_level_and_no_padding(sequences):
-    slots, branches, tokens = place(sequences, "tree")
+    slots, branches, tokens = placed(sequences)
     scan, values = (
         VarlenScan.of(branches),
         torch.randint(1 << 40, (tokens,), generator=torch.Generator().manual_seed(0)),
@@ -57,7 +62,7 @@ def test_a_convolution_sees_the_tokens_before_it_on_its_path(sequences, context)
     def convolve(values):
         return torch.nn.functional.pad(values, (context, 0)).unfold(0, context + 1, 1) @ torch.arange(1, context + 2)
 
-    slots, branches, tokens = place(sequences, "tree")
+    slots, branches, tokens = placed(sequences)
     gather, values = with_context(branches, context), torch.arange(1, tokens + 1) ** 2
     result = gather.collect(convolve(gather.spread(values)))
     assert all(torch.equal(result[path], convolve(values[path])) for path in slots)

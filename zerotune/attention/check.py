@@ -36,7 +36,7 @@ def _by_definition(operands: QKV, branches: Sequence[Branch], variant: Attention
     visible = np.zeros((tokens, tokens), bool)  # [queries, keys]
     for path, _ in branches:
         window = variant.window or len(path)
-        for position, slot in enumerate(path):
+        for position, slot in enumerate(path[:]):
             so_far = path[: position + 1]
             visible[slot, so_far[-window:]] = True
 

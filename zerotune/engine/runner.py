@@ -96,12 +96,13 @@ class Runner:
 
     def pack(self, examples: Sequence[Example], split: list[RankShare] | None = None) -> list[MicroBatch]:
         """This rank's micro-batches, on the host. The default `split` is the one for training."""
+        has_router_loss = self.model.router_weight > 0
         micro_batches = []
         for share in split or self.split(examples):
             members = [examples[index] for index in share.members]
             if not members:  # Under ZeRO-3 each pass is a collective, so an idle rank runs a dummy example.
                 members = [dummy_example(examples, share.shard)]
-            batch = collate(members, self.model.path.layout, self.model.pad_id, share.shard)
+            batch = collate(members, self.model.path.layout, self.model.pad_id, share.shard, has_router_loss)
             is_helping = batch.whole_row_shard and batch.whole_row_shard.rank > 0
             micro_batches.append(MicroBatch([] if is_helping else share.members, members, batch))
         return micro_batches
@@ -150,7 +151,7 @@ class Runner:
             batch = student
             chosen = torch.arange(len(batch.predictors), device=self.ranks.device)
         else:
-            batch = collate(examples, path.layout).to(self.ranks.device)
+            batch = collate(examples, path.layout, with_groups=False).to(self.ranks.device)
             chosen = batch.prediction_of_target[student.target_of_prediction]
         operands = (self.engine or self.model)(batch=batch)["logits"]
         return lazy_logits(operands, path.logit_transform, chosen)

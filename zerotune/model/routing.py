@@ -34,6 +34,8 @@ def balancing_loss(router_logits: Sequence[Tensor], batch: Batch, config: PreTra
     A chat's loss is the mean over its sequences. A token that several sequences share counts in each of them.
     """
     experts_per_token = config.get_text_config().num_experts_per_tok
+    groups = batch.groups
+    assert groups is not None
     tokens = batch.input_ids.numel()
     # Both are [tokens, experts], and summed over the layers.
     probabilities = torch.zeros((), device=batch.input_ids.device)
@@ -48,10 +50,10 @@ def balancing_loss(router_logits: Sequence[Tensor], batch: Batch, config: PreTra
     def mean_by_group(total: Tensor) -> Tensor:  # [groups, experts]
         # `by_slot` is a collective if the ranks have divided any of the row, since a mean needs all its tokens.
         over_layers = batch.by_slot(total / len(router_logits))  # [slots, experts]
-        return F.embedding_bag(batch.groups.slots, over_layers, batch.groups.starts, mode="mean")
+        return F.embedding_bag(groups.slots, over_layers, groups.starts, mode="mean")
 
     mean_probability = mean_by_group(probabilities)
     routed_fraction = mean_by_group(selections)
     per_group = (mean_probability * routed_fraction).sum(1)  # [groups]
     experts = probabilities.shape[1]
-    return experts * (per_group * batch.groups.weights).sum()
+    return experts * (per_group * groups.weights).sum()

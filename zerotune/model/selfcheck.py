@@ -196,6 +196,7 @@ class _Check:
 
     def _agrees(self, hidden: Tensor, batch: Batch, head_input: Tensor) -> bool:
         # The layouts put a token in different slots. `groups.slots` lists them in the same order for both.
+        assert batch.groups is not None and self.padded.groups is not None
         actual = hidden.flatten(0, 1)[batch.groups.slots]
         expected = head_input.flatten(0, 1)[self.padded.groups.slots]
         return close(actual, expected)

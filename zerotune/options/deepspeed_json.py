@@ -47,7 +47,7 @@ _REFUSED: dict[str, tuple[Callable[[object], bool], str]] = {  # For each key, w
     "tensor_parallel.autotp_size": (lambda value: value not in (0, 1), _SPLITS_MODEL),
     "tensor_parallel.tp_size": (lambda value: value != 1, _SPLITS_MODEL),
     "tensor_parallel.tp.tp_size": (lambda value: value != 1, _SPLITS_MODEL),
-    "sequence_parallel_size": (lambda value: value != 1, _SPLITS_MODEL),
+    "sequence_parallel_size": (lambda value: value != 1, "zerotune divides rows itself, with --sequence_parallel"),
     "expert_parallel.expert_tensor_parallel_size": (lambda value: value != 1, _SPLITS_MODEL),
     "expert_parallel.deferred_dw_flush_period": (lambda value: value not in (0, 1), _OWN_STEP),
     "expert_parallel.load_balance_coeff": (lambda value: True, "--router_loss_weight balances the experts"),

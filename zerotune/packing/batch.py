@@ -13,8 +13,9 @@ from zerotune.data.example import Example, TokenSequence
 from zerotune.distributed.sums import joined_over_ranks, summed_over_ranks
 from zerotune.packing.schedule import AttentionSchedule
 from zerotune.packing.shard import RowShard
+from zerotune.packing.slots import SlotPath, Slots
 from zerotune.packing.tensors import Movable, joined
-from zerotune.packing.tree import Branch, Layout, RowLayout, Slots, place
+from zerotune.packing.tree import Branch, Layout, RowLayout, place
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Batch(Movable):
     example_of_sequence: Tensor  # [sequences]
     sequences_of_side: dict[str, Tensor]
     score_slots: Tensor  # [sequences]: where a score head reads the hidden state
-    groups: TokenGroups
+    groups: TokenGroups | None
     branches: list[Branch]
     """The tokens that this rank computes."""
 
@@ -115,12 +116,12 @@ def _by_side(sequences: list[TokenSequence]) -> dict[str, Tensor]:
     return {str(side): torch.from_numpy(np.flatnonzero(sides == side)) for side in np.unique(sides)}
 
 
-def _token_groups(examples: Sequence[Example], slots: list[Slots]) -> TokenGroups:
+def _token_groups(examples: Sequence[Example], slots: list[SlotPath]) -> TokenGroups:
     groups: list[Slots] = []
     weights: list[float] = []
     remaining = iter(slots)
     for example in examples:
-        example_groups = list(itertools.islice(remaining, len(example.sequences)))
+        example_groups = [path[:] for path in itertools.islice(remaining, len(example.sequences))]
         if example.sequences[0].side:
             # The sides of a pair make one group, in which only the first keeps the prompt.
             other_answers = [side[example.prompt_length :] for side in example_groups[1:]]
@@ -146,7 +147,7 @@ def _model_inputs(ids: np.ndarray, row: RowLayout, layout: Layout, shard: RowSha
     if layout == "padded":
         is_token = np.zeros(row.size, np.int64)
         for slots in row.slots:
-            is_token[slots] = 1
+            is_token[slots[:]] = 1
         shape = (len(row.slots), -1)  # [sequences, longest]
         return _ModelInputs(input_ids.view(shape), None, torch.from_numpy(is_token).view(shape), None)
 
@@ -196,23 +197,37 @@ class _Predictions(NamedTuple):
         )
 
 
+def _last_token(ids: np.ndarray, pad_id: int | None) -> int:
+    """The last position that does not hold `pad_id`."""
+    if ids[-1] != pad_id:
+        return len(ids) - 1
+    return int(np.flatnonzero(ids != pad_id).max(initial=0))
+
+
 def collate(
-    examples: Sequence[Example], layout: Layout, pad_id: int | None = None, shard: RowShard | None = None
+    examples: Sequence[Example],
+    layout: Layout,
+    pad_id: int | None = None,
+    shard: RowShard | None = None,
+    with_groups: bool = True,
 ) -> Batch:
-    """Lay the examples out. As in transformers, a sequence's score is read at its last token that is not `pad_id`."""
+    """Lay the examples out. As in transformers, a sequence's score is read at its last token that is not `pad_id`.
+
+    The token groups list every token of every sequence, so they are left out where no router loss reads them.
+    """
     sequences = [sequence for example in examples for sequence in example.sequences]
     row = place([sequence.input_ids for sequence in sequences], layout)
     ids = np.full(row.size, pad_id or 0)  # [slots]
     predictors = []
     targets = []
     score_slots = []
-    for sequence, slots in zip(sequences, row.slots, strict=True):
-        ids[slots] = sequence.input_ids
+    for sequence, slots, depth in zip(sequences, row.slots, row.depths, strict=True):
+        ids[slots[depth:]] = sequence.input_ids[depth:]
+        positions = np.flatnonzero(sequence.loss_mask)
         # A target is predicted by the token before it in its sequence, which need not be the one before it in the row.
-        predictors.append(slots[:-1][sequence.loss_mask[1:]])
-        targets.append(slots[sequence.loss_mask])
-        last_position = np.flatnonzero(sequence.input_ids != pad_id).max(initial=0)
-        score_slots.append(slots[last_position])
+        predictors.append(slots.at(positions - 1))
+        targets.append(slots.at(positions))
+        score_slots.append(slots.slot(_last_token(sequence.input_ids, pad_id)))
     in_row = _Predictions.of(np.concatenate(predictors), np.concatenate(targets))
     predictions = in_row.within(shard) if shard and shard.is_whole_row else in_row
 
@@ -238,6 +253,6 @@ def collate(
         example_of_sequence=torch.repeat_interleave(torch.tensor([len(example.sequences) for example in examples])),
         sequences_of_side=_by_side(sequences),
         score_slots=torch.tensor(np.array(score_slots)),
-        groups=_token_groups(examples, row.slots),
+        groups=_token_groups(examples, row.slots) if with_groups else None,
         branches=computed_branches,
     )

@@ -6,7 +6,7 @@ whole run. The varlen kernel takes the narrow strips that remain, and the result
 
 from typing import NamedTuple
 
-from zerotune.packing.tree import Slots
+from zerotune.packing.slots import Slots
 
 BLOCK = 1024
 """A dense block's sides are multiples of this, and its area is at least that of a square of two such."""

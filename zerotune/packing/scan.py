@@ -15,8 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from zerotune.packing.slots import Slots
 from zerotune.packing.tensors import Movable, joined
-from zerotune.packing.tree import Branch, Slots
+from zerotune.packing.tree import Branch
 
 CHUNK = 64
 """Scans work in chunks of at least this many tokens."""
@@ -73,7 +74,7 @@ class _Node(NamedTuple):
 def _nodes(branches: Sequence[Branch]) -> list[_Node]:
     """Cut the branches at their forks. Every node comes after its parent."""
     # A fork is the slot of the last token that a branch shares with earlier ones.
-    forks = {int(path[depth - 1]) for path, depth in branches if depth}
+    forks = {path.slot(depth - 1) for path, depth in branches if depth}
     nodes: list[_Node] = []
     resume: dict[int, tuple[int, int | None]] = {}  # For a fork: the position and node of the last state before it.
 
@@ -86,7 +87,7 @@ def _nodes(branches: Sequence[Branch]) -> list[_Node]:
         begin = 0
         parent = None
         if depth:
-            begin, parent = resume[int(path[depth - 1])]
+            begin, parent = resume[path.slot(depth - 1)]
         for end, slot in enumerate(path[depth:].tolist(), start=depth + 1):
             if slot in forks:
                 # A shorter stretch gets no node of its own, so each branch that forks here repeats it.

@@ -22,8 +22,9 @@ from torch import Tensor
 from zerotune.packing.dense import Span, cut
 from zerotune.packing.scan import Gather, Scan, VarlenScan, with_context
 from zerotune.packing.shard import ALL_HEADS, Mixer, RowShard
+from zerotune.packing.slots import Slots
 from zerotune.packing.tensors import Movable, joined
-from zerotune.packing.tree import Branch, Slots
+from zerotune.packing.tree import Branch
 
 KEYS_PER_TOKEN = 2
 """No call copies more keys than this many times the row's tokens, which bounds the memory of attention."""
@@ -107,6 +108,7 @@ def _long_prefixes(branches: Sequence[Branch]) -> tuple[list[int], list[list[Spa
     depths = np.array([branch.depth for branch in branches])
     starts = [branch.start for branch in branches]
     starts.append(branches[-1].start + branches[-1].tokens)
+    row = np.arange(starts[-1])  # Nested spans have nearly the same queries, so they take views of it.
     first_copied = np.zeros(len(branches), np.int64)
     levels: dict[int, list[Span]] = defaultdict(list)
     # Each entry is a run of branches, the length of the prefix that spans already cover for it, and their number.
@@ -117,7 +119,7 @@ def _long_prefixes(branches: Sequence[Branch]) -> tuple[list[int], list[list[Spa
         keys_to_copy = (common - covered) * (end - first)
         run_tokens = starts[end] - starts[first]
         if keys_to_copy > KEYS_PER_TOKEN * run_tokens:
-            queries = np.arange(starts[first], starts[end])
+            queries = row[starts[first] : starts[end]]
             levels[level].append(Span(queries, branches[first].path[covered:common]))
             covered = common
             level += 1
@@ -280,6 +282,6 @@ class AttentionSchedule(Movable):
     @functools.cached_property
     def paths(self) -> tuple[Tensor, ...]:
         """The path of each branch, on the device."""
-        paths = [branch.path for branch in self.branches]
+        paths = [branch.path[:] for branch in self.branches]
         # Joining them first makes it one copy to the device.
         return joined(paths).to(self._device).split(list(map(len, paths)))

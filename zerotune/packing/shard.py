@@ -20,7 +20,8 @@ from torch import Tensor
 
 from zerotune.distributed import head_exchange
 from zerotune.distributed.sums import joined_over_ranks
-from zerotune.packing.tree import Branch, Slots
+from zerotune.packing.slots import Slots
+from zerotune.packing.tree import Branch
 
 FEWEST_TOKENS = 2
 """No rank computes fewer tokens than this, because compiled kernels are specialized for a length of one."""
@@ -91,7 +92,7 @@ class RowShard(NamedTuple):
                 first = max(branch.depth, start + offset)
                 stop = min(len(branch.path), end + offset)
                 if first < stop:
-                    tree.append(Branch(branch.path[:stop], first))
+                    tree.append(Branch(branch.path.prefix(stop), first))
             if tree:
                 trees.append(tree)
         return trees

@@ -34,4 +34,4 @@ def joined(parts: Sequence[np.ndarray]) -> Tensor:
     """Concatenate the arrays into an int64 or fp32 tensor."""
     whole = np.concatenate(parts)
     dtype = np.float32 if whole.dtype.kind == "f" else np.int64
-    return torch.from_numpy(whole.astype(dtype))
+    return torch.from_numpy(whole.astype(dtype, copy=False))

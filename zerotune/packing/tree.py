@@ -12,28 +12,24 @@ that it does not have in common with the one before it:
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from zerotune.data.prefixes import Ids, depth_first
+from zerotune.packing.slots import SlotPath
 
 Layout = Literal["tree", "flat", "padded"]
 """One row with shared prefixes, one row with every sequence whole, or a rectangle with a row for each sequence."""
-Slots = NDArray[np.int64]
-"""Indices into a micro-batch's flattened tokens."""
 
 
 class Branch(NamedTuple):
     """Consecutive tokens of the row that continue one another."""
 
-    path: Slots
+    path: SlotPath
     """The slots from the root of the tree to the end of the branch. The branch's own come last."""
     depth: int
     """The number of tokens before the branch, which belong to earlier branches."""
 
     @property
     def start(self) -> int:
-        return int(self.path[self.depth])
+        return self.path.slot(self.depth)
 
     @property
     def tokens(self) -> int:
@@ -43,8 +39,10 @@ class Branch(NamedTuple):
 class RowLayout(NamedTuple):
     """Where the tokens of some sequences lie in a micro-batch."""
 
-    slots: list[Slots]
+    slots: list[SlotPath]
     """For each sequence, the slot of each of its tokens."""
+    depths: list[int]
+    """For each sequence, the number of its tokens that an earlier one has placed."""
     branches: list[Branch]
     size: int
     """The number of slots, including any padding."""
@@ -61,8 +59,9 @@ def place(sequences: Sequence[Ids], layout: Layout) -> RowLayout:
     """Give every token of the sequences a slot."""
     width = max(map(len, sequences))
     size = 0
-    path: Slots = np.empty(0, np.int64)  # The slots of the sequence that was placed last.
+    path = SlotPath()  # The slots of the sequence that was placed last.
     slots = [path] * len(sequences)
+    depths = [0] * len(sequences)
     branches: list[Branch] = []
     for index, depth in _placement_order(sequences, layout):
         new_tokens = len(sequences[index]) - depth
@@ -70,11 +69,12 @@ def place(sequences: Sequence[Ids], layout: Layout) -> RowLayout:
         # If the previous sequence is a prefix of this one, its branch grows.
         if 0 < depth == len(path):
             depth_of_branch = branches.pop().depth
-        path = np.concatenate([path[:depth], np.arange(size, size + new_tokens)])
+        path = path.prefix(depth).extended(size, new_tokens)
         slots[index] = path
+        depths[index] = depth
         branches.append(Branch(path, depth_of_branch))
         size += width if layout == "padded" else new_tokens
-    return RowLayout(slots, branches, size)
+    return RowLayout(slots, depths, branches, size)
 
 
 def layout_of(is_packed: bool, shares_prefixes: bool) -> Layout:

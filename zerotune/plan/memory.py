@@ -11,6 +11,7 @@ from zerotune.engine.runner import BLOCK_PER_RANK, INFERENCE_BUDGET
 from zerotune.hardware import GIB, HEAP_LIMIT
 from zerotune.inference.continuous import MOST_ROWS
 from zerotune.model.heads.lm import CHUNK_ELEMENTS
+from zerotune.model.transforms import fusion
 from zerotune.model.transforms.offloading import BLOCK_BYTES
 from zerotune.options.resolved import SamplingRoom
 from zerotune.plan.dry_run import Saved
@@ -20,8 +21,9 @@ USABLE = 0.9
 """The fraction of a device's memory that a run may plan to use. The rest is left to the allocator's fragmentation."""
 _FP32_BYTES = 4
 _HALF_BYTES = 2
-_ATTENTION_BUFFERS = 8
-"""In tensors of the size of a group's queries."""
+# These two count tensors of the size of the queries, in attention's backward pass.
+_ATTENTION_BUFFERS = 6.5  # The gradients, their fp32 sums over several calls, and the kernel's workspace.
+_GROUP_COPIES = 3.5  # A group of heads is copied out of the operands, the output and its gradient.
 _STATE_BYTES = {"adamw": 8.0, "rmsprop": 4.0, "adamw_8bit": 2.03}
 """The optimizer's state per trained weight, not counting the fp32 master weight."""
 # These two are allowances.
@@ -220,14 +222,17 @@ def _mlp_bytes(scenario: Scenario) -> float:
 
 
 def _attention_buffers(scenario: Scenario, tokens: float) -> float:
-    """What attention's backward pass needs for one group of heads: copies, fp32 sums and the kernel's own buffers."""
+    """What attention's backward pass needs. A long row runs in groups of heads, as far as it has several key heads."""
     sizes = scenario.sizes
     ranks = scenario.execution.ranks_per_row
-    query_width, _ = sizes.widths_on_a_rank(ranks)
-    fewest_key_heads = min((kind.key_heads for kind, _ in sizes.attention), default=1)
-    elements = tokens * query_width
-    group = min(elements, max(GROUP_ELEMENTS["cuda"], elements / math.ceil(fewest_key_heads / ranks)))
-    return _ATTENTION_BUFFERS * group * scenario.element_bytes
+    query_width, key_width = sizes.widths_on_a_rank(ranks)
+    key_heads = math.ceil(min((kind.key_heads for kind, _ in sizes.attention), default=1) / ranks)
+    queries = tokens * query_width
+    group = max(GROUP_ELEMENTS["cuda"], queries / key_heads)
+    if queries <= group:
+        return _ATTENTION_BUFFERS * queries * scenario.element_bytes
+    gradients = queries + 2 * tokens * key_width
+    return (gradients + (_ATTENTION_BUFFERS + _GROUP_COPIES) * group) * scenario.element_bytes
 
 
 def _layer_gradients(scenario: Scenario, tokens: float) -> float:
@@ -237,8 +242,15 @@ def _layer_gradients(scenario: Scenario, tokens: float) -> float:
         return 2 * hidden + 2 * tokens * _mlp_bytes(scenario)
     tile = scenario.execution.mlp_tile_tokens
     in_mlp = 2 * hidden + _saved_by_tile(scenario) + 2 * tile * _mlp_bytes(scenario) + _tile_gradients(scenario)
-    in_attention = hidden + _attention_buffers(scenario, tokens)
-    return max(in_mlp, in_attention)
+    # By the time of attention, two gradients have taken the place of what the MLP and its norm had saved.
+    in_attention = _attention_buffers(scenario, tokens)
+    if scenario.execution.ranks_per_row > 1:  # The output's copy in the tokens' layout is gone too.
+        in_attention -= tokens * scenario.sizes.attention_width * scenario.element_bytes
+    # The fused norm saves the layer's input itself, which has been counted among the checkpoints already.
+    counted_twice = 0.0
+    if fusion.ELEMENTWISE in scenario.execution.kernels and scenario.execution.checkpointed_layers:
+        counted_twice = hidden
+    return max(in_mlp, in_attention) - counted_twice
 
 
 def _without_gradients(scenario: Scenario, longest: float) -> float:
