@@ -72,6 +72,7 @@ def test_everything_advised_fits_and_nothing_advised_is_already_so(job):
 def test_a_lower_max_length_is_advised_where_it_fits(inputs, tmp_path):
     def long(**options):
         values = inputs("8b") | {"dataset_name": str(tmp_path / "long.json"), "lora_r": 16} | options
+        values["activation_offloading"] = False
         return resolve(request(values, 1), known_gpu("4090"), node_size=8)
 
     (tmp_path / "long.json").write_text(json.dumps([{"prompt": "a ", "completion": "b " * 30_000}]))
@@ -82,6 +83,7 @@ def test_a_lower_max_length_is_advised_where_it_fits(inputs, tmp_path):
 def test_no_advice_drops_rows_or_leaves_ranks_idle(inputs, tmp_path):
     (tmp_path / "long.json").write_text(json.dumps([{"prompt": "a " * 20_000, "completion": "b"}]))
     values = inputs("8b") | {"dataset_name": str(tmp_path / "long.json"), "max_length": 1 << 17, "batch_size": 1}
+    values["sequence_parallel"] = 1
     ways = advised(resolve(request(values, 1), known_gpu("h100"), node_size=8))
     on_more_ranks = [re.search(r"on (\d+) ranks(.*)", way).groups() for way in ways if "ranks" in way]
     assert on_more_ranks and all(rest == f" with --batch_size {count}" for count, rest in on_more_ranks)

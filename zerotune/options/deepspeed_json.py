@@ -40,7 +40,7 @@ _MAY_BE_AUTO = (
 # These arguments of an optimizer do not change the maths.
 _KERNEL_CHOICES = ("torch_adam", "fp32_optimizer_states", "set_grad_none", "fused", "foreach")
 _OWN_STEP = "it takes over gradient accumulation, and a step here is exactly --batch_size examples"
-_SPLITS_MODEL = "only data and expert parallelism are supported"
+_SPLITS_MODEL = "only data, sequence and expert parallelism are supported"
 _NVME = "checkpoints are read from memory, so offload to cpu"
 _REFUSED: dict[str, tuple[Callable[[object], bool], str]] = {  # For each key, whether a value is refused, and why.
     "pipeline": (bool, _SPLITS_MODEL),

@@ -13,6 +13,8 @@ _GPU_BUDGETS = (16384, 12288, 8192, 6144, 4096, 3072, 2048, 1024, 512)
 _CPU_BUDGETS = (2048, 1024, 512)
 _LARGER_BUDGETS = tuple(quarters << shift for shift in range(18, 9, -1) for quarters in (4, 3))
 """These are for data with a long shared prefix. They go from 1,048,576 and 786,432 down to 4,096 and 3,072."""
+_SHORT = 2048
+"""If examples of at most this many tokens do not fit, their length is not the reason."""
 _WORTH_A_CHANGE = 1.1
 """A run that fits as it is tiles or divides its examples only if that is estimated to be this much faster."""
 PREFIXES_PER_BUDGET = 8
@@ -135,7 +137,7 @@ def choose_execution(scenario: Scenario) -> Scenario:
     """
     scenario = long_context.as_asked(scenario)
     plain = _plain_choice(scenario)
-    if fits(plain) and not long_context.is_long(scenario):
+    if not long_context.is_long(scenario) and (fits(plain) or scenario.computed.longest <= _SHORT):
         return plain
 
     choices = list(_long_choices(scenario))

@@ -1,29 +1,21 @@
 """How much memory a rank needs, by part. `make rehearse` holds this against real steps of large models."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from zerotune.attention.tree import GROUP_ELEMENTS
 from zerotune.distributed.cpu_speed import PASSES_BEFORE_PACKING
 from zerotune.engine.config import optimizer_groups, pinned_size
-from zerotune.engine.runner import BLOCK_PER_RANK, INFERENCE_BUDGET
+from zerotune.engine.runner import INFERENCE_BUDGET
 from zerotune.hardware import GIB, HEAP_LIMIT
 from zerotune.inference.continuous import MOST_ROWS
-from zerotune.model.heads.lm import CHUNK_ELEMENTS
-from zerotune.model.transforms import fusion
-from zerotune.model.transforms.offloading import BLOCK_BYTES
 from zerotune.options.resolved import SamplingRoom
-from zerotune.plan.dry_run import Saved
+from zerotune.plan import activations
 from zerotune.plan.scenario import Scenario
 
 USABLE = 0.9
 """The fraction of a device's memory that a run may plan to use. The rest is left to the allocator's fragmentation."""
 _FP32_BYTES = 4
-_HALF_BYTES = 2
-# These two count tensors of the size of the queries, in attention's backward pass.
-_ATTENTION_BUFFERS = 6.5  # The gradients, their fp32 sums over several calls, and the kernel's workspace.
-_GROUP_COPIES = 3.5  # A group of heads is copied out of the operands, the output and its gradient.
 _STATE_BYTES = {"adamw": 8.0, "rmsprop": 4.0, "adamw_8bit": 2.03}
 """The optimizer's state per trained weight, not counting the fp32 master weight."""
 # These two are allowances.
@@ -52,120 +44,11 @@ class Footprint:
         return sum(self.parts.values())
 
 
-def _is_tiled(scenario: Scenario, tokens: float) -> bool:
-    return scenario.can_tile and 0 < scenario.execution.mlp_tile_tokens < tokens
-
-
-def _is_offloaded(scenario: Scenario, tokens: float) -> bool:
-    above = scenario.execution.offloaded_above
-    return above is not None and above < tokens
-
-
-def _layers(scenario: Scenario) -> Sequence[Saved]:
-    """What each layer saves: as the dry run has measured it, or else by a formula."""
-    sizes = scenario.sizes
-    if scenario.dry_run.layers:
-        return scenario.dry_run.layers
-    # It saves the input and output of the MLP's activation, in a gated MLP also the value and the product, and each
-    # chosen expert's input and output.
-    mlp_tensors = 4 if sizes.gated else 2
-    mlp = mlp_tensors * sizes.mlp_width + 2 * sizes.chosen_experts * sizes.hidden
-    # It saves each norm's input, normalized value and output, the query, the key, the value and, twice, attention's
-    # output.
-    others = 6 * sizes.hidden + 3 * sizes.attention_width + 2 * sizes.key_width
-    return [Saved(0, _HALF_BYTES * (mlp + others), 0, _HALF_BYTES * mlp)] * sizes.layers
-
-
-def _attention_copies(scenario: Scenario) -> float:
-    """The elements per token that a layer saves beyond those of a whole packed row."""
-    sizes = scenario.sizes
-    if scenario.is_padded and scenario.dry_run.layers:
-        # The padded path's SDPA copies the keys and values for each query head, and its output is copied once more.
-        return 3 * sizes.attention_width - 2 * sizes.key_width
-    ranks = scenario.execution.ranks_per_row
-    if ranks == 1:
-        return 0
-    # Attention's output is saved in both layouts, and heads that do not divide evenly take more than their share.
-    query_width, key_width = sizes.widths_on_a_rank(ranks)
-    return 2 * query_width - sizes.attention_width + 2 * (key_width - sizes.key_width)
-
-
-def _saved_by_layer(scenario: Scenario, tokens: float) -> list[float]:
-    """What each layer keeps for the backward pass of a micro-batch, if it has no gradient checkpointing."""
-    copies = _HALF_BYTES * _attention_copies(scenario)
-    longest_sequence = min(tokens, float(scenario.computed.widths.max()))
-    query_key_pairs = max(longest_sequence**2, tokens * scenario.computed.sequence_length)
-    is_tiled = _is_tiled(scenario, tokens)
-    saved = []
-    for layer in _layers(scenario):
-        per_token = layer.per_token + copies
-        if is_tiled:
-            per_token -= layer.per_token_in_mlps
-        in_half_precision = layer.constant + per_token * tokens + layer.per_pair * query_key_pairs
-        saved.append(in_half_precision * scenario.element_bytes / _HALF_BYTES)
-    return saved
-
-
-def _saved_by_tile(scenario: Scenario) -> float:
-    """What one tile of an MLP keeps while it is recomputed."""
-    per_token = max(layer.per_token_in_mlps for layer in _layers(scenario))
-    return scenario.execution.mlp_tile_tokens * per_token * scenario.element_bytes / _HALF_BYTES
-
-
-def _tile_gradients(scenario: Scenario) -> float:
-    """The fp32 sums of the gradients of one layer's MLPs."""
-    sizes = scenario.sizes
-    return _FP32_BYTES * sizes.tiled_parameters * sizes.trainable / (sizes.parameters + sizes.adapter)
-
-
-def _logits(scenario: Scenario, tokens: float) -> float:
-    """One chunk in fp32, and in half precision the copy that the matmuls write and read.
-
-    The fused kernel needs a third less, but it may fail its check.
-    """
-    device_type = "cuda" if scenario.device.is_gpu else "cpu"
-    targets = tokens * scenario.computed.targets_per_computed_token
-    elements = min(targets * scenario.sizes.vocabulary, CHUNK_ELEMENTS[device_type])
-    bytes_per_logit = _FP32_BYTES
-    if scenario.element_bytes != _FP32_BYTES:
-        bytes_per_logit += scenario.element_bytes
-    if scenario.sizes.caps_logits:
-        bytes_per_logit += _FP32_BYTES
-    return elements * bytes_per_logit
-
-
-def _inputs(scenario: Scenario, tokens: float) -> float:
-    """The inputs that checkpointed layers keep. With offloading, only the one in use and the next are on the device."""
-    count = scenario.execution.checkpointed_layers
-    if scenario.device.is_gpu and _is_offloaded(scenario, tokens):
-        count = min(count, 2)
-    return count * tokens * scenario.sizes.hidden * scenario.element_bytes
-
-
-def _kept(scenario: Scenario, tokens: float, saved: list[float]) -> float:
-    """The activations at the end of the forward pass."""
-    return _inputs(scenario, tokens) + sum(saved[scenario.execution.checkpointed_layers :])
-
-
-def _offloaded_activations(scenario: Scenario) -> float:
-    """The host memory for a rank's largest micro-batch. The last checkpointed layer's input stays on the device."""
-    tokens = scenario.micro_batch
-    if not _is_offloaded(scenario, tokens):
-        return 0.0
-    blocks = math.ceil(tokens * scenario.sizes.hidden * scenario.element_bytes / BLOCK_BYTES)
-    return max(0, scenario.execution.checkpointed_layers - 1) * blocks * BLOCK_BYTES
-
-
-def _cpu_working_memory(scenario: Scenario) -> tuple[float, float]:
-    """Activations and buffers. A CPU's heap gives little back, so their peaks add up, though they do not coincide."""
+def _cpu_buffers(scenario: Scenario) -> float:
+    """A CPU's heap gives little back, so the buffers' peaks add up, though they do not coincide."""
     sizes = scenario.sizes
     zero = scenario.zero
     element_bytes = scenario.element_bytes
-    tokens = scenario.micro_batch
-    saved = _saved_by_layer(scenario, tokens)
-    activations = _kept(scenario, tokens, saved) + 2 * max(saved, default=0) + _logits(scenario, tokens)
-    if _is_tiled(scenario, tokens):
-        activations += 2 * _saved_by_tile(scenario) + _tile_gradients(scenario)
 
     gathered = 0.0
     if scenario.gathers:
@@ -184,7 +67,7 @@ def _cpu_working_memory(scenario: Scenario) -> tuple[float, float]:
 
     trained_fraction = sizes.trainable / (sizes.parameters + sizes.adapter)
     gradients_in_flight = (2 * zero["reduce_bucket_size"] + trained_fraction * sizes.layer_parameters) * element_bytes
-    return activations, peak + gradients_in_flight
+    return peak + gradients_in_flight
 
 
 def _gathered_on_gpu(scenario: Scenario) -> float:
@@ -215,66 +98,10 @@ def _optimizer_buffers(scenario: Scenario) -> float:
     return _FP32_BYTES * max(optimizer_groups(scenario.sizes, scenario.ranks, scenario.zero["sub_group_size"]))
 
 
-def _mlp_bytes(scenario: Scenario) -> float:
-    """The bytes per token of one of an MLP's wide tensors."""
-    sizes = scenario.sizes
-    return (sizes.mlp_width + sizes.chosen_experts * sizes.hidden) * scenario.element_bytes
-
-
-def _attention_buffers(scenario: Scenario, tokens: float) -> float:
-    """What attention's backward pass needs. A long row runs in groups of heads, as far as it has several key heads."""
-    sizes = scenario.sizes
-    ranks = scenario.execution.ranks_per_row
-    query_width, key_width = sizes.widths_on_a_rank(ranks)
-    key_heads = math.ceil(min((kind.key_heads for kind, _ in sizes.attention), default=1) / ranks)
-    queries = tokens * query_width
-    group = max(GROUP_ELEMENTS["cuda"], queries / key_heads)
-    if queries <= group:
-        return _ATTENTION_BUFFERS * queries * scenario.element_bytes
-    gradients = queries + 2 * tokens * key_width
-    return (gradients + (_ATTENTION_BUFFERS + _GROUP_COPIES) * group) * scenario.element_bytes
-
-
-def _layer_gradients(scenario: Scenario, tokens: float) -> float:
-    """What a layer's backward pass needs beside its saved activations."""
-    hidden = tokens * scenario.sizes.hidden * scenario.element_bytes
-    if not _is_tiled(scenario, tokens):
-        return 2 * hidden + 2 * tokens * _mlp_bytes(scenario)
-    tile = scenario.execution.mlp_tile_tokens
-    in_mlp = 2 * hidden + _saved_by_tile(scenario) + 2 * tile * _mlp_bytes(scenario) + _tile_gradients(scenario)
-    # By the time of attention, two gradients have taken the place of what the MLP and its norm had saved.
-    in_attention = _attention_buffers(scenario, tokens)
-    if scenario.execution.ranks_per_row > 1:  # The output's copy in the tokens' layout is gone too.
-        in_attention -= tokens * scenario.sizes.attention_width * scenario.element_bytes
-    # The fused norm saves the layer's input itself, which has been counted among the checkpoints already.
-    counted_twice = 0.0
-    if fusion.ELEMENTWISE in scenario.execution.kernels and scenario.execution.checkpointed_layers:
-        counted_twice = hidden
-    return max(in_mlp, in_attention) - counted_twice
-
-
-def _without_gradients(scenario: Scenario, longest: float) -> float:
-    """The activations of a pass without gradients. Its budget is larger, but it packs one block at a time."""
-    tokens = max(longest, min(INFERENCE_BUDGET * scenario.budget, BLOCK_PER_RANK * scenario.computed.mean_length))
-    hidden = tokens * scenario.sizes.hidden * scenario.element_bytes
-    in_mlp = 3 * tokens * _mlp_bytes(scenario)
-    if _is_tiled(scenario, tokens):
-        in_mlp = 2 * hidden + 3 * scenario.execution.mlp_tile_tokens * _mlp_bytes(scenario)
-    return 3 * hidden + max(in_mlp, _logits(scenario, tokens))
-
-
 def _gpu_working_memory(scenario: Scenario, tokens: float) -> tuple[str, float, float]:
     """The fullest moment of a micro-batch of this many tokens, and its activations and buffers."""
     sizes = scenario.sizes
     element_bytes = scenario.element_bytes
-    hidden = sizes.hidden * element_bytes  # This is per token.
-
-    saved = _saved_by_layer(scenario, tokens)
-    kept = _kept(scenario, tokens, saved)
-    in_head = kept + 5 * tokens * hidden + _logits(scenario, tokens)
-    # A layer with gradient checkpointing is recomputed after the layers without it have freed their activations.
-    in_layer = max(kept, _inputs(scenario, tokens) + max(saved, default=0)) + _layer_gradients(scenario, tokens)
-    in_inference = _without_gradients(scenario, tokens)
 
     gathered = _gathered_on_gpu(scenario)
     head = _head_buffers(scenario)
@@ -288,16 +115,22 @@ def _gpu_working_memory(scenario: Scenario, tokens: float) -> tuple[str, float, 
 
     # Each moment has its activations and its buffers. A tied head's gradient stays until the embedding's is added.
     moments = {
-        "the LM head": (in_head, gathered + head),
-        "a layer's backward pass": (in_layer, gathered + head * sizes.tied + layer_gradients + dequantized),
-        "the embedding's backward pass": (tokens * hidden, gathered / 2 + embedding_gradient * (2 + sizes.tied)),
+        "the LM head": (activations.in_head(scenario, tokens), gathered + head),
+        "a layer's backward pass": (
+            activations.in_layer(scenario, tokens),
+            gathered + head * sizes.tied + layer_gradients + dequantized,
+        ),
+        "the embedding's backward pass": (
+            tokens * sizes.hidden * element_bytes,
+            gathered / 2 + embedding_gradient * (2 + sizes.tied),
+        ),
         "the optimizer step": (0.0, _optimizer_buffers(scenario)),
-        "a pass without gradients": (in_inference, gathered + dequantized),
+        "a pass without gradients": (activations.without_gradients(scenario, tokens), gathered + dequantized),
     }
     moment = max(moments, key=lambda name: sum(moments[name]))
-    activations, buffers = moments[moment]
+    in_use, buffers = moments[moment]
     reduce_bucket = scenario.zero["reduce_bucket_size"] * element_bytes
-    return moment, activations, buffers + reduce_bucket
+    return moment, in_use, buffers + reduce_bucket
 
 
 def _loading_buffers(scenario: Scenario) -> float:
@@ -475,32 +308,34 @@ def _sampling(scenario: Scenario) -> float:
 def footprint(scenario: Scenario) -> Footprint:
     """A rank's peak memory, by part."""
     parts, host = _resting(scenario)
-    host += _offloaded_activations(scenario)
+    host += activations.offloaded(scenario)
     moment = None
     if scenario.device.is_gpu:
         # The largest micro-batch that is not offloaded may need more than the largest of all.
         largest = scenario.micro_batch
         counts = (largest, min(largest, scenario.execution.offloaded_above or largest))
         moments = [_gpu_working_memory(scenario, tokens) for tokens in set(counts)]
-        moment, activations, buffers = max(moments, key=lambda parts: parts[1] + parts[2])
+        moment, in_use, buffers = max(moments, key=lambda parts: parts[1] + parts[2])
     else:
-        activations, buffers = _cpu_working_memory(scenario)
-    parts["activations"] = activations
+        in_use = activations.on_a_cpu(scenario)
+        buffers = _cpu_buffers(scenario)
+    parts["activations"] = in_use
     parts["buffers"] = buffers
 
     if scenario.sampling:
         # Sampling and training take turns, so only what sampling needs beyond a training step counts.
-        excess = _sampling(scenario) - activations - buffers
+        excess = _sampling(scenario) - in_use - buffers
         if excess > 0:
             moment = "sampling"
             parts["buffers"] += excess
     elif scenario.others:
         # The other models are freed before the one that trains loads, so their peak replaces its peak if higher.
         other_weights = _other_models(scenario)
-        other_buffers = _logits(scenario, INFERENCE_BUDGET * scenario.budget) + buffers
+        other_buffers = activations.logits(scenario, INFERENCE_BUDGET * scenario.budget) + buffers
         if scenario.micro_batch > INFERENCE_BUDGET * scenario.budget:
             other_buffers += max(
-                _without_gradients(replace(scenario, sizes=sizes), scenario.micro_batch) for sizes in scenario.others
+                activations.without_gradients(replace(scenario, sizes=sizes), scenario.micro_batch)
+                for sizes in scenario.others
             )
         if other_weights + other_buffers > sum(parts.values()):
             moment = "the pass of another model"
