@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from bench import rehearse
+from bench import rehearse, what_fits
 from zerotune.errors import UserError
 from zerotune.hardware import GIB, known_gpu
 from zerotune.plan import advice, host, long_context, memory
@@ -27,13 +27,12 @@ def planned(inputs, tmp_path_factory):
         for uses_lora in (False, True)
     }
 
-    def plan(lengths, ranks=1, uses_lora=True, host_memory=None, data=None, **options):
-        sizes, job = np.array(lengths), jobs[uses_lora]
-        data = data or DataSizes(sizes, sizes, np.ones_like(sizes), np.array([0]), max(lengths), 1.0, len(sizes))
-        asked = job.scenario.with_options(batch_size=len(lengths), **options)
+    def plan(lengths, ranks=1, uses_lora=True, host_memory=None, **options):
+        job = jobs[uses_lora]
+        asked = job.scenario.with_options(**options)
         device = asked.device._replace(host_memory=host_memory)
-        scenario = replace(asked, settings=replace(asked.settings, ranks=ranks), data=data, device=device)
-        return replace(job, scenario=choose_execution(scenario))
+        scenario = replace(asked, settings=replace(asked.settings, ranks=ranks), device=device)
+        return replace(job, scenario=what_fits.with_lengths(scenario, lengths))
 
     return plan
 
@@ -85,7 +84,7 @@ def test_a_group_of_completions_keeps_its_long_prompt_in_one_micro_batch(planned
     prompt, completion = 200 * K, 4 * K
     length, width = np.array([prompt + 8 * completion]), np.array([prompt + completion])
     data = DataSizes(length, width, np.array([8]), np.array([0]), length[0], 0.1, 1, longest_part=width[0])
-    scenario = planned(length, data=data).scenario
+    scenario = choose_execution(replace(planned([K]).scenario, data=data))
     assert memory.fits(scenario) and scenario.budget >= length[0]
 
 

@@ -150,7 +150,7 @@ RULES = (
     _mapped("report_to", "The same option. Trackers that zerotune lacks have no effect.", conversions.trackers),
     _renamed("deepspeed", "deepspeed_config"),
     _mapped("rope_scaling",
-            "[The same option](models.md#extending-the-context). LLaMA-Factory's bare type, such as `yarn`, also needs "
+            "[The same option](long-context.md#extending-the-context). LLaMA-Factory's bare type, such as `yarn`, also needs "
             "its `factor` here.", long_context.rope_scaling),
     _mapped("model_init_kwargs",
             "Its `rope_scaling`, `rope_parameters`, `rope_theta` and `max_position_embeddings` become "
