@@ -91,6 +91,7 @@ def as_on_a_gpu(mode: Hollow) -> Iterator[None]:
         patch.object(recognize, "is_plain_rotary", mode.computing()(recognize.is_plain_rotary)),
         patch.object(fp8, "EMULATED_ON", set()),
         patch.dict(lm.CHUNK_ELEMENTS, cpu=lm.CHUNK_ELEMENTS["cuda"]),
+        patch.dict(lm.CHUNK_TOKENS, cpu=lm.CHUNK_TOKENS["cuda"]),
         patch.dict(tree.GROUP_ELEMENTS, cpu=tree.GROUP_ELEMENTS["cuda"]),
         patch.object(offloading, "new_block", functools.partial(mode.on_host, offloading.new_block)),
         patch.dict(lm.ALIGNMENT, cpu=lm.ALIGNMENT["cuda"]),

@@ -29,16 +29,28 @@ _LEAST_FOR_ONEDNN = 1 << 22
 _ROWS_FOR_A_COPY = 64
 _MOST_COPIED = 1 << 25
 _CPU_INFO = Path("/proc/cpuinfo")
+_HAS_GLIBC = platform.libc_ver()[0] == "glibc"
+_LONG_SEQUENCE = 8192
+_HEAP_LIMIT_IF_LONG = 1 << 20
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 
 
+def _mallopt(setting: int, value: int) -> None:
+    if _HAS_GLIBC:
+        ctypes.CDLL(None).mallopt(setting, value)
+
+
 def keep_freed_memory() -> None:
     """Make malloc keep freed memory, which the next micro-batch would otherwise have to fault in again."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, HEAP_LIMIT)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    _mallopt(_M_MMAP_THRESHOLD, HEAP_LIMIT)
+    _mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def suit_heap_to(sequence_tokens: int) -> None:
+    """Map a long sequence's tensors one by one. Beside its attention, faulting them in costs nothing, whereas the
+    holes that they leave in the heap would nearly double the peak."""
+    _mallopt(_M_MMAP_THRESHOLD, _HEAP_LIMIT_IF_LONG if sequence_tokens > _LONG_SEQUENCE else HEAP_LIMIT)
 
 
 def use_direct_sends() -> None:

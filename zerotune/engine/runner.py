@@ -9,6 +9,7 @@ import torch
 
 from zerotune.attention.paged import PagedKernel
 from zerotune.data.example import Example
+from zerotune.distributed import cpu_speed
 from zerotune.distributed.ranks import Ranks
 from zerotune.distributed.zero_engine import ZeroEngine
 from zerotune.model.heads.lm import lazy_logits
@@ -132,6 +133,8 @@ class Runner:
     def forward(self, micro: MicroBatch, per_target: bool = False) -> Outputs:
         """The model's outputs. With `per_target`, it returns `logps` in place of `total_logp`."""
         batch = self.on_device(micro).batch
+        if batch.schedule and self.ranks.device.type == "cpu":
+            cpu_speed.suit_heap_to(batch.schedule.longest)
         extras = {}
         if self.teacher:
             extras["teacher"] = self.teacher.logits(micro.examples, batch, self.model.path.layout)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from zerotune.attention.tree import GROUP_ELEMENTS
 from zerotune.engine.runner import BLOCK_PER_RANK, INFERENCE_BUDGET
-from zerotune.model.heads.lm import CHUNK_ELEMENTS
+from zerotune.model.heads.lm import chunk_tokens
 from zerotune.model.transforms import fusion
 from zerotune.model.transforms.offloading import BLOCK_BYTES
 from zerotune.plan.dry_run import Saved
@@ -91,7 +91,8 @@ def logits(scenario: Scenario, tokens: float) -> float:
     """
     device_type = "cuda" if scenario.device.is_gpu else "cpu"
     targets = tokens * scenario.computed.targets_per_computed_token
-    elements = min(targets * scenario.sizes.vocabulary, CHUNK_ELEMENTS[device_type])
+    vocabulary = scenario.sizes.vocabulary
+    elements = min(targets, chunk_tokens(vocabulary, device_type)) * vocabulary
     bytes_per_logit = _FP32_BYTES
     if scenario.element_bytes != _FP32_BYTES:
         bytes_per_logit += scenario.element_bytes

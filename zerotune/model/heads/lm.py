@@ -15,6 +15,8 @@ from zerotune.kernels.choice import Chooser
 from zerotune.model.heads.goals import Goal, target_logp
 
 CHUNK_ELEMENTS = {"cpu": 1 << 25, "cuda": 1 << 28}
+CHUNK_TOKENS = {"cpu": 2048, "cuda": 1 << 28}
+"""With a small vocabulary, a CPU gains nothing from a chunk of more tokens."""
 ALIGNMENT = {"cpu": 1, "cuda": 64}
 """cuBLAS's fast kernels need aligned sizes, so the unaligned remainder of a vocabulary has its own matmul."""
 FUSED = "fused-head"
@@ -23,6 +25,11 @@ _TINY = 2.0**-30
 """A logit so small that no soft cap changes it, so it shows the scale alone."""
 _HUGE = 2.0**40
 """A logit so large that it saturates any soft cap, so it shows the cap."""
+
+
+def chunk_tokens(vocabulary: int, device_type: str) -> int:
+    """The most tokens whose logits exist at a time."""
+    return max(1, min(CHUNK_TOKENS[device_type], CHUNK_ELEMENTS[device_type] // vocabulary))
 
 
 class LogitTransform(NamedTuple):
@@ -102,7 +109,7 @@ class _Chunks:
         """If it is set, `compute` fills in whether each target is the model's first choice."""
         self.gradients: list[Tensor | None] = [None] * _DIFFERENTIABLE_INPUTS
 
-        chunk_size = max(1, CHUNK_ELEMENTS[hidden.device.type] // vocabulary)
+        chunk_size = chunk_tokens(vocabulary, hidden.device.type)
         # The short chunk comes first, so that the last one, which may be kept for the backward pass, is full.
         chunk_ends = reversed(range(len(hidden), 0, -chunk_size))
         self.chunks = [slice(max(0, end - chunk_size), end) for end in chunk_ends]
@@ -350,7 +357,7 @@ class ChunkedLMHead(nn.Module):
         """Compare the fused cross-entropy with the plain one, on one chunk of this head's vocabulary."""
         like = self.weight.data
         vocabulary = shape_of(self.weight)[0]
-        rows = max(2, min(tokens, CHUNK_ELEMENTS[like.device.type] // vocabulary))
+        rows = max(2, min(tokens, chunk_tokens(vocabulary, like.device.type)))
 
         @functools.cache
         def operands() -> HeadInputs:

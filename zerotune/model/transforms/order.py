@@ -140,7 +140,7 @@ def transform(
     mlps = tiling.Tiling()
     if execution.mlp_tile_tokens and spans_modules:
         mlps = _tiled_mlps(model, path, placement, chooser)
-    if execution.mlp_tile_tokens and not mlps.modules:
+    if execution.mlp_tile_tokens and not mlps.has_mlps(model):
         console.notice(f"{type(model).__name__} has no MLP that can run in tiles, so a long row needs more memory")
 
     # 6. The fused kernels are checked and timed against all of the above.

@@ -36,12 +36,15 @@ def _is_experts(module: nn.Module) -> bool:
     return bool(fused_weights(module))
 
 
+def _takes_one_tensor(module: nn.Module) -> bool:
+    """Whatever mixes tokens also takes a mask or a cache."""
+    return len(inspect.signature(type(module).forward).parameters) == 2
+
+
 def _is_dense_mlp(module: nn.Module) -> bool:
-    """Several linear modules of one tensor. Whatever mixes tokens also takes a mask or a cache."""
-    takes_one_tensor = len(inspect.signature(type(module).forward).parameters) == 2
     # An MoE's router stays outside the tiles, because transformers records its logits for the whole row.
     has_experts = any(isinstance(part, nn.ModuleList) or _is_experts(part) for part in module.modules())
-    return takes_one_tensor and not has_experts and sum(map(_is_linear, module.children())) > 1
+    return _takes_one_tensor(module) and not has_experts and sum(map(_is_linear, module.children())) > 1
 
 
 def mlps(layer: nn.Module) -> Iterator[nn.Module]:
@@ -51,6 +54,11 @@ def mlps(layer: nn.Module) -> Iterator[nn.Module]:
             yield module
         elif not isinstance(module, nn.ModuleList):
             yield from mlps(module)
+
+
+def _norms(layer: nn.Module) -> list[nn.Module]:
+    """Unless a fused kernel takes its place, a norm makes several fp32 copies of the whole row in each pass."""
+    return [module for module in layer.children() if "Norm" in type(module).__name__ and _takes_one_tensor(module)]
 
 
 class _Tiles:
@@ -160,11 +168,15 @@ class Tiling:
     _unchecked: set[type] = field(default_factory=set)
 
     def install(self, model: nn.Module) -> None:
-        """Wrap the model's MLPs. They run as before until `tokens` is set."""
+        """Wrap the layers' MLPs and norms. They run as before until `tokens` is set."""
         for layer in decoder_layers(model):
-            for module in mlps(layer):
+            for module in (*mlps(layer), *_norms(layer)):
                 self.modules.add(module)
                 patches.wrap_forward(module, self._forward, module)
+
+    def has_mlps(self, model: nn.Module) -> bool:
+        """Whether any of the model's MLPs can run in tiles."""
+        return any(self.modules.intersection(mlps(layer)) for layer in decoder_layers(model))
 
     def check(self, run_model: Callable[[], object]) -> None:
         """Compare the first module of each class with its tiled form, in one pass. Drop the classes that differ."""
