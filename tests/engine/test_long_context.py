@@ -41,7 +41,7 @@ def flags(flags):
 
 
 def _mechanisms():
-    quick = {("llama", 4), ("gemma2", 2), ("gpt_oss", 4), ("qwen3_moe", 2), ("qwen3_5_text", 4)}
+    quick = {("gemma2", 2), ("qwen3_moe", 2), ("qwen3_5_text", 4)}
     for family in ("llama", "gemma2", "gemma3_text", "gpt_oss", "qwen3_moe", "qwen3_5_text"):
         for ranks in (2, 4):
             cases = {"tiles": TILES, "offload": OFFLOAD, "divided": {"sequence_parallel": ranks}}
@@ -188,6 +188,7 @@ def test_a_run_resumes_with_another_combination_on_another_number_of_ranks(flags
     assert_same_run(flags["output_dir"], tmp_path / "unbroken", 1e-5)
 
 
+@pytest.mark.slow
 def test_with_no_flag_idle_ranks_divide_a_long_row_and_no_short_one(flags, tmp_path):
     folder = tiny.save(tmp_path / "model", max_position_embeddings=16384, num_hidden_layers=1)
     rows = [*tiny.rows("single", 3), {"prompt": "a\n", "completion": tiny.sentence(random.Random(0), 8300, 8300)}]

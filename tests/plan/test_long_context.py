@@ -88,6 +88,12 @@ def test_a_group_of_completions_keeps_its_long_prompt_in_one_micro_batch(planned
     assert memory.fits(scenario) and scenario.budget >= length[0]
 
 
+def test_a_long_eval_example_is_planned_for_too(planned):
+    short = planned([500] * 8).scenario
+    scenario = choose_execution(replace(short, data=replace(short.data, longest_in_evaluation=800 * K)))
+    assert memory.fits(scenario) and not memory.fits(scenario.with_execution(mlp_tile_tokens=0))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["8b-lora-512k", "8b-full-3m"])
 def test_a_few_layers_at_true_width_need_what_the_plan_says(name):

@@ -161,9 +161,11 @@ def _layer_gradients(scenario: Scenario, tokens: float) -> float:
     return max(in_mlp, in_attention) - counted_twice
 
 
-def without_gradients(scenario: Scenario, longest: float) -> float:
+def without_gradients(scenario: Scenario) -> float:
     """The activations of a pass without gradients. Its budget is larger, but it packs one block at a time."""
-    tokens = max(longest, min(INFERENCE_BUDGET * scenario.budget, BLOCK_PER_RANK * scenario.computed.mean_length))
+    tokens = max(
+        scenario.largest_pass, min(INFERENCE_BUDGET * scenario.budget, BLOCK_PER_RANK * scenario.computed.mean_length)
+    )
     hidden = tokens * scenario.sizes.hidden * scenario.element_bytes
     in_mlp = 3 * tokens * _mlp_bytes(scenario)
     if _is_tiled(scenario, tokens):

@@ -137,7 +137,7 @@ def choose_execution(scenario: Scenario) -> Scenario:
     """
     scenario = long_context.as_asked(scenario)
     plain = _plain_choice(scenario)
-    if not long_context.is_long(scenario) and (fits(plain) or scenario.computed.longest <= _SHORT):
+    if not long_context.is_long(scenario) and (fits(plain) or scenario.longest <= _SHORT):
         return plain
 
     choices = list(_long_choices(scenario))

@@ -48,6 +48,8 @@ class DataSizes:
     """What a micro-batch saves by computing the examples' common prefixes once."""
     longest_part: int | None = None
     """Tokens in the longest sequence of the whole run, if an example over the budget is taken apart."""
+    longest_in_evaluation: int = 0
+    """The most tokens of the eval set that must run together."""
 
     @classmethod
     def of(cls, corpus: Corpus, order: DataOrder, is_divisible: bool = False) -> "DataSizes":
@@ -62,6 +64,7 @@ class DataSizes:
         repeated_prompts = (corpus.pool.sizes("unshared_tokens") - lengths)[keys]
         # If the run goes on beyond these steps, any training example may come up.
         visited = keys if len(steps) == order.total else corpus.train
+        together = widths if is_divisible else lengths
         return cls(
             lengths=lengths[keys],
             widths=widths[keys],
@@ -73,6 +76,7 @@ class DataSizes:
             prompt_share=float(repeated_prompts.sum() / lengths[keys].sum()),
             overlap=Overlap.of(sampled_steps(corpus, order)),
             longest_part=int(widths[visited].max()) if is_divisible else None,
+            longest_in_evaluation=int(together[corpus.eval].max(initial=0)),
         )
 
     @property
@@ -103,6 +107,7 @@ class DataSizes:
             longest=longest,
             overlap=Overlap(fraction, min(typical, limit), min(universal, limit)),
             longest_part=self.longest_part and min(self.longest_part, limit),
+            longest_in_evaluation=min(self.longest_in_evaluation, limit * int(self.sequences.max())),
         )
 
     def _inflated(self, lengths: Keys, widths: Keys) -> "DataSizes":

@@ -72,7 +72,7 @@ def divisions(scenario: Scenario) -> Iterator[Scenario]:
     yield scenario
     if scenario.settings.speed.sequence_parallel != "auto" or scenario.is_padded:
         return
-    if scenario.computed.longest > scenario.budget:
+    if scenario.longest > scenario.budget:
         for size in _group_sizes(scenario.ranks)[1:]:
             yield scenario.with_execution(ranks_per_row=size)
 
@@ -81,7 +81,7 @@ def savings(scenario: Scenario) -> Iterator[Scenario]:
     """What a rank can add to gradient checkpointing, cheapest first. Neither touches an ordinary micro-batch."""
     options = scenario.settings.speed
     tile = min(scenario.budget, _LARGEST_TILE)
-    if options.mlp_tile_tokens is None and scenario.can_tile and scenario.micro_batch > tile:
+    if options.mlp_tile_tokens is None and scenario.can_tile and scenario.largest_pass > tile:
         scenario = scenario.with_execution(mlp_tile_tokens=tile)
         yield scenario
     may_offload = options.activation_offloading == "auto" and scenario.device.is_gpu

@@ -125,7 +125,7 @@ def _gpu_working_memory(scenario: Scenario, tokens: float) -> tuple[str, float, 
             gathered / 2 + embedding_gradient * (2 + sizes.tied),
         ),
         "the optimizer step": (0.0, _optimizer_buffers(scenario)),
-        "a pass without gradients": (activations.without_gradients(scenario, tokens), gathered + dequantized),
+        "a pass without gradients": (activations.without_gradients(scenario), gathered + dequantized),
     }
     moment = max(moments, key=lambda name: sum(moments[name]))
     in_use, buffers = moments[moment]
@@ -332,11 +332,9 @@ def footprint(scenario: Scenario) -> Footprint:
         # The other models are freed before the one that trains loads, so their peak replaces its peak if higher.
         other_weights = _other_models(scenario)
         other_buffers = activations.logits(scenario, INFERENCE_BUDGET * scenario.budget) + buffers
-        if scenario.micro_batch > INFERENCE_BUDGET * scenario.budget:
-            other_buffers += max(
-                activations.without_gradients(replace(scenario, sizes=sizes), scenario.micro_batch)
-                for sizes in scenario.others
-            )
+        if scenario.largest_pass > INFERENCE_BUDGET * scenario.budget:
+            as_other_models = [replace(scenario, sizes=sizes) for sizes in scenario.others]
+            other_buffers += max(map(activations.without_gradients, as_other_models))
         if other_weights + other_buffers > sum(parts.values()):
             moment = "the pass of another model"
             parts = dict.fromkeys(parts, 0.0) | {"weights": other_weights, "buffers": other_buffers}

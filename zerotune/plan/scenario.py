@@ -106,6 +106,16 @@ class Scenario:
         return max(in_a_group, min(self.budget, data.micro_batch(self.budget, self.ranks, self.cap)))
 
     @property
+    def largest_pass(self) -> float:
+        """The same, if the longest eval example counts too."""
+        return max(self.micro_batch, self.computed.longest_in_evaluation / self.execution.ranks_per_row)
+
+    @property
+    def longest(self) -> int:
+        """The tokens in the largest example, for training or evaluation."""
+        return max(self.computed.longest, self.computed.longest_in_evaluation)
+
+    @property
     def division(self) -> Division:
         execution = self.execution
         return Division(execution.divides_common_prefix, execution.ranks_per_row, execution.divides_every_row)

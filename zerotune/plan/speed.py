@@ -12,7 +12,9 @@ from zerotune.plan.scenario import Scenario
 Range = NDArray[np.float64]
 """The best case and the worst."""
 
-_UNRATED_FLOPS = 150e12  # For choosing settings on a GPU that is not in the table.
+# These two are for choosing settings on a GPU that is not in the table, and on a CPU.
+_UNRATED_FLOPS = 150e12
+_CPU_FLOPS = 50e9
 # The share of the matmul throughput that a pass reaches, counting recomputed work. Published runs of Llama 8B on
 # H100s lie near the middle of the GPU's range.
 _GPU_EFFICIENCY = np.array([0.55, 0.3])
@@ -178,7 +180,8 @@ def step_seconds(
     forward_fraction = 1 / 2 if scenario.spec.uses_lora else 1 / 3
     extra_forwards = extra_passes + scenario.execution.checkpointed_layers / max(1, sizes.layers)
     extra_forwards += _tile_recomputation(scenario)
-    throughput = matmul_throughput or device.flops or _UNRATED_FLOPS
+    assumed = _UNRATED_FLOPS if device.is_gpu else _CPU_FLOPS
+    throughput = matmul_throughput or device.flops or assumed
     compute = work.flops * (1 + forward_fraction * extra_forwards) / (throughput * _efficiency(scenario))
     optimizer = np.zeros(2)
     if device.is_gpu:

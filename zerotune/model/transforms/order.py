@@ -81,10 +81,10 @@ def _division(
     return division
 
 
-def _tiled_mlps(model: PreTrainedModel, path: ForwardPath, placement: Placement, chooser: Chooser) -> tiling.Tiling:
-    """The MLPs that give the same result in tiles. They run whole until the tiles' size is set."""
-    mlps = tiling.Tiling()
-    mlps.install(model)
+def _checked_tiling(model: PreTrainedModel, path: ForwardPath, placement: Placement, chooser: Chooser) -> tiling.Tiling:
+    """The modules that give the same result in tiles. They run whole until the tiles' size is set."""
+    tiled = tiling.Tiling()
+    tiled.install(model)
 
     def run_probe() -> None:
         examples = selfcheck.probe(model.config.get_text_config().vocab_size)
@@ -94,8 +94,8 @@ def _tiled_mlps(model: PreTrainedModel, path: ForwardPath, placement: Placement,
             runnable(**path.inputs(model, batch))
 
     if chooser.runs_trials:
-        mlps.check(run_probe)
-    return mlps
+        tiled.check(run_probe)
+    return tiled
 
 
 def transform(
@@ -137,10 +137,10 @@ def transform(
     has_leaves = placement.is_sharded and path.leaf_layers and not placement.has_expert_parallel
     spans_modules = has_leaves or not placement.is_sharded
     # The tiles are inside the fused kernels, which may defer an MLP's result.
-    mlps = tiling.Tiling()
+    tiled = tiling.Tiling()
     if execution.mlp_tile_tokens and spans_modules:
-        mlps = _tiled_mlps(model, path, placement, chooser)
-    if execution.mlp_tile_tokens and not mlps.has_mlps(model):
+        tiled = _checked_tiling(model, path, placement, chooser)
+    if execution.mlp_tile_tokens and not tiled.has_mlps(model):
         console.notice(f"{type(model).__name__} has no MLP that can run in tiles, so a long row needs more memory")
 
     # 6. The fused kernels are checked and timed against all of the above.
@@ -150,7 +150,7 @@ def transform(
         unused -= fuser.fuse(spans_modules=spans_modules, precision=dtype)
 
     # 7. The tiles and fp8 are turned on after all checks. fp8's rounding would hide a mistake from them.
-    mlps.tokens = execution.mlp_tile_tokens
+    tiled.tokens = execution.mlp_tile_tokens
     if execution.fp8:
         linear.use_fp8(model, tokens, device, dtype, chooser)
 

@@ -22,7 +22,7 @@ from zerotune.model import layer_pass
 from zerotune.model.structure.skeleton import decoder_layers, fused_weights
 
 Forward = Callable[..., Any]
-_CHECKED_TILE = 3
+_CHECKED_TILE = 8
 
 
 def _is_linear(module: nn.Module) -> bool:
@@ -42,9 +42,11 @@ def _takes_one_tensor(module: nn.Module) -> bool:
 
 
 def _is_dense_mlp(module: nn.Module) -> bool:
-    # An MoE's router stays outside the tiles, because transformers records its logits for the whole row.
-    has_experts = any(isinstance(part, nn.ModuleList) or _is_experts(part) for part in module.modules())
-    return _takes_one_tensor(module) and not has_experts and sum(map(_is_linear, module.children())) > 1
+    for part in module.modules():
+        # A convolution mixes tokens. An MoE's router stays outside the tiles, because transformers records its logits.
+        if isinstance(part, nn.Conv1d | nn.ModuleList) or _is_experts(part):
+            return False
+    return _takes_one_tensor(module) and sum(map(_is_linear, module.children())) > 1
 
 
 def mlps(layer: nn.Module) -> Iterator[nn.Module]:
@@ -61,10 +63,15 @@ def _norms(layer: nn.Module) -> list[nn.Module]:
     return [module for module in layer.children() if "Norm" in type(module).__name__ and _takes_one_tensor(module)]
 
 
-class _Tiles:
-    """One call of a module, which can be repeated for any tile with the same kernels and the same dropout masks."""
+def _tiles_of(size: int, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Each tile's part of these [tokens, ...] tensors."""
+    return zip(*(tensor.split(size) for tensor in tensors), strict=True)
 
-    def __init__(self, run: Callable[[Sequence[Tensor]], Tensor], like: Tensor, size: int) -> None:
+
+class _Replay:
+    """One call of a module, which can be repeated with the same kernels and the same dropout masks."""
+
+    def __init__(self, run: Callable[[Sequence[Tensor]], Tensor], size: int, like: Tensor) -> None:
         self.run = run
         self.size = size
         self.device = like.device
@@ -72,12 +79,8 @@ class _Tiles:
         self.host_state = torch.get_rng_state()
         self.devices, self.device_states = get_device_states(like)
 
-    def split(self, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-        """Each tile's part of these [tokens, ...] tensors."""
-        return zip(*(tensor.split(self.size) for tensor in tensors), strict=True)
-
     @contextlib.contextmanager
-    def replaying(self) -> Iterator[None]:
+    def restored(self) -> Iterator[None]:
         """In this block, tiles that run in their first order give their first results."""
         with torch.random.fork_rng(self.devices), layer_pass.running(self.layer_pass), torch.enable_grad():
             torch.set_rng_state(self.host_state)
@@ -105,8 +108,8 @@ class _Tiled(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, tiles: _Tiles, input_count: int, *tensors: Tensor) -> Tensor:
-        ctx.tiles = tiles
+    def forward(ctx: Any, replay: _Replay, input_count: int, *tensors: Tensor) -> Tensor:
+        ctx.replay = replay
         # ZeRO-3 gathers the parameters again for the backward pass, so they are kept as they are, and not saved.
         ctx.parameters = tensors[input_count:]
         ctx.save_for_backward(*tensors[:input_count])
@@ -114,7 +117,7 @@ class _Tiled(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        tiles = ctx.tiles
+        replay = ctx.replay
         inputs = ctx.saved_tensors
         wanted = [index for index in range(len(inputs)) if ctx.needs_input_grad[2 + index]]
         to_inputs = {index: torch.empty_like(inputs[index]) for index in wanted}
@@ -124,14 +127,14 @@ class _Tiled(torch.autograd.Function):
             leaves = [tensor.detach() for tensor in tile_inputs]
             variables = [leaves[index].requires_grad_() for index in wanted]
             gradients = torch.autograd.grad(
-                tiles.run(leaves), [*variables, *ctx.parameters], tile_upstream, allow_unused=True
+                replay.run(leaves), [*variables, *ctx.parameters], tile_upstream, allow_unused=True
             )
             for result, gradient in zip(results, gradients[: len(wanted)], strict=True):
                 result.copy_(gradient)
             _add_in_fp32(to_parameters, gradients[len(wanted) :])
 
-        with tiles.replaying():
-            for tile_upstream, *parts in tiles.split(upstream, *inputs, *to_inputs.values()):
+        with replay.restored():
+            for tile_upstream, *parts in _tiles_of(replay.size, upstream, *inputs, *to_inputs.values()):
                 add_tile(tile_upstream, parts[: len(inputs)], parts[len(inputs) :])
         # Autograd rounds each parameter's total to the parameter's own dtype.
         return None, None, *map(to_inputs.get, range(len(inputs))), *to_parameters
@@ -149,11 +152,13 @@ def _in_tiles(module: nn.Module, size: int, forward: Forward, args: object, kwar
         tile_args, tile_kwargs = tree_unflatten(tile, structure)
         return forward(*tile_args, **tile_kwargs).flatten(0, -2)
 
-    tiles = _Tiles(run, rows[0], size)
-    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    output = _Tiled.apply(tiles, len(rows), *rows, *trained)
+    if torch.is_grad_enabled():
+        trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        output = _Tiled.apply(_Replay(run, size, rows[0]), len(rows), *rows, *trained)
+    else:
+        output = torch.empty_like(rows[0])
     with torch.no_grad():
-        for result, *tile in tiles.split(output.detach(), *rows):
+        for result, *tile in _tiles_of(size, output.detach(), *rows):
             result.copy_(run(tile))
     return output.view(shape)
 
@@ -165,7 +170,7 @@ class Tiling:
     modules: set[nn.Module] = field(default_factory=set)
     tokens: int = 0
     """With 0, every module runs whole."""
-    _unchecked: set[type] = field(default_factory=set)
+    _unchecked: set[nn.Module] = field(default_factory=set)
 
     def install(self, model: nn.Module) -> None:
         """Wrap the layers' MLPs and norms. They run as before until `tokens` is set."""
@@ -179,28 +184,27 @@ class Tiling:
         return any(self.modules.intersection(mlps(layer)) for layer in decoder_layers(model))
 
     def check(self, run_model: Callable[[], object]) -> None:
-        """Compare the first module of each class with its tiled form, in one pass. Drop the classes that differ."""
-        self._unchecked = set(map(type, self.modules))
+        """Compare each module with its tiled form, in one pass. Only those that it has shown to agree remain."""
+        self._unchecked = self.modules
+        self.modules = set()
         run_model()
-        self._drop(self._unchecked)  # The pass has not called these.
         self._unchecked = set()
 
-    def _drop(self, kinds: set[type]) -> None:
-        self.modules = {module for module in self.modules if type(module) not in kinds}
-
     def _checked(self, module: nn.Module, forward: Forward, args: Any, kwargs: Any) -> object:
-        self._unchecked.remove(type(module))
+        self._unchecked.remove(module)
         tiled = None
         with contextlib.suppress(AttributeError, IndexError, RuntimeError, TypeError, ValueError):
             tiled = _in_tiles(module, _CHECKED_TILE, forward, args, kwargs)
         whole = forward(*args, **kwargs)
-        if tiled is None or tiled.dtype != whole.dtype or not close(tiled, whole):
-            self._drop({type(module)})
+        if tiled is not None and tiled.dtype == whole.dtype and close(tiled, whole):
+            self.modules.add(module)
         return whole
 
     def _forward(self, module: nn.Module, forward: Forward, *args: Any, **kwargs: Any) -> object:
-        if type(module) in self._unchecked:
+        if module in self._unchecked:
             return self._checked(module, forward, args, kwargs)
-        if self.tokens and module in self.modules and args[0].shape[:-1].numel() > self.tokens:
-            return _in_tiles(module, self.tokens, forward, args, kwargs)
+        if self.tokens and module in self.modules:
+            hidden, *_ = *args, *kwargs.values()
+            if hidden.shape[:-1].numel() > self.tokens:
+                return _in_tiles(module, self.tokens, forward, args, kwargs)
         return forward(*args, **kwargs)

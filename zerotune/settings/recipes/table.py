@@ -150,8 +150,8 @@ RULES = (
     _mapped("report_to", "The same option. Trackers that zerotune lacks have no effect.", conversions.trackers),
     _renamed("deepspeed", "deepspeed_config"),
     _mapped("rope_scaling",
-            "[The same option](long-context.md#extending-the-context). LLaMA-Factory's bare type, such as `yarn`, also needs "
-            "its `factor` here.", long_context.rope_scaling),
+            "[The same option](long-context.md#extending-the-context). LLaMA-Factory's bare type, such as `yarn`, "
+            "also needs its `factor` here.", long_context.rope_scaling),
     _mapped("model_init_kwargs",
             "Its `rope_scaling`, `rope_parameters`, `rope_theta` and `max_position_embeddings` become "
             "`--rope_scaling`. Give `dtype` and the other model keys at the top level.", long_context.model_arguments),
