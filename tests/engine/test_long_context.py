@@ -104,7 +104,9 @@ def test_sequence_losses_with_their_reference_pass(flags, llama, tmp_path, objec
         slow({"objective": "sft", "precision": "fp16"}, 3e-2),
     ],
 )
-def test_every_metric_of_training_and_evaluation_stays(flags, tmp_path, changes, tolerance):
+def test_every_metric_of_training_and_evaluation_stays(flags, config, tmp_path, changes, tolerance):
+    # From the default loss scale, fp16 would overflow at first, and sooner on more ranks.
+    flags["deepspeed_config"] = config(fp16={"enabled": "auto", "initial_scale_power": 8})
     file = tiny.write_jsonl(tmp_path / "rows.jsonl", trees.rows("pair", 9, seed=4))
     flags |= {"dataset_name": file, "eval_dataset": file, **changes}
     train(**flags, **everything(2))
