@@ -1,11 +1,13 @@
 """What the plan chooses for long examples, for Llama 3.1 8B on H100s."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from bench import rehearse, what_fits
+from tests.objectives import rewards
 from zerotune.errors import UserError
 from zerotune.hardware import GIB, known_gpu
 from zerotune.plan import advice, host, long_context, memory
@@ -86,6 +88,16 @@ def test_a_group_of_completions_keeps_its_long_prompt_in_one_micro_batch(planned
     data = DataSizes(length, width, np.array([8]), np.array([0]), length[0], 0.1, 1, longest_part=width[0])
     scenario = choose_execution(replace(planned([K]).scenario, data=data))
     assert memory.fits(scenario) and scenario.budget >= length[0]
+
+
+def test_a_prompt_too_long_for_the_sampler_is_advised_a_server(inputs, tmp_path):
+    (tmp_path / "long.jsonl").write_text(json.dumps({"prompt": "a " * 120_000}))
+    values = inputs("8b") | {"dataset_name": str(tmp_path / "long.jsonl"), "reward_funcs": f"{rewards.__file__}:parity"}
+    values |= {"max_length": 128 * K, "lora_r": 16, "batch_size": 1, "output_dir": tmp_path}
+    on_h100 = resolve(request(values, 1), known_gpu("h100"), node_size=8)
+    assert memory.fits(on_h100.scenario) and on_h100.scenario.budget >= on_h100.scenario.data.longest
+    smaller = choose_execution(replace(on_h100.scenario, device=known_gpu("a100-40gb")._replace(memory=35 * GIB)))
+    assert "--sampler_url URL" in [change.words for change in what_would_fit(replace(on_h100, scenario=smaller))]
 
 
 def test_a_long_eval_example_is_planned_for_too(planned):

@@ -183,7 +183,7 @@ def test_a_key_that_only_logs_leaves_our_own_defaults_alone(read):
         ("teacher_model_name_or_path: t\nbeta: 0.5", "beta: 0.5 is not supported.*reverse KL"),
         ("loss_type: sigmoid\ncpo_alpha: 1", "cpo_alpha: 1 is not supported"),
         ("disable_dropout: false", "disable_dropout: [fF]alse is not supported"),
-        ("rope_scaling: yarn", 'rope_scaling: yarn is not supported.*"factor": 4'),
+        ("rope_scaling: yarn", 'rope_scaling: yarn also needs the factor.*"factor": 4'),
         ("model_init_kwargs: {dtype: bfloat16}", "model_init_kwargs is not supported with dtype"),
         ("parallelism_config: {tp_size: 2}", "tp_size is not supported"),
         ("context_parallel_size: 2\ntiled_mlp: true", "(?s)sequence_parallel.*batch size.*memory plan"),

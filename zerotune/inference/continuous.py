@@ -14,6 +14,8 @@ MOST_ROWS = 256
 """In one batch. Each has a row of logits."""
 _STEPS_PER_READ = {"cpu": 1, "cuda": 16}
 """A GPU makes this many steps before the host looks at their tokens. A row that has ended meanwhile only idles."""
+LARGEST_PREFILL = 32768
+"""Training may need a larger token budget for a long prompt, but a prefill can take that prompt in pieces."""
 _KEYS_PER_TOKEN = 8
 """A prefill copies one layer's keys for each of its pieces, up to this many times its token budget."""
 
@@ -43,7 +45,7 @@ class ContinuousBatch:
         """The cache grows to `cached_tokens` at most, and a prefill has up to `token_budget` tokens."""
         self.model = model
         self.stops = stops
-        self.token_budget = token_budget
+        self.token_budget = min(token_budget, LARGEST_PREFILL)
         self.tree = PageTree(model.pool.page_size)
         self.most_pages = self.tree.pages_for(cached_tokens)
         self.steps_per_read = _STEPS_PER_READ[model.device.type]

@@ -5,7 +5,7 @@ import json
 import typing
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, NonNegativeInt, PositiveInt
 from pydantic.fields import FieldInfo
 
 
@@ -103,3 +103,13 @@ def choices(field: FieldInfo) -> tuple[str, ...]:
         if typing.get_origin(kind) is typing.Literal:
             return typing.get_args(kind)
     return ()
+
+
+def least_number(field: FieldInfo) -> int | None:
+    """For a field that takes either words or a whole number, the least such number."""
+    members = typing.get_args(field.annotation)
+    if NonNegativeInt in members:
+        return 0
+    if PositiveInt in members:
+        return 1
+    return None

@@ -225,12 +225,11 @@ class Speed(Section):
         "The layers with gradient checkpointing: all (or true), none (or false), a number, or auto for the fastest "
         "that fits. Default: auto on a GPU, all on a CPU.",
     )
-    mlp_tile_tokens: int | None = option(
-        None,
+    mlp_tile_tokens: Literal["auto"] | NonNegativeInt = option(
+        "auto",
         PER_START,
-        "In a longer micro-batch, the MLPs run on this many tokens at a time. 0 turns tiling off. "
-        "Default: only if the longest example needs it to fit.",
-        ge=0,
+        "In a longer micro-batch, the MLPs run on this many tokens at a time. 0 turns tiling off, and auto uses it "
+        "only if the longest example needs it.",
     )
     activation_offloading: Literal["auto", "true", "false"] = option(
         "auto",
@@ -241,8 +240,8 @@ class Speed(Section):
     sequence_parallel: Literal["auto"] | PositiveInt = option(
         "auto",
         PER_START,
-        "The number of ranks that divide each micro-batch's tokens among them. auto divides only long examples, "
-        "where they would not fit or would leave ranks idle.",
+        "The number of ranks that divide each micro-batch's tokens among them. 1 turns this off, and auto "
+        "divides only long examples, where they would not fit or would leave ranks idle.",
     )
     check_memory: bool = option(True, PER_START, "Refuse to start a run that does not fit the device's memory.")
     attention: Literal["auto", "flash", "sdpa"] = option(

@@ -55,7 +55,7 @@ def _about_idling(job: Job) -> None:
             f"{speedup:.1f} times as many tokens per second. It takes fewer steps, so the result changes, and "
             "the learning rate may need raising"
         )
-    elif batch_size < scenario.ranks and scenario.execution.ranks_per_row == 1:
+    elif batch_size < scenario.ranks <= scenario.data.examples and scenario.execution.ranks_per_row == 1:
         console.notice(
             f"--batch_size {batch_size} leaves {scenario.ranks - batch_size} of the {scenario.ranks} ranks without "
             f"an example in every step; --batch_size {scenario.ranks} would give each one"
@@ -149,7 +149,7 @@ def _about_sharing(job: Job) -> None:
     """Say what keeps a run from the sharing that its data allows."""
     scenario = job.scenario
     possible = scenario.data.overlap.shared_fraction
-    if not scenario.execution.shares_prefixes or not _saves_much_less(0, than=possible):
+    if not scenario.execution.shares_prefixes or not _saves_much_less(0, than=possible) or not memory.fits(scenario):
         return
     if scenario.is_padded:
         console.notice(f"prefix sharing would save {possible:.0%} of the tokens, but the padded layout shares nothing")
@@ -216,12 +216,16 @@ def _about_the_options(job: Job) -> None:
 def _about_the_device(job: Job) -> None:
     if job.device.has_bf16 and job.setup.execution.precision == "fp32":
         console.notice("fp32 matmuls run as TF32, with 10 bits of precision (NVIDIA_TF32_OVERRIDE=0 turns that off)")
+    if job.setup.execution.offloaded_above is not None and not job.device.is_gpu:
+        console.notice("--activation_offloading saves no memory on a CPU")
     if job.setup.execution.fp8 and not job.device.is_gpu:
         console.notice("a CPU has no fp8 matmul, so --fp8 is emulated: it rounds as on a GPU, and is slower than fp32")
-    if job.scenario.sampling and not job.setup.execution.sampling_room.gathers:
+    samples_here = job.scenario.sampling and not job.scenario.has_server
+    if samples_here and job.scenario.gathers and not job.setup.execution.sampling_room.gathers:
+        ways_out = "More ranks" if job.setup.spec.uses_lora else "LoRA or more ranks"
         console.notice(
             "the whole model does not fit on one device while it samples, so each token gathers the weights again, "
-            "which is very slow. LoRA or more ranks would leave more room"
+            f"which is very slow. {ways_out} would leave more room"
         )
 
 

@@ -120,14 +120,35 @@ def _plain_choice(scenario: Scenario) -> Scenario:
     return choices[-1]
 
 
+def _in_order_of_cost(scenario: Scenario) -> list[Scenario]:
+    """With the most gradient checkpointing, and then with each further measure that a rank can take."""
+    checkpointed = scenario.with_execution(checkpointed_layers=_layer_counts(scenario)[-1])
+    return [checkpointed, *long_context.savings(checkpointed)]
+
+
+def _leanest_choices(scenario: Scenario) -> Iterator[Scenario]:
+    """For each placement and division of the rows, the settings that need the least memory."""
+    for placed in _placements(scenario):
+        for divided in long_context.divisions(placed.with_execution(token_budget=_budgets(placed)[-1])):
+            yield _in_order_of_cost(divided)[-1]
+
+
 def _long_choices(scenario: Scenario) -> Iterator[Scenario]:
-    """For each placement, token budget and division of the rows: the cheapest measures that fit, or else all."""
+    """For each placement, token budget and division of the rows: the cheapest measures that fit, if any do."""
     for placed in _placements(scenario):
         for budget in _budgets(placed):
             for divided in long_context.divisions(placed.with_execution(token_budget=budget)):
-                checkpointed = _least_checkpointing(divided)
-                in_order_of_cost = [checkpointed, *long_context.savings(checkpointed)]
-                yield next(filter(fits, in_order_of_cost), in_order_of_cost[-1])
+                choices = _in_order_of_cost(divided)
+                if fits(choices[0]):
+                    yield _least_checkpointing(divided)
+                else:
+                    yield from itertools.islice(filter(fits, choices[1:]), 1)
+
+
+def _memory_needed(scenario: Scenario) -> tuple[int, int]:
+    """Where sampling sets the device's peak, the host's memory breaks the tie."""
+    needed = footprint(scenario)
+    return needed.peak, needed.host
 
 
 def choose_execution(scenario: Scenario) -> Scenario:
@@ -140,10 +161,10 @@ def choose_execution(scenario: Scenario) -> Scenario:
     if not long_context.is_long(scenario) and (fits(plain) or scenario.longest <= _SHORT):
         return plain
 
-    choices = list(_long_choices(scenario))
-    fitting = list(filter(fits, choices))
-    if not fitting:
-        return min(plain, *choices, key=lambda choice: footprint(choice).peak)
+    leanest = min(plain, *_leanest_choices(scenario), key=_memory_needed)
+    if not fits(leanest):
+        return leanest
+    fitting = list(_long_choices(scenario))
     # If every choice needs more host memory than there is, the run is refused with the figure for the fastest.
     feasible = list(filter(long_context.has_host_memory, fitting)) or fitting
     best = max(feasible, key=speed.tokens_per_second)
@@ -157,6 +178,8 @@ def choose_execution(scenario: Scenario) -> Scenario:
 def layers_to_checkpoint(scenario: Scenario) -> int:
     """The fewest layers that need gradient checkpointing at this token budget, within what the user allows."""
     counts = _layer_counts(scenario)
+    if not fits(scenario.with_execution(checkpointed_layers=counts[-1])):
+        return counts[-1]
     # Checkpointing more layers needs less memory, so a binary search finds the fewest that fit.
     first_fit = bisect.bisect_left(
         counts, True, key=lambda count: fits(scenario.with_execution(checkpointed_layers=count))

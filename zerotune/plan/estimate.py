@@ -44,6 +44,8 @@ def _total_tokens(job: Job) -> int:
 def _costs(changed: Scenario, matmul_throughput: float) -> Json:
     """The host memory and the speed of a change that would make the run fit."""
     seconds = speed.step_seconds(changed, speed.approximate_work(changed), matmul_throughput)
+    with_room = changed.with_execution(sampling_room=memory.sampling_room(changed))
+    seconds += speed.sampling_seconds(with_room, matmul_throughput)
     # The longest time gives the lowest throughput, so the range is reversed.
     throughput = changed.data.step_tokens.mean() / seconds[::-1]
     return {"host_memory_bytes": host.memory_bytes(changed), "tokens_per_second": throughput.tolist()}

@@ -54,10 +54,17 @@ def _more_ranks(job: Job, scenario: Scenario) -> Iterator[Change]:
 
 def _left_to_the_plan(_: Job, scenario: Scenario) -> Iterator[Change]:
     """The measures for long examples that the user has set, and may so have turned off."""
-    defaults = {"mlp_tile_tokens": None, "activation_offloading": "auto", "sequence_parallel": "auto"}
+    defaults = dict.fromkeys(("mlp_tile_tokens", "activation_offloading", "sequence_parallel"), "auto")
     flags = [f"--{name}" for name, default in defaults.items() if scenario.settings.values[name] != default]
     if flags:
         yield Change(f"without {' and '.join(flags)}", scenario.with_options(**defaults))
+
+
+def _with_a_server(job: Job, scenario: Scenario) -> Iterator[Change]:
+    takes_a_server = "sampler_url" in type(job.objective.options).model_fields
+    if takes_a_server and not scenario.has_server:
+        # The plan only asks whether there is an address.
+        yield Change("--sampler_url URL", scenario.with_options(sampler_url="http://server.invalid"))
 
 
 def _sharding(_: Job, scenario: Scenario) -> Iterator[Change]:
@@ -122,6 +129,7 @@ _KINDS = (
     _left_to_the_plan,
     _sharding,
     _other_configs,
+    _with_a_server,
     _smaller_optimizer,
     _smaller_weights,
     _shorter_examples,

@@ -59,7 +59,7 @@ def as_asked(scenario: Scenario) -> Scenario:
     options = scenario.settings.speed
     size = 1 if options.sequence_parallel == "auto" else options.sequence_parallel
     return scenario.with_execution(
-        mlp_tile_tokens=options.mlp_tile_tokens or 0,
+        mlp_tile_tokens=0 if options.mlp_tile_tokens == "auto" else options.mlp_tile_tokens,
         offloaded_above=0 if options.activation_offloading == "true" else None,
         ranks_per_row=size,
         divides_every_row=size > 1,
@@ -81,7 +81,7 @@ def savings(scenario: Scenario) -> Iterator[Scenario]:
     """What a rank can add to gradient checkpointing, cheapest first. Neither touches an ordinary micro-batch."""
     options = scenario.settings.speed
     tile = min(scenario.budget, _LARGEST_TILE)
-    if options.mlp_tile_tokens is None and scenario.can_tile and scenario.largest_pass > tile:
+    if options.mlp_tile_tokens == "auto" and scenario.can_tile and scenario.largest_pass > tile:
         scenario = scenario.with_execution(mlp_tile_tokens=tile)
         yield scenario
     may_offload = options.activation_offloading == "auto" and scenario.device.is_gpu

@@ -8,7 +8,7 @@ from zerotune.distributed.cpu_speed import PASSES_BEFORE_PACKING
 from zerotune.engine.config import optimizer_groups, pinned_size
 from zerotune.engine.runner import INFERENCE_BUDGET
 from zerotune.hardware import GIB, HEAP_LIMIT
-from zerotune.inference.continuous import MOST_ROWS
+from zerotune.inference.continuous import LARGEST_PREFILL, MOST_ROWS
 from zerotune.options.resolved import SamplingRoom
 from zerotune.plan import activations
 from zerotune.plan.scenario import Scenario
@@ -249,6 +249,9 @@ def _while_sampling(scenario: Scenario, gathers: bool) -> float:
     sizes = scenario.sizes
     rows = min(MOST_ROWS, _sampled_rows(scenario))
     prompt_tokens = min(INFERENCE_BUDGET * scenario.budget, rows * scenario.data.sequence_length)
+    is_paged = not sizes.state_size and gathers  # Only the paged sampler takes a prompt in pieces.
+    if is_paged:
+        prompt_tokens = min(prompt_tokens, LARGEST_PREFILL)
     prefill = prompt_tokens * 3 * (sizes.hidden + sizes.mlp_width) * scenario.element_bytes
     logits = 16 * rows * sizes.vocabulary
     working = max(prefill, logits)
@@ -325,7 +328,7 @@ def footprint(scenario: Scenario) -> Footprint:
     if scenario.sampling:
         # Sampling and training take turns, so only what sampling needs beyond a training step counts.
         excess = _sampling(scenario) - in_use - buffers
-        if excess > 0:
+        if excess > 0 and not scenario.has_server:
             moment = "sampling"
             parts["buffers"] += excess
     elif scenario.others:

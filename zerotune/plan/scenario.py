@@ -62,6 +62,11 @@ class Scenario:
         return self.settings.data_spec.needs.sampling
 
     @property
+    def has_server(self) -> bool:
+        """Whether an inference server samples, and not the ranks."""
+        return bool(self.settings.values["sampler_url"])
+
+    @property
     def ranks(self) -> int:
         return self.settings.ranks
 

@@ -5,7 +5,7 @@ from collections import Counter
 from pydantic.fields import FieldInfo
 
 from zerotune import objectives
-from zerotune.options.fields import OnResume, choices, default_text, rules
+from zerotune.options.fields import OnResume, choices, default_text, least_number, rules
 from zerotune.settings.schema import all_sections
 
 _OPENING = """# Options
@@ -32,8 +32,8 @@ def _word(on_resume: OnResume) -> str:
 
 def _row(name: str, field: FieldInfo, usual: OnResume) -> str:
     meaning = f"{field.description}"
-    # --gradient_checkpointing also takes a number, and its help already lists the words.
-    if choices(field) and name != "gradient_checkpointing":
+    # The help of an option that also takes a number explains its words.
+    if choices(field) and least_number(field) is None:
         meaning += f" One of {', '.join(choices(field))}."
     if rules(field).on_resume != usual:
         meaning += f" ({_word(rules(field).on_resume)})"

@@ -10,7 +10,7 @@ from pydantic.fields import FieldInfo
 
 from zerotune.errors import UserError
 from zerotune.formats import Json
-from zerotune.options.fields import choices, default_text
+from zerotune.options.fields import choices, default_text, least_number
 from zerotune.settings.hints import hint, known_keys, suggestion
 from zerotune.settings.recipes.counterparts import COUNTERPARTS
 from zerotune.settings.recipes.table import KEYS
@@ -44,6 +44,8 @@ def _shape(name: str, field: FieldInfo) -> Json:
     if field.annotation in (bool, bool | None):
         return {"nargs": "?", "const": True, "metavar": "true|false"}
     shape: Json = {"metavar": "|".join(choices(field)) or "X"}
+    if least_number(field) is not None:
+        shape["metavar"] += "|N"
     if name in _MAY_BE_BARE:
         shape |= {"nargs": "?", "const": "true"}
     elif typing.get_origin(field.annotation) is tuple:

@@ -13,7 +13,7 @@ from zerotune import objectives
 from zerotune.errors import UserError
 from zerotune.objectives.base import Objective
 from zerotune.options import sections
-from zerotune.options.fields import OnResume, Section, choices, option, rules
+from zerotune.options.fields import OnResume, Section, choices, least_number, option, rules
 
 S = TypeVar("S", bound=Section)
 
@@ -129,8 +129,9 @@ def validated(section: type[S], values: Mapping[str, object], origins: Mapping[s
         for detail in error.errors():
             name = str(detail["loc"][0])
             reason = detail["msg"].replace("Input should", "it should").removeprefix("Value error, ")
-            if name == "gradient_checkpointing":  # pydantic's first error would name only the words.
-                reason = f"it should be {', '.join(choices(section.model_fields[name]))} or a number of layers"
+            field = section.model_fields[name]
+            if least_number(field) is not None:  # pydantic's first error would name only the words.
+                reason = f"it should be {', '.join(choices(field))} or a whole number from {least_number(field)} on"
             flag = f"--{name}"
             if origins and name in origins:
                 flag += f" (from {origins[name]})"

@@ -36,7 +36,7 @@ def rope_scaling(reading: RecipeReader) -> Json:
     value = reading.values["rope_scaling"]
     if isinstance(value, str) and value.isalnum():
         example = json.dumps({"rope_type": value, "factor": 4})
-        reading.refuse("rope_scaling", f"Give the type with the factor by which the context grows: '{example}'.")
+        raise UserError(f"rope_scaling: {value} also needs the factor by which the context grows, as in '{example}'.")
     return {"rope_scaling": _typed(reading.get("rope_scaling", Json)) or None}
 
 
