@@ -207,7 +207,6 @@ def test_with_no_flag_idle_ranks_divide_a_long_row_and_no_short_one(flags, tmp_p
     [
         ({"ranks": 3, "sequence_parallel": 2}, "must divide the number of ranks, which is 3"),
         ({"ranks": 2, "sequence_parallel": 2, "layout": "padded"}, "because it runs on the padded path"),
-        (OFFLOAD | {"ranks": 1, "gradient_checkpointing": "none"}, "--gradient_checkpointing is off"),
     ],
 )
 def test_the_plan_refuses_what_cannot_be_had(flags, options, message):
@@ -217,3 +216,12 @@ def test_the_plan_refuses_what_cannot_be_had(flags, options, message):
 def test_a_recurrent_layer_of_an_unknown_kind_is_refused(tmp_path, config):
     output = train(**start(tmp_path, config, "jamba"), sequence_parallel=2, status=2)
     assert "cannot be divided among ranks exactly, because its JambaMambaMixer must see whole sequences" in output
+
+
+@pytest.mark.slow
+def test_expert_parallelism_divides_rows_and_keeps_its_experts_whole(flags, config, tmp_path):
+    folder, rows = tiny.save(tmp_path / "model", "qwen3_moe"), long_rows()
+    flags |= {"model_name": folder, "dataset_name": tiny.write_jsonl(tmp_path / "rows.jsonl", rows)}
+    flags["deepspeed_config"] = config(expert_parallel={"enabled": True, "autoep_size": 2})
+    assert "no MLP that can run in tiles" in train(**flags, **everything(2), router_loss_weight=0)
+    plain.assert_follows(flags, plain.load(folder), plain.sft(folder), rows)

@@ -9,7 +9,7 @@ from tests.support.ranks import train
 from tests.support.transformed import transformed
 from zerotune.data.example import Example
 from zerotune.errors import UserError
-from zerotune.model.selfcheck import _probe
+from zerotune.model.selfcheck import probe
 from zerotune.model.wrapper import ModelWithHead
 from zerotune.packing.batch import collate
 
@@ -66,7 +66,7 @@ def test_family_equals_its_own_forward(family, capsys):
 
 def test_the_probe_has_two_trees_in_any_vocabulary():
     for size in range(8, 400):
-        assert [branch.depth for branch in collate(_probe(size), "tree").branches].count(0) == 2, size
+        assert [branch.depth for branch in collate(probe(size), "tree").branches].count(0) == 2, size
 
 
 def test_an_unknown_change_to_the_logits_keeps_the_models_own_head():

@@ -8,6 +8,7 @@ import pytest
 
 from bench import rehearse, what_fits
 from tests.objectives import rewards
+from zerotune import console
 from zerotune.errors import UserError
 from zerotune.hardware import GIB, known_gpu
 from zerotune.plan import advice, host, long_context, memory
@@ -98,6 +99,13 @@ def test_a_prompt_too_long_for_the_sampler_is_advised_a_server(inputs, tmp_path)
     assert memory.fits(on_h100.scenario) and on_h100.scenario.budget >= on_h100.scenario.data.longest
     smaller = choose_execution(replace(on_h100.scenario, device=known_gpu("a100-40gb")._replace(memory=35 * GIB)))
     assert "--sampler_url URL" in [change.words for change in what_would_fit(replace(on_h100, scenario=smaller))]
+
+
+def test_offloading_without_checkpointing_is_said_to_do_nothing(planned):
+    job = planned([500] * 8, activation_offloading=True, gradient_checkpointing="none")
+    with console.collecting_notices() as notes:
+        advice.before_loading(replace(job, setup=replace(job.setup, execution=job.scenario.execution)))
+    assert "--activation_offloading has no effect" in "".join(notes) and not long_context.in_words(job.scenario)
 
 
 def test_a_long_eval_example_is_planned_for_too(planned):

@@ -216,17 +216,25 @@ def _about_the_options(job: Job) -> None:
 def _about_the_device(job: Job) -> None:
     if job.device.has_bf16 and job.setup.execution.precision == "fp32":
         console.notice("fp32 matmuls run as TF32, with 10 bits of precision (NVIDIA_TF32_OVERRIDE=0 turns that off)")
-    if job.setup.execution.offloaded_above is not None and not job.device.is_gpu:
-        console.notice("--activation_offloading saves no memory on a CPU")
     if job.setup.execution.fp8 and not job.device.is_gpu:
         console.notice("a CPU has no fp8 matmul, so --fp8 is emulated: it rounds as on a GPU, and is slower than fp32")
     samples_here = job.scenario.sampling and not job.scenario.has_server
-    if samples_here and job.scenario.gathers and not job.setup.execution.sampling_room.gathers:
+    if samples_here and not job.setup.execution.sampling_room.gathers:
         ways_out = "More ranks" if job.setup.spec.uses_lora else "LoRA or more ranks"
         console.notice(
             "the whole model does not fit on one device while it samples, so each token gathers the weights again, "
             f"which is very slow. {ways_out} would leave more room"
         )
+
+
+def _about_offloading(job: Job) -> None:
+    execution = job.setup.execution
+    if execution.offloaded_above is None:
+        return
+    if not execution.checkpointed_layers:
+        console.notice("--activation_offloading has no effect, because no layer has gradient checkpointing")
+    elif not job.device.is_gpu:
+        console.notice("--activation_offloading saves no memory on a CPU")
 
 
 def before_loading(job: Job) -> None:
@@ -239,6 +247,7 @@ def before_loading(job: Job) -> None:
     _about_the_model(job)
     _about_quantizing(job.scenario)
     _about_experts(job.scenario)
+    _about_offloading(job)
     _about_idling(job)
     _about_sharing(job)
     if job.settings.saving.save_only_model and not job.settings.benchmarking.is_on:

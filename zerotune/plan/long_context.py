@@ -20,14 +20,8 @@ _LARGEST_TILE = 16384
 
 
 def check(scenario: Scenario) -> None:
-    """Refuse what the user has asked for and cannot have."""
-    options = scenario.settings.speed
-    if options.activation_offloading == "true" and options.gradient_checkpointing in ("none", 0):
-        raise UserError(
-            "--activation_offloading moves the inputs of checkpointed layers, and --gradient_checkpointing is off. "
-            "Leave one of the two out."
-        )
-    size = options.sequence_parallel
+    """Refuse a division of the rows that the user has asked for and cannot have."""
+    size = scenario.settings.speed.sequence_parallel
     if size in ("auto", 1):
         return
     if size not in _group_sizes(scenario.ranks):
@@ -126,7 +120,7 @@ def in_words(scenario: Scenario) -> list[str]:
     if execution.mlp_tile_tokens:
         cost = _cost(scenario, "mlp_tile_tokens")
         measures.append(f"MLPs run in tiles of {execution.mlp_tile_tokens:,} tokens ({cost})")
-    if execution.offloaded_above is not None:
+    if execution.offloaded_above is not None and execution.checkpointed_layers:
         which = "in every micro-batch"
         if execution.offloaded_above:
             which = f"above {execution.offloaded_above:,} tokens per rank"
