@@ -41,7 +41,7 @@ def flags(flags):
 
 
 def _mechanisms():
-    quick = {("gemma2", 2), ("qwen3_moe", 2), ("qwen3_5_text", 4)}
+    quick = {("gemma2", 2), ("qwen3_5_text", 4)}
     for family in ("llama", "gemma2", "gemma3_text", "gpt_oss", "qwen3_moe", "qwen3_5_text"):
         for ranks in (2, 4):
             cases = {"tiles": TILES, "offload": OFFLOAD, "divided": {"sequence_parallel": ranks}}
@@ -83,7 +83,7 @@ def test_any_number_of_heads_with_lora_on_sharded_weights(flags, tmp_path, heads
     plain.assert_follows(flags, model, plain.sft(folder), rows)
 
 
-@pytest.mark.parametrize(("objective", "ranks"), [("dpo", 2), ("kto", 2), slow("dpo", 4), slow("kto", 4)])
+@pytest.mark.parametrize(("objective", "ranks"), [("dpo", 2), slow("kto", 2), slow("dpo", 4), slow("kto", 4)])
 def test_sequence_losses_with_their_reference_pass(flags, llama, tmp_path, objective, ranks):
     rows = trees.rows(KINDS[objective], 9, seed=3)
     flags["dataset_name"] = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
@@ -169,7 +169,7 @@ def test_frequencies_that_depend_on_the_length_are_those_of_the_whole_sequence(f
     plain.assert_follows(flags, plain.load(folder), loss, rows)
 
 
-@each_family(quick=["nemotron_h"])
+@each_family(quick=[])
 def test_current_families(tmp_path, config, family):
     flags = start(tmp_path, config, family)
     if family.startswith(("qwen4_exp", "qwen4_moe")):
