@@ -104,8 +104,8 @@ class Runner:
             if not members:  # Under ZeRO-3 each pass is a collective, so an idle rank runs a dummy example.
                 members = [dummy_example(examples, share.shard)]
             batch = collate(members, self.model.path.layout, self.model.pad_id, share.shard, has_router_loss)
-            is_helping = batch.whole_row_shard and batch.whole_row_shard.rank > 0
-            micro_batches.append(MicroBatch([] if is_helping else share.members, members, batch))
+            computes_loss = not batch.whole_row_shard or batch.whole_row_shard.rank == 0
+            micro_batches.append(MicroBatch(share.members if computes_loss else [], members, batch))
         return micro_batches
 
     def pack_divisible(

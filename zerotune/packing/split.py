@@ -11,7 +11,7 @@ from zerotune.packing.shard import FEWEST_TOKENS, RankShare, RowShard
 from zerotune.packing.tree import Layout
 from zerotune.packing.work import Bin, FlopCounter, work_of
 
-Rounds = list[list[RankShare]]
+SharesByRound = list[list[RankShare]]
 """It is indexed by the round and then by the rank. A round is one micro-batch on every rank."""
 
 
@@ -33,7 +33,9 @@ def dummy_example(examples: Sequence[Example], shard: RowShard | None) -> Exampl
     return Example.of(ids[:prompt_length], ids[:1])
 
 
-def _padded(examples: Sequence[Example], counter: FlopCounter, ranks: int, budget: int, cap: int | None) -> Rounds:
+def _padded(
+    examples: Sequence[Example], counter: FlopCounter, ranks: int, budget: int, cap: int | None
+) -> SharesByRound:
     work = work_of(examples, "flat", counter)
 
     def share(members: list[int]) -> RankShare:
@@ -61,7 +63,7 @@ def _in_groups(
     budget: int,
     cap: int | None,
     division: Division,
-) -> Rounds:
+) -> SharesByRound:
     """The rounds in which groups of ranks divide their rows. Short examples only fill the room beside long ones."""
     size = division.ranks_per_row
     if size == 1:
@@ -86,7 +88,7 @@ def split_step(
     budget: int,
     cap: int | None,
     division: Division,
-) -> Rounds:
+) -> SharesByRound:
     """What each rank computes in each micro-batch. The limits are those of `balance`, and the budget is per rank."""
     if layout == "padded":
         return _padded(examples, counter, ranks, budget, cap)

@@ -184,7 +184,7 @@ def layers_to_checkpoint(scenario: Scenario) -> int:
     first_fit = bisect.bisect_left(
         counts, True, key=lambda count: fits(scenario.with_execution(checkpointed_layers=count))
     )
-    return counts[min(first_fit, len(counts) - 1)]
+    return counts[first_fit]
 
 
 def _throughput(asked: Scenario, batch_size: int) -> float:
