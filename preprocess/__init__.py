@@ -29,7 +29,7 @@ from . import (
     vertex,
     xlam,
 )
-from .fields import TEMPLATE_KWARGS, Format
+from .fields import IMAGE_COLUMNS, REJECTED_IMAGES, TEMPLATE_KWARGS, Format
 
 _CHATS = (messages.FORMAT, sharegpt.FORMAT, bedrock.FORMAT)
 _INSTRUCTIONS = (alpaca.FORMAT, magicoder.FORMAT, completion.FORMAT, history.FORMAT)
@@ -63,7 +63,7 @@ FORMATS = {format.name: format for format in itertools.chain(*TIERS)}
 
 
 def _known_columns() -> frozenset[str]:
-    columns = {TEMPLATE_KWARGS}
+    columns = {TEMPLATE_KWARGS, REJECTED_IMAGES, *IMAGE_COLUMNS}
     for format in FORMATS.values():
         for spellings in format.spellings.values():
             columns.update(spellings)

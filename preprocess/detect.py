@@ -66,7 +66,7 @@ class Converter:
             return error
         if ours == "rating":
             message += f" (to ignore it, pass --columns {shlex.quote(theirs[ours])}=)"
-        return BadRow(message.replace(ours, theirs[ours], 1))
+        return type(error)(message.replace(ours, theirs[ours], 1))
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,10 @@ TEMPLATE_KWARGS = "chat_template_kwargs"
 """The column of a chat template's variables, which goes with any format."""
 REMARK = "remark"
 """Under this key, a format may name one of `counts.REMARKS` for its row."""
+IMAGE_COLUMNS = ("image", "images")
+REJECTED_IMAGES = "rejected_images"
+IMAGE_PART_TYPES = ("image", "image_url", "input_image")
+
 _BLANKS = ("", "[]", "{}", "null")
 _TEXT_PART_TYPES = ("text", "input_text", "output_text")
 _KINDS = {type(None): "null", dict: "an object", list: "a list", str: "text", bool: "true or false"}
@@ -26,6 +30,13 @@ class BadRow(ValueError):
     advice = "Fix the row"
     may_skip = True
     """Whether --skip_bad_rows would leave any rows."""
+
+
+class StrayImage(BadRow):
+    """An image that the model would not be given. In a run that reads only text so far, it shows the data has some."""
+
+    way_to_use = "Put it into a message's content as an image part, or into a column named images"
+    """The advice in a run that reads images."""
 
 
 class Dropped(Exception):
@@ -136,8 +147,12 @@ def as_text(value: object, name: str) -> str:
         return "".join(as_text(part["text"], name) for part in value)
     if are_typed_parts(value):
         for part in value:
+            if part["type"] in IMAGE_PART_TYPES:
+                raise StrayImage(f"field '{name}' holds an image")
             if part["type"] not in _TEXT_PART_TYPES:
-                raise BadRow(f"field '{name}' holds a part of type '{part['type']}', and only text can be trained on")
+                raise BadRow(
+                    f"field '{name}' holds a part of type '{part['type']}', and only text and images can be trained on"
+                )
         return "".join(as_text(value_of(part), name) for part in value)
     raise BadRow(f"field '{name}' is {kind(value)}, not text")
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from . import completion, pairs, rated
 from .detect import Converter, tidy
-from .fields import BadRow, Row, is_blank
-from .media import EMBEDDED, ONLY_TEXT, PLACEHOLDER, is_media
+from .fields import BadRow, Row, StrayImage, is_blank
+from .media import PLACEHOLDER, check_text, is_media, refusal
 from .shapes import ParsedRow, as_turns, label_or_none
 
 
@@ -128,13 +128,15 @@ def _refusal(risk: _Risk, column: str) -> BadRow:
     return error
 
 
-def _media_refusal(column: str, field: str | None) -> BadRow:
+def _media_refusal(column: str, value: object, field: str | None) -> BadRow:
     """`field` is what the format reads the column as."""
-    error = BadRow(f"the column '{column}' holds {ONLY_TEXT}")
+    error = refusal(f"the column '{column}'", column, value)
     quoted = shlex.quote(tidy(column))
     error.advice = f"Remove the rows that need it. If no answer depends on it, ignore it with --columns {quoted}="
     if field:
         error.advice = f"Remove the rows that need it. If it is meant as text, say so with --columns {field}={quoted}"
+    if isinstance(error, StrayImage):
+        error.way_to_use = f"Give it to the model with --columns image={quoted}, or ignore it with --columns {quoted}="
     return error
 
 
@@ -176,13 +178,13 @@ class Overlooked:
 
     def check_media(self, row: Row, parsed: ParsedRow) -> None:
         """Raise `BadRow` if the row comes with an image, a video or audio that the model would not be given."""
-        if isinstance(parsed.prompt, str) and EMBEDDED.search(parsed.prompt):
-            raise BadRow(f"the prompt embeds {ONLY_TEXT}")
+        if isinstance(parsed.prompt, str):
+            check_text(parsed.prompt, "the prompt")
         for column, value in row.items():
             if not self._has_media(column, value):
                 continue
             if tidy(column) not in self.converter.hidden:
-                raise self._of_column(column, _media_refusal(column, self.converter.fields.get(tidy(column))))
+                raise self._of_column(column, _media_refusal(column, value, self.converter.fields.get(tidy(column))))
             placeholder = PLACEHOLDER.search(str([parsed.prompt, parsed.answers]))
             if placeholder:
                 error = BadRow(

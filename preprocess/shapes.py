@@ -1,5 +1,6 @@
 """Check what a preprocessor returned, and bring its shapes into one."""
 
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, TypeGuard
 
 from .fields import REMARK, TEMPLATE_KWARGS, BadRow, Message, Prompt, Row, as_number, as_text, is_nan, kind
@@ -49,6 +50,8 @@ class ParsedRow(NamedTuple):
     remark: str | None = None
     record: bytes = b""
     """See `Example.record`. A row that has one has no answers."""
+    images: Mapping[str, Any] = {}
+    """The `RowImage` of each mark in its messages."""
 
     @property
     def is_tokenized(self) -> bool:

@@ -94,11 +94,12 @@ def assert_follows_sft(flags):
     assert_same_steps(flags["output_dir"], train(load(folder), sft(folder), tiny.rows("single", 11), flags))
 
 
-def assert_follows(flags, model, loss_of, rows, tolerance=1e-4):
+def assert_follows(flags, model, loss_of, rows, tolerance=1e-4, noise=0.0):
     """Train `model` as the run was trained. The losses, the gradient norms and each tensor's update must be the run's.
 
     A step moves a weight by far less than its size, so only the update itself shows whether the step was right.
-    A tolerance from 0.01 on is for half precision.
+    A tolerance from 0.01 on is for half precision. `noise` is the size of an update that is only rounding, as that of
+    a key's bias is, which has no gradient.
     """
     trained = {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
     initial = {name: tensor.detach().clone() for name, tensor in trained.items()}
@@ -112,7 +113,7 @@ def assert_follows(flags, model, loss_of, rows, tolerance=1e-4):
     for name, tensor in trained.items():
         ours[name] = final["model." + name.removeprefix("base_model.model.")] - initial[name].to(precision)
         theirs[name] = tensor.detach() - initial[name]
-    assert_same_updates(ours, theirs, 20 * tolerance if tolerance < 0.01 else None)
+    assert_same_updates(ours, theirs, 20 * tolerance if tolerance < 0.01 else None, noise)
 
 
 def master_weights(checkpoint):
@@ -129,7 +130,7 @@ def last_updates(folder):
     return {name: after[name] - before[name] for name in after if not name.startswith("source.")}
 
 
-def assert_same_updates(ours, theirs, tolerance=None):
+def assert_same_updates(ours, theirs, tolerance=None, noise=0.0):
     """Without a tolerance, each update must only point the same way and be about as long, as in half precision.
 
     Adam magnifies the rounding error of a gradient near zero, so a tensor of a few values may then go either way.
@@ -138,7 +139,7 @@ def assert_same_updates(ours, theirs, tolerance=None):
     for name, expected in theirs.items():
         update, expected = ours[name].flatten(), expected.flatten()
         if tolerance is not None:
-            assert (update - expected).norm() <= tolerance * expected.norm(), f"the update of {name}"
+            assert (update - expected).norm() <= tolerance * expected.norm() + noise, f"the update of {name}"
         elif len(expected) >= 32 and expected.any():
             cosine, ratio = torch.cosine_similarity(update, expected, dim=0, eps=1e-20), update.norm() / expected.norm()
             assert cosine > 0.7 and 0.75 < ratio < 1.33, f"the update of {name}: cosine {cosine}, ratio {ratio}"

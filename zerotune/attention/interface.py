@@ -1,6 +1,6 @@
 """The attention function that transformers calls for a packed row."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -55,6 +55,8 @@ class Packing:
     """Each layer uses the first of these that supports it."""
     dense_backend: str | None = None
     """The back end for long spans without a mask, if they have one of their own."""
+    two_way_layers: Collection[int] = ()
+    """The indices of the layers in which an image's tokens see each other in both directions."""
     seen: list[AttentionUse] = field(default_factory=list)
     """One entry for each layer, for the self-check to read."""
 
@@ -125,14 +127,15 @@ def packed_attention(
     variant = AttentionVariant(scaling, dropout, sliding_window, softcap, _chunk_size(module))
     dtype = value.dtype
     operands = QKV(_as_operand(query, dtype), _as_operand(key, dtype), _as_operand(value, dtype))
+    is_two_way = getattr(module, "layer_idx", None) in packing.two_way_layers
     if isinstance(packing, CachedPass):
-        return packing.attend(operands, variant, s_aux)[None], None
+        return packing.attend(operands, variant, s_aux, is_two_way)[None], None
     backend = first_accepting(packing.backends, operands, variant)
     shapes = tuple((operand.shape[1], operand.shape[2]) for operand in operands)
     packing.seen.append(AttentionUse(variant, shapes, backend))
 
     dense_backend = DENSE_BACKENDS[packing.dense_backend] if packing.dense_backend else None
-    output = tree_attention(BACKENDS[backend], operands, packing.schedule, variant, s_aux, dense_backend)
+    output = tree_attention(BACKENDS[backend], operands, packing.schedule, variant, s_aux, dense_backend, is_two_way)
     # transformers expects a [1, tokens, heads, size] output, and the attention weights, which are never formed here.
     return output[None], None
 

@@ -5,7 +5,7 @@ A pass is a packed row: either pieces of prompts (a prefill), or one new token f
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -17,6 +17,7 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 from zerotune.attention.backends import BACKENDS, first_accepting
 from zerotune.attention.base import QKV, Attended, AttentionVariant
 from zerotune.attention.tiled import Eager, Sdpa
+from zerotune.attention.tree import merge_into
 from zerotune.packing.schedule import Call
 
 PagedKernel = Literal["flex", "gather", "pool"]
@@ -84,12 +85,22 @@ class CachedPass:
     layer: int = field(default=0, init=False)
     """Layers are counted as they are called, because a model may call one module several times."""
 
-    def attend(self, operands: QKV, variant: AttentionVariant, sinks: Tensor | None) -> Tensor:
+    two_way_layers: Collection[int] = field(default=(), kw_only=True)
+
+    def attend(
+        self, operands: QKV, variant: AttentionVariant, sinks: Tensor | None, is_two_way: bool = False
+    ) -> Tensor:
         """Cache the next layer's keys and values, and return its output as [tokens, heads, size]."""
         keys, values = self.pool.write(self.layer, operands, self.slots)
-        output, lse, _ = self._attended(operands, keys, values, variant)
+        attended = self._attended(operands, keys, values, variant)
         self.layer += 1
-        return _with_sinks(output, lse, sinks)
+        if is_two_way:
+            attended = self._with_later_tokens(attended, operands, variant)
+        return _with_sinks(attended.output, attended.lse, sinks)
+
+    def _with_later_tokens(self, attended: Attended, operands: QKV, variant: AttentionVariant) -> Attended:
+        """Only a prefill has images."""
+        return attended
 
     def _attended(self, operands: QKV, keys: Tensor, values: Tensor, variant: AttentionVariant) -> Attended:
         raise NotImplementedError
@@ -103,6 +114,20 @@ class PrefillPass(CachedPass):
     copies: Tensor  # [2, count]
     """Sources and destinations. A sequence that forks within a page copies that page's start, which may be new."""
     backends: Sequence[str]
+    ahead: Call | None = None
+    """The call in which the tokens of the pass's images attend to their later ones."""
+
+    def _with_later_tokens(self, attended: Attended, operands: QKV, variant: AttentionVariant) -> Attended:
+        call = self.ahead
+        if call is None:
+            return attended
+        variant = variant._replace(window=None)
+        query, key, value = operands
+        taken = QKV(query[call.queries].contiguous(), key[call.keys].contiguous(), value[call.keys].contiguous())
+        part = BACKENDS[first_accepting(self.backends, taken, variant)].forward(taken, call, variant)
+        output = attended.output.float()
+        merge_into(output, attended.lse, call.queries, part)
+        return Attended(output.to(value.dtype), attended.lse)
 
     def _attended(self, operands: QKV, keys: Tensor, values: Tensor, variant: AttentionVariant) -> Attended:
         if self.copies.shape[1]:

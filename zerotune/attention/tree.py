@@ -32,7 +32,7 @@ def _of_call(operands: QKV, call: Call) -> QKV:
     return QKV(_take(operands.query, call.queries), _take(operands.key, call.keys), _take(operands.value, call.keys))
 
 
-def _merge(output: Tensor, lse: Tensor, slots: slice | Tensor, part: Attended) -> None:
+def merge_into(output: Tensor, lse: Tensor, slots: slice | Tensor, part: Attended) -> None:
     """Add one more set of keys to the `output` and the `lse` of these queries, in place."""
     before = _take(lse, slots)
     # The part's share of the softmax is exp(part) / (exp(before) + exp(part)), which is sigmoid(part - before).
@@ -44,6 +44,10 @@ def _summed_over_copies(gradient: Tensor, copies: Copies) -> Tensor:
     """The gradient of each of the row's keys or values. It takes one pass, sums in fp32, and uses no atomics."""
     summed = F.embedding_bag(copies.places, gradient.flatten(1), copies.starts, mode="sum")  # [tokens, heads x size]
     return summed.unflatten(1, gradient.shape[1:])
+
+
+def _variant_of(call: Call, variant: AttentionVariant) -> AttentionVariant:
+    return variant._replace(window=None) if call.looks_ahead else variant
 
 
 class _Step(NamedTuple):
@@ -69,13 +73,13 @@ def _attend(
     output = lse.new_empty(*lse.shape, operands.value.shape[-1])
     done = []
     for backend, call, _ in steps:
-        part = backend.forward(_of_call(operands, call), call, variant)
+        part = backend.forward(_of_call(operands, call), call, _variant_of(call, variant))
         done.append(_Step(backend, call, part.rng))
-        if call.causal:
+        if call.causal and not call.looks_ahead:
             output[call.queries] = part.output
             lse[call.queries] = part.lse
         else:
-            _merge(output, lse, call.queries, part)
+            merge_into(output, lse, call.queries, part)
     if sinks is not None:
         # A sink's output is zero, so merging it only scales the output by the keys' share of the softmax.
         output.mul_((lse - sinks).sigmoid()[..., None])
@@ -91,7 +95,8 @@ def _gradients(
     def gradients_of(backend: Backend, call: Call, rng: Sequence[Tensor]) -> Sequence[Tensor]:
         # With the merged output and log-sum-exp, a kernel's backward pass gives its call's share of each gradient.
         merged = Attended(_take(result.output, call.queries), _take(result.lse, call.queries), rng)
-        return backend.backward(_take(upstream, call.queries), _of_call(operands, call), merged, call, variant)
+        own_upstream = _take(upstream, call.queries)
+        return backend.backward(own_upstream, _of_call(operands, call), merged, call, _variant_of(call, variant))
 
     first_call = steps[0].call
     if first_call.copies:  # Only a row's single call has `copies`.
@@ -212,11 +217,13 @@ def tree_attention(
     variant: AttentionVariant,
     sinks: Tensor | None = None,
     dense_backend: Backend | None = None,
+    is_two_way: bool = False,
 ) -> Tensor:
     """Each token attends to the path that leads to it. Returns [tokens, heads, size].
 
     `sinks` has one logit per head, which takes part in the softmax but has no value vector.
     `dense_backend` takes the large blocks of long spans, if it supports the variant.
+    With `is_two_way`, an image's tokens also attend to its later ones.
     """
     # A window or a chunk that holds the longest sequence hides nothing, so the calls for full attention will do.
     if variant.window and variant.window >= schedule.longest:
@@ -229,7 +236,7 @@ def tree_attention(
     def attend(tensors: Sequence[Tensor], heads: slice) -> Tensor:
         qkv = QKV(*(tensor.contiguous() for tensor in tensors))
         dense = dense_backend if dense_backend and dense_backend.accepts(qkv, variant) else None
-        calls = schedule.calls(Reach(variant.window, variant.chunk, has_dense_kernel=dense is not None))
+        calls = schedule.calls(Reach(variant.window, variant.chunk, dense is not None, is_two_way))
         steps = [_Step(dense if dense and call.is_dense else backend, call) for call in calls]
         function = _InHeadGroups if len(_head_groups(qkv)) > 1 else _TreeAttention
         return function.apply(steps, variant, None if sinks is None else sinks[heads], *qkv)

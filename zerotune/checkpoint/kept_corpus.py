@@ -1,5 +1,6 @@
 """The corpus of a stored run: its own tokens, unless the user has changed the data or the options that shape it."""
 
+import itertools
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -8,6 +9,7 @@ from zerotune.checkpoint.identity import TRAINING_DATA
 from zerotune.checkpoint.past import Past
 from zerotune.checkpoint.tokens import EVALUATION, TRAINING, StoredTokens, preprocessor_of
 from zerotune.data.corpus import Corpus
+from zerotune.data.images import files
 from zerotune.data.needs import DataSpec
 from zerotune.data.order import Keys
 from zerotune.data.pipeline import Pipeline
@@ -69,6 +71,20 @@ class _Comparison:
         used = len(stored["used"])
         return TokenizedSource(source, opened[:used], opened[used:])
 
+    def _has_same_images(self, opened: TokenizedSource, parts: list[SourcePart]) -> bool:
+        """If not, the data is read again. That finds images which have only moved, or which the cache has lost."""
+        rules = self.pipeline.image_rules(opened.source)
+        if rules is None:
+            return True
+        for tokenized, part in zip([*opened.used, *opened.own_split], parts, strict=True):
+            if tokenized.counts.image_rules != rules.identity(part):
+                return False
+            changed = next(itertools.filterfalse(files.is_unchanged, tokenized.store.images()), None)
+            if changed:
+                console.say(f"The image {changed.path} has changed or is gone, so the data is read again")
+                return False
+        return True
+
     def _source(self, text: str, recorded_text: str, stored: StoredSource, is_eval: bool) -> TokenizedSource | None:
         """None if the source has changed."""
         source = DataSource.parse(text)
@@ -88,7 +104,9 @@ class _Comparison:
             own_split = []
         has_same_rows = _has_same_content(used, stored["used"], source.limit)
         if has_same_rows and _has_same_content(own_split, stored["own_split"], None):
-            return self._opened(source, stored, [*used[: len(stored["used"])], *own_split])
+            parts = [*used[: len(stored["used"])], *own_split]
+            opened = self._opened(source, stored, parts)
+            return opened if self._has_same_images(opened, parts) else None
         if may_keep and source.local_path() is None:  # As with a model, someone else may have moved the branch.
             console.notice(
                 f"{source.location} has changed on the hub, and the run continues on the tokens that it has stored "

@@ -18,7 +18,7 @@ import numpy as np
 from zerotune import console, objectives
 from zerotune.checkpoint.results import named_results
 from zerotune.commands import check_quickly, read_request
-from zerotune.data.corpus import Corpus, load_corpus
+from zerotune.data.corpus import Corpus
 from zerotune.data.example import Example, TokenSequence
 from zerotune.data.marked_text import LONGEST_UNABRIDGED, marked_text
 from zerotune.data.order import DataOrder
@@ -29,7 +29,7 @@ from zerotune.formats import Json
 from zerotune.packing.overlap import Overlap, in_words, sampled_steps
 from zerotune.settings import Requested, Settings
 from zerotune.settings.flags import Parser
-from zerotune.training.data_defaults import data_defaults
+from zerotune.training.data_defaults import data_defaults, new_corpus
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -89,7 +89,7 @@ def _as_json(example: Example, row: int, source: str | None) -> str:
 
 def _repeated_length(sequence: TokenSequence, earlier: TokenSequence) -> int:
     """The length of their common prefix, up to the first target that the earlier sequence has not shown as one."""
-    length = common_length(sequence.input_ids, earlier.input_ids)
+    length = common_length(sequence.keys, earlier.keys)
     new_targets = np.flatnonzero(sequence.loss_mask[:length] & ~earlier.loss_mask[:length])
     return int(new_targets[0]) if len(new_targets) else length
 
@@ -182,8 +182,8 @@ def main(words: Sequence[str]) -> None:
 
     with contextlib.redirect_stdout(sys.stderr):  # A user's preprocessor may print.
         settings = _resolved(requested)
-        tokenizer = load_tokenizer(settings.model_spec)
-        corpus = load_corpus(settings.data_spec, tokenizer)
+        corpus = new_corpus(settings, load_tokenizer(settings.model_spec))
+        tokenizer = corpus.pipeline.tokenizer
     if parsed.json:
         _print_json(corpus, parsed.rows or None)
     else:

@@ -15,8 +15,9 @@ from zerotune.data.counts import OVER_MAX_LENGTH
 from zerotune.data.encode import Answer, Encoder, RenderedRow
 from zerotune.data.example import Example
 from zerotune.data.fit import Limits, check_answers
+from zerotune.data.fit_images import NumberedImages
 from zerotune.data.rows import Rows
-from zerotune.data.witnesses import Witnesses
+from zerotune.data.witnesses import Witnesses, unexpanded
 from zerotune.preprocess.fields import BadRow, Dropped
 from zerotune.preprocess.shapes import ParsedRow, has_headings
 
@@ -96,10 +97,27 @@ class ExampleBuilder:
             return [([[piece]], None) for piece in limits.pieces(answers[0][0])]
         return [(answers, rendered.parsed.label)]
 
-    def _examples(self, rendered: RenderedRow, answers: list[Answer]) -> list[Example]:
+    def _fitted(self, rendered: RenderedRow, answers: list[Answer]) -> list[Example]:
         examples = []
         for group, label in self.groups(rendered, answers):
             examples.append(self.tokenization.limits.fit(group, label, self._control(label), rendered.cuts))
+        return examples
+
+    def _fitted_with_images(self, rendered: RenderedRow, answers: list[Answer]) -> list[Example]:
+        assert self.encoder.images is not None
+        images = NumberedImages(self.encoder.images.placeholder)
+        numbered = []
+        for turns, answer in zip(rendered.parsed.answers, answers, strict=True):
+            in_order = self.encoder.chat.images_of(rendered.parsed, turns)
+            numbered.append([images.numbered(sequence, in_order) for sequence in answer])
+        examples = self._fitted(rendered, numbered)
+        if "prompt_cut" in rendered.cuts:
+            raise Dropped("image_cut")
+        return list(map(images.restored, examples))
+
+    def _examples(self, rendered: RenderedRow, answers: list[Answer]) -> list[Example]:
+        fit = self._fitted_with_images if rendered.parsed.images else self._fitted
+        examples = fit(rendered, answers)
         if rendered.parsed.prompt == []:
             greetings = self.encoder.chat.greetings(rendered.parsed.answers[0])
             examples = [replace(example, greetings=greetings) for example in examples] if greetings else examples
@@ -137,6 +155,8 @@ class ExampleBuilder:
             self.counts.add(remark, row, cuts[remark], needed_length)
 
     def _witness(self, row: int, parsed: ParsedRow, prompt: Iterable[int], remarks: set[str]) -> None:
+        if parsed.images:  # A template writes one token for an image, whatever the processor then makes of it.
+            prompt = self._last_prompt(parsed._replace(images=unexpanded(parsed.images)))
         if has_headings(parsed.prompt):
             self.witnesses.see_instruction(row, parsed, prompt)
         elif isinstance(parsed.prompt, list) and self.tokenization.chat.sequences == "per_turn":
@@ -166,9 +186,10 @@ class ExampleBuilder:
             ids: list[int] = []
             try:
                 ids, remarks = self.encoder.training_prompt(parsed, cuts)
+                images = self.encoder.prompt_images(parsed, ids)
                 if not cuts:
                     self._witness(row, parsed, ids, remarks)
-                example = self.tokenization.limits.fit_prompt(ids, parsed.record, cuts)
+                example = self.tokenization.limits.fit_prompt(ids, images, parsed.record, cuts)
             except Dropped as reason:
                 self.counts.add(str(reason), row, needed_length=len(ids))
             except BadRow as error:

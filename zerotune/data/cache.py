@@ -17,11 +17,12 @@ from zerotune import console, disk
 from zerotune.data import store
 from zerotune.data.builder import ExampleBuilder
 from zerotune.data.counts import Counts
+from zerotune.data.images import files
 from zerotune.errors import UserError, WriteFailed
 from zerotune.plugins import Plugin
 
 _COUNTS = TypeAdapter(Counts)
-_TOKENIZING_CODE = ("preprocess", "data", "data/chat", "data/read", "migration")
+_TOKENIZING_CODE = ("preprocess", "data", "data/chat", "data/images", "data/read", "migration")
 
 
 @functools.cache
@@ -74,9 +75,19 @@ def _is_intact(path: Path) -> bool:
     return False
 
 
+def _has_same_images(path: Path, counts: Counts) -> bool:
+    if not counts.image_rules:
+        return True
+    are_still_unreadable = all(files.stamp_of(file) == stamp for file, stamp in counts.unreadable_images.items())
+    return are_still_unreadable and all(map(files.is_unchanged, store.Store(path, "").images()))
+
+
 def _is_usable(path: Path, plugin: Plugin | None) -> bool:
-    """Which files a preprocessor reads shows only while it runs, so they are checked here and are not in the key."""
-    return _is_intact(path) and (plugin is None or plugin.sources.are_unchanged(_counts(path).files_read))
+    """Which files a preprocessor and the rows refer to shows only as they are read, so those are not in the key."""
+    if not _is_intact(path):
+        return False
+    counts = _counts(path)
+    return (plugin is None or plugin.sources.are_unchanged(counts.files_read)) and _has_same_images(path, counts)
 
 
 def _fill(path: Path, name: str, plugin: Plugin | None, make_builder: Callable[[], ExampleBuilder]) -> None:

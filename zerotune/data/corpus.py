@@ -153,6 +153,10 @@ class Corpus:
         return has_instructions or bool(makes_chats)
 
     @property
+    def has_images(self) -> bool:
+        return bool(self.pool.column("image_count").any())
+
+    @property
     def has_tools(self) -> bool:
         return any(part.counts.tools for part in self.pool.parts)
 
@@ -230,6 +234,10 @@ class Corpus:
             f"Data: {len(self.train):,} training examples for {objective}, and {len(self.eval):,} eval examples; "
             f"{summary['train_tokens']:,} tokens, {learned}; length {lengths}"
         )
+        if self.has_images:
+            images = int(self.pool.column("image_count")[self.train].sum())
+            tokens = int(self.pool.column("image_tokens")[self.train].sum())
+            console.say(f"Data: {console.counted(images, 'image')} in the training examples, with {tokens:,} tokens")
         if summary["duplicates"]:
             console.notice(f"{summary['duplicates']:,} training examples are duplicates of others; they are kept")
         if summary["held_out_in_train"] or summary["held_out_prompts_in_train"]:
@@ -242,6 +250,8 @@ class Corpus:
 
 def check_sources(options: Data) -> None:
     """Make the checks of the data options that take no time, before any slow library is imported."""
+    if options.image_root and not Path(options.image_root).is_dir():
+        raise UserError(f"--image_root {options.image_root} is not a folder.")
     for source in map(DataSource.parse, (*options.dataset_name, *options.eval_dataset)):
         source.local_path()
         RowRules.of(options, source)
@@ -256,5 +266,10 @@ def tokenize_corpus(pipeline: Pipeline, pinned: Keys | None = None) -> Corpus:
 
 
 def load_corpus(spec: DataSpec, tokenizer: "PreTrainedTokenizerBase", cache: Path | None = None) -> Corpus:
-    """The corpus of a new run. `cache` is the token cache's folder, if not the usual one."""
-    return tokenize_corpus(Pipeline(spec, tokenizer, cache))
+    """The corpus of a new run. `cache` is the token cache's folder, if not the usual one.
+
+    Raises `ImagesFound` if the data has images that the spec does not expect yet.
+    """
+    pipeline = Pipeline(spec, tokenizer, cache)
+    pipeline.looks_for_images = True
+    return tokenize_corpus(pipeline)

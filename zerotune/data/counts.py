@@ -18,6 +18,7 @@ DROPS = {
     "too_long": "whose prompt leaves no room for an answer in --max_length",
     "long_prompt": "whose prompt is longer than --max_length",
     "long_row": "longer than --max_length",
+    "image_cut": "with an image in a prompt that is longer than --max_prompt_length (see --max_pixels)",
     "no_prompt": "whose two answers share no prompt",
     "filtered": "for which the preprocessor returned None or an empty list",
     "low_rating": "with a rating below --min_rating",
@@ -198,6 +199,10 @@ class Counts:
     witnesses: list[Witness] = field(default_factory=list)
     files_read: dict[str, str] = field(default_factory=dict)
     """The checksum of each file that the user's preprocessor has read, by its path from the preprocessor's folder."""
+    image_rules: str = ""
+    """In a run that reads images, `ImageRules.identity`."""
+    unreadable_images: dict[str, str] = field(default_factory=dict)
+    """The stamp of each image file whose row was skipped, by its path."""
 
     def __post_init__(self) -> None:
         # This is not a field, so that it stays out of run.json.
@@ -206,8 +211,8 @@ class Counts:
     def summary(self) -> Json:
         """The fields for run.json, which holds no text of the data."""
         fields = asdict(self)
-        del fields["witnesses"]
-        del fields["files_read"]
+        for name in ("witnesses", "files_read", "image_rules", "unreadable_images"):
+            del fields[name]
         return fields
 
     def add(self, what: str, row: int, tokens: int = 0, needed_length: int = 0) -> None:

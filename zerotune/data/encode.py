@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from zerotune.data.chat.edits import RenderedSequences
 from zerotune.data.chat.encoder import ChatEncoder, ChatRules
 from zerotune.data.chat.template import any_of
+from zerotune.data.images.processor import ImageProcessor
+from zerotune.data.images.record import ImageSpan, locate
 from zerotune.data.text import Encoded, TextTokenizer
 from zerotune.data.tokenizer import has_own_template, template_writes_bos
 from zerotune.preprocess.fields import BadRow
@@ -93,6 +95,8 @@ class Encoder:
         special_tokens = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._special = re.compile(any_of(special_tokens))
         self._has_template = has_own_template(tokenizer)
+        self.images: ImageProcessor | None = None
+        """The run sets it if it reads images."""
 
     @functools.cached_property
     def chat(self) -> ChatEncoder:
@@ -111,6 +115,19 @@ class Encoder:
                         f"the token id {token} is not among the tokenizer's {len(self._vocabulary):,}, "
                         "so the row was tokenized for another model"
                     )
+
+    def check_placeholders(self, parsed: ParsedRow) -> None:
+        """Refuse a placeholder token in the row's own text, for which the model would have no image."""
+        if self.images is None:
+            return
+        tokens = (self.images.token, self.images.placeholder_token)
+        if parsed.answers and parsed.is_tokenized:
+            spelled = [tokens[1] for answer in parsed.answers if self.images.placeholder in answer.ids]
+        else:
+            texts = self.chat.written_by_users(parsed) if isinstance(parsed.prompt, list) else _plain_texts(parsed)
+            spelled = [token for token in tokens if any(token in text for text in texts)]
+        if spelled:
+            raise BadRow(f"the row has the image placeholder {spelled[0]}, and no image for it")
 
     def _without_padding(self, tokens: Tokens) -> Tokens:
         """A row may be padded and have no attention mask. One pad token may also be its EOS, or stand in for that."""
@@ -135,6 +152,7 @@ class Encoder:
         """Make the row's texts. Everything that can fail for one row happens here, before rows are batched."""
         remarks: set[str] = set()
         cuts: Counter[str] = Counter()
+        self.check_placeholders(parsed)
         if parsed.remark:
             remarks.add(parsed.remark)
         if parsed.is_tokenized:
@@ -228,9 +246,16 @@ class Encoder:
         ids = self.text.from_the_start([text])[0]
         return ids or [self.text.eos]  # Generation needs a token to start from.
 
+    def prompt_images(self, parsed: ParsedRow, ids: Sequence[int]) -> tuple[ImageSpan, ...]:
+        """Where the images lie in these tokens of the row's prompt."""
+        if self.images is None or not parsed.images:
+            return ()
+        return locate(ids, self.images.placeholder, self.chat.images_of(parsed, []))
+
     def training_prompt(self, parsed: ParsedRow, cuts: Counter[str]) -> tuple[list[int], set[str]]:
         """The tokens of a row that is only a prompt, and the remarks on it."""
         remarks: set[str] = set()
+        self.check_placeholders(parsed)
         if isinstance(parsed.prompt, list):
             parsed = self.chat.within_prompt_limit(parsed, cuts)
             self.chat.conversation(parsed.prompt, parsed, remarks)  # Only its remarks are wanted here.

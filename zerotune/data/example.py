@@ -1,5 +1,6 @@
 """The record that every objective trains on. It knows nothing of packing or padding."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -8,6 +9,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from zerotune.data.images.record import ImageSpan, StoredImage, distinct, keys_of
 from zerotune.data.prefixes import Ids, depth_first
 
 CHOSEN = "chosen"
@@ -28,9 +30,21 @@ class TokenSequence:
     """Arrays with one entry per target, such as reference log-probs or advantages."""
     episode: int | None = None
     """An example's sequences with the same number always run in one micro-batch."""
+    images: tuple[ImageSpan, ...] = ()
 
     def __len__(self) -> int:
         return len(self.input_ids)
+
+    @functools.cached_property
+    def keys(self) -> np.ndarray:
+        """What to compare and to hash. All images have the same placeholder ids, so each has its own key here."""
+        if not self.images:
+            return self.input_ids
+        return keys_of(self.input_ids, self.images)
+
+    def images_before(self, position: int) -> tuple[ImageSpan, ...]:
+        """Those of a prefix that does not end inside one."""
+        return tuple(span for span in self.images if span.start < position)
 
     @property
     def targets(self) -> int:
@@ -64,20 +78,26 @@ class Example:
     """For a prompt without an answer, JSON with its text and its row's other columns."""
 
     @classmethod
-    def of(cls, prompt: Ids, *completions: Ids) -> Self:
-        """One sequence for each completion, all of whose tokens are targets."""
+    def of(cls, prompt: Ids, *completions: Ids, images: tuple[ImageSpan, ...] = ()) -> Self:
+        """One sequence for each completion, all of whose tokens are targets. The images are the prompt's."""
         sequences = []
         for completion in completions:
             input_ids = np.concatenate([prompt, completion]).astype(np.int32)
             loss_mask = np.arange(len(input_ids)) >= len(prompt)
-            sequences.append(TokenSequence(input_ids, loss_mask))
+            sequences.append(TokenSequence(input_ids, loss_mask, images=images))
         return cls(tuple(sequences), len(prompt))
 
     def with_completions(self, completions: Sequence[Sequence[int]]) -> Self:
         """This prompt, once with each completion."""
         prompt = self.sequences[0].input_ids[: self.prompt_length]
         arrays = [np.array(ids, np.int32) for ids in completions]
-        return replace(self, sequences=self.of(prompt, *arrays).sequences)
+        images = self.sequences[0].images_before(self.prompt_length)
+        return replace(self, sequences=self.of(prompt, *arrays, images=images).sequences)
+
+    @property
+    def images(self) -> list[StoredImage]:
+        """Each of its images once."""
+        return distinct(span for sequence in self.sequences for span in sequence.images)
 
     @property
     def tokens(self) -> int:
@@ -86,7 +106,7 @@ class Example:
             return len(self.sequences[0])
         sides: dict[str, list[Ids]] = {}
         for sequence in self.sequences:
-            sides.setdefault(sequence.side, []).append(sequence.input_ids)
+            sides.setdefault(sequence.side, []).append(sequence.keys)
         # The sides share only the prompt. Within a side, sequences share all of any prefix that they have in common.
         shared = self.prompt_length * (len(sides) - 1)
         for sequences in sides.values():
@@ -109,14 +129,14 @@ class Example:
 
     @property
     def digest(self) -> int:
-        """A hash of the tokens and the loss masks.
+        """A hash of the tokens, the images and the loss masks.
 
         Stored reference log-probs and rewards use it, so it cannot change.
         """
         start = self.prompt_length
-        parts: list[np.ndarray] = [self.sequences[0].input_ids[:start]]
+        parts: list[np.ndarray] = [self.sequences[0].keys[:start]]
         for sequence in self.sequences:
-            parts += [sequence.input_ids[start:], sequence.loss_mask[start:]]
+            parts += [sequence.keys[start:], sequence.loss_mask[start:]]
         # The lengths are hashed too, so that the same bytes in other parts give another digest.
         lengths = np.array([len(part) for part in parts], np.int32)
         return xxhash.xxh3_64_intdigest(b"".join(part.tobytes() for part in (lengths, *parts)))

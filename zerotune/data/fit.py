@@ -10,6 +10,7 @@ import numpy as np
 
 from zerotune.data.encode import Answer
 from zerotune.data.example import CHOSEN, REJECTED, Example, TokenSequence
+from zerotune.data.images.record import ImageSpan
 from zerotune.data.prefixes import common_length
 from zerotune.data.text import Encoded
 from zerotune.preprocess.fields import Dropped, Message
@@ -170,14 +171,16 @@ class Limits:
             pieces.append(Encoded(piece, [(0, len(piece))]))
         return pieces
 
-    def fit_prompt(self, ids: list[int], record: bytes, cuts: Counter[str]) -> Example:
+    def fit_prompt(self, ids: list[int], images: tuple[ImageSpan, ...], record: bytes, cuts: Counter[str]) -> Example:
         """An example that is only a prompt."""
         if self.max_prompt_length and len(ids) > self.max_prompt_length:
+            if images:
+                raise Dropped("image_cut")
             cuts["prompt_cut"] += len(ids) - self.max_prompt_length
             ids = truncated_on_the_left(ids, self.max_prompt_length, self.bos)
         if len(ids) > self.max_length:
             raise Dropped("long_prompt")
-        sequence = TokenSequence(np.array(ids, np.int32), loss_mask=np.zeros(len(ids), bool))
+        sequence = TokenSequence(np.array(ids, np.int32), loss_mask=np.zeros(len(ids), bool), images=images)
         return Example((sequence,), len(ids), record=record)
 
     def _prompt_length(self, answers: list[Answer]) -> int:

@@ -25,6 +25,8 @@ class Sampling(NamedTuple):
     """How many steps' prompts are sampled together."""
     iterations: int = 1
     """How often those steps are taken before the next prompts are sampled."""
+    banned: int | None = None
+    """A token that is never drawn: an image's placeholder, for which the model would have no image."""
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """The way from a source to tokenized examples: read its rows, parse them, and tokenize them through the cache."""
 
 import datetime
+import functools
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,8 @@ from zerotune.data.chat.date import prints_date
 from zerotune.data.chat.encoder import ChatRules
 from zerotune.data.encode import Encoder
 from zerotune.data.fit import NO_LIMIT, Limits
+from zerotune.data.images.attach import ImageRules
+from zerotune.data.images.processor import ImageProcessor, why_blind
 from zerotune.data.needs import DataSpec
 from zerotune.data.order import Keys
 from zerotune.data.pool import ExamplePool, TokenizedPart
@@ -54,6 +57,10 @@ class Pipeline:
         check_stop_tokens(options.stop_tokens, tokenizer)
         rules = self.chat_rules()
         self.encoder = self.encoder_class(tokenizer, rules)
+        self.looks_for_images = False
+        """Whether the first image raises `ImagesFound`, if the model could read it."""
+        if spec.model and spec.model.loading.reads_images:
+            self.encoder.images = ImageProcessor(spec.model, tokenizer)
         max_length = options.max_length or NO_LIMIT
         limits = Limits(
             max_length=max_length,
@@ -104,7 +111,30 @@ class Pipeline:
 
     def row_rules(self, source: DataSource) -> RowRules:
         """How this source's rows are read."""
-        return RowRules.of(self.spec.options, source, self.spec.needs, self._as_chat())
+        rules = RowRules.of(self.spec.options, source, self.spec.needs, self._as_chat())
+        return replace(rules, images=self.image_rules(source), why_no_images=self.why_no_images)
+
+    def image_rules(self, source: DataSource) -> ImageRules | None:
+        """How this source's images are read, in a run that has any."""
+        options = self.spec.options
+        if self.encoder.images is None:
+            return None
+        root = Path(options.image_root) if options.image_root else None
+        location = disk.user_path(source.location)
+        own = location if location.exists() else None
+        return ImageRules(
+            self.encoder.images, root, own, options.fetch_images, options.apply_chat_template is not False
+        )
+
+    @functools.cached_property
+    def _why_blind(self) -> str | None:
+        return why_blind(self.spec.model) if self.spec.model else "no model is named"
+
+    def why_no_images(self) -> str | None:
+        """See `RowRules`."""
+        if self.looks_for_images:
+            return self._why_blind
+        return self._why_blind or "this run's training data has none"
 
     def open(self, source: DataSource, is_eval: bool) -> tuple[list[SourcePart], list[SourcePart]]:
         """The parts of the source to use, and those of its own eval split, if it has one."""
@@ -121,6 +151,8 @@ class Pipeline:
 
         digest = part.digest()
         reading = vars(rules) | {"plugin": rules.plugin and rules.plugin.whole_digest, "toolbox": rules.offered_tools}
+        reading["images"] = rules.images and rules.images.identity(part)
+        reading["why_no_images"] = rules.skip_bad_rows and bool(rules.why_no_images())
         inputs = [type(self).__name__, digest, reading, limit, asdict(self.tokenization)]
         store, counts = cache.tokenized(self.cache_folder, inputs, part.name, rules.plugin, make_builder)
         return TokenizedPart(store, counts, digest)

@@ -22,12 +22,13 @@ def common_length(first: Ids, second: Ids) -> int:
 def _sort_keys(sequences: Sequence[Ids]) -> list[list[bytes]]:
     """Each sequence's bytes in blocks. Those that it has in common with the one before are not copied again."""
     keys: list[list[bytes]] = []
+    dtype = np.result_type(*{sequence.dtype for sequence in sequences})  # The keys of images are wider than ids.
     for index, sequence in enumerate(sequences):
         key = []
         if index and len(sequence) > _BLOCK:
             key = keys[-1][: common_length(sequences[index - 1], sequence) // _BLOCK]
         for start in range(len(key) * _BLOCK, len(sequence), _BLOCK):
-            key.append(np.asarray(sequence[start : start + _BLOCK], np.int32).tobytes())
+            key.append(np.asarray(sequence[start : start + _BLOCK], dtype).tobytes())
         keys.append(key)
     return keys
 

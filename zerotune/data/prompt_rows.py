@@ -4,9 +4,11 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from zerotune.data.images.attach import attached_among, without_pixels
 from zerotune.preprocess import completion, rated
 from zerotune.preprocess.detect import Converter, UnclearColumns, detect, listed, tidy
 from zerotune.preprocess.fields import TEMPLATE_KWARGS, BadRow, Row
+from zerotune.preprocess.images import IMAGE_MARK, with_image_parts
 from zerotune.preprocess.shapes import AsChat, Content, ParsedRow, as_turns, becomes_chat, parse_row
 from zerotune.toolbox import Toolbox
 
@@ -125,6 +127,7 @@ def parse_prompt(
     converted = convert(row)
     if converted is None:
         return []
+    attached = attached_among(converted, row)
     columns = with_renames(row, renames)
     if not isinstance(convert, PromptConverter) and isinstance(converted, dict):
         columns |= converted
@@ -137,6 +140,12 @@ def parse_prompt(
     prompt_type = list if isinstance(prompt, list) else str
     if not isinstance(as_written, prompt_type):
         as_written = prompt
+    if attached is not None:
+        columns = without_pixels(columns | attached.written)
+        parsed = attached.placed(parsed)
+        prompt = prompt_of(parsed)
+        if isinstance(as_written, str) and isinstance(prompt, list):
+            as_written = IMAGE_MARK.sub("", prompt[-1]["content"])
     if becomes_chat(prompt, chat):
         prompt = as_turns(prompt, "user")
         if isinstance(as_written, str):
@@ -146,10 +155,13 @@ def parse_prompt(
         if system and as_written[0]["role"] != "system":
             as_written = [{"role": "system", "content": system}, *as_written]
     served = prompt if system is None else as_written
+    if parsed.images and isinstance(as_written, list):
+        as_written = with_image_parts(as_turns(served, "user"), parsed.images)
     record: Row = {"as_written": as_written, "prompt": served, "tools": parsed.tools, "columns": columns}
     if toolbox:
         # The model is offered only the tools that can be run. Later turns are rendered with the row's variables.
         record["tools"] = _offered_tools(toolbox, columns)
         record[TEMPLATE_KWARGS] = parsed.template_kwargs
     encoded = json.dumps(record, default=str).encode()
-    return [ParsedRow("single", prompt, [], record["tools"], template_kwargs=parsed.template_kwargs, record=encoded)]
+    only_prompt = ParsedRow("single", prompt, [], record["tools"], template_kwargs=parsed.template_kwargs)
+    return [only_prompt._replace(record=encoded, images=parsed.images)]

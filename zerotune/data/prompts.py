@@ -1,17 +1,21 @@
 """Prompts to generate answers for, from any data file, in the form that training gives its own."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from zerotune import console
 from zerotune.data import prompt_rows
 from zerotune.data.corpus import Corpus
 from zerotune.data.fit import truncated_on_the_left
+from zerotune.data.images.attach import with_images
+from zerotune.data.images.record import ImageSpan
 from zerotune.data.read.sources import DataSource, open_source
 from zerotune.data.rows import RowRules, Rows, place
 from zerotune.errors import UserError
 from zerotune.preprocess import FORMATS, alpaca
-from zerotune.preprocess.fields import BadRow, Dropped, Row
+from zerotune.preprocess.fields import BadRow, Dropped, Row, StrayImage
+from zerotune.preprocess.images import IMAGE_MARK
 from zerotune.preprocess.shapes import Content, ParsedRow, as_turns, parse_row
 
 _WITH_HEADINGS = {name for name, format in FORMATS.items() if format.has_headings}
@@ -26,6 +30,7 @@ class SamplePrompt(NamedTuple):
     """The row with its prompt in the training data's form, for a reward model that has another tokenizer."""
     columns: Row
     """The row as the file has it, for a scorer."""
+    images: tuple[ImageSpan, ...] = ()
 
 
 def _converter(rows: Rows) -> tuple[Callable[[Row], object], str]:
@@ -62,6 +67,8 @@ def _shown(prompt: Content) -> str:
 def _whole_prompts(rows: Rows, corpus: Corpus) -> Iterator[SamplePrompt]:
     """The prompts of one file or split, before they are truncated."""
     convert, file_format = _converter(rows)
+    overlooked = rows.overlooked(convert)
+    encoder = corpus.pipeline.encoder
     for index, (line, row) in enumerate(rows.records):
         try:
             if isinstance(row, BadRow):
@@ -69,15 +76,20 @@ def _whole_prompts(rows: Rows, corpus: Corpus) -> Iterator[SamplePrompt]:
             converted = convert(row)
             if converted is None:
                 continue
-            parsed = parse_row(converted, chat="no strings")
+            parsed = with_images(parse_row(converted, chat="no strings"), converted, row)
+            if overlooked:
+                overlooked.check_media(row, parsed)
             prompt = prompt_rows.prompt_of(parsed)
             parsed = parsed._replace(prompt=_in_training_form(prompt, file_format, corpus))
-            ids = corpus.pipeline.encoder.prompt_ids(parsed)
+            encoder.check_placeholders(parsed._replace(answers=[]))
+            ids = encoder.prompt_ids(parsed)
         except Dropped:
             continue
         except BadRow as error:
+            if isinstance(error, StrayImage):
+                error = rows.explained(error)
             raise UserError(f"--sample_prompts: {rows.part.name}, {place(index, line)}: {error}.") from None
-        yield SamplePrompt(_shown(prompt), ids, parsed, row)
+        yield SamplePrompt(IMAGE_MARK.sub("", _shown(prompt)), ids, parsed, row, encoder.prompt_images(parsed, ids))
 
 
 def load_prompts(location: str, corpus: Corpus) -> list[SamplePrompt]:
@@ -87,6 +99,7 @@ def load_prompts(location: str, corpus: Corpus) -> list[SamplePrompt]:
     options = corpus.spec.options
     # The run's preprocessor was chosen for the training data, and this file may have other columns.
     rules = RowRules.of(options.model_copy(update={"preprocessor": "auto", "skip_bad_rows": False}), source)
+    rules = replace(rules, images=corpus.pipeline.image_rules(source))
     control = encoder.tokenizer.convert_tokens_to_ids(list(corpus.spec.needs.control_tokens[:1]))
     limit = options.max_prompt_length or corpus.pipeline.tokenization.limits.max_length - 1
     parts, _ = open_source(source, "test", held_out=True)
@@ -95,6 +108,11 @@ def load_prompts(location: str, corpus: Corpus) -> list[SamplePrompt]:
     truncated = 0
     for part in parts:
         for prompt in _whole_prompts(Rows(part, rules, source.limit), corpus):
+            if len(prompt.ids) > limit and prompt.images:
+                raise UserError(
+                    f"--sample_prompts: a prompt with an image has {len(prompt.ids):,} tokens, over the limit of "
+                    f"{limit:,}, and an image is never truncated. Shorten it, or lower --max_pixels."
+                )
             if len(prompt.ids) > limit:
                 truncated += 1
             ids = truncated_on_the_left(prompt.ids, limit, encoder.text.bos) + control

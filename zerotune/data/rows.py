@@ -12,6 +12,7 @@ import xxhash
 from zerotune import plugins, toolbox
 from zerotune.data import prompt_rows
 from zerotune.data.counts import LISTED_BAD_ROWS, Counts
+from zerotune.data.images.attach import ImageRules, RowImages, with_images
 from zerotune.data.needs import DataNeeds
 from zerotune.data.ratings import Item, RatingRules
 from zerotune.data.read.json_files import MAX_WHOLE_FILE_BYTES
@@ -22,7 +23,16 @@ from zerotune.errors import UserError, first_line
 from zerotune.options.sections import Data
 from zerotune.preprocess import COLUMNS, FORMATS
 from zerotune.preprocess.detect import Converter, UnclearColumns, detect, tidy
-from zerotune.preprocess.fields import TEMPLATE_KWARGS, BadRow, Dropped, Row, characters
+from zerotune.preprocess.fields import (
+    IMAGE_COLUMNS,
+    TEMPLATE_KWARGS,
+    BadRow,
+    Dropped,
+    Row,
+    StrayImage,
+    characters,
+    is_blank,
+)
 from zerotune.preprocess.overlooked import Overlooked
 from zerotune.preprocess.shapes import AsChat, ParsedRow, has_headings, parse_row
 from zerotune.toolbox import Toolbox
@@ -39,11 +49,16 @@ _COMMON_FIELDS = (
     "rating",
     "system",
     "tools",
+    "image",
 )
 _ANY_ROWS = DataNeeds()
 _ROWS_FOR_DETECTION = 100
 _CHARACTERS_FOR_DETECTION = 16_000_000
 _KINDS = {"single": "one answer", "pair": "a pair of answers", "labelled": "a labelled answer"}
+
+
+class ImagesFound(UserError):
+    """The data has images, and the model can read them. The data must be read again, with the model's processor."""
 
 
 def _plugin(name: str) -> plugins.Plugin | None:
@@ -85,6 +100,9 @@ class RowRules:
     """The limit on a JSON file that is not JSON Lines."""
     reads_only_cells: bool = False
     toolbox: Toolbox | None = field(default=None, repr=False)
+    images: ImageRules | None = field(default=None, repr=False)
+    why_no_images: Callable[[], str | None] = field(default=lambda: "this run reads only text", repr=False)
+    """If it gives no reason, the first image raises `ImagesFound`."""
 
     @classmethod
     def of(
@@ -161,12 +179,41 @@ class Rows:
             records = map(functools.partial(_with_only, set(map(tidy, rules.only))), records)
         # The format is detected from the first rows. The records can be read only once, so those are put back.
         head = self._read_ahead(records)
-        self.records = itertools.chain(head, records)
+        self.records: Iterator[Record] = itertools.chain(head, records)
         self.first_rows = [entry.value for entry in head if isinstance(entry.value, dict)]
         if not self.first_rows:
             why = f" that can be read: {head[0].value}" if head else ""
             raise UserError(f"{part.name} holds no rows{why}. There is nothing to train on.")
         self.counts.columns = list(dict.fromkeys(itertools.chain.from_iterable(self.first_rows)))
+        self.images: RowImages | None = None
+        if rules.images:
+            self._read_images(rules.images)
+        elif any(rules.columns.get(name) for name in IMAGE_COLUMNS):
+            named = StrayImage("--columns names an image column")
+            raise UserError(f"{part.name}: {self.explained(named)}.")
+
+    def _read_images(self, rules: ImageRules) -> None:
+        """A preprocessor gets the rows as they are, and its results' images are read instead."""
+        if self.rules.plugin:
+            self.images = RowImages(rules, self.part, {}, ())
+        else:
+            self.images = RowImages(rules, self.part, self.rules.columns, self.first_rows)
+            self.records = self.images.attach_all(self.records)
+        self.counts.image_rules = rules.identity(self.part)
+        self.counts.unreadable_images = self.images.unreadable
+
+    def explained(self, error: StrayImage) -> BadRow:
+        """The error with the reason why the image is not read. Raises `ImagesFound` if there is none."""
+        if self.rules.images:
+            explained = BadRow(f"{error}, which the model would not be given")
+            explained.advice = error.way_to_use
+        elif reason := self.rules.why_no_images():
+            explained = BadRow(f"{error}, but {reason}")
+            explained.advice = error.advice
+        else:
+            raise ImagesFound(f"{self.part.name} has images.")
+        explained.may_skip = error.may_skip
+        return explained
 
     def _read_ahead(self, records: Iterator[Record]) -> list[Record]:
         """The first records, fewer of them if they are large, since all are held in memory."""
@@ -185,12 +232,25 @@ class Rows:
     def reject(self, row: int, line: int | None, error: BadRow) -> None:
         """Stop at a bad row or, with --skip_bad_rows, count it."""
         where = place(row, line)
+        if isinstance(error, StrayImage):
+            error = self.explained(error)
         if not self.rules.skip_bad_rows:
             skipping = ", or pass --skip_bad_rows" if error.may_skip else ""
             raise UserError(f"{self.part.name}, {where}: {error}. {error.advice}{skipping}.") from None
         self.counts.bad += 1
         if self.counts.bad <= LISTED_BAD_ROWS:
             self.counts.bad_rows.append(f"{where}: {error}")
+
+    def _with_own_images(self, example: object) -> object:
+        """A preprocessor's result, with the images that it has returned."""
+        if not isinstance(example, dict):
+            return example
+        if self.images:
+            return self.images.attach(example)
+        for name in IMAGE_COLUMNS:
+            if not is_blank(example.get(name)):
+                raise StrayImage(f"the preprocessor has returned an image in '{name}'")
+        return {name: value for name, value in example.items() if name not in IMAGE_COLUMNS}
 
     def _users_function(self, plugin: plugins.Plugin) -> Callable[[Row], object]:
         def convert(row: Row) -> object:
@@ -200,7 +260,9 @@ class Rows:
             except Exception as error:
                 raise BadRow(f"{self.rules.preprocessor} raised {type(error).__name__}: {first_line(error)}") from error
             characters(example)  # This refuses a value that nests too deeply.
-            return example
+            if isinstance(example, list | tuple):
+                return list(map(self._with_own_images, example))
+            return self._with_own_images(example)
 
         self.counts.format = self.rules.preprocessor
         return convert
@@ -241,7 +303,13 @@ class Rows:
         rules = self.rules
         if rules.only_prompts:
             return prompt_rows.parse_prompt(convert, row, rules.columns, rules.chat, rules.system_prompt, rules.toolbox)
-        return self.parse(convert(row))
+        converted = convert(row)
+        if not self.images:
+            return self.parse(converted)
+        examples = []
+        for example in converted if isinstance(converted, list) else [converted]:
+            examples += [with_images(parsed, example, row) for parsed in self.parse(example)]
+        return examples
 
     def _items(self, convert: Callable[[Row], object]) -> Iterator[Item]:
         counts = self.counts
@@ -272,6 +340,8 @@ class Rows:
         known = ignored.union(converter.fields)
         if not self.counts.chat:  # Only a chat template reads this column.
             known.discard(TEMPLATE_KWARGS)
+        if self.images:
+            known.update(filter(self.images.reads, map(tidy, self.counts.columns)))
         return [name for name in self.counts.columns if tidy(name) not in known]
 
     def __iter__(self) -> Iterator[Item]:

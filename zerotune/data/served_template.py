@@ -60,7 +60,8 @@ def _mismatches(template: ChatTemplate, witnesses: Sequence[Witness], **kwargs: 
     wrong = []
     for witness in witnesses:
         try:
-            text = template.render(Conversation(witness.messages, witness.tools, kwargs | witness.kwargs), True)
+            request = Conversation(witness.messages, witness.tools, kwargs | witness.kwargs, witness.images)
+            text = template.render(request, generation=True)
         except TemplateLimit:
             text = ""
         if digest_of(_served_ids(template.tokenizer, text)) != witness.prompt_digest:

@@ -1,7 +1,9 @@
 """Tokenized examples in an Arrow file: written a batch at a time, read memory-mapped."""
 
 import itertools
-from collections.abc import Collection, Sequence
+import json
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from zerotune.data.example import Example, TokenSequence
+from zerotune.data.images.record import ImageSpan, StoredImage
 from zerotune.data.prefixes import common_length
 
 # Runs store files of this schema, so a later release must still read each of its columns.
@@ -35,6 +38,10 @@ SCHEMA = pa.schema(
         "targets": pa.int32(),
         "digest": pa.uint64(),
         "prompt_digest": pa.uint64(),
+        # A file from before images lacks the remaining columns.
+        "images": pa.large_binary(),  # It is JSON with the example's images and each sequence's spans, or empty.
+        "image_count": pa.int32(),
+        "image_tokens": pa.int32(),  # These are the placeholders of the example's distinct images.
     }
 )
 
@@ -63,7 +70,7 @@ def _digest(example: Example, taken: list[int]) -> int:
     ids = []
     masks = []
     for sequence, start in zip(example.sequences, starts, strict=True):
-        ids.append(sequence.input_ids[start:].tobytes())
+        ids.append(sequence.keys[start:].tobytes())
         masks.append(sequence.loss_mask[start:].tobytes())
     content = b"".join(ids + masks)
     if len(taken) > 2:
@@ -72,18 +79,39 @@ def _digest(example: Example, taken: list[int]) -> int:
 
 
 def _prompt_digest(example: Example) -> int:
-    prompt = example.sequences[0].input_ids[: example.prompt_length]
+    prompt = example.sequences[0].keys[: example.prompt_length]
     if example.greetings:  # All chats may open alike, so what precedes the first real answer counts as the prompt.
         prompts = []
         for sequence in example.sequences:
             starts = np.flatnonzero(sequence.loss_mask[1:] & ~sequence.loss_mask[:-1]) + 1
-            prompts += [sequence.input_ids[:start] for start in starts]
+            prompts += [sequence.keys[:start] for start in starts]
         prompt = prompts[min(example.greetings, len(prompts) - 1)]
     return xxhash.xxh3_64_intdigest(prompt.tobytes())
 
 
 def _sides(example: Example) -> list[str]:
     return [sequence.side for sequence in example.sequences]
+
+
+def _encoded_images(example: Example, images: list[StoredImage]) -> bytes:
+    if not images:
+        return b""
+    index_of = {image.digest: index for index, image in enumerate(images)}
+    spans = []
+    for sequence in example.sequences:
+        spans.append([(start, end, index_of[image.digest]) for start, end, image in sequence.images])
+    return json.dumps({"images": images, "spans": spans}).encode()
+
+
+def _decoded_images(encoded: bytes) -> tuple[list[StoredImage], list[tuple[ImageSpan, ...]]]:
+    """An example's images, and the spans of each of its sequences."""
+    stored = json.loads(encoded)
+    images = [StoredImage(*fields) for fields in stored["images"]]
+    images = [image._replace(grid=tuple(image.grid)) for image in images]
+    spans = []
+    for of_sequence in stored["spans"]:
+        spans.append(tuple(ImageSpan(start, end, images[index]) for start, end, index in of_sequence))
+    return images, spans
 
 
 def _stored_tokens(examples: Sequence[Example], taken: list[list[int]]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -107,6 +135,7 @@ def to_batch(places: Sequence[tuple[int, int]], examples: Sequence[Example]) -> 
     lengths = [list(map(len, example.sequences)) for example in examples]
     taken = list(map(_taken, examples))
     ids, masks, offsets = _stored_tokens(examples, taken)
+    images = [example.images for example in examples]
     columns = {
         "input_ids": pa.ListArray.from_arrays(offsets, ids),
         "loss_mask": pa.ListArray.from_arrays(offsets, masks),
@@ -125,6 +154,9 @@ def to_batch(places: Sequence[tuple[int, int]], examples: Sequence[Example]) -> 
         "targets": np.add.reduceat(masks, offsets[:-1], dtype=np.int32),
         "digest": list(map(_digest, examples, taken)),
         "prompt_digest": list(map(_prompt_digest, examples)),
+        "images": list(map(_encoded_images, examples, images)),
+        "image_count": list(map(len, images)),
+        "image_tokens": [sum(image.placeholders for image in own) for own in images],
     }
     return pa.record_batch([columns[name] for name in SCHEMA.names], schema=SCHEMA)
 
@@ -136,14 +168,21 @@ class Store:
         self.path = path
         self.name = name
         self._table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
-        self._columns = {name: self._table[name] for name in SCHEMA.names}
+        self._columns = {name: self._table[name] for name in self._table.column_names}
 
     def __len__(self) -> int:
         return int(self._table.num_rows)
 
     def column(self, name: str) -> NDArray[np.int64]:
         """One of the numeric columns of `SCHEMA`."""
+        if name not in self._columns:
+            return np.zeros(len(self), np.int64)
         return self._columns[name].to_numpy().astype(np.int64)
+
+    def images(self) -> Iterator[StoredImage]:
+        """The images of all examples, in order. One that several examples have comes several times."""
+        for index in np.flatnonzero(self.column("image_count")):
+            yield from _decoded_images(self._value("images", int(index)))[0]
 
     def added_token_ids(self, added: Collection[int]) -> tuple[set[int], set[int]]:
         """Those of the ids that occur in any example, and those that occur as a target."""
@@ -179,7 +218,11 @@ class Store:
                 loss_mask[shared:] = stored_mask[start:end]
             sequences.append(TokenSequence(input_ids, loss_mask, side))
             start = end
-        return tuple(sequences)
+        encoded = self._value("images", index) if "images" in self._columns else b""
+        if not encoded:
+            return tuple(sequences)
+        _, spans = _decoded_images(encoded)
+        return tuple(replace(sequence, images=own) for sequence, own in zip(sequences, spans, strict=True))
 
     def example(self, index: int, key: int) -> Example:
         """The example at this index of the file, whose index in the whole pool is `key`."""

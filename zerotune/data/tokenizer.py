@@ -13,6 +13,7 @@ import xxhash
 
 from zerotune.data.chat import sources
 from zerotune.data.chat.runaway import limited_work
+from zerotune.data.images.processor import processor_template
 from zerotune.errors import UserError, first_line
 from zerotune.options.resolved import ModelSpec
 
@@ -134,6 +135,8 @@ def load_tokenizer(spec: ModelSpec) -> "PreTrainedTokenizerBase":
     _add_tokens(tokenizer, spec.added_tokens)
     if spec.chat_template:
         _set_template(tokenizer, spec.chat_template, spec)
+    elif spec.loading.reads_images:
+        tokenizer.chat_template = processor_template(spec) or tokenizer.chat_template
     tokenizer.chat_template = tokenizer.chat_template or sources.DEFAULT_TEMPLATE
     return tokenizer
 

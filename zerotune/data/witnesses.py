@@ -2,12 +2,13 @@
 
 import json
 from array import array
-from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
 
 import xxhash
 
 from zerotune.data.chat.encoder import ChatEncoder
+from zerotune.data.images.record import RowImage
 from zerotune.preprocess.fields import Message, Row
 from zerotune.preprocess.shapes import ParsedRow, has_headings
 
@@ -33,6 +34,13 @@ class Witness:
     has_headings: bool
     rows: int = 1
     """How many rows are of this kind."""
+    images: dict[str, RowImage] = field(default_factory=dict)
+    """By their marks in the messages, each with the one token that a template writes for it."""
+
+
+def unexpanded(images: Mapping[str, RowImage]) -> dict[str, RowImage]:
+    """The images as a chat template alone writes them."""
+    return {mark: image._replace(text=image.token) for mark, image in images.items()}
 
 
 def _kind_of_instruction(parsed: ParsedRow) -> Hashable:
@@ -46,7 +54,8 @@ def _kind_of_instruction(parsed: ParsedRow) -> Hashable:
 def _kind_of_chat(parsed: ParsedRow, remarks: set[str]) -> Hashable:
     turns = parsed.prompt + (parsed.answers[0] if parsed.answers else [])
     keys = frozenset(key for turn in turns for key in turn)
-    return turns[0]["role"], len(turns) > 3, keys, bool(parsed.tools), str(parsed.template_kwargs), frozenset(remarks)
+    extras = (bool(parsed.tools), bool(parsed.images), str(parsed.template_kwargs))
+    return turns[0]["role"], len(turns) > 3, keys, extras, frozenset(remarks)
 
 
 class Witnesses:
@@ -66,6 +75,7 @@ class Witnesses:
         self._characters += len(text)
         messages, tools, kwargs = json.loads(text)
         witness = Witness(row, messages, tools, kwargs, digest_of(ids), has_headings(parsed.prompt))
+        witness.images = unexpanded(parsed.images)
         self._by_kind[kind] = witness
         self.collected.append(witness)
 

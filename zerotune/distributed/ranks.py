@@ -1,6 +1,7 @@
 """The ranks of a run, and the few collectives that zerotune makes itself."""
 
 import contextlib
+import math
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -19,7 +20,7 @@ _LOST = ("Connection closed by peer", "Connection reset by peer", "Broken pipe",
 
 @dataclass(frozen=True)
 class Ranks:
-    """This rank among all ranks. Every method is a collective, which all ranks must call in the same order."""
+    """This rank among all ranks. Its methods are collectives, which all ranks must call in the same order."""
 
     index: int
     count: int
@@ -34,6 +35,12 @@ class Ranks:
     @property
     def is_first_on_node(self) -> bool:
         return os.environ["LOCAL_RANK"] == "0"
+
+    def own_share(self, count: int) -> range:
+        """This rank's share of `range(count)`, with no collective. The first rank has an item even if there are few."""
+        start = math.ceil(count * self.index / self.count)
+        end = math.ceil(count * (self.index + 1) / self.count)
+        return range(start, end)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""

@@ -1,14 +1,20 @@
 """From a model's description to a `Runner`: load it, transform its layers, and give it an engine."""
 
 import contextlib
+import functools
 import gc
+import os
+import socket
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
+import xxhash
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from zerotune.attention.check import choose_backends
+from zerotune.data.images.processor import ImageProcessor
+from zerotune.distributed import device as devices
 from zerotune.distributed import parameters
 from zerotune.distributed.ranks import Ranks
 from zerotune.distributed.zero_engine import ZeroEngine
@@ -21,7 +27,8 @@ from zerotune.kernels.choice import Chooser, MeasuringChooser
 from zerotune.model import routing, selfcheck
 from zerotune.model.heads.kinds import HEADS, HeadOptions
 from zerotune.model.heads.lm import ChunkedLMHead
-from zerotune.model.loading.fingerprint import starting_fingerprint
+from zerotune.model.loading.fingerprint import starting_fingerprint, tower_digest
+from zerotune.model.loading.images import image_reader
 from zerotune.model.loading.load import DTYPES, load_model
 from zerotune.model.lora.adapters import Adapter
 from zerotune.model.outputs import Output
@@ -30,6 +37,8 @@ from zerotune.model.sizes import ModelSizes
 from zerotune.model.source import base_weights
 from zerotune.model.source.download import download_weights, weight_files
 from zerotune.model.transforms.order import Placement, transform
+from zerotune.model.vision.feature_cache import FeatureCache
+from zerotune.model.vision.reader import ImageReader
 from zerotune.model.wrapper import ModelWithHead
 from zerotune.options.deepspeed_json import lookup
 from zerotune.options.resolved import Execution, ModelSpec, OptimizerSpec
@@ -58,7 +67,8 @@ class ModelSetup:
 
     def for_another_model(self) -> "ModelSetup":
         """The starting point for the set-up of a reference model, a reward model or a teacher."""
-        return replace(self, zero=replace(self.zero, keeps_weights_whole=not self.execution.shards_other_models))
+        zero = replace(self.zero, keeps_weights_whole=not self.execution.shards_other_models)
+        return replace(self, spec=replace(self.spec, trains_vision=False), zero=zero)
 
     def deepspeed_config(self) -> Json:
         """A new copy of the config that DeepSpeed is given for this model."""
@@ -103,7 +113,12 @@ def _verified_base(spec: ModelSpec, ranks: Ranks) -> str | None:
 
 
 def _transform(
-    model: PreTrainedModel, setup: ModelSetup, placement: Placement, chooser: Chooser, backends: tuple[str, ...]
+    model: PreTrainedModel,
+    setup: ModelSetup,
+    placement: Placement,
+    chooser: Chooser,
+    backends: tuple[str, ...],
+    images: ImageReader | None,
 ) -> ForwardPath:
     execution = setup.execution
 
@@ -116,6 +131,7 @@ def _transform(
             setup.longest,
             placement.any_rank,
             setup.spec.has_score_head,
+            images,
         )
         return replace(path, shares_prefixes=execution.shares_prefixes)
 
@@ -150,6 +166,13 @@ def _placement(setup: ModelSetup, ranks: Ranks, config: Json) -> Placement:
     )
 
 
+def _feature_cache(spec: ModelSpec, ranks: Ranks) -> Callable[[], FeatureCache]:
+    """Its name is the same on all ranks, and for a reference model that is the same model."""
+    process = ranks.on_first(lambda: (socket.gethostname(), os.getpid()))
+    name = xxhash.xxh3_64_hexdigest(repr((process, spec.name, spec.revision)).encode())
+    return functools.partial(FeatureCache, name, devices.local_ranks())
+
+
 def build(
     setup: ModelSetup,
     ranks: Ranks,
@@ -182,7 +205,13 @@ def build(
             download_weights(spec)
     base_digest = _verified_base(spec, ranks) if verifies_base else None
     backends = choose_backends(setup.execution.attention, device, dtype)
-    model, adapter = load_model(setup.config, spec, setup.tokenizer, device, dtype, config, setup.zero.json.stage == 3)
+    with ranks.together():
+        processor = ImageProcessor(spec, setup.tokenizer) if spec.loading.reads_images else None
+    draws_as_zero3 = setup.zero.json.stage == 3
+    model, adapter = load_model(setup.config, spec, setup.tokenizer, device, dtype, config, draws_as_zero3, processor)
+    images = None
+    if processor:
+        images = image_reader(model, setup.config, spec, processor, device, dtype, _feature_cache(spec, ranks))
     if optimizer:
         _check_can_train(adapter, spec)
     else:
@@ -190,18 +219,20 @@ def build(
 
     placement = _placement(setup, ranks, config)
     chooser = _chooser(setup, ranks)
-    path = _transform(model, setup, placement, chooser, backends)
+    path = _transform(model, setup, placement, chooser, backends, images)
     if not path.chunked_head and any(HEADS[output].needs_chunked_head for output in outputs):
         raise UserError(
             f"{spec.flag} {spec.name} cannot take part in distillation: its LM head is not one linear layer."
         )
     router_weight = routing.loss_weight(model.config, spec.router_loss_weight) if optimizer else 0.0
-    wrapped = ModelWithHead(model, path, outputs, router_weight, setup.head)
+    wrapped = ModelWithHead(model, path, outputs, router_weight, setup.head, images)
     if isinstance(wrapped.head, ChunkedLMHead) and any(HEADS[output].has_fused_kernel for output in outputs):
         wrapped.head.choose_kernel(placement.trial_tokens(setup.execution), chooser)
     if not optimizer:
         wrapped.requires_grad_(False)
     fingerprint = starting_fingerprint(model, setup.config, adapter, ranks, spec.loading)
+    if images and not images.is_in_model:
+        fingerprint += tower_digest(images.tower.model, ranks)
 
     engine = None
     if optimizer:
@@ -215,6 +246,9 @@ def build(
 def release(loaded: LoadedModel) -> None:
     """Free the model's memory. It cannot be used afterwards."""
     runner = loaded.runner
+    if runner.model.images:
+        runner.model.images.close()
+        runner.model.images = None
     if runner.engine:
         runner.engine.destroy()
     for parameter in runner.model.parameters():

@@ -1,6 +1,6 @@
 """Run examples through a model on all ranks: pack them into micro-batches, and make forward passes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -9,6 +9,7 @@ import torch
 
 from zerotune.attention.paged import PagedKernel
 from zerotune.data.example import Example
+from zerotune.data.images.record import StoredImage
 from zerotune.distributed import cpu_speed
 from zerotune.distributed.ranks import Ranks
 from zerotune.distributed.zero_engine import ZeroEngine
@@ -18,7 +19,7 @@ from zerotune.model.sizes import ModelSizes
 from zerotune.model.wrapper import ModelWithHead
 from zerotune.packing.batch import Batch, collate
 from zerotune.packing.schedule import AttentionSchedule
-from zerotune.packing.shard import RankShare
+from zerotune.packing.shard import RankShare, RowShard
 from zerotune.packing.split import dummy_example, split_step
 from zerotune.packing.tree import Branch, Layout
 from zerotune.packing.work import divided
@@ -95,6 +96,19 @@ class Runner:
         rounds = split_step(examples, path.layout, self.sizes, self.ranks.count, budget, cap, path.division)
         return [shares[self.ranks.index] for shares in rounds]
 
+    def _collate(self, examples: Sequence[Example], shard: RowShard | None = None, with_groups: bool = True) -> Batch:
+        model = self.model
+        rope_positions = model.images.rope_positions if model.images else None
+        return collate(examples, model.path.layout, model.pad_id, shard, with_groups, rope_positions)
+
+    def expect_images(self, images: Iterable[StoredImage]) -> None:
+        """Have these decoded in the background, for this model and for a teacher that runs beside it."""
+        if self.model.images:
+            images = list(images)
+            self.model.images.expect(images)
+            if self.teacher:
+                self.teacher.expect_images(images)
+
     def pack(self, examples: Sequence[Example], split: list[RankShare] | None = None) -> list[MicroBatch]:
         """This rank's micro-batches, on the host. The default `split` is the one for training."""
         has_router_loss = self.model.router_weight > 0
@@ -103,9 +117,12 @@ class Runner:
             members = [examples[index] for index in share.members]
             if not members:  # Under ZeRO-3 each pass is a collective, so an idle rank runs a dummy example.
                 members = [dummy_example(examples, share.shard)]
-            batch = collate(members, self.model.path.layout, self.model.pad_id, share.shard, has_router_loss)
+            batch = self._collate(members, share.shard, has_router_loss)
             computes_loss = not batch.whole_row_shard or batch.whole_row_shard.rank == 0
             micro_batches.append(MicroBatch(share.members if computes_loss else [], members, batch))
+        self.expect_images(
+            image for micro in micro_batches if micro.batch.images for image in micro.batch.images.distinct
+        )
         return micro_batches
 
     def pack_divisible(
@@ -150,11 +167,12 @@ class Runner:
         """
         self.model.set_mode(training=False, dropout=False)
         path = self.model.path
-        if student.whole_row_shard and path.layout == layout and path.division.ranks_per_row > 1:
+        has_same_layout = path.layout == layout and path.division.ranks_per_row > 1
+        if student.whole_row_shard and has_same_layout:
             batch = student
             chosen = torch.arange(len(batch.predictors), device=self.ranks.device)
         else:
-            batch = collate(examples, path.layout, with_groups=False).to(self.ranks.device)
+            batch = self._collate(examples, with_groups=False).to(self.ranks.device)
             chosen = batch.prediction_of_target[student.target_of_prediction]
         operands = (self.engine or self.model)(batch=batch)["logits"]
         return lazy_logits(operands, path.logit_transform, chosen)
@@ -162,7 +180,7 @@ class Runner:
     def idle_batch(self, examples: Sequence[Example]) -> MicroBatch:
         """The dummy batch of a step that has nothing to train on, whose gradient is zero."""
         dummies = [dummy_example(examples, None)]
-        return MicroBatch([], dummies, collate(dummies, self.model.path.layout, self.model.pad_id))
+        return MicroBatch([], dummies, self._collate(dummies))
 
     def blocks(self, count: int) -> Iterator[slice]:
         """Divide a long pass over this many examples into blocks."""

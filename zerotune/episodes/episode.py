@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from zerotune.data.example import TokenSequence
+from zerotune.data.images.record import ImageSpan
 from zerotune.formats import Ending, Json
 
 
@@ -32,13 +33,14 @@ class Trace(NamedTuple):
     ids: list[int]
     spans: list[tuple[int, int]]
     """The ranges of tokens that were sampled, one for each turn."""
+    images: tuple[ImageSpan, ...] = ()
 
     def as_sequence(self, episode: int | None = None) -> TokenSequence:
         """Exactly the sampled tokens are targets."""
         loss_mask = np.zeros(len(self.ids), bool)
         for start, end in self.spans:
             loss_mask[start:end] = True
-        return TokenSequence(np.array(self.ids, np.int32), loss_mask, episode=episode)
+        return TokenSequence(np.array(self.ids, np.int32), loss_mask, episode=episode, images=self.images)
 
 
 @dataclass

@@ -14,6 +14,7 @@ from zerotune.data.chat.responses import ResponseParser
 from zerotune.data.chat.template import TemplateLimit
 from zerotune.data.encode import Encoder
 from zerotune.data.example import Example
+from zerotune.data.images.record import ImageSpan, locate
 from zerotune.data.prompt_rows import NO_PROMPT
 from zerotune.episodes.environment import ToolResult, Workplace, malformed_call
 from zerotune.episodes.episode import Episode, EpisodeRules, Trace
@@ -22,6 +23,7 @@ from zerotune.episodes.turn import Completion, Generate, TurnRequest
 from zerotune.errors import UserError
 from zerotune.formats import Json
 from zerotune.preprocess.fields import TEMPLATE_KWARGS
+from zerotune.preprocess.images import image_mark
 from zerotune.preprocess.shapes import ParsedRow
 
 _MOST_CHARACTERS_PER_TOKEN = 256
@@ -60,13 +62,14 @@ def _seed_of_turn(seed: int, turn: int) -> int:
     return xxhash.xxh3_64_intdigest(str(turn).encode(), seed)
 
 
-def _add_tokens(episode: Episode, prompt: Sequence[int], completion: Completion) -> None:
+def _add_tokens(episode: Episode, request: TurnRequest, completion: Completion) -> None:
     """A turn continues the last sequence if its prompt does, and otherwise begins another."""
+    prompt = request.prompt
     spans = []
     if episode.traces and list(prompt[: len(episode.traces[-1].ids)]) == episode.traces[-1].ids:
         spans = episode.traces.pop().spans
     ids = [*prompt, *completion.ids]
-    episode.traces.append(Trace(ids, [*spans, (len(prompt), len(ids))]))
+    episode.traces.append(Trace(ids, [*spans, (len(prompt), len(ids))], request.images))
     episode.completion_ids += completion.ids
     episode.logps += completion.logps
     episode.entropy += completion.entropy
@@ -96,8 +99,8 @@ class Player:
     def parser(self) -> ResponseParser:
         return ResponseParser(self.encoder.chat, self.stop_ids)
 
-    def _add_turn(self, episode: Episode, prompt: Sequence[int], completion: Completion) -> Json:
-        _add_tokens(episode, prompt, completion)
+    def _add_turn(self, episode: Episode, request: TurnRequest, completion: Completion) -> Json:
+        _add_tokens(episode, request, completion)
         ids = completion.ids[:-1] if completion.ids[-1] in self.stop_ids else completion.ids
         text = self.encoder.tokenizer.decode(ids)
         if not self.rules.parses_completions:
@@ -106,7 +109,7 @@ class Player:
             episode.has_lost_special_tokens |= text != whole_text
         message = {"role": "assistant", "content": text}
         if self.rules.parses_completions and isinstance(episode.opening, list):
-            message = self.parser.parse(prompt, completion.ids, episode.tools)
+            message = self.parser.parse(request.prompt, completion.ids, episode.tools)
         episode.texts.append(text)
         episode.messages.append(message)
         if completion.is_truncated:
@@ -135,6 +138,18 @@ class Player:
         text = "\n".join(reply["content"] for reply in replies)
         return next((token for token in self.chat.template.control_tokens if token in text), "")
 
+    def _images_in(self, prompt: Sequence[int], row: ParsedRow, episode: Episode) -> tuple[ImageSpan, ...]:
+        """The row's images, where they lie in this turn's prompt. A template may have moved them."""
+        if self.encoder.images is None:
+            return ()
+        try:
+            return locate(prompt, self.encoder.images.placeholder, self.chat.images_of(row, []))
+        except ValueError:
+            raise UserError(
+                f"on {episode.origin}, a result or a reply holds {self.encoder.images.placeholder_token}, which stands "
+                "for an image. Remove that string from the text in your tool."
+            ) from None
+
     def _room(self, episode: Episode, prompt: Sequence[int], added: int = 0) -> int:
         """The most tokens that the next turn may have."""
         return min(self.max_new_tokens - len(episode.completion_ids) - added, self.longest - len(prompt))
@@ -152,6 +167,9 @@ class Player:
                 "from reset, or name its column with --columns prompt=COLUMN."
             )
         row = ParsedRow("single", episode.opening, [], episode.tools, template_kwargs=record.get(TEMPLATE_KWARGS))
+        if processor := self.encoder.images:
+            images = start.example.images
+            row = row._replace(images={image_mark(image.digest): processor.in_a_row(image) for image in images})
         transcript = Transcript(self.chat, row)
         prompt = transcript.opening_ids() if observation else start.prompt_ids
         longest_prompt = min(self.encoder.rules.max_length or self.longest, self.longest - 1)
@@ -165,8 +183,9 @@ class Player:
         while True:
             self.check_prompt(prompt)
             seed = _seed_of_turn(start.seed, len(episode.texts))
-            completion = await channel.generate(TurnRequest(prompt, seed, self._room(episode, prompt)))
-            message = self._add_turn(episode, prompt, completion)
+            request = TurnRequest(prompt, seed, self._room(episode, prompt), self._images_in(prompt, row, episode))
+            completion = await channel.generate(request)
+            message = self._add_turn(episode, request, completion)
             if completion.is_truncated:
                 return
             calls_before = episode.calls
@@ -201,8 +220,8 @@ class Player:
             is_conversation=workplace is not None or isinstance(record["as_written"], list),
         )
         if workplace is None:
-            completion = await channel.generate(TurnRequest(start.prompt_ids, start.seed, self.max_new_tokens))
-            self._add_turn(episode, start.prompt_ids, completion)
+            request = TurnRequest(start.prompt_ids, start.seed, self.max_new_tokens, example.sequences[0].images)
+            self._add_turn(episode, request, await channel.generate(request))
             return episode
 
         workplace.origin = episode.origin

@@ -4,6 +4,11 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
+from zerotune.data.example import TokenSequence
+from zerotune.data.images.record import ImageSpan, keys_of
+
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
@@ -15,6 +20,16 @@ class TurnRequest(NamedTuple):
     seed: int
     """It has 64 bits. With the weights and the prompt, it decides the completion."""
     max_new_tokens: int
+    images: tuple[ImageSpan, ...] = ()
+
+    @property
+    def keys(self) -> Sequence[int]:
+        """The prompt as a cache must compare it. See `TokenSequence.keys`."""
+        return keys_of(self.prompt, self.images).tolist() if self.images else self.prompt
+
+    def as_sequence(self) -> TokenSequence:
+        """The prompt, with no target."""
+        return TokenSequence(np.array(self.prompt, np.int32), np.zeros(len(self.prompt), bool), images=self.images)
 
 
 class Completion(NamedTuple):

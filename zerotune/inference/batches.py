@@ -39,12 +39,12 @@ class WholeBatches:
     def _next_batch(self) -> Iterator[_Waiting]:
         """The first requests that fit together. They come by rising length, so the last one decides the width."""
         first = self._waiting[0][1].prompt
-        previous = first
+        previous = self._waiting[0][1]
         prompts = 1
         new_tokens = 0
         for rows, (key, request) in enumerate(self._waiting, start=1):
-            prompts += request.prompt != previous
-            previous = request.prompt
+            prompts += (request.prompt, request.images) != (previous.prompt, previous.images)
+            previous = request
             new_tokens = max(new_tokens, request.max_new_tokens)
             width = len(request.prompt) + new_tokens
             fits_the_cache = rows <= min(MOST_ROWS, self.cached_tokens // width)

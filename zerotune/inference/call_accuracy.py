@@ -15,6 +15,7 @@ from zerotune import console
 from zerotune.data.chat.responses import ResponseParser
 from zerotune.data.corpus import Corpus
 from zerotune.data.example import REJECTED, Example
+from zerotune.data.images.record import ImageSpan
 from zerotune.data.needs import Sampling
 from zerotune.data.prefixes import Ids
 from zerotune.episodes.turn import Completion, TurnRequest
@@ -34,10 +35,11 @@ class ExpectedTurn(NamedTuple):
     prompt: Ids
     length: int
     calls: list[Json]
+    images: tuple[ImageSpan, ...] = ()
 
 
-def _learned_turns(example: Example) -> Iterator[tuple[Ids, Ids]]:
-    """The prompt and the tokens of each turn that the data holds up as right."""
+def _learned_turns(example: Example) -> Iterator[tuple[Ids, Ids, tuple[ImageSpan, ...]]]:
+    """The prompt, the tokens and the prompt's images of each turn that the data holds up as right."""
     if example.label is False:
         return
     for sequence in example.sequences:
@@ -45,7 +47,7 @@ def _learned_turns(example: Example) -> Iterator[tuple[Ids, Ids]]:
             continue
         edges = np.flatnonzero(np.diff(sequence.loss_mask, prepend=False, append=False))
         for start, end in edges.reshape(-1, 2):
-            yield sequence.input_ids[:start], sequence.input_ids[start:end]
+            yield sequence.input_ids[:start], sequence.input_ids[start:end], sequence.images_before(start)
 
 
 def expected_turns(corpus: Corpus, stop_ids: Sequence[int]) -> list[ExpectedTurn]:
@@ -64,11 +66,11 @@ def expected_turns(corpus: Corpus, stop_ids: Sequence[int]) -> list[ExpectedTurn
         return []
     turns = []
     for key in corpus.eval:
-        for prompt, ids in _learned_turns(corpus.pool[key]):
+        for prompt, ids, images in _learned_turns(corpus.pool[key]):
             if len(prompt) and ids[-1] in stop_ids:
                 calls = parser.parse(prompt.tolist(), ids.tolist(), _SOME_TOOLS).get("tool_calls")
                 if calls:
-                    turns.append(ExpectedTurn(prompt, len(ids), calls))
+                    turns.append(ExpectedTurn(prompt, len(ids), calls, images))
     return turns
 
 
@@ -113,7 +115,7 @@ def call_accuracy(
     for turn in turns:
         wanted = max_new_tokens or _TIMES_THE_EXPECTED * turn.length + _SPARE_TOKENS
         room = max(turn.length, longest - len(turn.prompt))
-        requests.append(TurnRequest(turn.prompt.tolist(), 0, min(wanted, room)))
+        requests.append(TurnRequest(turn.prompt.tolist(), 0, min(wanted, room), turn.images))
     most_tokens = max(request.max_new_tokens for request in requests)
     completions = sampler.sample(requests, Sampling(1, most_tokens, temperature=0))
 

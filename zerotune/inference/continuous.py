@@ -28,6 +28,8 @@ class _Sequence:
     ids: list[int] = field(default_factory=list, compare=False)
     logps: list[float] = field(default_factory=list, compare=False)
     entropy: float = field(default=0.0, compare=False)
+    rope_shift: int = field(default=0, compare=False)
+    """With mRoPE, an image takes fewer positions than it has tokens."""
 
     @property
     def remaining(self) -> int:
@@ -96,23 +98,32 @@ class ContinuousBatch:
         while self._borrowers:
             self.tree.return_donor(self._borrowers.pop())
 
-    def _queue_prefill(self, chain: Chain, tokens: list[int]) -> None:
+    def _queue_prefill(self, sequence: _Sequence, chain: Chain, keys: list[int]) -> None:
         """A piece may attend to one that is queued before it, because a layer stores all keys before it attends."""
         tree = self.tree
         if chain.donor:
             start = chain.length
             end = start + chain.borrowed
             self._prefill.add_copies(tree.slots([chain.donor], 0, chain.borrowed), tree.slots(chain.pages, start, end))
-            tree.record(chain, tokens[start:end])
+            tree.record(chain, keys[start:end])
             self._borrowers.append(chain)
-        while chain.length < len(tokens):
+        request = sequence.request
+        tokens = [*request.prompt, *sequence.ids]
+        rope_positions = self.model.rope_positions(request._replace(prompt=tokens))
+        if rope_positions is not None:
+            sequence.rope_shift = int(rope_positions[0, -1]) - (len(tokens) - 1)
+        while chain.length < len(keys):
             room = self.token_budget - len(self._prefill.ids)
-            if not room or self._prefill.keys > _KEYS_PER_TOKEN * self.token_budget:
+            if room <= 0 or self._prefill.keys > _KEYS_PER_TOKEN * self.token_budget:
                 self._run_prefill()
                 continue
-            piece = tokens[chain.length : chain.length + room]
-            tree.record(chain, piece)
-            self._prefill.add(piece, tree.slots(chain.pages, 0, chain.length))
+            start = chain.length
+            end = min(start + room, len(keys))
+            # An image's tokens may see its later ones, so a piece goes on to the image's end.
+            end = max([end, *(span.end for span in request.images if span.start < end)])
+            tree.record(chain, keys[start:end])
+            self._prefill.images.add(request, range(start, end), rope_positions)
+            self._prefill.add(tokens[start:end], tree.slots(chain.pages, 0, end))
 
     def _admit(self) -> None:
         if self._has_new_requests:
@@ -121,13 +132,13 @@ class ContinuousBatch:
         while self._waiting and len(self._running) < MOST_ROWS:
             sequence = self._waiting[0]
             # The last token is left to the first decoding step, which gives the logits after it.
-            tokens = [*sequence.request.prompt, *sequence.ids][:-1]
-            chain = self.tree.open(tokens)
+            keys = [*sequence.request.keys, *sequence.ids][:-1]
+            chain = self.tree.open(keys)
             # A page stays spare for each running sequence, or the newcomer would soon be put back.
-            if not self.tree.reserve(chain, len(tokens) + 1, spare=len(self._running)):
+            if not self.tree.reserve(chain, len(keys) + 1, spare=len(self._running)):
                 self.tree.close(chain)
                 break
-            self._queue_prefill(chain, tokens)
+            self._queue_prefill(sequence, chain, keys)
             self._running.append((heapq.heappop(self._waiting), chain))
         self._run_prefill()
 
@@ -166,7 +177,8 @@ class ContinuousBatch:
         rows = []
         for sequence, chain in self._running:
             pages = [page.number for page in chain.pages]
-            rows.append(DecodingRow(sequence.last_token, chain.length, sequence.request.seed, len(sequence.ids), pages))
+            row = DecodingRow(sequence.last_token, chain.length, sequence.request.seed, len(sequence.ids), pages)
+            rows.append(row._replace(rope_shift=sequence.rope_shift))
         drawn, logits = self.model.decode(rows, steps, self.tree.used)
         self.observe([sequence.key for sequence, _ in self._running], logits)
 

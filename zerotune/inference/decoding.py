@@ -7,16 +7,21 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
+from zerotune.data.images.processor import GRID, TOKEN_TYPES
 from zerotune.data.needs import Sampling
 from zerotune.distributed import patches
 from zerotune.episodes.turn import Completion, StopRule, TurnRequest
 from zerotune.errors import UserError
 from zerotune.inference.drawing import Noise, as_int64, counted_noise, draw
 from zerotune.inference.kv_cache import write_in_place
+from zerotune.inference.prompt_images import padded_inputs
 from zerotune.model.structure.vocabulary import rows_of
+from zerotune.model.vision.reader import ImageReader
+from zerotune.model.vision.tower import ENCODER_OUTPUTS
 
 Batching = Literal["shared", "fixed", "uncached"]
 """In a shared batch, each prompt is computed once for all its completions, and a row that has ended leaves. A fixed
@@ -50,10 +55,10 @@ def check_prompts(model: PreTrainedModel, prompts: Iterable[Sequence[int]]) -> N
         raise UserError(f"a prompt holds the token with the id {highest}, which the model has no embedding for.")
 
 
-def _runs_of_prompts(requests: Sequence[TurnRequest]) -> list[tuple[Sequence[int], int]]:
-    """Each prompt, with the number of consecutive requests that have it."""
-    runs = itertools.groupby(request.prompt for request in requests)
-    return [(prompt, len(list(run))) for prompt, run in runs]
+def _runs_of_prompts(requests: Sequence[TurnRequest]) -> list[tuple[TurnRequest, int]]:
+    """The first request of each run of requests with the same prompt, and the length of that run."""
+    runs = [list(run) for _, run in itertools.groupby(requests, key=lambda request: request.keys)]
+    return [(run[0], len(run)) for run in runs]
 
 
 def _select(state: dict[str, Any], rows: Tensor) -> None:
@@ -99,6 +104,7 @@ class Decoder:
     batching: Batching = "shared"
     noise: Noise = counted_noise
     on_token: Callable[[int], None] = lambda token: None
+    images: ImageReader | None = None
 
     def observe(self, rows: list[int], logits: Tensor) -> None:
         """It is given the logits from which the next token of these completions is drawn."""
@@ -120,11 +126,17 @@ class Decoder:
         inputs = self.model.prepare_inputs_for_generation(ids, next_sequence_length=1, **state)
         return self.model(**inputs, return_dict=True)
 
+    def _prefill(self, ids: Tensor, state: dict[str, Any], config: GenerationConfig) -> Any:
+        outputs = self.model._prefill(ids, config, state)
+        for name in (ENCODER_OUTPUTS, GRID, *TOKEN_TYPES):  # The later tokens are all text.
+            state.pop(name, None)
+        return outputs
+
     def _shared_loop(
         self, ids: Tensor, state: dict[str, Any], config: GenerationConfig, requests: Sequence[TurnRequest]
     ) -> list[Completion]:
         completions = _Completions(requests, self.stops)
-        outputs = self.model._prefill(ids, config, state)
+        outputs = self._prefill(ids, state, config)
         write_in_place(outputs.get("cache"), ids.shape[1] + config.max_new_tokens)
         # Each prompt has been computed once, and its row of the cache is now repeated for its completions.
         # For each running completion, `cache_rows` has the row of the cache and of `ids` that it continues.
@@ -177,29 +189,37 @@ class Decoder:
             state.update(self.model._update_model_kwargs_for_generation(outputs, state, is_encoder_decoder=False))
             return self._next_outputs(ids, state)
 
-        return self._fixed_loop(ids, self.model._prefill(ids, config, state), advance, requests)
+        return self._fixed_loop(ids, self._prefill(ids, state, config), advance, requests)
 
     @torch.no_grad()
-    def _uncached_loop(self, ids: Tensor, requests: Sequence[TurnRequest]) -> list[Completion]:
+    def _uncached_loop(
+        self, ids: Tensor, requests: Sequence[TurnRequest], of_images: dict[str, Any]
+    ) -> list[Completion]:
         extras = {}
         if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
             extras["logits_to_keep"] = 1  # Only the last position's logits are read.
 
         def advance(ids: Tensor, _: object) -> Any:
-            return self.model(input_ids=ids, use_cache=False, **extras)
+            inputs: dict[str, Any] = of_images | extras
+            for name in inputs.keys() & TOKEN_TYPES:
+                inputs[name] = F.pad(inputs[name], (0, ids.shape[1] - inputs[name].shape[1]))
+            return self.model(input_ids=ids, use_cache=False, **inputs)
 
         return self._fixed_loop(ids, advance(ids, None), advance, requests)
 
     def __call__(self, requests: Sequence[TurnRequest]) -> list[Completion]:
         """The completion of each request. Only a shared batch may have different prompts."""
-        prompts = [request.prompt for request in requests]
+        rows = requests
         if self.batching == "shared":
-            prompts = [prompt for prompt, _ in _runs_of_prompts(requests)]
+            rows = [first for first, _ in _runs_of_prompts(requests)]
+        prompts = [request.prompt for request in rows]
         device = self.model.get_input_embeddings().weight.device
         pad_id = next(iter(self.stops.ids), 0)
-        ids = _left_padded(prompts, pad_id)
+        ids = _left_padded(prompts, pad_id).to(device)
+        with torch.no_grad():
+            of_images = padded_inputs(self.images, ids, rows) if self.images else {}
         if self.batching == "uncached":
-            return self._uncached_loop(ids.to(device), requests)
+            return self._uncached_loop(ids, requests, of_images)
         mask = _left_padded([[1] * len(prompt) for prompt in prompts], 0)
         new_tokens = max(request.max_new_tokens for request in requests)
         config = GenerationConfig(max_new_tokens=new_tokens, use_cache=True, pad_token_id=pad_id)
@@ -217,6 +237,10 @@ class Decoder:
         # transformers prepares the cache and the positions as this model needs them, and then calls the loop.
         with patches.generation_config_replaced(self.model, config):
             completions: list[Completion] = self.model.generate(
-                input_ids=ids.to(device), attention_mask=mask.to(device), generation_config=config, custom_generate=loop
+                input_ids=ids,
+                attention_mask=mask.to(device),
+                generation_config=config,
+                custom_generate=loop,
+                **of_images,
             )
         return completions

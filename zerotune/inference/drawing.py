@@ -81,11 +81,13 @@ def _gumbel_max(logits: Tensor, seeds: Tensor, indices: Tensor, noise: Noise) ->
 def draw(
     logits: Tensor, sampling: Sampling, seeds: Tensor, indices: Tensor, vocabulary: int | None, noise: Noise
 ) -> Drawn:
-    """No token from `vocabulary` on is drawn. The log-probs are those before that cut, top-k and top-p."""
+    """No token from `vocabulary` on is drawn. The log-probs are those before that cut, a ban, top-k and top-p."""
     logits = logits.float() / (sampling.temperature or 1)
     logps = logits.log_softmax(-1)
     # A model may mask tokens with minus infinity, whose product with their probability of 0 is NaN.
     entropies = -(logps.exp() * logps).nansum(-1)
+    if sampling.banned is not None:
+        logits[:, sampling.banned : sampling.banned + 1].fill_(-math.inf)
     logits = logits[:, :vocabulary]
     if not sampling.temperature:
         tokens = logits.argmax(-1)

@@ -39,6 +39,7 @@ def _spec(name: str, flag: str, trained: ModelSpec) -> ModelSpec:
         ignored_tensors=trained.ignored_tensors,
         commits=trained.commits,
         seed=trained.seed,
+        max_pixels=trained.max_pixels,
         loading=trained.loading,
     )
     return stored_adapter.with_base_model(spec)

@@ -16,9 +16,11 @@ from transformers import PreTrainedModel
 from zerotune import console
 from zerotune.attention.paged import EMPTY_PAGE, DecodingPass, KVPool, PagedKernel, PrefillPass
 from zerotune.data.needs import Sampling
+from zerotune.episodes.turn import TurnRequest
 from zerotune.errors import first_line, is_out_of_memory
 from zerotune.inference.drawing import as_int64, counted_noise, draw
 from zerotune.inference.pages import IDLE_PAGE
+from zerotune.inference.prompt_images import PrefillImages, PromptImages
 from zerotune.model.structure.skeleton import body
 from zerotune.packing.dense import Span
 from zerotune.packing.schedule import call_of
@@ -42,6 +44,8 @@ class DecodingRow(NamedTuple):
     sampled: int
     """How many tokens have been drawn for it."""
     pages: list[int]
+    rope_shift: int = 0
+    """What the rotary embeddings add to its position."""
 
 
 _IDLE = DecodingRow(0, 0, 0, 0, [IDLE_PAGE])
@@ -53,6 +57,7 @@ class DecodingState(Movable):
 
     tokens: Tensor
     positions: Tensor
+    rope_shifts: Tensor
     seeds: Tensor
     indices: Tensor
     advances: Tensor
@@ -69,6 +74,7 @@ class DecodingState(Movable):
         return cls(
             tokens=torch.tensor([row.token for row in filled]),
             positions=torch.tensor([row.position for row in filled]),
+            rope_shifts=torch.tensor([row.rope_shift for row in filled]),
             seeds=torch.tensor([as_int64(row.seed) for row in filled]),
             indices=torch.tensor([row.sampled for row in filled]),
             advances=(torch.arange(count) < len(rows)).long(),
@@ -99,6 +105,7 @@ class Prefill:
     copies: dict[int, int] = field(default_factory=dict)
     """The source of each slot that is copied."""
     keys: int = 0
+    images: PrefillImages = field(default_factory=PrefillImages)
 
     def add(self, ids: Sequence[int], slots: np.ndarray) -> None:
         """Add a piece, whose tokens go to the last of its sequence's `slots`."""
@@ -176,6 +183,7 @@ class PagedModel:
         sampling: Sampling,
         vocabulary: int | None = None,
         uses_graphs: bool = False,
+        images: PromptImages | None = None,
     ) -> None:
         """The `backends` are for the prefill. No token from `vocabulary` on is sampled."""
         self.model = model
@@ -184,6 +192,7 @@ class PagedModel:
         self.sampling = sampling
         self.vocabulary = vocabulary
         self.uses_graphs = uses_graphs
+        self.images = images
         self.device = model.get_input_embeddings().weight.device
         self.pool = KVPool(PAGE_SIZES.get(self.device.type, PAGE_SIZES["cuda"]))
         self._graphs: dict[tuple[int, int], _Graph] = {}
@@ -199,6 +208,10 @@ class PagedModel:
     def _on_device(self, values: object) -> Tensor:
         return torch.as_tensor(np.asarray(values, np.int64)).to(self.device, non_blocking=True)
 
+    def rope_positions(self, request: TurnRequest) -> np.ndarray | None:
+        """[axes, tokens], for a prompt whose images move the positions."""
+        return self.images.rope_positions(request) if self.images else None
+
     def prefill(self, prefill: Prefill) -> None:
         """Put the pieces' keys and values into the cache. The LM head does not run."""
         copies = self._on_device([list(prefill.copies.values()), list(prefill.copies)])
@@ -211,7 +224,10 @@ class PagedModel:
         call = call_of(prefill.spans, causal=True).to(self.device)
         packing = PrefillPass(self.pool, positions, slots, call, copies, self.backends)
         ids = self._on_device([prefill.ids])
-        body(self.model)(input_ids=ids, position_ids=positions, packing=packing, **self._options)
+        inputs = {"position_ids": positions} | self._options
+        if self.images:
+            inputs |= self.images.inputs(prefill.images, packing)
+        body(self.model)(input_ids=ids, packing=packing, **inputs)
 
     def step(self, state: DecodingState, kernel: PagedKernel, used_pages: int) -> StepOutput:
         """Draw each row's next token, and advance the state. Nothing here waits for the device."""
@@ -220,7 +236,8 @@ class PagedModel:
         pages = state.table.gather(1, state.positions[:, None] // size)[:, 0]
         slots = pages * size + state.positions % size
         packing = DecodingPass(self.pool, positions, slots, state.table, kernel, used_pages)
-        outputs = self.model(input_ids=state.tokens[None], position_ids=positions, packing=packing, **self._options)
+        rotary = positions + state.rope_shifts if self.images else positions
+        outputs = self.model(input_ids=state.tokens[None], position_ids=rotary, packing=packing, **self._options)
         logits = outputs.logits[0]  # [rows, vocab]
         drawn = draw(logits, self.sampling, state.seeds, state.indices, self.vocabulary, counted_noise)
         state.tokens.copy_(drawn.tokens)

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
@@ -92,12 +91,6 @@ class Playground:
     def _has_environment(self) -> bool:
         return bool(self.workplaces and self.workplaces.toolbox.environments)
 
-    def _own(self, count: int) -> range:
-        """This rank's share of `range(count)`. Rounding up gives the first rank an item even if there are few."""
-        start = math.ceil(count * self.ranks.index / self.ranks.count)
-        end = math.ceil(count * (self.ranks.index + 1) / self.ranks.count)
-        return range(start, end)
-
     async def _from_the_server(self, request: TurnRequest) -> Completion:
         assert self.remote is not None
         completion = await self.remote.generate(request)
@@ -107,10 +100,10 @@ class Playground:
     def _begin(self, groups: Sequence[Sequence[EpisodeStart]]) -> Round:
         """A group stays on one rank, which then computes its prompt once, if the groups divide evenly."""
         starts = list(itertools.chain.from_iterable(groups))
-        keys = self._own(len(starts))
+        keys = self.ranks.own_share(len(starts))
         # The rank that judges a group must also have its environments.
         if self._has_environment or len(groups) % self.ranks.count == 0:
-            own_groups = self._own(len(groups))
+            own_groups = self.ranks.own_share(len(groups))
             keys = range(own_groups.start * len(groups[0]), own_groups.stop * len(groups[0]))
         remote = self._from_the_server if self.remote else None
         return Round({key: starts[key] for key in keys}, self.player, self.workplaces, remote)
@@ -144,7 +137,7 @@ class Playground:
     def _judged(self, round: Round, groups: list[list[Episode]], judge: Judge[R], phase: Phases) -> list[R]:
         """Reward functions can be slow, so each rank judges some of the groups, and all ranks gather the results."""
         own = []
-        for index in self._own(len(groups)):
+        for index in self.ranks.own_share(len(groups)):
             count = len(groups[index])
             keys = range(index * count, (index + 1) * count)
             own.append(Group(groups[index], [round.environment(key) for key in keys]))

@@ -21,6 +21,7 @@ from zerotune.inference.decoding_check import choose_batching, choose_paged_kern
 from zerotune.inference.drawing import Noise, counted_noise
 from zerotune.inference.folding import folded
 from zerotune.inference.paged_model import PagedModel
+from zerotune.inference.prompt_images import PromptImages
 from zerotune.model import layer_pass
 from zerotune.model.structure.skeleton import recurrent_modules
 from zerotune.options.resolved import SamplingRoom
@@ -96,13 +97,18 @@ class ModelSampler:
 
     def _paged_model(self, kernel: PagedKernel, sampling: Sampling, vocabulary: int | None) -> PagedModel:
         model = self.runner.model
-        return PagedModel(model.model, model.path.backends, kernel, sampling, vocabulary, self.runner.uses_graphs)
+        images = PromptImages(model.images, model.path.two_way_layers) if model.images else None
+        backends = model.path.backends
+        return PagedModel(model.model, backends, kernel, sampling, vocabulary, self.runner.uses_graphs, images)
 
     @contextlib.contextmanager
     def engine(self, sampling: Sampling) -> Iterator[TurnEngine]:
         """An engine on the present weights. Its cache is freed afterwards. Entering and leaving are collectives."""
         runner = self.runner
         budget = INFERENCE_BUDGET * runner.token_budget
+        images = runner.model.images
+        if images:
+            sampling = sampling._replace(banned=images.placeholder)
         with self._ready_weights() as model:
             if runner.paged_kernel is None and self._may_page():
                 runner.uses_graphs = runner.ranks.device.type == "cuda"
@@ -117,7 +123,14 @@ class ModelSampler:
                 if runner.batching is None:
                     runner.batching = choose_batching(model, self._worst_of_ranks)
                 decoder = Decoder(
-                    model, sampling, self.stops, self.vocabulary, self.any_rank, runner.batching, self.noise
+                    model,
+                    sampling,
+                    self.stops,
+                    self.vocabulary,
+                    self.any_rank,
+                    runner.batching,
+                    self.noise,
+                    images=images,
                 )
                 yield WholeBatches(decoder, self.room.cached_tokens, budget, self.any_rank)
 
@@ -129,7 +142,9 @@ class ModelSampler:
         by_length = sorted(range(len(requests)), key=lambda index: len(requests[index].prompt))
         completions: dict[int, Completion] = {}
         with self.engine(sampling) as engine:
-            for index in by_length[ranks.index :: ranks.count]:
+            own = by_length[ranks.index :: ranks.count]
+            self.runner.expect_images(span.image for index in sorted(own) for span in requests[index].images)
+            for index in own:
                 engine.submit(index, requests[index])
             while self.any_rank(engine.has_work):
                 completions.update(engine.advance())

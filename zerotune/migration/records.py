@@ -36,6 +36,10 @@ _BEFORE_THEY_EXISTED: Json = {
     "ppo_kl": "log_ratio",
     "lora_target_parameters": [],
     "rope_scaling": None,
+    "train_vision": False,
+    "image_root": None,
+    "fetch_images": False,
+    "max_pixels": None,
 }
 """How runs behaved that do not record these options.
 

@@ -14,6 +14,9 @@ from transformers.dynamic_module_utils import custom_object_save
 
 from zerotune import console, disk
 from zerotune.data.corpus import Corpus
+from zerotune.data.images.processor import processor_home
+from zerotune.data.images.processor_class import PROCESSOR_FILES
+from zerotune.data.images.resolution import with_settings
 from zerotune.data.served_template import check_saved, with_template
 from zerotune.formats import Json
 from zerotune.model.loading.load import rope_overrides
@@ -128,7 +131,13 @@ def _save(
     config.architectures = [type(model).__name__]
     tokenizer = with_template(tokenizer, corpus.served_template.source)
     tokenizer.save_pretrained(folder)
-    for name, content in side_files.of_the_source(spec, tokenizer, _files_in(folder)).items():
+    files = side_files.of_the_source(spec, tokenizer, _files_in(folder))
+    processor = corpus.pipeline.encoder.images
+    if processor:
+        files |= side_files.read_files(*processor_home(spec), PROCESSOR_FILES)
+    if processor and processor.settings:
+        files = with_settings(files, processor.settings)
+    for name, content in files.items():
         (folder / name).write_bytes(content)
     has_remote_code = getattr(config, "auto_map", None) and "transformers_modules" in type(model).__module__
     if has_remote_code:

@@ -37,6 +37,8 @@ class ForwardPath:
     dense_backend: str | None = None
     """The back end for long spans without a mask, if they have one of their own."""
     checkpointed_layers: int = 0
+    two_way_layers: frozenset[int] = frozenset()
+    """The indices of the layers in which an image's tokens see each other in both directions."""
 
     @property
     def layout(self) -> Layout:
@@ -52,7 +54,9 @@ class ForwardPath:
         inputs: dict[str, object] = {"input_ids": batch.input_ids, "use_cache": False}
         if batch.schedule is not None and batch.position_ids is not None:
             inputs["position_ids"] = batch.position_ids
-            inputs["packing"] = interface.Packing(batch.schedule, batch.position_ids, self.backends, self.dense_backend)
+            inputs["packing"] = interface.Packing(
+                batch.schedule, batch.position_ids, self.backends, self.dense_backend, self.two_way_layers
+            )
         else:
             inputs["attention_mask"] = batch.attention_mask
         # A config that asks for router logits is overridden, so that they are collected only when the loss needs them.

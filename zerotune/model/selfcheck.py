@@ -26,6 +26,8 @@ from zerotune.model.path import ForwardPath
 from zerotune.model.recurrence import unshared
 from zerotune.model.rope.dynamic import depends_on_length
 from zerotune.model.structure.skeleton import body, decoder_layers, layer_configs, recurrent_modules
+from zerotune.model.vision.check import ImageCheck
+from zerotune.model.vision.reader import ImageReader
 from zerotune.packing.batch import Batch, collate
 from zerotune.packing.scan import SHORTEST_NODE
 
@@ -295,6 +297,18 @@ def _run_own_forward(check: _Check) -> tuple[Tensor | None, bool]:
         raise UserError(f"{name} cannot train on text, as its own forward pass fails: {first_line(error)}") from None
 
 
+def _own_forward_on_images(model: PreTrainedModel, images: ImageReader) -> ImageCheck:
+    try:
+        check = ImageCheck(model, images)
+        check.run_own_forward()
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        name = type(model).__name__
+        raise UserError(f"{name} cannot train on images, as its own forward pass fails: {first_line(error)}") from None
+    return check
+
+
 def _leaky_kinds(check: _Check, any_rank: Callable[[object], Any]) -> tuple[str, ...]:
     """The classes of the recurrent modules that cannot follow a tree."""
     leaky: set[str] = set()
@@ -305,7 +319,12 @@ def _leaky_kinds(check: _Check, any_rank: Callable[[object], Any]) -> tuple[str,
 
 
 def _try_packing(
-    check: _Check, head_input: Tensor, backends: Sequence[str], longest: int, unshared_kinds: Sequence[str]
+    check: _Check,
+    head_input: Tensor,
+    backends: Sequence[str],
+    longest: int,
+    unshared_kinds: Sequence[str],
+    packs_images: Callable[[], bool],
 ) -> tuple[Sequence[AttentionUse], str | None]:
     """What the layers ask of attention, or else the reason why the model cannot be packed."""
     try:
@@ -314,6 +333,8 @@ def _try_packing(
                 if type(module).__name__ in unshared_kinds:
                     stack.enter_context(patches.forward_wrapped(module, unshared.by_sequence))
             uses = check.packs(head_input, backends, longest)
+            if not packs_images():
+                raise Unsupported("its packed output on images differs from its own")
     except Exception as error:
         return (), _reason(error)
     used = {use.backend for use in uses}
@@ -372,6 +393,7 @@ def choose_path(
     longest: int,
     any_rank: Callable[[object], object],
     has_score_head: bool = False,
+    images: ImageReader | None = None,
 ) -> ForwardPath:
     """The fastest path that passes the self-check, with a notice if it had to fall back.
 
@@ -389,11 +411,18 @@ def choose_path(
             head_input = None
         path = replace(path, leaf_layers=leaf_layers, logit_transform=check.transform)
 
+        image_check = _own_forward_on_images(model, images) if images else None
+        if image_check:
+            path = replace(path, two_way_layers=frozenset(image_check.two_way_layers))
+
+        def packs_images() -> bool:
+            return image_check is None or image_check.agrees(path, backends)
+
         reason = "its logits do not come from its last hidden state through a plain head"
         if head_input is not None and "packed" in layouts:
             # Ranks have different numbers of sequences, so a module that runs on each must not gather any weights.
             unshared_kinds = _leaky_kinds(check, any_rank) if leaf_layers else ()
-            uses, obstacle = _try_packing(check, head_input, backends, longest, unshared_kinds)
+            uses, obstacle = _try_packing(check, head_input, backends, longest, unshared_kinds, packs_images)
             # An obstacle on any one rank makes all of them fall back.
             reason = str(any_rank(obstacle) or "")
             if not reason:
@@ -405,6 +434,8 @@ def choose_path(
         # A rank that raised alone would leave the others waiting.
         if not has_score_head and any_rank(not check.is_causal()):
             raise UserError(f"{name} cannot be trained, because a token's logits depend on later tokens or on padding.")
+        if image_check and any_rank(not image_check.agrees(path, backends=())):
+            raise UserError(f"{name} cannot be trained on images: a padded batch of them differs from its own output.")
         if "packed" in layouts:
             console.notice(padding_notice(name, reason))
         # The head is a module of its own to ZeRO-3 if it is chunked, so the ranks must agree on that too.

@@ -17,6 +17,7 @@ from zerotune.model.outputs import Output
 from zerotune.model.path import ForwardPath
 from zerotune.model.rope import dynamic
 from zerotune.model.structure.skeleton import body
+from zerotune.model.vision.reader import ImageReader
 from zerotune.packing.batch import Batch
 
 
@@ -30,12 +31,14 @@ class ModelWithHead(nn.Module):
         outputs: tuple[Output, ...],
         router_weight: float = 0.0,
         options: HeadOptions | None = None,
+        images: ImageReader | None = None,
     ) -> None:
         super().__init__()
         # Checkpoints store tensors under these attributes' names. The model comes first, so that the parameters that
         # the head shares with it go by the model's names.
         self.model = model
         self.path = path
+        self.images = images
         self.outputs = outputs
         self.router_weight = router_weight
         self.options = options or HeadOptions()
@@ -105,6 +108,8 @@ class ModelWithHead(nn.Module):
         """See `LayerOutputs` for the arguments."""
         has_router_loss = self.router_weight > 0 and torch.is_grad_enabled()
         inputs = self.path.inputs(self.model, batch, has_router_loss)
+        if self.images:
+            inputs |= self.images.inputs(batch)
         hidden: Tensor | None = None
         if self.path.chunked_head:
             with self._scaled_for(batch):

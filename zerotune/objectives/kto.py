@@ -114,7 +114,13 @@ class KTO(Objective):
         for sequence in partner.sequences:
             input_ids = np.concatenate([prompt, sequence.input_ids[answer]])
             loss_mask = np.concatenate([np.zeros(len(prompt), bool), sequence.loss_mask[answer]])
-            sequences.append(TokenSequence(input_ids[: self.max_length], loss_mask[: self.max_length]))
+            images = list(example.sequences[0].images_before(len(prompt)))
+            for span in sequence.images:  # A chat may have further images after its first answer.
+                if span.start >= partner.prompt_length:
+                    images.append(span.shifted(len(prompt) - partner.prompt_length))
+            end = min([self.max_length, *(span.start for span in images if span.end > self.max_length)])
+            whole = tuple(span for span in images if span.end <= end)
+            sequences.append(TokenSequence(input_ids[:end], loss_mask[:end], images=whole))
         return Example(tuple(sequences), example.prompt_length)
 
     def needing_reference(self, example: Example) -> list[Example]:

@@ -59,10 +59,10 @@ def as_example(episodes: Sequence[Episode]) -> Example:
     sequences = []
     for index, episode in enumerate(episodes):
         sequences += [trace.as_sequence(index) for trace in episode.traces]
-    prompt = sequences[0].input_ids
+    prompt = sequences[0].keys
     for sequence in sequences:
         first_target = int(sequence.loss_mask.argmax())
-        prompt = prompt[: common_length(prompt, sequence.input_ids[:first_target])]
+        prompt = prompt[: common_length(prompt, sequence.keys[:first_target])]
     return Example(tuple(sequences), len(prompt), origin=episodes[0].origin, row=episodes[0].row)
 
 

@@ -74,6 +74,8 @@ class LoadingRules(NamedTuple):
     """Whether a new adapter's alpha stays 16.0 and does not become 16. The fingerprint tells the two apart."""
     samples_on_the_host: bool = False
     """Whether its sampler takes its random numbers from `migration.noise`."""
+    reads_images: bool = False
+    """Whether the run's data has images, so that its models get their vision towers and their processors' templates."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +118,10 @@ class ModelSpec:
     """A regular expression for the parameters that train, if not all do."""
     router_loss_weight: float | None = None
     """An override of the coefficient in the model's config."""
+    trains_vision: bool = False
+    max_pixels: int | None = None
+    unused_modules: tuple[str, ...] = ()
+    """Those of a trained vision tower that its output does not depend on. They get no adapter."""
     loading: LoadingRules = LoadingRules()
 
     @classmethod
@@ -129,6 +135,7 @@ class ModelSpec:
         control_tokens: tuple[str, ...] = (),
         commits: Mapping[str, str] | None = None,
         loading: LoadingRules | None = None,
+        max_pixels: int | None = None,
     ) -> Self:
         """The model that trains. `has_score_head` and `control_tokens` come from the objective's needs."""
         commits = commits or {}
@@ -167,6 +174,8 @@ class ModelSpec:
             load_in_4bit=adapters.load_in_4bit,
             trainable=model.trainable,
             router_loss_weight=model.router_loss_weight,
+            trains_vision=model.train_vision,
+            max_pixels=max_pixels,
             loading=loading,
         )
 

@@ -90,6 +90,9 @@ class Model(Section):
     trainable: str | None = option(
         None, FIXED, "Train only the parameters whose name contains a match of this regular expression."
     )
+    train_vision: bool = option(
+        False, FIXED, "Train the vision tower and its projector too, in full or with LoRA as the rest of the model."
+    )
     router_loss_weight: float | None = option(
         None, FIXED, "The weight of an MoE's load-balancing loss. Default: the model's.", ge=0
     )
@@ -181,6 +184,16 @@ class Data(Section):
     undesirable_share: float = option(1.0, FIXED, "Train on this fraction of the undesirable rows.", ge=0, le=1)
     min_rating: float | None = option(
         None, SAME_DATA, "Of rated answers, those with at least this rating are the good ones."
+    )
+    image_root: str | None = option(
+        None, SAME_DATA, "The folder that the rows' image paths start from. Default: the data file's.", is_path=True
+    )
+    fetch_images: bool = option(False, SAME_DATA, "Download the images that rows give as URLs, once, before training.")
+    max_pixels: int | None = option(
+        None,
+        SAME_DATA,
+        "Lower the processor's limit on an image's size to this many pixels. The export's processor keeps it.",
+        ge=1,
     )
     no_shuffle: bool = option(False, FIXED, "Train in file order.")
     skip_bad_rows: bool = option(False, SAME_DATA, "List the rows that cannot be read, and train without them.")

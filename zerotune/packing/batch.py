@@ -11,6 +11,7 @@ from torch import Tensor
 
 from zerotune.data.example import Example, TokenSequence
 from zerotune.distributed.sums import joined_over_ranks, summed_over_ranks
+from zerotune.packing.images import BatchImages, RopePositions, batch_images, placeholder_runs
 from zerotune.packing.schedule import AttentionSchedule
 from zerotune.packing.shard import RowShard
 from zerotune.packing.slots import SlotPath, Slots
@@ -55,6 +56,7 @@ class Batch(Movable):
     groups: TokenGroups | None
     branches: list[Branch]
     """The tokens that this rank computes."""
+    images: BatchImages | None = None
 
     @property
     def shard(self) -> RowShard | None:
@@ -141,7 +143,9 @@ class _ModelInputs(NamedTuple):
     schedule: AttentionSchedule | None
 
 
-def _model_inputs(ids: np.ndarray, row: RowLayout, layout: Layout, shard: RowShard | None) -> _ModelInputs:
+def _model_inputs(
+    ids: np.ndarray, row: RowLayout, layout: Layout, shard: RowShard | None, image_runs: list[range]
+) -> _ModelInputs:
     """A padded batch needs an attention mask. A packed row needs positions and an attention schedule instead."""
     input_ids = torch.from_numpy(ids)
     if layout == "padded":
@@ -155,7 +159,8 @@ def _model_inputs(ids: np.ndarray, row: RowLayout, layout: Layout, shard: RowSha
     if shard:
         input_ids = shard.own(input_ids)
         position_ids = shard.own(position_ids)
-    return _ModelInputs(input_ids[None], position_ids[None], None, AttentionSchedule.of(row.branches, shard))
+    schedule = AttentionSchedule.of(row.branches, shard, image_runs)
+    return _ModelInputs(input_ids[None], position_ids[None], None, schedule)
 
 
 class _Predictions(NamedTuple):
@@ -210,13 +215,14 @@ def collate(
     pad_id: int | None = None,
     shard: RowShard | None = None,
     with_groups: bool = True,
+    rope_positions: RopePositions | None = None,
 ) -> Batch:
     """Lay the examples out. As in transformers, a sequence's score is read at its last token that is not `pad_id`.
 
     The token groups list every token of every sequence, so they are left out where no router loss reads them.
     """
     sequences = [sequence for example in examples for sequence in example.sequences]
-    row = place([sequence.input_ids for sequence in sequences], layout)
+    row = place([sequence.keys for sequence in sequences], layout)
     ids = np.full(row.size, pad_id or 0)  # [slots]
     predictors = []
     targets = []
@@ -231,7 +237,7 @@ def collate(
     in_row = _Predictions.of(np.concatenate(predictors), np.concatenate(targets))
     predictions = in_row.within(shard) if shard and shard.is_whole_row else in_row
 
-    inputs = _model_inputs(ids, row, layout, shard)
+    inputs = _model_inputs(ids, row, layout, shard, placeholder_runs(sequences, row))
     computed_branches = row.branches
     if shard:
         computed_branches = list(itertools.chain.from_iterable(shard.trees(row.branches)))
@@ -255,4 +261,5 @@ def collate(
         score_slots=torch.tensor(np.array(score_slots)),
         groups=_token_groups(examples, row.slots) if with_groups else None,
         branches=computed_branches,
+        images=batch_images(sequences, row, shard, None if layout == "padded" else rope_positions),
     )

@@ -21,14 +21,16 @@ _LEAST_SAVING = 0.05
 
 def common_prefix_length(examples: Sequence[Example]) -> int:
     """The length of the examples' common prefix, or 0 if it is too short to divide."""
-    prefix = examples[0].sequences[0].input_ids
+    first = examples[0].sequences[0]
+    prefix = first.keys
     for example in examples:
         for sequence in example.sequences:
-            length = common_length(prefix, sequence.input_ids[:-FEWEST_TOKENS])
+            length = common_length(prefix, sequence.keys[:-FEWEST_TOKENS])
             if length < _SHORTEST_COMMON_PREFIX:
                 return 0
             prefix = prefix[:length]
-    return len(prefix)
+    # An idle rank's row ends with the prefix, which must therefore have whole images.
+    return min([len(prefix), *(span.start for span in first.images if span.end > len(prefix))])
 
 
 def _level(loads: Sequence[float], extra: float) -> float:

@@ -39,7 +39,7 @@ def sampled_steps(corpus: Corpus, order: DataOrder) -> list[list[Example]]:
 
 def _shared_lengths(examples: Sequence[Example]) -> list[int]:
     """The length of the prefix that each sequence but the first shares with the one before it in depth-first order."""
-    sequences = [sequence.input_ids for example in examples for sequence in example.sequences]
+    sequences = [sequence.keys for example in examples for sequence in example.sequences]
     return [length for _, length in depth_first(sequences)][1:]
 
 

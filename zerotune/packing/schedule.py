@@ -6,6 +6,8 @@ reach those earlier keys:
 - A short prefix is copied in front of the branch's own keys, so it needs no further call.
 - A long prefix with many branches is not copied. All the tokens below it are adjacent in the row, and attend to it
   together in a non-causal call, whose result is merged with the others by log-sum-exp.
+
+In some models an image's tokens also see its later ones. One more call has those, and is merged in the same way.
 """
 
 import functools
@@ -20,6 +22,7 @@ import torch
 from torch import Tensor
 
 from zerotune.packing.dense import Span, cut
+from zerotune.packing.images import looking_ahead
 from zerotune.packing.scan import Gather, Scan, VarlenScan, with_context
 from zerotune.packing.shard import ALL_HEADS, Mixer, RowShard
 from zerotune.packing.slots import Slots
@@ -57,6 +60,8 @@ class Call(Movable):
     """Whether it is one span of a round size, for a dense kernel."""
     copies: Copies | None = None
     """It is set if this is a row's only call, and has copied keys."""
+    looks_ahead: bool = False
+    """Whether it adds an image's later tokens to those that its queries see. No window applies to these."""
 
 
 def _index(parts: Sequence[Slots]) -> slice | Tensor:
@@ -166,6 +171,8 @@ class Reach(NamedTuple):
     """The size of a sliding window, which includes the query's own token."""
     chunk: int | None = None
     has_dense_kernel: bool = False
+    is_two_way: bool = False
+    """Whether the tokens of an image also see its later ones."""
 
 
 def _with_dense_blocks(spans: Sequence[Span], causal: bool, most_keys: int) -> Iterator[Call]:
@@ -195,7 +202,19 @@ def _copies(keys: np.ndarray, tokens: int) -> Copies:
     return Copies(torch.from_numpy(places), torch.from_numpy(starts))
 
 
-def _schedule(branches: Sequence[Branch], shard: RowShard | None, reach: Reach) -> tuple[Call, ...]:
+def _within_images(runs: Sequence[range], piece: RowShard | None, tokens: int) -> list[Call]:
+    """The call in which each placeholder token attends to the later ones of its run, if there are any."""
+    computed = [range(piece.start, piece.end), range(piece.divided, tokens)] if piece else [range(tokens)]
+    spans = []
+    for run, queries in itertools.product(runs, computed):
+        if span := looking_ahead(run, queries):
+            spans.append(Span(piece.places(span.queries), span.keys) if piece else span)
+    return [replace(call_of(spans, causal=True), looks_ahead=True)] if spans else []
+
+
+def _schedule(
+    branches: Sequence[Branch], shard: RowShard | None, reach: Reach, image_runs: Sequence[range] = ()
+) -> tuple[Call, ...]:
     # Where heads are exchanged for tokens, attention sees the whole row.
     piece = shard if shard and not shard.is_whole_row else None
     trees = piece.trees(branches) if piece else [branches]
@@ -212,6 +231,8 @@ def _schedule(branches: Sequence[Branch], shard: RowShard | None, reach: Reach) 
     calls: list[Call] = []
     for level, spans in levels.items():
         calls += calls_of(spans, causal=level == 0, most_keys=KEYS_PER_TOKEN * tokens)
+    if reach.is_two_way:
+        calls += _within_images(image_runs, piece, tokens)
     if len(calls) == 1 and isinstance(calls[0].keys, Tensor):
         return (replace(calls[0], copies=_copies(calls[0].keys.numpy(), tokens)),)
     return tuple(calls)
@@ -227,13 +248,15 @@ class AttentionSchedule(Movable):
     longest: int
     """The number of tokens in the longest sequence."""
     by_reach: dict[Reach, tuple[Call, ...]]
+    image_runs: Sequence[range] = ()
+    """The slots of each run of placeholder tokens."""
     by_context: dict[int, Gather] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, branches: list[Branch], shard: RowShard | None = None) -> Self:
+    def of(cls, branches: list[Branch], shard: RowShard | None = None, image_runs: Sequence[range] = ()) -> Self:
         """The calls for full attention are prepared now, and everything else when a layer first asks."""
         longest = max(len(branch.path) for branch in branches)
-        return cls(branches, shard, longest, {Reach(): _schedule(branches, shard, Reach())})
+        return cls(branches, shard, longest, {Reach(): _schedule(branches, shard, Reach())}, image_runs)
 
     @property
     def _device(self) -> torch.device:
@@ -242,7 +265,7 @@ class AttentionSchedule(Movable):
     def calls(self, reach: Reach) -> tuple[Call, ...]:
         """The calls for one kind of layer."""
         if reach not in self.by_reach:
-            calls = _schedule(self.branches, self.shard, reach)
+            calls = _schedule(self.branches, self.shard, reach, self.image_runs)
             self.by_reach[reach] = tuple(call.to(self._device) for call in calls)
         return self.by_reach[reach]
 

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from zerotune.data.example import Example
 from zerotune.packing.balance import balance
 from zerotune.packing.common_prefix import common_prefix_length, shares_of
@@ -28,9 +30,12 @@ class Division(NamedTuple):
 
 def dummy_example(examples: Sequence[Example], shard: RowShard | None) -> Example:
     """The smallest example that an idle rank can run. It holds the common prefix if the rank has a piece of that."""
-    ids = examples[0].sequences[0].input_ids
-    prompt_length = shard.divided + 1 if shard else 1
-    return Example.of(ids[:prompt_length], ids[:1])
+    sequence = examples[0].sequences[0]
+    length = shard.divided if shard else 0
+    # Its two tokens of its own are text, which needs no image.
+    is_text = sequence.keys >= 0
+    own = sequence.input_ids[is_text.argmax()][None]
+    return Example.of(np.concatenate([sequence.input_ids[:length], own]), own, images=sequence.images_before(length))
 
 
 def _padded(

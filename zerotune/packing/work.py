@@ -64,7 +64,7 @@ def _leaves(examples: Sequence[Example]) -> dict[int, list[Node]]:
     for index, example in enumerate(examples):
         for sequence in example.sequences:
             owners.append(index)
-            sequences.append(sequence.input_ids)
+            sequences.append(sequence.keys)
 
     path = [Node(None, 0)]  # The nodes from the root to the end of the previous sequence.
     leaves: dict[int, list[Node]] = {}

@@ -169,6 +169,7 @@ class Settings:
             control_tokens,
             self.commits,
             self.loading,
+            self.data.max_pixels,
         )
 
     @cached_property

@@ -4,15 +4,22 @@ import contextlib
 import json
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from zerotune import console, ownership
 from zerotune.checkpoint import folder
+from zerotune.data.corpus import Corpus, load_corpus
 from zerotune.data.pipeline import DOCUMENT_LENGTH
+from zerotune.data.rows import ImagesFound
+from zerotune.data.tokenizer import load_tokenizer
 from zerotune.formats import Json
 from zerotune.migration.records import trained_with_headings
 from zerotune.options.resolved import ModelSpec
 from zerotune.settings import Requested, Settings
 from zerotune.settings.recipes.table import OBJECTIVE_DEFAULTS
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 def objective_defaults(requested: Requested, settings: Settings) -> Json:
@@ -70,3 +77,12 @@ def data_defaults(requested: Requested, settings: Settings, context_length: int 
             console.say(f"Format: --apply_chat_template {json.dumps(inherited)}, as in the run that made this model")
             derived["apply_chat_template"] = inherited
     return derived
+
+
+def new_corpus(settings: Settings, tokenizer: "PreTrainedTokenizerBase") -> Corpus:
+    """The corpus of a new run. If its data has images, its spec has a model that reads them, and its own tokenizer."""
+    try:
+        return load_corpus(settings.data_spec, tokenizer)
+    except ImagesFound:
+        seeing = replace(settings, loading=settings.loading._replace(reads_images=True))
+    return load_corpus(seeing.data_spec, load_tokenizer(seeing.model_spec))

@@ -104,7 +104,7 @@ def generate_answers(job: Job, runner: Runner, prompts: Sequence[SamplePrompt]) 
     tokenizer = job.setup.tokenizer
     max_new_tokens = job.settings.samples.sample_max_new_tokens
     sampler = model_sampler(job, runner)
-    return generate(sampler, job.setup.config, tokenizer, [prompt.ids for prompt in prompts], max_new_tokens)
+    return generate(sampler, job.setup.config, tokenizer, prompts, max_new_tokens)
 
 
 def reusable_samples(job: Job, identity: Json, prompts: Sequence[SamplePrompt]) -> list[str] | None:

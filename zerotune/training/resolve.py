@@ -15,7 +15,7 @@ from zerotune.checkpoint.kept_corpus import kept_corpus, verified_tokens
 from zerotune.checkpoint.past import Past
 from zerotune.checkpoint.stored import ADAPTER_CONFIG, DESCRIPTION, Checkpoint
 from zerotune.data.chat.date import prints_date
-from zerotune.data.corpus import Corpus, load_corpus
+from zerotune.data.corpus import Corpus
 from zerotune.data.order import DataOrder
 from zerotune.data.tokenizer import load_tokenizer
 from zerotune.distributed import device as devices
@@ -47,8 +47,8 @@ from zerotune.plan.job import Job
 from zerotune.plan.memory import sampling_room
 from zerotune.plan.scenario import Scenario
 from zerotune.settings import Requested, Settings, conflicts
-from zerotune.training import named_models
-from zerotune.training.data_defaults import data_defaults, objective_defaults
+from zerotune.training import images, named_models
+from zerotune.training.data_defaults import data_defaults, new_corpus, objective_defaults
 
 
 def resolve(
@@ -67,6 +67,8 @@ def resolve(
     derived: Json = {}
     commits: dict[str, str] = {}
     loading = past.settings.loading if past else LoadingRules(lets_peft_choose=_has_trls_targets(requested))
+    if data_of:
+        loading = loading._replace(reads_images=data_of.settings.loading.reads_images)
     context_length = None
 
     def so_far() -> Settings:
@@ -95,7 +97,9 @@ def resolve(
         if data_of:
             corpus = kept_corpus(data_of, tokens, so_far().data_spec, tokenizer, so_far().saving.allow_changed_data)
         else:
-            corpus = load_corpus(so_far().data_spec, tokenizer)
+            corpus = new_corpus(so_far(), tokenizer)
+            tokenizer = corpus.pipeline.tokenizer
+            loading = loading._replace(reads_images=corpus.pipeline.encoder.images is not None)
 
         # The data chooses the objective, which brings defaults of its own.
         derived["objective"] = so_far().objective_name or objectives.default_for(corpus.kind).name
@@ -104,6 +108,7 @@ def resolve(
         if so_far().general.early_stopping_patience and _implies_keep_best(requested, past):
             derived["keep_best"] = True
         conflicts.check(so_far())
+        derived |= images.checked_options(so_far(), config)
         derived["learning_rate"] = so_far().optimizer_spec.learning_rate
 
         # The number of steps turns a recipe's fractions of the run into intervals.

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -132,6 +132,9 @@ class Trainer:
             return self.runner.pack_divisible(examples)
         return self.runner.pack(examples, split)
 
+    def _expect_images(self, examples: Sequence[Example], own: Iterable[int]) -> None:
+        self.runner.expect_images(image for index in own for image in examples[index].images)
+
     def prefetched(self, steps: Iterator[Step], corpus: Corpus) -> Iterator[LoadedStep]:
         """Read each step on another thread while the previous one trains, and pack it there too if that is possible.
 
@@ -144,9 +147,12 @@ class Trainer:
                 return None
             examples = corpus.examples(step.keys)
             if self.objective.needs.samples:
+                self._expect_images(examples, self.runner.ranks.own_share(len(examples)))
                 return LoadedStep(step, examples)
             if self.objective.needs.inference_passes:  # Preparing it needs the weights that the previous step leaves.
-                return LoadedStep(step, examples, split=self.runner.split(examples))
+                split = self.runner.split(examples)
+                self._expect_images(examples, [index for share in split for index in share.members])
+                return LoadedStep(step, examples, split=split)
             update = self.objective.prepare(examples, self.models)
             micro_batches = [self.runner.on_device(micro) for micro in self._pack(update.examples)]
             return LoadedStep(step, examples, (update, micro_batches))

@@ -150,4 +150,4 @@ class Adaptation:
             remarks.add("system_folded")
         if self.arguments_as_text:
             turns = list(map(_with_arguments_as_text, turns))
-        return Conversation(with_call_ids(turns), tools, given.kwargs)
+        return given._replace(turns=with_call_ids(turns), tools=tools)

@@ -28,9 +28,11 @@ from zerotune.data.chat.template import (
 )
 from zerotune.data.chat.tokens import TurnTokenizer
 from zerotune.data.chat.whole import WholeChats
+from zerotune.data.images.record import StoredImage
 from zerotune.data.text import Encoded, TextTokenizer
 from zerotune.preprocess import media
 from zerotune.preprocess.fields import BadRow, Message, Row
+from zerotune.preprocess.images import IMAGE_MARK
 from zerotune.preprocess.shapes import ParsedRow
 
 _CHARACTERS_PER_TOKEN = 6
@@ -145,14 +147,14 @@ class ChatEncoder:
         if self.rules.system_prompt and not (turns and turns[0]["role"] == "system"):
             turns = [{"role": "system", "content": self.rules.system_prompt}, *turns]
         turns = [standardized(turn, self.template, remarks) for turn in turns]
-        return self.adaptation.apply(Conversation(turns, parsed.tools, kwargs), remarks)
+        return self.adaptation.apply(Conversation(turns, parsed.tools, kwargs, parsed.images), remarks)
 
     def within_prompt_limit(self, parsed: ParsedRow, cuts: Counter[str]) -> ParsedRow:
         """The row without as few of its oldest exchanges as `max_prompt_length` requires. The system message stays."""
         limit = self.rules.max_prompt_length
         prompt = parsed.prompt
         questions = [index for index, turn in enumerate(prompt) if turn["role"] == "user"]
-        if not limit or len(questions) < 2 or self.rules.sequences != "per_turn":
+        if not limit or len(questions) < 2 or self.rules.sequences != "per_turn" or parsed.images:
             return parsed
         system = [turn for turn in prompt[: questions[0]] if turn["role"] == "system"]
 
@@ -284,9 +286,16 @@ class ChatEncoder:
             sequences = RenderedSequences([self.whole.render(conversation, learn, remarks)])
         if learn and "turns_dropped" not in remarks:
             asked = [turn["content"].strip() for turn in turns[: learn[-1]] if turn["role"] in ("system", "user")]
+            if parsed.images:
+                asked = [piece.strip() for text in asked for piece in IMAGE_MARK.split(text)[::2]]
             if not _is_in_order(asked, sequences.last_text):
                 remarks.add("prompt_stripped")
         return sequences
+
+    def images_of(self, parsed: ParsedRow, answer: list[Message]) -> list[StoredImage]:
+        """The images of the prompt and this answer, in the order of their tokens."""
+        conversation = self.conversation(parsed.prompt + answer, parsed, set())
+        return [image.stored for image in self.template.images_in_order(conversation)]
 
     def written_by_users(self, parsed: ParsedRow) -> list[str]:
         """All of the row's own text, in which a special token's string would become that token."""

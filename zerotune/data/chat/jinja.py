@@ -113,7 +113,10 @@ _SCHEMAS_AS_TEXT = """\
 """
 _SYSTEM_FOLDED = """\
 {%- if messages | length > 1 and messages[0].role == 'system' and messages[1].role == 'user' -%}
-    {%- set question = text_of(messages[0]) + '\\n\\n' + text_of(messages[1]) -%}
+    {%- set opening = text_of(messages[0]) + '\\n\\n' -%}
+    {%- set own = messages[1].content -%}
+    {%- set has_image = own is not string and own | selectattr('type', 'in', ['image', 'image_url']) | list -%}
+    {%- set question = [{'type': 'text', 'text': opening}] + own if has_image else opening + text_of(messages[1]) -%}
     {%- set messages = [dict(messages[1], content=question)] + messages[2:] -%}
 {%- endif -%}
 """

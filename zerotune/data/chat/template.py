@@ -15,8 +15,10 @@ import jinja2
 from zerotune.data.chat.date import on_date
 from zerotune.data.chat.direct import DirectTemplate, is_plain
 from zerotune.data.chat.runaway import limited_work
+from zerotune.data.images.record import RowImage
 from zerotune.errors import UserError, first_line
 from zerotune.preprocess.fields import BadRow, Message, Row
+from zerotune.preprocess.images import IMAGE_MARK, with_image_parts
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -45,10 +47,16 @@ class Conversation(NamedTuple):
     tools: Sequence[Row] = ()
     kwargs: Mapping[str, object] = {}
     """The template's variables, beyond those that the run sets for every row."""
+    images: Mapping[str, RowImage] = {}
+    """By their marks in the turns' texts."""
 
     def with_turns(self, turns: list[Message]) -> "Conversation":
-        """Other turns, with the same tools and variables."""
-        return Conversation(turns, self.tools, self.kwargs)
+        """Other turns, with the same tools, variables and images."""
+        return Conversation(turns, self.tools, self.kwargs, self.images)
+
+    def marks(self, text: str) -> list[str]:
+        """The marks of its images in a text, in order."""
+        return [mark for mark in IMAGE_MARK.findall(text) if mark in self.images]
 
 
 class Rendered(NamedTuple):
@@ -87,6 +95,12 @@ def reserved_kwargs() -> frozenset[str]:
     parameters = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters
     # `documents` is an argument too, but transformers hands it on to the template under that name.
     return frozenset({*parameters, "messages", "conversations"} - {"documents"})
+
+
+def _with_typed_parts(turn: Message) -> Message:
+    if isinstance(turn["content"], list):
+        return turn
+    return turn | {"content": [{"type": "text", "text": turn["content"]}]}
 
 
 class ChatTemplate:
@@ -142,12 +156,36 @@ class ChatTemplate:
             return direct
         return None
 
+    def images_in_order(self, conversation: Conversation) -> list[RowImage]:
+        """The images as the template writes them. It may sort tools' results, which only rendering them shows."""
+        marks = [mark for turn in conversation.turns for mark in conversation.marks(turn["content"])]
+        results = [
+            turn for turn in conversation.turns if turn["role"] == "tool" and conversation.marks(turn["content"])
+        ]
+        if len(results) > 1:
+            printed = conversation.marks(self._render(conversation, generation=False))
+            marks = printed if len(printed) == len(marks) else marks
+        return [conversation.images[mark] for mark in marks]
+
     def render(self, conversation: Conversation, generation: bool = False) -> str:
-        """The conversation as text. With `generation`, it ends with the generation prompt."""
+        """The conversation as text. With `generation`, it ends with the generation prompt.
+
+        Each image has all of its tokens, as the processor would write them.
+        """
+        images = self.images_in_order(conversation) if conversation.images else []
+        if not images:
+            return self._render(conversation, generation)
+        typed = conversation.with_turns(with_image_parts(conversation.turns, conversation.images))
+        first, *pieces = self._render(typed, generation).split(images[0].token)
+        if len(pieces) != len(images):
+            raise TemplateLimit(f"the chat template writes {len(pieces)} of the conversation's {len(images)} images")
+        return first + "".join(image.text + piece for image, piece in zip(images, pieces, strict=True))
+
+    def _render(self, conversation: Conversation, generation: bool) -> str:
         turns = conversation.turns
         tools = list(conversation.tools) or None
         if self.needs_typed_parts:
-            turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
+            turns = list(map(_with_typed_parts, turns))
         try:
             if self._direct and not tools and not conversation.kwargs and is_plain(turns):
                 return self._direct.render(turns, generation)

@@ -22,6 +22,7 @@ class Blueprint(NamedTuple):
     towers: tuple[str, ...] = ()
     """The modules that are left out."""
     freezes_remains: bool = False
+    trained_towers: tuple[str, ...] = ()
 
     def skeleton(self, config: PreTrainedConfig, trust_remote_code: bool) -> PreTrainedModel:
         """The model on the meta device. It has every parameter's name and shape, and takes no memory."""
@@ -29,7 +30,7 @@ class Blueprint(NamedTuple):
             model = self.auto_class.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
         towers.remove(model, self.towers)
         if self.freezes_remains:
-            towers.freeze_remains(model)
+            towers.freeze_remains(model, self.trained_towers)
         return model
 
 
@@ -73,7 +74,7 @@ def _best_fit_for_adapter(forms: list[Blueprint], config: PreTrainedConfig, spec
 
 
 def blueprint(config: PreTrainedConfig, spec: ModelSpec) -> Blueprint:
-    """The checkpoint's own class without its towers, unless a stored run or adapter was made for another form."""
+    """The checkpoint's own class without its frozen towers, unless a stored run or adapter has another form."""
     if spec.has_score_head:
         generic = Blueprint(transformers.AutoModelForSequenceClassification)
     else:
@@ -88,6 +89,10 @@ def blueprint(config: PreTrainedConfig, spec: ModelSpec) -> Blueprint:
 
     tower_names = towers.find(whole.skeleton(config, spec.trust_remote_code))
     text_only = Blueprint(whole.auto_class, tower_names, freezes_remains=True)
+    if spec.trains_vision and not spec.stored_lora:
+        trained = tuple(filter(towers.is_for_images, tower_names))
+        left_out = tuple(name for name in tower_names if name not in trained)
+        return text_only._replace(towers=left_out, trained_towers=trained)
     if not spec.stored_lora:
         return text_only
     forms = [text_only, whole]

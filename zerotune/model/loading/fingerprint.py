@@ -47,6 +47,11 @@ def _weights_digest(model: nn.Module, ranks: Ranks, skips_adapted: bool) -> str:
     return xxhash.xxh3_64_hexdigest(repr(sorted(zip(names, sums, strict=True))).encode())
 
 
+def tower_digest(tower: nn.Module, ranks: Ranks) -> str:
+    """A digest of a frozen vision tower, which is no part of its model."""
+    return _weights_digest(tower, ranks, skips_adapted=False)
+
+
 def config_digest(config: PreTrainedConfig, adapter_scale: object = None) -> str:
     """A digest of what in the config affects the model's outputs."""
     values = {key: value for key, value in config.to_diff_dict().items() if key not in _IGNORED_CONFIG_KEYS}

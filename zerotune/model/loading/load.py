@@ -12,14 +12,16 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrai
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.initialization import no_init_weights
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
+from transformers.quantizers.base import get_keys_to_not_convert
 
 from zerotune import console
+from zerotune.data.images.processor import ImageProcessor
 from zerotune.data.tokenizer import not_loadable, padding_id
 from zerotune.distributed import patches
 from zerotune.distributed.parameters import gathered, is_sharded
 from zerotune.errors import UserError, first_line, is_out_of_memory
 from zerotune.formats import Json
-from zerotune.model.loading.audit import audited_config
+from zerotune.model.loading.audit import audited_config, untied
 from zerotune.model.loading.blueprint import Blueprint, blueprint, has_same_type
 from zerotune.model.lora import stored_adapter
 from zerotune.model.lora.adapters import Adapter, add_adapter
@@ -33,6 +35,8 @@ from zerotune.model.source.weights import BNB_4BIT, READABLE, WeightSource, stor
 from zerotune.model.structure import quantized, towers, vocabulary
 from zerotune.model.structure.skeleton import freeze_unmatched
 from zerotune.model.structure.untrained import untrained_tokens
+from zerotune.model.vision.reader import probe_images
+from zerotune.model.vision.tower import Tower
 from zerotune.options.resolved import ModelSpec
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -157,6 +161,14 @@ def _unquantized(config: PreTrainedConfig) -> PreTrainedConfig:
     return config
 
 
+def _kept_in_full(skeleton: PreTrainedModel) -> list[str] | None:
+    """The modules that 4-bit loading must skip, if they are more than transformers' own choice. A tower is small."""
+    image_towers = towers.of_images(skeleton)
+    if not image_towers:
+        return None
+    return [*image_towers, *get_keys_to_not_convert(skeleton)]
+
+
 def _read_weights(
     form: Blueprint,
     config: PreTrainedConfig,
@@ -179,7 +191,7 @@ def _read_weights(
         "ignore_mismatched_sizes": True,
     }
     if spec.load_in_4bit and not stays_in_4bit:
-        extras["quantization_config"] = quantized.nf4_config(dtype)
+        extras["quantization_config"] = quantized.nf4_config(dtype, _kept_in_full(skeleton))
 
     def edit(model: PreTrainedModel) -> None:
         towers.remove(model, form.towers)
@@ -375,9 +387,41 @@ def load_base(
         size = _vocabulary_size(model, spec)
         new_tokens = vocabulary.resize(model, size, only_ends=not spec.loading.grows_every_table)
     if form.freezes_remains:
-        towers.freeze_remains(model)
+        towers.freeze_remains(model, form.trained_towers)
     make_stateless(model)
     return model, new_tokens
+
+
+def load_tower(config: PreTrainedConfig, spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
+    """The model with nothing but its vision tower and its projector, frozen, whole and never in 4 bits."""
+    spec = replace(spec, load_in_4bit=False, stored_lora=None, trains_vision=False)
+    config = untied(config)
+    whole = Blueprint(blueprint(config, spec).auto_class)
+    form = whole._replace(towers=towers.all_but_images(whole.skeleton(config, spec.trust_remote_code)))
+    if spec.random_init:
+        torch.manual_seed(spec.seed)
+        model = form.skeleton(config, spec.trust_remote_code).to_empty(device=device)
+        model.initialize_weights()
+    else:
+        model, report = _read_weights(form, config, spec, dtype, device, None)
+        _check_report(report, config, spec)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(device, dtype)
+    return model.to(device).requires_grad_(False).eval()
+
+
+def _without_unused_tower_parts(
+    model: PreTrainedModel, spec: ModelSpec, tower: Tower, processor: ImageProcessor
+) -> ModelSpec:
+    """Freeze what the images' features do not depend on, which weight decay would otherwise shrink."""
+    for module in tower.modules.values():
+        for tensor in (*module.parameters(), *module.buffers()):
+            if not is_sharded(tensor):
+                tensor.data = tensor.data.to(tower.device)
+    unused = tower.unused_parameters(probe_images(processor)[0].pixels)
+    for name in unused:
+        model.get_parameter(name).requires_grad_(False)
+    return replace(spec, unused_modules=tuple(dict.fromkeys(name.rpartition(".")[0] for name in unused)))
 
 
 def load_model(
@@ -388,14 +432,17 @@ def load_model(
     dtype: torch.dtype,
     deepspeed_config: Json,
     draws_as_zero3: bool = False,
+    processor: ImageProcessor | None = None,
 ) -> tuple[PreTrainedModel, Adapter | None]:
-    """The model, with its adapter if it has one."""
+    """The model, with its adapter if it has one. A vision tower that is to train needs the `processor`."""
     shards_weights = deepspeed_config["zero_optimization"]["stage"] == 3
     zero = deepspeed_config if shards_weights else None
     model, new_tokens = load_base(config, spec, device, dtype, zero, draws_as_zero3)
     if spec.has_score_head:
         model.config.get_text_config().pad_token_id = padding_id(tokenizer)
 
+    if processor and spec.trains_vision and not spec.stored_lora:
+        spec = _without_unused_tower_parts(model, spec, Tower(model, device, dtype), processor)
     adapter = None
     if spec.uses_lora:
         rows = _trainable_rows(model, spec, tokenizer, new_tokens)

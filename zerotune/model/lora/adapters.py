@@ -57,6 +57,8 @@ def _targets(model: PreTrainedModel, spec: ModelSpec, lora: NewLora) -> Json:
     if spec.loading.lets_peft_choose:
         return _as_trl_gives_them(model, lora)
     chosen = targets.choose(model, spec.lora_targets)
+    if spec.trains_vision:
+        chosen = targets.with_tower(model, chosen, spec.unused_modules)
     if not spec.loading.chooses_targets:
         if lora.targets in ((), ("all-linear",)):
             return {"target_modules": "all-linear"}

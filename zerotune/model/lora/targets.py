@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from zerotune.errors import UserError
+from zerotune.model.structure import towers
 from zerotune.model.structure.skeleton import fused_weights, weight_shape
 
 _ALSO_CALLED = {
@@ -154,6 +155,16 @@ def choose(model: PreTrainedModel, wanted: Sequence[str]) -> Targets:
         parameters=[name for name in parameters if name in chosen],
         skipped=skipped,
     )
+
+
+def with_tower(model: PreTrainedModel, chosen: Targets, unused: Collection[str]) -> Targets:
+    """The targets for a vision tower that trains. If none of them is in the tower, all its linear layers are added."""
+    prefixes = tuple(f"{name}." for name in towers.of_images(model))
+    modules = set(chosen.modules)
+    if not any(f"{name}.".startswith(prefixes) for name in modules):
+        modules.update(name for name in choose(model, ()).modules if f"{name}.".startswith(prefixes))
+    in_order = [name for name, _ in model.named_modules() if name in modules and name not in unused]
+    return chosen._replace(modules=in_order)
 
 
 def _suffixes(name: str) -> list[str]:

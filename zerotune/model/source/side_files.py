@@ -12,6 +12,7 @@ from huggingface_hub import snapshot_download, try_to_load_from_cache
 from transformers import PreTrainedTokenizerBase
 
 from zerotune import console, disk
+from zerotune.data.images.processor_class import PROCESSOR_FILES
 from zerotune.data.tokenizer import as_stored
 from zerotune.errors import first_line
 from zerotune.formats import Json
@@ -159,11 +160,11 @@ def add_missing(target: Path, name: str, revision: str | None) -> None:
 
 
 def for_a_merge(spec: ModelSpec, *others: str) -> dict[str, bytes]:
-    """The files of a stored adapter's base model. Its tokenizer and the `others` are the adapter's, if it has them."""
+    """The files of a stored adapter's base model. The tokenizer, processor and `others` are the adapter's, if any."""
     of_tokenizer = (*_OF_THE_VOCABULARY, *_OF_THE_TEMPLATE)
     code = _code_patterns(spec, "*.py")
     base_files = read_files(spec.name, spec.revision, (*_OF_THE_MODEL, *others, *code))
-    adapter_files = read_files(str(spec.stored_lora), None, (*of_tokenizer, *others))
+    adapter_files = read_files(str(spec.stored_lora), None, (*of_tokenizer, *PROCESSOR_FILES, *others))
     if "tokenizer_config.json" not in adapter_files:
         base_files |= read_files(spec.name, spec.revision, of_tokenizer)
     return base_files | adapter_files

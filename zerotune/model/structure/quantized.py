@@ -17,10 +17,11 @@ if TYPE_CHECKING:
     from bitsandbytes.nn import Params4bit
 
 
-def nf4_config(dtype: torch.dtype) -> BitsAndBytesConfig:
-    """NF4 with double quantization, for a model that computes in `dtype`."""
+def nf4_config(dtype: torch.dtype, skipped: list[str] | None = None) -> BitsAndBytesConfig:
+    """NF4 with double quantization, for a model that computes in `dtype`. `skipped` replaces the default, the head."""
     return BitsAndBytesConfig(
         load_in_4bit=True,
+        llm_int8_skip_modules=skipped,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=dtype,

@@ -14,9 +14,16 @@ def _parameter_count(module: nn.Module) -> int:
     return sum(map(size_of, module.parameters()))
 
 
+def _stacks(model: nn.Module) -> list[nn.ModuleList]:
+    return [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+
+
 def decoder_layers(model: nn.Module) -> list[nn.Module]:
-    """The model's repeated blocks, found as the `ModuleList` that holds the most weights."""
-    stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    """The model's repeated blocks, found as the `ModuleList` that holds the most weights. A tower's come last."""
+    stacks = []
+    if isinstance(model, PreTrainedModel) and model.config.get_text_config() is not model.config:
+        stacks = _stacks(text_decoder(model))
+    stacks = stacks or _stacks(model)
     if not stacks:
         return []
     largest = max(stacks, key=_parameter_count)

@@ -1,7 +1,8 @@
 """The parts of a multimodal model that text never passes through, such as a vision tower and its projector."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Collection, Iterator, Sequence
 
 import torch
 from torch import nn
@@ -79,8 +80,29 @@ def removed(model: nn.Module) -> list[str]:
     return [name for name, module in model.named_modules() if isinstance(module, Absent)]
 
 
-def freeze_remains(model: PreTrainedModel) -> None:
-    """Freeze what is left of the other modalities, which weight decay would otherwise shrink."""
+def is_for_images(name: str) -> bool:
+    """Whether the tower of this name is for images. The others are for sound."""
+    return not re.search("audio|speech", name)
+
+
+def of_images(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """The vision tower and its projector by their names, if the model has them."""
+    if not is_multimodal(model):
+        return {}
+    return {name: module for name, module in _beside_the_text(model) if is_for_images(name)}
+
+
+def all_but_images(skeleton: PreTrainedModel) -> tuple[str, ...]:
+    """The names of the modules without which the model still turns pixels into embeddings."""
+    decoder = text_decoder(skeleton)
+    unneeded = [*decoder.children(), skeleton.get_output_embeddings(), getattr(skeleton, "score", None)]
+    unneeded += [module for name, module in _beside_the_text(skeleton) if not is_for_images(name)]
+    needed = of_images(skeleton).values()
+    return tuple(name for name, module in skeleton.named_modules() if module in unneeded and module not in needed)
+
+
+def freeze_remains(model: PreTrainedModel, trained: Collection[str] = ()) -> None:
+    """Freeze what is left of the other modalities, which weight decay would otherwise shrink, but for `trained`."""
     if not is_multimodal(model):
         return
     decoder = text_decoder(model)
@@ -89,5 +111,6 @@ def freeze_remains(model: PreTrainedModel) -> None:
         if wraps_decoder:
             for parameter in module.parameters(recurse=False):
                 parameter.requires_grad_(False)
-    for _, module in _beside_the_text(model):
-        module.requires_grad_(False)
+    for name, module in _beside_the_text(model):
+        if name not in trained:
+            module.requires_grad_(False)

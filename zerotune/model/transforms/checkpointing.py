@@ -7,10 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 from zerotune.distributed import patches
 from zerotune.distributed.parameters import is_sharded
 from zerotune.distributed.sums import recorded_and_replayed
+from zerotune.model.structure import towers
 from zerotune.model.structure.skeleton import decoder_layers
 
 
@@ -27,6 +29,14 @@ def checkpoint_first(model: nn.Module, count: int) -> None:
     """Turn on gradient checkpointing in the first `count` layers, whose activations would be held longest."""
     for layer in decoder_layers(model)[:count]:
         patches.wrap_forward(layer, _checkpointed)
+
+
+def checkpoint_tower(model: PreTrainedModel) -> None:
+    """Turn on gradient checkpointing in the layers of a vision tower that trains, which sees many patches per token."""
+    for tower in towers.of_images(model).values():
+        for layer in tower.modules():
+            if isinstance(layer, GradientCheckpointingLayer):
+                patches.wrap_forward(layer, _checkpointed)
 
 
 class _ViewOfWeight(NamedTuple):

@@ -162,6 +162,8 @@ def transform(
     for layer in decoder_layers(model):
         patches.wrap_forward(layer, _noting_progress)
     checkpointing.checkpoint_first(model, count)
+    if count:
+        checkpointing.checkpoint_tower(model)
     if execution.offloaded_above is not None and count:
         offloading.offload_first(model, count, execution.offloaded_above, device)
     if placement.is_sharded and placement.fetches_weights:

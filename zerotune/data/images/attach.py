@@ -1,0 +1,184 @@
+"""Read the images of a file's rows, several rows at a time, and attach them to the parsed rows."""
+
+import os
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from zerotune.data.images.files import ImageSources, UnreadableFile, stamp_of
+from zerotune.data.images.processor import ImageProcessor
+from zerotune.data.images.record import RowImage
+from zerotune.data.read.parts import FilePart, JoinedPart, SourcePart
+from zerotune.data.read.records import Record
+from zerotune.preprocess import COLUMNS, images, media
+from zerotune.preprocess.detect import tidy
+from zerotune.preprocess.fields import IMAGE_COLUMNS, REJECTED_IMAGES, BadRow, Row, is_blank
+from zerotune.preprocess.shapes import ParsedRow
+
+_TELLING_NAME = re.compile(r"(\w+_)?(image|img|picture|photo|screenshot)s?(_(path|url|file|filename)s?)?|file_name")
+_MOST_THREADS = 16
+_ROWS_AHEAD_PER_THREAD = 2
+
+
+@dataclass(frozen=True)
+class ImageRules:
+    """How the images of one source are read."""
+
+    processor: ImageProcessor = field(repr=False)
+    root: Path | None
+    """--image_root, if it is given."""
+    source: Path | None
+    """The source's file or folder, if it is on this machine."""
+    fetches: bool
+    makes_chats: bool
+
+    def sources(self, part: SourcePart) -> ImageSources:
+        """Paths start from --image_root, or else from the folder of the part's file."""
+        while isinstance(part, JoinedPart) and part.parts:
+            part = part.parts[0]
+        own_folder = part.path.parent if isinstance(part, FilePart) else self.source
+        root = self.root or (own_folder if self.source else None)
+        return ImageSources(root and Path(os.path.abspath(root)), self.source is None, self.fetches)
+
+    def identity(self, part: SourcePart) -> str:
+        """All that decides which images a part's rows get, apart from the files' content."""
+        return f"{self.processor.fingerprint} {self.sources(part)} {self.makes_chats}"
+
+
+class AttachedRow(dict[str, Any]):
+    """A row without its image columns, and with marks in place of its image parts."""
+
+    def __init__(self, makes_chats: bool) -> None:
+        self.makes_chats = makes_chats
+        self.found: dict[str, RowImage] = {}
+        """All of its images, by their marks."""
+        self.listed: list[str] = []
+        self.rejected: list[str] = []
+        self.written: Row = {}
+        """The image columns as the row has them."""
+
+    def placed(self, parsed: ParsedRow) -> ParsedRow:
+        """The row's example with its images. Beside images, rows of strings become conversations."""
+        if parsed.prompt is None and not self.found:
+            return parsed
+        if isinstance(parsed.prompt, str) and not self.makes_chats and self.found:
+            error = BadRow("the row has an image, and only the chat template can place one")
+            error.advice = "Leave out --apply_chat_template false"
+            error.may_skip = False
+            raise error
+        if isinstance(parsed.prompt, str) and not (self.makes_chats and (self.found or self.written)):
+            return parsed
+        return images.placed(parsed, self.listed, self.rejected)._replace(images=self.found)
+
+
+def attached_among(*rows: object) -> AttachedRow | None:
+    """The one that has the images: a row as it was read, or what a preprocessor has made of it."""
+    return next((row for row in rows if isinstance(row, AttachedRow)), None)
+
+
+def with_images(parsed: ParsedRow, *rows: object) -> ParsedRow:
+    """The parsed row with the images of whichever of these it came from."""
+    attached = attached_among(*rows)
+    return parsed if attached is None else attached.placed(parsed)
+
+
+def _image_columns(renames: Mapping[str, str], first_rows: Sequence[Row]) -> set[str]:
+    """The `tidy` names of the columns that may hold a row's images."""
+    named = {tidy(renames[name]) for name in IMAGE_COLUMNS if renames.get(name)}
+    if named:
+        return named
+    settled = {tidy(theirs) or ours for ours, theirs in renames.items()}
+    usual = set(IMAGE_COLUMNS) - settled
+    others = set()
+    for row in first_rows:
+        for column, value in row.items():
+            name = tidy(column)
+            if name in usual:
+                return usual
+            is_candidate = name not in settled and _TELLING_NAME.fullmatch(name) and not is_blank(value)
+            if is_candidate and media.is_media(name, value):
+                others.add(name)
+    # Of several such columns, none is guessed. The rows are then refused, with the flag that names one.
+    return usual | others if len(others) == 1 else usual
+
+
+class RowImages:
+    """The images of one file or split."""
+
+    def __init__(self, rules: ImageRules, part: SourcePart, renames: Mapping[str, str], first_rows: Sequence[Row]):
+        self.rules = rules
+        self.sources = rules.sources(part)
+        self.columns = _image_columns(renames, first_rows)
+        self.rejected_column = tidy(renames.get(REJECTED_IMAGES, REJECTED_IMAGES))
+        self.text_columns = COLUMNS.union(map(tidy, renames.values())) - {"tools", "functions"}
+        self.unreadable: dict[str, str] = {}
+        """The stamp of each file that could not be used, by its path."""
+
+    def reads(self, column: str) -> bool:
+        """Whether this is one of the image columns."""
+        return tidy(column) in (*self.columns, self.rejected_column)
+
+    def attach(self, row: Row) -> AttachedRow:
+        """Read all images of a row, or of what a preprocessor has made of one."""
+        attached = AttachedRow(self.rules.makes_chats)
+
+        def mark_of(source: object) -> str:
+            try:
+                image = self.rules.processor.describe(self.sources.read(source))
+            except UnreadableFile as error:
+                self.unreadable[str(error.path)] = stamp_of(error.path)
+                raise
+            mark = images.image_mark(image.stored.digest)
+            attached.found[mark] = image
+            return mark
+
+        for column, value in row.items():
+            name = tidy(str(column))
+            if not self.reads(name):
+                attached[column] = images.with_marks(value, mark_of) if name in self.text_columns else value
+                continue
+            attached.written[column] = value
+            marks = list(map(mark_of, images.listed_images(value)))
+            if name == self.rejected_column:
+                attached.rejected = marks
+            elif marks and attached.listed not in ([], marks):
+                raise BadRow(f"the row has different images in two columns. Choose one with --columns image={column}")
+            elif marks:
+                attached.listed = marks
+        return attached
+
+    def _attached(self, record: Record) -> Record:
+        if isinstance(record.value, BadRow):
+            return record
+        try:
+            return Record(record.line, self.attach(record.value))
+        except BadRow as error:
+            return Record(record.line, error)
+
+    def attach_all(self, records: Iterable[Record]) -> Iterator[Record]:
+        """The records in order. Threads read and decode the next few, which Pillow does without the GIL."""
+        threads = min(_MOST_THREADS, len(os.sched_getaffinity(0)))
+        pending: deque[Future[Record]] = deque()
+        with ThreadPoolExecutor(threads) as pool:
+            for record in records:
+                pending.append(pool.submit(self._attached, record))
+                if len(pending) > _ROWS_AHEAD_PER_THREAD * threads:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+
+
+def without_pixels(value: Any) -> Any:
+    """A row's columns as a run may store them, with a word in place of each image that they hold whole."""
+    if isinstance(value, dict):
+        return {key: without_pixels(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(without_pixels, value))
+    is_encoded = isinstance(value, str) and media.ENCODED.match(value)
+    if is_encoded or isinstance(value, bytes) or hasattr(value, "getbands"):
+        return "(embedded)"
+    return value
