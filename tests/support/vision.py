@@ -182,8 +182,11 @@ def save(folder, name, seed=0, **text_changes):
     return folder
 
 
-def load(folder):
-    return AutoModelForImageTextToText.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32).eval()
+def load(folder, trains_vision=True):
+    model = AutoModelForImageTextToText.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)
+    for parameter in tower_parameters(model):
+        parameter.requires_grad_(bool(trains_vision))
+    return model.eval()
 
 
 def processor(folder):

@@ -1,0 +1,152 @@
+"""What a run does with its images: how often it computes them, what it stores, and how it resumes."""
+
+import json
+import os
+import shutil
+import signal
+
+import pytest
+
+from tests.checkpoint.runs import assert_same_run, stop, stopping_at
+from tests.support import plain, tiny, vision
+from tests.support.ranks import Launch, command, train, words
+
+
+def counting_the_tower(line, file):
+    from zerotune.model.vision.tower import Tower
+
+    def features(self, pixels, original=Tower.__call__):
+        with open(file, "a") as log:
+            print(float(pixels["pixel_values"].sum()), file=log)
+        return original(self, pixels)
+
+    Tower.__call__ = features
+    command(line)
+
+
+def length(completions, **_):
+    return [len(completion[0]["content"]) for completion in completions]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("pair", {"micro_batch_tokens": 40}),
+        pytest.param("labelled", {"prefix_sharing": "false"}, marks=pytest.mark.slow),
+        pytest.param(
+            "prompt",
+            {"reward_funcs": f"{__file__}:length", "max_completion_length": 4, "beta": 0.1},
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_two_ranks_compute_each_image_once_in_a_whole_run(seeing, pictures, flags, tmp_path, kind, options):
+    cache = tmp_path / "cache"
+    line = words(**flags | options | {"model_name": seeing("idefics3"), "dataset_name": pictures / f"{kind}.jsonl"})
+    result = Launch(counting_the_tower, line, tmp_path / "calls", environment={"ZEROTUNE_CACHE": str(cache)}).finish()
+    assert result.statuses == [0, 0], result.output
+    calls = (tmp_path / "calls").read_text().splitlines()
+    assert len(calls) == len(set(calls)) == 4
+    assert list((cache / "features").iterdir()) == []
+
+
+@pytest.fixture
+def own_pictures(flags, seeing, tmp_path):
+    """Flags for data that the test may change."""
+    data = tiny.write_jsonl(tmp_path / "data.jsonl", vision.rows(tmp_path, "pair"))
+    return flags | {"model_name": seeing("qwen3_vl"), "dataset_name": data, "deepspeed_config": "zero3", "max_steps": 5}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"lora_r": 2, "lora_dropout": 0.1},
+        pytest.param({"train_vision": True}, marks=pytest.mark.slow),
+        pytest.param({"train_vision": True, "lora_r": 2, "precision": "bf16"}, marks=pytest.mark.slow),
+    ],
+    ids=["LoRA", "a trained tower", "LoRA in the tower"],
+)
+def test_a_run_resumes_bit_for_bit_after_a_sigkill(own_pictures, tmp_path, options):
+    flags = own_pictures | options | {"checkpoint_steps": 1, "background_save": "false"}
+    train(**flags | {"output_dir": tmp_path / "unbroken"})
+    killed = Launch(stopping_at, 3, 0, signal.SIGKILL, words(**flags)).finish()
+    assert killed.statuses[0] == -signal.SIGKILL, killed.output
+    assert "Resuming from" in train(**flags)
+    assert_same_run(flags["output_dir"], tmp_path / "unbroken", 0)
+
+
+def test_a_changed_image_is_noticed_on_resume_and_a_moved_one_is_found(own_pictures, tmp_path):
+    flags = own_pictures
+    stop(2, flags, ranks=1)
+    stored = b"".join(path.read_bytes() for path in flags["output_dir"].rglob("*") if path.is_file())
+    original = (tmp_path / "2.png").read_bytes()
+    assert b"2.png" in stored and original[-60:-20] not in stored
+
+    times = os.stat(tmp_path / "2.png")
+    vision.picture(9, (40, 16)).save(tmp_path / "2.png")
+    os.utime(tmp_path / "2.png", ns=(times.st_atime_ns, times.st_mtime_ns))
+    output = train(1, **flags, status=2)
+    assert "2.png has changed" in output and "--allow_changed_data" in output
+
+    (tmp_path / "2.png").write_bytes(original)
+    (tmp_path / "moved").mkdir()
+    for path in [*tmp_path.glob("*.png"), flags["dataset_name"]]:
+        shutil.move(path, tmp_path / "moved")
+    assert "Resuming from" in train(1, **flags | {"dataset_name": tmp_path / "moved" / "data.jsonl"})
+
+
+def removing_an_image(line, file):
+    from zerotune.hooks.base import Hooks
+
+    Hooks.before_step = lambda _, step: step == 1 and os.environ["RANK"] == "0" and os.remove(file)
+    command(line)
+
+
+@pytest.mark.slow
+def test_an_image_that_goes_during_the_run_ends_it_with_its_last_step_saved(flags, seeing, tmp_path):
+    rows = vision.rows(tmp_path)
+    data = tiny.write_jsonl(tmp_path / "data.jsonl", rows[:4] * 5 + rows[4:])
+    flags |= {"model_name": seeing("llava"), "dataset_name": data, "max_steps": 6}
+    result = Launch(removing_an_image, words(**flags), tmp_path / "3.png").finish()
+    assert all(result.statuses) and "Traceback" not in result.output, result.output
+    assert "3.png has changed or is gone" in result.output
+    assert (flags["output_dir"] / "step_4").is_dir()
+
+
+def with_plain_positions(line):
+    """It stands for a model whose positions zerotune does not know how to ask for."""
+    from zerotune.model.vision.reader import ImageReader
+
+    ImageReader.rope_positions = None
+    command(line)
+
+
+def test_a_model_that_fails_the_check_on_images_is_padded_with_a_notice(flags, seeing, pictures):
+    flags |= {"model_name": seeing("qwen2_5_vl"), "dataset_name": pictures / "single.jsonl"}
+    result = Launch(with_plain_positions, words(**flags), ranks=1).finish()
+    assert "falls back to the slower padded path" in result.output and "output on images differs" in result.output
+    oracle = vision.Oracle(flags["model_name"], pictures)
+    plain.assert_follows(flags, vision.load(flags["model_name"], False), oracle.sft, vision.rows(pictures))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"train_vision": True, "dataset_name": None}, "--train_vision needs images"),
+        ({"random_init": True}, "would stay random"),
+    ],
+)
+def test_options_that_would_train_blindly_are_refused(flags, seeing, pictures, options, message):
+    given = {"model_name": seeing("llava"), "dataset_name": pictures / "single.jsonl"} | options
+    given["dataset_name"] = given["dataset_name"] or flags["dataset_name"]
+    assert message in train(1, **flags | given, status=2)
+
+
+@pytest.mark.slow
+def test_an_adapter_with_layers_in_the_tower_goes_on_training_them(own_pictures, tmp_path):
+    train(1, **own_pictures | {"lora_r": 2, "train_vision": True, "output_dir": tmp_path / "first"})
+    output = train(**own_pictures | {"load_lora_from": tmp_path / "first" / "final"})
+    assert "--train_vision is on" in output
+    assert json.loads((own_pictures["output_dir"] / "run.json").read_text())["options"]["train_vision"]
+    before, after = (plain.weights(folder / "final") for folder in (tmp_path / "first", own_pictures["output_dir"]))
+    assert all(not before[name].equal(after[name]) for name in before if "visual" in name)
