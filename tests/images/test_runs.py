@@ -6,10 +6,14 @@ import shutil
 import signal
 
 import pytest
+import torch
+from safetensors.torch import save_file
+from transformers import AutoModelForSequenceClassification
 
 from tests.checkpoint.runs import assert_same_run, stop, stopping_at
+from tests.model.test_stored_quantized import rewrite
 from tests.support import plain, tiny, vision
-from tests.support.ranks import Launch, command, train, words
+from tests.support.ranks import Launch, column, command, train, words
 
 
 def counting_the_tower(line, file):
@@ -150,3 +154,37 @@ def test_an_adapter_with_layers_in_the_tower_goes_on_training_them(own_pictures,
     assert json.loads((own_pictures["output_dir"] / "run.json").read_text())["options"]["train_vision"]
     before, after = (plain.weights(folder / "final") for folder in (tmp_path / "first", own_pictures["output_dir"]))
     assert all(not before[name].equal(after[name]) for name in before if "visual" in name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trains_vision", [False, True])
+def test_a_checkpoint_in_fp8_sees_as_its_dequantized_values_do(flags, pictures, tmp_path, trains_vision):
+    """Ministral 3 is published so."""
+    values = vision.save(tmp_path / "values", "mistral3", intermediate_size=48)
+    weights = {name: tensor.clone() for name, tensor in plain.weights(values).items()}
+    stored = dict(weights)
+    for name in [name for name in weights if "language_model" in name and name.endswith("proj.weight")]:
+        stored[name] = (64 * weights[name]).to(torch.float8_e4m3fn)
+        stored[f"{name}_scale_inv"] = torch.full([size // 16 for size in weights[name].shape], 1 / 64)
+        weights[name] = stored[name].float() / 64
+    save_file(weights, values / "model.safetensors", {"format": "pt"})
+    source = shutil.copytree(values, tmp_path / "fp8")
+    rewrite(source, stored, {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [16, 16]})
+    flags |= {"model_name": source, "dataset_name": pictures / "single.jsonl", "train_vision": trains_vision}
+    train(**flags)
+    oracle = vision.Oracle(values, pictures)
+    plain.assert_follows(flags, vision.load(values, trains_vision), oracle.sft, vision.rows(pictures), noise=1e-6)
+
+
+@pytest.mark.slow
+def test_a_reward_model_scores_an_answer_with_its_image(flags, seeing, pictures):
+    flags |= {"model_name": seeing("gemma3"), "dataset_name": pictures / "pair.jsonl", "objective": "reward"}
+    train(**flags | {"max_steps": 1, "learning_rate": 0})
+    model = AutoModelForSequenceClassification.from_pretrained(flags["output_dir"] / "final")
+    oracle = vision.Oracle(seeing("gemma3"), pictures)
+
+    def score(row, side):
+        return model(**oracle.inputs(row["prompt"] + row[side], row["images"])).logits[0, 0]
+
+    margins = torch.stack([score(row, "chosen") - score(row, "rejected") for row in vision.rows(pictures, "pair")[:5]])
+    assert column(flags["output_dir"], "loss") == pytest.approx([-margins.sigmoid().log().mean().item()], rel=1e-4)

@@ -1,7 +1,6 @@
 """From a model's description to a `Runner`: load it, transform its layers, and give it an engine."""
 
 import contextlib
-import functools
 import gc
 import os
 import socket
@@ -27,7 +26,7 @@ from zerotune.kernels.choice import Chooser, MeasuringChooser
 from zerotune.model import routing, selfcheck
 from zerotune.model.heads.kinds import HEADS, HeadOptions
 from zerotune.model.heads.lm import ChunkedLMHead
-from zerotune.model.loading.fingerprint import starting_fingerprint, tower_digest
+from zerotune.model.loading.fingerprint import config_digest, starting_fingerprint, tower_digest
 from zerotune.model.loading.images import image_reader
 from zerotune.model.loading.load import DTYPES, load_model
 from zerotune.model.lora.adapters import Adapter
@@ -166,11 +165,13 @@ def _placement(setup: ModelSetup, ranks: Ranks, config: Json) -> Placement:
     )
 
 
-def _feature_cache(spec: ModelSpec, ranks: Ranks) -> Callable[[], FeatureCache]:
-    """Its name is the same on all ranks, and for a reference model that is the same model."""
+def _cache_features(images: ImageReader, setup: ModelSetup, ranks: Ranks) -> str:
+    """Give a frozen tower the cache that all ranks and all models with this tower share. Returns the tower's digest."""
+    digest = tower_digest(images.tower.model, ranks)
     process = ranks.on_first(lambda: (socket.gethostname(), os.getpid()))
-    name = xxhash.xxh3_64_hexdigest(repr((process, spec.name, spec.revision)).encode())
-    return functools.partial(FeatureCache, name, devices.local_ranks())
+    inputs = (process, digest, config_digest(setup.config), images.processor.fingerprint)
+    images.cache = FeatureCache(xxhash.xxh3_64_hexdigest(repr(inputs).encode()), devices.local_ranks())
+    return digest
 
 
 def build(
@@ -211,7 +212,7 @@ def build(
     model, adapter = load_model(setup.config, spec, setup.tokenizer, device, dtype, config, draws_as_zero3, processor)
     images = None
     if processor:
-        images = image_reader(model, setup.config, spec, processor, device, dtype, _feature_cache(spec, ranks))
+        images = image_reader(model, setup.config, spec, processor, device, dtype)
     if optimizer:
         _check_can_train(adapter, spec)
     else:
@@ -232,7 +233,7 @@ def build(
         wrapped.requires_grad_(False)
     fingerprint = starting_fingerprint(model, setup.config, adapter, ranks, spec.loading)
     if images and not images.is_in_model:
-        fingerprint += tower_digest(images.tower.model, ranks)
+        fingerprint += _cache_features(images, setup, ranks)
 
     engine = None
     if optimizer:

@@ -40,7 +40,7 @@ def checked_options(settings: Settings, config: PreTrainedConfig) -> Json:
     check_takes_features(model)
     if not spec.stored_lora:
         return {}
-    has_adapted_tower = bool(towers.of_images(model))
+    has_adapted_tower = towers.has_vision_tower(model)
     if spec.trains_vision and not has_adapted_tower:
         raise UserError(
             f"--train_vision: the adapter {spec.stored_lora} has no layers in the vision tower. Merge it first, with "

@@ -251,6 +251,9 @@ def _model_setup(
     settings = scenario.settings
     spec = scenario.spec
     used_tokens = corpus.used_tokens if spec.uses_lora and not spec.random_init else UsedTokens()
+    if processor := corpus.pipeline.encoder.images:  # The tower's features replace this token's embedding.
+        read = tuple(token for token in used_tokens.anywhere if token != processor.placeholder)
+        used_tokens = used_tokens._replace(anywhere=read)
     # If the objective samples, --max_length limits only the prompt.
     by_the_options = settings.data.max_length and settings.data.max_length + corpus.longest_completion
     limits = (objective.longest_sequence(corpus), by_the_options, positions(config))

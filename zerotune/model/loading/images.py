@@ -1,6 +1,5 @@
 """Give a loaded model its processor and its vision tower."""
 
-from collections.abc import Callable
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -8,7 +7,6 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from zerotune.data.images.processor import ImageProcessor
 from zerotune.model.loading.load import load_tower
 from zerotune.model.structure import towers
-from zerotune.model.vision.feature_cache import FeatureCache
 from zerotune.model.vision.reader import ImageReader
 from zerotune.model.vision.tower import Tower, check_takes_features
 from zerotune.options.resolved import ModelSpec
@@ -21,11 +19,10 @@ def image_reader(
     processor: ImageProcessor,
     device: torch.device,
     dtype: torch.dtype,
-    open_cache: Callable[[], FeatureCache | None] = lambda: None,
 ) -> ImageReader:
-    """If the model was loaded without its tower, that is loaded now. Only such a frozen tower has a cache."""
+    """If the model was loaded without its tower, that is loaded now."""
     check_takes_features(model)
-    if towers.of_images(model):
+    if towers.has_vision_tower(model):
         return ImageReader(model, processor, Tower(model, device, dtype))
     tower = Tower(load_tower(config, spec, device, dtype), device, dtype)
-    return ImageReader(model, processor, tower, open_cache())
+    return ImageReader(model, processor, tower)

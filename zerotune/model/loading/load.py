@@ -161,10 +161,10 @@ def _unquantized(config: PreTrainedConfig) -> PreTrainedConfig:
     return config
 
 
-def _kept_in_full(skeleton: PreTrainedModel) -> list[str] | None:
+def _kept_in_full(skeleton: PreTrainedModel, spec: ModelSpec) -> list[str] | None:
     """The modules that 4-bit loading must skip, if they are more than transformers' own choice. A tower is small."""
     image_towers = towers.of_images(skeleton)
-    if not image_towers:
+    if not image_towers or not spec.loading.reads_images:
         return None
     return [*image_towers, *get_keys_to_not_convert(skeleton)]
 
@@ -191,7 +191,7 @@ def _read_weights(
         "ignore_mismatched_sizes": True,
     }
     if spec.load_in_4bit and not stays_in_4bit:
-        extras["quantization_config"] = quantized.nf4_config(dtype, _kept_in_full(skeleton))
+        extras["quantization_config"] = quantized.nf4_config(dtype, _kept_in_full(skeleton, spec))
 
     def edit(model: PreTrainedModel) -> None:
         towers.remove(model, form.towers)

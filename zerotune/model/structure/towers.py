@@ -92,6 +92,11 @@ def of_images(model: PreTrainedModel) -> dict[str, nn.Module]:
     return {name: module for name, module in _beside_the_text(model) if is_for_images(name)}
 
 
+def has_vision_tower(model: PreTrainedModel) -> bool:
+    """Whether it has all that images need. Some models also run a part of that on text, and so never lose it."""
+    return bool(of_images(model)) and not any(map(is_for_images, removed(model)))
+
+
 def all_but_images(skeleton: PreTrainedModel) -> tuple[str, ...]:
     """The names of the modules without which the model still turns pixels into embeddings."""
     decoder = text_decoder(skeleton)

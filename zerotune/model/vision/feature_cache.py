@@ -8,8 +8,9 @@ import contextlib
 import fcntl
 import os
 import shutil
+import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO
@@ -36,13 +37,28 @@ def _locked(folder: Path, mode: int) -> int:
     return descriptor
 
 
-def _delete_unused(home: Path) -> None:
-    """A running rank holds a lock on its folder, and the system drops that lock however the rank ends."""
-    for folder in disk.contents(home):
-        with contextlib.suppress(OSError):
-            descriptor = _locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(folder, ignore_errors=True)
-            os.close(descriptor)
+@contextlib.contextmanager
+def _after_deleting_unused(home: Path) -> Iterator[None]:
+    """A running rank holds a lock on its folder, and the system drops that lock however the rank ends.
+
+    In this block no other rank deletes, so it cannot take a folder that has just been made for an unused one.
+    """
+    home_lock = _locked(home, fcntl.LOCK_EX)
+    try:
+        for folder in disk.contents(home):
+            with contextlib.suppress(OSError):
+                descriptor = _locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(folder, ignore_errors=True)
+                os.close(descriptor)
+        yield
+    finally:
+        os.close(home_lock)
+
+
+def _leave(folder: Path, lock: int) -> None:
+    os.close(lock)
+    with contextlib.suppress(OSError), _after_deleting_unused(folder.parent):
+        pass
 
 
 def _parsed(content: bytes) -> Tensor | None:
@@ -58,18 +74,14 @@ class FeatureCache:
     def __init__(self, name: str, local_ranks: int) -> None:
         """Caches with the same name share their files. Each rank deletes its oldest once it has its share of bytes."""
         self.folder = disk.cache_folder() / "features" / name
-        self._lock: int | None = None
+        self._leave: Callable[[], object] = lambda: None
         self._room = 0.0
         with contextlib.suppress(OSError):
             self.folder.parent.mkdir(parents=True, exist_ok=True)
-            # Otherwise one rank could delete the folder that another has just made.
-            home_lock = _locked(self.folder.parent, fcntl.LOCK_EX)
-            try:
-                _delete_unused(self.folder.parent)
+            with _after_deleting_unused(self.folder.parent):
                 self.folder.mkdir(exist_ok=True)
-                self._lock = _locked(self.folder, fcntl.LOCK_SH)
-            finally:
-                os.close(home_lock)
+                # A run that ends with an error never calls `close`.
+                self._leave = weakref.finalize(self, _leave, self.folder, _locked(self.folder, fcntl.LOCK_SH))
             free = shutil.disk_usage(self.folder).free
             self._room = min(_MOST_BYTES, _SHARE_OF_FREE_SPACE * free) / local_ranks
         self._written: deque[tuple[str, int]] = deque()
@@ -122,10 +134,4 @@ class FeatureCache:
     def close(self) -> None:
         """Delete the files, unless another rank or model still uses them."""
         self._writer.shutdown()
-        if self._lock is not None:
-            os.close(self._lock)
-            self._lock = None
-            with contextlib.suppress(OSError):
-                home_lock = _locked(self.folder.parent, fcntl.LOCK_EX)
-                _delete_unused(self.folder.parent)
-                os.close(home_lock)
+        self._leave()

@@ -15,7 +15,7 @@ from zerotune.data.example import TokenSequence
 from zerotune.data.images.processor import GRID, TOKEN_TYPES, ImageProcessor, Processed
 from zerotune.data.images.record import StoredImage
 from zerotune.distributed import device as devices
-from zerotune.distributed import meters
+from zerotune.distributed import meters, patches
 from zerotune.model.structure.skeleton import body
 from zerotune.model.vision.feature_cache import FeatureCache
 from zerotune.model.vision.prefetch import ImagePrefetcher
@@ -45,12 +45,11 @@ class ImageReader:
     It runs exactly once for each micro-batch on every rank.
     """
 
-    def __init__(
-        self, model: PreTrainedModel, processor: ImageProcessor, tower: Tower, cache: FeatureCache | None = None
-    ) -> None:
+    def __init__(self, model: PreTrainedModel, processor: ImageProcessor, tower: Tower) -> None:
         self.processor = processor
         self.tower = tower
-        self.cache = cache
+        self.cache: FeatureCache | None = None
+        """A run gives a frozen tower one."""
         self.placeholder = processor.placeholder
         self.is_in_model = tower.model is model
         self.probes = probe_images(processor)
@@ -85,10 +84,15 @@ class ImageReader:
             return self._prefetcher.take(image)
 
     @torch.no_grad()
+    def _computed(self, pixels: Pixels) -> Tensor:
+        # Sampling has a linear function of its own, which rounds differently. A resume may compute an image elsewhere.
+        with patches.linear_replaced(torch._C._nn.linear):
+            return self.tower(pixels)
+
     def _frozen_features(self, image: StoredImage) -> Tensor:
         prepared = self._take(image)
         if not isinstance(prepared, Tensor):
-            compute = functools.partial(self.tower, prepared)
+            compute = functools.partial(self._computed, prepared)
             prepared = self.cache.computed_once(image.digest, compute) if self.cache else compute()
         return prepared.to(self.tower.device, self.tower.dtype, non_blocking=True)
 
