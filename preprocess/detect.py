@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from . import FORMATS, TIERS, pairs
-from .fields import TEMPLATE_KWARGS, BadRow, Format, Row
+from .fields import IMAGE_COLUMNS, REJECTED_IMAGES, TEMPLATE_KWARGS, BadRow, Format, Row
 
 _MOST_LISTED = 30
 
@@ -131,7 +131,8 @@ def _fits(header: Header, among: Collection[str]) -> Iterator[_Fit]:
 def _choose(header: Header, among: Collection[str]) -> Format:
     fits = list(_fits(header, among))
     # What --columns names is meant to be used.
-    fits = [fit for fit in fits if fit.used.issuperset(header.named)] or fits
+    named = header.named.keys() - {*IMAGE_COLUMNS, REJECTED_IMAGES}  # Images go with any format.
+    fits = [fit for fit in fits if fit.used >= named] or fits
     if not fits:
         # Nothing tells which column is the answer, and a guess could train the model on the questions.
         raise UnclearColumns(

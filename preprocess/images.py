@@ -8,10 +8,11 @@ import ast
 import contextlib
 import json
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from .fields import IMAGE_PART_TYPES, BadRow, Message, Row, is_blank
+from .parts import VERTEX_FILES, is_vertex_image
 from .shapes import ParsedRow, as_turns
 from .turns import is_message
 
@@ -21,7 +22,21 @@ _SLOT = "\ufdd0\ufdd1"
 """An image part that leaves its image to the row's image column."""
 _TAG = "<image>"
 
-_SOURCE_KEYS = ("image", "image_url", "url", "path", "base64", "source", "value")
+_SOURCE_KEYS = (
+    "image",
+    "image_url",
+    "url",
+    "path",
+    "base64",
+    "source",
+    "data",
+    "value",
+    *VERTEX_FILES,
+    "fileUri",
+    "file_uri",
+)
+_NUMPY_GAP = re.compile(r"""(?<=['"}])\s+(?=['"{])""")
+"""NumPy prints an array without commas, and Python would read two such neighbouring paths as one."""
 _NOT_CONTENT = ("tools", "functions", "tool_calls", "function_call", "arguments", "args", "input")
 
 MarkOf = Callable[[object], str]
@@ -54,26 +69,46 @@ def with_image_parts(turns: list[Message], marks: Collection[str]) -> list[Messa
     return typed
 
 
+def _of_cell(text: str) -> object:
+    """A table holds a list or an object as JSON, or as Python or NumPy prints it. Any other text stays as it is."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(text)
+    with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return ast.literal_eval(text if "'," in text else _NUMPY_GAP.sub(", ", text))
+    return text
+
+
+def _is_absent(image: object) -> bool:
+    if isinstance(image, dict):  # `datasets` may store a missing image with a null for both its bytes and its path.
+        return all(map(_is_absent, image.values()))
+    # An array cannot be compared as `is_blank` does.
+    return isinstance(image, str | float | None) and is_blank(image)
+
+
 def listed_images(value: object) -> list[object]:
-    """The images in a column's value. A table holds a list of them as JSON or as Python prints it."""
-    if isinstance(value, str) and value.lstrip().startswith("["):
-        with contextlib.suppress(ValueError, SyntaxError, RecursionError):
-            value = ast.literal_eval(value.strip().replace("\\/", "/"))
+    """The images in a column's value."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        value = _of_cell(value.strip())
     values = value if isinstance(value, list | tuple) else [value]
-    return [image for image in values if not is_blank(image)]
+    return [image for image in values if not _is_absent(image)]
 
 
 def _is_image_part(value: object) -> bool:
     if not isinstance(value, dict) or is_message(value):
         return False
-    return value.get("type") in IMAGE_PART_TYPES or list(value) == ["image"]
+    return value.get("type") in IMAGE_PART_TYPES or list(value) == ["image"] or is_vertex_image(value)
 
 
 def _source_in(part: Row) -> object | None:
-    source = next((part[key] for key in _SOURCE_KEYS if not is_blank(part.get(key))), None)
-    if isinstance(source, dict):  # OpenAI nests a URL, and Anthropic a URL or base64.
-        return source.get("url") or source.get("data") or source
+    """OpenAI nests a URL in the part, the other APIs a URL or base64, and `datasets` bytes or a path."""
+    source = next((part[key] for key in _SOURCE_KEYS if not _is_absent(part.get(key))), None)
+    if isinstance(source, dict) and not source.get("bytes"):
+        return _source_in(source) or source
     return source
+
+
+def _replaced(text: str, place: str, marks: Iterator[str]) -> str:
+    return re.sub(place, lambda _: next(marks), text)
 
 
 def _with_own_images(turn: Row, mark_of: MarkOf) -> Row:
@@ -81,7 +116,9 @@ def _with_own_images(turn: Row, mark_of: MarkOf) -> Row:
     if not is_message(turn) or is_blank(turn.get("images")) or not isinstance(turn.get("content"), str):
         return turn
     turn = dict(turn)
-    marks = map(mark_of, listed_images(turn.pop("images")))
+    marks = list(map(mark_of, listed_images(turn.pop("images"))))
+    if turn["content"].count(_TAG) == len(marks):
+        return turn | {"content": _replaced(turn["content"], _TAG, iter(marks))}
     return turn | {"content": "".join(marks) + turn["content"]}
 
 
@@ -111,28 +148,42 @@ def with_marks(field: object, mark_of: MarkOf) -> object:
     return _marked(field, mark_of)
 
 
+def has_image_part(text: str) -> bool:
+    """Whether the text had an image part, with or without an image of its own."""
+    return _SLOT in text or bool(IMAGE_MARK.search(text))
+
+
 def _mismatch(places: int, images: int) -> BadRow:
-    return BadRow(
+    error = BadRow(
         f"the messages have {places} image {'placeholder' if places == 1 else 'placeholders'}, "
         f"and the row has {images} {'image' if images == 1 else 'images'}"
     )
+    error.advice = f"Give the row one image for each {_TAG} or empty image part (--columns image= names their column)"
+    return error
+
+
+def _before_first_question(turns: list[Message], marks: Sequence[str]) -> list[Message]:
+    question = next((index for index, turn in enumerate(turns) if turn["role"] == "user"), None)
+    if question is None:
+        raise BadRow("the row has an image, and no user message to put it in")
+    opened = turns[question] | {"content": "".join(marks) + turns[question]["content"]}
+    return [*turns[:question], opened, *turns[question + 1 :]]
 
 
 def _filled(turns: list[Message], marks: Sequence[str]) -> list[Message]:
-    """The conversation with these images in its places for them, in order."""
-    has_parts = any(_SLOT in turn["content"] or IMAGE_MARK.search(turn["content"]) for turn in turns)
+    """The conversation with these images in its places for them, in order. Beside image parts, a tag is only text."""
+    asked = "\n".join(turn["content"] for turn in turns if turn["role"] != "assistant")
+    answered = "\n".join(turn["content"] for turn in turns if turn["role"] == "assistant")
+    has_parts = has_image_part(asked)
     place = _SLOT if has_parts else _TAG
-    if any(_SLOT in turn["content"] or IMAGE_MARK.search(turn["content"]) for turn in _answers_in(turns)):
+    places = asked.count(place)
+    # An answer may mention the tag. It stands for an image only if one is left over for it.
+    if has_image_part(answered) or places < len(marks) == places + answered.count(place):
         raise BadRow("an assistant turn has an image, and a model can only learn to write text")
-    places = sum(turn["content"].count(place) for turn in turns if turn["role"] != "assistant")
 
-    if marks and not places and not has_parts:  # As in TRL, the images then open the first question.
-        question = next((index for index, turn in enumerate(turns) if turn["role"] == "user"), None)
-        if question is None:
-            raise BadRow("the row has an image, and no user message to put it in")
-        opened = turns[question] | {"content": "".join(marks) + turns[question]["content"]}
-        return [*turns[:question], opened, *turns[question + 1 :]]
-    if not places and list(marks) == [mark for turn in turns for mark in IMAGE_MARK.findall(turn["content"])]:
+    if marks and not places and not has_parts:  # TRL does the same.
+        return _before_first_question(turns, marks)
+    if not places and list(marks) == IMAGE_MARK.findall(asked):
         return turns  # The column only repeats the images that the parts name.
     if places != len(marks):
         raise _mismatch(places, len(marks))
@@ -141,17 +192,19 @@ def _filled(turns: list[Message], marks: Sequence[str]) -> list[Message]:
     filled = []
     for turn in turns:
         if turn["role"] != "assistant":
-            turn = turn | {"content": re.sub(place, lambda _: next(remaining), turn["content"])}
+            turn = turn | {"content": _replaced(turn["content"], place, remaining)}
         filled.append(turn)
     return filled
 
 
-def _answers_in(turns: list[Message]) -> list[Message]:
-    return [turn for turn in turns if turn["role"] == "assistant"]
-
-
 def _unlearned(turns: list[Message]) -> list[Message]:
     return [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in turns]
+
+
+def _answer_on_both_sides(parsed: ParsedRow) -> ParsedRow:
+    """In ms-swift, rejected images without a rejected answer mean that the same answer is wrong for them."""
+    turns = as_turns(parsed.prompt, "user") + as_turns(parsed.answers[0], "assistant")
+    return parsed._replace(kind="pair", prompt=turns[:-1], answers=[turns[-1:], turns[-1:]])
 
 
 def placed(parsed: ParsedRow, marks: Sequence[str], rejected_marks: Sequence[str] = ()) -> ParsedRow:
@@ -160,6 +213,8 @@ def placed(parsed: ParsedRow, marks: Sequence[str], rejected_marks: Sequence[str
         error = BadRow("the row has an image, and no question and answer to go with it")
         error.advice = "Name them with --columns prompt=YOUR_COLUMN completion=YOUR_COLUMN, or give it messages"
         raise error
+    if rejected_marks and parsed.kind == "single" and parsed.rating is None:
+        parsed = _answer_on_both_sides(parsed)
     prompt = as_turns(parsed.prompt, "user")
     marks_by_answer = [marks, rejected_marks or marks]
     prompts = []

@@ -24,6 +24,10 @@ _IMAGE_SUFFIXES = (
     *(".webp", ".jfif", ".dcm", ".nii"),
 )
 _NAMES_OF_SOUND_OR_VIDEO = re.compile(r"(^|[_\W])(video|audio|speech|wave?|waveform|clip|sampling)s?($|[_\W\d])")
+_ENCODED_SOUND_OR_VIDEO = re.compile(r"data:(video|audio)/|(SUQz|ZkxhQ|T2dnUw|UklGR.{6}XQVZF)[\w+/]{16}")
+_SIGNATURES_OF_SOUND_OR_VIDEO = re.compile(
+    rb"RIFF....(WAVE|AVI )|ID3|fLaC|OggS|\x1a\x45\xdf|....ftyp(isom|mp4|M4|qt)", re.DOTALL
+)
 _FEWEST_PIXEL_VALUES = 3 * 8 * 8
 _LONGEST_PATH = 2048
 ENCODED = re.compile(r"data:(image|video|audio)/|(iVBORw0KGgo|/9j/|R0lGOD|UklGR|SUQz|ZkxhQ|T2dnUw)[\w+/]{16}")
@@ -88,15 +92,23 @@ def is_media(name: str, value: object, is_prose: bool = False) -> bool:
 
 
 def is_sound_or_video(name: str, value: object) -> bool:
-    """Whether a value that `is_media` is no image, as far as its column's name or its own suffix tells."""
+    """Whether a value that `is_media` is no image, as far as its column's name, its suffix or its first bytes tell."""
+    if name.lower() in ("video", "videos"):  # A video may be a list of its frames.
+        return True
     if isinstance(value, dict):
         return any(is_sound_or_video(f"{name} {key}", item) for key, item in value.items())
     if isinstance(value, list) and value:
         return is_sound_or_video(name, value[0])
-    if isinstance(value, str) and _is_path(value, may_have_spaces=True):
-        return not _is_path(value, may_have_spaces=True, suffixes=_IMAGE_SUFFIXES)
-    is_encoded = isinstance(value, str) and value.startswith(("data:video/", "data:audio/"))
-    return is_encoded or bool(_NAMES_OF_SOUND_OR_VIDEO.search(name.lower()))
+    if isinstance(value, bytes) and _SIGNATURES_OF_SOUND_OR_VIDEO.match(value):
+        return True
+    if isinstance(value, str):
+        listed = _FIRST_OF_A_LIST.match(value)
+        text = listed[1] if listed else value.strip()
+        if _is_path(text, may_have_spaces=True):
+            return not _is_path(text, may_have_spaces=True, suffixes=_IMAGE_SUFFIXES)
+        if _ENCODED_SOUND_OR_VIDEO.match(text):
+            return True
+    return bool(_NAMES_OF_SOUND_OR_VIDEO.search(name.lower()))
 
 
 def refusal(holder: str, name: str, value: object) -> BadRow:

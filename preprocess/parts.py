@@ -8,6 +8,13 @@ from .fields import Row
 _CALLS = ("toolUse", "functionCall", "function_call")
 _RESULTS = ("toolResult", "functionResponse", "function_response")
 _NOT_CONTENT = ("cachePoint", "thought", "thoughtSignature")
+VERTEX_FILES = ("inlineData", "inline_data", "fileData", "file_data")
+
+
+def is_vertex_image(part: Row) -> bool:
+    """Vertex has the same parts for all media, and tells them apart by their MIME type."""
+    files = [part[key] for key in VERTEX_FILES if isinstance(part.get(key), dict)]
+    return any(str(file.get("mimeType", file.get("mime_type"))).startswith("image/") for file in files)
 
 
 def _member(part: Row, keys: tuple[str, ...], anthropic_type: str) -> Row | None:
@@ -46,6 +53,8 @@ def _typed(part: Row) -> list[Row]:
     if "text" in part:
         part_type = "reasoning" if part.get("thought") else "text"
         return [{"type": part_type, "text": part["text"]}]
+    if is_vertex_image(part):
+        return [{"type": "image"}]
     # Any other key, such as `image`, becomes a type, so that the refusal can name it.
     return [{"type": key} for key in part if key not in _NOT_CONTENT]
 

@@ -119,7 +119,7 @@ BAD_ROWS = [
         GOOD + b'{"prompt": [{"role": "critic", "content": "a"}], "completion": "b"}\n',
         "row 1 .*role 'critic'",
     ),
-    ("d.jsonl", GOOD + b'{"prompt": [{"type": "image_url"}], "completion": "b"}\n', "row 1 .*type 'image_url'"),
+    ("d.jsonl", GOOD + b'{"prompt": [{"type": "image_url"}], "completion": "b"}\n', "row 1 .*holds an image"),
     ("d.csv", b"prompt,completion\na,b\nc,d, and more\n", r"row 1 \(line 3\): the row has 3 cells and the header 2"),
     (
         "d.jsonl",

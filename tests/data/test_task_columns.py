@@ -36,7 +36,9 @@ PNG = b"\x89PNG\r\n\x1a\n" + bytes(20)
 )
 @pytest.mark.parametrize("objective", ["sft", "grpo"])
 def test_media_under_any_name_is_refused(load, column, value, objective):
-    with pytest.raises(UserError, match=f"row 1.*'{column}' holds an image, a video or audio.*--columns {column}="):
+    is_image = column not in ("clip", "recording", "wave") and "sampling_rate" not in value
+    held = "an image, but no model is named" if is_image else "a video or audio"
+    with pytest.raises(UserError, match=f"row 1.*'{column}' holds {held}.*--columns {column}="):
         load([ROW, ROW | {column: value}], objective=objective)
 
 
@@ -86,17 +88,17 @@ def test_a_category_is_a_label_only_if_it_varies(load):
 
 
 @pytest.mark.parametrize(
-    "keys",
+    ("keys", "message"),
     [
-        {"images": ["f.png"]},
-        {"attachments": [{"url": "https://example.org/a.mp3"}]},
-        {"content": "Picture 1: <img>assets/1.jpg</img> What is it?"},
-        {"content": "![](data:image/png;base64,AAAA) What is it?"},
+        ({"images": ["f.png"]}, "holds an image, but"),
+        ({"attachments": [{"url": "https://example.org/a.mp3"}]}, "holds a video or audio"),
+        ({"content": "Picture 1: <img>assets/1.jpg</img> What is it?"}, "would be read as text"),
+        ({"content": "![](data:image/png;base64,AAAA) What is it?"}, "would be read as text"),
     ],
 )
-def test_a_messages_own_media_is_refused(load, keys):
+def test_a_messages_own_media_is_refused(load, keys, message):
     turns = [{"role": "user", "content": "What is it?"} | keys, {"role": "assistant", "content": "A cat."}]
-    with pytest.raises(UserError, match="only text can be trained on"):
+    with pytest.raises(UserError, match=message):
         load([{"messages": turns}])
 
 

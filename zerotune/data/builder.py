@@ -154,6 +154,15 @@ class ExampleBuilder:
         for remark in sorted(remarks.union(cuts)):
             self.counts.add(remark, row, cuts[remark], needed_length)
 
+    def _count_unused_images(self, parsed: ParsedRow, examples: Iterable[Example] = ()) -> None:
+        """With other content, such as a smaller picture, they might be used. So the cache must watch them too."""
+        if not parsed.images:
+            return
+        used = {image.digest for example in examples for image in example.images}
+        for image in parsed.images.values():
+            if image.stored.digest not in used:
+                self.counts.unused_images[image.stored.path] = image.stored.stamp
+
     def _witness(self, row: int, parsed: ParsedRow, prompt: Iterable[int], remarks: set[str]) -> None:
         if parsed.images:  # A template writes one token for an image, whatever the processor then makes of it.
             prompt = self._last_prompt(parsed._replace(images=unexpanded(parsed.images)))
@@ -192,6 +201,7 @@ class ExampleBuilder:
                 example = self.tokenization.limits.fit_prompt(ids, images, parsed.record, cuts)
             except Dropped as reason:
                 self.counts.add(str(reason), row, needed_length=len(ids))
+                self._count_unused_images(parsed)
             except BadRow as error:
                 self.rows.reject(row, line, error)
             else:
@@ -226,7 +236,9 @@ class ExampleBuilder:
             except Dropped as reason:
                 needed_length = self._length_needed(rendered, answers) if str(reason) in OVER_MAX_LENGTH else 0
                 self.counts.add(str(reason), row, needed_length=needed_length)
+                self._count_unused_images(rendered.parsed)
                 continue
+            self._count_unused_images(rendered.parsed, made)
             places += [(row, item)] * len(made)
             examples += made
             self._count_answers(row, rendered, answers)

@@ -78,8 +78,10 @@ def _is_intact(path: Path) -> bool:
 def _has_same_images(path: Path, counts: Counts) -> bool:
     if not counts.image_rules:
         return True
-    are_still_unreadable = all(files.stamp_of(file) == stamp for file, stamp in counts.unreadable_images.items())
-    return are_still_unreadable and all(map(files.is_unchanged, store.Store(path, "").images()))
+    # A row that was skipped or dropped may now be usable.
+    if any(files.stamp_of(file) != stamp for file, stamp in counts.unused_images.items()):
+        return False
+    return all(map(files.is_unchanged, store.Store(path, "").images()))
 
 
 def _is_usable(path: Path, plugin: Plugin | None) -> bool:

@@ -18,7 +18,10 @@ DROPS = {
     "too_long": "whose prompt leaves no room for an answer in --max_length",
     "long_prompt": "whose prompt is longer than --max_length",
     "long_row": "longer than --max_length",
-    "image_cut": "with an image in a prompt that is longer than --max_prompt_length (see --max_pixels)",
+    "image_cut": (
+        "whose prompt is longer than --max_prompt_length and has an image, which is never truncated "
+        "(raise the limit, or lower --max_pixels)"
+    ),
     "no_prompt": "whose two answers share no prompt",
     "filtered": "for which the preprocessor returned None or an empty list",
     "low_rating": "with a rating below --min_rating",
@@ -201,8 +204,9 @@ class Counts:
     """The checksum of each file that the user's preprocessor has read, by its path from the preprocessor's folder."""
     image_rules: str = ""
     """In a run that reads images, `ImageRules.identity`."""
-    unreadable_images: dict[str, str] = field(default_factory=dict)
-    """The stamp of each image file whose row was skipped, by its path."""
+    has_images: bool = False
+    unused_images: dict[str, str] = field(default_factory=dict)
+    """The stamp of each image file that is in no example, because it is unreadable or was dropped, by its path."""
 
     def __post_init__(self) -> None:
         # This is not a field, so that it stays out of run.json.
@@ -211,7 +215,7 @@ class Counts:
     def summary(self) -> Json:
         """The fields for run.json, which holds no text of the data."""
         fields = asdict(self)
-        for name in ("witnesses", "files_read", "image_rules", "unreadable_images"):
+        for name in ("witnesses", "files_read", "image_rules", "has_images", "unused_images"):
             del fields[name]
         return fields
 
@@ -241,7 +245,10 @@ class Counts:
 
     def notices(self, context_length: int | None = None, needed_length: int = 0) -> Iterator[str]:
         """One message for each thing that the user should know. `needed_length` is that of the run's other files."""
-        advice = dict.fromkeys(OVER_MAX_LENGTH, _advice(max(needed_length, self.needed_length), context_length))
+        on_length = _advice(max(needed_length, self.needed_length), context_length)
+        if self.has_images:
+            on_length += ". An image is never truncated, and --max_pixels gives it fewer tokens"
+        advice = dict.fromkeys(OVER_MAX_LENGTH, on_length)
         yield from self.file_remarks[:_SHOWN_FILE_REMARKS]
         if self.unused_columns:
             yield f"columns not used: {listed(self.unused_columns)} (see --columns)"

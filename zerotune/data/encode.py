@@ -125,9 +125,12 @@ class Encoder:
             spelled = [tokens[1] for answer in parsed.answers if self.images.placeholder in answer.ids]
         else:
             texts = self.chat.written_by_users(parsed) if isinstance(parsed.prompt, list) else _plain_texts(parsed)
+            texts.append(self.rules.system_prompt or "")
             spelled = [token for token in tokens if any(token in text for text in texts)]
         if spelled:
-            raise BadRow(f"the row has the image placeholder {spelled[0]}, and no image for it")
+            error = BadRow(f"the row's text spells the model's image token {spelled[0]}, which stands for no image")
+            error.advice = "Remove it. The chat template writes it for each <image> or image part that has an image"
+            raise error
 
     def _without_padding(self, tokens: Tokens) -> Tokens:
         """A row may be padded and have no attention mask. One pad token may also be its EOS, or stand in for that."""

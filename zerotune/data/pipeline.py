@@ -128,7 +128,8 @@ class Pipeline:
 
     @functools.cached_property
     def _why_blind(self) -> str | None:
-        return why_blind(self.spec.model) if self.spec.model else "no model is named"
+        reason = why_blind(self.spec.model) if self.spec.model else "no model is named"
+        return reason and f"{reason} (see --model_name)"
 
     def why_no_images(self) -> str | None:
         """See `RowRules`."""

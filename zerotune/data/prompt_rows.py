@@ -133,18 +133,18 @@ def parse_prompt(
         columns |= converted
         converted = _prompt_fields(converted)
     parsed = parse_row(converted, chat="no strings")
+    prompt_type = list if isinstance(parsed.prompt, list) else str
+    if attached is not None:
+        parsed = attached.placed(parsed)
     prompt = prompt_of(parsed)
 
     # The record also keeps the row's own prompt, unless the format has turned text into turns or the reverse.
     as_written = columns.pop("prompt", None)
-    prompt_type = list if isinstance(prompt, list) else str
     if not isinstance(as_written, prompt_type):
         as_written = prompt
     if attached is not None:
         columns = without_pixels(columns | attached.written)
-        parsed = attached.placed(parsed)
-        prompt = prompt_of(parsed)
-        if isinstance(as_written, str) and isinstance(prompt, list):
+        if prompt_type is str and isinstance(prompt, list):
             as_written = IMAGE_MARK.sub("", prompt[-1]["content"])
     if becomes_chat(prompt, chat):
         prompt = as_turns(prompt, "user")

@@ -12,7 +12,7 @@ import xxhash
 from zerotune import plugins, toolbox
 from zerotune.data import prompt_rows
 from zerotune.data.counts import LISTED_BAD_ROWS, Counts
-from zerotune.data.images.attach import ImageRules, RowImages, with_images
+from zerotune.data.images.attach import AttachedRow, ImageRules, RowImages, with_images
 from zerotune.data.needs import DataNeeds
 from zerotune.data.ratings import Item, RatingRules
 from zerotune.data.read.json_files import MAX_WHOLE_FILE_BYTES
@@ -31,8 +31,8 @@ from zerotune.preprocess.fields import (
     Row,
     StrayImage,
     characters,
-    is_blank,
 )
+from zerotune.preprocess.images import listed_images
 from zerotune.preprocess.overlooked import Overlooked
 from zerotune.preprocess.shapes import AsChat, ParsedRow, has_headings, parse_row
 from zerotune.toolbox import Toolbox
@@ -194,13 +194,13 @@ class Rows:
 
     def _read_images(self, rules: ImageRules) -> None:
         """A preprocessor gets the rows as they are, and its results' images are read instead."""
+        unreadable = self.counts.unused_images
         if self.rules.plugin:
-            self.images = RowImages(rules, self.part, {}, ())
+            self.images = RowImages(rules, self.part, {}, (), unreadable)
         else:
-            self.images = RowImages(rules, self.part, self.rules.columns, self.first_rows)
+            self.images = RowImages(rules, self.part, self.rules.columns, self.first_rows, unreadable)
             self.records = self.images.attach_all(self.records)
         self.counts.image_rules = rules.identity(self.part)
-        self.counts.unreadable_images = self.images.unreadable
 
     def explained(self, error: StrayImage) -> BadRow:
         """The error with the reason why the image is not read. Raises `ImagesFound` if there is none."""
@@ -241,6 +241,14 @@ class Rows:
         if self.counts.bad <= LISTED_BAD_ROWS:
             self.counts.bad_rows.append(f"{where}: {error}")
 
+    def _look_for_images(self, bad_row: object) -> None:
+        """A row may be bad only as long as its images are not read, such as one whose image is its whole prompt."""
+        if self.rules.images or self.rules.plugin or not isinstance(bad_row, dict):
+            return
+        names = [name for name in IMAGE_COLUMNS if name not in self.rules.columns]
+        if any(listed_images(bad_row.get(name)) for name in names) and not self.rules.why_no_images():
+            raise ImagesFound(f"{self.part.name} has images.")
+
     def _with_own_images(self, example: object) -> object:
         """A preprocessor's result, with the images that it has returned."""
         if not isinstance(example, dict):
@@ -248,7 +256,7 @@ class Rows:
         if self.images:
             return self.images.attach(example)
         for name in IMAGE_COLUMNS:
-            if not is_blank(example.get(name)):
+            if listed_images(example.get(name)):
                 raise StrayImage(f"the preprocessor has returned an image in '{name}'")
         return {name: value for name, value in example.items() if name not in IMAGE_COLUMNS}
 
@@ -321,10 +329,13 @@ class Rows:
                 if isinstance(row, BadRow):
                     raise row
                 columns.update(dict.fromkeys(row))
+                if self.images and isinstance(row, AttachedRow):
+                    columns.update(dict.fromkeys(row.written))
                 examples = self._examples(convert, row)
                 if overlooked and examples:
                     overlooked.check(row, examples[0])
             except BadRow as error:
+                self._look_for_images(row)
                 self.reject(index, line, error)
             except Dropped as reason:
                 counts.add(str(reason), index)
@@ -357,6 +368,7 @@ class Rows:
                 self.reject(item.row, item.line, BadRow(problem))
                 continue
             counts.chat |= isinstance(item.parsed.prompt, list)
+            counts.has_images |= bool(item.parsed.images)
             counts.tools |= bool(item.parsed.tools)
             counts.has_headings |= has_headings(item.parsed.prompt)
             has_ratings |= item.parsed.rating is not None

@@ -62,6 +62,7 @@ def _loading_rules(model_version: int, has_given_alpha: bool) -> dict[str, bool]
         "fingerprints_rewritten_weights": True,
         "keeps_alpha_a_float": has_given_alpha,
         "samples_on_the_host": True,
+        "reads_images": False,
     }
 
 

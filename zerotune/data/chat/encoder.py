@@ -6,7 +6,7 @@ import itertools
 import json
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -28,7 +28,7 @@ from zerotune.data.chat.template import (
 )
 from zerotune.data.chat.tokens import TurnTokenizer
 from zerotune.data.chat.whole import WholeChats
-from zerotune.data.images.record import StoredImage
+from zerotune.data.images.record import RowImage, StoredImage
 from zerotune.data.text import Encoded, TextTokenizer
 from zerotune.preprocess import media
 from zerotune.preprocess.fields import BadRow, Message, Row
@@ -69,6 +69,11 @@ def _is_in_order(parts: list[str], text: str) -> bool:
         if position < 0:
             return False
     return True
+
+
+def _expanded(text: str, images: Mapping[str, RowImage]) -> str:
+    """The text with each image's tokens in place of its mark."""
+    return "".join(images[piece].text if piece in images else piece for piece in IMAGE_MARK.split(text))
 
 
 def _is_learned(turn: Message) -> bool:
@@ -194,6 +199,8 @@ class ChatEncoder:
                     continue
                 if not isinstance(part, str):
                     part = json.dumps([call["function"] for call in part], ensure_ascii=False, default=str)
+                if parsed.images:
+                    part = _expanded(part, parsed.images)
                 # A turn that was never rendered may hold half of a surrogate pair, which the tokenizer refuses.
                 texts.append(part.encode(errors="replace").decode())
         return sum(map(len, self.text.bare(texts)))

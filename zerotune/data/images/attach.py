@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from zerotune.data.images.files import ImageSources, UnreadableFile, stamp_of
+from zerotune.data.images.files import UnreadableFile, stamp_of
 from zerotune.data.images.processor import ImageProcessor
 from zerotune.data.images.record import RowImage
+from zerotune.data.images.sources import EMBEDDED, ImageSources
 from zerotune.data.read.parts import FilePart, JoinedPart, SourcePart
 from zerotune.data.read.records import Record
 from zerotune.preprocess import COLUMNS, images, media
@@ -52,8 +53,10 @@ class ImageRules:
 class AttachedRow(dict[str, Any]):
     """A row without its image columns, and with marks in place of its image parts."""
 
-    def __init__(self, makes_chats: bool) -> None:
+    def __init__(self, makes_chats: bool, has_image_column: bool) -> None:
         self.makes_chats = makes_chats
+        self.has_image_column = has_image_column
+        """Whether this row or the file's first ones have it, if only as a blank."""
         self.found: dict[str, RowImage] = {}
         """All of its images, by their marks."""
         self.listed: list[str] = []
@@ -61,17 +64,24 @@ class AttachedRow(dict[str, Any]):
         self.written: Row = {}
         """The image columns as the row has them."""
 
+    def _needs_a_chat(self, parsed: ParsedRow) -> bool:
+        """Whether a row of strings has an image, or a place for one."""
+        texts = [text for text in (parsed.prompt, *parsed.answers) if isinstance(text, str)]
+        return bool(self.found) or any(map(images.has_image_part, texts))
+
     def placed(self, parsed: ParsedRow) -> ParsedRow:
         """The row's example with its images. Beside images, rows of strings become conversations."""
-        if parsed.prompt is None and not self.found:
+        if isinstance(parsed.prompt, str) and self.has_image_column and self.makes_chats:
+            is_chat = True
+        else:
+            is_chat = isinstance(parsed.prompt, list) or self._needs_a_chat(parsed)
+        if not is_chat:
             return parsed
-        if isinstance(parsed.prompt, str) and not self.makes_chats and self.found:
+        if isinstance(parsed.prompt, str) and not self.makes_chats:
             error = BadRow("the row has an image, and only the chat template can place one")
             error.advice = "Leave out --apply_chat_template false"
             error.may_skip = False
             raise error
-        if isinstance(parsed.prompt, str) and not (self.makes_chats and (self.found or self.written)):
-            return parsed
         return images.placed(parsed, self.listed, self.rejected)._replace(images=self.found)
 
 
@@ -86,37 +96,53 @@ def with_images(parsed: ParsedRow, *rows: object) -> ParsedRow:
     return parsed if attached is None else attached.placed(parsed)
 
 
-def _image_columns(renames: Mapping[str, str], first_rows: Sequence[Row]) -> set[str]:
-    """The `tidy` names of the columns that may hold a row's images."""
-    named = {tidy(renames[name]) for name in IMAGE_COLUMNS if renames.get(name)}
-    if named:
-        return named
-    settled = {tidy(theirs) or ours for ours, theirs in renames.items()}
-    usual = set(IMAGE_COLUMNS) - settled
-    others = set()
+def _telling_columns(first_rows: Sequence[Row]) -> set[str]:
+    """Those whose names and values both say that they hold images, such as `image_path`."""
+    columns = set()
     for row in first_rows:
         for column, value in row.items():
             name = tidy(column)
-            if name in usual:
-                return usual
-            is_candidate = name not in settled and _TELLING_NAME.fullmatch(name) and not is_blank(value)
-            if is_candidate and media.is_media(name, value):
-                others.add(name)
+            if _TELLING_NAME.fullmatch(name) and not is_blank(value) and media.is_media(name, value):
+                columns.add(name)
+    return columns
+
+
+def _image_columns(renames: Mapping[str, str], first_rows: Sequence[Row]) -> set[str]:
+    """The `tidy` names of the columns that may hold a row's images."""
+    present = {tidy(column) for row in first_rows for column in row}
+    named = {tidy(renames[name]) for name in IMAGE_COLUMNS if renames.get(name)}
+    if named & present:  # --columns applies to all sources, and this may not be the one that it is meant for.
+        return named
+    settled = {tidy(theirs) or ours for ours, theirs in renames.items()}
+    usual = named | (set(IMAGE_COLUMNS) - settled)
+    if usual & present:
+        return usual
+    telling = _telling_columns(first_rows) - settled - {REJECTED_IMAGES}
     # Of several such columns, none is guessed. The rows are then refused, with the flag that names one.
-    return usual | others if len(others) == 1 else usual
+    return usual | telling if len(telling) == 1 else usual
 
 
 class RowImages:
     """The images of one file or split."""
 
-    def __init__(self, rules: ImageRules, part: SourcePart, renames: Mapping[str, str], first_rows: Sequence[Row]):
+    def __init__(
+        self,
+        rules: ImageRules,
+        part: SourcePart,
+        renames: Mapping[str, str],
+        first_rows: Sequence[Row],
+        unreadable: dict[str, str],
+    ) -> None:
+        """`unreadable` gets the stamp of each file that could not be used, by its path."""
+        self.unreadable = unreadable
         self.rules = rules
         self.sources = rules.sources(part)
         self.columns = _image_columns(renames, first_rows)
         self.rejected_column = tidy(renames.get(REJECTED_IMAGES, REJECTED_IMAGES))
         self.text_columns = COLUMNS.union(map(tidy, renames.values())) - {"tools", "functions"}
-        self.unreadable: dict[str, str] = {}
-        """The stamp of each file that could not be used, by its path."""
+        self.has_image_column = any(self.reads(column) for row in first_rows for column in row)
+        self.replaced = {name for name in IMAGE_COLUMNS if renames.get(name)} - set(map(tidy, renames.values()))
+        """With `--columns image=X`, a column named `image` is left out."""
 
     def reads(self, column: str) -> bool:
         """Whether this is one of the image columns."""
@@ -124,7 +150,7 @@ class RowImages:
 
     def attach(self, row: Row) -> AttachedRow:
         """Read all images of a row, or of what a preprocessor has made of one."""
-        attached = AttachedRow(self.rules.makes_chats)
+        attached = AttachedRow(self.rules.makes_chats, self.has_image_column)
 
         def mark_of(source: object) -> str:
             try:
@@ -138,10 +164,14 @@ class RowImages:
 
         for column, value in row.items():
             name = tidy(str(column))
+            if name in self.replaced and not self.reads(name):
+                attached.written[column] = value
+                continue
             if not self.reads(name):
                 attached[column] = images.with_marks(value, mark_of) if name in self.text_columns else value
                 continue
             attached.written[column] = value
+            attached.has_image_column = True
             marks = list(map(mark_of, images.listed_images(value)))
             if name == self.rejected_column:
                 attached.rejected = marks
@@ -173,12 +203,14 @@ class RowImages:
 
 
 def without_pixels(value: Any) -> Any:
-    """A row's columns as a run may store them, with a word in place of each image that they hold whole."""
+    """A row's columns as a run may store them, without marks, and with a word in place of each image's data."""
     if isinstance(value, dict):
+        if value.get("type") == "text" and images.has_image_part(str(value.get("text"))):
+            return {"type": "image"}
         return {key: without_pixels(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(without_pixels, value))
     is_encoded = isinstance(value, str) and media.ENCODED.match(value)
     if is_encoded or isinstance(value, bytes) or hasattr(value, "getbands"):
-        return "(embedded)"
-    return value
+        return EMBEDDED
+    return images.IMAGE_MARK.sub("", value) if isinstance(value, str) else value
