@@ -186,7 +186,10 @@ def _split(
         if is_pinned[keys].any():  # Its split is decided, and its other rows may have been trained on.
             counts[index] = 0
             kept.append(keys)
-    draw = split.Draw(pool, groupings, np.concatenate(splittable), np.concatenate(kept), (spec.seed, _EVAL_STREAM))
+    drawn_by = groupings
+    if pool.column("image_count").any():  # A source's own split may be meant to ask new questions about old images.
+        drawn_by = [split.by_image(pool, groupings[0]), *groupings]
+    draw = split.Draw(pool, drawn_by, np.concatenate(splittable), np.concatenate(kept), (spec.seed, _EVAL_STREAM))
     for keys, count in zip(splittable, counts, strict=True):
         draw.add_source(keys, count)
     is_held_out = is_pinned | draw.is_held_out

@@ -7,6 +7,9 @@ from zerotune.data.pool import ExamplePool
 
 MOST_ROWS = 1000
 """The limit on an eval split whose size is not given."""
+_COMMON_IMAGE_SHARE = 0.1
+_COMMON_IMAGE_COUNT = 10
+"""An image in more examples than both of these, such as a few-shot example, says nothing about any one answer."""
 
 
 def _joined(rows: Keys, links: Keys) -> Keys:
@@ -35,6 +38,22 @@ def by_prompt(pool: ExamplePool) -> Keys:
     """Groups of rows with the same prompt. Documents have none, so for them only identical pieces count."""
     links = np.where(pool.has_prompt(), pool.column("prompt_digest"), pool.column("digest"))
     return _joined(pool.row_ids(), links)
+
+
+def by_image(pool: ExamplePool, by_prompts: Keys) -> Keys:
+    """Those groups, joined wherever they share an image, as several questions about one picture do."""
+    keys = []
+    images = []
+    for part, own_keys in pool.keys_by_part():
+        keys.append(np.repeat(own_keys, part.store.column("image_count")))
+        images.append(np.fromiter((image.key for image in part.store.images()), np.int64))
+    owners = np.concatenate(keys)
+    links = np.concatenate(images)
+    _, index, counts = np.unique(links, return_inverse=True, return_counts=True)
+    is_telling = counts[index] <= max(_COMMON_IMAGE_COUNT, _COMMON_IMAGE_SHARE * len(pool))
+    # The examples come first, so each group is named by an example's key. An image's key is negative, unlike theirs.
+    rows = np.concatenate([by_prompts, by_prompts[owners[is_telling]]])
+    return _joined(rows, np.concatenate([by_prompts, links[is_telling]]))[: len(pool)]
 
 
 def _filling(sizes: Keys, order: Keys, wanted: int, most: int) -> list[int]:
