@@ -20,6 +20,7 @@ from zerotune.checkpoint.results import named_results
 from zerotune.commands import check_quickly, read_request
 from zerotune.data.corpus import Corpus
 from zerotune.data.example import Example, TokenSequence
+from zerotune.data.images.record import ImageSpan
 from zerotune.data.marked_text import LONGEST_UNABRIDGED, marked_text
 from zerotune.data.order import DataOrder
 from zerotune.data.prefixes import common_length
@@ -75,11 +76,35 @@ def _histogram(lengths: np.ndarray) -> str:
     return "\n".join(f"{line}  {bar}".rstrip() for line, bar in zip(lines, bars, strict=True))
 
 
+def _image_as_json(span: ImageSpan) -> Json:
+    """`start` and `end` index the `input_ids`. Some models have separators between an image's placeholders."""
+    image = span.image
+    return {
+        "name": image.name,
+        "path": image.path,
+        "width": image.width,
+        "height": image.height,
+        "start": span.start,
+        "end": span.end,
+        "placeholders": image.placeholders,
+    }
+
+
+def _image_in_words(number: int, span: ImageSpan) -> str:
+    """The name is quoted, which also spells out a line break or any other control character in it."""
+    image = span.image
+    tokens = console.counted(span.end - span.start, "token")
+    return f"image {number}: {image.name!r}, {image.width} x {image.height} pixels, {tokens}"
+
+
 def _as_json(example: Example, row: int, source: str | None) -> str:
     line: Json = {"row": row, "sequences": []}
     for sequence in example.sequences:
         ids, labels = sequence.as_lists()
-        line["sequences"].append({"input_ids": ids, "labels": labels})
+        entry: Json = {"input_ids": ids, "labels": labels}
+        if sequence.images:
+            entry["images"] = list(map(_image_as_json, sequence.images))
+        line["sequences"].append(entry)
     if source is not None:
         line["source"] = source
     if example.label is not None:
@@ -112,6 +137,8 @@ def _fold(sequence: TokenSequence, shown: Sequence[_Shown], tokenizer: "PreTrain
 
 def _show_sequence(sequence: TokenSequence, title: str, display: _Display, shown: deque[_Shown]) -> None:
     console.say(f"--- {title}: {len(sequence)} tokens, {sequence.targets} in the loss")
+    for number, span in enumerate(sequence.images, 1):
+        console.say(_image_in_words(number, span))
     folded, line = _fold(sequence, shown, display.tokenizer)
     if folded:
         console.say(line)

@@ -1,12 +1,14 @@
 """A sequence as text for a terminal, with its loss mask marked and, if it is long, without its middle."""
 
 import itertools
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from zerotune import console
 from zerotune.data.example import TokenSequence
+from zerotune.data.images.record import ImageSpan
 from zerotune.data.prefixes import Ids
 
 if TYPE_CHECKING:
@@ -25,6 +27,8 @@ class _Stretch(NamedTuple):
     start: int
     end: int
     is_shown: bool = True
+    image: int = 0
+    """If these are an image's tokens, its number in the sequence, from 1."""
 
 
 def _runs(sequence: TokenSequence, start: int) -> list[_Stretch]:
@@ -51,6 +55,22 @@ def _abridged(runs: list[_Stretch]) -> list[_Stretch]:
         else:
             stretches.append(run)
     return stretches
+
+
+def _around_images(stretch: _Stretch, images: Sequence[ImageSpan]) -> list[_Stretch]:
+    """The stretch in pieces, each of which is either text or one image."""
+    if not stretch.is_shown:
+        return [stretch]
+    pieces = []
+    position = stretch.start
+    for number, span in enumerate(images, 1):
+        start = max(span.start, stretch.start)
+        end = min(span.end, stretch.end)
+        if start < end:
+            pieces += [_Stretch(position, start), _Stretch(start, end, image=number)]
+            position = end
+    pieces.append(_Stretch(position, stretch.end))
+    return [piece for piece in pieces if piece.start < piece.end]
 
 
 def _decoded(tokenizer: "PreTrainedTokenizerBase", ids: Ids, start: int, end: int) -> str:
@@ -89,14 +109,18 @@ def _marked(text: str, is_learned: bool, colour: bool) -> str:
 def marked_text(
     tokenizer: "PreTrainedTokenizerBase", sequence: TokenSequence, colour: bool, start: int = 0, abridges: bool = False
 ) -> str:
-    """The text from the token `start` on, with its targets in green or in brackets."""
+    """The text from the token `start` on, with its targets in green or in brackets, and each image folded."""
     stretches = _runs(sequence, start)
-    if abridges and len(sequence) - start > LONGEST_UNABRIDGED:
+    of_images = sum(span.end - span.start for span in sequence.images if span.start >= start)
+    if abridges and len(sequence) - start - of_images > LONGEST_UNABRIDGED:
         stretches = _abridged(stretches)
+    stretches = [piece for stretch in stretches for piece in _around_images(stretch, sequence.images)]
     parts = []
     for stretch in stretches:
         mask = sequence.loss_mask[stretch.start : stretch.end]
-        if stretch.is_shown:
+        if stretch.image:
+            parts.append(_marked(f"[image {stretch.image}: {console.counted(len(mask), 'token')}]", mask[0], colour))
+        elif stretch.is_shown:
             text = console.printable(_text(tokenizer, sequence.input_ids, stretch))
             parts.append(_marked(text, mask[0], colour))
         else:
