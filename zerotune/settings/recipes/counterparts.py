@@ -2,6 +2,8 @@
 
 _ALWAYS = "not needed, because that is always on"
 _AUTOMATIC = "not needed, because it is chosen automatically"
+_OWN_PROCESSOR = "not needed, because the model's own processor prepares the images"
+_FROZEN_TOWER = "train_vision, the opposite. Without it, the vision tower and its projector are both frozen"
 _SEQUENCE_PARALLEL = (
     "sequence_parallel, which is auto by default. It does not divide the global batch size as theirs does, so state "
     "that as batch_size"
@@ -42,6 +44,9 @@ BY_TRAINER = {
         "cosine_min_lr_ratio": "min_lr, which is a learning rate and not a ratio",
         "wandb_log_model wandb_watch": "not available, because W&B gets only the options, metrics and samples",
         "use_tensorboard use_mlflow": "report_to",
+        "processor_type processor_config skip_prepare_dataset image_resize_algorithm": _OWN_PROCESSOR,
+        "image_size": "max_pixels, which limits the area and keeps the aspect ratio",
+        "freeze_mm_modules": _FROZEN_TOWER,
     },
     "LLaMA-Factory": {
         "stage": "objective",
@@ -64,6 +69,14 @@ BY_TRAINER = {
         "pref_beta": "beta",
         "pref_loss": "loss",
         "pref_ftx": "sft_weight",
+        "freeze_vision_tower freeze_multi_modal_projector": _FROZEN_TOWER,
+        "freeze_language_model": "train_vision, with a --trainable that matches only the tower's weights",
+        "image_max_pixels image_resolution": "max_pixels",
+        "image_min_pixels": _OWN_PROCESSOR,
+        "media_dir image_dir": "image_root",
+        "video_max_pixels video_min_pixels video_fps video_maxlen audio_sampling_rate use_audio_in_video": (
+            "not available, because only text and images can be trained on"
+        ),
         "plot_loss": "the command `zerotune report`",
     },
 }
