@@ -1,6 +1,5 @@
 """Give a loaded model its processor and its vision tower."""
 
-
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
