@@ -74,7 +74,7 @@ FAMILIES = {
     ),
     "qwen3_vl": Family(
         "qwen3_vl",
-        _TEXT | {"rope_parameters": _MROPE},
+        _TEXT | {"rope_parameters": _MROPE, "num_hidden_layers": 3},  # Each level of features needs a layer after it.
         _QWEN_VIT | {"patch_size": 4, "num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]},
         _QWEN_TOKENS,
         _QWEN_PIXELS,
