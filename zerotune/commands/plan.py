@@ -68,12 +68,16 @@ def _as_text(plan: Json, notes: list[str]) -> str:
     for_long_examples = "".join(f"  {measure}\n" for measure in plan["long_context"])
     if for_long_examples:
         for_long_examples = f"Long context:\n{for_long_examples}\n"
+    tower = ""
+    if plan["vision_tower"]:
+        tower = "Vision tower: {in_words}; the largest image has {largest_image_tokens:,} tokens\n"
+        tower = tower.format_map(plan["vision_tower"])
     return (
         f"\nEstimate for {plan['parameters']:,} parameters ({plan['trainable_parameters']:,} trainable) "
         f"on {plan['ranks']} x {plan['device']}: ZeRO-{plan['zero_stage']}, {plan['precision']}, "
         f"{plan['layout']}, {budget}, "
         f"gradient checkpointing on {plan['gradient_checkpointing']} of {plan['layers']} layers\n"
-        f"{console.table(rows)}\n\n{for_long_examples}{_verdict(plan)}\n"
+        f"{tower}{console.table(rows)}\n\n{for_long_examples}{_verdict(plan)}\n"
         + "".join(f"note: {note}\n" for note in notes)
         + "\n  ".join(["Assumptions:", *plan["assumptions"]])
     )

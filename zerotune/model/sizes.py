@@ -11,13 +11,16 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from zerotune.data.images.record import StoredImage
 from zerotune.errors import UserError, first_line
 from zerotune.formats import Json
 from zerotune.model.loading.blueprint import blueprint
 from zerotune.model.loading.load import quantizes_experts
 from zerotune.model.lora import adapters, targets
 from zerotune.model.recurrence import recurrent
+from zerotune.model.structure import towers
 from zerotune.model.structure.skeleton import decoder_layers, fused_weights, layer_configs, recurrent_modules
+from zerotune.model.tower_sizes import TowerSizes
 from zerotune.model.transforms import tiling
 from zerotune.options.resolved import ModelSpec
 from zerotune.packing.tree import Branch
@@ -207,6 +210,10 @@ def _layer_sizes(model: PreTrainedModel, config: PreTrainedConfig, spec: ModelSp
     }
 
 
+def _in_image_towers(model: PreTrainedModel) -> list[Tensor]:
+    return [parameter for module in towers.of_images(model).values() for parameter in module.parameters()]
+
+
 def _trained_sizes(model: PreTrainedModel, spec: ModelSpec, routing: _Routing) -> Json:
     """The fields of `ModelSizes` that describe what trains, in a model that `mark_trainable` has prepared."""
     trained = tuple(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
@@ -218,7 +225,8 @@ def _trained_sizes(model: PreTrainedModel, spec: ModelSpec, routing: _Routing) -
         for name, parameter in model.named_parameters():
             if re.search(r"\.experts\..*lora_", name):
                 on_experts += parameter.numel()
-        active_adapter = adapter - on_experts + routing.active(on_experts)
+        on_tower = _count(parameter for parameter in _in_image_towers(model) if parameter.requires_grad)
+        active_adapter = adapter - on_tower - on_experts + routing.active(on_experts)
     return {
         "trainable": sum(trained),
         "trained_tensors": trained,
@@ -234,9 +242,9 @@ class ModelSizes:
 
     class_name: str
     parameters: int
-    """The model's own parameters, without those of an adapter or of the towers."""
+    """The model's own parameters, without those of an adapter or of the towers that are not part of it."""
     tower_parameters: int
-    """Those of a multimodal model's towers, which are not loaded."""
+    """Those of a multimodal model's towers that are not part of it. They are exported unchanged."""
     adapted: str
     """What an adapter trains, in words."""
     skipped_targets: tuple[str, ...]
@@ -286,6 +294,8 @@ class ModelSizes:
     head_trains: bool
     """Whether the LM head's weight trains. The memory plan assumes the same of the embeddings."""
     caps_logits: bool
+    tower: TowerSizes | None = None
+    """The vision tower, if the run reads images."""
 
     @classmethod
     def of(cls, config: PreTrainedConfig, spec: ModelSpec) -> "ModelSizes":
@@ -309,6 +319,9 @@ class ModelSizes:
         layer_sizes = _layer_sizes(model, config, spec)
         matrix_sizes = _matrix_sizes(decoder_layers(model), text, routing)
         tied = head is not None and head.weight is model.get_input_embeddings().weight
+        tower = None
+        if spec.loading.reads_images:
+            tower = TowerSizes(_count(_in_image_towers(with_towers)), trains=bool(_in_image_towers(model)))
         skipped_targets: tuple[str, ...] = ()
         if spec.new_lora and not spec.loading.lets_peft_choose:
             skipped_targets = tuple(targets.choose(model, spec.lora_targets).skipped)
@@ -327,6 +340,7 @@ class ModelSizes:
             tied=tied,
             head_trains=head is not None and head.weight.requires_grad,
             caps_logits=bool(getattr(text, "final_logit_softcapping", None)),
+            tower=tower,
             **layer_sizes,
             **matrix_sizes,
             **_trained_sizes(model, spec, routing),
@@ -352,6 +366,14 @@ class ModelSizes:
     def head_flops(self, predictions: int) -> float:
         """The head's FLOPs in both passes."""
         return self._flops(0, predictions, 0)
+
+    def image_flops(self, image: StoredImage) -> int:
+        """The vision tower's FLOPs for an image: the forward pass and, if it trains, the backward pass."""
+        return self.tower.flops(image.placeholders) if self.tower else 0
+
+    def without_image_flops(self) -> "ModelSizes":
+        """The sizes for a pass in which the tower does not run."""
+        return replace(self, tower=None)
 
     def flops(self, branches: Iterable[Branch], predictions: int) -> float:
         """The FLOPs that training on these branches takes. Padding does not count, and a shared prefix counts once."""

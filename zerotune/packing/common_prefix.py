@@ -6,9 +6,10 @@ needed of the other pieces: each layer's keys and values, and the last hidden st
 
 import bisect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from zerotune.data.example import Example
+from zerotune.data.images.record import ImageSpan, distinct
 from zerotune.data.prefixes import common_length
 from zerotune.packing.shard import FEWEST_TOKENS, RankShare, RowShard
 from zerotune.packing.work import Bin, FlopCounter
@@ -52,6 +53,10 @@ def _piece_boundaries(loads: Sequence[float], level: float, common_prefix: int, 
     return [*boundaries, common_prefix]
 
 
+def _tower_flops(spans: Iterable[ImageSpan], counter: FlopCounter) -> int:
+    return sum(map(counter.image_flops, distinct(spans)))
+
+
 def shares_of(
     bins: Sequence[Bin], examples: Sequence[Example], common_prefix: int, counter: FlopCounter
 ) -> list[RankShare]:
@@ -60,27 +65,39 @@ def shares_of(
     if not common_prefix:
         return undivided
 
-    # The ranks meet in every layer, so it is the work in the layers that must be even, whatever their heads have to do.
+    # The ranks meet in every layer, so it is the work in the layers that must be even, whatever their towers and
+    # heads have to do.
     prefix_flops = counter.layer_flops(0, common_prefix)
     head_flops = []
+    spans_by_rank = []
+    tower_flops = []
     loads = []  # Each rank's FLOPs in the layers, without the prefix.
     for bin in bins:
         targets = sum(examples[index].targets for index in bin.members)
         head = counter.head_flops(targets)
         head_flops.append(head)
-        loads.append(bin.flops - head - prefix_flops if bin.members else 0)
+        spans = [span for index in bin.members for sequence in examples[index].sequences for span in sequence.images]
+        spans_by_rank.append(spans)
+        tower = _tower_flops(spans, counter)
+        tower_flops.append(tower)
+        loads.append(bin.flops - head - tower - prefix_flops if bin.members else 0)
     level = _level(loads, prefix_flops)
-    slowest_if_divided = max(level, *loads) + max(head_flops)
+    slowest_if_divided = max(level, *loads) + max(head_flops) + max(tower_flops)
     slowest_if_undivided = max(bin.flops for bin in bins)
     if slowest_if_divided > (1 - _LEAST_SAVING) * slowest_if_undivided:
         return undivided
 
     boundaries = _piece_boundaries(loads, level, common_prefix, counter)
+    in_prefix = examples[0].sequences[0].images_before(common_prefix)
     shares = []
     for rank, share in enumerate(undivided):
         piece = RowShard(tuple(boundaries), rank)
         # A rank without examples has no tokens so far, but computes its piece too.
         tokens = max(share.tokens, common_prefix) - piece.skipped
         flops = loads[rank] + head_flops[rank] + counter.layer_flops(piece.start, piece.end)
+        # A rank runs the tower on the whole of each image that reaches into its piece.
+        spans = [span for span in in_prefix if max(span.start, piece.start) < min(span.end, piece.end)]
+        spans += [span for span in spans_by_rank[rank] if span.end > common_prefix]
+        flops += _tower_flops(spans, counter)
         shares.append(RankShare(share.members, tokens, flops, piece))
     return shares

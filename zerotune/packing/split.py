@@ -45,8 +45,10 @@ def _padded(
 
     def share(members: list[int]) -> RankShare:
         tokens = padded_tokens([examples[index] for index in members])
-        flops = sum(work[index].flops for index in members)
-        return RankShare(sorted(members), tokens, flops)
+        bin = Bin(work)
+        for index in members:
+            bin.add(index)
+        return RankShare(sorted(members), tokens, bin.flops)
 
     return [list(map(share, bins)) for bins in padded_rounds(examples, ranks, budget, cap)]
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from zerotune.data.example import Example
+from zerotune.data.images.record import StoredImage
 from zerotune.data.prefixes import depth_first
 from zerotune.packing.padded import padded_tokens
 from zerotune.packing.tree import Layout
@@ -23,10 +24,13 @@ class FlopCounter(Protocol):
     def head_flops(self, predictions: int) -> float:
         """The FLOPs in the head."""
 
+    def image_flops(self, image: StoredImage) -> int:
+        """The FLOPs in the vision tower."""
+
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """A stretch of tokens between two forks of the prefix tree."""
+    """A stretch of tokens between two forks of the prefix tree, or an image's pass through the tower."""
 
     parent: Node | None
     end: int
@@ -41,7 +45,7 @@ class ExampleWork(NamedTuple):
     tokens: int
     """The tokens that no other example of the step has."""
     flops: float
-    """The FLOPs of those tokens, and of the head."""
+    """The FLOPs of those tokens, of the head, and of the images that no other example has."""
     shared: frozenset[Node] = frozenset()
     """The nodes that other examples have too."""
     order: int = 0
@@ -108,16 +112,41 @@ def _work_in_a_tree(examples: Sequence[Example], counter: FlopCounter) -> list[E
     return [work[index] for index in range(len(examples))]
 
 
-def work_of(examples: Sequence[Example], layout: Layout, counter: FlopCounter) -> list[ExampleWork]:
-    """The work of each of a step's examples. Padding does not count."""
-    if layout == "tree":
-        return _work_in_a_tree(examples, counter)
+def _work_in_rows(examples: Sequence[Example], counter: FlopCounter) -> list[ExampleWork]:
     work = []
     for order, example in enumerate(examples):
         lengths = [len(sequence) for sequence in example.sequences]
         flops = sum(counter.layer_flops(0, length) for length in lengths) + counter.head_flops(example.targets)
         work.append(ExampleWork(sum(lengths), round(flops), order=order))
     return work
+
+
+def _with_images(work: ExampleWork, nodes: list[Node], users: Counter[Node]) -> ExampleWork:
+    flops = work.flops + sum(node.flops for node in nodes if users[node] == 1)
+    return work._replace(flops=flops, shared=work.shared.union(node for node in nodes if users[node] > 1))
+
+
+def work_of(examples: Sequence[Example], layout: Layout, counter: FlopCounter) -> list[ExampleWork]:
+    """The work of each of a step's examples. Padding does not count."""
+    work = _work_in_a_tree(examples, counter) if layout == "tree" else _work_in_rows(examples, counter)
+    if not has_images(examples):
+        return work
+    # A micro-batch runs the tower once for an image, even after different prefixes. So each is a node without tokens.
+    node_of: dict[str, Node] = {}
+    nodes_by_example = []
+    for example in examples:
+        images = example.images
+        for image in images:
+            if image.digest not in node_of:
+                node_of[image.digest] = Node(None, 0, flops=counter.image_flops(image))
+        nodes_by_example.append([node_of[image.digest] for image in images])
+    users = Counter(itertools.chain.from_iterable(nodes_by_example))
+    return [_with_images(own, nodes, users) for own, nodes in zip(work, nodes_by_example, strict=True)]
+
+
+def has_images(examples: Iterable[Example]) -> bool:
+    """Whether any of them has one."""
+    return any(sequence.images for example in examples for sequence in example.sequences)
 
 
 def divided(examples: Sequence[Example], layout: Layout, budget: int) -> tuple[list[int], list[Example]]:

@@ -161,11 +161,16 @@ def _layer_gradients(scenario: Scenario, tokens: float) -> float:
     return max(in_mlp, in_attention) - counted_twice
 
 
-def without_gradients(scenario: Scenario) -> float:
-    """The activations of a pass without gradients. Its budget is larger, but it packs one block at a time."""
-    tokens = max(
+def tokens_without_gradients(scenario: Scenario) -> float:
+    """The largest micro-batch of a pass without gradients. Its budget is larger, but it packs one block at a time."""
+    return max(
         scenario.largest_pass, min(INFERENCE_BUDGET * scenario.budget, BLOCK_PER_RANK * scenario.computed.mean_length)
     )
+
+
+def without_gradients(scenario: Scenario) -> float:
+    """The activations of a pass without gradients."""
+    tokens = tokens_without_gradients(scenario)
     hidden = tokens * scenario.sizes.hidden * scenario.element_bytes
     in_mlp = 3 * tokens * _mlp_bytes(scenario)
     if _is_tiled(scenario, tokens):

@@ -12,9 +12,10 @@ from zerotune.engine.build import LoadedModel
 from zerotune.engine.optimizer import asked_warmup, warmup_of_run
 from zerotune.errors import UserError, ZerotuneError, is_out_of_memory
 from zerotune.model.source.weights import BNB_4BIT, stored_format
+from zerotune.model.tower_sizes import TowerSizes
 from zerotune.options.sections import Data
 from zerotune.packing.overlap import in_words
-from zerotune.plan import host, long_context, memory, recipe_notes, room, speed
+from zerotune.plan import host, long_context, memory, recipe_notes, room, speed, vision
 from zerotune.plan.choices import PREFIXES_PER_BUDGET, busier_batch
 from zerotune.plan.fitting import Change, what_would_fit, what_would_lower
 from zerotune.plan.job import Job
@@ -122,6 +123,11 @@ def _about_the_model(job: Job) -> None:
         console.notice(f"{spec.name} is stored in {stored}, so it is dequantized as it loads, and is exported that way")
     if sizes.skipped_targets:
         console.notice(f"--lora_targets: this model has no {' or '.join(sizes.skipped_targets)} that can be adapted")
+    if sizes.tower and job.scenario.data.images and not sizes.tower.probes:
+        console.notice(
+            "this model's vision tower cannot run without its weights, so the plan, the balance among the ranks and "
+            "the reported FLOPs leave out its activations and its work"
+        )
     missing = [package for module, package in sizes.kernel_packages if not importlib.util.find_spec(module)]
     if missing and job.device.is_gpu:
         console.notice(
@@ -255,6 +261,13 @@ def before_loading(job: Job) -> None:
     room.give_notice(job)
 
 
+def tower_in_words(tower: TowerSizes) -> str:
+    """Its size, and whether it trains."""
+    if tower.trains:
+        return f"{tower.parameters:,} of the model's parameters, trained"
+    return f"{tower.parameters:,} more parameters, frozen and whole on each rank (see --train_vision)"
+
+
 def announce(job: Job, loaded: LoadedModel) -> None:
     """Print the lines that describe the model and the run."""
     runner = loaded.runner
@@ -268,8 +281,10 @@ def announce(job: Job, loaded: LoadedModel) -> None:
         f"Model: {job.setup.spec.name}: {sizes.parameters:,} parameters, {runner.model.trainable:,} trainable; "
         f"{runner.model.path}"
     )
-    if sizes.tower_parameters:
-        console.say(f"Towers: {sizes.tower_parameters:,} more parameters are not loaded, and are exported unchanged")
+    if sizes.tower:
+        console.say(f"Vision tower: {tower_in_words(sizes.tower)}")
+    if unloaded := sizes.tower_parameters - vision.frozen_parameters(sizes):
+        console.say(f"Towers: {unloaded:,} more parameters are not loaded, and are exported unchanged")
     if sizes.adapted:
         console.say(f"Adapter: LoRA on {sizes.adapted}")
     console.say(f"Kernels: {console.pairs(loaded.kernels)}")

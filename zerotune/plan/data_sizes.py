@@ -12,6 +12,7 @@ from zerotune.data.corpus import Corpus
 from zerotune.data.order import DataOrder, Keys
 from zerotune.packing.overlap import Overlap, sampled_steps
 from zerotune.packing.split import Division
+from zerotune.plan.image_sizes import ImageSizes
 
 # Only a run's first steps are looked at, which bounds the time that planning takes.
 _MOST_STEPS = 50_000
@@ -50,6 +51,7 @@ class DataSizes:
     """Tokens in the longest sequence of the whole run, if an example over the budget is taken apart."""
     longest_in_evaluation: int = 0
     """The most tokens of the eval set that must run together."""
+    images: ImageSizes | None = None
 
     @classmethod
     def of(cls, corpus: Corpus, order: DataOrder, is_divisible: bool = False) -> "DataSizes":
@@ -77,6 +79,7 @@ class DataSizes:
             overlap=Overlap.of(sampled_steps(corpus, order)),
             longest_part=int(widths[visited].max()) if is_divisible else None,
             longest_in_evaluation=int(together[corpus.eval].max(initial=0)),
+            images=ImageSizes.of(corpus, keys, min(1, order.steps_per_epoch / order.total)),
         )
 
     @property
@@ -93,6 +96,7 @@ class DataSizes:
             widths=np.resize(self.widths, count),
             sequences=np.resize(self.sequences, count),
             starts=np.arange(0, count, batch_size),
+            images=self.images and self.images.resized(count),
         )
 
     def truncated(self, limit: int) -> "DataSizes":
@@ -109,6 +113,48 @@ class DataSizes:
             longest_part=self.longest_part and min(self.longest_part, limit),
             longest_in_evaluation=min(self.longest_in_evaluation, limit * int(self.sequences.max())),
         )
+
+    def with_smaller_images(self, placeholders: int) -> "DataSizes":
+        """The same examples, if no image had more placeholders than this."""
+        assert self.images is not None
+        images = self.images.limited(placeholders)
+        saved = self.images.tokens - images.tokens
+        lengths = self.lengths - saved
+        widths = np.maximum(1, self.widths - saved)
+        # The examples that are not listed here are taken to lose as much as the longest that are.
+        off_longest = int(self.lengths.max() - lengths.max())
+        off_widest = int(self.widths.max() - widths.max())
+        fraction, typical, universal = self.overlap
+        return replace(
+            self,
+            lengths=lengths,
+            widths=widths,
+            longest=self.longest - off_longest,
+            target_share=min(1.0, self.target_share * float(self.lengths.sum() / lengths.sum())),
+            overlap=Overlap(fraction, min(typical, float(widths.mean())), min(universal, int(widths.min()))),
+            longest_part=self.longest_part and self.longest_part - off_widest,
+            longest_in_evaluation=max(0, self.longest_in_evaluation - off_longest),
+            images=images,
+        )
+
+    @functools.cached_property
+    def most_images_in_a_step(self) -> int:
+        return int(np.add.reduceat(self.images.counts, self.starts).max()) if self.images else 0
+
+    @functools.cached_property
+    def _image_bounds(self) -> tuple[float, int]:
+        """The highest share of placeholders among an example's own tokens, and the most that a step has."""
+        assert self.images is not None
+        tokens = self.images.tokens
+        own = np.maximum(self.lengths - self.overlap.typical_prefix, np.maximum(1, tokens))
+        return float((tokens / own).max()), int(np.add.reduceat(tokens, self.starts).max())
+
+    def image_tokens_in(self, tokens: float) -> float:
+        """The most placeholders in a micro-batch of this many tokens, if it has the examples richest in them."""
+        if not self.images:
+            return 0
+        share, in_a_step = self._image_bounds
+        return max(min(share * tokens, in_a_step), min(tokens, self.images.most_tokens))
 
     def _inflated(self, lengths: Keys, widths: Keys) -> "DataSizes":
         """The same examples with more tokens to compute, none of which are shared."""

@@ -2,6 +2,7 @@
 
 from zerotune.formats import Json
 from zerotune.plan import host, long_context, memory, room, speed
+from zerotune.plan.advice import tower_in_words
 from zerotune.plan.fitting import Change
 from zerotune.plan.job import Job
 from zerotune.plan.packed_sample import PackedSample
@@ -51,6 +52,20 @@ def _costs(changed: Scenario, matmul_throughput: float) -> Json:
     return {"host_memory_bytes": host.memory_bytes(changed), "tokens_per_second": throughput.tolist()}
 
 
+def _vision_tower(scenario: Scenario) -> Json | None:
+    tower = scenario.sizes.tower
+    if not tower:
+        return None
+    largest = scenario.data.images.largest if scenario.data.images else 0
+    return {
+        "parameters": tower.parameters,
+        "trains": tower.trains,
+        "largest_image_tokens": largest,
+        "largest_image_flops": tower.flops(largest),
+        "in_words": tower_in_words(tower),
+    }
+
+
 def estimate(job: Job, matmul_throughput: float, notes: list[str], changes: list[Change]) -> Json:
     """What `zerotune plan --json` prints. Each range is [low, high]."""
     scenario = job.scenario
@@ -85,6 +100,7 @@ def estimate(job: Job, matmul_throughput: float, notes: list[str], changes: list
         "layers": sizes.layers,
         "parameters": sizes.parameters,
         "trainable_parameters": sizes.trainable,
+        "vision_tower": _vision_tower(scenario),
         "peak_memory_bytes": footprint.peak,
         "memory_bytes": footprint.parts,
         "peak_moment": footprint.moment,

@@ -1,9 +1,12 @@
 """What to change when a run does not fit. Each change is checked against the plan before it is advised."""
 
 import contextlib
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
+
+from PIL import Image
 
 from zerotune.errors import UserError
 from zerotune.model.sizes import ModelSizes
@@ -12,10 +15,14 @@ from zerotune.plan.choices import choose_execution
 from zerotune.plan.dry_run import dry_run
 from zerotune.plan.job import Job
 from zerotune.plan.scenario import Scenario
+from zerotune.plan.tower_costs import with_tower_costs
 
 _MOST_RANKS = 1024
 _SHORTEST_LIMIT = 512
 """No lower --max_length is advised."""
+_MOST_PIXELS = 2048 * 2048
+_FEWEST_PIXELS = 256 * 256
+"""The --max_pixels that is advised lies between these two."""
 _WORTH_ADVISING = 0.97
 """After running out of memory, a change is advised only if the plan's peak falls below this share."""
 
@@ -33,7 +40,8 @@ def _with_other_weights(job: Job, scenario: Scenario, **values: object) -> Scena
     scenario = scenario.with_options(**values)
     config = job.setup.config
     measured = dry_run(config, scenario.spec, job.corpus.longest, job.device.is_gpu, scenario.execution.kernels)
-    return replace(scenario, sizes=ModelSizes.of(config, scenario.spec), dry_run=measured)
+    scenario = replace(scenario, sizes=ModelSizes.of(config, scenario.spec), dry_run=measured)
+    return with_tower_costs(scenario, config, job.corpus)
 
 
 def _more_ranks(job: Job, scenario: Scenario) -> Iterator[Change]:
@@ -124,6 +132,37 @@ def _shorter_examples(job: Job, scenario: Scenario) -> Iterator[Change]:
         limit //= 2
 
 
+def _frozen_tower(job: Job, scenario: Scenario) -> Iterator[Change]:
+    spec = scenario.spec
+    # A stored adapter decides by itself whether the tower trains, and a random tower must.
+    needs_training = spec.stored_lora or (spec.random_init and not scenario.settings.benchmarking.is_on)
+    if spec.trains_vision and not needs_training:
+        with contextlib.suppress(UserError):  # The LoRA targets or --trainable may name only the tower.
+            yield Change("without --train_vision", _with_other_weights(job, scenario, train_vision=False))
+
+
+def _smaller_images(job: Job, scenario: Scenario) -> Iterator[Change]:
+    """Each limit is half of the one before. Those that the processor would ignore are left out."""
+    images = scenario.data.images
+    processor = job.corpus.pipeline.encoder.images
+    if not images or not processor:
+        return
+    largest = images.representatives[-1]
+    placeholders = images.largest
+    tried = [{}, processor.settings]
+    # Some processors enlarge images, so a limit above an image's own size may still shrink it.
+    limit = _MOST_PIXELS
+    while limit >= _FEWEST_PIXELS:
+        settings = processor.settings_for(limit)
+        if settings not in tried and limit < (scenario.spec.max_pixels or math.inf):
+            tried.append(settings)
+            processed = processor.process(Image.new("RGB", (largest.width, largest.height)), settings)
+            if processor.placeholders_in(processed) < placeholders:
+                placeholders = processor.placeholders_in(processed)
+                yield Change(f"--max_pixels {limit}", with_tower_costs(scenario, job.setup.config, job.corpus, limit))
+        limit //= 2
+
+
 _KINDS = (
     _more_ranks,
     _left_to_the_plan,
@@ -132,6 +171,8 @@ _KINDS = (
     _with_a_server,
     _smaller_optimizer,
     _smaller_weights,
+    _frozen_tower,
+    _smaller_images,
     _shorter_examples,
 )
 """Each gives its changes from mild to drastic. The first four keep the result, unless they change the batch size."""

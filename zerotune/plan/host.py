@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from zerotune.hardware import GIB
+from zerotune.plan import vision
 from zerotune.plan.memory import footprint
 from zerotune.plan.scenario import Scenario
 
@@ -57,7 +58,7 @@ def memory_bytes(scenario: Scenario) -> int:
         loading = ranks * scenario.sizes.largest_parameter * scenario.element_bytes
     else:  # The ranks map the same files.
         loading = scenario.weight_bytes
-    training = ranks * per_rank.host
+    training = ranks * (per_rank.host + vision.prefetched(scenario))
     exporting = min(_EXPORT, 2 * export_bytes(scenario))
     return int(ranks * _PROCESS + max(loading, training, exporting))
 

@@ -10,7 +10,7 @@ from zerotune.engine.runner import INFERENCE_BUDGET
 from zerotune.hardware import GIB, HEAP_LIMIT
 from zerotune.inference.continuous import LARGEST_PREFILL, MOST_ROWS
 from zerotune.options.resolved import SamplingRoom
-from zerotune.plan import activations
+from zerotune.plan import activations, vision
 from zerotune.plan.scenario import Scenario
 
 USABLE = 0.9
@@ -113,20 +113,27 @@ def _gpu_working_memory(scenario: Scenario, tokens: float) -> tuple[str, float, 
     if sizes.head_trains or scenario.spec.added_tokens:
         embedding_gradient = sizes.largest_parameter * element_bytes
 
+    images = vision.in_training(scenario, tokens)
+
     # Each moment has its activations and its buffers. A tied head's gradient stays until the embedding's is added.
     moments = {
-        "the LM head": (activations.in_head(scenario, tokens), gathered + head),
+        "the LM head": (activations.in_head(scenario, tokens) + images.kept, gathered + head),
         "a layer's backward pass": (
-            activations.in_layer(scenario, tokens),
+            activations.in_layer(scenario, tokens) + images.kept,
             gathered + head * sizes.tied + layer_gradients + dequantized,
         ),
         "the embedding's backward pass": (
-            tokens * sizes.hidden * element_bytes,
+            tokens * sizes.hidden * element_bytes + images.kept,
             gathered / 2 + embedding_gradient * (2 + sizes.tied),
         ),
         "the optimizer step": (0.0, _optimizer_buffers(scenario)),
         "a pass without gradients": (activations.without_gradients(scenario), gathered + dequantized),
     }
+    if sizes.tower:
+        without_gradients = vision.without_gradients(scenario, activations.tokens_without_gradients(scenario))
+        # A tower that trains has the last of the backward pass, while the embedding's gradient may still be held.
+        held = embedding_gradient * sizes.tower.trains
+        moments["the vision tower"] = (max(images.peak, without_gradients), gathered + held)
     moment = max(moments, key=lambda name: sum(moments[name]))
     in_use, buffers = moments[moment]
     reduce_bucket = scenario.zero["reduce_bucket_size"] * element_bytes
@@ -207,6 +214,8 @@ def _resting(scenario: Scenario) -> tuple[dict[str, float], float]:
         for name, offloading in _OFFLOADED_WITH.items():
             if scenario.settings.deepspeed.offloads(offloading):
                 parts[name] = 0.0
+    if towers := vision.frozen_weights(scenario):
+        parts["vision tower"] = towers
     if scenario.sampling and scenario.others:
         parts["other models"] = _other_models(scenario)
     return parts, host
@@ -254,7 +263,7 @@ def _while_sampling(scenario: Scenario, gathers: bool) -> float:
         prompt_tokens = min(prompt_tokens, LARGEST_PREFILL)
     prefill = prompt_tokens * 3 * (sizes.hidden + sizes.mlp_width) * scenario.element_bytes
     logits = 16 * rows * sizes.vocabulary
-    working = max(prefill, logits)
+    working = max(prefill, logits, vision.one_image(scenario))
     if not gathers:
         return working + _gathered_on_gpu(scenario)
 
@@ -320,8 +329,8 @@ def footprint(scenario: Scenario) -> Footprint:
         moments = [_gpu_working_memory(scenario, tokens) for tokens in set(counts)]
         moment, in_use, buffers = max(moments, key=lambda parts: parts[1] + parts[2])
     else:
-        in_use = activations.on_a_cpu(scenario)
-        buffers = _cpu_buffers(scenario)
+        in_use = activations.on_a_cpu(scenario) + vision.in_training(scenario, scenario.micro_batch).peak
+        buffers = _cpu_buffers(scenario) + vision.prefetched(scenario)
     parts["activations"] = in_use
     parts["buffers"] = buffers
 
@@ -334,7 +343,9 @@ def footprint(scenario: Scenario) -> Footprint:
     elif scenario.others:
         # The other models are freed before the one that trains loads, so their peak replaces its peak if higher.
         other_weights = _other_models(scenario)
+        other_weights += max(map(vision.frozen_parameters, scenario.others)) * scenario.element_bytes
         other_buffers = activations.logits(scenario, INFERENCE_BUDGET * scenario.budget) + buffers
+        other_buffers += vision.one_image(scenario)
         if scenario.largest_pass > INFERENCE_BUDGET * scenario.budget:
             as_other_models = [replace(scenario, sizes=sizes) for sizes in scenario.others]
             other_buffers += max(map(activations.without_gradients, as_other_models))

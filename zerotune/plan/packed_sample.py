@@ -32,6 +32,7 @@ class PackedSample(NamedTuple):
         scenario = job.scenario
         division = scenario.division
         steps = sampled_steps(job.corpus, job.order)
+        sizes = scenario.sizes.without_image_flops()  # How often the tower runs is `vision.step_flops`'s to say.
         flops = 0.0
         round_count = 0
         computed_tokens = 0
@@ -40,7 +41,7 @@ class PackedSample(NamedTuple):
             if job.objective.needs.sums_over_sequences:
                 _, examples = divided(examples, layout, budget * division.ranks_per_row)
             lengths = [example.unshared_tokens for example in examples]
-            rounds = split_step(examples, layout, scenario.sizes, scenario.ranks, budget, scenario.cap, division)
+            rounds = split_step(examples, layout, sizes, scenario.ranks, budget, scenario.cap, division)
             # A round has one micro-batch per rank, and lasts as long as the slowest of them.
             slowest_by_round = []
             for shares in rounds:

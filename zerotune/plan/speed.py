@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from zerotune.inference.continuous import MOST_ROWS
+from zerotune.plan import vision
 from zerotune.plan.scenario import Scenario
 
 Range = NDArray[np.float64]
@@ -40,7 +41,7 @@ class StepCost(NamedTuple):
     """The busiest rank's part of a mean step."""
 
     flops: float
-    """The FLOPs, as `ModelSizes.flops` counts them."""
+    """The FLOPs, as `ModelSizes.flops` counts them, and so without a vision tower's."""
     micro_batches: float
 
 
@@ -195,6 +196,7 @@ def step_seconds(
         optimizer = _optimizer_seconds(scenario, work.micro_batches)
         compute = _with_offloading(scenario, compute)
     compute = _with_division(scenario, compute)
+    compute = compute + vision.step_flops(scenario, work.micro_batches) / (throughput * _efficiency(scenario))
     communication = traffic(scenario, work.micro_batches) / _LINKS[_link(scenario)]
     # Communication overlaps with compute fully at best, and not at all at worst.
     best = max(compute[0], communication[0])
@@ -246,6 +248,11 @@ def assumptions(scenario: Scenario, matmul_throughput: float) -> list[str]:
     lines = [f"passes run at {worst:.0%} to {best:.0%} of {matmul_throughput / 1e12:,.3g} TFLOP/s per rank, {source}"]
     if scenario.device.is_gpu:
         lines.append("small micro-batches are limited by kernel launches and memory bandwidth")
+    tower = scenario.sizes.tower
+    if tower:
+        lines.append("no two examples have the same image, and decoding images never holds a step up")
+    if tower and tower.cache_suffices:
+        lines.append("the frozen vision tower runs once for each image, whose features then stay in the cache on disk")
     if scenario.execution.fp8:
         lines.append("--fp8 gains nothing; python -m bench.roofline estimates what it does gain")
     if scenario.sampling:

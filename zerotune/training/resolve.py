@@ -46,6 +46,7 @@ from zerotune.plan.dry_run import dry_run
 from zerotune.plan.job import Job
 from zerotune.plan.memory import sampling_room
 from zerotune.plan.scenario import Scenario
+from zerotune.plan.tower_costs import with_tower_costs
 from zerotune.settings import Requested, Settings, conflicts
 from zerotune.training import images, named_models
 from zerotune.training.data_defaults import data_defaults, new_corpus, objective_defaults
@@ -230,6 +231,7 @@ def _planned(
     data = DataSizes.of(corpus, order, objective.needs.sums_over_sequences)
     others = other_models.sizes_beside(objective.needs, spec, sizes)
     asked = Scenario(settings, smallest, sizes, tried, data, device, node_size, others)
+    asked = with_tower_costs(asked, config, corpus)
     long_context.check(asked)
     scenario = choose_execution(asked)
     return scenario.with_execution(sampling_room=sampling_room(scenario))

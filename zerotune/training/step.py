@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -23,6 +23,7 @@ from zerotune.errors import ZerotuneError
 from zerotune.formats import SavedEpisode
 from zerotune.hooks.base import StepReport
 from zerotune.inference.frozen import RunModels
+from zerotune.model.sizes import ModelSizes
 from zerotune.objectives.base import Objective, Term, Terms, Update
 from zerotune.packing.shard import RankShare
 from zerotune.training.terms import Contribution, PendingContribution, as_terms, checked, means, on_host, summed
@@ -127,10 +128,28 @@ class Trainer:
     models: RunModels
     seed: int
 
-    def _pack(self, examples: Sequence[Example], split: list[RankShare] | None = None) -> list[MicroBatch]:
+    def _sizes_in(self, step: Step) -> ModelSizes:
+        """What counts a step's FLOPs. A frozen tower is left out if an earlier pass has normally cached its features.
+
+        What the cache really holds is not asked, because all ranks and a resumed run must pack the step alike.
+        """
+        sizes = self.runner.sizes
+        if not sizes.tower or not sizes.tower.cache_suffices:
+            return sizes
+        needs = self.objective.needs
+        is_own_reference = needs.reference and not needs.reference_model
+        if step.epoch > 1 or is_own_reference or needs.samples or needs.inference_passes:
+            return sizes.without_image_flops()
+        return sizes
+
+    def _packer(self, step: Step) -> Runner:
+        """A copy of the runner that balances the ranks by this step's FLOPs. It serves only to split and to pack."""
+        return replace(self.runner, sizes=self._sizes_in(step))
+
+    def _pack(self, step: Step, examples: Sequence[Example], split: list[RankShare] | None = None) -> list[MicroBatch]:
         if self.objective.needs.sums_over_sequences:
-            return self.runner.pack_divisible(examples)
-        return self.runner.pack(examples, split)
+            return self._packer(step).pack_divisible(examples)
+        return self._packer(step).pack(examples, split)
 
     def _expect_images(self, examples: Sequence[Example], own: Iterable[int]) -> None:
         self.runner.expect_images(image for index in own for image in examples[index].images)
@@ -150,11 +169,11 @@ class Trainer:
                 self._expect_images(examples, self.runner.ranks.own_share(len(examples)))
                 return LoadedStep(step, examples)
             if self.objective.needs.inference_passes:  # Preparing it needs the weights that the previous step leaves.
-                split = self.runner.split(examples)
+                split = self._packer(step).split(examples)
                 self._expect_images(examples, [index for share in split for index in share.members])
                 return LoadedStep(step, examples, split=split)
             update = self.objective.prepare(examples, self.models)
-            micro_batches = [self.runner.on_device(micro) for micro in self._pack(update.examples)]
+            micro_batches = [self.runner.on_device(micro) for micro in self._pack(step, update.examples)]
             return LoadedStep(step, examples, (update, micro_batches))
 
         device = self.runner.ranks.device
@@ -186,9 +205,9 @@ class Trainer:
         elif loaded.packed:
             _, micro_batches = loaded.packed
         elif loaded.split and _have_same_tokens(loaded.examples, update.examples):
-            micro_batches = self._pack(update.examples, loaded.split)
+            micro_batches = self._pack(loaded.step, update.examples, loaded.split)
         else:
-            micro_batches = self._pack(update.examples)
+            micro_batches = self._pack(loaded.step, update.examples)
         return [self.runner.on_device(micro) for micro in micro_batches]
 
     def _accumulate(self, update: Update, micro: MicroBatch, phase: meters.Phases) -> PendingContribution | None:
@@ -241,13 +260,14 @@ class Trainer:
 
         # The losses are read only now, so that the host can queue one micro-batch while the device runs another.
         contributions = _read_contributions(micro_batches, pending)
-        result = self._measure(micro_batches, contributions, started, phase)
+        result = self._measure(loaded.step, micro_batches, contributions, started, phase)
         # Every rank gets all results, so that all report the same metrics, and all raise if one loss is not finite.
         results = runner.ranks.gather(result)
         return self._report(loaded, update, learning_rate, results)
 
     def _measure(
         self,
+        step: Step,
         micro_batches: Sequence[MicroBatch],
         contributions: list[tuple[list[int], Contribution]],
         started: float,
@@ -258,10 +278,14 @@ class Trainer:
         meters.synchronize(device)  # Kernels run asynchronously, and the step's time must include them all.
         computed_tokens = 0
         predictions = 0
+        sizes = self._sizes_in(step)
+        tower_flops = 0
         useful_branches = []
         for micro in micro_batches:
             computed_tokens += micro.batch.input_ids.numel()
             useful_branches += micro.useful_branches
+            if micro.batch.images:
+                tower_flops += sum(map(sizes.image_flops, micro.batch.images.distinct))
             if not micro.is_dummy:
                 predictions += len(micro.batch.own_predictions)
         return _RankResult(
@@ -271,7 +295,7 @@ class Trainer:
             memory=meters.memory(device),
             computed_tokens=computed_tokens,
             padding_tokens=computed_tokens - sum(branch.tokens for branch in useful_branches),
-            flops=self.runner.sizes.flops(useful_branches, predictions),
+            flops=sizes.flops(useful_branches, predictions) + tower_flops,
         )
 
     def _report(

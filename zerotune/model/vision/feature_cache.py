@@ -22,7 +22,7 @@ from torch import Tensor
 from zerotune import disk
 
 _SHARE_OF_FREE_SPACE = 0.05
-_MOST_BYTES = 32 << 30
+MOST_BYTES = 32 << 30
 _PENDING_WRITES = 16
 
 
@@ -71,7 +71,7 @@ class FeatureCache:
             finally:
                 os.close(home_lock)
             free = shutil.disk_usage(self.folder).free
-            self._room = min(_MOST_BYTES, _SHARE_OF_FREE_SPACE * free) / local_ranks
+            self._room = min(MOST_BYTES, _SHARE_OF_FREE_SPACE * free) / local_ranks
         self._written: deque[tuple[str, int]] = deque()
         self._writes: deque[Future[None]] = deque()
         self._writer = ThreadPoolExecutor(1, "feature-cache")

@@ -11,7 +11,7 @@ from zerotune.data.images.record import StoredImage
 T = TypeVar("T")
 
 _AHEAD = 16
-_MOST_HELD = 3 * _AHEAD
+MOST_HELD = 3 * _AHEAD
 """This leaves room for the present step, the next step and an evaluation between them."""
 
 
@@ -29,7 +29,7 @@ class ImagePrefetcher(Generic[T]):
         image = next((image for image in upcoming if image.digest not in self._begun), None)
         if image is not None:
             self._begun[image.digest] = (self._workers.submit(self.prepare, image), upcoming)
-        if len(self._begun) > _MOST_HELD:  # The oldest was expected and has not come.
+        if len(self._begun) > MOST_HELD:  # The oldest was expected and has not come.
             future, _ = self._begun.popitem(last=False)[1]
             future.cancel()
 
