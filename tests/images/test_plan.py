@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 
 import pytest
 import torch
@@ -10,11 +11,15 @@ from torch.profiler import profile
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForImageTextToText
 
-from tests.support import tiny, vision
-from zerotune.hardware import known_gpu
+from tests.support import ranks, tiny, vision
+from zerotune import console
+from zerotune.errors import UserError
+from zerotune.hardware import GIB, known_gpu
 from zerotune.model.lora import adapters
 from zerotune.model.transforms.checkpointing import checkpoint_tower
 from zerotune.model.vision.tower import Tower, stacked
+from zerotune.plan import advice, fitting, host, memory, speed, tower_run
+from zerotune.plan import vision as planned
 from zerotune.plan.vision import training_peak
 from zerotune.settings import request
 from zerotune.training.resolve import resolve
@@ -55,10 +60,10 @@ def write(folder, family, tower, pixels, shapes):
     return folder
 
 
-def plan(folder, device="h100", ranks=1, data=None, **options):
+def plan(folder, gib=80, rank_count=1, data=None, **options):
     values = {"model_name": str(folder), "dataset_name": str(data or folder / "rows.jsonl")}
     values |= {"output_dir": folder / "out"} | options
-    return resolve(request(values, ranks), known_gpu(device) if isinstance(device, str) else device, node_size=8)
+    return resolve(request(values, rank_count), known_gpu("h100")._replace(memory=int(gib * GIB)), node_size=8)
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +88,10 @@ def errors_against_a_real_tower(job):
     adapters.mark_trainable(model, job.setup.spec)
     model.to_empty(device="cpu")
     for tensor in (*model.parameters(), *model.buffers()):
-        tensor.data.normal_(std=0.05)
+        if tensor.is_floating_point():
+            tensor.data.normal_(std=0.05)
+        else:
+            tensor.zero_()
     if not sizes.trains:
         model.requires_grad_(False)
     tower = Tower(model, torch.device("cpu"), torch.float32)
@@ -112,7 +120,8 @@ def errors_against_a_real_tower(job):
 
 
 _MODES = {"frozen": {}, "trained": {"train_vision": True}, "lora": {"train_vision": True, "lora_r": 8}}
-_QUICK = {("qwen3_vl", "trained"), ("idefics3", "frozen")}
+_QUICK = {("qwen3_vl", "frozen"), ("llava", "trained")}
+_TOLERANCES = {"flops": (-0.1, 0.1), "saved": (-0.1, 0.1), "peak": (-0.1, 0.3), "checkpointed peak": (-0.1, 0.5)}
 
 
 @pytest.mark.parametrize(
@@ -129,3 +138,96 @@ def test_the_estimates_are_those_of_a_real_tower(mid_sized, family, mode):
     assert len(job.scenario.dry_run.layers) == job.setup.sizes.layers and job.scenario.dry_run.why_padded is None
     errors = errors_against_a_real_tower(job)
     print("ERRORS", family, mode, {name: f"{error:+.1%}" for name, error in errors.items()})
+    for name, error in errors.items():
+        lowest, highest = _TOLERANCES[name]
+        assert lowest <= error <= highest, errors
+
+
+@pytest.fixture(scope="module")
+def large_images(tmp_path_factory):
+    """A tower of a real width, on images of a megapixel."""
+    tower = {"hidden_size": 1024, "intermediate_size": 65536, "num_heads": 16, "patch_size": 16}
+    folder = tmp_path_factory.mktemp("large")
+    return write(folder, "qwen3_vl", tower, _QWEN_PIXELS | {"patch_size": 16}, [(1024, 1024)] * 4)
+
+
+_ALL_FOUR = {"batch_size": 4, "eval_fraction": 0}
+
+
+def test_a_frozen_tower_is_whole_on_each_rank_and_runs_in_the_first_epoch(large_images):
+    job = plan(large_images, rank_count=2, num_train_epochs=4, lora_r=8, load_in_4bit=True, **_ALL_FOUR)
+    scenario = job.scenario
+    tower = job.setup.sizes.tower
+    cost = tower.cost(1024)
+    footprint = memory.footprint(scenario)
+    assert tower.parameters == job.setup.sizes.tower_parameters and not tower.trains
+    assert footprint.parts["vision tower"] == 2 * tower.parameters
+    assert footprint.moment == "the vision tower" and footprint.parts["activations"] > cost.transient
+    assert cost.pixels >= 2 * 3 * 1024**2 and planned.prefetched(scenario) >= 8 * cost.pixels
+    assert host.memory_bytes(scenario) >= 2 * planned.prefetched(scenario)
+    assert planned.step_flops(scenario, 1) == 2 * cost.forward_flops / 4
+    at_best, _ = speed.step_seconds(scenario, speed.approximate_work(scenario))
+    assert at_best > planned.step_flops(scenario, 1) / job.device.flops
+
+
+@pytest.mark.slow
+def test_less_memory_turns_checkpointing_on_and_then_names_the_ways_out(large_images):
+    options = _ALL_FOUR | {"train_vision": True, "micro_batch_tokens": 8192}
+    roomy = plan(large_images, **options).scenario
+    assert roomy.execution.checkpointed_layers == 0 and "vision tower" not in memory.footprint(roomy).parts
+    assert memory.footprint(roomy).parts["optimizer"] > 12 * roomy.sizes.tower.parameters
+    tight = plan(large_images, 0.99 * memory.footprint(roomy).peak / memory.USABLE / GIB, **options).scenario
+    assert tight.execution.checkpointed_layers and memory.fits(tight)
+
+    job = plan(large_images, 8, **options)
+    with pytest.raises(UserError, match=r"without --train_vision.*--max_pixels \d+"):
+        advice.refuse_if_too_large(job)
+    [change] = [change for change in fitting.what_would_fit(job) if "--max_pixels" in change.words]
+    followed = plan(large_images, 8, max_pixels=int(change.words.split()[-1]), **options).scenario
+    assert memory.fits(followed)
+    assert memory.footprint(followed).peak == pytest.approx(memory.footprint(change.scenario).peak, rel=0.02)
+
+
+def test_a_tower_that_needs_its_weights_gets_a_notice(large_images, monkeypatch):
+    monkeypatch.setattr(tower_run, "cost_of", lambda tower, _: next(tower.model.parameters()).sum().item())
+    job = plan(large_images, **_ALL_FOUR)
+    with console.collecting_notices() as notes:
+        advice.before_loading(job)
+    assert any("cannot run without its weights" in note for note in notes)
+    assert memory.footprint(job.scenario).parts["vision tower"]
+
+
+def train_and_print_flops(line):
+    """metrics.jsonl does not have them."""
+    from zerotune.training.step import Trainer
+
+    own_step = Trainer.step
+
+    def step(*args, **kwargs):
+        report = own_step(*args, **kwargs)
+        print(f"FLOPs: {report.flops}", flush=True)
+        return report
+
+    Trainer.step = step
+    ranks.command(line)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trains_vision", [False, True])
+def test_a_run_names_its_tower_and_reports_its_flops(seeing, pictures, flags, trains_vision):
+    folder = seeing("qwen3_vl")
+    data = pictures / "single.jsonl"
+    flags |= {"model_name": folder, "dataset_name": data, "train_vision": trains_vision, "batch_size": 11}
+    flags |= {"max_steps": 2}
+    words = "trained" if trains_vision else "frozen"
+    run = ranks.Launch(train_and_print_flops, ["train", *ranks.words(**flags)], ranks=1).finish()
+    assert run.statuses == [0], run.output
+    for output in (ranks.zerotune("plan", **flags), run.output):
+        [line] = [line for line in output.splitlines() if "Vision tower: " in line]
+        assert words in line and "not loaded" not in output
+
+    job = plan(folder, data=data, train_vision=trains_vision, eval_fraction=0)
+    images = {image for example in job.corpus.examples(job.corpus.train) for image in example.images}
+    first, second = map(float, re.findall(r"FLOPs: (\S+)", run.output))
+    cached = 0 if trains_vision else sum(map(job.setup.sizes.image_flops, images))
+    assert job.setup.sizes.tower.probes and first - second == pytest.approx(cached)

@@ -8,8 +8,10 @@ from hypothesis import strategies as st
 
 from tests.support import trees
 from zerotune.data.example import Example
+from zerotune.data.images.record import ImageSpan, StoredImage
 from zerotune.packing.balance import balance
 from zerotune.packing.common_prefix import common_prefix_length, shares_of
+from zerotune.packing.split import Division, split_step
 from zerotune.packing.work import ExampleWork, work_of
 
 
@@ -19,6 +21,9 @@ class Counter:
 
     def head_flops(self, predictions):
         return 2_000 * predictions
+
+    def image_flops(self, image):
+        return 100_000 * image.placeholders
 
 
 def unrelated(tokens):
@@ -113,3 +118,43 @@ def test_packing_is_near_linear(ranks, prefix):
         return len(events)
 
     assert calls(2048) <= 12 * calls(256)
+
+
+def with_image(number, opening, answer, placeholders=100):
+    image = StoredImage(f"{number:x}" * 32, "", "", "", "", 0, 0, placeholders)
+    prompt = np.concatenate([opening, np.full(placeholders, 9), [1]])
+    span = ImageSpan(len(opening), len(opening) + placeholders, image)
+    return Example.of(prompt, np.full(10, answer), images=(span,))
+
+
+class Blind(Counter):
+    def image_flops(self, image):
+        return 0
+
+
+def flops_by_rank(examples, layout, counter, ranks, divides_prefix=False):
+    [shares] = split_step(examples, layout, counter, ranks, 9999, None, Division(divides_prefix))
+    return shares, np.array([share.flops for share in shares])
+
+
+@pytest.mark.parametrize("layout", ["tree", "flat", "padded"])
+def test_an_image_counts_once_in_a_micro_batch_whatever_comes_before_it(layout):
+    examples = [with_image(1, [1], 2), with_image(1, [1], 3), with_image(1, [2], 2), with_image(2, [1], 2)]
+    _, seeing = flops_by_rank(examples, layout, Counter(), 1)
+    _, blind = flops_by_rank(examples, layout, Blind(), 1)
+    assert seeing - blind == 2 * 100 * 100_000
+
+
+def test_ranks_get_equally_many_images():
+    examples = [with_image(index + 1, [index], 2) for index in range(4)]
+    examples += [Example.of(np.full(102, 10 + index), np.full(10, 2)) for index in range(4)]
+    shares, flops = flops_by_rank(examples, "tree", Counter(), 2)
+    assert [sum(index < 4 for index in share.members) for share in shares] == [2, 2] and flops[0] == flops[1]
+
+
+def test_a_common_prefix_is_cut_by_the_layers_work_and_each_piece_pays_for_its_images():
+    examples = [with_image(1, np.zeros(2000), answer) for answer in (2, 3)]
+    shares, seeing = flops_by_rank(examples, "tree", Counter(), 2, divides_prefix=True)
+    blind_shares, blind = flops_by_rank(examples, "tree", Blind(), 2, divides_prefix=True)
+    assert shares[0].shard and [share.shard for share in shares] == [share.shard for share in blind_shares]
+    assert list(seeing - blind) == [0, 100 * 100_000]
