@@ -121,7 +121,8 @@ def errors_against_a_real_tower(job):
 
 _MODES = {"frozen": {}, "trained": {"train_vision": True}, "lora": {"train_vision": True, "lora_r": 8}}
 _QUICK = {("qwen3_vl", "frozen"), ("llava", "trained")}
-_TOLERANCES = {"flops": (-0.1, 0.1), "saved": (-0.1, 0.1), "peak": (-0.1, 0.3), "checkpointed peak": (-0.1, 0.5)}
+_TOLERANCES = {"flops": 0.02, "saved": 0.02, "peak": 0.1, "checkpointed peak": 0.5}
+"""How much too high an estimate may be. None may be over 2% too low."""
 
 
 @pytest.mark.parametrize(
@@ -137,10 +138,11 @@ def test_the_estimates_are_those_of_a_real_tower(mid_sized, family, mode):
     assert job.setup.sizes.tower.probes
     assert len(job.scenario.dry_run.layers) == job.setup.sizes.layers and job.scenario.dry_run.why_padded is None
     errors = errors_against_a_real_tower(job)
-    print("ERRORS", family, mode, {name: f"{error:+.1%}" for name, error in errors.items()})
+    print(family, mode, {name: f"{error:+.1%}" for name, error in errors.items()})
+    # LLaVA does not use the last of its six layers, which the plan counts in the backward pass all the same.
+    unused = 0.22 if family == "llava" and mode != "frozen" else 0
     for name, error in errors.items():
-        lowest, highest = _TOLERANCES[name]
-        assert lowest <= error <= highest, errors
+        assert -0.02 <= error <= _TOLERANCES[name] + unused, errors
 
 
 @pytest.fixture(scope="module")
@@ -171,7 +173,7 @@ def test_a_frozen_tower_is_whole_on_each_rank_and_runs_in_the_first_epoch(large_
 
 
 @pytest.mark.slow
-def test_less_memory_turns_checkpointing_on_and_then_names_the_ways_out(large_images):
+def test_a_trained_towers_activations_turn_checkpointing_on(large_images):
     options = _ALL_FOUR | {"train_vision": True, "micro_batch_tokens": 8192}
     roomy = plan(large_images, **options).scenario
     assert roomy.execution.checkpointed_layers == 0 and "vision tower" not in memory.footprint(roomy).parts
@@ -179,13 +181,20 @@ def test_less_memory_turns_checkpointing_on_and_then_names_the_ways_out(large_im
     tight = plan(large_images, 0.99 * memory.footprint(roomy).peak / memory.USABLE / GIB, **options).scenario
     assert tight.execution.checkpointed_layers and memory.fits(tight)
 
-    job = plan(large_images, 8, **options)
+
+@pytest.mark.slow
+def test_a_refusal_names_the_ways_out_and_they_work(large_images):
+    options = _ALL_FOUR | {"train_vision": True, "lora_r": 8}
+    leanest = memory.footprint(plan(large_images, 1, **options).scenario).peak
+    gib = 0.95 * leanest / memory.USABLE / GIB
+    job = plan(large_images, gib, **options)
     with pytest.raises(UserError, match=r"without --train_vision.*--max_pixels \d+"):
         advice.refuse_if_too_large(job)
     [change] = [change for change in fitting.what_would_fit(job) if "--max_pixels" in change.words]
-    followed = plan(large_images, 8, max_pixels=int(change.words.split()[-1]), **options).scenario
+    followed = plan(large_images, gib, max_pixels=int(change.words.split()[-1]), **options).scenario
     assert memory.fits(followed)
-    assert memory.footprint(followed).peak == pytest.approx(memory.footprint(change.scenario).peak, rel=0.02)
+    assert followed.data.images.largest == change.scenario.data.images.largest < job.scenario.data.images.largest
+    assert followed.data.longest == change.scenario.data.longest
 
 
 def test_a_tower_that_needs_its_weights_gets_a_notice(large_images, monkeypatch):
