@@ -124,7 +124,7 @@ def test_images_are_prepared_in_the_background_a_bounded_number_ahead():
 @pytest.mark.parametrize("is_writable", [True, False])
 def test_the_feature_cache_stays_within_its_room_and_needs_no_disk(tmp_path, monkeypatch, is_writable):
     monkeypatch.setenv("ZEROTUNE_CACHE", str(tmp_path if is_writable else tmp_path / "file" / "below"))
-    monkeypatch.setattr(feature_cache, "_MOST_BYTES", 3500)
+    monkeypatch.setattr(feature_cache, "MOST_BYTES", 3500)
     (tmp_path / "file").touch()
     (tmp_path / "features" / "of a killed run").mkdir(parents=True)
     cache = FeatureCache("run", local_ranks=1)
