@@ -120,6 +120,9 @@ def samples_csv(samples: Collection[tuple[str, str]]) -> bytes:
 def _is_samples(path: Path) -> bool:
     """The two files of an epoch prove each other. Notes added to either one make both the user's."""
     rows = [json.loads(line) for line in path.with_suffix(".jsonl").read_bytes().splitlines()]
+    for row in rows:
+        if isinstance(row.get("images"), list):  # The CSV file has only their labels, in the prompt.
+            del row["images"]
     samples = [tuple(row.values()) for row in rows]
     return samples_csv(samples) == path.with_suffix(".csv").read_bytes()
 
