@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from zerotune.episodes.episode import as_json
+from zerotune.episodes.media import holds_media
 from zerotune.episodes.threads import PendingCall, Worker, is_about_threads
 from zerotune.errors import UserError, first_line
 from zerotune.formats import Json
@@ -48,16 +49,21 @@ def malformed_call() -> ToolResult:
     return _failed(MALFORMED, "The tool call is malformed.")
 
 
+def _refuse_media(result: object, author: str, origin: str) -> None:
+    if holds_media(result):
+        raise UserError(
+            f"{author}, on {origin}, has returned an image, audio or video. Only text is read, so return that. "
+            "Images can only be part of a row's prompt."
+        )
+
+
 def _text_of(content: object, author: str, origin: str) -> str:
     """A list of typed parts, which TRL also takes, gives its texts."""
+    _refuse_media(content, author, origin)
     if isinstance(content, list) and content and all(isinstance(part, dict) and "type" in part for part in content):
         kinds = {str(part["type"]) for part in content}
         if kinds == {"text"}:
             return "".join(str(part.get("text", "")) for part in content)
-        if kinds & {"image", "image_url", "audio", "video"}:
-            raise UserError(
-                f"{author}, on {origin}, has returned an image, audio or video. Only text is read, so return that."
-            )
     return str(content)
 
 
@@ -150,6 +156,7 @@ class Workplace:
         observation = await self._of_the_environment(RESET, functools.partial(method, **row))
         if observation is None:
             return ""
+        _refuse_media(observation, RESET, self.origin)
         if not isinstance(observation, str | list):
             raise self._broken(RESET, f"returned {observation!r:.60}, and not a text or None")
         return str(as_json(_text_of(observation, RESET, self.origin)))
@@ -190,6 +197,7 @@ class Workplace:
         reply = await self._of_the_environment(RESPOND, method)
         if reply is None:
             return []
+        _refuse_media(reply, RESPOND, self.origin)
         if isinstance(reply, str):
             reply = {"role": "user", "content": reply}
         replies = []
