@@ -279,6 +279,25 @@ class BenchResult(TypedDict):
     kernels: NotRequired[dict[str, str]]
 
 
+class ImageReference(TypedDict):
+    """An image in a run's logs, which never hold pixels."""
+
+    name: str
+    """As the row has it."""
+    path: str
+    checksum: str
+    """That of the file when the run read it."""
+
+
+class SavedSample(TypedDict):
+    """A line of samples/samples_epoch_N.jsonl."""
+
+    prompt: str
+    """It has a label in place of each image."""
+    response: str
+    images: NotRequired[list[ImageReference]]
+
+
 class LoggedRollout(TypedDict):
     """A line of rollouts.jsonl, which also begins with the `step`."""
 
@@ -310,7 +329,10 @@ class SavedEpisode(TypedDict):
     columns: Json
     """The row's other columns."""
     messages: list[Json]
-    """The whole conversation. A plain text and its completion are given as a user's and an assistant's message."""
+    """The whole conversation. A plain text and its completion are given as a user's and an assistant's message.
+
+    A message with images has typed parts, and each image part has the keys of an `ImageReference`.
+    """
     prompt_messages: int
     """How many of the messages are the prompt."""
     tools: list[Json]
@@ -339,6 +361,8 @@ class LoggedMessage(TypedDict):
     reasoning: NotRequired[str]
     calls: NotRequired[list[str]]
     """Each is written as name(arguments)."""
+    images: NotRequired[list[ImageReference]]
+    """The content has a label in place of each."""
 
 
 class LoggedEpisode(TypedDict):

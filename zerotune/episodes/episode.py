@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from zerotune.data.example import TokenSequence
-from zerotune.data.images.record import ImageSpan
+from zerotune.data.images import unmark
+from zerotune.data.images.record import ImageSpan, StoredImage
 from zerotune.formats import Ending, Json
 
 
@@ -78,6 +79,8 @@ class Episode:
     has_lost_special_tokens: bool = False
     spelled_control_token: str = ""
     """One that a result or a reply has in its text."""
+    images: list[StoredImage] = field(default_factory=list)
+    """Those of the prompt, in order. `opening` has a mark for each."""
 
     @property
     def origin(self) -> str:
@@ -100,3 +103,10 @@ class Episode:
         if isinstance(self.opening, str):
             return [{"role": "user", "content": self.opening}]
         return self.opening
+
+    @property
+    def saved_opening(self) -> list[Json]:
+        """The prompt's messages as a run's files have them, with a reference to each image."""
+        if not self.images:
+            return self.opening_messages
+        return [unmark.with_references(turn, self.images) for turn in self.opening_messages]

@@ -14,6 +14,7 @@ from zerotune.data.chat.responses import ResponseParser
 from zerotune.data.chat.template import TemplateLimit
 from zerotune.data.encode import Encoder
 from zerotune.data.example import Example
+from zerotune.data.images import unmark
 from zerotune.data.images.record import ImageSpan, locate
 from zerotune.data.prompt_rows import NO_PROMPT
 from zerotune.episodes.environment import ToolResult, Workplace, malformed_call
@@ -219,6 +220,9 @@ class Player:
             opening=record["prompt"],
             is_conversation=workplace is not None or isinstance(record["as_written"], list),
         )
+        if self.encoder.images:
+            episode.columns = unmark.without_marks(episode.columns)
+            episode.images = unmark.in_order(episode.opening_messages, example.images)
         if workplace is None:
             request = TurnRequest(start.prompt_ids, start.seed, self.max_new_tokens, example.sequences[0].images)
             self._add_turn(episode, request, await channel.generate(request))

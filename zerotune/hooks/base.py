@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from typing_extensions import override
 
-from zerotune.formats import Json, LoggedRollout, SavedEpisode
+from zerotune.formats import ImageReference, Json, LoggedRollout, SavedEpisode
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,12 @@ class StepReport:
             line[f"{phase}_seconds"] = round(seconds, 6)
         line["peak_memory_bytes"] = self.peak_memory
         return line
+
+
+class PromptWithImages(str):
+    """A sample's prompt that has a label for each of these images."""
+
+    images: list[ImageReference]
 
 
 class Hook:

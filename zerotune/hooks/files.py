@@ -8,7 +8,8 @@ from pathlib import Path
 from typing_extensions import override
 
 from zerotune import console, disk, ownership
-from zerotune.hooks.base import Hook, StepReport
+from zerotune.formats import SavedSample
+from zerotune.hooks.base import Hook, PromptWithImages, StepReport
 
 
 def metrics_line(values: Mapping[str, object]) -> bytes:
@@ -78,6 +79,9 @@ class SampleFiles(Hook):
         ownership.make_way(csv_path, jsonl_path)
         with disk.replacing(jsonl_path) as file:
             for prompt, response in samples:
-                file.write(json.dumps({"prompt": prompt, "response": response}).encode() + b"\n")
+                line: SavedSample = {"prompt": prompt, "response": response}
+                if isinstance(prompt, PromptWithImages):
+                    line["images"] = prompt.images
+                file.write(json.dumps(line).encode() + b"\n")
         disk.write_bytes(csv_path, ownership.samples_csv(samples))
         console.say(f"Wrote {len(samples)} samples to {csv_path}")

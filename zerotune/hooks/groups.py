@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from zerotune.data.images import unmark
 from zerotune.formats import Json, LoggedEpisode, LoggedGroup, LoggedMessage, SavedEpisode
 from zerotune.hooks.strict_json import strict
 
@@ -44,7 +45,11 @@ def _texts_by_name(values: Json) -> dict[str, str]:
 
 
 def _message(message: Json) -> LoggedMessage:
-    logged: LoggedMessage = {"role": _text(message.get("role")), "content": _text(message.get("content") or "")}
+    content = message.get("content") or ""
+    logged: LoggedMessage = {"role": _text(message.get("role")), "content": _text(content)}
+    if images := unmark.references_in(content):
+        logged["content"] = _text(unmark.labelled(content))
+        logged["images"] = images
     if message.get("name"):
         logged["name"] = _text(message["name"])
     if message.get("reasoning_content"):
@@ -56,12 +61,17 @@ def _message(message: Json) -> LoggedMessage:
     return logged
 
 
+def _are_images(key: str, value: object) -> bool:
+    """A clipped path would lead nowhere. A row's own column of this name is a text by now."""
+    return key == "images" and isinstance(value, list)
+
+
 def _lengths(value: object) -> Iterator[int]:
     """The length of each text in a JSON value."""
     if isinstance(value, str):
         yield len(value)
     elif isinstance(value, dict):
-        yield from _lengths(list(value.values()))
+        yield from _lengths([item for key, item in value.items() if not _are_images(key, item)])
     elif isinstance(value, list):
         for item in value:
             yield from _lengths(item)
@@ -70,7 +80,7 @@ def _lengths(value: object) -> Iterator[int]:
 def _clipped(value: object, limit: int) -> Any:
     """A text keeps both ends, because an answer, an error and what an environment appends all come last."""
     if isinstance(value, dict):
-        return {key: _clipped(item, limit) for key, item in value.items()}
+        return {key: item if _are_images(key, item) else _clipped(item, limit) for key, item in value.items()}
     if isinstance(value, list):
         return [_clipped(item, limit) for item in value]
     if isinstance(value, str) and len(value) > limit:

@@ -138,7 +138,9 @@ class RewardSet:
         self.options = options
         columns = corpus.columns()
         has_environment = bool(toolbox.environments)
-        self.functions = [RewardFunction(location, columns, has_environment) for location in options.reward_funcs]
+        self.functions = [
+            RewardFunction(location, columns, has_environment, corpus.has_images) for location in options.reward_funcs
+        ]
         for function in self.functions:
             function.check_columns()
         rewarding = [kind.kind.__name__ for kind in toolbox.environments.values() if kind.has(GET_REWARD)]

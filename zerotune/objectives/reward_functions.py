@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from zerotune import console, plugins
+from zerotune.data.images.arguments import ImageArguments, image_parameters
 from zerotune.episodes.episode import Episode, as_json
 from zerotune.episodes.threads import awaited
 from zerotune.errors import UserError, first_line
@@ -106,8 +107,10 @@ def _completion(episode: Episode) -> str | list[Json]:
 class RewardFunction:
     """One of --reward_funcs."""
 
-    def __init__(self, location: str, columns: Collection[str], has_environment: bool = False) -> None:
-        """Load it."""
+    def __init__(
+        self, location: str, columns: Collection[str], has_environment: bool = False, has_images: bool = False
+    ) -> None:
+        """Load it. In data without images, a column named `image` is like any other."""
         self.has_environment = has_environment
         self.location = location
         self.columns = [name for name in columns if name != "prompt"]
@@ -115,10 +118,12 @@ class RewardFunction:
         self.parameters = inspect.signature(self.function).parameters
         self.takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self.parameters.values())
         self.extras = [name for name in _OF_THE_TRAINER if self.takes_all or name in self.parameters]
+        self.image_parameters = image_parameters(self.parameters) if has_images else []
 
     def check_columns(self) -> None:
         """Raise if the function needs a column that the data does not have."""
         offered = {*_ALWAYS_GIVEN, *_OF_THE_TRAINER, _TEXTS, _ENVIRONMENTS, *self.columns, *map(tidy, self.columns)}
+        offered.update(self.image_parameters)
         for name, parameter in self.parameters.items():
             is_named = parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
             if is_named and parameter.default is parameter.empty and name not in offered:
@@ -146,11 +151,16 @@ class RewardFunction:
         texts = [episode.text for episode in episodes]
         # A column's name need not be an identifier, so a parameter may also have its tidied name.
         tidied = {tidy(name): values for name, values in columns.items()}
-        offered = {_ENVIRONMENTS: environments} | tidied | given | {_TEXTS: texts}
+        offered = {_ENVIRONMENTS: environments} | tidied | given | {_TEXTS: texts} | self._images(episodes)
         named = {name: offered[name] for name in self.parameters if name in offered}
         if self.takes_all:
             return given | named
         return named
+
+    def _images(self, episodes: Sequence[Episode]) -> Json:
+        decoder = ImageArguments(f"{_FLAG} {self.location}", self.image_parameters)
+        rows = [decoder.of_row(episode.images, episode.origin) for episode in episodes]
+        return {name: [row[name] for row in rows] for name in self.image_parameters}
 
     def _column_values(self, rows: Sequence[Json]) -> dict[str, list]:
         """Each column as a list with one entry per row, which is None where the row lacks the column."""
@@ -218,6 +228,8 @@ class RewardFunction:
         """Score the groups in one call. If that fails, they are tried one by one, to name the row."""
         try:
             return self._call(groups, state)
+        except UserError:  # It is about an image, and the function has not been called.
+            raise
         except (Exception, SystemExit) as error:
             problem = self._describe(error)
             failing = self._failing_groups(error, groups, state)

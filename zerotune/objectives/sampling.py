@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from pydantic import field_validator
 
 from zerotune.data.example import Example
+from zerotune.data.images import unmark
 from zerotune.data.needs import Sampling
 from zerotune.data.prefixes import common_length
 from zerotune.episodes.episode import Episode
@@ -85,9 +86,14 @@ def completion_measures(groups: Sequence[Sequence[Episode]], is_agent: bool = Fa
 
 
 def logged_rollout(episode: Episode, reward: float | None = None) -> LoggedRollout:
-    """A rollout for people to read. Of a chat, only the last message is shown, and of a long text only its end."""
-    prompt = episode.opening_messages[-1]["content"]
-    return {"prompt": prompt[-_LOGGED_CHARACTERS:], "completion": episode.text[-_LOGGED_CHARACTERS:], "reward": reward}
+    """A rollout for people to read. Of a chat, only the last message is shown, and of a long text only its end.
+
+    Every image has its label, also one that lies before what is shown.
+    """
+    text = unmark.labelled(episode.saved_opening[-1]["content"])[-_LOGGED_CHARACTERS:]
+    labels = [unmark.label_of(unmark.reference_to(image)) for image in episode.images]
+    prompt = "\n".join([*(label for label in labels if label not in text), text])
+    return {"prompt": prompt, "completion": episode.text[-_LOGGED_CHARACTERS:], "reward": reward}
 
 
 def saved_episode(episode: Episode, index: int, has_tokens: bool) -> SavedEpisode:
@@ -97,7 +103,7 @@ def saved_episode(episode: Episode, index: int, has_tokens: bool) -> SavedEpisod
         "index": index,
         "source": episode.source,
         "columns": episode.columns,
-        "messages": episode.opening_messages + episode.messages,
+        "messages": episode.saved_opening + episode.messages,
         "prompt_messages": len(episode.opening_messages),
         "tools": episode.tools,
         "rewards": {},

@@ -8,6 +8,7 @@ import jinja2
 from zerotune import console, disk, ownership
 from zerotune.report import charts
 from zerotune.report.runs import RunFiles
+from zerotune.report.thumbnails import Thumbnails
 from zerotune.settings import Settings
 
 _CHARACTERS_AT_EACH_END = 20_000
@@ -57,6 +58,7 @@ def write_report(paths: Sequence[Path], destination: Path) -> None:
     # Prompts, responses and names may hold any text, which must not act as HTML.
     environment = jinja2.Environment(loader=jinja2.PackageLoader("zerotune.report", "."), autoescape=True)
     environment.filters["printable"] = _shown
+    environment.filters["thumbnail"] = Thumbnails()
     template = environment.get_template("report.jinja")
     differing, changed = _options(runs)
     page = template.render(

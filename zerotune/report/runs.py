@@ -11,7 +11,7 @@ from zerotune import console, ownership
 from zerotune.checkpoint import folder
 from zerotune.data.counts import Counts
 from zerotune.errors import UserError
-from zerotune.formats import BenchResult, Json, LoggedGroup, RunRecord
+from zerotune.formats import BenchResult, ImageReference, Json, LoggedGroup, RunRecord, SavedSample
 from zerotune.hooks.rewards import EVAL_REWARD, in_reward_terms
 from zerotune.objectives.base import MEAN_REWARD
 from zerotune.report import charts
@@ -91,7 +91,7 @@ def _read_bench(path: Path, record: RunRecord) -> BenchResult | None:
     return None
 
 
-def _read_samples(path: Path) -> dict[int, list[dict[str, str]]]:
+def _read_samples(path: Path) -> dict[int, list[SavedSample]]:
     """Each epoch's samples, in the order of the epochs."""
     samples = {}
     for file in path.glob(f"{ownership.SAMPLES}/*.jsonl"):
@@ -135,7 +135,7 @@ class RunFiles:
     lines: list[Json]
     """Those of metrics.jsonl, without the losses that stand for rewards."""
     bench: BenchResult | None
-    samples: dict[int, list[dict[str, str]]]
+    samples: dict[int, list[SavedSample]]
     rollouts: list[Json]
     """Those of the first, the middle and the last step. They are shown for a run that has no groups."""
     groups: list[LoggedGroup]
@@ -213,3 +213,7 @@ class RunFiles:
         for prompt in list(prompts)[:_SAMPLES_SHOWN]:
             table[prompt] = [responses.get(prompt, "") for responses in epochs]
         return table
+
+    def sample_images(self) -> dict[str, list[ImageReference]]:
+        """The images of each prompt. Their labels are in its text, so no two prompts differ only in them."""
+        return {row["prompt"]: row.get("images", []) for rows in self.samples.values() for row in rows}

@@ -18,6 +18,9 @@ from zerotune.checkpoint.stored import Checkpoint
 from zerotune.data.chat.encoder import ChatRules
 from zerotune.data.encode import Encoder
 from zerotune.data.example import Example
+from zerotune.data.images import unmark
+from zerotune.data.images.arguments import ImageArguments
+from zerotune.data.images.attach import attached_among, without_pixels
 from zerotune.data.prompts import SamplePrompt, load_prompts
 from zerotune.distributed.ranks import Ranks
 from zerotune.distributed.stop import StopRequest
@@ -29,6 +32,7 @@ from zerotune.inference.call_accuracy import ExpectedTurn, call_accuracy, expect
 from zerotune.inference.frozen import RunModels
 from zerotune.plan.job import Job
 from zerotune.preprocess.detect import tidy
+from zerotune.preprocess.fields import Row
 from zerotune.settings import Requested, schema
 from zerotune.training import observers
 from zerotune.training.resolve import resolve_on_ranks
@@ -60,18 +64,27 @@ class CallCheck(NamedTuple):
     """Without it, each turn's limit follows from the length of the expected turn."""
 
 
-def _wanted_columns(function: Callable[..., float], prompt: SamplePrompt) -> dict[str, object]:
+def _columns(prompt: SamplePrompt) -> Row:
+    """The row as a reward function would get it."""
+    attached = attached_among(prompt.columns)
+    if attached is None:
+        return prompt.columns
+    columns: Row = unmark.without_marks(attached) | without_pixels(attached.written)
+    return columns
+
+
+def _wanted_columns(function: Callable[..., float], columns: Row) -> dict[str, object]:
     """The row's columns that the scorer's further parameters name, or with **kwargs all. `row` is the whole row."""
     parameters = list(inspect.signature(function).parameters.values())
     wanted: dict[str, object] = {}
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
-        wanted |= prompt.columns
+        wanted |= columns
         for parameter in parameters[:2]:  # These two get the prompt and the response.
             if parameter.kind is not parameter.VAR_KEYWORD:
                 wanted.pop(parameter.name, None)
     # A column's name need not be an identifier, so a parameter may also have its tidied name.
-    tidied = {tidy(name): value for name, value in prompt.columns.items()}
-    offered = {"row": prompt.columns} | tidied | prompt.columns
+    tidied = {tidy(name): value for name, value in columns.items()}
+    offered = {"row": columns} | tidied | columns
     for parameter in parameters[2:]:
         if parameter.name in offered:
             wanted[parameter.name] = offered[parameter.name]
@@ -81,10 +94,16 @@ def _wanted_columns(function: Callable[..., float], prompt: SamplePrompt) -> dic
 def _mean_score(function: Callable[..., float], prompts: list[SamplePrompt], answers: list[str]) -> float:
     try:
         scores = []
-        for prompt, answer in zip(prompts, answers, strict=True):
-            columns = _wanted_columns(function, prompt)
+        decoder = ImageArguments("--scorer", list(inspect.signature(function).parameters)[2:])
+        has_images = any(prompt.images for prompt in prompts)
+        for number, (prompt, answer) in enumerate(zip(prompts, answers, strict=True), start=1):
+            columns = _wanted_columns(function, _columns(prompt))
+            if has_images:
+                columns |= decoder.of_row([span.image for span in prompt.images], f"sample prompt {number}")
             scores.append(float(function(prompt.shown, answer, **columns)))
         return statistics.fmean(scores)
+    except UserError:  # It is about an image.
+        raise
     except Exception as error:
         raise UserError(
             "--scorer takes (prompt, response) and any of the row's columns by name, and returns a number. "
@@ -169,6 +188,11 @@ def evaluate_target(target: EvalTarget, judges: Judges, calls: CallCheck, ranks:
         _check_and_announce(target, job, judges)
         if any(judges):
             prompts = load_prompts(str(job.settings.samples.sample_prompts), job.corpus)
+        if judges.reward_model and any(prompt.images for prompt in prompts):
+            raise UserError(
+                "--reward_model would score the answers without their images. Use --scorer FILE.py:FUNCTION, which "
+                "gets them if it has a parameter named image or images."
+            )
         if judges.reward_model:
             judge = other_models.reward_setup(judges.reward_model, job.setup)
         models = RunModels(job.objective, job.setup, job.corpus, job.order, ranks, StopRequest(None), None, output)

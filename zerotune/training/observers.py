@@ -10,13 +10,14 @@ import numpy as np
 from zerotune import console, ownership
 from zerotune.checkpoint.folder import read_metrics, read_run
 from zerotune.checkpoint.identity import TRAINING_DATA
+from zerotune.data.images import unmark
 from zerotune.data.prompts import SamplePrompt
 from zerotune.distributed import meters
 from zerotune.distributed.ranks import Ranks
 from zerotune.engine.runner import Runner
 from zerotune.episodes.turn import StopRule
 from zerotune.formats import Json, Lineage
-from zerotune.hooks.base import Hook, Hooks
+from zerotune.hooks.base import Hook, Hooks, PromptWithImages
 from zerotune.hooks.bench import StepTimer
 from zerotune.hooks.episodes import EpisodeFiles, GroupsFile, rewind_episodes
 from zerotune.hooks.files import MetricsFile, RolloutsFile, SampleFiles
@@ -30,6 +31,7 @@ from zerotune.inference.sampler import ModelSampler
 from zerotune.model.description import stop_ids
 from zerotune.model.loading.load import DTYPES
 from zerotune.plan.job import Job
+from zerotune.preprocess.shapes import as_turns
 from zerotune.redaction import without_credentials
 
 _DECIDE_THE_SAMPLES = ("model", "model config", TRAINING_DATA)
@@ -107,6 +109,21 @@ def generate_answers(job: Job, runner: Runner, prompts: Sequence[SamplePrompt]) 
     return generate(sampler, job.setup.config, tokenizer, prompts, max_new_tokens)
 
 
+def _as_logged(prompt: SamplePrompt) -> str:
+    """The prompt's text. Its images' labels tell it from another with the same words."""
+    if not prompt.images:
+        return prompt.shown
+    images = [span.image for span in prompt.images]
+    turns = as_turns(prompt.row.prompt, "user")
+    texts = []
+    for turn in turns:
+        text = unmark.labelled(unmark.with_references(turn, images)["content"])
+        texts.append(text if len(turns) == 1 else f"{turn['role']}: {text}")
+    logged = PromptWithImages("\n\n".join(texts))
+    logged.images = list(map(unmark.reference_to, unmark.in_order(turns, images)))
+    return logged
+
+
 def reusable_samples(job: Job, identity: Json, prompts: Sequence[SamplePrompt]) -> list[str] | None:
     """The starting model's answers from an earlier run in the folder, if that had this model, data and prompts."""
     settings = job.settings
@@ -117,7 +134,7 @@ def reusable_samples(job: Job, identity: Json, prompts: Sequence[SamplePrompt]) 
     has_same_inputs = all(earlier["identity"].get(key, "") == identity.get(key) for key in _DECIDE_THE_SAMPLES)
     has_same_length = earlier["options"]["sample_max_new_tokens"] == settings.samples.sample_max_new_tokens
     samples = [json.loads(line) for line in file.read_bytes().splitlines()]
-    has_same_prompts = [sample["prompt"] for sample in samples] == [prompt.shown for prompt in prompts]
+    has_same_prompts = [sample["prompt"] for sample in samples] == list(map(_as_logged, prompts))
     if has_same_inputs and has_same_length and has_same_prompts:
         return [sample["response"] for sample in samples]
     return None
@@ -134,7 +151,7 @@ def sampler(
             answers = starting_answers
         else:
             answers = generate_answers(job, runner, prompts)
-        samples = [(prompt.shown, answer) for prompt, answer in zip(prompts, answers, strict=True)]
+        samples = [(_as_logged(prompt), answer) for prompt, answer in zip(prompts, answers, strict=True)]
         hooks.after_samples(step, epoch, samples)
 
     return generate_samples
