@@ -11,6 +11,7 @@ from zerotune import disk, ownership
 from zerotune.checkpoint import card, merge
 from zerotune.checkpoint.export import ExportOptions, edit_config, sealed_folder
 from zerotune.checkpoint.stored import FORMAT_VERSION
+from zerotune.data.images.processor import why_blind
 from zerotune.data.tokenizer import load_tokenizer, padding_id
 from zerotune.errors import UserError
 from zerotune.formats import ExportOrigin
@@ -104,4 +105,5 @@ def export_adapter(folder: Path, destination: Path, options: ExportOptions) -> N
         _write_description(target, result.model, spec)
         edit_config(target, result.dtypes.to_load_in, result.has_own_head, result.model.config)
         result.write(target, options.shard_bytes)
-        (target / card.NAME).write_bytes(card.merge_card(spec.name, folder.resolve().name))
+        reads_images = not spec.has_score_head and not why_blind(replace(spec, name=str(target), stored_lora=None))
+        (target / card.NAME).write_bytes(card.merge_card(spec.name, folder.resolve().name, reads_images))

@@ -21,6 +21,7 @@ NAME = "README.md"
 _ALWAYS_LISTED = ("batch_size", "learning_rate", "lr_scheduler", "warmup", "optimizer", "max_length", "seed")
 _SHOWN_ELSEWHERE = ("model_name", "dataset_name", "eval_dataset", "objective")
 _LONGEST_VALUE = 200
+_SEEING = "image-text-to-text"
 _LOADING_SCALED = """\
 It was trained with other rotary embeddings than its base model has. zerotune reads them from `{file}`, but
 peft and inference servers do not, and give wrong outputs without them. `zerotune export --merge` writes a model that
@@ -114,6 +115,12 @@ def _results(lines: list[Json], step: int) -> str:
     return _table(("Metric", "At the start", f"At step {step:,}"), rows)
 
 
+def _pipeline_tag(settings: Settings, objective: Objective) -> str:
+    if objective.needs.has_score_head:
+        return "text-classification"
+    return _SEEING if settings.loading.reads_images else "text-generation"
+
+
 def _metadata(settings: Settings, objective: Objective, is_adapter: bool) -> ModelCardData:
     """The card's YAML header, by which the Hub links a model to its base model and its datasets."""
     hub_datasets = []
@@ -127,7 +134,7 @@ def _metadata(settings: Settings, objective: Objective, is_adapter: bool) -> Mod
         base_model=None if settings.model.random_init else _hub_id(settings.model_spec.name),
         datasets=hub_datasets or None,
         library_name="peft" if is_adapter else "transformers",
-        pipeline_tag="text-classification" if objective.needs.has_score_head else "text-generation",
+        pipeline_tag=_pipeline_tag(settings, objective),
         tags=tags,
     )
 
@@ -181,9 +188,11 @@ def model_card(checkpoint: Checkpoint, is_adapter: bool) -> bytes:
     return ("\n\n".join(sections) + "\n").encode(errors="replace")
 
 
-def merge_card(base: str, adapter: str) -> bytes:
+def merge_card(base: str, adapter: str, reads_images: bool) -> bytes:
     """The README.md of a merge of an adapter's folder, which does not say how it was trained."""
     metadata = ModelCardData(base_model=_hub_id(base), library_name="transformers", tags=["zerotune", "lora"])
+    if reads_images:
+        metadata.pipeline_tag = _SEEING
     sections = (
         f"---\n{metadata.to_yaml()}\n---",
         f"# A fine-tune of {_code(_without_folders(base))}",

@@ -131,10 +131,13 @@ def _save(
     config.architectures = [type(model).__name__]
     tokenizer = with_template(tokenizer, corpus.served_template.source)
     tokenizer.save_pretrained(folder)
-    files = side_files.of_the_source(spec, tokenizer, _files_in(folder))
+    saved = _files_in(folder)
+    files = side_files.of_the_source(spec, tokenizer, saved)
     processor = corpus.pipeline.encoder.images
-    if processor:
+    if processor or (spec.stored_lora and config.sub_configs):  # A stored adapter may have its own resolution.
         files |= side_files.read_files(*processor_home(spec), PROCESSOR_FILES)
+    if processor:
+        files = side_files.with_processor_template(files, tokenizer, saved)
     if processor and processor.settings:
         files = with_settings(files, processor.settings)
     for name, content in files.items():

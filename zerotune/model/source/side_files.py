@@ -149,6 +149,21 @@ def of_the_source(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase, saved: di
     return model_files | _tokenizer_files(spec, tokenizer, saved)
 
 
+def with_processor_template(
+    files: dict[str, bytes], tokenizer: PreTrainedTokenizerBase, saved: dict[str, bytes]
+) -> dict[str, bytes]:
+    """The files, such that a processor gets the tokenizer's template.
+
+    A processor never reads tokenizer_config.json for it, and prefers its own two files to chat_template.jinja.
+    """
+    files = files | {name: content for name, content in saved.items() if name == "chat_template.jinja"}
+    for name in ("chat_template.json", "processor_config.json"):
+        stored = json.loads(files.get(name, b"{}"))
+        if stored.get("chat_template", tokenizer.chat_template) != tokenizer.chat_template:
+            files[name] = disk.as_json(stored | {"chat_template": tokenizer.chat_template})
+    return files
+
+
 def add_missing(target: Path, name: str, revision: str | None) -> None:
     """Add a hub model's processor and license files to an export that lacks them."""
     is_on_the_hub = revision is not None or (is_hub_id(name) and try_to_load_from_cache(name, "config.json"))
