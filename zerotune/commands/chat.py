@@ -29,7 +29,10 @@ if TYPE_CHECKING:
 
 _OF_THE_RUN = ("chat_template_kwargs", "stop_tokens", "ignore_tensors")
 _OF_THE_COMMAND = ("chat_template", "trust_remote_code")
-_COMMANDS = "/clear starts a new conversation, and /exit or Ctrl-D ends."
+_IMAGE = "/image"
+_COMMANDS = (
+    f"{_IMAGE} PATH adds an image to the next message, /clear starts a new conversation, and /exit or Ctrl-D ends."
+)
 _START = "/start"
 _ABOUT_START = f"{_START} begins one with the prompt that --row and the environment give."
 _CALL_ROUNDS = 10
@@ -50,6 +53,7 @@ def _parser() -> Parser:
     add = parser.add_argument
     add("target", type=os.path.expanduser, metavar="MODEL_OR_RUN", help="A run, a checkpoint, a model or an adapter.")
     add("--system", metavar="TEXT", help="A system message.")
+    add("--image", nargs="+", action="extend", default=[], metavar="PATH", help="Images for the first message.")
     add("--max_new_tokens", type=int, default=1024, metavar="N", help="The most tokens per answer. (default: 1024)")
     add("--temperature", type=float, metavar="T", help="0 is greedy. Default: the model's generation config.")
     add("--chat_template", type=os.path.expanduser, metavar="X", help="As for training. Default: the model's own.")
@@ -151,8 +155,8 @@ def _agent_setup(parsed: argparse.Namespace, recorded: Json) -> "AgentSetup":
     return AgentSetup(loaded, row, limits["max_tool_calling_iterations"], limits["tool_timeout"])
 
 
-def _messages(has_start: bool = False) -> Iterator[str]:
-    """The lines that the user types, or pipes in."""
+def _messages(model: "ChatModel", has_start: bool = False) -> Iterator[str]:
+    """The lines that the user types, or pipes in. Those that name an image attach it instead."""
     commands = ("/clear", _START) if has_start else ("/clear",)
     about = f"{_COMMANDS} {_ABOUT_START}" if has_start else _COMMANDS
     if sys.stdin.isatty():
@@ -168,7 +172,13 @@ def _messages(has_start: bool = False) -> Iterator[str]:
             typed = line.strip()
             if typed in ("/exit", "/quit"):
                 return
-            if typed not in commands and re.fullmatch(r"/\w+", typed):
+            if typed == "/clear":
+                model.images.take()
+            if typed == _IMAGE:
+                console.notice(f"name the file: {_IMAGE} PATH")
+            elif re.match(rf"{_IMAGE}\s", typed):
+                model.attach(typed.removeprefix(_IMAGE).strip())
+            elif typed not in commands and re.fullmatch(r"/\w+", typed):
                 console.notice(f"{typed} is not a command, and was not sent. {about}")
             elif typed:
                 yield line
@@ -182,7 +192,7 @@ def _talk(model: "ChatModel", system: str | None) -> None:
     from zerotune.inference.session import ChatSession
 
     session = ChatSession(model, system)
-    for message in _messages():
+    for message in _messages(model):
         if message.strip() == "/clear":
             session.clear()
         else:
@@ -193,7 +203,7 @@ def _talk_with_tools(model: "ChatModel", system: str | None, setup: "AgentSetup"
     from zerotune.inference.agent_session import AgentSession
 
     session = AgentSession(model, setup, system, TerminalDisplay(answers))
-    for message in _messages(has_start=True):
+    for message in _messages(model, has_start=True):
         if message.strip() == "/clear":
             session.clear()
         elif message.strip() == _START:
@@ -232,6 +242,9 @@ def main(words: Sequence[str]) -> None:
             answers = stack.enter_context(reserved_stdout())
             setup = _agent_setup(parsed, recorded)
         model = ChatModel(settings.model_spec, settings.data, parsed.max_new_tokens, parsed.temperature)
+        stack.callback(model.close)
+        for path in parsed.image:
+            model.attach(path)
         if setup:
             _talk_with_tools(model, parsed.system, setup, answers)
         else:

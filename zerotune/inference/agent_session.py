@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 from zerotune import console
 from zerotune.data import prompt_rows
 from zerotune.data.chat.template import TemplateLimit
+from zerotune.data.images.record import ImageSpan
 from zerotune.episodes.environment import malformed_call
 from zerotune.episodes.main_thread import MainThreadWorkplace
 from zerotune.episodes.player import with_observation
@@ -16,7 +17,6 @@ from zerotune.formats import Json
 from zerotune.inference.session import ChatModel
 from zerotune.preprocess.detect import UnclearColumns
 from zerotune.preprocess.fields import TEMPLATE_KWARGS, BadRow, Message
-from zerotune.preprocess.shapes import ParsedRow
 from zerotune.toolbox import Toolbox
 
 
@@ -99,9 +99,25 @@ class AgentSession:
             return None
         if message is None or observation:
             self.display.aside("user", str(opening[-1]["content"]))
-        row = ParsedRow("single", opening, [], self.tools, template_kwargs=record.get(TEMPLATE_KWARGS))
+        opening[-1] = opening[-1] | {"content": self.model.images.take() + opening[-1]["content"]}
+        return self._begin(opening, record.get(TEMPLATE_KWARGS))
+
+    def _begin(self, turns: list[Message], template_kwargs: Json | None) -> list[int]:
+        row = self.model.row_of(turns)._replace(tools=self.tools, template_kwargs=template_kwargs)
         self.transcript = Transcript(self.model.encoder.chat, row)
         return self.transcript.opening_ids()
+
+    def _prompt_with_images(self, message: str) -> list[int]:
+        """The conversation is rendered anew, because the first image may have changed the chat template."""
+        assert self.transcript is not None and self.last_turn is not None
+        row = self.transcript.row
+        question = {"role": "user", "content": self.model.images.take() + message}
+        turns = [*row.prompt, *self.transcript.messages, self.last_turn.message, question]
+        return self._begin(turns, row.template_kwargs)
+
+    def _images_in(self, prompt: list[int]) -> tuple[ImageSpan, ...]:
+        assert self.transcript is not None
+        return self.model.images_in(prompt, self.transcript.row)
 
     def _prompt_after(self, replies: list[Message]) -> list[int]:
         assert self.transcript is not None and self.last_turn is not None
@@ -111,7 +127,7 @@ class AgentSession:
         """Sample turns and run their calls, until one has none."""
         parser = self.model.parser
         for rounds in itertools.count():
-            sampled = self.model.generate(prompt, self.display.write)
+            sampled = self.model.generate(prompt, self.display.write, self._images_in(prompt))
             if not sampled:  # Every later prompt would be too long as well.
                 self.is_full = True
                 return
@@ -149,6 +165,8 @@ class AgentSession:
         try:
             if self.last_turn is None:
                 prompt = self._open(message)
+            elif message and self.model.images.pending:
+                prompt = self._prompt_with_images(message)
             else:
                 prompt = self._prompt_after([{"role": "user", "content": message}])
             if prompt:

@@ -1,6 +1,7 @@
 """A conversation with one model in one process, rendered and stopped as in training."""
 
 import secrets
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -12,21 +13,28 @@ from zerotune.data.chat.encoder import ChatRules
 from zerotune.data.chat.responses import ResponseParser
 from zerotune.data.counts import remark_in_words
 from zerotune.data.encode import Encoder
+from zerotune.data.images.processor import ImageProcessor, why_blind
+from zerotune.data.images.record import ImageSpan
 from zerotune.data.needs import Sampling
 from zerotune.data.tokenizer import check_stop_tokens, has_own_template, load_tokenizer, model_stop_tokens
 from zerotune.episodes.turn import StopRule, TurnRequest
 from zerotune.errors import UserError
+from zerotune.inference.chat_images import ChatImages, read_image
 from zerotune.inference.decoding import Decoder, check_prompts
 from zerotune.inference.decoding_check import choose_batching
+from zerotune.model.loading.images import image_reader
 from zerotune.model.loading.load import load_config, load_model, positions
 from zerotune.model.lora import stored_adapter
 from zerotune.model.source import base_weights
 from zerotune.model.source.download import download_weights, weight_files
 from zerotune.model.transforms.order import make_runnable
+from zerotune.model.vision.reader import ImageReader
 from zerotune.options.resolved import ModelSpec
 from zerotune.options.sections import Data
 from zerotune.preprocess.fields import BadRow, Message
 from zerotune.preprocess.shapes import ParsedRow
+
+_ONLY_AN_IMAGE = {"role": "user", "content": [{"type": "image"}]}
 
 
 class _Streamer(TextStreamer):
@@ -59,15 +67,23 @@ def _sampling(config: GenerationConfig, max_new_tokens: int, temperature: float 
     return Sampling(1, max_new_tokens, temperature, config.top_p or 1.0, config.top_k or 0)
 
 
+def _device_and_dtype(config: PreTrainedConfig) -> tuple[torch.device, torch.dtype]:
+    if torch.cuda.is_available():
+        return torch.device("cuda"), config.dtype or torch.float32
+    return torch.device("cpu"), torch.float32
+
+
+def _with_images(spec: ModelSpec) -> ModelSpec:
+    """Its chat template is the processor's."""
+    return replace(spec, loading=spec.loading._replace(reads_images=True))
+
+
 def _load(config: PreTrainedConfig, spec: ModelSpec, tokenizer: PreTrainedTokenizerBase) -> PreTrainedModel:
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device, dtype = _device_and_dtype(config)
     download_weights(spec)
     if spec.stored_lora:
         digest = base_weights.digest([base_weights.hash_share(weight_files(spec.name, spec.revision))])
         base_weights.check_adapter(spec.stored_lora, spec.name, digest)
-    dtype = torch.float32
-    if device.type == "cuda" and config.dtype:
-        dtype = config.dtype
     model, _ = load_model(config, spec, tokenizer, device, dtype, {"zero_optimization": {"stage": 0}})
     make_runnable(model)
     return model.eval()
@@ -81,28 +97,87 @@ class ChatModel:
         spec = stored_adapter.with_base_model(replace(spec, flag="the model"))
         config = load_config(spec)
         tokenizer = load_tokenizer(spec)
-        self.tokenizer = tokenizer
+        if not has_own_template(tokenizer) and not why_blind(spec):  # Only its processor may have one.
+            tokenizer = load_tokenizer(_with_images(spec))
         if spec.chat_template and not spec.stored_lora:  # The template may have brought new tokens.
             spec = replace(spec, vocabulary=len(tokenizer))
         if not has_own_template(tokenizer):
             console.notice("the model has no chat template of its own, so zerotune's plain one is used")
         check_stop_tokens(options.stop_tokens, tokenizer)
-        rules = ChatRules(
+        self.rules = ChatRules(
             kwargs=options.chat_template_kwargs,
             stop_tokens=options.stop_tokens,
             model_stop_tokens=model_stop_tokens(spec, tokenizer),
         )
-        self.encoder = Encoder(tokenizer, rules)
+        self._use(Encoder(tokenizer, self.rules))
         for remark in self.encoder.chat.template.remarks_on_variables({}):
             console.notice(remark_in_words(remark, "this conversation"))
-        self.stops: list[int] = tokenizer.convert_tokens_to_ids(list(self.encoder.chat.stop_tokens))
-        self.parser = ResponseParser(self.encoder.chat, self.stops)
+        self.spec = spec
+        self.config = config
+        self.images = ChatImages()
+        self.reader: ImageReader | None = None
+        """The vision tower is loaded for the first image."""
         self.model = _load(config, spec, tokenizer)
         self.max_new_tokens = max_new_tokens
         self.batching = choose_batching(self.model, has_one_row=True)
         self.sampling = _sampling(self.model.generation_config, max_new_tokens, temperature)
 
-    def generate(self, prompt: list[int], show: Callable[[str], None]) -> list[int]:
+    def _use(self, encoder: Encoder) -> None:
+        self.stops: list[int] = encoder.tokenizer.convert_tokens_to_ids(list(encoder.chat.stop_tokens))
+        self.parser = ResponseParser(encoder.chat, self.stops)
+        self.tokenizer = encoder.tokenizer
+        self.encoder = encoder
+
+    def _loaded_reader(self) -> ImageReader:
+        """From now on, the chat template is the processor's, as in a run on images."""
+        if self.reader:
+            return self.reader
+        if reason := why_blind(self.spec):
+            raise BadRow(reason)
+        spec = _with_images(self.spec)
+        encoder = Encoder(load_tokenizer(spec), self.rules)
+        encoder.images = ImageProcessor(spec, encoder.tokenizer)
+        if encoder.images.token not in encoder.chat.template.probe([_ONLY_AN_IMAGE], generation=True):
+            raise BadRow("the chat template has no place for one. Name another with --chat_template")
+        reader = image_reader(self.model, self.config, spec, encoder.images, *_device_and_dtype(self.config))
+        self._use(encoder)
+        self.sampling = self.sampling._replace(banned=reader.placeholder)
+        self.reader = reader
+        return reader
+
+    def attach(self, path: str) -> None:
+        """Add an image to the next message, or give a notice that says why it cannot be added."""
+        try:
+            file = read_image(path)
+            image = self.images.attach(file, self._loaded_reader().processor).stored
+        except (BadRow, UserError) as error:
+            console.notice(f"no image was attached: {str(error).rstrip('.')}")
+            return
+        size = f"{image.width} x {image.height} pixels, {console.counted(image.placeholders, 'token')}"
+        print(console.printable(f"[image] {image.name} ({size}) goes with the next message"), file=sys.stderr)
+
+    def row_of(self, turns: list[Message]) -> ParsedRow:
+        """The conversation, with the images that its marks may stand for."""
+        return ParsedRow("single", turns, [], [], images=self.images.by_mark)
+
+    def images_in(self, prompt: list[int], row: ParsedRow) -> tuple[ImageSpan, ...]:
+        """Where the conversation's images lie in its tokens."""
+        try:
+            return self.encoder.prompt_images(row, prompt)
+        except ValueError:
+            assert self.encoder.images is not None
+            token = self.encoder.images.placeholder_token
+            raise BadRow(f"a text of the conversation holds {token}, which stands for an image") from None
+
+    def close(self) -> None:
+        """Free what its images have taken."""
+        if self.images.pending:
+            console.notice("no message has followed the last image, so it was not sent")
+        self.images.close()
+        if self.reader:
+            self.reader.close()
+
+    def generate(self, prompt: list[int], show: Callable[[str], None], images: tuple[ImageSpan, ...] = ()) -> list[int]:
         """Sample a turn, and pass its text to `show` piece by piece. It is empty if the prompt leaves no room."""
         limit = positions(self.model.config) or len(prompt) + self.max_new_tokens
         room = min(self.max_new_tokens, limit - len(prompt))
@@ -112,8 +187,11 @@ class ChatModel:
         streamer = _Streamer(self.tokenizer, self.stops, show)
         check_prompts(self.model, [prompt])
         stops = StopRule(self.stops)
-        decoder = Decoder(self.model, self.sampling, stops, batching=self.batching, on_token=streamer.add)
-        generated = decoder([TurnRequest(prompt, secrets.randbits(64), room)])[0].ids
+        reader = self.reader if images else None
+        decoder = Decoder(
+            self.model, self.sampling, stops, batching=self.batching, on_token=streamer.add, images=reader
+        )
+        generated = decoder([TurnRequest(prompt, secrets.randbits(64), room, images)])[0].ids
         streamer.end()
         return generated
 
@@ -139,12 +217,17 @@ class ChatSession:
 
     def answer(self, message: str, show: Callable[[str], None]) -> None:
         """Generate the answer to the user's message, and pass its text to `show` piece by piece, with a line break."""
-        turns = [*self.turns, {"role": "user", "content": message}]
+        turns = [*self.turns, {"role": "user", "content": self.model.images.take() + message}]
+        row = self.model.row_of(turns)
         try:
-            prompt = self.model.encoder.prompt_ids(ParsedRow("single", turns, [], []))
+            prompt = self.model.encoder.prompt_ids(row)
+            images = self.model.images_in(prompt, row)
         except BadRow as error:
-            raise UserError(f"{error}.") from None
-        generated = self.model.generate(prompt, show)
+            if not row.images:
+                raise UserError(f"{error}.") from None
+            console.notice(f"the message and its images were not sent: {error}")
+            return
+        generated = self.model.generate(prompt, show, images)
         show("\n")
         if generated:
             self.model.mention_truncation(generated)
