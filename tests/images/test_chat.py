@@ -142,5 +142,6 @@ def test_a_conversation_with_tools_takes_images(seeing, pictures, tmp_path):
     oracle = vision.Oracle(source, pictures)
     assert "Add two numbers" in oracle.processor.tokenizer.decode(turns[1]["prompt"])
     assert_answers(turns[0], vision.load(source), oracle, ["1.png"])
-    for turn in turns[1:]:
-        assert_answers(turn, vision.load(source), oracle, ["1.png", "3.png"])
+    assert_answers(turns[1], vision.load(source), oracle, ["1.png", "3.png"])
+    so_far = turns[1]["prompt"] + turns[1]["answer"]  # Without a new image, the sampled tokens stay as they are.
+    assert turns[2]["prompt"][: len(so_far)] == so_far

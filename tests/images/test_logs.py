@@ -183,7 +183,7 @@ def test_episodes_with_differing_prompts_on_two_ranks_keep_their_images_and_can_
 
 @pytest.mark.slow
 def test_a_function_of_one_image_is_refused_a_row_with_two(grpo, code):
-    output = train(1, status=1, **grpo, reward_funcs=f"{code}:of_one")
+    output = train(1, status=2, **grpo, reward_funcs=f"{code}:of_one")
     assert re.search("has the parameter image, and .* has 2 images. Name it images", output)
 
 
@@ -209,5 +209,5 @@ def test_evaluate_reads_images_for_a_run_a_model_and_a_scorer(flags, data, code,
 
     zerotune("evaluate", flags["model_name"], eval_dataset=rows, output=table)
     assert evaluated("eval_loss") == pytest.approx(losses[:1], rel=1e-4)
-    refusal = zerotune("evaluate", run, status=1, reward_model=flags["model_name"], **judged)
+    refusal = zerotune("evaluate", run, status=2, reward_model=flags["model_name"], **judged)
     assert "--reward_model would score the answers without their images" in refusal
