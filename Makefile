@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-slow test-floors test-faults test-llama-cpp families rehearse performance lint format options gpu-check
+.PHONY: demo test test-slow test-floors test-faults test-llama-cpp families rehearse performance performance-images lint format options gpu-check
 
 demo: .venv/.runtime
 	$(BIN)/python finetune.py
@@ -48,6 +48,11 @@ rehearse: .venv/.dev
 # Every comparison with TRL, in about an hour. It rewrites the table in docs/performance.md. DATA is the datasets' folder.
 performance: .venv/.dev
 	$(BIN)/python -m bench.table $(DATA)
+
+# SFT, DPO and GRPO on images against TRL, and then the memory with many images. FLAGS go to the comparison.
+performance-images: .venv/.dev
+	$(BIN)/python -m bench.images $(FLAGS)
+	$(BIN)/python -m bench.image_memory
 
 options: .venv/.runtime
 	$(BIN)/python -m zerotune.settings.docs_page > docs/options.md

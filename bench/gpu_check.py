@@ -66,7 +66,7 @@ COMPARISONS = {
     "sft-8b": Workload("8b", False, 16, 32),
     "dpo-8b": Workload("8b", True, 16, 8),
 }
-PARTS = ("first", "tests", "defaults-8b", *COMPARISONS, "grpo-1b", "distill-1b", "decode-8b", "long-8b")
+PARTS = ("first", "tests", "defaults-8b", *COMPARISONS, "grpo-1b", "distill-1b", "decode-8b", "long-8b", "images-2b")
 _IN_FIRST = ("tests", "sft-8b")
 _UNCHECKPOINTED_FROM = 70 << 30
 """The bytes of GPU memory in which TRL trains these models without gradient checkpointing."""
@@ -267,6 +267,19 @@ def run_long_context(folder: Path, parsed: argparse.Namespace, deadline: float) 
     return results
 
 
+def run_images(folder: Path, parsed: argparse.Namespace, deadline: float) -> Results:
+    """SFT, DPO and GRPO with LoRA on Qwen3-VL-2B's architecture, against TRL at one micro-batch size."""
+    words: list[object] = ["-m", "bench.images", "--output_dir", folder, "--lora_r", 16, "--zero_stages"]
+    words += ["--ranks", parsed.ranks, "--repeats", parsed.repeats]
+    if parsed.tiny:
+        words += ["--model=tiny", "--image_tokens=6", "--answer_tokens=4", "--steps=1", "--micro_batches=2"]
+        words += ["--batch_size", 2 * parsed.ranks, "--prompts", parsed.ranks]
+    else:
+        words += ["--model=2b", "--warmup_steps=2", "--steps=4", "--micro_batches=8"]
+        words += ["--batch_size", 16 * parsed.ranks, "--prompts", 4 * parsed.ranks]
+    return _compared(words, folder, deadline)
+
+
 def _compared(words: Sequence[object], folder: Path, deadline: float) -> Results:
     (file := folder / "results.json").unlink(missing_ok=True)
     has_passed = run_until(deadline, {(log := folder / "comparison.log"): words})[0]
@@ -292,6 +305,7 @@ def run_part(part: str, parsed: argparse.Namespace) -> Results:
             "distill-1b": run_distillation,
             "decode-8b": run_decoding,
             "long-8b": run_long_context,
+            "images-2b": run_images,
         }[part]
         results = run(folder, parsed, start + _PART_SECONDS * parsed.repeats * patience)
     return {

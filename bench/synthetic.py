@@ -43,7 +43,7 @@ SHAPES = {
     "tiny": _shape(64, 128, 2, 4, 2, 2048, True),
     "tiny-moe": _shape(64, 128, 2, 4, 2, 2048, False, **_EXPERTS, num_experts=16, moe_intermediate_size=32),
 }
-_WORDS = [f"w{index}" for index in range(2000)]
+WORDS = [f"w{index}" for index in range(2000)]
 
 
 def config_of(name: str) -> PreTrainedConfig:
@@ -53,15 +53,19 @@ def config_of(name: str) -> PreTrainedConfig:
     return AutoConfig.from_pretrained(name)
 
 
+def word_tokenizer() -> PreTrainedTokenizerFast:
+    """It has one token for each of the words w0 to w1999."""
+    vocabulary = {word: index for index, word in enumerate(["<pad>", "</s>", "<unk>", *WORDS])}
+    core = Tokenizer(models.WordLevel(vocabulary, "<unk>"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="</s>")
+
+
 def write_model(folder: Path, shape: str, **changes: object) -> None:
     """A config and a tokenizer, with no weights."""
     ids = {"pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 1}
     AutoConfig.for_model(**SHAPES[shape] | ids | {"max_position_embeddings": 32768} | changes).save_pretrained(folder)
-    core = Tokenizer(
-        models.WordLevel({word: index for index, word in enumerate(["<pad>", "</s>", "<unk>", *_WORDS])}, "<unk>")
-    )
-    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="</s>").save_pretrained(folder)
+    word_tokenizer().save_pretrained(folder)
     # Some families' own tokenizer classes would replace the word-level model with an empty one.
     (folder / "tokenizer").mkdir(exist_ok=True)
     PreTrainedTokenizerFast.from_pretrained(folder).save_pretrained(folder / "tokenizer")
@@ -73,10 +77,10 @@ def write_data(path: Path, pairs: bool, median: int, rows: int = 2000, system_pr
     Every prompt is preceded by the same `system_prompt` tokens.
     """
     rng = random.Random(0)
-    system = "".join(f"{word} " for word in rng.choices(_WORDS, k=system_prompt))
+    system = "".join(f"{word} " for word in rng.choices(WORDS, k=system_prompt))
 
     def text() -> str:
-        return " ".join(rng.choices(_WORDS, k=min(900, 1 + int(median * rng.lognormvariate(0, 0.7))))) + " "
+        return " ".join(rng.choices(WORDS, k=min(900, 1 + int(median * rng.lognormvariate(0, 0.7))))) + " "
 
     answers = ("chosen", "rejected") if pairs else ("completion",)
     lines = ({"prompt": system + text()} | {name: text() for name in answers} for _ in range(rows))
@@ -88,7 +92,7 @@ def write_long_rows(path: Path, lengths: Sequence[int], pairs: bool = False) -> 
     rng = random.Random(0)
 
     def text(tokens: int) -> str:
-        return " ".join(rng.choices(_WORDS, k=tokens)) + " "
+        return " ".join(rng.choices(WORDS, k=tokens)) + " "
 
     with path.open("w") as file:
         for length in lengths:
