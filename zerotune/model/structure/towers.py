@@ -34,11 +34,14 @@ def _beside_the_text(model: PreTrainedModel) -> Iterator[tuple[str, nn.Module]]:
     """The outermost modules that are neither the text decoder nor the head, and other models inside the decoder."""
     decoder = text_decoder(model)
     layers = decoder_layers(decoder)
-    kept = (decoder, model.get_output_embeddings(), getattr(model, "score", None), *layers[:1])
+    heads = [head for head in (model.get_output_embeddings(), getattr(model, "score", None)) if head is not None]
+    kept = (decoder, *heads, *layers[:1])
     in_decoder = set(decoder.modules())
     found_prefixes: tuple[str, ...] = ()
     for name, module in model.named_modules():
         if module in in_decoder and not isinstance(module, PreTrainedModel):
+            continue
+        if any(holds(head, module) for head in heads):  # peft puts modules of its own inside a head.
             continue
         if name.startswith(found_prefixes) or not list(module.parameters()):
             continue
