@@ -14,7 +14,9 @@ from tests.support import plain, templates, tiny
 from tests.support.ranks import ROOT, column, zerotune
 from tests.training.test_chat_runs import base_model, save_with, talk
 
-SECTIONS = (ROOT / "docs" / "walkthroughs.md").read_text().split("\n## ")[1:]
+WALKTHROUGHS = (ROOT / "docs" / "walkthroughs.md").read_text().split("\n## ")[1:]
+# That one makes its own rows, and tests/bench/test_images.py runs it.
+SECTIONS = [section for section in WALKTHROUGHS if not section.startswith("Images\n")]
 STAND_INS = {
     "HuggingFaceTB/SmolLM2-135M": base_model,
     "Qwen/Qwen2.5-1.5B-Instruct": lambda folder: save_with(folder, "qwen2_5", "qwen2"),
