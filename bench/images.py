@@ -8,6 +8,9 @@ The first round tries TRL with DDP at each micro-batch size, and then with ZeRO 
 the fastest setting. TRL's time leaves out its data loader, as if workers on cores of their own hid it completely.
 zerotune's includes its reference pass, and the decoding of the next step's images. With images, TRL refuses packing,
 padding-free batches, precomputed reference log-probs and continuous batching. Its loss is always chunked.
+
+With LoRA, zerotune also trains the embeddings of tokens that the model has never trained, such as SmolVLM's stop token.
+TRL does not, so compare such a model in full.
 """
 
 import argparse
