@@ -38,7 +38,7 @@ from zerotune.settings import request
 from zerotune.training.resolve import resolve
 
 _ANSWER_COLUMNS = {"SFT": ("completion",), "DPO": ("chosen", "rejected"), "GRPO": ()}
-_MICRO_BATCHES = {"SFT": (1, 2, 4), "DPO": (1, 2), "GRPO": (2, 4, 8)}
+_MICRO_BATCHES = {"SFT": (1, 2, 4), "DPO": (1, 2), "GRPO": (4, 8)}
 """Rows of different lengths are padded, so small batches may win. A group's completions have one prompt length."""
 
 
