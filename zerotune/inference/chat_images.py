@@ -8,6 +8,7 @@ from zerotune import disk
 from zerotune.data.images import files
 from zerotune.data.images.processor import ImageProcessor
 from zerotune.data.images.record import RowImage
+from zerotune.data.images.sources import ImageSources
 from zerotune.preprocess.fields import BadRow
 from zerotune.preprocess.images import image_mark
 
@@ -22,7 +23,7 @@ def read_image(typed: str) -> files.ImageFile:
         words = []
     if len(words) == 1 and not files.stamp_of(disk.user_path(typed)):
         typed = words[0]
-    file = files.ImageSources(Path.cwd()).read(typed)
+    file = ImageSources(Path.cwd()).read(typed)
     try:
         files.decode(file.content)
     except BadRow as error:

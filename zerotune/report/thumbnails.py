@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from zerotune.data.images import files
+from zerotune.data.images.sources import ImageSources
 from zerotune.formats import ImageReference
 from zerotune.preprocess.fields import BadRow
 
@@ -27,7 +28,7 @@ def _read(image: ImageReference) -> Thumbnail:
     if not os.path.lexists(image["path"]):
         return Thumbnail(problem="the file is gone")
     try:
-        content = files.ImageSources(Path("/")).read(Path("/", image["path"])).content
+        content = ImageSources(Path("/")).read(Path("/", image["path"])).content
         if files.checksum(content) != image["checksum"]:
             return Thumbnail(problem="the file has changed since the run read it")
         picture = files.decode(content)
