@@ -5,12 +5,13 @@ import shutil
 
 import pytest
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from torch.nn.functional import logsigmoid
 from transformers import AutoModelForImageTextToText
 
 from tests.support import plain, tiny, vision
 from tests.support.ranks import column, train
+from zerotune.model.structure import towers
 from zerotune.model.structure.quantized import nf4_config
 from zerotune.objectives.dpo import _LOSSES
 
@@ -178,6 +179,12 @@ def test_lora(run, pictures, flags, family, trains_vision, sharded):
     model = starting_adapter(flags, vision.load(flags["model_name"]))
     assert any(tensor.requires_grad for tensor in vision.tower_parameters(model)) == trains_vision
     assert_follows(flags, oracle.sft, vision.rows(pictures), model)
+
+
+def test_trainable_rows_of_the_head_are_no_part_of_the_tower(seeing):
+    model = vision.load(seeing("idefics3"))
+    get_peft_model(model, LoraConfig(target_modules=["q_proj"], trainable_token_indices={"lm_head": [5]}))
+    assert list(towers.of_images(model)) == ["model.vision_model", "model.connector"]
 
 
 @slow

@@ -20,8 +20,9 @@ def counting_the_tower(line, file):
     from zerotune.model.vision.tower import Tower
 
     def features(self, pixels, original=Tower.__call__):
-        with open(file, "a") as log:
-            print(float(pixels["pixel_values"].sum()), file=log)
+        if pixels["pixel_values"].std() > 0:  # The plan counts a tower's FLOPs on white pictures, without its weights.
+            with open(file, "a") as log:
+                print(float(pixels["pixel_values"].sum()), file=log)
         return original(self, pixels)
 
     Tower.__call__ = features

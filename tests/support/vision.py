@@ -178,6 +178,8 @@ def save(folder, name, seed=0, **text_changes):
                 parameter.normal_(std=0.15)
             elif name == "gemma4" and "q_norm" in key:  # Its logits have no scale, and would magnify rounding errors.
                 parameter.fill_(0.3)
+            elif key.endswith("A_log"):  # A state that fades within a token leaves its gates' gradients to rounding.
+                parameter.uniform_(-3, -1)
     model.save_pretrained(folder)
     return folder
 
