@@ -56,6 +56,7 @@ performance-images: .venv/.dev
 
 options: .venv/.runtime
 	$(BIN)/python -m zerotune.settings.docs_page > docs/options.md
+	$(BIN)/python -m zerotune.api.stubs > zerotune/api/keywords.py
 	$(BIN)/python -m zerotune.settings.recipes.page > docs/migrating.md
 
 # Installs nothing and downloads nothing: it runs in the host's own Python. PARTS picks some, as in PARTS=sft-1b.

@@ -14,7 +14,7 @@ from bench.workload import Workload
 from zerotune.checkpoint.folder import read_metrics
 from zerotune.formats import Json
 from zerotune.options.sections import KERNELS
-from zerotune.plan.job import Job
+from zerotune.planning.job import Job
 
 Contender = Callable[..., Measurement | None]
 """It is called with its name, and returns None if it failed."""

@@ -21,8 +21,8 @@ from zerotune.engine.runner import MicroBatch, Runner
 from zerotune.formats import Json
 from zerotune.hardware import GIB, known_gpu
 from zerotune.options.resolved import Execution
-from zerotune.plan.job import Job
-from zerotune.plan.memory import footprint
+from zerotune.planning.job import Job
+from zerotune.planning.memory import footprint
 from zerotune.settings import request
 from zerotune.training.resolve import resolve
 from zerotune.training.step import LoadedStep

@@ -20,7 +20,7 @@ from zerotune import console
 from zerotune.errors import UserError, ZerotuneError
 from zerotune.formats import Json
 from zerotune.hardware import GPUS, known_gpu
-from zerotune.plan.job import Job
+from zerotune.planning.job import Job
 from zerotune.settings import request
 from zerotune.settings.flags import Parser, given_values
 from zerotune.training.resolve import resolve

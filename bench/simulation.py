@@ -38,7 +38,7 @@ from zerotune.model.loading.blueprint import skeleton
 from zerotune.model.path import ForwardPath
 from zerotune.model.transforms import offloading, recognize
 from zerotune.options.resolved import ModelSpec
-from zerotune.plan.job import Job
+from zerotune.planning.job import Job
 from zerotune.training.step import Trainer
 
 T = TypeVar("T")

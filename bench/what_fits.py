@@ -12,10 +12,10 @@ from bench import synthetic
 from zerotune import console
 from zerotune.formats import Json
 from zerotune.hardware import GIB, known_gpu
-from zerotune.plan import host, memory
-from zerotune.plan.choices import choose_execution
-from zerotune.plan.data_sizes import DataSizes
-from zerotune.plan.scenario import Scenario
+from zerotune.planning import host, memory
+from zerotune.planning.choices import choose_execution
+from zerotune.planning.data_sizes import DataSizes
+from zerotune.planning.scenario import Scenario
 from zerotune.settings import request
 from zerotune.training.resolve import resolve
 

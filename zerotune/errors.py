@@ -27,6 +27,10 @@ class ZerotuneError(Exception):
         # Secrets are hidden first, because shortening could leave a part of one that is no longer recognised.
         return "\n".join(_shortened(without_secrets(line)) for line in lines)
 
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows these lines in place of a traceback, and would obey an escape sequence in them."""
+        return [f"{type(self).__name__}: {self}".replace("\x1b", r"\x1b")]
+
 
 class UserError(ZerotuneError):
     """A mistake in the options or the data. The message names the cause and the fix."""

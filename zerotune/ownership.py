@@ -26,6 +26,8 @@ SAMPLES = "samples"
 REFERENCE = "reference"
 TENSORBOARD = "tensorboard"
 TOKENS = "tokens"
+STARTING = "starting_"
+"""It begins the name of a folder with a model, an adapter or a tokenizer that was passed as an object."""
 SAMPLER_WEIGHTS = "sampler_weights"
 ROLLOUTS = "rollouts.jsonl"
 GROUPS = "groups.jsonl"
@@ -43,6 +45,7 @@ _OF_ANY_RUN = rf"run\.json|(metrics|rollouts|groups)\.jsonl|report\.html|{EPISOD
 _OF_TRAINING = rf"{_OF_ANY_RUN}|samples/samples_epoch_\d+\.\w+"
 _OF_MEASURING = rf"{_OF_ANY_RUN}|bench\.json|trace(_rank\d+)?\.json"
 _FOLDERS = r"(damaged_|other_|kept_from_)?(step_\d+|final|best)(_\d+)?|previous(_\d+)?|wandb|sampler_weights"
+_OF_OBJECTS = rf"{STARTING}(model|adapter|tokenizer)_[0-9a-f]{{16}}/.*"
 _OF_TUNING = r"(other_)?tuned_deepspeed(_\d+)?\.json|tune/(planned_deepspeed\.json|trial_\d+/.*)"
 _OF_TOKENS = r"tokens/\.?[0-9a-f]{16}(\.partial)?/.*"
 
@@ -242,7 +245,7 @@ def is_output(path: Path, root: Path) -> bool:
         inside = path.relative_to(folder).as_posix()
         is_model = (folder / ORIGIN).exists() or (folder / "rank_0.safetensors").exists()  # An export or a checkpoint.
         is_model_or_cache = is_model or folder.resolve() == disk.cache_folder().resolve()
-        if re.fullmatch(f"{_OF_TUNING}|{_OF_TOKENS}", inside) or (is_model_or_cache and folder != root):
+        if re.fullmatch(f"{_OF_TUNING}|{_OF_TOKENS}|{_OF_OBJECTS}", inside) or (is_model_or_cache and folder != root):
             return True
         if re.fullmatch(rf"{_OF_TRAINING}|({_FOLDERS})/.*", inside) and is_ours(folder / RUN):
             return True

@@ -110,7 +110,8 @@ class Sources:
         folders = [*sys.path, str(self.path.parent)]
         found = [self.path]
         for path in found:  # The list grows while it is walked.
-            with contextlib.suppress(SyntaxError, ValueError, IndexError):  # Importing the module reports these.
+            # Importing the module reports these errors, and a notebook's cell has no file.
+            with contextlib.suppress(SyntaxError, ValueError, IndexError, OSError):
                 for file in _imported_files(path, folders):
                     if file not in found and is_the_users(file):
                         found.append(file)
@@ -135,7 +136,7 @@ class Sources:
         """The checksum of each file or folder that was only read, by its path from the Python file's folder."""
         names = set(self.read)
         for module in (self.path, *self.modules()):
-            with contextlib.suppress(SyntaxError, ValueError):  # Importing the module reports these.
+            with contextlib.suppress(SyntaxError, ValueError, OSError):  # As in `modules`.
                 names.update(_named_paths(module))
         checksums = {}
         for name in sorted(names - self.written):

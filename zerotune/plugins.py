@@ -1,4 +1,4 @@
-"""Load a user's function: `FILE.py:FUNCTION`, `MODULE.FUNCTION`, or an installed package's entry point."""
+"""Load a user's function: `FILE.py:FUNCTION`, `MODULE.FUNCTION`, an object, or an installed package's entry point."""
 
 import contextlib
 import importlib
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from zerotune import disk
+from zerotune import disk, function_digests, objects
 from zerotune.errors import UserError, first_line
 from zerotune.plugin_sources import Sources
 
@@ -47,14 +47,14 @@ _FOLDERS: list[str] = []
 """The folders that were put on `sys.path` for the users' files."""
 
 
-def names_a_file(spec: str) -> bool:
-    """Whether an option's value names a Python file, and not something that is built in."""
-    return ".py:" in spec or spec.endswith(".py")
+def names_a_function(spec: str) -> bool:
+    """Whether an option's value names a Python file's function or an object, and not something that is built in."""
+    return ".py:" in spec or spec.endswith(".py") or objects.is_one(spec)
 
 
 def is_dotted(spec: str) -> bool:
     """Whether a value has the form MODULE.FUNCTION."""
-    return bool(_DOTTED.fullmatch(spec)) and not names_a_file(spec)
+    return bool(_DOTTED.fullmatch(spec)) and not names_a_function(spec)
 
 
 def files_named_in(value: str) -> list[str]:
@@ -159,8 +159,22 @@ def _plugin(function: Callable[..., Any], name: str, sources: Sources) -> Plugin
     return Plugin(function, digest, digest + sources.digest_of_modules(), sources)
 
 
+def of_object(code: Any, shapes_tokens: bool) -> Plugin:
+    """A function, a class or a dict of them that a program has passed.
+
+    The whole digest may have to pickle much, so it is made only for a function that the token cache is keyed on.
+    """
+    digest = function_digests.of_code(code)
+    whole_digest = function_digests.of_all_it_uses(code) if shapes_tokens else digest
+    return Plugin(code, digest, whole_digest, Sources(function_digests.file_of(code)))
+
+
 def from_file(spec: str, flag: str, may_be_a_dict: bool = False) -> Plugin:
-    """Load `FILE.py:FUNCTION`. `flag` is the option that named it, for messages."""
+    """Load `FILE.py:FUNCTION`, or find the object of this name. `flag` is the option that named it, for messages."""
+    if objects.is_one(spec):
+        plugin = objects.named(spec)
+        assert isinstance(plugin, Plugin)
+        return plugin
     file, _, name = spec.rpartition(":")
     if not file.endswith(".py"):
         raise UserError(f"{flag} {spec}: name the function too, as in {spec.removesuffix('.py')}.py:my_function.")
@@ -194,7 +208,7 @@ def from_location(location: str, flag: str, may_be_a_dict: bool = False) -> Plug
     """Load `FILE.py:NAME` or `MODULE.NAME`."""
     if is_dotted(location):
         return from_module(location, flag, may_be_a_dict)
-    if not names_a_file(location):
+    if not names_a_function(location):
         raise UserError(f"{flag} {location}: name it as FILE.py:NAME or MODULE.NAME.")
     return from_file(location, flag, may_be_a_dict)
 

@@ -125,7 +125,8 @@ def _check_names(toolbox: Toolbox) -> None:
                 raise UserError(f"two tools are named {name}, so a call could mean either. Rename one.")
 
 
-_LOADED: dict[tuple[AgentCode, tuple[int, ...]], Toolbox] = {}
+_LOADED: dict[tuple[AgentCode, tuple[tuple[int, str], ...]], Toolbox] = {}
+"""Only the latest is kept, because it holds on to all that the user's functions refer to."""
 
 
 def load(code: AgentCode) -> Toolbox:
@@ -134,7 +135,7 @@ def load(code: AgentCode) -> Toolbox:
     loaded = list(tools)
     if code.environment:
         loaded.append(plugins.from_location(code.environment, _FLAG, may_be_a_dict=True))
-    key = (code, tuple(id(plugin.function) for plugin in loaded))
+    key = (code, tuple((id(plugin.function), plugin.digest) for plugin in loaded))
     if key in _LOADED:
         return _LOADED[key]
 
@@ -153,5 +154,6 @@ def load(code: AgentCode) -> Toolbox:
     files = [str(plugin.sources.path) for plugin in loaded]
     toolbox = Toolbox(functions, schemas, environments, digests, files)
     _check_names(toolbox)
+    _LOADED.clear()
     _LOADED[key] = toolbox
     return toolbox

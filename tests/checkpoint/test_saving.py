@@ -151,7 +151,7 @@ def test_weights_that_the_last_update_made_not_finite_are_not_saved(flags, confi
 
 def on_a_disk_of(size, run, line):
     """The disk has this many bytes, and holds nothing but the run."""
-    from zerotune.plan import host
+    from zerotune.planning import host
 
     def usage(_):
         used = sum(path.stat().st_size for path in run.rglob("*") if path.is_file())

@@ -18,9 +18,9 @@ from zerotune.hardware import GIB, known_gpu
 from zerotune.model.lora import adapters
 from zerotune.model.transforms.checkpointing import checkpoint_tower
 from zerotune.model.vision.tower import Tower, stacked
-from zerotune.plan import advice, fitting, host, memory, speed, tower_run
-from zerotune.plan import vision as planned
-from zerotune.plan.vision import training_peak
+from zerotune.planning import advice, fitting, host, memory, speed, tower_run
+from zerotune.planning import vision as planned
+from zerotune.planning.vision import training_peak
 from zerotune.settings import request
 from zerotune.training.resolve import resolve
 

@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from zerotune import console, ownership
+from zerotune import console, objects, ownership
 from zerotune.checkpoint.identity import TRAINING_DATA
 from zerotune.checkpoint.past import Past
 from zerotune.checkpoint.tokens import EVALUATION, TRAINING, StoredTokens, preprocessor_of
@@ -107,7 +107,8 @@ class _Comparison:
             parts = [*used[: len(stored["used"])], *own_split]
             opened = self._opened(source, stored, parts)
             return opened if self._has_same_images(opened, parts) else None
-        if may_keep and source.local_path() is None:  # As with a model, someone else may have moved the branch.
+        is_on_the_hub = source.local_path() is None and not objects.is_one(source.location)
+        if may_keep and is_on_the_hub:  # As with a model, someone else may have moved the branch.
             console.notice(
                 f"{source.location} has changed on the hub, and the run continues on the tokens that it has stored "
                 "(--allow_changed_data takes the new data)"

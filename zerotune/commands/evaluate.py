@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from zerotune import console, disk, launchers, objectives, ownership, plugins
 from zerotune.checkpoint import folder, trust
@@ -126,7 +127,7 @@ def _targets(names: Sequence[str], given: Json) -> Iterator[tuple[str, Requested
         yield name, requested, found, run
 
 
-def _publish(rows: dict[str, dict[str, float]], output: Path) -> None:
+def _publish(rows: dict[str, dict[str, float]], output: Path | None) -> None:
     metrics = list(dict.fromkeys(metric for row in rows.values() for metric in row))
     shown = [["model", *(metric.removeprefix("eval_") for metric in metrics)]]
     stored: list[list[object]] = [["model", *metrics]]
@@ -134,6 +135,8 @@ def _publish(rows: dict[str, dict[str, float]], output: Path) -> None:
         shown.append([model, *(console.metric(row[metric]) if metric in row else "" for metric in metrics)])
         stored.append([model, *(row.get(metric, "") for metric in metrics)])
     console.say(console.table(shown))
+    if output is None:
+        return
     if output.is_dir():
         output = output / ownership.EVALUATION
         ownership.make_way(output)
@@ -145,6 +148,47 @@ def _default_output(targets: Sequence[str]) -> Path:
     if len(targets) == 1 and folder.read_run(Path(targets[0])):
         return Path(targets[0])
     return Path()
+
+
+class Evaluation(NamedTuple):
+    """What to evaluate, and what to measure beside the objective's metrics."""
+
+    targets: Sequence[str]
+    scorer: str | None
+    checks_calls: bool
+    call_max_new_tokens: int | None
+
+
+def show(
+    asked: Evaluation, values: Json, output: Path | None, quiets_libraries: bool = False
+) -> dict[str, dict[str, float]]:
+    """Evaluate each run or model, and print and return the metrics. They are also written to any `output`."""
+    if not asked.targets:
+        raise UserError("name a run, a checkpoint or a model to evaluate.")
+    if asked.call_max_new_tokens is not None and asked.call_max_new_tokens < 1:
+        raise UserError("--tool_call_max_new_tokens must be 1 or more.")
+    given = translate(values, 1).options
+    reward_model = given.pop("reward_model", None)
+    targets = list(_targets(asked.targets, given))
+    settings = targets[0][1].settings()
+    if quiets_libraries and not settings.general.verbose:
+        console.quiet_libraries()
+    reward_model = reward_model and model_in(reward_model, settings.model.trust_remote_code)
+    scorer = plugins.from_file(asked.scorer, "--scorer").function if asked.scorer else None
+
+    from zerotune.distributed import patches
+    from zerotune.distributed.startup import join
+    from zerotune.training.evaluation import CallCheck, EvalTarget, Judges, evaluate_target
+
+    calls = CallCheck(asked.checks_calls, asked.call_max_new_tokens)
+    rows: dict[str, dict[str, float]] = {}
+    with patches.undone_on_exit():
+        ranks = join()
+        with ranks.explaining_failures():
+            for target in targets:
+                rows |= evaluate_target(EvalTarget(*target), Judges(scorer, reward_model), calls, ranks)
+            ranks.on_first(lambda: _publish(rows, output))
+    return rows
 
 
 def main(words: Sequence[str]) -> None:
@@ -179,27 +223,6 @@ def main(words: Sequence[str]) -> None:
         help="Default: evaluation.csv, in the run's folder if there is one run.",
     )
     parsed = parser.add_options().read(words)
-    if parsed.tool_call_max_new_tokens is not None and parsed.tool_call_max_new_tokens < 1:
-        parser.error("--tool_call_max_new_tokens must be 1 or more")
     launchers.adopt_rank()
-    given = translate(given_values(parsed), 1).options
-    reward_model = given.pop("reward_model", None)
-    targets = list(_targets(parsed.targets, given))
-    settings = targets[0][1].settings()
-    if not settings.general.verbose:
-        console.quiet_libraries()
-    reward_model = reward_model and model_in(reward_model, settings.model.trust_remote_code)
-    scorer = plugins.from_file(parsed.scorer, "--scorer").function if parsed.scorer else None
-
-    from zerotune.distributed import patches
-    from zerotune.distributed.startup import join
-    from zerotune.training.evaluation import CallCheck, EvalTarget, Judges, evaluate_target
-
-    calls = CallCheck(not parsed.no_tool_call_accuracy, parsed.tool_call_max_new_tokens)
-    rows: dict[str, dict[str, float]] = {}
-    with patches.undone_on_exit():
-        ranks = join()
-        with ranks.explaining_failures():
-            for target in targets:
-                rows |= evaluate_target(EvalTarget(*target), Judges(scorer, reward_model), calls, ranks)
-            ranks.on_first(lambda: _publish(rows, parsed.output or _default_output(parsed.targets)))
+    asked = Evaluation(parsed.targets, parsed.scorer, not parsed.no_tool_call_accuracy, parsed.tool_call_max_new_tokens)
+    show(asked, given_values(parsed), parsed.output or _default_output(parsed.targets), quiets_libraries=True)

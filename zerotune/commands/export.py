@@ -3,7 +3,7 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from zerotune import console, disk, ownership
@@ -43,8 +43,8 @@ def _checkpoint_or_adapter(path: Path) -> Checkpoint | Path:
     raise UserError(f"{path} is not a checkpoint. Name a run's folder, its step_N folder, or an adapter's folder.")
 
 
-def main(words: Sequence[str]) -> None:
-    """Check the checkpoint and the destination, and export."""
+def run(words: Sequence[str], on_checked: Callable[[], None] = lambda: None) -> None:
+    """Check the checkpoint and the destination, and export. `on_checked` comes before the libraries are imported."""
     parser = Parser(
         "export", "Turn a checkpoint into a Hugging Face folder, on one CPU process.", "CHECKPOINT DEST [flags]"
     )
@@ -96,7 +96,7 @@ def main(words: Sequence[str]) -> None:
         _check_destination(parsed.destination)
     source = _checkpoint_or_adapter(parsed.checkpoint)
 
-    console.quiet_libraries()
+    on_checked()
     from zerotune.checkpoint.adapter_folder import export_adapter
     from zerotune.checkpoint.export import ExportOptions, export, mention_differences
     from zerotune.model.loading.load import DTYPES
@@ -126,3 +126,8 @@ def main(words: Sequence[str]) -> None:
             mention_differences(source.state()["options"], parsed.merge)
         if repository:
             upload.push(folder, repository, parsed.hub_revision)
+
+
+def main(words: Sequence[str]) -> None:
+    """Export what the words name."""
+    run(words, console.quiet_libraries)

@@ -2,15 +2,20 @@
 
 import contextlib
 import json
+import math
 import sys
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from zerotune import console
 from zerotune.commands import add_ranks, check_quickly, read_request
 from zerotune.errors import UserError
 from zerotune.formats import Json
-from zerotune.hardware import GIB, GPUS, known_gpu
+from zerotune.hardware import GIB, GPUS, Device, known_gpu
+from zerotune.settings import Requested
 from zerotune.settings.flags import Parser
+
+_GPU_NAMES = ", ".join(gpu.name for gpu in GPUS)
 
 
 def _duration(seconds: float) -> str:
@@ -28,7 +33,7 @@ def _rates(entry: Json) -> str:
 def _verdict(plan: Json) -> str:
     if plan["fits"]:
         return "It fits."
-    from zerotune.plan.memory import USABLE
+    from zerotune.planning.memory import USABLE
 
     verdict = f"It does not fit in the {USABLE:.0%} of the device's memory that can be relied on"
     if not plan["would_fit"]:
@@ -62,6 +67,8 @@ def _as_text(plan: Json, notes: list[str]) -> str:
     ]
     if any(plan["gpu_hours"]):
         rows.append(["GPU-hours", "{:,.2f} to {:,.2f}".format(*plan["gpu_hours"])])
+    if plan["cost"]:
+        rows.append(["Cost, in your price's currency", "{:,.2f} to {:,.2f}".format(*plan["cost"])])
     budget = f"{plan['micro_batch_tokens']:,} tokens per micro-batch"
     if plan["longest_example_tokens"] > plan["micro_batch_tokens"]:
         budget += " (a longer example runs alone)"
@@ -83,39 +90,53 @@ def _as_text(plan: Json, notes: list[str]) -> str:
     )
 
 
-def main(words: Sequence[str]) -> None:
-    """Plan the run that the flags describe, and print the estimate."""
-    names = ", ".join(gpu.name for gpu in GPUS)
-    parser = add_ranks(Parser("plan", "Estimate a run's memory, time and checkpoint size."))
-    parser.add_argument("--gpu", metavar="NAME", help=f"One of {names}. Default: this machine's device.")
-    parser.add_argument("--gpu_gib", type=float, metavar="N", help="That GPU's memory, if yours has another amount.")
-    parser.add_argument("--ranks_per_node", type=int, default=8, metavar="N", help="(default: 8)")
-    parser.add_argument("--json", action="store_true", help="Print one JSON object, and nothing else.")
-    parsed, requested = read_request(parser, words)
-    check_quickly(requested)
-    device = known_gpu(parsed.gpu) if parsed.gpu else None
-    if parsed.gpu and device is None:
-        parser.error(f"--gpu {parsed.gpu} is unknown. Choose the nearest of {names}, with --gpu_gib for its memory")
-    if parsed.ranks_per_node < 1 or not (parsed.gpu_gib is None or (device and 0 < parsed.gpu_gib < 1e6)):
-        parser.error("--ranks_per_node and --gpu_gib must be above 0, and --gpu_gib needs --gpu")
-    if device and parsed.gpu_gib:
-        device = device._replace(memory=int(parsed.gpu_gib * GIB))
-    per_node = min(parsed.ranks, parsed.ranks_per_node)
+class Machine(NamedTuple):
+    """What a run is planned for."""
 
-    with contextlib.redirect_stdout(sys.stderr if parsed.json else sys.stdout):
+    gpu: str | None
+    gpu_gib: float | None
+    ranks_per_node: int
+    price_per_gpu_hour: float | None
+
+    def device(self) -> Device | None:
+        """None for this machine's own. It checks all of the fields."""
+        device = known_gpu(self.gpu) if self.gpu else None
+        if self.gpu and device is None:
+            raise UserError(
+                f"--gpu {self.gpu} is unknown. Choose the nearest of {_GPU_NAMES}, with --gpu_gib for its memory."
+            )
+        if self.ranks_per_node < 1 or not (self.gpu_gib is None or (device and 0 < self.gpu_gib < 1e6)):
+            raise UserError("--ranks_per_node and --gpu_gib must be above 0, and --gpu_gib needs --gpu.")
+        if not (self.price_per_gpu_hour is None or 0 < self.price_per_gpu_hour < math.inf):
+            raise UserError("--price_per_gpu_hour must be above 0.")
+        if device and self.gpu_gib:
+            return device._replace(memory=int(self.gpu_gib * GIB))
+        return device
+
+
+def show(requested: Requested, machine: Machine, as_json: bool) -> Json:
+    """Plan a run, and print and return the estimate."""
+    check_quickly(requested)
+    device = machine.device()
+    per_node = min(requested.ranks, machine.ranks_per_node)
+    price = machine.price_per_gpu_hour
+
+    with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
         from zerotune.data.prompts import load_prompts
         from zerotune.distributed import device as devices
         from zerotune.distributed import meters
         from zerotune.model.loading.load import DTYPES
         from zerotune.model.selfcheck import padding_notice
-        from zerotune.plan import advice
-        from zerotune.plan.estimate import estimate
-        from zerotune.plan.fitting import what_would_fit
+        from zerotune.planning import advice
+        from zerotune.planning.estimate import estimate
+        from zerotune.planning.fitting import what_would_fit
         from zerotune.training.resolve import resolve
 
         with console.collecting_notices() as notes:
             planned_for = device or devices.describe(devices.local_device(), per_node)
-            job = resolve(requested, planned_for, parsed.ranks_per_node)
+            if price and not planned_for.is_gpu:
+                raise UserError("--price_per_gpu_hour needs a GPU to plan for. Name one with --gpu.")
+            job = resolve(requested, planned_for, machine.ranks_per_node)
             settings = job.settings
             # These load the user's own code and files, whose errors must show before a GPU is rented.
             job.objective.start(job.corpus, settings.general.seed, job.setup.longest)
@@ -137,4 +158,18 @@ def main(words: Sequence[str]) -> None:
         dtype = DTYPES[job.setup.execution.precision]
         matmul_throughput = job.device.flops or meters.matmul_throughput(devices.local_device(), dtype) / sharing
         plan = estimate(job, matmul_throughput, notes + too_large, changes)
-    console.say(json.dumps(plan) if parsed.json else _as_text(plan, notes))
+    plan["cost"] = price and [price * hours for hours in plan["gpu_hours"]]
+    console.say(json.dumps(plan) if as_json else _as_text(plan, notes))
+    return plan
+
+
+def main(words: Sequence[str]) -> None:
+    """Plan the run that the flags describe."""
+    parser = add_ranks(Parser("plan", "Estimate a run's memory, time, cost and checkpoint size."))
+    parser.add_argument("--gpu", metavar="NAME", help=f"One of {_GPU_NAMES}. Default: this machine's device.")
+    parser.add_argument("--gpu_gib", type=float, metavar="N", help="That GPU's memory, if yours has another amount.")
+    parser.add_argument("--ranks_per_node", type=int, default=8, metavar="N", help="(default: 8)")
+    parser.add_argument("--price_per_gpu_hour", type=float, metavar="X", help="In any currency. It gives the cost.")
+    parser.add_argument("--json", action="store_true", help="Print one JSON object, and nothing else.")
+    parsed, requested = read_request(parser, words)
+    show(requested, Machine(parsed.gpu, parsed.gpu_gib, parsed.ranks_per_node, parsed.price_per_gpu_hour), parsed.json)

@@ -97,7 +97,7 @@ def _image_in_words(number: int, span: ImageSpan) -> str:
     return f"image {number}: {image.name!r}, {image.width} x {image.height} pixels, {tokens}"
 
 
-def _as_json(example: Example, row: int, source: str | None) -> str:
+def _as_json(example: Example, row: int, source: str | None) -> Json:
     line: Json = {"row": row, "sequences": []}
     for sequence in example.sequences:
         ids, labels = sequence.as_lists()
@@ -109,7 +109,7 @@ def _as_json(example: Example, row: int, source: str | None) -> str:
         line["source"] = source
     if example.label is not None:
         line["label"] = example.label
-    return json.dumps(line)
+    return line
 
 
 def _repeated_length(sequence: TokenSequence, earlier: TokenSequence) -> int:
@@ -172,9 +172,10 @@ def _print_text(corpus: Corpus, rows: int | None, display: _Display) -> None:
         _show(example, display, shown)
 
 
-def _print_json(corpus: Corpus, rows: int | None) -> None:
-    for source, row, example in itertools.islice(_in_file_order(corpus), rows):
-        print(_as_json(example, row, source if len(corpus.pool.parts) > 1 else None))
+def lines_of(corpus: Corpus, rows: int) -> Iterator[Json]:
+    """The token ids and labels of the first rows, or with 0 of all."""
+    for source, row, example in itertools.islice(_in_file_order(corpus), rows or None):
+        yield _as_json(example, row, source if len(corpus.pool.parts) > 1 else None)
 
 
 def _resolved(requested: Requested) -> Settings:
@@ -194,8 +195,35 @@ def _resolved(requested: Requested) -> Settings:
     return replace(requested.settings(derived), context_length=context_length)
 
 
-def main(words: Sequence[str]) -> None:
+def show(requested: Requested, rows: int, as_json: bool, abridges: bool) -> Corpus:
     """Tokenize the data, and print some rows and the statistics."""
+    check_quickly(requested)
+    if rows < 0:
+        raise UserError("--rows must be 0 or more.")
+
+    with contextlib.redirect_stdout(sys.stderr):  # A user's preprocessor may print.
+        settings = _resolved(requested)
+        corpus = new_corpus(settings, load_tokenizer(settings.model_spec))
+        tokenizer = corpus.pipeline.tokenizer
+    if as_json:
+        for line in lines_of(corpus, rows):
+            print(json.dumps(line))
+    else:
+        colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        _print_text(corpus, rows or None, _Display(tokenizer, colour, abridges))
+    sys.stdout.flush()
+    with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
+        console.say(_histogram(corpus.pool.column("tokens")) + "\n")
+        corpus.announce(settings.objective_name or objectives.default_for(corpus.kind).name)
+        if settings.speed.prefix_sharing and settings.speed.layout != "padded":
+            order = DataOrder(corpus.train, settings.general, not settings.data.no_shuffle)
+            saving = in_words(Overlap.of(sampled_steps(corpus, order)).shared_fraction)
+            console.say(f"Prefix sharing: with {order.batch_size} examples in a packed micro-batch, it {saving}")
+    return corpus
+
+
+def main(words: Sequence[str]) -> None:
+    """Preview the data that the flags describe."""
     parser = Parser("preview", "Show the tokens and the loss mask.")
     parser.add_argument("--rows", type=int, default=3, metavar="N", help="Rows to show; 0 shows all. (default: 3)")
     parser.add_argument(
@@ -203,24 +231,4 @@ def main(words: Sequence[str]) -> None:
     )
     parser.add_argument("--unabridged", action="store_true", help="Also show the middle of a long row.")
     parsed, requested = read_request(parser, words)
-    check_quickly(requested)
-    if parsed.rows < 0:
-        parser.error("--rows must be 0 or more")
-
-    with contextlib.redirect_stdout(sys.stderr):  # A user's preprocessor may print.
-        settings = _resolved(requested)
-        corpus = new_corpus(settings, load_tokenizer(settings.model_spec))
-        tokenizer = corpus.pipeline.tokenizer
-    if parsed.json:
-        _print_json(corpus, parsed.rows or None)
-    else:
-        colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-        _print_text(corpus, parsed.rows or None, _Display(tokenizer, colour, abridges=not parsed.unabridged))
-    sys.stdout.flush()
-    with contextlib.redirect_stdout(sys.stderr if parsed.json else sys.stdout):
-        console.say(_histogram(corpus.pool.column("tokens")) + "\n")
-        corpus.announce(settings.objective_name or objectives.default_for(corpus.kind).name)
-        if settings.speed.prefix_sharing and settings.speed.layout != "padded":
-            order = DataOrder(corpus.train, settings.general, not settings.data.no_shuffle)
-            saving = in_words(Overlap.of(sampled_steps(corpus, order)).shared_fraction)
-            console.say(f"Prefix sharing: with {order.batch_size} examples in a packed micro-batch, it {saving}")
+    show(requested, parsed.rows, parsed.json, abridges=not parsed.unabridged)

@@ -23,7 +23,7 @@ def main(words: Sequence[str]) -> None:
     values = {name: value for name, value in given_values(parsed).items() if name not in window}
 
     from zerotune.distributed import device as devices
-    from zerotune.plan.tuning import CLEAR_GAIN, MARGIN, Tuner
+    from zerotune.planning.tuning import CLEAR_GAIN, MARGIN, Tuner
     from zerotune.training.resolve import resolve
 
     device = devices.describe(devices.local_device(), parsed.ranks)

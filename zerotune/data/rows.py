@@ -63,7 +63,7 @@ class ImagesFound(UserError):
 
 def _plugin(name: str) -> plugins.Plugin | None:
     """The user's function that `--preprocessor` names, or None for a built-in format."""
-    if plugins.names_a_file(name):
+    if plugins.names_a_function(name):
         return plugins.from_file(name, "--preprocessor")
     if name == "auto" or name in FORMATS:
         return None

@@ -58,6 +58,15 @@ def without_shared_memory_op() -> Iterator[None]:
         yield
 
 
+def forget_deepspeeds_groups() -> None:
+    """DeepSpeed keeps its back end and its copy of the default group, also after that group has been destroyed."""
+    from deepspeed.comm import comm
+    from deepspeed.utils import groups
+
+    comm.cdb = None
+    groups._WORLD_GROUP = None
+
+
 def without_memory_reports() -> contextlib.AbstractContextManager[object]:
     """DeepSpeed's bf16 optimizer prints the memory in use as it starts, whatever the log level."""
     return mock.patch("deepspeed.runtime.bf16_optimizer.see_memory_usage")

@@ -75,3 +75,12 @@ def join() -> Ranks:
         cpu_speed.use_wide_matmuls()
         cpu_speed.use_direct_sends()
     return ranks
+
+
+def leave() -> None:
+    """End the process group of a rank that is alone. The next `join` starts a new one."""
+    _connect.cache_clear()
+    groups.of_size.cache_clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+        patches.forget_deepspeeds_groups()

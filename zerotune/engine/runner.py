@@ -1,11 +1,13 @@
 """Run examples through a model on all ranks: pack them into micro-batches, and make forward passes."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
+from transformers import PreTrainedModel
 
 from zerotune.attention.paged import PagedKernel
 from zerotune.data.example import Example
@@ -79,6 +81,17 @@ class Runner:
     def training_engine(self) -> ZeroEngine:
         assert self.engine is not None
         return self.engine
+
+    @contextlib.contextmanager
+    def whole_model(self) -> Iterator[PreTrainedModel]:
+        """The model as transformers runs it, with all its weights and without gradients. This is a collective."""
+        self.model.set_mode(training=False, dropout=False)
+        with (
+            torch.random.fork_rng([self.ranks.device] if self.ranks.device.type == "cuda" else []),
+            self.training_engine.whole(self.model.model),
+            self.model.own_attention() as model,
+        ):
+            yield model
 
     def split(
         self, examples: Sequence[Example], budget: int | None = None, limit: int | None = None

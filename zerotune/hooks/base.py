@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing_extensions import override
 
 from zerotune.formats import ImageReference, Json, LoggedRollout, SavedEpisode
+from zerotune.hooks.control import Control
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,9 @@ class PromptWithImages(str):
 class Hook:
     """An observer of a run. Override the events that you need."""
 
+    def before_training(self, control: Control) -> None:
+        """The model has loaded. A hook that is to act on the run keeps `control`."""
+
     def before_step(self, step: int) -> None:
         """An optimizer step is about to begin. Steps count from 1."""
 
@@ -101,6 +105,11 @@ class Hooks(Hook):
 
     def __init__(self, hooks: Sequence[Hook]) -> None:
         self.hooks = hooks
+
+    @override
+    def before_training(self, control: Control) -> None:
+        for hook in self.hooks:
+            hook.before_training(control)
 
     @override
     def before_step(self, step: int) -> None:

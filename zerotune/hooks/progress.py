@@ -1,15 +1,17 @@
-"""A progress bar on a terminal, and plain lines anywhere else."""
+"""A progress bar on a terminal or in a notebook, and plain lines anywhere else."""
 
 import sys
 import time
 from collections import deque
 from collections.abc import Mapping
+from pathlib import Path
 
 from tqdm import tqdm
 from typing_extensions import override
 
 from zerotune import console
 from zerotune.hooks.base import Hook, StepReport
+from zerotune.hooks.notebook import CellProgress, is_in_a_kernel
 from zerotune.hooks.rewards import in_reward_terms
 from zerotune.objectives.base import MEAN_REWARD
 
@@ -22,14 +24,15 @@ _RECENT_STEPS = 20
 class Progress(Hook):
     """Shows any reward, the loss, learning rate, gradient norm, epoch, throughput, memory and remaining time."""
 
-    def __init__(self, done: int, total: int) -> None:
+    def __init__(self, done: int, total: int, folder: Path) -> None:
         self.total = total
         self.recent: deque[StepReport] = deque(maxlen=_RECENT_STEPS)
         self.printed_at = 0.0
         self.told_of_skips = False
         self.told_of_retries = False
         self.bar: tqdm | None = None
-        if sys.stderr.isatty():
+        self.cell = CellProgress(folder) if is_in_a_kernel() else None
+        if sys.stderr.isatty() and not self.cell:
             layout = "{n_fmt}/{total_fmt} {desc} |{bar}|"
             self.bar = tqdm(initial=done, total=total, bar_format=layout, dynamic_ncols=True, leave=False)
 
@@ -74,7 +77,9 @@ class Progress(Hook):
         self.recent.append(report)
         description = self._describe(report)
         self._mention_problems(report)
-        if self.bar is not None:
+        if self.cell:
+            self.cell.show(report.step, self.total, description)
+        elif self.bar is not None:
             self.bar.set_description_str(description, refresh=False)
             self.bar.update()
         elif (
@@ -93,5 +98,7 @@ class Progress(Hook):
 
     @override
     def close(self) -> None:
+        if self.cell:
+            self.cell.draw()
         if self.bar is not None:
             self.bar.close()

@@ -1,4 +1,4 @@
-"""A vision tower's size, and what an image costs it. `plan/tower_run.py` measures those costs."""
+"""A vision tower's size, and what an image costs it. `planning/tower_run.py` measures those costs."""
 
 import bisect
 from dataclasses import dataclass

@@ -88,7 +88,7 @@ class DPOOptions(ReferenceOptions):
     @field_validator("loss")
     @classmethod
     def _is_known(cls, loss: str) -> str:
-        if loss not in _LOSSES and not plugins.names_a_file(loss):
+        if loss not in _LOSSES and not plugins.names_a_function(loss):
             raise ValueError(f"it should be one of {', '.join(_LOSSES)}, or FILE.py:FUNCTION")
         return loss
 

@@ -36,7 +36,7 @@ _FLAG = "--reward_funcs"
 
 def name_of(location: str) -> str:
     """The function's own name in any of the forms that --reward_funcs takes."""
-    return location.rpartition(":" if plugins.names_a_file(location) else ".")[2]
+    return location.rpartition(":" if plugins.names_a_function(location) else ".")[2]
 
 
 def _load(location: str) -> tuple[Callable[..., object], str, str]:
@@ -46,7 +46,7 @@ def _load(location: str) -> tuple[Callable[..., object], str, str]:
         if built_in in NEEDING_MATH_VERIFY and not importlib.util.find_spec("math_verify"):
             raise UserError(f"{_FLAG} {location} needs math-verify: pip install 'zerotune[math]'.")
         return built_in, built_in.__name__, ""
-    if not plugins.is_dotted(location) and not plugins.names_a_file(location):
+    if not plugins.is_dotted(location) and not plugins.names_a_function(location):
         raise UserError(
             f"{_FLAG} {location} is not one of {', '.join(BUILT_IN)}. Name your own function as FILE.py:FUNCTION or "
             "MODULE.FUNCTION, such as open_r1.rewards.format_reward."

@@ -30,7 +30,7 @@ from zerotune.hooks.trainer_state import state_at
 from zerotune.inference import other_models
 from zerotune.inference.call_accuracy import ExpectedTurn, call_accuracy, expected_turns
 from zerotune.inference.frozen import RunModels
-from zerotune.plan.job import Job
+from zerotune.planning.job import Job
 from zerotune.preprocess.detect import tidy
 from zerotune.preprocess.fields import Row
 from zerotune.settings import Requested, schema

@@ -16,7 +16,7 @@ from zerotune.formats import Best, Json, Lineage, RunRecord
 from zerotune.hooks.episodes import rewind_episodes
 from zerotune.hooks.files import rewind_lines
 from zerotune.hooks.rewards import eval_result, is_judged_by_reward
-from zerotune.plan.job import Job
+from zerotune.planning.job import Job
 from zerotune.report.page import write_report
 
 _POLL_SECONDS = 0.1

@@ -10,6 +10,7 @@ from zerotune.data.corpus import Corpus
 from zerotune.data.order import DataOrder
 from zerotune.distributed.stop import StopRequest
 from zerotune.hooks.base import Hooks
+from zerotune.hooks.control import HookDesk
 from zerotune.options.sections import General
 from zerotune.training.step import Trainer
 
@@ -24,6 +25,7 @@ class Loop:
     lr_schedule: Callable[[int], float]
     options: General
     hooks: Hooks
+    desk: HookDesk
     stop: StopRequest
     saver: Saver | None
     """None in a benchmark or profile run, which neither saves nor evaluates."""
@@ -41,15 +43,14 @@ class Loop:
         before_update = saver.before_update if saver else lambda: None
         if not is_evaluated:
             # Stopping is not allowed here, so that even a very short --max_minutes trains at least one step.
-            self._sample_and_evaluate(finished_steps, may_stop=False)
+            self._sample_and_evaluate(finished_steps, *self._due_at(finished_steps), may_stop=False)
 
         step = finished_steps
         for loaded in self.trainer.prefetched(self.order.steps(finished_steps), self.corpus):
             if self._stops_early(step):
                 break
             step = loaded.step.number
-            is_last = step == self.order.total
-            needs_evaluation = self._is_sampling_due(step) or self._is_eval_due(step)
+            samples, evaluates = self._due_at(step)
 
             self.hooks.before_step(step)
             report = self.trainer.step(loaded, self.lr_schedule(step), before_update)
@@ -59,22 +60,36 @@ class Loop:
                     self.hooks.after_episodes(step, report.episodes)
             finally:
                 if saver:
-                    saver.after_update(report, is_evaluated=not needs_evaluation)
-            self.hooks.after_step(report)
+                    saver.after_update(report, is_evaluated=not (samples or evaluates))
+            with self.desk.attending():
+                self.hooks.after_step(report)
 
             # A signal or a timer may have reached only one rank, but all ranks must stop or save together.
             # `first_of` all-gathers the ranks' values, and returns the first truthy one.
             self._stop_if_asked(step, ranks.first_of(self.stop.reason()))
+            is_last = step == self.order.total or "stop" in self.desk.requests
+            evaluates |= (self.desk.take("evaluate") or is_last) and self.desk.can_evaluate
             # Saving comes before evaluation and generation, which may fail. The save may run in the background
             # if training, evaluation or generation follows it.
             if saver and ranks.first_of(is_last or saver.is_due()):
-                saver.save(background=needs_evaluation or not is_last)
-            if needs_evaluation:
-                self._sample_and_evaluate(step)
+                saver.save(background=samples or evaluates or not is_last)
+            if samples or evaluates:
+                self._sample_and_evaluate(step, samples, evaluates)
+            if self._obey_hooks(step):
+                break
 
         if saver:
             saver.wait()
         return step
+
+    def _obey_hooks(self, step: int) -> bool:
+        """Save if a hook has asked for that or for a stop, and return whether to stop."""
+        stops = self.desk.take("stop")
+        if self.saver and (self.desk.take("save") or stops):
+            self.saver.save(background=not stops)
+        if stops and step < self.order.total:
+            console.say(f"Stopping early at step {step}, as a hook has asked")
+        return stops
 
     def _stops_early(self, step: int) -> bool:
         """All ranks have the same eval losses, so they decide alike."""
@@ -91,12 +106,16 @@ class Loop:
                 self.saver.save()
             raise self.stop.error(reason, f"after step {step} of {self.order.total}", saved=self.saver is not None)
 
+    def _due_at(self, step: int) -> tuple[bool, bool]:
+        """Whether the options ask for samples at this step, and whether for an evaluation."""
+        return self._is_sampling_due(step), self._is_eval_due(step)
+
     def _is_sampling_due(self, step: int) -> bool:
         ends_an_epoch = step == self.order.total or step % self.order.steps_per_epoch == 0
         return ends_an_epoch and self.generate_samples is not None
 
     def _is_eval_due(self, step: int) -> bool:
-        if self.saver is None or len(self.corpus.eval) == 0:
+        if not self.desk.can_evaluate:
             return False
         if step in (0, self.order.total):
             return True
@@ -104,17 +123,17 @@ class Loop:
         periods = (self.options.eval_steps, self.options.eval_epochs * self.order.steps_per_epoch)
         return any(step % period == 0 for period in periods if period)
 
-    def _sample_and_evaluate(self, step: int, may_stop: bool = True) -> None:
-        """Generate samples if they are due at this step, and evaluate if that is due."""
+    def _sample_and_evaluate(self, step: int, samples: bool, evaluates: bool, may_stop: bool = True) -> None:
         metrics: dict[str, float] = {}
-        if self.generate_samples and self._is_sampling_due(step):
+        if self.generate_samples and samples:
             epoch = math.ceil(step / self.order.steps_per_epoch)
             self.generate_samples(step, epoch)
-        if self._is_eval_due(step):
+        if evaluates:
             metrics, episodes = self.trainer.evaluate(self.corpus, self.options.eval_batch_size, step)
             if episodes:
                 self.hooks.after_eval_episodes(step, episodes)
-            self.hooks.after_evaluation(step, metrics)
+            with self.desk.attending():
+                self.hooks.after_evaluation(step, metrics)
         local_reason = self.stop.reason() if may_stop else None
         # This collective is also a barrier. If a hook has just raised on rank 0, the other ranks wait here, and so do
         # not mark the step as evaluated in its checkpoint.

@@ -30,7 +30,7 @@ from zerotune.inference.generation import generate
 from zerotune.inference.sampler import ModelSampler
 from zerotune.model.description import stop_ids
 from zerotune.model.loading.load import DTYPES
-from zerotune.plan.job import Job
+from zerotune.planning.job import Job
 from zerotune.preprocess.shapes import as_turns
 from zerotune.redaction import without_credentials
 
@@ -40,7 +40,7 @@ _DECIDE_THE_SAMPLES = ("model", "model config", TRAINING_DATA)
 def logging_hooks(job: Job, folder: Path, finished_steps: int, lineage: Lineage) -> list[Hook]:
     """The first rank's hooks: the progress display, the files in `folder`, and the trackers that were asked for."""
     options = job.settings.logging
-    hooks: list[Hook] = [Progress(finished_steps, job.order.total), MetricsFile(folder / ownership.METRICS)]
+    hooks: list[Hook] = [MetricsFile(folder / ownership.METRICS), Progress(finished_steps, job.order.total, folder)]
     if job.objective.needs.samples:
         hooks.append(RolloutsFile(folder / ownership.ROLLOUTS, finished_steps))
         hooks.append(GroupsFile(folder / ownership.GROUPS, finished_steps))

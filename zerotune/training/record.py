@@ -10,7 +10,7 @@ from zerotune import disk, ownership
 from zerotune.checkpoint import folder, resume, tokens
 from zerotune.engine.build import LoadedModel
 from zerotune.formats import Json, KernelChoice, Lineage, ModelEntry, RunRecord
-from zerotune.plan.job import Job
+from zerotune.planning.job import Job
 from zerotune.redaction import without_credentials
 from zerotune.training.start import Resume, Start
 from zerotune.version import VERSION

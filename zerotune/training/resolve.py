@@ -39,14 +39,14 @@ from zerotune.model.structure.vocabulary import rows_needed
 from zerotune.objectives.base import Objective
 from zerotune.options.resolved import Execution, LoadingRules, UsedTokens
 from zerotune.options.sections import Precision, Speed
-from zerotune.plan import long_context
-from zerotune.plan.choices import choose_execution, layers_to_checkpoint
-from zerotune.plan.data_sizes import DataSizes
-from zerotune.plan.dry_run import dry_run
-from zerotune.plan.job import Job
-from zerotune.plan.memory import sampling_room
-from zerotune.plan.scenario import Scenario
-from zerotune.plan.tower_costs import with_tower_costs
+from zerotune.planning import long_context
+from zerotune.planning.choices import choose_execution, layers_to_checkpoint
+from zerotune.planning.data_sizes import DataSizes
+from zerotune.planning.dry_run import dry_run
+from zerotune.planning.job import Job
+from zerotune.planning.memory import sampling_room
+from zerotune.planning.scenario import Scenario
+from zerotune.planning.tower_costs import with_tower_costs
 from zerotune.settings import Requested, Settings, conflicts
 from zerotune.training import images, named_models
 from zerotune.training.data_defaults import data_defaults, new_corpus, objective_defaults

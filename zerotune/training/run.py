@@ -29,14 +29,15 @@ from zerotune.engine.optimizer import lr_schedule
 from zerotune.errors import UserError
 from zerotune.formats import KernelChoice, Lineage
 from zerotune.hooks.base import Hook, Hooks
+from zerotune.hooks.control import Control, HookDesk
 from zerotune.hooks.trainer_state import StateKeeper, state_at
 from zerotune.inference.frozen import RunModels
 from zerotune.model.description import description_files
 from zerotune.model.loading.fingerprint import config_digest
 from zerotune.model.loading.load import DTYPES
-from zerotune.plan import advice, room
-from zerotune.plan.fitting import what_would_fit
-from zerotune.plan.job import Job
+from zerotune.planning import advice, room
+from zerotune.planning.fitting import what_would_fit
+from zerotune.planning.job import Job
 from zerotune.report.page import write_report
 from zerotune.settings import Requested
 from zerotune.training import finishing, observers
@@ -305,7 +306,12 @@ class Run:
                     sampler = observers.sampler(job, loaded.runner, self.prompts, hooks, self.starting_answers)
             stack.enter_context(heartbeat.expecting_progress())
             trainer = Trainer(loaded.runner, job.objective, self.models, general.seed)
-            loop = Loop(trainer, job.corpus, job.order, self.lr_schedule, general, hooks, self.stop, saver, sampler)
+            can_evaluate = saver is not None and len(job.corpus.eval) > 0
+            desk = stack.enter_context(contextlib.closing(HookDesk(ranks, loaded.runner.whole_model, can_evaluate)))
+            hooks.before_training(Control(self.output, job.order.total, job.setup.tokenizer, desk))
+            loop = Loop(
+                trainer, job.corpus, job.order, self.lr_schedule, general, hooks, desk, self.stop, saver, sampler
+            )
             return loop.run(self.position.step, self.position.is_evaluated)
 
     def train(self, loaded: LoadedModel, own_hooks: Sequence[Hook], heartbeat: Heartbeat) -> None:

@@ -71,11 +71,12 @@ def suffix(path: Path) -> str:
     return path.suffix.lower()
 
 
-def _without_fill(value: object) -> object:
+def without_fill(value: object) -> object:
+    """The value without the null entries of its objects, at any depth."""
     if isinstance(value, dict):
-        return {key: _without_fill(item) for key, item in value.items() if item is not None}
+        return {key: without_fill(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
-        return list(map(_without_fill, value))
+        return list(map(without_fill, value))
     return value
 
 
@@ -114,7 +115,7 @@ def _arrow_records(batch: pyarrow.RecordBatch | pyarrow.Table) -> Iterator[Recor
     """Arrow gives each nested object every key that any has, as null: a tool call would learn all tools' arguments."""
     json_columns = {field.name: field.type for field in batch.schema if "arrow.json" in str(field.type)}
     for stored in _as_python(batch):
-        row = {name: _without_fill(value) for name, value in stored.items()}
+        row = {name: without_fill(value) for name, value in stored.items()}
         try:
             for name, kind in json_columns.items():
                 row[name] = _with_json_parsed(row[name], kind)

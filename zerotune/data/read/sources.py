@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from zerotune import console, disk, ownership
-from zerotune.data.read import hub, workbooks
+from zerotune import console, disk, objects, ownership
+from zerotune.data.read import hub, memory, workbooks
 from zerotune.data.read.parts import JSON, TABLES, FilePart, HubPart, JoinedPart, SourcePart, SplitPart, suffix
 from zerotune.errors import UserError, first_line
 from zerotune.formats import Json
@@ -94,7 +94,9 @@ class DataSource:
         return cls(location, **settings)
 
     def local_path(self) -> Path | None:
-        """The file or folder, or None if the location can only be a hub id."""
+        """The file or folder, or None if the location is a hub id or an object's name."""
+        if objects.is_one(self.location):
+            return None
         path = disk.user_path(self.location)
         if path.is_file() and suffix(path) not in _SUFFIXES:
             raise UserError(f"{path}: the name does not end as a data file's does. Readable are {_READABLE}.")
@@ -219,6 +221,8 @@ def _hub_splits(source: DataSource) -> dict[str, list[SourcePart]]:
 
 def _splits(source: DataSource, named: list[str]) -> dict[str, list[SourcePart]]:
     """The source's parts by their split. `named` are the splits that the user has asked for."""
+    if objects.is_one(source.location):
+        return memory.splits_of(source.location, objects.named(source.location))
     path = source.local_path()
     if path is None:
         return _hub_splits(source)
@@ -333,7 +337,7 @@ def open_source(
 
 def short_names(sources: list[DataSource]) -> list[str]:
     """A distinct name for each source, of the characters that every experiment tracker allows."""
-    stems = [Path(source.location).name.partition(".")[0] for source in sources]
+    stems = [Path(source.location.removeprefix(objects.PREFIX)).name.partition(".")[0] for source in sources]
     names: list[str] = []
     for source, stem in zip(sources, stems, strict=True):
         words = [stem]

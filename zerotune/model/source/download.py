@@ -51,12 +51,16 @@ def _fetch(name: str, revision: str | None, files: Sequence[str], local_files_on
     return []
 
 
+def has_weights_here(name: str, revision: str | None, files: Sequence[str] = _MODEL_FILES) -> bool:
+    """Whether they are in this folder or in the hub's cache."""
+    with contextlib.suppress(OSError, ValueError):  # Some shards are missing.
+        return bool(_fetch(name, revision, files, local_files_only=True))
+    return False
+
+
 def weight_files(name: str, revision: str | None, files: Sequence[str] = _MODEL_FILES) -> list[Path]:
     """The files that hold the weights of a folder or a hub model, downloaded if need be."""
-    is_cached = Path(name).is_dir()
-    with contextlib.suppress(OSError, ValueError):  # Some shards are missing.
-        is_cached = is_cached or bool(_fetch(name, revision, files, local_files_only=True))
-    if not is_cached:
+    if not (Path(name).is_dir() or has_weights_here(name, revision, files)):
         console.say(f"Downloading the weights of {name}")
     try:
         return _fetch(name, revision, files, local_files_only=False)

@@ -149,6 +149,13 @@ def of_the_source(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase, saved: di
     return model_files | _tokenizer_files(spec, tokenizer, saved)
 
 
+def beside_the_weights(name: str, revision: str | None) -> dict[str, bytes]:
+    """The files that a model's `save_pretrained` leaves out: its tokenizer, processor and license."""
+    files = read_files(name, revision, (*_OF_THE_MODEL, *_OF_THE_VOCABULARY, *_OF_THE_TEMPLATE))
+    files.pop("config.json", None)
+    return files
+
+
 def with_processor_template(
     files: dict[str, bytes], tokenizer: PreTrainedTokenizerBase, saved: dict[str, bytes]
 ) -> dict[str, bytes]:
