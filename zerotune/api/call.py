@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from zerotune import objects
 from zerotune.api.inputs import Inputs, is_a_name, under_own_names
 from zerotune.distributed.departure import leaving_no_rank
+from zerotune.errors import UserError
 from zerotune.formats import Json
 from zerotune.launchers import adopt_rank
 from zerotune.settings import Settings, request
@@ -67,7 +68,11 @@ def _with_models(
                 in_memory.append(models.checked_model("a target", target))
                 names.append(shelf.model(in_memory[-1]))
         stack.enter_context(models.off_the_gpu(in_memory))
-        yield named, names
+        try:
+            yield named, names
+        except UserError:
+            shelf.delete_unused()
+            raise
 
 
 @contextlib.contextmanager

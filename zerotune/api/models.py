@@ -4,9 +4,11 @@ One that is still as it was loaded keeps the name of its source. Any other is sa
 """
 
 import contextlib
+import json
 import re
+import shutil
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +17,13 @@ import xxhash
 from filelock import FileLock
 from peft import PeftModel, get_peft_model_state_dict
 from peft.utils.save_and_load import get_base_model_state_dict
+from safetensors.torch import save_file
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 from zerotune import console, disk, ownership
 from zerotune.api import loaded
 from zerotune.api.inputs import kind_of
+from zerotune.checkpoint.folder import read_run
 from zerotune.data.tokenizer import fingerprint
 from zerotune.errors import UserError
 from zerotune.formats import Json
@@ -56,6 +60,7 @@ class Shelf:
     home: Path
     revision: str | None
     trusts_code: bool
+    written: list[Path] = field(default_factory=list)
 
     def _saved(self, kind: str, digest: str, write: Callable[[Path], object]) -> str:
         folder = self.home / f"{ownership.STARTING}{kind}_{digest}"
@@ -68,7 +73,16 @@ class Shelf:
                     partial = disk.temporary_name(folder)
                     write(partial)
                     disk.rename(partial, folder)
+                    self.written.append(folder)
         return str(folder)
+
+    def delete_unused(self) -> None:
+        """After a refusal, delete what this call has saved, unless it has become part of the run."""
+        record = read_run(self.home)
+        recorded = json.dumps(record["options"]) if record else ""
+        for folder in self.written:
+            if folder.name not in recorded:
+                shutil.rmtree(folder, ignore_errors=True)
 
     def _base(self, model: PreTrainedModel, weights: loaded.Weights) -> str:
         source = model.name_or_path
@@ -92,8 +106,6 @@ class Shelf:
         digest = xxhash.xxh3_64_hexdigest(f"{loaded.digest_of_model(model, weights)} {settings} {base}".encode())
 
         def write(folder: Path) -> None:
-            from safetensors.torch import save_file
-
             described = type(config).from_peft_type(**config.to_dict() | {"base_model_name_or_path": base})
             described.save_pretrained(folder)
             save_file({key: tensor.clone() for key, tensor in weights.items()}, folder / "adapter_model.safetensors")

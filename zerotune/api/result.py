@@ -5,6 +5,7 @@ from pathlib import PosixPath
 from typing import TYPE_CHECKING, Any
 
 from zerotune import ownership
+from zerotune.errors import UserError
 from zerotune.formats import Json
 
 if TYPE_CHECKING:
@@ -35,9 +36,12 @@ class Result(PosixPath):
     @property
     def model_folder(self) -> PosixPath:
         """The export: the best model if the run kept one, and otherwise the last."""
-        from zerotune.checkpoint.results import model_in
+        from zerotune.checkpoint.results import exported_result
 
-        return PosixPath(model_in(str(self), trust_remote_code=False))
+        folder = PosixPath(exported_result(self))
+        if not folder.is_dir():
+            raise UserError(f"{self} has no export yet. Finish the run, or use zerotune.export.")
+        return folder
 
     def load_model(self, **arguments: Any) -> "PreTrainedModel | PeftModel":
         """The export, with its base model if it is an adapter. The arguments are `from_pretrained`'s."""

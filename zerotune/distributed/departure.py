@@ -1,14 +1,19 @@
-"""Undo what a call has done to make its process a rank, which other libraries would take for a launcher's work."""
+"""Leave a program's process as it was before it called zerotune."""
 
 import contextlib
+import gc
 import os
 import random
 import sys
+import traceback
 from collections.abc import Iterator
 
 import numpy as np
 
+from zerotune.errors import ZerotuneError
+
 _VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_SIZE")
+"""Other libraries would take these for a launcher's."""
 
 
 @contextlib.contextmanager
@@ -23,6 +28,14 @@ def _keeping_random_state() -> Iterator[None]:
         yield
 
 
+def _free_frames(error: BaseException | None) -> None:
+    """A notebook keeps the latest error, whose frames would keep the run's memory on the GPU."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
+    gc.collect()
+
+
 @contextlib.contextmanager
 def leaving_no_rank() -> Iterator[None]:
     """Wraps a call. Under a launcher the process groups stay, because its port can be used only once."""
@@ -32,6 +45,9 @@ def leaving_no_rank() -> Iterator[None]:
     try:
         with _keeping_random_state():
             yield
+    except (ZerotuneError, KeyboardInterrupt) as error:
+        _free_frames(error)
+        raise
     finally:
         if not had_a_group and os.environ.get("WORLD_SIZE") == "1":
             from zerotune.distributed.startup import leave

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -73,7 +73,7 @@ def train(requested: Requested, stop: StopRequest, hooks: Sequence[Hook] = ()) -
         ranks.on_first(lambda: room.check_disk(run.job, run.position.step))
         if isinstance(start, New) and not run.is_benchmark:
             ranks.on_first(lambda: record_intent(run.job, start, run.identity))
-        with advice.on_out_of_memory(run.job):
+        with advice.on_out_of_memory(run.job), run.freeing_after_errors():
             run.train(run.load(), hooks, heartbeat)
 
 
@@ -218,6 +218,18 @@ class Run:
         console.say(message)
         if start.state["options"]["save_only_model"]:
             console.notice(f"{path} was saved with --save_only_model: {advice.WITHOUT_OPTIMIZER_STATE}")
+
+    @contextlib.contextmanager
+    def freeing_after_errors(self) -> Iterator[None]:
+        """A program that has called the API lives on. If only this rank has failed, freeing might wait for others."""
+        try:
+            yield
+        except BaseException as error:
+            is_everywhere = self.ranks.count == 1 or getattr(error, "on_all_ranks", False)
+            if is_everywhere and not self.stop.may_exit:
+                with contextlib.suppress(Exception):  # The models may be half loaded, or in the middle of a pass.
+                    self.models.release()
+            raise
 
     def load(self) -> LoadedModel:
         """Load the starting weights, which are the reference, and then the checkpoint over them."""
