@@ -37,6 +37,8 @@ class StrayImage(BadRow):
 
     way_to_use = "Put it into a message's content as an image part, or into a column named images"
     """The advice in a run that reads images."""
+    column: str | None = None
+    """The column that holds it, if it is a column's whole value."""
 
 
 class Dropped(Exception):

@@ -20,7 +20,7 @@ from .turns import is_message
 IMAGE_MARK = re.compile("(\ufdd0[0-9a-f]{32}\ufdd1)")
 _SLOT = "\ufdd0\ufdd1"
 """An image part that leaves its image to the row's image column."""
-_TAG = "<image>"
+TAG = "<image>"
 
 _SOURCE_KEYS = (
     "image",
@@ -117,8 +117,8 @@ def _with_own_images(turn: Row, mark_of: MarkOf) -> Row:
         return turn
     turn = dict(turn)
     marks = list(map(mark_of, listed_images(turn.pop("images"))))
-    if turn["content"].count(_TAG) == len(marks):
-        return turn | {"content": _replaced(turn["content"], _TAG, iter(marks))}
+    if turn["content"].count(TAG) == len(marks):
+        return turn | {"content": _replaced(turn["content"], TAG, iter(marks))}
     return turn | {"content": "".join(marks) + turn["content"]}
 
 
@@ -158,7 +158,7 @@ def _mismatch(places: int, images: int) -> BadRow:
         f"the messages have {places} image {'placeholder' if places == 1 else 'placeholders'}, "
         f"and the row has {images} {'image' if images == 1 else 'images'}"
     )
-    error.advice = f"Give the row one image for each {_TAG} or empty image part (--columns image= names their column)"
+    error.advice = f"Give the row one image for each {TAG} or empty image part (--columns image= names their column)"
     return error
 
 
@@ -175,7 +175,7 @@ def _filled(turns: list[Message], marks: Sequence[str]) -> list[Message]:
     asked = "\n".join(turn["content"] for turn in turns if turn["role"] != "assistant")
     answered = "\n".join(turn["content"] for turn in turns if turn["role"] == "assistant")
     has_parts = has_image_part(asked)
-    place = _SLOT if has_parts else _TAG
+    place = _SLOT if has_parts else TAG
     places = asked.count(place)
     # An answer may mention the tag. It stands for an image only if one is left over for it.
     if has_image_part(answered) or places < len(marks) == places + answered.count(place):
@@ -211,7 +211,10 @@ def placed(parsed: ParsedRow, marks: Sequence[str], rejected_marks: Sequence[str
     """The row as a conversation with its column's images. ms-swift may give a rejected answer images of its own."""
     if parsed.prompt is None:
         error = BadRow("the row has an image, and no question and answer to go with it")
-        error.advice = "Name them with --columns prompt=YOUR_COLUMN completion=YOUR_COLUMN, or give it messages"
+        error.advice = (
+            "Name them with --columns prompt=YOUR_COLUMN completion=YOUR_COLUMN. For captions or labels, name the "
+            "image's column as the prompt"
+        )
         raise error
     if rejected_marks and parsed.kind == "single" and parsed.rating is None:
         parsed = _answer_on_both_sides(parsed)

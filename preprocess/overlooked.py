@@ -106,6 +106,12 @@ _RISKS = (
         "Name the question's column with --columns prompt=YOUR_COLUMN",
     ),
     _Risk(
+        "objects",
+        lambda value, parsed: bool(re.search("<bbox>|<ref-object>", str([parsed.prompt, parsed.answers]))),
+        "holds what <bbox> and <ref-object> stand for, and the tags themselves would be learned",
+        "Write the boxes in your model's own format with --preprocessor FILE.py:FUNCTION",
+    ),
+    _Risk(
         "role|replies",
         lambda value, parsed: parsed.is_document,
         "shows that the text is one message of a conversation, and each would be learned alone",
@@ -136,7 +142,7 @@ def _media_refusal(column: str, value: object, field: str | None) -> BadRow:
     if field:
         error.advice = f"Remove the rows that need it. If it is meant as text, say so with --columns {field}={quoted}"
     if isinstance(error, StrayImage):
-        error.way_to_use = f"Give it to the model with --columns image={quoted}, or ignore it with --columns {quoted}="
+        error.column = tidy(column)
     return error
 
 

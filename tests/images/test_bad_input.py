@@ -11,6 +11,7 @@ import zlib
 import pytest
 
 from tests.images.reading import ANSWER, QUESTION, asked, blob, corpus_of, folder_with_pictures, notices
+from tests.support import tiny
 from tests.support.vision import assistant, user
 from zerotune.data.images import files
 from zerotune.errors import UserError
@@ -179,3 +180,52 @@ def test_a_url_is_fetched_once(seeing, folder, server):
     assert files.checksum(blob(1)) == corpus.pool[6].images[0].checksum
     assert len(corpus_of(seeing("qwen3_vl"), folder, rows[3:9], fetch_images=True).train) == 6
     assert sorted(server.requests) == ["/0.png", "/1.png", "/gone.png", "/login"]
+
+
+def test_the_next_command_tries_a_failed_download_again(seeing, folder, server, tmp_path):
+    rows = [asked(f"{server.url}/{name}") for name in ("0.png", "gone.png")]
+    for _ in range(2):
+        corpus_of(seeing("qwen3_vl"), folder, rows, fetch_images=True, skip_bad_rows=True)
+    assert sorted(server.requests) == ["/0.png", "/gone.png"]
+    for entry in (tmp_path / "cache").glob("*.arrow"):
+        os.utime(entry, (0, 0))
+    corpus_of(seeing("qwen3_vl"), folder, rows, fetch_images=True, skip_bad_rows=True)
+    assert sorted(server.requests) == ["/0.png", "/gone.png", "/gone.png"]
+
+
+def test_grounding_tags_are_not_learned(seeing, folder):
+    row = asked("0.png") | {"answer": "<bbox>", "objects": {"ref": ["cat"], "bbox": [[1, 2, 10, 12]]}}
+    with pytest.raises(UserError, match="the column 'objects' holds what <bbox>"):
+        corpus_of(seeing("qwen3_vl"), folder, [row])
+
+
+def test_the_advice_for_a_second_image_column_loses_no_image(seeing, folder):
+    model = seeing("qwen3_vl")
+    rows = [asked("0.png"), asked("1.png") | {"detail": "2.png"}]
+    with pytest.raises(UserError, match=r"pass --columns image=image\+detail\. "):
+        corpus_of(model, folder, rows)
+    with pytest.raises(UserError, match=r"row 0.*the row's only image.*image=detail\+image"):
+        corpus_of(model, folder, rows, columns="image=detail")
+    corpus = corpus_of(model, folder, rows, columns="image=detail+image")
+    assert [[image.name for image in example.images] for example in corpus.examples(corpus.train)] == [
+        ["0.png"],
+        ["2.png", "1.png"],
+    ]
+
+
+@pytest.mark.parametrize("column", ["image", "file_name"])
+def test_an_image_that_is_named_as_the_prompt_is_not_read_as_its_path(seeing, folder, column):
+    model = seeing("qwen3_vl")
+    captions = corpus_of(
+        model, folder, [{column: "0.png", "text": ANSWER}], columns=[f"prompt={column}", "completion=text"]
+    )
+    chats = corpus_of(model, folder, [{"messages": [user(""), assistant(ANSWER)], "images": ["0.png"]}])
+    assert captions.has_images and captions.identity == chats.identity
+
+
+def test_a_source_may_have_a_root_of_its_own(seeing, folder, tmp_path):
+    (tmp_path / "0.png").write_bytes(blob(5, (16, 40)))
+    data = tiny.write_jsonl(tmp_path / "eval.jsonl", [asked("0.png")])
+    options = {"image_root": str(folder), "eval_dataset": f"{data}::image_root={tmp_path}"}
+    corpus = corpus_of(seeing("qwen3_vl"), folder, [asked("0.png")], **options)
+    assert [example.images[0].height for example in corpus.examples([*corpus.train, *corpus.eval])] == [24, 40]

@@ -13,7 +13,7 @@ from transformers import AutoModelForSequenceClassification
 from tests.checkpoint.runs import assert_same_run, stop, stopping_at
 from tests.model.test_stored_quantized import rewrite
 from tests.support import plain, tiny, vision
-from tests.support.ranks import Launch, column, command, train, words
+from tests.support.ranks import Launch, column, command, train, words, zerotune
 
 
 def counting_the_tower(line, file):
@@ -98,6 +98,23 @@ def test_a_changed_image_is_noticed_on_resume_and_a_moved_one_is_found(own_pictu
     for path in [*tmp_path.glob("*.png"), flags["dataset_name"]]:
         shutil.move(path, tmp_path / "moved")
     assert "Resuming from" in train(1, **flags | {"dataset_name": tmp_path / "moved" / "data.jsonl"})
+
+
+def test_an_adapter_is_previewed_and_evaluated_after_its_data_has_moved(own_pictures, tmp_path):
+    run = own_pictures["output_dir"]
+    train(1, **own_pictures | {"lora_r": 2, "max_steps": 1, "eval_fraction": 0.2})
+    held_out = json.loads((run / "run.json").read_text())["data"]["held_out_examples"]
+    (tmp_path / "moved").mkdir()
+    for path in [*tmp_path.glob("*.png"), own_pictures["dataset_name"]]:
+        shutil.move(path, tmp_path / "moved")
+    data = tmp_path / "moved" / "data.jsonl"
+    assert "image 1: '0.png'" in zerotune("preview", model_name=run, dataset_name=data)
+    assert "name its new place with --dataset_name" in zerotune("evaluate", run, status=2)
+    output = zerotune("evaluate", run, dataset_name=data)
+    assert f": {held_out} eval examples" in output and "flatters" not in output
+    assert f"{11 - held_out} of these are in the run's training data" in zerotune(
+        "evaluate", run, eval_dataset=data, dataset_name=data
+    )
 
 
 def removing_an_image(line, file):

@@ -1,6 +1,7 @@
 """The corpus of a stored run: its own tokens, unless the user has changed the data or the options that shape it."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -10,11 +11,12 @@ from zerotune.checkpoint.past import Past
 from zerotune.checkpoint.tokens import EVALUATION, TRAINING, StoredTokens, preprocessor_of
 from zerotune.data.corpus import Corpus
 from zerotune.data.images import files
+from zerotune.data.images.record import StoredImage
 from zerotune.data.needs import DataSpec
 from zerotune.data.order import Keys
 from zerotune.data.pipeline import Pipeline
 from zerotune.data.read.parts import SourcePart
-from zerotune.data.read.sources import DataSource
+from zerotune.data.read.sources import DataSource, open_source
 from zerotune.data.selection import Selection, TokenizedSource, holds_out, select_eval, select_training
 from zerotune.errors import UserError
 from zerotune.formats import StoredPart, StoredSource
@@ -54,6 +56,24 @@ def _has_same_content(parts: list[SourcePart], stored: list[StoredPart], limit: 
     return [part.digest() for part in parts] == [part["digest"] for part in stored]
 
 
+def _changed_image(source: TokenizedSource) -> StoredImage | None:
+    images = itertools.chain.from_iterable(part.store.images() for part in (*source.used, *source.own_split))
+    return next(itertools.filterfalse(files.is_unchanged, images), None)
+
+
+def is_moved_data(past: Past, texts: Sequence[str]) -> bool:
+    """Whether these sources are the run's own training data, in another place on this machine."""
+    tokens = StoredTokens.open(past.folder, past.record["tokens"] or "")
+    stored = tokens.index["selections"][TRAINING]["sources"] if tokens else []
+    if tuple(texts) == past.settings.data.dataset_name or len(texts) != len(stored):
+        return False
+    for source, before in zip(map(DataSource.parse, texts), stored, strict=True):
+        with console.collecting_notices():
+            if not (source.local_path() and _has_same_content(open_source(source)[0], before["used"], source.limit)):
+                return False
+    return True
+
+
 @dataclass(frozen=True)
 class _Comparison:
     """Holds the present command's sources against the stored ones."""
@@ -79,11 +99,21 @@ class _Comparison:
         for tokenized, part in zip([*opened.used, *opened.own_split], parts, strict=True):
             if tokenized.counts.image_rules != rules.identity(part):
                 return False
-            changed = next(itertools.filterfalse(files.is_unchanged, tokenized.store.images()), None)
-            if changed:
-                console.say(f"The image {changed.path} has changed or is gone, so the data is read again")
-                return False
+        if changed := _changed_image(opened):
+            console.say(f"The image {changed.path} has changed or is gone, so the data is read again")
+            return False
         return True
+
+    def _without_its_file(self, source: DataSource, stored: StoredSource, is_eval: bool) -> TokenizedSource:
+        """The stored tokens are enough, unless their images have gone too."""
+        opened = self._opened(source, stored, None)
+        if changed := _changed_image(opened):
+            raise UserError(
+                f"{source.location} cannot be read, and its image {changed.path} has changed or is gone. If the data "
+                f"has moved, name its new place with --{EVALUATION if is_eval else TRAINING}."
+            )
+        console.notice(f"{source.location} cannot be read, so the run continues on the tokens that it has stored")
+        return opened
 
     def _source(self, text: str, recorded_text: str, stored: StoredSource, is_eval: bool) -> TokenizedSource | None:
         """None if the source has changed."""
@@ -98,8 +128,7 @@ class _Comparison:
         except UserError:
             if not may_keep:
                 raise
-            console.notice(f"{source.location} cannot be read, so the run continues on the tokens that it has stored")
-            return self._opened(source, stored, None)
+            return self._without_its_file(source, stored, is_eval)
         if not holds_out(self.pipeline.spec):
             own_split = []
         has_same_rows = _has_same_content(used, stored["used"], source.limit)

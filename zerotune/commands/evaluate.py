@@ -106,9 +106,23 @@ def _request(name: str, recorded: Json, given: Json) -> Requested:
     return replace(requested, suggested=turned_off | requested.suggested)
 
 
+def _with_moved_data(given: Json, checkpoints: dict[str, list[Checkpoint]], recorded: dict[str, Json]) -> Json:
+    """If --dataset_name only says where the runs' data is now, it goes into `recorded`, and they keep their splits."""
+    from zerotune.checkpoint.kept_corpus import is_moved_data
+
+    sources = Settings.of({"dataset_name": given["dataset_name"]}).data.dataset_name
+    if not (recorded and all(is_moved_data(Past.of(checkpoints[name][-1]), sources) for name in recorded)):
+        return given
+    for options in recorded.values():
+        options["dataset_name"] = sources
+    return {option: value for option, value in given.items() if option != "dataset_name"}
+
+
 def _targets(names: Sequence[str], given: Json) -> Iterator[tuple[str, Requested, list[Checkpoint], Past | None]]:
     checkpoints = {name: _checkpoints(Path(name)) for name in names}
     recorded = {name: _recorded(found[-1].state()["options"]) for name, found in checkpoints.items() if found}
+    if "dataset_name" in given:
+        given = _with_moved_data(given, checkpoints, recorded)
     for name, found in checkpoints.items():
         run = None
         if found:
@@ -120,7 +134,9 @@ def _targets(names: Sequence[str], given: Json) -> Iterator[tuple[str, Requested
             # A model takes the options of a run that is named beside it, or else those of its own run.
             beside = [Past.of(kept[-1]) for kept in checkpoints.values() if kept]
             run = beside[0] if beside else _its_run(Path(name), given)
-            options = _recorded(run.record["options"]) if run else None
+            options = next(iter(recorded.values()), None)
+            if run and not beside:
+                options = _recorded(run.record["options"])
             requested = _request(name, _for_a_model(name, options), given)
             check_quickly(requested)
         yield name, requested, found, run

@@ -180,13 +180,14 @@ def _print_json(corpus: Corpus, rows: int | None) -> None:
 def _resolved(requested: Requested) -> Settings:
     """The options that decide the tokens, as training would resolve them."""
     from zerotune.model.loading.load import load_config, positions
-    from zerotune.model.lora.stored_adapter import with_base_model
+    from zerotune.training.named_models import base_and_adapter
 
     derived = named_results(requested.settings(), recorded={})
+    derived |= base_and_adapter(requested.settings(derived))
     settings = requested.settings(derived)
     context_length = None
     try:
-        context_length = positions(load_config(with_base_model(settings.model_spec)))
+        context_length = positions(load_config(settings.model_spec))
     except UserError:  # A folder with only a tokenizer is enough for a preview, unless its context is to be scaled.
         if settings.model.rope_scaling:
             raise

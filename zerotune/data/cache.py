@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from importlib import resources
 from pathlib import Path
 
+import psutil
 import pyarrow as pa
 import xxhash
 from filelock import FileLock
@@ -75,12 +76,21 @@ def _is_intact(path: Path) -> bool:
     return False
 
 
+def _is_of_an_earlier_command(path: Path) -> bool:
+    """Each command tries a failed download again, but its ranks must all take the first one's result."""
+    return path.stat().st_mtime < psutil.Process().create_time()
+
+
 def _has_same_images(path: Path, counts: Counts) -> bool:
     if not counts.image_rules:
         return True
     # A row that was skipped or dropped may now be usable.
-    if any(files.stamp_of(file) != stamp for file, stamp in counts.unused_images.items()):
-        return False
+    for file, stamp in counts.unused_images.items():
+        if stamp == files.NOT_FETCHED:
+            if _is_of_an_earlier_command(path):
+                return False
+        elif files.stamp_of(file) != stamp:
+            return False
     return all(map(files.is_unchanged, store.Store(path, "").images()))
 
 

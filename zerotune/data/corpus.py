@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import xxhash
 
-from zerotune import console
+from zerotune import console, disk
 from zerotune.data.example import Example
 from zerotune.data.needs import DataSpec
 from zerotune.data.order import Keys
@@ -254,6 +254,8 @@ def check_sources(options: Data) -> None:
         raise UserError(f"--image_root {options.image_root} is not a folder.")
     for source in map(DataSource.parse, (*options.dataset_name, *options.eval_dataset)):
         source.local_path()
+        if source.image_root and not disk.user_path(source.image_root).is_dir():
+            raise UserError(f"{source.location}: image_root={source.image_root} is not a folder.")
         RowRules.of(options, source)
 
 

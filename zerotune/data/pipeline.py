@@ -25,6 +25,7 @@ from zerotune.data.rows import RowRules, Rows
 from zerotune.data.tokenizer import check_stop_tokens, fingerprint, has_own_template, model_stop_tokens, writes_headings
 from zerotune.errors import UserError
 from zerotune.preprocess.detect import listed, tidy
+from zerotune.preprocess.fields import IMAGE_COLUMNS
 from zerotune.preprocess.shapes import AsChat
 
 if TYPE_CHECKING:
@@ -36,8 +37,9 @@ DOCUMENT_LENGTH = 2048
 def check_named(renames: dict[str, str], columns: list[str], where: str) -> None:
     """Refuse a `--columns` that names a column which the data does not have."""
     for ours, theirs in renames.items():
-        if theirs and tidy(theirs) not in map(tidy, columns):
-            raise UserError(f"--columns {ours}={theirs}: {where} has no column {theirs}, only {listed(columns)}.")
+        for name in theirs.split("+") if ours in IMAGE_COLUMNS else [theirs]:
+            if name and tidy(name) not in map(tidy, columns):
+                raise UserError(f"--columns {ours}={theirs}: {where} has no column {name}, only {listed(columns)}.")
 
 
 class Pipeline:
@@ -119,7 +121,8 @@ class Pipeline:
         options = self.spec.options
         if self.encoder.images is None:
             return None
-        root = Path(options.image_root) if options.image_root else None
+        named_root = source.image_root or options.image_root
+        root = disk.user_path(named_root) if named_root else None
         location = disk.user_path(source.location)
         own = location if location.exists() else None
         return ImageRules(

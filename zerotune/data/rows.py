@@ -12,7 +12,7 @@ import xxhash
 from zerotune import plugins, toolbox
 from zerotune.data import prompt_rows
 from zerotune.data.counts import LISTED_BAD_ROWS, Counts
-from zerotune.data.images.attach import AttachedRow, ImageRules, RowImages, with_images
+from zerotune.data.images.attach import AttachedRow, ImageRules, RowImages, column_as_prompt, with_images
 from zerotune.data.needs import DataNeeds
 from zerotune.data.ratings import Item, RatingRules
 from zerotune.data.read.json_files import MAX_WHOLE_FILE_BYTES
@@ -169,6 +169,7 @@ class Rows:
         self.part = part
         self.rules = rules
         self.counts = Counts()
+        self.images: RowImages | None = None
         known = COLUMNS | {tidy(theirs) for theirs in rules.columns.values()}
         remark = self.counts.file_remarks.append
         reading = ReadOptions(
@@ -185,12 +186,13 @@ class Rows:
             why = f" that can be read: {head[0].value}" if head else ""
             raise UserError(f"{part.name} holds no rows{why}. There is nothing to train on.")
         self.counts.columns = list(dict.fromkeys(itertools.chain.from_iterable(self.first_rows)))
-        self.images: RowImages | None = None
         if rules.images:
             self._read_images(rules.images)
         elif any(rules.columns.get(name) for name in IMAGE_COLUMNS):
             named = StrayImage("--columns names an image column")
             raise UserError(f"{part.name}: {self.explained(named)}.")
+        elif column_as_prompt(rules.columns, self.first_rows) and not rules.why_no_images():
+            raise ImagesFound(f"{part.name} has images.")
 
     def _read_images(self, rules: ImageRules) -> None:
         """A preprocessor gets the rows as they are, and its results' images are read instead."""
@@ -207,6 +209,8 @@ class Rows:
         if self.rules.images:
             explained = BadRow(f"{error}, which the model would not be given")
             explained.advice = error.way_to_use
+            if self.images and error.column:
+                explained.advice = self.images.way_to_use(error.column)
         elif reason := self.rules.why_no_images():
             explained = BadRow(f"{error}, but {reason}")
             explained.advice = error.advice

@@ -81,8 +81,14 @@ def data_defaults(requested: Requested, settings: Settings, context_length: int 
 
 def new_corpus(settings: Settings, tokenizer: "PreTrainedTokenizerBase") -> Corpus:
     """The corpus of a new run. If its data has images, its spec has a model that reads them, and its own tokenizer."""
+    notices: list[str] = []
     try:
-        return load_corpus(settings.data_spec, tokenizer)
+        with console.collecting_notices() as notices:
+            return load_corpus(settings.data_spec, tokenizer)
     except ImagesFound:
+        notices = []  # The second reading gives them again.
         seeing = replace(settings, loading=settings.loading._replace(reads_images=True))
+    finally:
+        for notice in notices:
+            console.notice(notice)
     return load_corpus(seeing.data_spec, load_tokenizer(seeing.model_spec))

@@ -158,6 +158,9 @@ def _check_and_announce(target: EvalTarget, job: Job, judges: Judges) -> None:
         raise UserError(f"{target.name} has no eval examples. Name some with --eval_dataset FILE.")
     job.corpus.announce_sources()
     console.say(f"{target.name}: {len(job.corpus.eval):,} eval examples")
+    examples = Past.of(target.checkpoints[-1]).examples if target.checkpoints else None
+    if examples and (leaked := int(np.isin(job.corpus.digests(job.corpus.eval), examples.train).sum())):
+        console.notice(f"{leaked:,} of these are in the run's training data, which flatters the eval loss")
     if target.checkpoints and not job.settings.data.eval_dataset:
         trained_on = target.checkpoints[-1].state()["identity"][identity.TRAINING_DATA]
         if trained_on != job.corpus.identity:

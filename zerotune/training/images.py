@@ -3,6 +3,7 @@
 from transformers import PreTrainedConfig
 
 from zerotune import console
+from zerotune.data.corpus import Corpus
 from zerotune.errors import UserError
 from zerotune.formats import Json
 from zerotune.model.loading.blueprint import skeleton
@@ -21,7 +22,7 @@ def _check_without_images(settings: Settings) -> None:
             console.notice(f"--{name} has no effect, because the data has no images")
 
 
-def checked_options(settings: Settings, config: PreTrainedConfig) -> Json:
+def checked_options(settings: Settings, config: PreTrainedConfig, corpus: Corpus) -> Json:
     """Refuse what cannot be combined with the data, and return the options that follow from it."""
     spec = settings.model_spec
     needs = settings.needs
@@ -29,6 +30,8 @@ def checked_options(settings: Settings, config: PreTrainedConfig) -> Json:
     if not spec.loading.reads_images:
         _check_without_images(settings)
         return {}
+    if spec.trains_vision and not corpus.pool.column("image_count")[corpus.train].any():
+        console.notice("--train_vision has nothing to learn from, because no training example has an image")
     if needs.reward_model:
         raise UserError("--reward_model would score the answers without their images. Use reward functions.")
     if needs.sampler_url:

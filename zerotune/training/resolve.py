@@ -109,7 +109,7 @@ def resolve(
         if so_far().general.early_stopping_patience and _implies_keep_best(requested, past):
             derived["keep_best"] = True
         conflicts.check(so_far())
-        derived |= images.checked_options(so_far(), config)
+        derived |= images.checked_options(so_far(), config, corpus)
         derived["learning_rate"] = so_far().optimizer_spec.learning_rate
 
         # The number of steps turns a recipe's fractions of the run into intervals.

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from zerotune.data.images.files import UnreadableFile, stamp_of
+from zerotune.data.images.files import NOT_FETCHED, UnreadableFile, stamp_of
 from zerotune.data.images.processor import ImageProcessor
 from zerotune.data.images.record import RowImage
 from zerotune.data.images.sources import EMBEDDED, ImageSources
@@ -17,7 +18,7 @@ from zerotune.data.read.parts import FilePart, JoinedPart, SourcePart
 from zerotune.data.read.records import Record
 from zerotune.preprocess import COLUMNS, images, media
 from zerotune.preprocess.detect import tidy
-from zerotune.preprocess.fields import IMAGE_COLUMNS, REJECTED_IMAGES, BadRow, Row, is_blank
+from zerotune.preprocess.fields import IMAGE_COLUMNS, REJECTED_IMAGES, BadRow, Row, StrayImage, is_blank
 from zerotune.preprocess.shapes import ParsedRow
 
 _TELLING_NAME = re.compile(r"(\w+_)?(image|img|picture|photo|screenshot)s?(_(path|url|file|filename)s?)?|file_name")
@@ -107,10 +108,27 @@ def _telling_columns(first_rows: Sequence[Row]) -> set[str]:
     return columns
 
 
+def _is_an_image(value: object) -> bool:
+    """By the value alone, whatever its column's name."""
+    return not is_blank(value) and media.is_media("", value)
+
+
+def named_columns(renames: Mapping[str, str]) -> list[str]:
+    """The `tidy` names in `--columns image=A+B`, in order."""
+    return [tidy(column) for name in IMAGE_COLUMNS if renames.get(name) for column in renames[name].split("+")]
+
+
+def column_as_prompt(renames: Mapping[str, str], first_rows: Sequence[Row]) -> str | None:
+    """The column in `--columns prompt=X`, if it holds images. Each is then a whole prompt, as for a caption."""
+    column = tidy(renames.get("prompt", ""))
+    values = [value for row in first_rows for name, value in row.items() if tidy(name) == column]
+    return column if _TELLING_NAME.fullmatch(column) and any(map(_is_an_image, values)) else None
+
+
 def _image_columns(renames: Mapping[str, str], first_rows: Sequence[Row]) -> set[str]:
     """The `tidy` names of the columns that may hold a row's images."""
     present = {tidy(column) for row in first_rows for column in row}
-    named = {tidy(renames[name]) for name in IMAGE_COLUMNS if renames.get(name)}
+    named = set(filter(None, [*named_columns(renames), column_as_prompt(renames, first_rows)]))
     if named & present:  # --columns applies to all sources, and this may not be the one that it is meant for.
         return named
     settled = {tidy(theirs) or ours for ours, theirs in renames.items()}
@@ -118,7 +136,7 @@ def _image_columns(renames: Mapping[str, str], first_rows: Sequence[Row]) -> set
     if usual & present:
         return usual
     telling = _telling_columns(first_rows) - settled - {REJECTED_IMAGES}
-    # Of several such columns, none is guessed. The rows are then refused, with the flag that names one.
+    # Of several such columns, none is guessed. The rows are then refused, with the flag that names them.
     return usual | telling if len(telling) == 1 else usual
 
 
@@ -138,15 +156,51 @@ class RowImages:
         self.rules = rules
         self.sources = rules.sources(part)
         self.columns = _image_columns(renames, first_rows)
+        self.in_order = named_columns(renames)
+        self.prompt_column = column_as_prompt(renames, first_rows)
+        first_columns = dict.fromkeys(tidy(column) for row in first_rows for column in row)
+        self.present = [name for name in first_columns if name in self.columns]
         self.rejected_column = tidy(renames.get(REJECTED_IMAGES, REJECTED_IMAGES))
         self.text_columns = COLUMNS.union(map(tidy, renames.values())) - {"tools", "functions"}
         self.has_image_column = any(self.reads(column) for row in first_rows for column in row)
-        self.replaced = {name for name in IMAGE_COLUMNS if renames.get(name)} - set(map(tidy, renames.values()))
+        self.replaced = {name for name in IMAGE_COLUMNS if renames.get(name)} - {
+            *map(tidy, renames.values()),
+            *self.in_order,
+        }
         """With `--columns image=X`, a column named `image` is left out."""
 
     def reads(self, column: str) -> bool:
         """Whether this is one of the image columns."""
         return tidy(column) in (*self.columns, self.rejected_column)
+
+    def way_to_use(self, column: str) -> str:
+        """Advice for a column of images that is not read."""
+        ignore = f"--columns {shlex.quote(column)}="
+        together = shlex.quote("+".join([*(self.in_order or self.present), column]))
+        if self.present:
+            return f"If it is a further image, pass --columns image={together}. Otherwise ignore it with {ignore}"
+        return f"Give it to the model with --columns image={together}, or ignore it with {ignore}"
+
+    def _listed(self, by_column: Mapping[str, list[str]]) -> list[str]:
+        """The row's images, from the marks of each of its image columns."""
+        filled = {column: marks for column, marks in by_column.items() if marks}
+        if filled.keys() <= set(self.in_order):
+            return [mark for column in self.in_order for mark in filled.get(column, ())]
+        first, *others = filled.values()
+        if any(marks != first for marks in others):
+            raise BadRow(
+                f"the row has different images in two columns. Choose one with --columns image={list(filled)[-1]}, or "
+                f"take both with --columns image={'+'.join(filled)}"
+            )
+        return first
+
+    def _check_left_out(self, row: Row) -> None:
+        """For a row that has got no image: it must not have had one in a column that `--columns` has replaced."""
+        for column, value in row.items():
+            if tidy(str(column)) in self.replaced and _is_an_image(value):
+                error = StrayImage(f"the column '{column}' holds the row's only image")
+                error.column = tidy(column)
+                raise error
 
     def attach(self, row: Row) -> AttachedRow:
         """Read all images of a row, or of what a preprocessor has made of one."""
@@ -156,12 +210,13 @@ class RowImages:
             try:
                 image = self.rules.processor.describe(self.sources.read(source))
             except UnreadableFile as error:
-                self.unreadable[str(error.path)] = stamp_of(error.path)
+                self.unreadable[str(error.path)] = NOT_FETCHED if error.is_download else stamp_of(error.path)
                 raise
             mark = images.image_mark(image.stored.digest)
             attached.found[mark] = image
             return mark
 
+        by_column = {}
         for column, value in row.items():
             name = tidy(str(column))
             if name in self.replaced and not self.reads(name):
@@ -175,10 +230,13 @@ class RowImages:
             marks = list(map(mark_of, images.listed_images(value)))
             if name == self.rejected_column:
                 attached.rejected = marks
-            elif marks and attached.listed not in ([], marks):
-                raise BadRow(f"the row has different images in two columns. Choose one with --columns image={column}")
-            elif marks:
-                attached.listed = marks
+            else:
+                by_column[name] = marks
+            if name == self.prompt_column:
+                attached[column] = images.TAG * len(marks)
+        attached.listed = self._listed(by_column)
+        if not attached.found:
+            self._check_left_out(row)
         return attached
 
     def _attached(self, record: Record) -> Record:
@@ -193,13 +251,16 @@ class RowImages:
         """The records in order. Threads read and decode the next few, which Pillow does without the GIL."""
         threads = min(_MOST_THREADS, len(os.sched_getaffinity(0)))
         pending: deque[Future[Record]] = deque()
-        with ThreadPoolExecutor(threads) as pool:
+        pool = ThreadPoolExecutor(threads)
+        try:
             for record in records:
                 pending.append(pool.submit(self._attached, record))
                 if len(pending) > _ROWS_AHEAD_PER_THREAD * threads:
                     yield pending.popleft().result()
             while pending:
                 yield pending.popleft().result()
+        finally:  # After an error, the garbage collector may get here on one of the pool's own threads.
+            pool.shutdown(wait=False, cancel_futures=True)
 
 
 def without_pixels(value: Any) -> Any:

@@ -16,6 +16,8 @@ from zerotune.preprocess.fields import BadRow
 MAX_IMAGE_BYTES = 1 << 27
 MAX_IMAGE_PIXELS = 80_000_000
 TOO_MANY_BYTES = f"over the limit of {MAX_IMAGE_BYTES >> 20} MiB"
+NOT_FETCHED = "not fetched"
+"""In place of the stamp of an image whose download has failed."""
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM")
 """Some of Pillow's other formats start programs, which a data set should not be able to do."""
@@ -26,6 +28,7 @@ class UnreadableFile(BadRow):
     """An image file that is missing or damaged, which the user may fix without changing the row."""
 
     advice = "Fix the row or the file"
+    is_download = False
 
     def __init__(self, message: str, path: Path) -> None:
         super().__init__(message)

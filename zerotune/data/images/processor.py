@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import math
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import xxhash
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 GRID = "image_grid_thw"
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+_LIKELY_AN_EDGE = 4096
 _REMEMBERED_SIZES = 256
 _REMEMBERED_FILES = 256
 
@@ -106,6 +108,9 @@ class ImageProcessor:
             self.settings = self.settings_for(spec.max_pixels)
         if spec.max_pixels and not self.settings:
             console.notice(f"--max_pixels has no effect, because the processor of {name} has no limit on the size")
+        elif spec.max_pixels and spec.max_pixels <= _LIKELY_AN_EDGE:
+            edge = math.isqrt(spec.max_pixels)
+            console.notice(f"--max_pixels is an area, so images shrink to about {edge} x {edge} pixels")
         described = json.dumps([stored_settings(name, revision), self.settings], sort_keys=True)
         self.fingerprint = xxhash.xxh3_128_hexdigest(described.encode())
         self._tokens_for = functools.lru_cache(_REMEMBERED_SIZES)(self._tokens_of_size)

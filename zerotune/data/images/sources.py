@@ -109,6 +109,7 @@ class ImageSources:
                 except BadRow as error:
                     unreadable = UnreadableFile(f"the image {name} {error}", path)
                     unreadable.advice = "Try again or fix the URL"
+                    unreadable.is_download = True
                     raise unreadable from None
         return ImageFile(name, path.read_bytes(), path, stamp_of(path))
 

@@ -46,7 +46,7 @@ def _encoding(text: str) -> str:
 
 
 _SETTINGS: dict[str, tuple[Callable[[str], object], str]] = {
-    **dict.fromkeys(("config", "split", "revision", "format"), (str, "")),
+    **dict.fromkeys(("config", "split", "revision", "format", "image_root"), (str, "")),
     "weight": (_between(float, 0, 1000), "a number above 0 and up to 1000"),
     "limit": (_between(int, 0, 10**18), "a positive whole number"),
     "encoding": (_encoding, "an encoding such as utf-8, utf-16 or cp1252"),
@@ -70,6 +70,7 @@ class DataSource:
     revision: str | None = None
     encoding: str | None = None
     min_rating: float | None = None
+    image_root: str | None = None
     only: tuple[str, ...] = ()
     """The columns to read, if not all."""
 
