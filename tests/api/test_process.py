@@ -57,7 +57,9 @@ def leaving_nothing(flags):
     zerotune.train(**flags)
     assert live_tensors() - tensors < 1000
     now = libraries_functions()
-    assert [name for name, function in functions.items() if now.get(name) is not function] == []
+    changed = [name for name, function in functions.items() if now.get(name) is not function]
+    # DeepSpeed wraps this one once in a process, to catch an error of older versions of PyTorch.
+    assert set(changed) <= {"torch.distributed.distributed_c10d._new_process_group_helper"}, changed
     assert (random.getstate(), torch.get_rng_state().tolist()) == generators
     assert not dist.is_initialized() and not {"RANK", "LOCAL_RANK", "WORLD_SIZE"} & set(os.environ)
     assert threading.active_count() <= threads + 1, threading.enumerate()  # tqdm has one for all of its bars.

@@ -23,6 +23,9 @@ _undo = contextlib.ExitStack()
 def undone_on_exit() -> Iterator[None]:
     """Wraps a run. Besides the patches below, it restores the process-wide settings that a run changes."""
     with _undo:
+        _replace(
+            nn.functional, "linear", nn.functional.linear
+        )  # ZeRO-3 puts its own in its place, and leaves it there.
         _undo.callback(csv.field_size_limit, csv.field_size_limit())
         _undo.callback(torch.set_num_threads, torch.get_num_threads())
         _undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
