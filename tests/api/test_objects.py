@@ -18,6 +18,7 @@ from tests.checkpoint.runs import assert_same_run
 from tests.support import plain, ranks, templates, tiny, vision
 from zerotune import function_digests
 from zerotune.api import loaded, stubs
+from zerotune.model.structure.quantized import nf4_config
 
 
 def assert_untouched(model, before):
@@ -89,6 +90,42 @@ def from_a_changed_model(flags, how):
 )
 def test_a_changed_model_trains_as_it_is_and_resumes_by_its_content(flags, how):
     assert program(from_a_changed_model, flags, how).count("Resuming from") == 1
+
+
+def from_other_models(flags, how):
+    folder = flags["model_name"]
+    if how == "never stored":
+        model = tiny.model(seed=3)
+    else:
+        model = AutoModelForCausalLM.from_pretrained(folder, quantization_config=nf4_config(torch.float32, ["lm_head"]))
+        model = get_peft_model(model, LoraConfig(r=2, target_modules="all-linear"))
+    result = zerotune.train(
+        model=model, tokenizer=AutoTokenizer.from_pretrained(folder), **without(flags, "model_name")
+    )
+    plain.assert_same_steps(result, plain.train(model.train(), plain.sft(folder), tiny.rows("single", 11), flags), 2e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["never stored", "QLoRA"])
+def test_other_models_train_as_they_are(flags, how):
+    program(from_other_models, flags, how)
+
+
+def loading_an_adapter(flags):
+    result = zerotune.train(**flags)
+    merged = zerotune.export(result, result.with_name("merged"), merge=True)
+    model = result.load_model()
+    expected = type(model.get_base_model()).from_pretrained(merged)
+    ids = torch.tensor([[5, 6, len(result.load_tokenizer()) - 1, 7]] * 2)
+    torch.testing.assert_close(model(ids).logits, expected(ids).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("objective", ["dpo", "reward"])
+def test_a_loaded_adapter_has_its_new_tokens_its_context_and_its_head(flags, files, objective):
+    flags |= {"objective": objective, "dataset_name": files["pair"], "lora_r": 2, "max_steps": 2}
+    flags |= {"special_tokens": [f"<new{n}>" for n in range(40)], "rope_scaling": {"rope_type": "linear", "factor": 4}}
+    program(loading_an_adapter, flags)
 
 
 def with_a_frozen_layer(flags):

@@ -25,11 +25,14 @@ from zerotune.api import loaded
 from zerotune.api.inputs import kind_of
 from zerotune.checkpoint.folder import read_run
 from zerotune.data.tokenizer import fingerprint
+from zerotune.distributed import patches
 from zerotune.errors import UserError
 from zerotune.formats import Json
+from zerotune.model.lora.stored_adapter import is_adapter, with_base_model
 from zerotune.model.source.download import has_weights_here
 from zerotune.model.source.side_files import beside_the_weights
 from zerotune.model.structure import towers
+from zerotune.options.resolved import ModelSpec
 
 
 def checked_model(option: str, model: Any) -> Any:
@@ -90,7 +93,8 @@ class Shelf:
             return str(source)
 
         def write(folder: Path) -> None:
-            model.save_pretrained(folder, state_dict=dict(weights))
+            with patches.state_dict_replaced(model, dict(weights)):
+                model.save_pretrained(folder)
             if source and has_weights_here(source, self.revision):
                 for name, content in beside_the_weights(source, self.revision).items():
                     (folder / name).write_bytes(content)
@@ -121,6 +125,8 @@ class Shelf:
 
     def tokenizer(self, tokenizer: object, model_name: str) -> str | None:
         """A name for --tokenizer_name, or None if it is the model's own."""
+        if is_adapter(Path(model_name)) and not Path(model_name, "tokenizer_config.json").exists():
+            model_name = with_base_model(ModelSpec(model_name)).name
         if isinstance(tokenizer, ProcessorMixin):
             if not loaded.is_processor_of(tokenizer, model_name, self.revision, self.trusts_code):
                 raise UserError(
@@ -139,10 +145,14 @@ def with_names(values: Json, models: Json, tokenizer: object, shelf: Shelf) -> J
     """The options, with a name for each of the `models`, by its option, and for the tokenizer if there is one."""
     named = values | {option: shelf.model(model) for option, model in models.items()}
     trained = models.get("model_name")
+    if isinstance(trained, PreTrainedModel) and Path(named["model_name"]).is_dir():
+        named["model_revision"] = None  # It was the source's.
     if isinstance(trained, PreTrainedModel) and not (values.get("lora_r") or values.get("trainable")):
         named["trainable"] = trainable_in(trained)
+    if tokenizer is not None and not named.get("model_name"):
+        raise UserError("a tokenizer is passed, but no model. Pass model too.")
     if tokenizer is not None:
-        named["tokenizer_name"] = shelf.tokenizer(tokenizer, str(named.get("model_name")))
+        named["tokenizer_name"] = shelf.tokenizer(tokenizer, str(named["model_name"]))
     return named
 
 

@@ -1,16 +1,20 @@
-"""Load a run's export as transformers and peft would for anyone else."""
+"""Load a run's export as a plain model of transformers or peft."""
 
-import json
+from dataclasses import replace
 from pathlib import Path
 
 from peft import PeftModel
-from transformers import AutoConfig, AutoModelForSequenceClassification, PreTrainedModel
+from transformers import AutoModelForSequenceClassification, GenerationConfig, PreTrainedModel
 
 from zerotune.checkpoint.folder import read_run
-from zerotune.checkpoint.stored import ADAPTER_CONFIG
+from zerotune.data.tokenizer import load_tokenizer, padding_id
 from zerotune.errors import UserError
 from zerotune.formats import Json
 from zerotune.model.loading.blueprint import own_class
+from zerotune.model.loading.load import load_config, vocabulary_size
+from zerotune.model.lora.stored_adapter import with_base_model
+from zerotune.model.structure import vocabulary
+from zerotune.options.resolved import ModelSpec
 from zerotune.settings import Settings
 
 
@@ -19,15 +23,20 @@ def load_export(run: Path, export: Path, arguments: Json) -> PreTrainedModel | P
     record = read_run(run)
     if record is None:
         raise UserError(f"{run} is not a run's output folder.")
-    spec = Settings.recorded(record).model_spec
-    trust = {"trust_remote_code": arguments.get("trust_remote_code", False)}
-    is_adapter = (export / ADAPTER_CONFIG).exists()
-    home: Json = {"pretrained_model_name_or_path": export}
-    if is_adapter:
-        base = json.loads((export / ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"]
-        home = {"pretrained_model_name_or_path": base, "revision": spec.revision}
-    config = AutoConfig.from_pretrained(**home, **trust)
+    trained = Settings.recorded(record).model_spec
+    spec = ModelSpec(str(export), has_score_head=trained.has_score_head, commits=trained.commits)
+    spec = with_base_model(replace(spec, trust_remote_code=arguments.get("trust_remote_code", False)))
+    config = load_config(spec)
     kind = AutoModelForSequenceClassification if spec.has_score_head else own_class(config)
-    if not is_adapter:
-        return kind.from_pretrained(**home, **arguments | trust)
-    return PeftModel.from_pretrained(kind.from_pretrained(**home, **arguments | trust), export)
+    arguments = arguments | {"trust_remote_code": spec.trust_remote_code}
+    if not spec.stored_lora:
+        return kind.from_pretrained(export, **arguments)
+
+    # peft's config has no place for an adapter's changes to the config or to the number of tokens.
+    model = kind.from_pretrained(spec.name, revision=spec.revision, config=config, **arguments)
+    vocabulary.resize(model, vocabulary_size(model, spec), only_ends=False)
+    if spec.has_score_head:
+        model.config.get_text_config().pad_token_id = padding_id(load_tokenizer(spec))
+    if (export / "generation_config.json").exists():
+        model.generation_config = GenerationConfig.from_pretrained(export)
+    return PeftModel.from_pretrained(model, export)

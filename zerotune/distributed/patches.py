@@ -23,9 +23,7 @@ _undo = contextlib.ExitStack()
 def undone_on_exit() -> Iterator[None]:
     """Wraps a run. Besides the patches below, it restores the process-wide settings that a run changes."""
     with _undo:
-        _replace(
-            nn.functional, "linear", nn.functional.linear
-        )  # ZeRO-3 puts its own in its place, and leaves it there.
+        _replace(nn.functional, "linear", nn.functional.linear)  # ZeRO-3 would leave its own in its place.
         _undo.callback(csv.field_size_limit, csv.field_size_limit())
         _undo.callback(torch.set_num_threads, torch.get_num_threads())
         _undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
@@ -224,6 +222,13 @@ def linear_replaced(function: Callable[..., object]) -> contextlib.AbstractConte
 def generation_config_replaced(model: nn.Module, config: object) -> contextlib.AbstractContextManager[object]:
     """`generate` would fill every setting that it is not given from the model's own generation config."""
     return mock.patch.object(model, "generation_config", config)
+
+
+def state_dict_replaced(
+    model: nn.Module, weights: dict[str, torch.Tensor]
+) -> contextlib.AbstractContextManager[object]:
+    """For a quantized model, `save_pretrained` ignores the state dict that it is given."""
+    return mock.patch.object(model, "state_dict", lambda: weights)
 
 
 def only_parameter(

@@ -287,7 +287,7 @@ def _without_new_embeddings(spec: ModelSpec) -> UserError:
     )
 
 
-def _vocabulary_size(model: PreTrainedModel, spec: ModelSpec) -> int:
+def vocabulary_size(model: PreTrainedModel, spec: ModelSpec) -> int:
     """The rows that the embeddings are to have. A stored adapter was made for a certain number, and keeps it."""
     size = vocabulary.rows_of(model)
     if not spec.stored_lora:
@@ -384,7 +384,7 @@ def load_base(
     # Resizing builds new tables, which are to be sharded only if the old ones are.
     zero_for_tables = zero if is_sharded(model.get_input_embeddings().weight) else None
     with _zero_init(zero_for_tables):
-        size = _vocabulary_size(model, spec)
+        size = vocabulary_size(model, spec)
         new_tokens = vocabulary.resize(model, size, only_ends=not spec.loading.grows_every_table)
     if form.freezes_remains:
         towers.freeze_remains(model, form.trained_towers)
