@@ -22,7 +22,7 @@ class ImageCost(NamedTuple):
     """The most that one layer saves, and so holds while it is recomputed."""
 
 
-class Probe(NamedTuple):
+class CostedImage(NamedTuple):
     """An image whose cost has been measured."""
 
     placeholders: int
@@ -36,9 +36,9 @@ class TowerSizes:
     parameters: int
     trains: bool
     """If so, the tower is part of the model, whose sizes count it. Otherwise each rank holds it whole."""
-    probes: tuple[Probe, ...] = ()
+    probes: tuple[CostedImage, ...] = ()
     """Some of the data's images, by rising placeholders. Without any, all costs are 0."""
-    interference: Probe = Probe(1, ImageCost())
+    interference: CostedImage = CostedImage(1, ImageCost())
     """What two images of this size cost together beyond their own costs. Pixtral, for one, masks attention between
     the images of a pass, and does not skip it."""
     cache_suffices: bool = False

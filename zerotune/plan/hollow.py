@@ -76,7 +76,7 @@ def hollow_out(skeleton: nn.Module, dtype: torch.dtype) -> None:
     for module in skeleton.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             hollow = Hollow(parameter.detach().to(dtype))
-            setattr(module, name, nn.Parameter(hollow, parameter.requires_grad))
+            module.register_parameter(name, nn.Parameter(hollow, parameter.requires_grad))
         for name, buffer in list(module.named_buffers(recurse=False)):
             if buffer.is_meta:
-                setattr(module, name, Hollow(buffer))
+                module.register_buffer(name, Hollow(buffer))

@@ -21,7 +21,7 @@ from zerotune.data.images.processor import ImageProcessor
 from zerotune.formats import Json
 from zerotune.model.loading.blueprint import blueprint
 from zerotune.model.lora import adapters
-from zerotune.model.tower_sizes import ImageCost, Probe, TowerSizes
+from zerotune.model.tower_sizes import CostedImage, ImageCost, TowerSizes
 from zerotune.model.vision.tower import Pixels, Tower, stacked
 from zerotune.options.resolved import ModelSpec
 from zerotune.plan import hollow
@@ -172,11 +172,13 @@ def with_costs(
         # Idefics3 takes a tile of zeros for padding, and white is not normalized to zero.
         processed = processor.process(Image.new("RGB", shape, "white"), settings)
         pixels_by_placeholders[processor.placeholders_in(processed)] = processed.pixels
-    probes = [Probe(count, cost_of(tower, pixels_by_placeholders[count])) for count in sorted(pixels_by_placeholders)]
+    probes = [
+        CostedImage(count, cost_of(tower, pixels_by_placeholders[count])) for count in sorted(pixels_by_placeholders)
+    ]
     sizes = replace(sizes, probes=tuple(probes))
     if not sizes.trains:  # It runs on one image at a time.
         return sizes
     placeholders, alone = probes[(len(probes) - 1) // 2]
     together = cost_of(tower, stacked([pixels_by_placeholders[placeholders]] * 2))
     excess = ImageCost(*(max(0, both - 2 * one) for both, one in zip(together, alone, strict=True)))
-    return replace(sizes, interference=Probe(placeholders, excess))
+    return replace(sizes, interference=CostedImage(placeholders, excess))
