@@ -10,6 +10,7 @@ from . import (
     alpaca_pairs,
     arena,
     bedrock,
+    classification,
     completion,
     history,
     labelled,
@@ -56,6 +57,7 @@ TIERS: tuple[tuple[Format, ...], ...] = (
     (rated_lists.FORMAT, rated_lists.RANKED),
     # Columns that other layouts often carry along, so they count only if nothing above matches.
     (tokenized.FORMAT, tokenized.PAIRS),
+    (classification.FORMAT,),
     (text.FORMAT,),
     (vertex.FORMAT,),
 )

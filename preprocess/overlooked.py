@@ -111,12 +111,19 @@ _RISKS = (
         "shows that the text is one message of a conversation, and each would be learned alone",
         "Join them into a `messages` list for each conversation",
     ),
+    _Risk(
+        "(text|sentence)_?(pair|[12ab])|premise|hypothesis",
+        lambda value, parsed: bool(parsed.class_name) and str(value).strip() not in parsed.answers[0],
+        "holds a second text, and the label would be learned without it",
+        "Join the two texts with --preprocessor FILE.py:FUNCTION",
+    ),
 )
 LABEL_OF_A_TEXT = _Risk(
     r"(\w+_)?(labels?|class(es)?|sentiment|intent|polarity|emotion|category|target)(_(text|name|id|index))?|"
     r"(is_)?(spam|toxic)|stars?|y|summary|highlights|translation",
     lambda value, parsed: parsed.is_document,
     "holds what the model should predict for the text, but only the text itself would be learned",
+    "To train a classifier, pass --columns label={column}. "
     "To learn it as the answer, pass --columns prompt=TEXT_COLUMN completion={column}",
 )
 

@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, TypeGuard
 
+from .class_labels import class_name, declared_classes
 from .fields import REMARK, TEMPLATE_KWARGS, BadRow, Message, Prompt, Row, as_number, as_text, is_nan, kind
 from .parts import standard_tools
 from .turns import from_json, messages, text_or_messages, tool_schemas, with_calls_joined
 
-Kind = Literal["single", "pair", "labelled"]
+Kind = Literal["single", "pair", "labelled", "classification"]
 AsChat = Literal["no strings", "instructions", "other strings", "all strings"]
 """Which rows of strings become conversations."""
 Content = str | list[Message]
@@ -19,6 +20,7 @@ SHAPES: dict[frozenset[str], Kind] = {
     frozenset({"text"}): "single",
     frozenset({"prompt", "chosen", "rejected"}): "pair",
     frozenset({"prompt", "completion", "label"}): "labelled",
+    frozenset({"text", "label"}): "classification",
 }
 _BESIDE_A_SHAPE = frozenset({"tools", "rating", TEMPLATE_KWARGS, REMARK})
 _LABELS = {
@@ -37,7 +39,8 @@ class Tokens(NamedTuple):
 class ParsedRow(NamedTuple):
     """A prompt, which never counts in the loss, and one or two answers.
 
-    All are strings, or all are message lists. A document has no prompt, and neither have `Tokens`.
+    All are strings, or all are message lists. A document has no prompt, and neither have `Tokens`. Nor has a text to
+    classify, which stands in the place of the answer.
     """
 
     kind: Kind
@@ -52,6 +55,9 @@ class ParsedRow(NamedTuple):
     """See `Example.record`. A row that has one has no answers."""
     images: Mapping[str, Any] = {}
     """The `RowImage` of each mark in its messages."""
+    class_name: str = ""
+    declared_classes: tuple[str, ...] = ()
+    """All classes of its file, if the file names them."""
 
     @property
     def is_tokenized(self) -> bool:
@@ -60,6 +66,8 @@ class ParsedRow(NamedTuple):
     @property
     def is_document(self) -> bool:
         """Whether it is one sequence, all of which is learned."""
+        if self.class_name:
+            return False
         return self.prompt is None and (not self.is_tokenized or all(self.answers[0].loss_mask))
 
 
@@ -151,16 +159,22 @@ def _parse_shape(example: Row, chat: AsChat) -> ParsedRow:
     if example.get("tools"):
         tools = tool_schemas(example["tools"])
     kwargs = _template_kwargs(example.get(TEMPLATE_KWARGS))
+    if shape == "classification":
+        text = as_text(example["text"], "text")
+        label = example["label"]
+        return ParsedRow(
+            shape, None, [text], [], class_name=class_name(label), declared_classes=declared_classes(label)
+        )
     if "text" in example:
         return ParsedRow(shape, None, [as_text(example["text"], "text")], [])
     if "messages" in example:
         return ParsedRow(shape, [], [messages(example["messages"], "messages")], tools, None, kwargs)
     # Only a chat template can show the model its tools.
     prompt, answers = _prompt_and_answers(example, shape, becomes_chat(example["prompt"], chat) or bool(tools))
-    label = None
+    is_desirable = None
     if shape == "labelled":
-        label = as_label(example["label"])
-    return ParsedRow(shape, prompt, answers, tools, label, kwargs)
+        is_desirable = as_label(example["label"])
+    return ParsedRow(shape, prompt, answers, tools, is_desirable, kwargs)
 
 
 def as_written(example: object, chat: AsChat) -> ParsedRow:

@@ -89,6 +89,10 @@ class KernelChoice(TypedDict):
     """The time of each kernel's trial, if they were timed."""
 
 
+CONFUSION_MATRIX = "confusion_matrix"
+"""The only key in metrics.jsonl whose value is no number. It holds a classifier's `Confusion.counts`."""
+
+
 class Lineage(TypedDict):
     """What run.json and every checkpoint of a run have in common."""
 

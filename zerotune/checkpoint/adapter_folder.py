@@ -15,7 +15,8 @@ from zerotune.data.images.processor import why_blind
 from zerotune.data.tokenizer import load_tokenizer, padding_id
 from zerotune.errors import UserError
 from zerotune.formats import ExportOrigin
-from zerotune.model.description import set_eos_ids, write_config
+from zerotune.model.description import set_eos_ids, suit_tokenizer_to_classifier, write_config
+from zerotune.model.loading.classifier import adapter_classes
 from zerotune.model.lora import stored_adapter
 from zerotune.model.source import base_weights, side_files
 from zerotune.model.source.download import weight_files
@@ -47,8 +48,10 @@ def _on_its_base(folder: Path, options: ExportOptions) -> ModelSpec:
                 f"the base model has changed: {spec.name} is not what the adapter was trained on. Name a copy of the "
                 "weights that it was trained on with --base MODEL."
             )
-    is_reward_model = stored_adapter.read_config(spec).task_type == "SEQ_CLS"
-    return replace(spec, flag="the base model", has_score_head=is_reward_model, ignored_tensors=options.ignore_tensors)
+    spec = replace(spec, flag="the base model", ignored_tensors=options.ignore_tensors)
+    if stored_adapter.read_config(spec).task_type == "SEQ_CLS":
+        return replace(spec, has_score_head=True, classes=adapter_classes(spec))
+    return spec
 
 
 def _write_description(target: Path, model: PreTrainedModel, spec: ModelSpec) -> None:
@@ -60,7 +63,9 @@ def _write_description(target: Path, model: PreTrainedModel, spec: ModelSpec) ->
     config.architectures = [type(model).__name__]
     if spec.has_score_head:
         (target / _GENERATION_CONFIG).unlink(missing_ok=True)
-        if config.get_text_config().pad_token_id is None:
+        if spec.classes:
+            suit_tokenizer_to_classifier(target, load_tokenizer(spec), max_length=None)
+        if spec.classes or config.get_text_config().pad_token_id is None:
             config.get_text_config().pad_token_id = padding_id(load_tokenizer(spec))
     elif (Path(str(spec.stored_lora)) / _GENERATION_CONFIG).exists():
         stop_ids = json.loads(files[_GENERATION_CONFIG]).get("eos_token_id")
@@ -106,4 +111,4 @@ def export_adapter(folder: Path, destination: Path, options: ExportOptions) -> N
         edit_config(target, result.dtypes.to_load_in, result.has_own_head, result.model.config)
         result.write(target, options.shard_bytes)
         reads_images = not spec.has_score_head and not why_blind(replace(spec, name=str(target), stored_lora=None))
-        (target / card.NAME).write_bytes(card.merge_card(spec.name, folder.resolve().name, reads_images))
+        (target / card.NAME).write_bytes(card.merge_card(spec.name, folder.resolve().name, reads_images, spec.classes))

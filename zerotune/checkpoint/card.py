@@ -12,6 +12,7 @@ from zerotune.checkpoint.identity import TRAINING_DATA
 from zerotune.checkpoint.stored import DESCRIPTION, Checkpoint
 from zerotune.data.read.sources import DataSource
 from zerotune.formats import Json
+from zerotune.model.loading.classifier import ADAPTER_HEAD
 from zerotune.model.rope.stored import ADAPTER_FILE
 from zerotune.objectives.base import Objective
 from zerotune.options.fields import OnResume
@@ -19,7 +20,7 @@ from zerotune.settings import Settings, schema
 
 NAME = "README.md"
 _ALWAYS_LISTED = ("batch_size", "learning_rate", "lr_scheduler", "warmup", "optimizer", "max_length", "seed")
-_SHOWN_ELSEWHERE = ("model_name", "dataset_name", "eval_dataset", "objective")
+_SHOWN_ELSEWHERE = ("model_name", "dataset_name", "eval_dataset", "objective", "classes")
 _LONGEST_VALUE = 200
 _SEEING = "image-text-to-text"
 _LOADING_SCALED = """\
@@ -37,6 +38,29 @@ from transformers import AutoConfig, {auto_class}
 config = AutoConfig.from_pretrained(BASE{labels})
 config.get_text_config().update(json.loads(Path(ADAPTER, "{file}").read_text()))
 model = PeftModel.from_pretrained({auto_class}.from_pretrained(BASE, config=config), ADAPTER)
+```"""
+_CLASSIFYING = """\
+```python
+from transformers import pipeline
+
+classify = pipeline("text-classification", MODEL)
+classify(["A text.", "Another."], batch_size=2, truncation=True)
+```"""
+_CLASSIFYING_WITH_ADAPTER = f"""\
+peft's config has no place for the classes, so they are in `{ADAPTER_HEAD}`. `zerotune export --merge` writes a model
+that has them in its config. To load the adapter itself from its folder:
+
+```python
+import json
+from pathlib import Path
+
+from transformers import AutoModelForSequenceClassification, pipeline
+
+head = json.loads(Path(ADAPTER, "{ADAPTER_HEAD}").read_text())
+head["id2label"] = {{index: name for name, index in head["label2id"].items()}}
+model = AutoModelForSequenceClassification.from_pretrained(ADAPTER, **head)
+classify = pipeline("text-classification", model, tokenizer=ADAPTER)
+classify(["A text.", "Another."], batch_size=2, truncation=True)
 ```"""
 
 
@@ -148,10 +172,19 @@ def _context_section(checkpoint: Checkpoint, objective: Objective, is_adapter: b
     labels = ""
     if objective.needs.has_score_head:
         auto_class = "AutoModelForSequenceClassification"
-        labels = ", num_labels=1"
+        labels = f", num_labels={len(objective.needs.classes) or 1}"
     elif "vision_config" in json.loads((description / "config.json").read_bytes()):
         auto_class = "AutoModelForImageTextToText"
     return "## Context length", _LOADING_SCALED.format(file=ADAPTER_FILE, auto_class=auto_class, labels=labels)
+
+
+def _classes_section(classes: Sequence[str], is_adapter: bool) -> tuple[str, ...]:
+    """A classifier's classes, and how to run it."""
+    if not classes:
+        return ()
+    rows = [(str(index), _code(name)) for index, name in enumerate(classes)]
+    usage = _CLASSIFYING_WITH_ADAPTER if is_adapter else _CLASSIFYING
+    return "## Classes", _table(("Output", "Class"), rows), "## Usage", usage
 
 
 def model_card(checkpoint: Checkpoint, is_adapter: bool) -> bytes:
@@ -176,6 +209,7 @@ def model_card(checkpoint: Checkpoint, is_adapter: bool) -> bytes:
         f"# {kind} {_code(_without_folders(base))}",
         f"It was trained with zerotune, with the objective {_code(objective.name)}, up to step {state['step']:,}, "
         f"which is epoch {state['epoch']:.3g} over {examples}.",
+        *_classes_section(objective.needs.classes, is_adapter),
         *_context_section(checkpoint, objective, is_adapter),
         "## Data",
         "\n".join(sources),
@@ -188,14 +222,17 @@ def model_card(checkpoint: Checkpoint, is_adapter: bool) -> bytes:
     return ("\n\n".join(sections) + "\n").encode(errors="replace")
 
 
-def merge_card(base: str, adapter: str, reads_images: bool) -> bytes:
+def merge_card(base: str, adapter: str, reads_images: bool, classes: Sequence[str]) -> bytes:
     """The README.md of a merge of an adapter's folder, which does not say how it was trained."""
     metadata = ModelCardData(base_model=_hub_id(base), library_name="transformers", tags=["zerotune", "lora"])
     if reads_images:
         metadata.pipeline_tag = _SEEING
+    if classes:
+        metadata.pipeline_tag = "text-classification"
     sections = (
         f"---\n{metadata.to_yaml()}\n---",
         f"# A fine-tune of {_code(_without_folders(base))}",
         f"zerotune has merged the LoRA adapter {_code(adapter)} into it.",
+        *_classes_section(classes, is_adapter=False),
     )
     return ("\n\n".join(sections) + "\n").encode(errors="replace")

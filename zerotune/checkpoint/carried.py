@@ -33,7 +33,7 @@ _SAMPLED_VALUES = 4096
 
 
 def not_loaded(layout: SourceLayout, has_score_head: bool) -> list[str]:
-    """The source's tensors that an export keeps unchanged. A reward model has no use for the LM head."""
+    """The source's tensors that an export keeps unchanged. A score head leaves no use for the LM head."""
     if not has_score_head:
         return list(layout.not_loaded)
     return [key for key in layout.not_loaded if "lm_head" not in key.split(".")]

@@ -25,6 +25,7 @@ from zerotune.formats import CheckpointState, ExportOrigin, Json
 from zerotune.migration.records import has_all_shards
 from zerotune.model.loading.audit import ties, untied
 from zerotune.model.loading.blueprint import skeleton
+from zerotune.model.loading.classifier import ADAPTER_HEAD
 from zerotune.model.loading.load import DTYPES
 from zerotune.model.lora import stored_adapter
 from zerotune.model.rope.stored import ADAPTER_FILE
@@ -168,7 +169,8 @@ def _write_merged(
     adapter = target / "adapter"
     shutil.copytree(checkpoint.path / stored.DESCRIPTION, adapter, copy_function=shutil.copyfile)
     (target / ADAPTER_CONFIG).unlink()
-    (target / ADAPTER_FILE).unlink(missing_ok=True)
+    for name in (ADAPTER_FILE, ADAPTER_HEAD):  # The merged model's config has what these hold.
+        (target / name).unlink(missing_ok=True)
     _write_adapter(reader, state, adapter, None, base)
     spec = replace(
         spec,

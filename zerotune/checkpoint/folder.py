@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from zerotune import console, disk, ownership
 from zerotune.checkpoint import stored, tokens
 from zerotune.errors import UserError
-from zerotune.formats import Json, RunRecord
+from zerotune.formats import CONFUSION_MATRIX, Json, RunRecord
 from zerotune.migration.records import upgraded
 from zerotune.ownership import FINAL, METRICS, REPORT, RUN, SAMPLES
 
@@ -123,7 +123,15 @@ def read_run(folder: Path) -> RunRecord | None:
 
 
 def read_metrics(folder: Path) -> list[Json]:
-    """The lines of the folder's metrics.jsonl."""
+    """The lines of the folder's metrics.jsonl, with only their numbers."""
+    lines = read_metric_lines(folder)
+    for line in lines:
+        line.pop(CONFUSION_MATRIX, None)
+    return lines
+
+
+def read_metric_lines(folder: Path) -> list[Json]:
+    """The whole lines of the folder's metrics.jsonl."""
     path = folder / METRICS
     if not path.exists():
         return []

@@ -25,6 +25,7 @@ from zerotune.distributed.ranks import Ranks
 from zerotune.errors import ZerotuneError
 from zerotune.formats import CheckpointState, Lineage, OptimizerEntry
 from zerotune.hooks.base import StepReport
+from zerotune.hooks.confusion import evaluation_line
 from zerotune.hooks.files import metrics_line
 from zerotune.options.sections import Saving
 
@@ -106,7 +107,7 @@ class Saver:
             self.position = position
             line = b""
             if metrics:
-                line = metrics_line({"step": position.step, **metrics})
+                line = metrics_line(evaluation_line(position.step, metrics))
             self.history += line
             best_before = self.retention.best
             # Step 0 is the starting model, which has no checkpoint and so cannot be the best.

@@ -212,6 +212,20 @@ def _talk_with_tools(model: "ChatModel", system: str | None, setup: "AgentSetup"
             session.answer(message)
 
 
+def _refuse_a_score_head(target: str, settings: Settings) -> None:
+    from zerotune.model.loading.classifier import stored_classes
+    from zerotune.model.lora.stored_adapter import with_base_model
+
+    outputs = stored_classes(with_base_model(settings.model_spec))
+    if len(outputs) == 1:
+        raise UserError(f"{target} is a reward model, which scores answers and cannot write them.")
+    if outputs:
+        raise UserError(
+            f"{target} is a classifier, which labels texts and cannot write answers. Run it with transformers' "
+            "text-classification pipeline, or measure it with `zerotune evaluate`."
+        )
+
+
 def main(words: Sequence[str]) -> None:
     """Load the model, and answer each line of the standard input."""
     parser = _parser()
@@ -233,9 +247,8 @@ def main(words: Sequence[str]) -> None:
         with contextlib.redirect_stdout(sys.stderr):  # The standard output holds only the answers.
             name, recorded = stack.enter_context(_model_of(parsed.target, is_trusted))
         trust.check_model_code(Path(name), recorded, is_trusted)
-        if recorded and Settings.of(recorded).model_spec.has_score_head:
-            raise UserError(f"{parsed.target} is a reward model, which scores answers and cannot write them.")
         settings = Settings.of({key: recorded.get(key) for key in _OF_THE_RUN} | given | {"model_name": name})
+        _refuse_a_score_head(parsed.target, settings)
         _mention_missing_tools(parsed, recorded)
         setup = None
         if parsed.tools or parsed.environment:

@@ -30,6 +30,7 @@ from zerotune.formats import Json
 from zerotune.packing.overlap import Overlap, in_words, sampled_steps
 from zerotune.settings import Requested, Settings
 from zerotune.settings.flags import Parser
+from zerotune.training.classes import with_classes
 from zerotune.training.data_defaults import data_defaults, new_corpus
 
 if TYPE_CHECKING:
@@ -109,6 +110,8 @@ def _as_json(example: Example, row: int, source: str | None) -> str:
         line["source"] = source
     if example.label is not None:
         line["label"] = example.label
+    if example.class_name:
+        line["label"] = example.class_name
     return json.dumps(line)
 
 
@@ -152,6 +155,8 @@ def _show(example: Example, display: _Display, shown: deque[_Shown]) -> None:
         title = example.origin
         if side or example.label is not None:
             title += f", {side or _LABELS[example.label]}"
+        if example.class_name:
+            title += f", label {example.class_name!r}"
         left_out = range(0)
         if display.abridges and example.longest > LONGEST_UNABRIDGED:
             left_out = range(_SEQUENCES_AT_EACH_END, len(sequences) - _SEQUENCES_AT_EACH_END)
@@ -166,7 +171,10 @@ def _show(example: Example, display: _Display, shown: deque[_Shown]) -> None:
 
 
 def _print_text(corpus: Corpus, rows: int | None, display: _Display) -> None:
-    print(f"Tokens that count in the loss are {'green' if display.colour else 'in ⟦brackets⟧'}.\n")
+    if corpus.classes:
+        print("A classifier learns each row's label from its last token, so no token is itself in the loss.\n")
+    else:
+        print(f"Tokens that count in the loss are {'green' if display.colour else 'in ⟦brackets⟧'}.\n")
     shown: deque[_Shown] = deque(maxlen=_REMEMBERED)
     for _, _, example in itertools.islice(_in_file_order(corpus), rows):
         _show(example, display, shown)
@@ -194,6 +202,20 @@ def _resolved(requested: Requested) -> Settings:
     return replace(requested.settings(derived), context_length=context_length)
 
 
+def _corpus(settings: Settings) -> Corpus:
+    """The corpus of a new run, with its classes if it has any."""
+    from zerotune.model.loading.classifier import stored_classes
+    from zerotune.model.lora.stored_adapter import with_base_model
+
+    corpus = new_corpus(settings, load_tokenizer(settings.model_spec))
+    if corpus.kind != "classification":
+        return corpus
+    stored: tuple[str, ...] = ()
+    with contextlib.suppress(UserError):  # The folder may hold only a tokenizer.
+        stored = stored_classes(with_base_model(settings.model_spec))
+    return with_classes(corpus, settings.model_spec, stored)
+
+
 def main(words: Sequence[str]) -> None:
     """Tokenize the data, and print some rows and the statistics."""
     parser = Parser("preview", "Show the tokens and the loss mask.")
@@ -209,7 +231,7 @@ def main(words: Sequence[str]) -> None:
 
     with contextlib.redirect_stdout(sys.stderr):  # A user's preprocessor may print.
         settings = _resolved(requested)
-        corpus = new_corpus(settings, load_tokenizer(settings.model_spec))
+        corpus = _corpus(settings)
         tokenizer = corpus.pipeline.tokenizer
     if parsed.json:
         _print_json(corpus, parsed.rows or None)

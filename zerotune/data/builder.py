@@ -13,7 +13,7 @@ from zerotune.data import store
 from zerotune.data.chat.encoder import ChatRules
 from zerotune.data.counts import OVER_MAX_LENGTH
 from zerotune.data.encode import Answer, Encoder, RenderedRow
-from zerotune.data.example import Example
+from zerotune.data.example import Example, TokenSequence
 from zerotune.data.fit import Limits, check_answers
 from zerotune.data.fit_images import NumberedImages
 from zerotune.data.rows import Rows
@@ -67,13 +67,18 @@ class ExampleBuilder:
         check_answers(parsed)
         return parsed
 
+    def _render(self, parsed: ParsedRow, row: int) -> RenderedRow:
+        if parsed.class_name:
+            return self.encoder.text_to_classify(parsed)
+        return self.encoder.render(self._used_answers(parsed, row))
+
     def _rendered(self) -> Iterator[list[_Waiting]]:
         batch: list[_Waiting] = []
         characters = 0
         for row, items in itertools.groupby(self.rows, key=lambda item: item.row):
             for index, (_, line, parsed) in enumerate(items):
                 try:
-                    rendered = self.encoder.render(self._used_answers(parsed, row))
+                    rendered = self._render(parsed, row)
                 except Dropped as reason:
                     self.counts.add(str(reason), row)
                 except BadRow as error:
@@ -225,8 +230,38 @@ class ExampleBuilder:
         if examples:
             yield store.to_batch(places, examples)
 
+    def _to_classify(self, rendered: RenderedRow, ids: list[int]) -> Example:
+        limits = self.tokenization.limits
+        if not ids:
+            raise Dropped("empty_text")
+        if len(ids) > limits.max_length:
+            if limits.drops_long_rows:
+                raise Dropped("long_row")
+            rendered.cuts["text_cut"] += len(ids) - limits.max_length
+        kept = self.encoder.text.truncated_as_called(ids, limits.max_length)
+        sequence = TokenSequence(np.array(kept, np.int32), loss_mask=np.zeros(len(kept), bool))
+        return Example((sequence,), len(kept), class_name=rendered.parsed.class_name)
+
+    def _tokenized_texts(self, batch: list[_Waiting]) -> pa.RecordBatch | None:
+        """`_tokenized` for texts to classify."""
+        places: list[tuple[int, int]] = []
+        examples: list[Example] = []
+        encoded = self.encoder.text.as_called([waiting.rendered.texts[0] for waiting in batch])
+        for (row, item, rendered), ids in zip(batch, encoded, strict=True):
+            try:
+                examples.append(self._to_classify(rendered, ids))
+            except Dropped as reason:
+                self.counts.add(str(reason), row, needed_length=len(ids))
+                continue
+            places.append((row, item))
+            self._count_remarks(row, rendered.remarks, rendered.cuts, len(ids))
+        self.counts.examples += len(examples)
+        return store.to_batch(places, examples) if examples else None
+
     def _tokenized(self, batch: list[_Waiting]) -> pa.RecordBatch | None:
         """None if all of the batch's rows are dropped."""
+        if self.counts.kind == "classification":
+            return self._tokenized_texts(batch)
         places: list[tuple[int, int]] = []
         examples: list[Example] = []
         encoded = self.encoder.encode([waiting.rendered for waiting in batch])

@@ -11,6 +11,7 @@ import numpy as np
 import xxhash
 
 from zerotune import console
+from zerotune.data import classes
 from zerotune.data.example import Example
 from zerotune.data.needs import DataSpec
 from zerotune.data.order import Keys
@@ -29,7 +30,16 @@ from zerotune.preprocess import FORMATS
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_SAID = {"single": "single answers", "pair": "pairs (chosen and rejected)", "labelled": "labelled answers"}
+_SAID = {
+    "single": "single answers",
+    "pair": "pairs (chosen and rejected)",
+    "labelled": "labelled answers",
+    "classification": "texts with class labels",
+}
+_INSTEAD_OF_CLASSES = (
+    "Leave --objective out to train a classifier. To learn each label as the answer to its text, pass "
+    "--columns prompt=text completion=label. To learn only the text, pass --columns label=."
+)
 _LENGTH_PERCENTILES = {"min": 0, "median": 50, "p95": 95, "max": 100}
 
 
@@ -46,6 +56,8 @@ class Corpus:
     """The digests of the held-out examples, if an earlier version of the data has decided them."""
     recorded_stop_tokens: tuple[str, ...] | None = None
     """If the tokens are a stored run's, the stop tokens that they were made with."""
+    classes: tuple[str, ...] = ()
+    """A classifier's, once they are decided."""
 
     @property
     def spec(self) -> DataSpec:
@@ -71,7 +83,7 @@ class Corpus:
 
     @property
     def kind(self) -> str:
-        """What the first source's rows are: single, pair or labelled."""
+        """What the first source's rows are: one of `shapes.Kind`."""
         return next(iter(self._kinds()), "single")
 
     def _kinds(self) -> dict[str, str]:
@@ -91,7 +103,12 @@ class Corpus:
         for kind, name in kinds.items():
             if kind not in spec.needs.kinds:
                 needed = " or ".join(_SAID[kind] for kind in sorted(spec.needs.kinds))
-                raise UserError(f"--objective {spec.objective} needs {needed}, and {name} holds {_SAID[kind]}.")
+                problem = f"--objective {spec.objective} needs {needed}, and {name} holds {_SAID[kind]}."
+                if kind == "classification":
+                    problem += f" {_INSTEAD_OF_CLASSES}"
+                elif "classification" in spec.needs.kinds:
+                    problem += " Name the two columns with --columns text=COLUMN label=COLUMN."
+                raise UserError(problem)
         if spec.objective is None and len(kinds) > 1:
             found = "; ".join(f"{name} holds {_SAID[kind]}" for kind, name in kinds.items())
             raise UserError(f"the sources suit different objectives ({found}). Choose one with --objective.")
@@ -230,10 +247,14 @@ class Corpus:
         learned = f"{summary['learned_tokens']:,} of them in the loss"
         if self.spec.needs.sampling:
             learned = "all in prompts"
+        elif self.classes:
+            learned = "all in texts to classify"
         console.say(
             f"Data: {len(self.train):,} training examples for {objective}, and {len(self.eval):,} eval examples; "
             f"{summary['train_tokens']:,} tokens, {learned}; length {lengths}"
         )
+        if self.classes:
+            classes.announce(self.pool, self.train, self.classes)
         if self.has_images:
             images = int(self.pool.column("image_count")[self.train].sum())
             tokens = int(self.pool.column("image_tokens")[self.train].sum())

@@ -29,9 +29,13 @@ DROPS = {
     "no_partner": "with only one answer to its prompt (the answers to a prompt must be in adjacent rows)",
     "no_best_reply": "with no best-ranked assistant message (such a row may still be part of other rows' prompts)",
     "undesirable": "labelled undesirable, which sft does not train on (--objective kto and csft do)",
+    "empty_text": "with an empty text",
+    "no_label": "with no label (--columns label= ignores the column, and trains a language model on the text)",
+    "minus_one": "with the label -1, which marks an unlabelled row unless it is among the --classes",
 }
 REMARKS = {
     "answer_cut": "truncated the answer of {rows} on the right, with no EOS",
+    "text_cut": "truncated the text of {rows}",
     "prompt_cut": "truncated the prompt of {rows} on the left (raise --max_prompt_length)",
     "turns_dropped": "left out the assistant turns of {rows} that end beyond --max_length",
     "document_split": "split {rows} into consecutive examples, with no token lost (see --document_length)",
@@ -122,7 +126,7 @@ REMARKS = {
     "rejected_unused": "sft does not use the rejected answer of {rows} (--objective dpo does)",
 }
 OVER_MAX_LENGTH = frozenset(
-    ("identical_once_cut", "too_long", "long_prompt", "long_row", "answer_cut", "turns_dropped")
+    ("identical_once_cut", "too_long", "long_prompt", "long_row", "answer_cut", "text_cut", "turns_dropped")
 )
 """What a higher --max_length would avoid."""
 LISTED_BAD_ROWS = 1000
@@ -185,7 +189,7 @@ class Counts:
 
     format: str = ""
     kind: str = ""
-    """The rows' kind in the file: single, pair or labelled. The objective may turn them into another."""
+    """The rows' kind in the file: one of `shapes.Kind`. The objective may turn them into another."""
     chat: bool = False
     tools: bool = False
     columns: list[str] = field(default_factory=list)
@@ -207,6 +211,8 @@ class Counts:
     has_images: bool = False
     unused_images: dict[str, str] = field(default_factory=dict)
     """The stamp of each image file that is in no example, because it is unreadable or was dropped, by its path."""
+    declared_classes: list[str] = field(default_factory=list)
+    """The names of its ClassLabel column, if that holds the labels."""
 
     def __post_init__(self) -> None:
         # This is not a field, so that it stays out of run.json.
@@ -215,7 +221,7 @@ class Counts:
     def summary(self) -> Json:
         """The fields for run.json, which holds no text of the data."""
         fields = asdict(self)
-        for name in ("witnesses", "files_read", "image_rules", "has_images", "unused_images"):
+        for name in ("witnesses", "files_read", "image_rules", "has_images", "unused_images", "declared_classes"):
             del fields[name]
         return fields
 

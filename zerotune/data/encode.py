@@ -15,7 +15,7 @@ from zerotune.data.images.processor import ImageProcessor
 from zerotune.data.images.record import ImageSpan, locate
 from zerotune.data.text import Encoded, TextTokenizer
 from zerotune.data.tokenizer import has_own_template, template_writes_bos
-from zerotune.preprocess.fields import BadRow
+from zerotune.preprocess.fields import BadRow, Dropped
 from zerotune.preprocess.shapes import ParsedRow, Tokens, as_turns, has_headings
 
 if TYPE_CHECKING:
@@ -254,6 +254,14 @@ class Encoder:
         if self.images is None or not parsed.images:
             return ()
         return locate(ids, self.images.placeholder, self.chat.images_of(parsed, []))
+
+    def text_to_classify(self, parsed: ParsedRow) -> RenderedRow:
+        """`render` for a text to classify, which no template and no stop token is added to."""
+        text = _check_encodable(parsed.answers[0])
+        if not text.strip():
+            raise Dropped("empty_text")
+        remarks = {"special_strings"} if self._special.search(text) else set()
+        return RenderedRow(parsed, [text], [], remarks, Counter())
 
     def training_prompt(self, parsed: ParsedRow, cuts: Counter[str]) -> tuple[list[int], set[str]]:
         """The tokens of a row that is only a prompt, and the remarks on it."""

@@ -76,6 +76,8 @@ class Example:
     """How many of a chat's learned turns come before its first question. It is not stored."""
     record: bytes = b""
     """For a prompt without an answer, JSON with its text and its row's other columns."""
+    class_name: str = ""
+    """For a text to classify, its label. Such an example is all prompt."""
 
     @classmethod
     def of(cls, prompt: Ids, *completions: Ids, images: tuple[ImageSpan, ...] = ()) -> Self:
@@ -129,7 +131,7 @@ class Example:
 
     @property
     def digest(self) -> int:
-        """A hash of the tokens, the images and the loss masks.
+        """A hash of the tokens, the images, the loss masks and any class.
 
         Stored reference log-probs and rewards use it, so it cannot change.
         """
@@ -139,7 +141,8 @@ class Example:
             parts += [sequence.keys[start:], sequence.loss_mask[start:]]
         # The lengths are hashed too, so that the same bytes in other parts give another digest.
         lengths = np.array([len(part) for part in parts], np.int32)
-        return xxhash.xxh3_64_intdigest(b"".join(part.tobytes() for part in (lengths, *parts)))
+        content = b"".join(part.tobytes() for part in (lengths, *parts))
+        return xxhash.xxh3_64_intdigest(content + self.class_name.encode())
 
     def parts(self) -> list[Self]:
         """An example for each of its sequences, or for each of its episodes."""

@@ -8,7 +8,8 @@ from zerotune.options.sections import Data
 from zerotune.preprocess.shapes import Kind
 from zerotune.toolbox import AgentCode
 
-ALL_KINDS: tuple[Kind, ...] = ("single", "pair", "labelled")
+WITH_ANSWERS: tuple[Kind, ...] = ("single", "pair", "labelled")
+ALL_KINDS: tuple[Kind, ...] = (*WITH_ANSWERS, "classification")
 
 
 class Sampling(NamedTuple):
@@ -31,9 +32,9 @@ class Sampling(NamedTuple):
 
 @dataclass(frozen=True)
 class DataNeeds:
-    """The kinds of row that an objective accepts, and how they become examples. The default takes any row as it is."""
+    """The kinds of row that an objective accepts, and how they become examples. The default takes any answers."""
 
-    kinds: tuple[Kind, ...] = ALL_KINDS
+    kinds: tuple[Kind, ...] = WITH_ANSWERS
     answers: Literal["together", "best", "labelled", "sampled"] = "together"
     """`together` keeps a row's answers in one example. `best` keeps only chosen and desirable answers. `labelled`
     makes an example of each answer, so a pair becomes a desirable and an undesirable one. `sampled` keeps only
@@ -46,6 +47,8 @@ class DataNeeds:
     """New tokens to put between the prompt and a desirable or an undesirable answer, in that order."""
     is_scored: bool = False
     """Whether a score head reads each answer at its end, so that a chat must be one sequence."""
+    keeps_minus_one: bool = False
+    """Whether -1 is a class. Otherwise it marks a text that has no label."""
 
 
 @dataclass(frozen=True)

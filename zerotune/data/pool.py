@@ -59,6 +59,10 @@ class ExamplePool:
         """One of the columns of `store.SCHEMA`, for all examples, indexed by key."""
         return np.concatenate([part.store.column(name) for part in self.parts])
 
+    def class_names(self) -> np.ndarray:
+        """Each example's `class_name`, indexed by key."""
+        return np.concatenate([part.store.class_names() for part in self.parts])
+
     def sizes(self, name: str) -> Keys:
         """One of the columns that count tokens, with any completions that will be sampled at their greatest length."""
         stored = self.column(name)
@@ -81,4 +85,4 @@ class ExamplePool:
 
     def has_prompt(self) -> np.ndarray:
         """A mask over the examples. What a document has in place of a prompt is only its first token."""
-        return self.column("prompt_length") > 1
+        return (self.column("prompt_length") > 1) | (self.class_names() != "")

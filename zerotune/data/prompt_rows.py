@@ -14,7 +14,7 @@ from zerotune.toolbox import Toolbox
 
 NO_PROMPT = {"role": "user", "content": ""}
 _BLANKS = ("output", "solution", "completion")
-_WITHOUT_ONE_PROMPT = ("text", "tokenized", "tokenized_pairs", "rated_list", "ranked_list")
+_WITHOUT_ONE_PROMPT = ("text", "classification", "tokenized", "tokenized_pairs", "rated_list", "ranked_list")
 """With a column of answers added, a file of these formats may still give a prompt."""
 _BESIDE_A_PROMPT = ("system", "system_prompt", "tools", TEMPLATE_KWARGS)
 _OF_ANSWERS = (*_BLANKS, *completion.ANSWER, "answers", "label", "kto_tag")

@@ -22,6 +22,7 @@ from zerotune.data.read.sources import DataSource
 from zerotune.errors import UserError, first_line
 from zerotune.options.sections import Data
 from zerotune.preprocess import COLUMNS, FORMATS
+from zerotune.preprocess.class_labels import UNLABELLED
 from zerotune.preprocess.detect import Converter, UnclearColumns, detect, tidy
 from zerotune.preprocess.fields import (
     IMAGE_COLUMNS,
@@ -54,7 +55,12 @@ _COMMON_FIELDS = (
 _ANY_ROWS = DataNeeds()
 _ROWS_FOR_DETECTION = 100
 _CHARACTERS_FOR_DETECTION = 16_000_000
-_KINDS = {"single": "one answer", "pair": "a pair of answers", "labelled": "a labelled answer"}
+_KINDS = {
+    "single": "one answer",
+    "pair": "a pair of answers",
+    "labelled": "a labelled answer",
+    "classification": "a text to classify",
+}
 
 
 class ImagesFound(UserError):
@@ -99,6 +105,7 @@ class RowRules:
     whole_json_bytes: int | None = MAX_WHOLE_FILE_BYTES
     """The limit on a JSON file that is not JSON Lines."""
     reads_only_cells: bool = False
+    keeps_minus_one: bool = False
     toolbox: Toolbox | None = field(default=None, repr=False)
     images: ImageRules | None = field(default=None, repr=False)
     why_no_images: Callable[[], str | None] = field(default=lambda: "this run reads only text", repr=False)
@@ -128,6 +135,7 @@ class RowRules:
             skip_bad_rows=options.skip_bad_rows,
             only_prompts=needs.answers == "sampled",
             plugin=plugin,
+            keeps_minus_one=needs.keeps_minus_one,
             toolbox=toolbox.load(needs.agent) if needs.agent else None,
         )
 
@@ -297,7 +305,11 @@ class Rows:
     def parse(self, converted: object) -> list[ParsedRow]:
         """The examples of one converted row, which may have made several or none."""
         examples = converted if isinstance(converted, list | tuple) else [converted]
-        return [parse_row(example, self.rules.chat) for example in examples if example is not None]
+        parsed = [parse_row(example, self.rules.chat) for example in examples if example is not None]
+        for example in parsed:
+            if example.class_name == UNLABELLED and not (self.rules.keeps_minus_one or example.declared_classes):
+                raise Dropped("minus_one")
+        return parsed
 
     def overlooked(self, convert: Callable[[Row], object]) -> Overlooked | None:
         """The check of the columns that a built-in format does not read."""
@@ -371,6 +383,7 @@ class Rows:
             counts.has_images |= bool(item.parsed.images)
             counts.tools |= bool(item.parsed.tools)
             counts.has_headings |= has_headings(item.parsed.prompt)
+            counts.declared_classes = counts.declared_classes or list(item.parsed.declared_classes)
             has_ratings |= item.parsed.rating is not None
             yield item
         if counts.kind and not has_ratings and self.rules.ratings.threshold is not None:

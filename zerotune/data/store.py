@@ -42,6 +42,8 @@ SCHEMA = pa.schema(
         "images": pa.large_binary(),  # It is JSON with the example's images and each sequence's spans, or empty.
         "image_count": pa.int32(),
         "image_tokens": pa.int32(),  # These are the placeholders of the example's distinct images.
+        # A file from before classifiers lacks this one too.
+        "class_name": pa.large_string(),
     }
 )
 
@@ -63,7 +65,7 @@ def _taken(example: Example) -> list[int]:
 
 
 def _digest(example: Example, taken: list[int]) -> int:
-    """A hash of the tokens, the loss masks and the label. Checkpoints record it, so it cannot change."""
+    """A hash of the tokens, the loss masks and the label or class. Checkpoints record it, so it cannot change."""
     starts = taken
     if len(taken) == 2:
         starts = [0, example.prompt_length]
@@ -75,7 +77,8 @@ def _digest(example: Example, taken: list[int]) -> int:
     content = b"".join(ids + masks)
     if len(taken) > 2:
         content += np.array(taken, np.int32).tobytes()
-    return xxhash.xxh3_64_intdigest(content + example.record, seed=_label(example) + 1)
+    content += example.record + example.class_name.encode()
+    return xxhash.xxh3_64_intdigest(content, seed=_label(example) + 1)
 
 
 def _prompt_digest(example: Example) -> int:
@@ -157,6 +160,7 @@ def to_batch(places: Sequence[tuple[int, int]], examples: Sequence[Example]) -> 
         "images": list(map(_encoded_images, examples, images)),
         "image_count": list(map(len, images)),
         "image_tokens": [sum(image.placeholders for image in own) for own in images],
+        "class_name": [example.class_name for example in examples],
     }
     return pa.record_batch([columns[name] for name in SCHEMA.names], schema=SCHEMA)
 
@@ -178,6 +182,12 @@ class Store:
         if name not in self._columns:
             return np.zeros(len(self), np.int64)
         return self._columns[name].to_numpy().astype(np.int64)
+
+    def class_names(self) -> NDArray[np.object_]:
+        """Each example's `class_name`."""
+        if "class_name" not in self._columns:
+            return np.full(len(self), "", object)
+        return self._columns["class_name"].to_numpy()
 
     def images(self) -> Iterator[StoredImage]:
         """The images of all examples, in order. One that several examples have comes several times."""
@@ -236,4 +246,5 @@ class Store:
             origin=f"{self.name} row {row}",
             row=row,
             record=self._value("record", index),
+            class_name=self._value("class_name", index) if "class_name" in self._columns else "",
         )

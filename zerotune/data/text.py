@@ -75,6 +75,25 @@ class TextTokenizer:
         """The tokens of each text, and no others."""
         return self._encode(texts, add_special_tokens=False)
 
+    def as_called(self, texts: list[str]) -> list[list[int]]:
+        """The tokens that calling the tokenizer gives each text, as transformers' pipelines do."""
+        return self._encode(texts, add_special_tokens=True)
+
+    @functools.cached_property
+    def _added_around(self) -> tuple[int, int]:
+        """How many special tokens the tokenizer puts before any text, and how many after it."""
+        is_added = self.tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"]
+        return is_added.index(0), is_added[::-1].index(0)
+
+    def truncated_as_called(self, ids: list[int], limit: int) -> list[int]:
+        """Tokens from `as_called`, as `truncation=True` would leave them: the special ones at both ends are kept."""
+        excess = len(ids) - limit
+        if excess <= 0:
+            return ids
+        before, after = self._added_around
+        start = before if self.tokenizer.truncation_side == "left" else max(0, limit - after)
+        return ids[:start] + ids[start + excess :]
+
     def from_the_start(self, texts: list[str]) -> list[list[int]]:
         """The tokens of each text, after the BOS that the tokenizer adds. An EOS that it adds would end the prompt."""
         rows = []

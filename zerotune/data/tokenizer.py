@@ -130,6 +130,11 @@ def load_tokenizer(spec: ModelSpec) -> "PreTrainedTokenizerBase":
     """The tokenizer with the added tokens and the chat template that the run uses."""
     flag, name = _home(spec)
     tokenizer = _from_pretrained(flag, name, spec)
+    if tokenizer.eos_token_id is None and tokenizer.mask_token_id is not None:
+        raise UserError(
+            f"{flag} {name} has the tokenizer of an encoder-only model such as BERT, with a mask token and no EOS. "
+            "Only decoder-only language models, such as Qwen or Llama, can be trained, also as classifiers."
+        )
     if tokenizer.eos_token_id is None:
         raise UserError(f"the tokenizer of {name} has no EOS token, so an answer could not end. Use --tokenizer_name.")
     _add_tokens(tokenizer, spec.added_tokens)

@@ -14,7 +14,7 @@ from zerotune.distributed import cpu_speed
 from zerotune.distributed.ranks import Ranks
 from zerotune.distributed.zero_engine import ZeroEngine
 from zerotune.model.heads.lm import lazy_logits
-from zerotune.model.outputs import Output, Outputs
+from zerotune.model.outputs import OF_A_SCORE_HEAD, Output, Outputs
 from zerotune.model.sizes import ModelSizes
 from zerotune.model.wrapper import ModelWithHead
 from zerotune.packing.batch import Batch, collate
@@ -210,7 +210,7 @@ class Runner:
         # All passes are queued before the first result is read, which makes the host wait for the device.
         for indices, outputs in list(self.forward_without_gradients(examples, per_target=True)):
             for name, values in outputs.tensors.items():
-                if name == "rewards":
+                if name in OF_A_SCORE_HEAD:
                     counts = [len(example.sequences) for example in outputs.examples]
                 else:
                     counts = [example.targets for example in outputs.examples]
@@ -220,7 +220,7 @@ class Runner:
         return results
 
     def infer(self, examples: Sequence[Example]) -> list[dict[Output, np.ndarray]]:
-        """Each example's outputs, on every rank, with one entry per target or, for `rewards`, per sequence."""
+        """Each example's outputs, on every rank, with one entry per target or, from a score head, per sequence."""
         results = []
         for block in self.blocks(len(examples)):
             local_results = self.infer_own(examples[block])

@@ -10,6 +10,7 @@ from typing_extensions import override
 from zerotune import console, disk, ownership
 from zerotune.formats import SavedSample
 from zerotune.hooks.base import Hook, PromptWithImages, StepReport
+from zerotune.hooks.confusion import evaluation_line
 
 
 def metrics_line(values: Mapping[str, object]) -> bytes:
@@ -37,7 +38,7 @@ class MetricsFile(Hook):
 
     @override
     def after_evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
-        self._append({"step": step, **metrics})
+        self._append(evaluation_line(step, metrics))
 
 
 def rewind_lines(path: Path, last_step: int) -> None:

@@ -15,6 +15,7 @@ from zerotune.engine.build import ModelSetup
 from zerotune.errors import UserError
 from zerotune.formats import Json
 from zerotune.model.heads.kinds import HeadOptions
+from zerotune.model.loading.classifier import adapter_classes
 from zerotune.model.loading.load import check_positions, load_config, positions
 from zerotune.model.lora import stored_adapter
 from zerotune.model.rope import config as rope
@@ -80,7 +81,7 @@ def reward_setup(name: str, trained: ModelSetup) -> ModelSetup:
     spec = _spec(name, "--reward_model", trained.spec)
     config = load_config(spec)
     if spec.stored_lora:
-        has_one_output = stored_adapter.read_config(spec).task_type == "SEQ_CLS"
+        has_one_output = stored_adapter.read_config(spec).task_type == "SEQ_CLS" and not adapter_classes(spec)
     else:
         architectures = config.architectures or []
         is_classifier = any("ForSequenceClassification" in architecture for architecture in architectures)

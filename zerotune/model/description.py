@@ -18,7 +18,9 @@ from zerotune.data.images.processor import processor_home
 from zerotune.data.images.processor_class import PROCESSOR_FILES
 from zerotune.data.images.resolution import with_settings
 from zerotune.data.served_template import check_saved, with_template
+from zerotune.data.tokenizer import padding_id
 from zerotune.formats import Json
+from zerotune.model.loading.classifier import ADAPTER_HEAD, head_settings
 from zerotune.model.loading.load import rope_overrides
 from zerotune.model.rope import config as rope
 from zerotune.model.rope.stored import ADAPTER_FILE
@@ -54,15 +56,27 @@ def _name_stop_tokens(
     stops = list(dict.fromkeys([end_of_turn_id, *stops]))
     set_eos_ids(config, stops)
     if end_of_turn_id not in _model_stop_ids(model) and corpus.pipeline.encoder.chat.can_be_eos(end_of_turn):
-        _set_tokenizer_eos(folder, end_of_turn)
+        _set_special_token(folder, "eos_token", end_of_turn)
 
 
-def _set_tokenizer_eos(folder: Path, token: str) -> None:
+def _edit_json(file: Path, changes: Json) -> None:
+    if file.exists():
+        disk.write_json(file, json.loads(file.read_bytes()) | changes)
+
+
+def _set_special_token(folder: Path, role: str, token: str) -> None:
     for name in ("tokenizer_config.json", "special_tokens_map.json"):
-        file = folder / name
-        if file.exists():
-            stored = json.loads(file.read_bytes())
-            disk.write_json(file, stored | {"eos_token": token})
+        _edit_json(folder / name, {role: token})
+
+
+def suit_tokenizer_to_classifier(folder: Path, tokenizer: PreTrainedTokenizerBase, max_length: int | None) -> None:
+    """Make the folder's tokenizer give a pipeline's padded and truncated batches the logits of training."""
+    _set_special_token(folder, "pad_token", tokenizer.convert_ids_to_tokens(padding_id(tokenizer)))
+    # The pipeline passes no position ids, so padding on the left would shift a text's positions.
+    changes: Json = {"padding_side": "right"}
+    if max_length:
+        changes["model_max_length"] = max_length
+    _edit_json(folder / "tokenizer_config.json", changes)
 
 
 def set_eos_ids(config: PreTrainedConfig, ids: list[int]) -> None:
@@ -147,6 +161,8 @@ def _save(
         custom_object_save(model, folder)
     if model.can_generate():
         _name_stop_tokens(folder, config, model, tokenizer, corpus, teacher_stops)
+    if spec.classes:
+        suit_tokenizer_to_classifier(folder, tokenizer, corpus.spec.options.max_length)
     write_config(folder, config, spec)
     if adapter is not None:
         _warn_if_base_does_not_stop(model, tokenizer, corpus)
@@ -155,6 +171,10 @@ def _save(
         adapter.save_pretrained(folder)
         if overrides := rope_overrides(spec):
             disk.write_json(folder / ADAPTER_FILE, overrides)
+        if spec.classes:
+            disk.write_json(
+                folder / ADAPTER_HEAD, head_settings(spec.classes) | {"pad_token_id": padding_id(tokenizer)}
+            )
 
 
 def description_files(

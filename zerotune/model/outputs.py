@@ -16,6 +16,7 @@ Output = Literal[
     "logps",
     "values",
     "rewards",
+    "class_logits",
     "router_loss",
     "forward_kl",
     "reverse_kl",
@@ -28,6 +29,7 @@ Output = Literal[
 - `logps`, [targets]: each target's log-prob.
 - `values`, [targets]: a value head's estimate at the position before each target.
 - `rewards`, [sequences]: a score head's output at the end of each sequence.
+- `class_logits`, [sequences, classes]: the same from a classifier's head.
 - `router_loss`, a scalar: an MoE's load-balancing loss, which the training step adds by itself.
 - `forward_kl`, a scalar: the sum over the targets of KL(teacher || model) from the extra `teacher`, plus the loss on
   the target times the extra `target_weight`. It comes with a `total_logp` that has no gradient.
@@ -35,6 +37,8 @@ Output = Literal[
 - `top_k`, [targets, 2k + 1]: a teacher's likeliest ids, their probabilities, and the probability of all others.
 - `logits`: those of a teacher that stays loaded, as the head's operands. They are computed a chunk at a time.
 """
+OF_A_SCORE_HEAD: frozenset[Output] = frozenset(("rewards", "class_logits"))
+"""These have an entry for each sequence."""
 
 
 @dataclass(frozen=True)

@@ -119,7 +119,9 @@ def _skeletons(config: PreTrainedConfig, spec: ModelSpec) -> tuple[PreTrainedMod
     except UserError:
         raise
     except Exception as error:
-        kind = "a reward model" if spec.has_score_head else "a causal language model"
+        kind = "a causal language model"
+        if spec.has_score_head:
+            kind = "a classifier" if spec.classes else "a reward model"
         reason = first_line(error)[:_ERROR_CHARACTERS_SHOWN]
         raise UserError(f"{spec.name} cannot be built as {kind}: {reason}") from None
 
@@ -306,8 +308,14 @@ class ModelSizes:
             experts=_first(text, "num_local_experts", "num_experts", "n_routed_experts"),
             chosen=_first(text, "num_experts_per_tok", "top_k_experts", "moe_topk"),
         )
+        if spec.classes and not hasattr(model, "score"):
+            raise UserError(
+                f"{spec.name} cannot be trained as a classifier, because {type(model).__name__} has no linear head on "
+                "its last token. Encoders such as BERT, RoBERTa and T5 are not supported. Name a decoder-only "
+                "language model, such as Qwen or Llama."
+            )
         head = None
-        vocabulary = 1
+        vocabulary = len(spec.classes) or 1
         if not spec.has_score_head:
             head = model.get_output_embeddings()
             vocabulary = _first(text, "vocab_size")

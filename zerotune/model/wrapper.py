@@ -13,7 +13,7 @@ from zerotune.model import layer_pass, routing
 from zerotune.model.heads.kinds import HEADS, HeadModules, HeadOptions, LayerOutputs, TeacherLogits
 from zerotune.model.heads.lm import ChunkedLMHead
 from zerotune.model.heads.scalar import ScalarHead
-from zerotune.model.outputs import Output
+from zerotune.model.outputs import OF_A_SCORE_HEAD, Output
 from zerotune.model.path import ForwardPath
 from zerotune.model.rope import dynamic
 from zerotune.model.structure.skeleton import body
@@ -44,7 +44,7 @@ class ModelWithHead(nn.Module):
         self.options = options or HeadOptions()
 
         self.head: ScalarHead | ChunkedLMHead | None = None
-        if path.chunked_head and "rewards" in outputs:
+        if path.chunked_head and OF_A_SCORE_HEAD.intersection(outputs):
             self.head = ScalarHead(model.score.weight, model.score.bias)
         elif path.chunked_head:
             transform = path.logit_transform.tempered(self.options.temperature)
@@ -68,7 +68,7 @@ class ModelWithHead(nn.Module):
     @property
     def pad_id(self) -> int | None:
         """It matters only to where a score head reads."""
-        if "rewards" not in self.outputs:
+        if OF_A_SCORE_HEAD.isdisjoint(self.outputs):
             return None
         return getattr(self.model.config.get_text_config(), "pad_token_id", None)
 

@@ -68,10 +68,12 @@ class Needs:
     """How many rounds of sampling the server may be ahead of training."""
     sums_over_sequences: bool = False
     """Whether the loss is a sum over sequences, so that those of one example may run in different micro-batches."""
+    classes: tuple[str, ...] = ()
+    """The names of the `class_logits`. Where the options leave them open, the data decides."""
 
     @property
     def has_score_head(self) -> bool:
-        return "rewards" in self.outputs
+        return "rewards" in self.outputs or "class_logits" in self.outputs
 
     @property
     def samples(self) -> bool:
@@ -183,6 +185,8 @@ class Update(NamedTuple):
     """Further examples, whose loss has no gradient. They are trained on only for an MoE's load-balancing loss."""
     rollouts: Sequence[LoggedRollout] = ()
     episodes: Sequence[SavedEpisode] = ()
+    predictions: Callable[[Outputs], tuple[Tensor, Tensor]] | None = None
+    """For an evaluation's confusion matrix: the true and the predicted class of each example of a micro-batch."""
 
 
 class Unused(NamedTuple):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from zerotune.data.example import Example
-from zerotune.data.needs import ALL_KINDS, DataNeeds
+from zerotune.data.needs import WITH_ANSWERS, DataNeeds
 from zerotune.objectives.base import Models, Needs, Objective, ReferenceOptions, Term, Terms, Update
 from zerotune.options.fields import OnResume, option
 
@@ -64,7 +64,7 @@ class OfflinePPO(Objective):
     @property
     def needs(self) -> Needs:
         # Without a reward model the rewards come from the labels, which single answers do not have.
-        kinds = ALL_KINDS if self.options.reward_model else ("pair", "labelled")
+        kinds = WITH_ANSWERS if self.options.reward_model else ("pair", "labelled")
         return Needs(
             DataNeeds(kinds, answers="labelled"),
             outputs=("logps", "values"),

@@ -87,7 +87,9 @@ class ModelSpec:
     flag: str = "--model_name"
     """The option that named the model, for messages."""
     has_score_head: bool = False
-    """Whether it has a head with one output, as a reward model has, in place of the LM head."""
+    """Whether it has a reward model's or a classifier's head in place of the LM head."""
+    classes: tuple[str, ...] = ()
+    """The names of that head's outputs. Without any, it has one output."""
     learns_to_score: bool = True
     """Whether that head may be a new one. A model that only scores must have its head stored."""
     rope_scaling: Mapping[str, Any] | None = field(default=None, hash=False)

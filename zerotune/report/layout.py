@@ -34,7 +34,7 @@ _MAIN_TITLES = {
     "grad_norm": "Gradient norm",
     "tokens_per_second": "Tokens per second",
 }
-_ACRONYMS = ("SFT", "KL", "NLL")
+_ACRONYMS = ("SFT", "KL", "NLL", "F1")
 
 
 def _title(name: str) -> str:

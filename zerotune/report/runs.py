@@ -15,6 +15,7 @@ from zerotune.formats import BenchResult, ImageReference, Json, LoggedGroup, Run
 from zerotune.hooks.rewards import EVAL_REWARD, in_reward_terms
 from zerotune.objectives.base import MEAN_REWARD
 from zerotune.report import charts
+from zerotune.report.confusion import ShownConfusion, read_confusion
 from zerotune.settings import Settings
 
 _SAMPLES_SHOWN = 50
@@ -26,6 +27,7 @@ _SUMMARIZED = {
     "loss": "Loss",
     "eval_loss": "Eval loss",
     "eval_accuracy": "Eval accuracy",
+    "eval_macro_f1": "Eval macro F1",
     "eval_mean_token_accuracy": "Eval token accuracy",
     "eval_perplexity": "Eval perplexity",
 }
@@ -140,6 +142,7 @@ class RunFiles:
     """Those of the first, the middle and the last step. They are shown for a run that has no groups."""
     groups: list[LoggedGroup]
     """Those of the first, the middle and the last step."""
+    confusion: ShownConfusion | None
 
     @classmethod
     def read(cls, path: Path, name: str) -> "RunFiles":
@@ -155,6 +158,7 @@ class RunFiles:
             samples=_read_samples(path),
             rollouts=_some_rollouts(path / ownership.ROLLOUTS),
             groups=_some_groups(path / ownership.GROUPS),
+            confusion=read_confusion(path, record["options"]["keep_best"]),
         )
 
     def summary(self) -> dict[str, str]:

@@ -20,6 +20,11 @@ _APPLIES_IF: dict[str, Callable[[Needs], bool]] = {
     "sample_prompts": lambda needs: not needs.has_score_head,
     "desirable_share": lambda needs: needs.data.answers == "labelled",
     "undesirable_share": lambda needs: needs.data.answers == "labelled",
+    # A text to classify gets only the tokens that transformers' pipeline gives it.
+    **dict.fromkeys(
+        ("apply_chat_template", "system_prompt", "max_prompt_length"),
+        lambda needs: "classification" not in needs.data.kinds,
+    ),
 }
 """The shared options that only some objectives can use."""
 

@@ -10,7 +10,7 @@ from pydantic.fields import FieldInfo
 
 from zerotune.errors import UserError
 from zerotune.formats import Json
-from zerotune.options.fields import choices, default_text, least_number
+from zerotune.options.fields import Words, choices, default_text, least_number
 from zerotune.settings.hints import hint, known_keys, suggestion
 from zerotune.settings.recipes.counterparts import COUNTERPARTS
 from zerotune.settings.recipes.table import KEYS
@@ -48,7 +48,7 @@ def _shape(name: str, field: FieldInfo) -> Json:
         shape["metavar"] += "|N"
     if name in _MAY_BE_BARE:
         shape |= {"nargs": "?", "const": "true"}
-    elif typing.get_origin(field.annotation) is tuple:
+    elif typing.get_origin(field.annotation) is tuple or field.annotation == Words | None:
         shape |= {"nargs": "+", "action": "extend"}
     return shape
 

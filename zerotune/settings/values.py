@@ -9,7 +9,7 @@ from typing import Self, cast
 from pydantic_core import to_jsonable_python
 
 from zerotune import objectives
-from zerotune.data.needs import DataNeeds, DataSpec
+from zerotune.data.needs import ALL_KINDS, DataNeeds, DataSpec
 from zerotune.errors import UserError
 from zerotune.formats import Json, Lineage
 from zerotune.objectives.base import Needs, Objective
@@ -151,7 +151,7 @@ class Settings:
 
     @cached_property
     def data_spec(self) -> DataSpec:
-        needs = self.needs.data if self.needs else DataNeeds()
+        needs = self.needs.data if self.needs else DataNeeds(kinds=ALL_KINDS)
         model = self.model_spec if self.model.model_name else None
         return DataSpec(self.data, needs, self.general.seed, self.objective_name, model, self.context_length)
 
@@ -160,7 +160,7 @@ class Settings:
         """The model that trains."""
         has_score_head = bool(self.needs and self.needs.has_score_head)
         control_tokens = self.needs.data.control_tokens if self.needs else ()
-        return ModelSpec.of(
+        spec = ModelSpec.of(
             self.model,
             self.adapters,
             self.general.seed,
@@ -171,6 +171,7 @@ class Settings:
             self.loading,
             self.data.max_pixels,
         )
+        return replace(spec, classes=self.needs.classes if self.needs else ())
 
     @cached_property
     def optimizer_spec(self) -> OptimizerSpec:

@@ -26,6 +26,7 @@ from zerotune.distributed.ranks import Ranks
 from zerotune.distributed.stop import StopRequest
 from zerotune.engine.build import LoadedModel, ModelSetup, frozen
 from zerotune.errors import UserError, first_line
+from zerotune.hooks.confusion import ClassifierMetrics
 from zerotune.hooks.trainer_state import state_at
 from zerotune.inference import other_models
 from zerotune.inference.call_accuracy import ExpectedTurn, call_accuracy, expected_turns
@@ -230,6 +231,9 @@ def evaluate_target(target: EvalTarget, judges: Judges, calls: CallCheck, ranks:
             rows[name] = {}
             if len(job.corpus.eval):
                 rows[name] = trainer.evaluate(job.corpus, general.eval_batch_size, step).metrics
+            metrics = rows[name]
+            if isinstance(metrics, ClassifierMetrics) and (checkpoint or not checkpoints):
+                metrics.confusion.show(name)
             if turns:
                 rows[name] |= call_accuracy(sampler, job.corpus, turns, calls.max_new_tokens, name)
             if prompts:

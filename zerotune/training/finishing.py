@@ -13,6 +13,7 @@ from zerotune.distributed.ranks import Ranks
 from zerotune.distributed.stop import StopRequest
 from zerotune.errors import Stopped, UserError, ZerotuneError
 from zerotune.formats import Best, Json, Lineage, RunRecord
+from zerotune.hooks.confusion import of_the_result
 from zerotune.hooks.episodes import rewind_episodes
 from zerotune.hooks.files import rewind_lines
 from zerotune.hooks.rewards import eval_result, is_judged_by_reward
@@ -133,6 +134,9 @@ def finish(last: Checkpoint, job: Job) -> None:
 
     lines = folder.read_metrics(output)
     _compare_evaluations(lines)
+    if result := of_the_result(folder.read_metric_lines(output), job.settings.saving.keep_best):
+        step, confusion = result
+        confusion.show(f"step {step:,}")
     if job.settings.saving.keep_best and state["best"]:
         _export_best(output, state["best"], options, lines)
     console.say(f"The {'adapter' if last.holds_adapter else 'model'} is in {final}, and a report in {report}")

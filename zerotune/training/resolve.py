@@ -31,6 +31,7 @@ from zerotune.inference import other_models
 from zerotune.migration.records import unsplit_tokens
 from zerotune.migration.tokens import unrecorded_date
 from zerotune.model.heads.kinds import HeadOptions
+from zerotune.model.loading.classifier import stored_classes
 from zerotune.model.loading.load import check_positions, load_config, positions
 from zerotune.model.lora import stored_adapter
 from zerotune.model.sizes import ModelSizes
@@ -49,6 +50,7 @@ from zerotune.plan.scenario import Scenario
 from zerotune.plan.tower_costs import with_tower_costs
 from zerotune.settings import Requested, Settings, conflicts
 from zerotune.training import images, named_models
+from zerotune.training.classes import with_classes
 from zerotune.training.data_defaults import data_defaults, new_corpus, objective_defaults
 
 
@@ -109,6 +111,10 @@ def resolve(
         if so_far().general.early_stopping_patience and _implies_keep_best(requested, past):
             derived["keep_best"] = True
         conflicts.check(so_far())
+        if corpus.kind == "classification":  # The head gets an output for each class.
+            corpus = with_classes(corpus, so_far().model_spec, stored_classes(so_far().model_spec))
+            derived["classes"] = corpus.classes
+            config = load_config(so_far().model_spec)
         derived |= images.checked_options(so_far(), config)
         derived["learning_rate"] = so_far().optimizer_spec.learning_rate
 

@@ -22,6 +22,7 @@ from zerotune.engine.runner import MicroBatch, Runner
 from zerotune.errors import ZerotuneError
 from zerotune.formats import SavedEpisode
 from zerotune.hooks.base import StepReport
+from zerotune.hooks.confusion import ClassifierMetrics, Confusion
 from zerotune.inference.frozen import RunModels
 from zerotune.model.sizes import ModelSizes
 from zerotune.objectives.base import Objective, Term, Terms, Update
@@ -48,6 +49,21 @@ class Evaluation(NamedTuple):
     metrics: dict[str, float]
     """With each source's loss, if there are several."""
     episodes: list[SavedEpisode]
+
+
+class _EvalPart(NamedTuple):
+    """What one micro-batch adds to an evaluation."""
+
+    terms: Terms
+    predictions: tuple[torch.Tensor, torch.Tensor] | None = None
+    """See `Update.predictions`."""
+
+    def on_cpu(self) -> "_EvalPart":
+        terms = {name: term._replace(total=term.total.cpu()) for name, term in self.terms.items()}
+        if self.predictions is None:
+            return _EvalPart(terms)
+        labels, predicted = self.predictions
+        return _EvalPart(terms, (labels.cpu(), predicted.cpu()))
 
 
 class _RankResult(NamedTuple):
@@ -115,8 +131,18 @@ def _step_metrics(results: Sequence[_RankResult], update: Update) -> dict[str, f
     return summed(contributions)
 
 
-def _on_cpu(terms: Terms) -> Terms:
-    return {name: term._replace(total=term.total.cpu()) for name, term in terms.items()}
+def _means(groups: Iterable[Sequence[_EvalPart]]) -> dict[str, float]:
+    return means([[part.terms for part in group] for group in groups])
+
+
+def _confusion(classes: Sequence[str], groups: Iterable[Sequence[_EvalPart]]) -> Confusion | None:
+    """None unless the objective predicts classes."""
+    outcomes: list[tuple[int, int]] = []
+    for part in itertools.chain.from_iterable(groups):
+        if part.predictions is not None:
+            labels, predicted = part.predictions
+            outcomes += zip(labels.tolist(), predicted.tolist(), strict=True)
+    return Confusion.of(classes, outcomes) if outcomes else None
 
 
 @dataclass(frozen=True)
@@ -336,26 +362,27 @@ class Trainer:
             episodes=update.episodes,
         )
 
-    def _local_eval_terms(self, update: Update, eval_batch_size: int) -> Iterator[Terms]:
-        """The terms of each of this rank's micro-batches."""
+    def _local_eval_parts(self, update: Update, eval_batch_size: int) -> Iterator[_EvalPart]:
+        """The results of each of this rank's micro-batches."""
         divides = self.objective.needs.sums_over_sequences
         for block in self.runner.blocks(len(update.examples)):
             examples = update.examples[block]
             for _, outputs in self.runner.forward_without_gradients(examples, eval_batch_size, divides=divides):
-                yield checked(update.loss(outputs))
+                predictions = update.predictions(outputs) if update.predictions else None
+                yield _EvalPart(checked(update.loss(outputs)), predictions)
 
     def _eval_update(self, examples: Sequence[Example]) -> Update:
         """The examples are taken as one large step."""
         self.models.begin(0)
         return self.objective.evaluate(examples, self.models)
 
-    def _eval_terms(self, update: Update, eval_batch_size: int) -> list[Terms]:
-        """The terms of every rank's micro-batches."""
+    def _eval_parts(self, update: Update, eval_batch_size: int) -> list[_EvalPart]:
+        """The results of every rank's micro-batches."""
         # All passes are queued before the first term is copied, which makes the host wait for the device.
-        on_device = list(self._local_eval_terms(update, eval_batch_size))
+        on_device = list(self._local_eval_parts(update, eval_batch_size))
         # Every rank gets all terms, so that all compute the same metrics.
-        terms_by_rank = self.runner.ranks.gather([_on_cpu(terms) for terms in on_device])
-        return [*itertools.chain.from_iterable(terms_by_rank), as_terms(update.measures)]
+        parts_by_rank = self.runner.ranks.gather([part.on_cpu() for part in on_device])
+        return [*itertools.chain.from_iterable(parts_by_rank), _EvalPart(as_terms(update.measures))]
 
     def evaluate(self, corpus: Corpus, eval_batch_size: int, step: int) -> Evaluation:
         """Evaluate the present weights, which are those of this step. An example counts once on any number of ranks."""
@@ -363,23 +390,29 @@ class Trainer:
         episodes: list[SavedEpisode] = []
         remaining = iter(corpus.examples(corpus.eval))  # They are in the order of their sources.
         all_examples = []
-        terms_by_source = {}
+        parts_by_source = {}
         for source, count in corpus.eval_sources.items():
             if count:
                 examples = list(itertools.islice(remaining, count))
                 all_examples += examples
                 update = self._eval_update(examples)
                 episodes += update.episodes
-                terms_by_source[source] = self._eval_terms(update, eval_batch_size)
+                parts_by_source[source] = self._eval_parts(update, eval_batch_size)
 
-        has_several_sources = len(terms_by_source) > 1
+        has_several_sources = len(parts_by_source) > 1
         if has_several_sources and self.objective.needs.inference_passes:
             # An example's loss may depend on the others, so the overall metrics need a pass over all sources together.
-            metrics = means([self._eval_terms(self._eval_update(all_examples), eval_batch_size)])
+            metrics = _means([self._eval_parts(self._eval_update(all_examples), eval_batch_size)])
         else:
-            metrics = means(list(terms_by_source.values()))
+            metrics = _means(parts_by_source.values())
         metrics |= self.objective.derived_metrics(metrics)
+        confusion = _confusion(self.objective.needs.classes, parts_by_source.values())
+        if confusion:
+            metrics["macro_f1"] = confusion.macro_f1
         if has_several_sources:
-            for source, terms in terms_by_source.items():
-                metrics[f"loss_{source}"] = means([terms])["loss"]
-        return Evaluation({f"eval_{name}": value for name, value in metrics.items()}, episodes)
+            for source, parts in parts_by_source.items():
+                metrics[f"loss_{source}"] = _means([parts])["loss"]
+        metrics = {f"eval_{name}": value for name, value in metrics.items()}
+        if confusion:
+            metrics = ClassifierMetrics(metrics, confusion)
+        return Evaluation(metrics, episodes)

@@ -18,6 +18,7 @@ from backports import zstd
 
 from zerotune import disk
 from zerotune.data.read import hub, json_files, tables, workbooks
+from zerotune.data.read.class_columns import with_class_names
 from zerotune.data.read.records import MAX_ROW_CHARACTERS, BrokenFile, Record, record
 from zerotune.errors import UserError, first_line
 from zerotune.preprocess.detect import tidy
@@ -118,7 +119,7 @@ def _arrow_records(batch: pyarrow.RecordBatch | pyarrow.Table) -> Iterator[Recor
         try:
             for name, kind in json_columns.items():
                 row[name] = _with_json_parsed(row[name], kind)
-            yield record(None, row)
+            yield record(None, with_class_names(row, batch.schema))
         except (ValueError, RecursionError):
             yield Record(None, BadRow("a column of Arrow's JSON type holds text that is not valid JSON"))
 

@@ -130,6 +130,14 @@ class Rewards(Head):
         return {"rewards": self.main(inputs.batch.at_scores(inputs.hidden))}
 
 
+class ClassLogits(Rewards):
+    """Each sequence's logit for each class. A classifier's head is a score head with several outputs."""
+
+    def __call__(self, inputs: LayerOutputs) -> dict[Output, Tensor]:
+        """See `Head`."""
+        return {"class_logits": super().__call__(inputs)["rewards"]}
+
+
 class Values(Head):
     """The value estimate before each target."""
 
@@ -200,6 +208,7 @@ HEADS: dict[Output, type[Head]] = {
     "logps": LogProbs,
     "total_logp": TotalLogProb,
     "rewards": Rewards,
+    "class_logits": ClassLogits,
     "values": Values,
     "top_k": TopK,
     "logits": LazyLogits,

@@ -1,4 +1,4 @@
-"""A head with one output, as a reward model or a value function has."""
+"""A linear head with few outputs: one for a reward or a value, or one for each class."""
 
 from torch import Tensor, nn
 
@@ -12,5 +12,5 @@ class ScalarHead(nn.Module):
         self.bias = bias
 
     def forward(self, hidden: Tensor) -> Tensor:
-        """[rows, hidden] -> [rows], in fp32."""
+        """[rows, hidden] -> [rows], or [rows, classes], in fp32."""
         return nn.functional.linear(hidden, self.weight, self.bias).float().squeeze(-1)

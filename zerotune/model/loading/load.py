@@ -23,6 +23,7 @@ from zerotune.errors import UserError, first_line, is_out_of_memory
 from zerotune.formats import Json
 from zerotune.model.loading.audit import audited_config, untied
 from zerotune.model.loading.blueprint import Blueprint, blueprint, has_same_type
+from zerotune.model.loading.classifier import has_stored_head, head_settings
 from zerotune.model.lora import stored_adapter
 from zerotune.model.lora.adapters import Adapter, add_adapter
 from zerotune.model.rope import config as rope
@@ -58,7 +59,7 @@ def _check_scaled(config: PreTrainedConfig, spec: ModelSpec) -> None:
 
 
 def load_config(spec: ModelSpec) -> PreTrainedConfig:
-    """The model's config, with one label if it is to have a score head.
+    """The model's config, with the spec's classes or else one label if it is to have a score head.
 
     It has the RoPE settings that a stored adapter was trained with, and then the spec's scaling.
     """
@@ -76,7 +77,9 @@ def load_config(spec: ModelSpec) -> PreTrainedConfig:
         )
     if stored == BNB_4BIT and not importlib.util.find_spec("bitsandbytes"):
         raise UserError(f"{flag} {name} is stored in 4 bits, which needs bitsandbytes: pip install bitsandbytes.")
-    if spec.has_score_head:
+    if spec.classes:
+        config.update(head_settings(spec.classes))
+    elif spec.has_score_head:
         config.num_labels = 1
     rope.apply_settings(config, adapter_settings(spec))
     if spec.rope_scaling:
@@ -144,7 +147,7 @@ def _zero_init(deepspeed_config: Json | None) -> Iterator[None]:
 def _draw_scalar_head(weight: torch.Tensor, seed: int) -> None:
     """The values are drawn on the host, so that they are the same on any device."""
     generator = torch.Generator().manual_seed(seed)
-    # A sharded weight has its real shape, [1, hidden], only while it is gathered.
+    # A sharded weight has its real shape, [outputs, hidden], only while it is gathered.
     with torch.no_grad(), gathered([weight], writes=True):
         weight.copy_(torch.randn(weight.shape, generator=generator) / weight.shape[1])
 
@@ -230,8 +233,7 @@ def _may_draw_head(config: PreTrainedConfig, spec: ModelSpec) -> bool:
         return False
     if spec.stored_lora or not spec.loading.checks_tensors:
         return True
-    is_classifier = any("ForSequenceClassification" in name for name in config.architectures or ())
-    return spec.learns_to_score and not is_classifier
+    return spec.learns_to_score and not has_stored_head(config)
 
 
 def _check_report(report: Json, config: PreTrainedConfig, spec: ModelSpec) -> None:
