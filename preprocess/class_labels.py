@@ -1,12 +1,15 @@
 """Read a label, however a file spells it, as the name of a class."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 
 from .fields import BadRow, Dropped, is_blank, kind
 
 UNLABELLED = "-1"
 """What `datasets` writes for a row whose label is withheld."""
+_JOINERS = "\u200c\u200d"
+"""Persian words and some emoji need these invisible characters."""
 _WHOLE_NUMBER = re.compile(r"\+?(-?[0-9]+)(\.0*)?")
 _LIST_AS_TEXT = re.compile(r"""\[([-0-9.,\s]*|\s*["'].*)\]""", re.DOTALL)
 
@@ -51,6 +54,10 @@ def _declared_name(label: ClassIndex) -> str:
     return label.names[label]
 
 
+def _is_invisible(character: str) -> bool:
+    return unicodedata.category(character) in ("Cc", "Cf", "Cs") and character not in _JOINERS
+
+
 def class_name(label: object) -> str:
     """The name of a row's class. Raises `Dropped` if the row has none."""
     if isinstance(label, ClassIndex):
@@ -64,8 +71,7 @@ def class_name(label: object) -> str:
     if not isinstance(label, str | int | float):
         raise BadRow(f"field 'label' is {kind(label)}, not the name or the number of a class")
     name = spelled(label)
-    if not name.isprintable() and not name.replace("\u200c", "").replace("\u200d", "").isprintable():
-        # Persian words and some emoji need those two joiners. Any other invisible character would make a second class.
+    if not name.isprintable() and any(map(_is_invisible, name)):  # It would make a class that looks like another.
         raise BadRow(f"field 'label' is {name!a:.40}, which holds a character that cannot be printed")
     return name
 

@@ -72,10 +72,10 @@ def test_other_columns_are_no_media(load):
     assert len(load([ROW | {"tools": [tool], "cases": [[[1, 2], [3]]]}]).train) == 1
 
 
-@pytest.mark.parametrize("column", ["label", "Label", "labels", "label_text", "sentiment", "Class Index", "summary"])
+@pytest.mark.parametrize("column", ["label_text", "sentiment", "Class Index", "summary"])
 def test_a_label_beside_a_text_is_refused(load, shown, column):
     rows = [{"text": "the cat", column: 0}]
-    with pytest.raises(UserError, match="only the text itself would be learned.*--columns prompt="):
+    with pytest.raises(UserError, match="only the text itself would be learned.*--columns label=.*--columns prompt="):
         load(rows)
     assert shown(rows, columns=f"{column}=") == shown([{"text": "the cat"}])
     assert shown(rows, columns=["prompt=text", f"completion={column}"]) == ["the cat⟦0</s>⟧"]

@@ -36,6 +36,8 @@ class Tokenization:
     control_tokens: tuple[str, ...]
     """`DataNeeds` describes this field and the one before."""
     chat: ChatRules
+    truncation_side: str
+    """The tokenizer's, which a text to classify follows. The fingerprint lacks it, and stored runs record that."""
 
 
 class _Waiting(NamedTuple):

@@ -72,7 +72,9 @@ class Pipeline:
             drops_long_rows=options.drop_long_rows,
         )
         needs = spec.needs
-        self.tokenization = Tokenization(fingerprint(tokenizer), limits, needs.answers, needs.control_tokens, rules)
+        self.tokenization = Tokenization(
+            fingerprint(tokenizer), limits, needs.answers, needs.control_tokens, rules, tokenizer.truncation_side
+        )
 
     def opening_of_pieces(self) -> tuple[int, ...]:
         """The tokens that each piece of a split document starts with."""

@@ -8,7 +8,7 @@ from zerotune.data import classes as labels
 from zerotune.data.corpus import Corpus
 from zerotune.errors import UserError
 from zerotune.options.resolved import ModelSpec
-from zerotune.preprocess.class_labels import spelled
+from zerotune.preprocess.class_labels import UNLABELLED, spelled
 
 _UNNAMED = re.compile(r"LABEL_[0-9]+")
 """What transformers calls the outputs of a head that has no names."""
@@ -46,7 +46,8 @@ def with_classes(corpus: Corpus, spec: ModelSpec, stored: Sequence[str]) -> Corp
         if stored:
             _check_fits_head(classes, stored, model)
     elif stored:
-        labels.check_minus_one(corpus.training.parts)
+        if UNLABELLED in stored:  # Its rows have been dropped, since the classes were not known yet.
+            labels.check_minus_one(corpus.training.parts)
         classes = tuple(stored)
         advice = f"They are those of the trained head of {model}. For other classes, start from a language model."
         if all(map(_UNNAMED.fullmatch, stored)):
