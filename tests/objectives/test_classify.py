@@ -78,7 +78,7 @@ def assert_gives_the_evaluation(logits, line):
     for (label, prediction), count in cells.items():
         assert line["confusion_matrix"][CLASSES[label]][CLASSES[prediction]] == count
     assert sum(map(len, line["confusion_matrix"].values())) == len(cells)
-    f1 = [2 * cells[index, index] / ((LABELS == index).sum() + (predicted == index).sum()) for index in range(3)]
+    f1 = [2 * cells[index, index] / ((index == LABELS).sum() + (predicted == index).sum()) for index in range(3)]
     assert line["eval_macro_f1"] == pytest.approx(float(sum(f1)) / 3)
 
 
