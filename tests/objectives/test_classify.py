@@ -11,7 +11,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForMaskedLM, AutoModelForSequenceClassification, AutoTokenizer, pipeline
 
-from tests.support import plain, tiny
+from tests.support import plain, tiny, vision
 from tests.support.ranks import column, metrics, train, zerotune
 
 CLASSES = ["<b>odd</b>", "animal", "colour / size"]
@@ -156,6 +156,24 @@ def test_an_adapter_and_its_merges_keep_the_classes(flags, tmp_path):
 
 
 @SLOW
+def test_a_model_with_a_vision_tower_classifies_text(flags, tmp_path):
+    vision.save(tmp_path / "model", "qwen3_5")
+    train(1, **flags | {"model_name": tmp_path / "model", "eval_dataset": flags["dataset_name"]})
+    classify = pipeline("text-classification", str(flags["output_dir"] / "final"))
+    assert_gives_the_evaluation(logits_of(classify, batch_size=4), metrics(flags["output_dir"], "eval_loss")[-1])
+
+
+@SLOW
+def test_the_adapter_of_a_language_model_must_be_merged_first(flags, files, tmp_path):
+    train(1, **flags | {"dataset_name": files["single"], "lora_r": 2, "output_dir": tmp_path / "sft"})
+    assert "Merge it first" in train(1, **flags | {"model_name": tmp_path / "sft"}, status=2)
+    zerotune("export", tmp_path / "sft", tmp_path / "merged", merge=True)
+    train(1, **flags | {"model_name": tmp_path / "merged", "eval_dataset": flags["dataset_name"]})
+    classify = pipeline("text-classification", str(flags["output_dir"] / "final"))
+    assert_gives_the_evaluation(logits_of(classify), metrics(flags["output_dir"], "eval_loss")[-1])
+
+
+@SLOW
 def test_pefts_own_classifier_merges(llama, tmp_path):
     model = starting_classifier(llama, lora_r=2)
     model.save_pretrained(tmp_path / "adapter")
@@ -199,6 +217,8 @@ def test_a_trained_classifier_is_evaluated_and_trained_further_in_its_own_order(
         row = list(csv.DictReader((tmp_path / "table.csv").read_text(encoding="utf-8-sig").splitlines()))[-1]
         for name in ("eval_loss", "eval_accuracy", "eval_macro_f1"):
             assert float(row[name]) == pytest.approx(last[name], abs=1e-5)
+
+    assert "has no classification head" in zerotune("evaluate", flags["model_name"], eval_dataset=data, status=2)
 
     one_class = tiny.write_jsonl(tmp_path / "one.jsonl", [row for row in ROWS if row["label"] == "animal"])
     further = {"model_name": run / "final", "dataset_name": one_class, "eval_dataset": data}

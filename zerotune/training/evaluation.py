@@ -31,6 +31,7 @@ from zerotune.hooks.trainer_state import state_at
 from zerotune.inference import other_models
 from zerotune.inference.call_accuracy import ExpectedTurn, call_accuracy, expected_turns
 from zerotune.inference.frozen import RunModels
+from zerotune.model.loading.classifier import stored_classes
 from zerotune.plan.job import Job
 from zerotune.preprocess.detect import tidy
 from zerotune.preprocess.fields import Row
@@ -144,6 +145,11 @@ def _job(target: EvalTarget, ranks: Ranks) -> Job:
         )
         job = resolve_on_ranks(requested, ranks, data_of=target.data_of)
     spec = replace(job.setup.spec, learns_to_score=False)
+    if spec.classes and not spec.random_init and not stored_classes(spec):
+        raise UserError(
+            f"{target.name} has no classification head, and the data has class labels. Name a trained classifier. To "
+            "measure a language model on the texts, pass --columns label=."
+        )
     if target.data_of and needs.reference_model and not needs.samples and not spec.rope_scaling:
         # The run's reference model was scaled too. The evaluated model keeps its config, which is already loaded.
         spec = replace(spec, rope_scaling=target.data_of.settings.model.rope_scaling)

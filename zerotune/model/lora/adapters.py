@@ -141,6 +141,11 @@ def mark_trainable(skeleton: PreTrainedModel, spec: ModelSpec) -> None:
         config = _new_config(skeleton, spec, spec.new_lora, new_tokens=[])
     else:
         config = stored_adapter.read_config(spec)
+    if spec.has_score_head and config.task_type == "CAUSAL_LM":
+        raise UserError(
+            f"the adapter {spec.stored_lora} is a language model's, and has no head to score or classify with. Merge "
+            f"it first, with zerotune export {spec.stored_lora} FOLDER --merge, and start from that."
+        )
     config.trainable_token_indices = None  # The skeleton's vocabulary has not been resized.
     config.init_lora_weights = True  # Others would decompose weights that have no values.
     try:
