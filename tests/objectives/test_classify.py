@@ -158,6 +158,9 @@ def test_an_adapter_and_its_merges_keep_the_classes(flags, tmp_path):
 @SLOW
 def test_a_model_with_a_vision_tower_classifies_text(flags, tmp_path):
     vision.save(tmp_path / "model", "qwen3_5")
+    vision.picture(0).save(tmp_path / "0.png")
+    memes = tiny.write_jsonl(tmp_path / "memes.jsonl", [row | {"image": "0.png"} for row in ROWS])
+    assert "has an image" in train(1, **flags | {"model_name": tmp_path / "model", "dataset_name": memes}, status=2)
     train(1, **flags | {"model_name": tmp_path / "model", "eval_dataset": flags["dataset_name"]})
     classify = pipeline("text-classification", str(flags["output_dir"] / "final"))
     assert_gives_the_evaluation(logits_of(classify, batch_size=4), metrics(flags["output_dir"], "eval_loss")[-1])

@@ -115,7 +115,7 @@ def resolve(
             corpus = with_classes(corpus, so_far().model_spec, stored_classes(so_far().model_spec))
             derived["classes"] = corpus.classes
             config = load_config(so_far().model_spec)
-        derived |= images.checked_options(so_far(), config)
+        derived |= images.checked_options(so_far(), config, corpus)
         derived["learning_rate"] = so_far().optimizer_spec.learning_rate
 
         # The number of steps turns a recipe's fractions of the run into intervals.
