@@ -142,8 +142,9 @@ class Keywords(TypedDict, total=False):
     """List the rows that cannot be read, and train without them."""
     encoding: str | None
     """The text encoding of all data files. FILE::encoding=NAME sets one's."""
-    objective: Literal["sft", "csft", "dpo", "kto", "reward", "ppo", "grpo", "distill"] | None
-    """What to train for. Default: sft for single rows, dpo for pair rows, kto for labelled rows."""
+    objective: Literal["sft", "csft", "dpo", "kto", "reward", "classify", "ppo", "grpo", "distill"] | None
+    """What to train for. Default: sft for single rows, dpo for pair rows, kto for labelled rows, classify for
+    classification rows."""
     ref_model: ModelInput | None
     """[dpo, kto, ppo, grpo] The reference model, which must have the same vocabulary. Default: the starting model."""
     loss: Function | None
@@ -166,6 +167,9 @@ class Keywords(TypedDict, total=False):
     """[kto] The weight of undesirable rows in the loss."""
     kto_zero_baseline: bool | None
     """[kto] Use 0 as the KL baseline, which saves one forward pass per step."""
+    classes: str | Sequence[str] | None
+    """[classify] The classes, in the order of the head's outputs. Labels from 0 on may stand for them. Default: those
+    of a trained classifier or of a ClassLabel column, or else the training data's labels, sorted."""
     reward_model: ModelInput | None
     """[ppo] The model that scores the answers. Default: a reward of +1 or -1, from the row's label. [grpo] A model
     whose score is one more reward, after the functions'."""
