@@ -24,9 +24,10 @@ def outside(prefix):
 def test_no_objectives_name_is_a_string_outside_its_folder():
     # These name their parts, a column and an episode's key after them.
     namesakes = ("bench/gpu_check.py", "preprocess/rated.py", "zerotune/hooks/groups.py")
+    generated = "zerotune/api/keywords.py"
     found = [
         f"{name}:{node.lineno}"
-        for name, text in outside(("zerotune/objectives/", *namesakes)).items()
+        for name, text in outside(("zerotune/objectives/", generated, *namesakes)).items()
         for node in ast.walk(ast.parse(text))
         if isinstance(node, ast.Constant) and node.value in objectives.REGISTERED
     ]

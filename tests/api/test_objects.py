@@ -128,6 +128,22 @@ def test_a_loaded_adapter_has_its_new_tokens_its_context_and_its_head(flags, fil
     program(loading_an_adapter, flags)
 
 
+def classifying(flags):
+    rows = [{"text": row["prompt"], "label": index % 3} for index, row in enumerate(tiny.rows("single", 11))]
+    data = datasets.Dataset.from_list(rows).cast_column("label", datasets.ClassLabel(names=["x", "b", "a"])).shuffle(0)
+    result = zerotune.train(dataset=data, eval_dataset=data, **without(flags, "dataset_name"))
+    model = result.load_model()
+    assert model.config.id2label == {0: "x", 1: "b", 2: "a"}
+    batch = result.load_tokenizer()(list(data["text"]), padding=True, return_tensors="pt")
+    loss = model(**batch, labels=torch.tensor(list(data["label"]))).loss
+    assert loss.item() == pytest.approx(result.metrics["eval_loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize("rank", [2, pytest.param(0, marks=pytest.mark.slow)])
+def test_a_classifier_takes_the_names_of_a_datasets_classes(flags, rank):
+    program(classifying, flags | {"lora_r": rank})
+
+
 def with_a_frozen_layer(flags):
     model = AutoModelForCausalLM.from_pretrained(flags["model_name"])
     model.model.layers[0].requires_grad_(False)

@@ -19,7 +19,7 @@ from zerotune.settings.flags import with_file
 _MODELS = ("model_name", "ref_model", "teacher_model", "reward_model")
 
 
-class Call(NamedTuple):
+class ApiCall(NamedTuple):
     """The options, and the data and functions that some of them name."""
 
     values: Json
@@ -82,7 +82,7 @@ def call_of(
     targets: Sequence[object] = (),
     keeps_copies: bool = False,
     ranks: int | None = None,
-) -> Iterator[Call]:
+) -> Iterator[ApiCall]:
     """In this block, the options name all of the keywords' objects. The keywords override the YAML file `config`.
 
     A model that has to be saved goes to the output folder with `keeps_copies`, and otherwise to a temporary one.
@@ -95,4 +95,4 @@ def call_of(
         objects.available(inputs.by_name()),
         _with_models(values, targets, keeps_copies, ranks) as (named, names),
     ):
-        yield Call(named, inputs, names)
+        yield ApiCall(named, inputs, names)

@@ -77,7 +77,7 @@ def evaluate(
 
     with call_of({**options, "scorer": scorer}, config, targets=targets) as call:
         values = dict(call.values)
-        asked = command.Evaluation(call.targets, values.pop("scorer"), tool_call_accuracy, tool_call_max_new_tokens)
+        asked = command.EvalRequest(call.targets, values.pop("scorer"), tool_call_accuracy, tool_call_max_new_tokens)
         return command.show(asked, values, Path(output).expanduser() if output else None)
 
 

@@ -17,7 +17,7 @@ import dill
 import psutil
 
 from zerotune import console
-from zerotune.api.call import Call
+from zerotune.api.call import ApiCall
 from zerotune.errors import Stopped, UserError, ZerotuneError, first_line
 from zerotune.formats import Json
 from zerotune.hooks.base import Hook
@@ -28,7 +28,7 @@ ERROR = "error.pickle"
 _PROGRESS_LINE = re.compile(r"step (\d+)/(\d+)  (.*)")
 
 
-def _pickled(call: Call, hooks: Sequence[Hook], called_at: float) -> bytes:
+def _pickled(call: ApiCall, hooks: Sequence[Hook], called_at: float) -> bytes:
     """With `recurse`, a notebook's function takes along only the variables that it uses."""
     try:
         return bytes(dill.dumps((call, hooks, called_at), recurse=True))
@@ -68,7 +68,7 @@ def _follow(launcher: psutil.Popen, cell: CellProgress | None) -> bool:
     return False
 
 
-def train_on_ranks(count: int, call: Call, hooks: Sequence[Hook], called_at: float, output: Path) -> None:
+def train_on_ranks(count: int, call: ApiCall, hooks: Sequence[Hook], called_at: float, output: Path) -> None:
     """Raises the error of the first rank that fails. A second interrupt ends the ranks at once."""
     cell = CellProgress(output) if is_in_a_kernel() else None
     with tempfile.TemporaryDirectory() as name:

@@ -24,7 +24,9 @@ def load_export(run: Path, export: Path, arguments: Json) -> PreTrainedModel | P
     if record is None:
         raise UserError(f"{run} is not a run's output folder.")
     trained = Settings.recorded(record).model_spec
-    spec = ModelSpec(str(export), has_score_head=trained.has_score_head, commits=trained.commits)
+    spec = ModelSpec(
+        str(export), has_score_head=trained.has_score_head, classes=trained.classes, commits=trained.commits
+    )
     spec = with_base_model(replace(spec, trust_remote_code=arguments.get("trust_remote_code", False)))
     config = load_config(spec)
     kind = AutoModelForSequenceClassification if spec.has_score_head else own_class(config)

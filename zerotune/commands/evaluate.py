@@ -166,7 +166,7 @@ def _default_output(targets: Sequence[str]) -> Path:
     return Path()
 
 
-class Evaluation(NamedTuple):
+class EvalRequest(NamedTuple):
     """What to evaluate, and what to measure beside the objective's metrics."""
 
     targets: Sequence[str]
@@ -176,7 +176,7 @@ class Evaluation(NamedTuple):
 
 
 def show(
-    asked: Evaluation, values: Json, output: Path | None, quiets_libraries: bool = False
+    asked: EvalRequest, values: Json, output: Path | None, quiets_libraries: bool = False
 ) -> dict[str, dict[str, float]]:
     """Evaluate each run or model, and print and return the metrics. They are also written to any `output`."""
     if not asked.targets:
@@ -240,5 +240,7 @@ def main(words: Sequence[str]) -> None:
     )
     parsed = parser.add_options().read(words)
     launchers.adopt_rank()
-    asked = Evaluation(parsed.targets, parsed.scorer, not parsed.no_tool_call_accuracy, parsed.tool_call_max_new_tokens)
+    asked = EvalRequest(
+        parsed.targets, parsed.scorer, not parsed.no_tool_call_accuracy, parsed.tool_call_max_new_tokens
+    )
     show(asked, given_values(parsed), parsed.output or _default_output(parsed.targets), quiets_libraries=True)

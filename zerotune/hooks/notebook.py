@@ -101,7 +101,7 @@ class CellProgress:
         if not self.curves[MEAN_REWARD]:
             return {name: self.curves[name] for name in ("loss", "eval_loss")}
         eval_rewards = [(step, -loss) for step, loss in self.curves["eval_loss"]]
-        return {"reward": self.curves[MEAN_REWARD], "eval_reward": eval_rewards}
+        return {MEAN_REWARD: self.curves[MEAN_REWARD], "eval_reward": eval_rewards}
 
     def draw(self) -> None:
         """Bring the cell's output up to date."""
