@@ -6,7 +6,7 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 from zerotune import console
@@ -18,6 +18,7 @@ COMMANDS = {
     "preview": "Show the tokens and the loss mask that the data gives.",
     "plan": "Estimate memory, time and checkpoint size before a run.",
     "tune": "Find the fastest settings by short benchmark runs.",
+    "sweep": "Train once for each combination of values, and rank the runs.",
     "evaluate": "Compute eval metrics for a run's checkpoints, or for models.",
     "chat": "Talk to a model, an adapter or a run's result.",
     "export": "Turn a checkpoint into a Hugging Face folder.",
@@ -84,12 +85,11 @@ def _leave(error: ZerotuneError) -> NoReturn:
     _exit(error.status, error.abandons_threads)
 
 
-def main(words: Sequence[str] | None = None) -> None:
-    """The entry point of the `zerotune` command. It exits the process if the command fails."""
-    if words is None:
-        words = sys.argv[1:]
+@contextlib.contextmanager
+def exiting_on_errors() -> Iterator[None]:
+    """If the block fails, print why, and exit the process with the error's status."""
     try:
-        run(words)
+        yield
     except ZerotuneError as error:
         _leave(error)
     except BrokenPipeError:  # This happens in `zerotune preview | head`.
@@ -103,3 +103,11 @@ def main(words: Sequence[str] | None = None) -> None:
             _leave(ZerotuneError(f"out of memory ({first_line(error)}). Free some, or use a machine with more."))
         traceback.print_exc()
         _exit(1)
+
+
+def main(words: Sequence[str] | None = None) -> None:
+    """The entry point of the `zerotune` command. It exits the process if the command fails."""
+    if words is None:
+        words = sys.argv[1:]
+    with exiting_on_errors():
+        run(words)

@@ -210,6 +210,8 @@ class DataSummary(TypedDict):
 
     train_examples: int
     held_out_examples: int
+    eval_digest: NotRequired[str]
+    """Of the eval examples' tokens. Runs can be ranked together only if they have the same."""
     train_tokens: int
     learned_tokens: int
     lengths: dict[str, int]
@@ -218,6 +220,32 @@ class DataSummary(TypedDict):
     held_out_prompts_in_train: int
     sources: list[Json]
     """For each file or split, its name and the fields of `data.counts.Counts`."""
+
+
+RunState = Literal["unfinished", "finished", "diverged", "failed"]
+
+
+class SweepEntry(TypedDict):
+    """One run of a sweep."""
+
+    swept: dict[str, str]
+    """Its value of each swept option, as it was typed."""
+    options: Json
+    """The options that it was asked for, validated, without those that have their default."""
+    state: RunState
+    problem: str
+    """Why it diverged or failed."""
+
+
+class SweepRecord(TypedDict):
+    """A sweep's sweep.json."""
+
+    zerotune_sweep: int
+    """The format's version. It comes first, and marks the file as zerotune's."""
+    date: str
+    """The day on which the sweep began, which all of its runs give to a chat template that prints one."""
+    runs: dict[str, SweepEntry]
+    """By the name of the subfolder."""
 
 
 class RunRecord(Lineage):

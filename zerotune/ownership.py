@@ -20,6 +20,10 @@ METRICS = "metrics.jsonl"
 REPORT = "report.html"
 BENCH = "bench.json"
 EVALUATION = "evaluation.csv"
+SWEEP = "sweep.json"
+RANKING = "ranking.csv"
+LOG = "train.log"
+"""What a run of a sweep has printed."""
 FINAL = "final"
 BEST = "best"
 SAMPLES = "samples"
@@ -137,6 +141,8 @@ _PROOFS: dict[str, Callable[[Path], object]] = {
     REPORT: lambda path: " · zerotune</title>".encode() in _head(path) and path.read_bytes().endswith(b"</html>"),
     BENCH: lambda path: {"format_version", "peak_tflops_source"} <= set(json.loads(_head(path))),
     EVALUATION: lambda path: re.match(rb"model(,(eval_\w+|score|sample_reward))+\r\n", _head(path)),
+    SWEEP: lambda path: _head(path).startswith(b'{\n  "zerotune_sweep": '),
+    RANKING: lambda path: _head(path).startswith(b"run,rank,group,state,"),
     r"trace(_rank\d+)?\.json": lambda path: TRACE_MARK.encode() in _head(path),
     r"samples_epoch_\d+\.(csv|jsonl)": _is_samples,
 }

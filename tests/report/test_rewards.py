@@ -80,9 +80,15 @@ def test_the_charts_go_from_the_reward_to_its_causes():
     assert charts["Turns per episode"] == {"turns": "training", "eval_turns": "eval"}
 
 
-def test_a_sweep_without_rewards_leads_with_the_loss_and_has_the_eval_loss_apart():
-    charts = layout.arrange(["eval_loss", "sft_loss", "loss", "lr"], run_count=2)
-    assert list(charts) == ["Loss", "Eval loss", "Learning rate", "SFT loss"]
+def test_a_sweep_leads_with_its_eval_curves_on_axes_of_their_own():
+    charts = layout.arrange(["eval_sft_loss", "eval_loss", "sft_loss", "loss", "lr"], run_count=2)
+    assert [(title, *curves) for title, curves in charts.items()] == [
+        ("Eval loss", "eval_loss"),
+        ("Eval SFT loss", "eval_sft_loss"),
+        ("Loss", "loss"),
+        ("Learning rate", "lr"),
+        ("SFT loss", "sft_loss"),
+    ]
 
 
 def test_the_groups_of_three_steps_are_shown_in_full(run):

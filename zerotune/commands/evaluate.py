@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from zerotune import console, disk, launchers, objectives, ownership, plugins
-from zerotune.checkpoint import folder, trust
+from zerotune.checkpoint import folder, sweep_folder, trust
 from zerotune.checkpoint.past import Past
 from zerotune.checkpoint.results import model_in, result_among
 from zerotune.checkpoint.stored import DESCRIPTION, Checkpoint, checkpoints_in
@@ -17,6 +17,8 @@ from zerotune.options import sections
 from zerotune.settings import Requested, Settings, conflicts, request, schema
 from zerotune.settings.flags import Parser, given_values
 from zerotune.settings.recipes.translation import translate
+from zerotune.training.earlier_work import EarlierWork
+from zerotune.training.scores import best_rows
 
 
 def _of_data_and_loss(recorded: Json) -> Json:
@@ -106,8 +108,27 @@ def _request(name: str, recorded: Json, given: Json) -> Requested:
     return replace(requested, suggested=turned_off | requested.suggested)
 
 
-def _targets(names: Sequence[str], given: Json) -> Iterator[tuple[str, Requested, list[Checkpoint], Past | None]]:
-    checkpoints = {name: _checkpoints(Path(name)) for name in names}
+def _with_parents_expanded(names: Sequence[str]) -> Iterator[str]:
+    """A folder of runs stands for those of them that have a checkpoint."""
+    for name in names:
+        runs = sweep_folder.runs_in(Path(name))
+        if not runs and not sweep_folder.read_sweep(Path(name)):
+            yield name
+            continue
+        saved = [run for run in runs if checkpoints_in(run)]
+        if not saved:
+            raise UserError(f"no run in {name} has a checkpoint.")
+        for run in runs:
+            if run not in saved:
+                console.notice(f"{run} has no checkpoint, and is left out")
+        yield from map(str, saved)
+
+
+def _targets(
+    names: Sequence[str], given: Json
+) -> Iterator[tuple[str, Requested, list[Checkpoint], Past | None, EarlierWork]]:
+    earlier = EarlierWork()
+    checkpoints = {name: _checkpoints(Path(name)) for name in _with_parents_expanded(names)}
     recorded = {name: _recorded(found[-1].state()["options"]) for name, found in checkpoints.items() if found}
     for name, found in checkpoints.items():
         run = None
@@ -123,17 +144,19 @@ def _targets(names: Sequence[str], given: Json) -> Iterator[tuple[str, Requested
             options = _recorded(run.record["options"]) if run else None
             requested = _request(name, _for_a_model(name, options), given)
             check_quickly(requested)
-        yield name, requested, found, run
+        yield name, requested, found, run, earlier
 
 
 def _publish(rows: dict[str, dict[str, float]], output: Path) -> None:
     metrics = list(dict.fromkeys(metric for row in rows.values() for metric in row))
-    shown = [["model", *(metric.removeprefix("eval_") for metric in metrics)]]
+    remarks, notes = best_rows(rows)
+    shown = [["model", *(metric.removeprefix("eval_") for metric in metrics), ""]]
     stored: list[list[object]] = [["model", *metrics]]
     for model, row in rows.items():
-        shown.append([model, *(console.metric(row[metric]) if metric in row else "" for metric in metrics)])
+        cells = [console.metric(row[metric]) if metric in row else "" for metric in metrics]
+        shown.append([model, *cells, remarks.get(model, "")])
         stored.append([model, *(row.get(metric, "") for metric in metrics)])
-    console.say(console.table(shown))
+    console.say("\n".join([console.table(shown), *notes]))
     if output.is_dir():
         output = output / ownership.EVALUATION
         ownership.make_way(output)
@@ -142,8 +165,9 @@ def _publish(rows: dict[str, dict[str, float]], output: Path) -> None:
 
 
 def _default_output(targets: Sequence[str]) -> Path:
-    if len(targets) == 1 and folder.read_run(Path(targets[0])):
-        return Path(targets[0])
+    first = Path(targets[0])
+    if len(targets) == 1 and (folder.read_run(first) or sweep_folder.runs_in(first)):
+        return first
     return Path()
 
 

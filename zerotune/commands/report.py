@@ -10,14 +10,18 @@ from zerotune.settings.flags import Parser
 def main(words: Sequence[str]) -> None:
     """Write the report of the runs that are named."""
     parser = Parser(
-        "report", "Draw one run, or several overlaid, as one self-contained web page.", "RUN... [--output FILE]"
+        "report",
+        "Draw one run, or several overlaid and ranked, as one self-contained web page.",
+        "RUN... [--output FILE]",
     )
-    parser.add_argument("runs", type=disk.user_path, nargs="+", metavar="RUN", help="A run's output folder.")
+    parser.add_argument(
+        "runs", type=disk.user_path, nargs="+", metavar="RUN", help="A run's output folder, or a folder of runs."
+    )
     parser.add_argument(
         "--output",
         type=disk.user_path,
         metavar="FILE",
-        help="Default: report.html, in the run's folder if there is one run.",
+        help="Default: report.html, in the folder if only one is named.",
     )
     parsed = parser.read(words)
     console.quiet_libraries()
@@ -28,5 +32,7 @@ def main(words: Sequence[str]) -> None:
         destination = parsed.runs[0] if len(parsed.runs) == 1 else Path()
     if destination.is_dir():
         destination = destination / ownership.REPORT
-    write_report(parsed.runs, destination)
+    ranking = write_report(parsed.runs, destination)
+    if ranking:
+        console.say(ranking.as_text())
     console.say(f"Wrote {destination}")

@@ -202,6 +202,7 @@ class Corpus:
         return {
             "train_examples": len(self.train),
             "held_out_examples": len(self.eval),
+            "eval_digest": self.digest(self.eval),
             "train_tokens": int(lengths.sum()),
             "learned_tokens": int(column("targets")[self.train].sum()),
             "lengths": {name: int(np.percentile(lengths, rank)) for name, rank in _LENGTH_PERCENTILES.items()},

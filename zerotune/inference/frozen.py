@@ -4,6 +4,7 @@ A frozen model's outputs never change, so it makes one pass over the data and is
 Only an objective that samples needs the other models to stay.
 """
 
+import contextlib
 import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +14,7 @@ from pathlib import Path
 import numpy as np
 from transformers import TrainerState
 
+from zerotune import ownership
 from zerotune.data.corpus import Corpus
 from zerotune.data.example import Example
 from zerotune.data.order import Cycle, DataOrder, Keys
@@ -22,10 +24,11 @@ from zerotune.distributed.stop import StopRequest
 from zerotune.engine.build import LoadedModel, ModelSetup, build, frozen, release
 from zerotune.episodes.episode import Episode
 from zerotune.errors import UserError
-from zerotune.inference import other_models
-from zerotune.inference.cache import OutputCache
+from zerotune.inference import other_models, shared_outputs
+from zerotune.inference.cache import OutputCache, Values
 from zerotune.inference.rollouts import RolloutSampler
 from zerotune.inference.teacher_cache import TeacherCache
+from zerotune.model.loading.fingerprint import digest_without_lora, tower_digest
 from zerotune.model.outputs import Output
 from zerotune.objectives.base import Judge, Objective, Played, R, SampledTogether
 from zerotune.options.resolved import OptimizerSpec
@@ -44,10 +47,12 @@ class RunModels:
         stop: StopRequest,
         cache: Path | None,
         output: Path = Path(),
+        remembered: dict[str, Values] | None = None,
     ) -> None:
         """`cache` is the folder that keeps the frozen models' outputs for a resume.
 
-        Weights for an inference server are written below `output`.
+        Weights for an inference server are written below `output`. Without a cache, `remembered` keeps the outputs
+        in memory for the next `RunModels` that is given it.
         """
         self.objective = objective
         self.setup = setup
@@ -57,6 +62,7 @@ class RunModels:
         self.stop = stop
         self.cache = cache
         self.output = output
+        self.remembered = remembered
         self.others = other_models.Setups.of(objective.needs, setup, corpus)
         objective.start(corpus, setup.spec.seed, (self.others.reference or setup).longest)
         self.rollouts: RolloutSampler | None = None
@@ -140,11 +146,39 @@ class RunModels:
         with self.phase("score"):
             return self.rollouts.rewards(groups)
 
-    def _open_cache(self, model: LoadedModel, output: Output) -> OutputCache:
-        folder = None
-        if self.cache:
-            folder = self.cache / f"{output}-{model.fingerprint}"
+    def outputs_key(self, model: LoadedModel) -> str:
+        """Two models have the same key if their outputs are the same, up to rounding. All ranks call this."""
+        fingerprint = model.fingerprint
+        is_new_adapter = model.adapter is not None and model.adapter.stored is None
+        if is_new_adapter:
+            wrapped = model.runner.model
+            fingerprint = digest_without_lora(wrapped.model, self.setup.config, self.ranks)
+            if wrapped.images and not wrapped.images.is_in_model:
+                fingerprint += tower_digest(wrapped.images.tower.model, self.ranks)
+        # One run never changes these, so the fingerprint does without them. The runs of a sweep may differ in them.
+        execution = self.setup.execution
+        matmuls = "fp8" if execution.fp8 else execution.precision
+        return f"{matmuls}-{fingerprint}"
+
+    @contextlib.contextmanager
+    def _cache_folder(self, model: LoadedModel, kind: str) -> Iterator[Path | None]:
+        """The folder for this kind of the model's outputs. In a sweep, it has what the other runs have computed."""
+        if self.cache is None:
+            yield None
+            return
+        folder = self.cache / f"{kind}-{model.fingerprint}"
+        sweep = self.output.absolute().parent
+        if not self.ranks.on_first(lambda: ownership.is_ours(sweep / ownership.SWEEP)):
+            yield folder
+            return
+        pool = sweep / ownership.REFERENCE / f"{kind}-{self.outputs_key(model)}"
+        with shared_outputs.sharing(folder, pool, self.ranks, self.stop):
+            yield folder
+
+    def _open_cache(self, model: LoadedModel, output: Output, kind: str, folder: Path | None) -> OutputCache:
         cache = OutputCache(folder, output)
+        if self.remembered is not None:
+            cache.values = self.remembered.setdefault(f"{kind}-{self.outputs_key(model)}", {})
         # Ranks that found different examples missing would make different passes, and hang in a collective.
         counts = self.ranks.gather(len(cache.values))
         if len(set(counts)) > 1:
@@ -165,25 +199,28 @@ class RunModels:
             self.reference_seconds = max(self.ranks.gather(time.perf_counter() - started))
 
     def _reference_pass(self, model: LoadedModel, groups: Sequence[Keys]) -> None:
-        cache = self._open_cache(model, "logps")
-        self._fill(cache, model, groups)
+        with self._cache_folder(model, "logps") as folder:
+            cache = self._open_cache(model, "logps", "logps", folder)
+            self._fill(cache, model, groups)
         self.reference_logps = cache.values
 
     def _teacher_pass(self, model: LoadedModel, groups: Sequence[Keys]) -> None:
         self.teacher_cache: OutputCache
-        if self.cache:
-            head = model.runner.model.options
-            name = f"top{head.top_k}-of-{head.student_vocabulary}-{model.fingerprint}"
-            self.teacher_cache = TeacherCache(self.cache / name, self.ranks)
-        else:
-            self.teacher_cache = OutputCache(None, "top_k")
-        self._fill(self.teacher_cache, model, groups)
+        head = model.runner.model.options
+        kind = f"top{head.top_k}-of-{head.student_vocabulary}"
+        with self._cache_folder(model, kind) as folder:
+            if folder:
+                self.teacher_cache = TeacherCache(folder, self.ranks)
+            else:
+                self.teacher_cache = self._open_cache(model, "top_k", kind, None)
+            self._fill(self.teacher_cache, model, groups)
 
     def _reward_pass(
         self, model: LoadedModel, groups: Sequence[Keys], retokenize: Callable[[Example], Example]
     ) -> None:
-        cache = self._open_cache(model, "rewards")
-        cache.fill(model.runner, lambda: self.corpus.examples(np.concatenate(groups)), self.stop, retokenize)
+        with self._cache_folder(model, "rewards") as folder:
+            cache = self._open_cache(model, "rewards", "rewards", folder)
+            cache.fill(model.runner, lambda: self.corpus.examples(np.concatenate(groups)), self.stop, retokenize)
         self.stored_rewards = cache.values
 
     def release(self) -> None:

@@ -3,14 +3,14 @@
 import io
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 from zerotune.formats import Json
 from zerotune.hooks.tracker import with_throughput
@@ -20,6 +20,8 @@ Lines = list[Json]
 
 # The palette of Okabe and Ito, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
+# A larger sweep continues with these, from Paul Tol's palettes.
+_MORE_COLOURS = ("#332288", "#999933", "#882255", "#44aa99", "#ee3377", "#117733", "#aa4499", "#bbbbbb", "#663333")
 _NEUTRAL_COLOUR = "#333333"
 _DASHES = ("-", ":", "-.", (0, (5, 1, 1, 1, 1, 1)))
 _MARKERS = "os^D"
@@ -37,6 +39,9 @@ _MOST_MARKED_POINTS = 40
 _MOST_UNSMOOTHED_POINTS = 60
 """A noisy curve with more points is drawn faintly, under a smoothed one."""
 _SMOOTHED_POINTS = 25
+_MAY_BE_LOGARITHMIC = ("loss", "perplexity", "grad_norm", "lr")
+_LOG_SCALE_FROM = 30
+"""If one run's curve reaches this many times as high as another's, a linear axis would flatten the other."""
 _STYLE: Any = {
     "svg.fonttype": "none",
     "font.size": 9,
@@ -46,9 +51,17 @@ _STYLE: Any = {
 }
 
 
+class Mark(NamedTuple):
+    """A run, by its index, and the step at which its eval curves get a star."""
+
+    run: int
+    step: int
+
+
 def colour(index: int) -> str:
     """The colour of the run with this index."""
-    return _COLOURS[index % len(_COLOURS)]
+    colours = _COLOURS + _MORE_COLOURS
+    return colours[index % len(colours)]
 
 
 def series(lines: Lines, key: str) -> tuple[list[int], list[float]]:
@@ -115,7 +128,30 @@ def _styles(keys: Sequence[str], run_count: int) -> Iterator[Json]:
         yield style
 
 
-def _curves(runs: Sequence[Lines], curves: Mapping[str, str]) -> str:
+def _star(axes: Axes, lines: Lines, key: str, mark: Mark) -> None:
+    values = dict(zip(*series(lines, key), strict=True))
+    if mark.step in values:
+        style: Json = {"marker": "*", "markersize": 13, "markeredgecolor": "black", "markeredgewidth": 0.6}
+        axes.plot(mark.step, values[mark.step], color=colour(mark.run), zorder=3, clip_on=False, **style)
+
+
+def _fit_scale(axes: Axes, runs: Sequence[Lines], key: str) -> None:
+    """Make the axis logarithmic if the runs are orders of magnitude apart, as they are when one has blown up."""
+    if not key.endswith(_MAY_BE_LOGARITHMIC):
+        return
+    curves = [series(lines, key)[1] for lines in runs]
+    curves = [values for values in curves if values]
+    if not curves or min(map(min, curves)) <= 0:
+        return
+    peaks = [max(values) for values in curves]
+    if max(peaks) > _LOG_SCALE_FROM * min(peaks):
+        axes.set_yscale("log")
+        axes.yaxis.set_major_locator(LogLocator(numticks=6))
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(NullFormatter())
+
+
+def _curves(runs: Sequence[Lines], curves: Mapping[str, str], marks: Sequence[Mark]) -> str:
     """One chart. `curves` are the metrics' labels by their keys."""
     figure, axes = _axes()
     legend = []
@@ -131,6 +167,9 @@ def _curves(runs: Sequence[Lines], curves: Mapping[str, str]) -> str:
             if len(steps) == 1:  # A single point makes no line, and would be invisible.
                 run_style["marker"] = "o"
             _plot(axes, steps, values, run_style, is_smooth)
+        if key.startswith(EVAL):
+            for mark in marks:
+                _star(axes, runs[mark.run], key, mark)
     if len(curves) > 1:
         # The legend lies above the axes, and takes a second row for more than two labels.
         figure.subplots_adjust(top=0.88 if len(curves) == 2 else 0.82)
@@ -139,6 +178,8 @@ def _curves(runs: Sequence[Lines], curves: Mapping[str, str]) -> str:
         )
     if "tokens_per_second" in curves:
         axes.set_ylim(bottom=0, top=1.1 * axes.get_ylim()[1])
+    elif len(curves) == 1:
+        _fit_scale(axes, runs, next(iter(curves)))
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     axes.set_xlabel("step")
     axes.grid(alpha=0.25)
@@ -162,7 +203,8 @@ def _phases(runs: Sequence[Lines]) -> str:
     axes.set_yticks(range(len(runs)), ["●"] * len(runs))
     for index, tick in enumerate(axes.get_yticklabels()):
         tick.set_color(colour(index))
-    axes.set(xlabel="mean seconds per step", ylim=(len(runs) - 0.3, -1))
+    room_for_legend = max(1, 0.5 + 0.35 * len(runs))
+    axes.set(xlabel="mean seconds per step", ylim=(len(runs) - 0.3, -room_for_legend))
     axes.legend(ncols=4, frameon=False, loc="upper center", columnspacing=0.8, handlelength=1)
     return _svg(figure)
 
@@ -181,13 +223,13 @@ def _has_curve(key: str) -> bool:
     return key not in _BOOKKEEPING and not is_phase
 
 
-def draw(runs: Sequence[Lines]) -> Iterator[tuple[str, str]]:
+def draw(runs: Sequence[Lines], marks: Sequence[Mark] = ()) -> Iterator[tuple[str, str]]:
     """Each chart's title and SVG."""
     runs = [list(map(with_throughput, lines)) for lines in runs]
     logged = _logged_keys(runs)
     keys = [key for key in logged if _has_curve(key)]
     with matplotlib.rc_context(_STYLE):
         for title, curves in arrange(keys, len(runs)).items():
-            yield title, _curves(runs, curves)
+            yield title, _curves(runs, curves, marks)
         if "tokens" in logged:
             yield "Where a step's time goes", _phases(runs)

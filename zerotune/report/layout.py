@@ -84,13 +84,34 @@ def _in_order(keys: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(ordered))
 
 
-def arrange(keys: Sequence[str], run_count: int) -> dict[str, dict[str, str]]:
-    """For each chart's title, the labels of its metrics. A metric shares its chart with its eval counterpart."""
+def _eval_charts(keys: Sequence[str]) -> dict[str, dict[str, str]]:
+    """A chart for each eval metric. Those that rank the runs come first."""
+    leading = [key for key in (EVAL_REWARD, "eval_loss", "eval_accuracy") if key in keys]
     charts: dict[str, dict[str, str]] = {}
+    for key in dict.fromkeys([*leading, *_in_order(keys)]):
+        if not key.startswith(EVAL):
+            continue
+        title, label = _place(key, keys)
+        if not title.startswith("Eval "):
+            first_word = title.partition(" ")[0]
+            title = "Eval " + (title if first_word in _ACRONYMS else title[:1].lower() + title[1:])
+        charts.setdefault(title, {})[key] = label.removesuffix(", eval")
+    return charts
+
+
+def arrange(keys: Sequence[str], run_count: int) -> dict[str, dict[str, str]]:
+    """For each chart's title, the labels of its metrics.
+
+    In one run's report, a metric shares its chart with its eval counterpart. Several runs are compared by their eval
+    curves, which would be hard to read among the noisy training curves, and so come first, on axes of their own.
+    """
+    charts: dict[str, dict[str, str]] = {}
+    if run_count > 1:
+        charts = _eval_charts(keys)
+        keys = [key for key in keys if not key.startswith(EVAL)]
     for key in _in_order(keys):
         title, label = _place(key, keys)
+        if run_count > 1:
+            label = label.removesuffix(", training")
         charts.setdefault(title, {})[key] = label
-        # Runs are compared by these, which are hard to read among the noisy training curves of several runs.
-        if run_count > 1 and key in ("eval_loss", EVAL_REWARD):
-            charts[_title(key)] = {key: label}
     return charts

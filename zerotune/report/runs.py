@@ -146,7 +146,7 @@ class RunFiles:
         """Read the folder at `path`. The page calls the run `name`."""
         record = folder.read_run(path)
         if not record:
-            raise UserError(f"{path} is not a run's folder: it has no {ownership.RUN}.")
+            raise UserError(f"{path} is not a run's folder: it has no {ownership.RUN}, and no subfolder has one.")
         return cls(
             name=name,
             record=record,

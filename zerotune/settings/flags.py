@@ -100,14 +100,17 @@ class Parser(argparse.ArgumentParser):
                     *_ALIASES.get(name, []),
                     default=argparse.SUPPRESS,
                     help=_help(field) if is_listed else argparse.SUPPRESS,
-                    **_shape(name, field),
+                    **self._flag_shape(name, _shape(name, field)),
                 )
         for key in KEYS:
             if f"--{key}" not in self._option_string_actions:
-                self.add_argument(
-                    f"--{key}", nargs="*", action=_RecipeValue, default=argparse.SUPPRESS, help=argparse.SUPPRESS
-                )
+                shape = self._flag_shape(key, {"nargs": "*", "action": _RecipeValue})
+                self.add_argument(f"--{key}", default=argparse.SUPPRESS, help=argparse.SUPPRESS, **shape)
         return self
+
+    def _flag_shape(self, name: str, usual: Json) -> Json:
+        """The arguments for argparse that say how a training flag takes its words. A sweep's flags take more."""
+        return usual
 
     def _hint(self, flag: str) -> str:
         if flag.removeprefix("--") in COUNTERPARTS and "--config" in self._option_string_actions:

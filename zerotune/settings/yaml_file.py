@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 import yaml
 
@@ -78,7 +79,24 @@ def _syntax_problem(error: Exception) -> str:
     return ", ".join(parts)
 
 
-def _problems(values: Json, document: yaml.Node) -> Iterator[str]:
+def _is_one_value(key: str, value: object) -> bool:
+    return _is_plain(value) or (key == _TEMPLATE_KWARGS and _is_flat_mapping(value))
+
+
+def _are_alternatives(key: str, value: object) -> bool:
+    return isinstance(value, list) and _is_small(value) and all(_is_one_value(key, item) for item in value)
+
+
+def _template_kwargs(node: yaml.Node, as_text: Any) -> object:
+    """These keep YAML's own types, because a template can tell false from "false"."""
+    if isinstance(node, yaml.MappingNode):
+        return {name.value: _typed(value) for name, value in node.value}
+    if isinstance(node, yaml.SequenceNode):
+        return list(map(_template_kwargs, node.value, as_text))
+    return as_text
+
+
+def _problems(values: Json, document: yaml.Node, is_sweep: bool) -> Iterator[str]:
     known = all_fields()
     # The loader keeps only the last of two equal keys, and the document has both.
     for key, count in Counter(key.value for key, _ in document.value).items():
@@ -89,14 +107,21 @@ def _problems(values: Json, document: yaml.Node) -> Iterator[str]:
         yield f"unknown key {key}.{hint(key)}"
     for key, value in values.items():
         if key in known and key not in _NESTED_OPTIONS:
-            if not (_is_plain(value) or (key == _TEMPLATE_KWARGS and _is_flat_mapping(value))):
+            if _is_one_value(key, value):
+                continue
+            if not is_sweep:
                 yield f"{key} must be one value or a short, flat list, with nothing nested in it."
+            elif not _are_alternatives(key, value):
+                yield f"{key} must be one value, a short list of values, or a short list of flat lists."
         elif key in KEYS and not _is_small(value):
             yield f"{key} is too large."
 
 
-def read_yaml(file: str) -> Json:
-    """The options in a YAML file. Every value stays text, as a flag's value does, and an empty one is None."""
+def read_yaml(file: str, is_sweep: bool = False) -> Json:
+    """The options in a YAML file. Every value stays text, as a flag's value does, and an empty one is None.
+
+    For a sweep, a key may also have a list of such values.
+    """
     try:
         content = _read_bounded(file)
         # BaseLoader leaves every scalar as text, like a flag: `model_revision: 007` and `kernels: off` survive.
@@ -110,10 +135,9 @@ def read_yaml(file: str) -> Json:
     document = yaml.compose(content, yaml.BaseLoader)
     if not values or document is None:
         raise UserError(f"--config: {file} is empty. It should hold lines of 'name: value'.")
-    if problems := list(_problems(values, document)):
+    if problems := list(_problems(values, document, is_sweep)):
         raise UserError("\n".join(f"{file}: {problem}" for problem in problems))
     for key, node in document.value:
-        if key.value == _TEMPLATE_KWARGS and isinstance(node, yaml.MappingNode):
-            # These keep YAML's own types, because a template can tell false from "false".
-            values[_TEMPLATE_KWARGS] = {name.value: _typed(value) for name, value in node.value}
+        if key.value == _TEMPLATE_KWARGS:
+            values[_TEMPLATE_KWARGS] = _template_kwargs(node, values[_TEMPLATE_KWARGS])
     return {key: None if value in NULLS else value for key, value in values.items()}

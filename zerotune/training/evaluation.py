@@ -33,9 +33,12 @@ from zerotune.inference.frozen import RunModels
 from zerotune.plan.job import Job
 from zerotune.preprocess.detect import tidy
 from zerotune.preprocess.fields import Row
+from zerotune.report.comparability import Yardstick
 from zerotune.settings import Requested, schema
 from zerotune.training import observers
+from zerotune.training.earlier_work import EarlierWork
 from zerotune.training.resolve import resolve_on_ranks
+from zerotune.training.scores import ModelScores
 from zerotune.training.step import Trainer
 
 
@@ -47,6 +50,8 @@ class EvalTarget(NamedTuple):
     checkpoints: Sequence[Checkpoint]
     data_of: Past | None
     """For a model, the run whose eval set it is evaluated on. Today's rules might draw other rows."""
+    earlier: EarlierWork
+    """The same object for all targets of one command."""
 
 
 class Judges(NamedTuple):
@@ -156,7 +161,8 @@ def _check_and_announce(target: EvalTarget, job: Job, judges: Judges) -> None:
         )
     if not len(job.corpus.eval) and not any(judges):
         raise UserError(f"{target.name} has no eval examples. Name some with --eval_dataset FILE.")
-    job.corpus.announce_sources()
+    if target.earlier.is_new_data(job):
+        job.corpus.announce_sources()
     console.say(f"{target.name}: {len(job.corpus.eval):,} eval examples")
     if target.checkpoints and not job.settings.data.eval_dataset:
         trained_on = target.checkpoints[-1].state()["identity"][identity.TRAINING_DATA]
@@ -195,7 +201,9 @@ def evaluate_target(target: EvalTarget, judges: Judges, calls: CallCheck, ranks:
             )
         if judges.reward_model:
             judge = other_models.reward_setup(judges.reward_model, job.setup)
-        models = RunModels(job.objective, job.setup, job.corpus, job.order, ranks, StopRequest(None), None, output)
+        stop = StopRequest(None)
+        remembered = target.earlier.frozen_outputs
+        models = RunModels(job.objective, job.setup, job.corpus, job.order, ranks, stop, None, output, remembered)
 
     def check_starting_weights(role: str, loaded: LoadedModel) -> None:
         # An adapter, or a loss against the starting model, means nothing on other starting weights.
@@ -216,10 +224,17 @@ def evaluate_target(target: EvalTarget, judges: Judges, calls: CallCheck, ranks:
     rows: dict[str, dict[str, float]] = {}
     answers = {}
     start_name = f"{target.name} (start)" if checkpoints else target.name
+    yardstick = Yardstick.of(job.settings, job.objective.identity(), job.corpus.digest(job.corpus.eval))
+    weights: list[Checkpoint | None] = [None, *checkpoints]  # None stands for the starting weights, which are loaded.
+    if checkpoints:
+        same_start = target.earlier.same_start(start_name, models.outputs_key(loaded), job, yardstick, prompts)
+        if same_start:
+            console.say(f"{target.name} starts from the same model, so the row {same_start} holds for it too")
+            weights.remove(None)
     with contextlib.ExitStack() as stack:
         if models.rollouts:  # After an error too, a server's adapters and files must go.
             stack.callback(models.rollouts.playground.close)
-        for checkpoint in (None, *checkpoints):  # None stands for the starting weights, which are loaded already.
+        for checkpoint in weights:
             name = start_name
             if checkpoint:
                 name = str(checkpoint.path)
@@ -227,9 +242,9 @@ def evaluate_target(target: EvalTarget, judges: Judges, calls: CallCheck, ranks:
                     live_state.load_weights(loaded.runner, reader, checkpoint.state()["tensors"])
             step = checkpoint.step if checkpoint else 0
             models.trainer_state = state_at(step, job.order, ranks.is_first, [])
-            rows[name] = {}
+            rows[name] = ModelScores(yardstick)
             if len(job.corpus.eval):
-                rows[name] = trainer.evaluate(job.corpus, general.eval_batch_size, step).metrics
+                rows[name] |= trainer.evaluate(job.corpus, general.eval_batch_size, step).metrics
             if turns:
                 rows[name] |= call_accuracy(sampler, job.corpus, turns, calls.max_new_tokens, name)
             if prompts:

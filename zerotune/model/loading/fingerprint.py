@@ -32,11 +32,16 @@ def _checksum(values: Tensor, start: int) -> Tensor:
 
 
 def _weights_digest(model: nn.Module, ranks: Ranks, skips_adapted: bool) -> str:
+    parameters = dict(model.named_parameters())
+    if skips_adapted:
+        parameters = {name: parameter for name, parameter in parameters.items() if ".base_layer." not in name}
+    return _parameters_digest(parameters, ranks)
+
+
+def _parameters_digest(parameters: dict[str, nn.Parameter], ranks: Ranks) -> str:
     names = []
     local_sums = []
-    for name, parameter in model.named_parameters():
-        if skips_adapted and ".base_layer." in name:
-            continue
+    for name, parameter in parameters.items():
         # Only the first rank counts a parameter that is not sharded, so that each element counts once.
         values, start = local_part(parameter, ranks.is_first)
         names.append(name)
@@ -56,6 +61,15 @@ def config_digest(config: PreTrainedConfig, adapter_scale: object = None) -> str
     """A digest of what in the config affects the model's outputs."""
     values = {key: value for key, value in config.to_diff_dict().items() if key not in _IGNORED_CONFIG_KEYS}
     return xxhash.xxh3_64_hexdigest(json.dumps([values, adapter_scale], sort_keys=True, default=str).encode())
+
+
+def digest_without_lora(model: nn.Module, config: PreTrainedConfig, ranks: Ranks) -> str:
+    """A digest that leaves out LoRA's matrices. A new adapter changes no output, whatever its rank and its seed."""
+    parameters = {}
+    for name, parameter in model.named_parameters():
+        if ".lora_" not in name:
+            parameters[name.replace(".base_layer", "")] = parameter
+    return _parameters_digest(parameters, ranks) + config_digest(config)
 
 
 def starting_fingerprint(
