@@ -64,6 +64,15 @@ def test_a_winner_that_has_learned_nothing_is_named(store, tmp_path):
     assert "Even a is no better than its starting model, whose eval loss is 0.7000." in ranked(tmp_path)[1]
 
 
+@pytest.mark.parametrize(("last", "is_named"), [(1.9, False), (5.9, True)])
+def test_a_winner_that_has_made_the_chosen_answers_unlikely_is_named(store, tmp_path, last, is_named):
+    store("a", [0.7, 0.1, 0.0])
+    store("b", [0.7, 0.6, 0.5])
+    with (tmp_path / "a" / "metrics.jsonl").open("a") as file:
+        file.write(f'{{"step": 0, "eval_sft_loss": 1.1}}\n{{"step": 2, "eval_sft_loss": {last}}}\n')
+    assert ("The eval SFT loss of a rose from 1.1000" in ranked(tmp_path)[1]) == is_named
+
+
 def test_another_beta_is_ranked_by_accuracy_and_a_tie_by_a_loss_of_one_scale(store, tmp_path):
     store("a", [0.7, 0.7, 0.1], accuracy=0.6, beta=0.5)
     store("b", [0.7, 0.7, 0.6], accuracy=0.8, beta=0.1)

@@ -116,17 +116,19 @@ def test_four_learning_rates_make_one_pass_survive_a_kill_and_equal_their_single
 
 @pytest.mark.slow
 def test_a_signal_saves_runs_of_two_ranks_and_the_same_command_resumes(dpo, start):
-    flags = dpo | {"learning_rate": ["1e-4", "1e-3"], "max_steps": 60, "ranks": 2}
+    flags = dpo | {"learning_rate": ["1e-4", "1e-3"], "max_steps": 100_000, "ranks": 2}
     first = dpo["output_dir"] / "learning_rate=1e-4"
     sweep = start(**flags)
     wait_for(lambda: (first / "metrics.jsonl").exists() and (first / "metrics.jsonl").stat().st_size > 1500, sweep)
-    assert "another run is live" in zerotune("sweep", status=2, **flags)
+    assert "another run is live" in zerotune("sweep", *words(**flags), status=2)
     sweep.send_signal(signal.SIGINT)
     assert "Stopped by SIGINT with 2 of 2 runs unfinished" in finish(sweep, status=75)
-    assert [path.name for path in first.glob("step_*")] == [f"step_{len(metrics(first))}"]
+    stopped_at = len(metrics(first))
+    assert [path.name for path in first.glob("step_*")] == [f"step_{stopped_at}"]
 
-    finish(start(**flags))
-    assert states(dpo["output_dir"]) == ["finished", "finished"] and len(metrics(first)) == 60
+    finish(start(**flags | {"max_steps": stopped_at + 2}))
+    assert "Resuming from" in (first / "train.log").read_text()
+    assert states(dpo["output_dir"]) == ["finished", "finished"] and len(metrics(first)) == stopped_at + 2
     assert json.loads((first / "run.json").read_text())["hardware"]["ranks"] == 2
 
 

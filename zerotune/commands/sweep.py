@@ -31,14 +31,20 @@ def _parser() -> SweepParser:
     return parser
 
 
+def _is_under_a_launcher() -> bool:
+    environment = os.environ | launchers.rank_variables(os.environ)
+    # Even with one process, torchrun and deepspeed set variables that would mislead the runs' ranks.
+    is_launched = "TORCHELASTIC_RUN_ID" in environment or "CROSS_RANK" in environment
+    return is_launched or environment.get("WORLD_SIZE", "1") != "1"
+
+
 def main(words: Sequence[str]) -> None:
     """Run the sweep that the words describe."""
     parser = _parser()
     parsed = parser.read(words)
     if parsed.ranks < 1 or (parsed.parallel is not None and parsed.parallel < 1):
         parser.error("--ranks and --parallel must be 1 or more")
-    environment = os.environ | launchers.rank_variables(os.environ)
-    if environment.get("WORLD_SIZE", "1") != "1":
+    if _is_under_a_launcher():
         raise UserError("a sweep starts its runs' ranks itself. Run it once, without a launcher, and pass --ranks N.")
     gpus = parsed.gpus and ",".join(parsed.gpus).split(",")
     grid = make_grid(given_lists(parsed), parsed.ranks)

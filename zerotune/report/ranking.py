@@ -13,6 +13,11 @@ from zerotune.report.charts import series
 from zerotune.report.comparability import EVAL_ACCURACY, EVAL_LOSS, Entrant, Yardstick, as_cost, title_of
 from zerotune.report.runs import RunFiles
 
+_SMALLEST_SHOWN = 1e-4
+_EVAL_SFT_LOSS = "eval_sft_loss"
+_WORRYING_RISE = 2
+"""A pair loss can fall while both answers grow unlikely. A little of that is usual, and a factor of this is not."""
+
 
 class Point(NamedTuple):
     """One evaluation's value of a metric."""
@@ -170,9 +175,17 @@ def _caveats(group: Sequence[Standing]) -> list[str]:
             f"Even {winner.name} is no better than its starting model, "
             f"whose {title_of(metric)} is {console.metric(start)}."
         )
+    first_sft_loss = _by_step(winner.run, _EVAL_SFT_LOSS).get(0)
+    last_sft_loss = winner.value_at_result(_EVAL_SFT_LOSS)
+    if first_sft_loss and last_sft_loss and last_sft_loss > _WORRYING_RISE * first_sft_loss:
+        notes.append(
+            f"The eval SFT loss of {winner.name} rose from {console.metric(first_sft_loss)} to "
+            f"{console.metric(last_sft_loss)}, so it has made the good answers far less likely. Read its samples "
+            "before you choose it."
+        )
     peaks = {standing.name: standing.best for standing in group if standing.best and standing.result}
     name = min(peaks, key=lambda name: as_cost(metric, peaks[name].value))
-    if as_cost(metric, peaks[name].value) < cost:
+    if as_cost(metric, peaks[name].value) < cost - _SMALLEST_SHOWN:
         note = f"{name} had a better {title_of(metric)} on the way, {peaks[name]}, but that is not its result."
         if metric != EVAL_ACCURACY:
             note += " --keep_best exports a run's best step."

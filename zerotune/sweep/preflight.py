@@ -1,6 +1,9 @@
 """The checks that need the models' configs and the data. They also leave the tokens in the cache for all runs."""
 
+import contextlib
+import io
 import shutil
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -84,7 +87,6 @@ class Preflight:
     device: Device
     date: str
     """For a chat template that prints one. Otherwise the runs after midnight would train on other tokens."""
-    has_described_data: bool = False
 
     def _check(self, values: Json, is_done: bool) -> CheckedRun:
         requested = request(values, self.ranks)
@@ -93,9 +95,7 @@ class Preflight:
         job = resolve(requested, self.device, self.ranks, past=start.past)
         if job.settings.data.chat_template_date and _DATE not in requested.values:
             return self._check(values | {_DATE: self.date}, is_done)
-        if not self.has_described_data:
-            self.has_described_data = True
-            job.corpus.announce(job.objective.name)
+        job.corpus.announce(job.objective.name)
         run_identity = _check_job(job, start)
 
         yardstick = None
@@ -114,8 +114,11 @@ class Preflight:
         problems = {}
         with console.collecting_notices() as notices, console.progress("Checking", len(runs), " runs") as bar:
             for name, values in runs.items():
+                # The first run describes its data and its objective. The others would repeat most of that.
+                stream = io.StringIO() if checked else sys.stdout
                 try:
-                    checked[name] = self._check(values, name in done)
+                    with contextlib.redirect_stdout(stream):
+                        checked[name] = self._check(values, name in done)
                 except UserError as error:
                     problems[name] = str(error)
                 bar.update()
