@@ -110,7 +110,7 @@ class Preflight:
 
         A run that is `done` is checked too: had its data changed, it could not be compared with the others.
         """
-        checked = {}
+        checked: dict[str, CheckedRun] = {}
         problems = {}
         with console.collecting_notices() as notices, console.progress("Checking", len(runs), " runs") as bar:
             for name, values in runs.items():
