@@ -215,6 +215,19 @@ def test_rows_in_memory_give_the_tokens_of_their_file(tmp_path, llama, rows, for
     assert previewed(llama, _FORMS[form](rows, tmp_path), **template) == expected
 
 
+def test_images_in_memory_are_those_of_their_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = vision.save(tmp_path / "model", "qwen3_vl")
+    picture = vision.picture(0, (40, 16))
+    picture.save("0.png")
+    row = {"question": "what", "answer": "a cat", "image": "0.png"}
+    [expected] = previewed(model, tiny.write_jsonl(tmp_path / "rows.jsonl", [row]))[0]["sequences"]
+    in_a_column = datasets.Dataset.from_list([row]).cast_column("image", datasets.Image())
+    for rows in ([row], [row | {"image": picture}], in_a_column):
+        [sequence] = previewed(model, rows)[0]["sequences"]
+        assert sequence["input_ids"] == expected["input_ids"] and sequence["images"][0]["width"] == 40
+
+
 def test_a_frames_missing_cell_is_no_text(llama):
     rows = [{"instruction": "a", "input": "b", "output": "c"}, {"instruction": "d", "output": "e"}]
     assert previewed(llama, pd.DataFrame(rows)) == previewed(llama, rows)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -65,7 +65,7 @@ def under_own_names(keywords: Mapping[str, object]) -> Json:
 
 def checked_hooks(hooks: object) -> list[Hook]:
     """One hook, or several."""
-    listed: list[Any] = list(hooks) if isinstance(hooks, Sequence) else [hooks]
+    listed: list[Any] = list(hooks) if isinstance(hooks, Iterable) else [hooks]
     for hook in listed:
         if not isinstance(hook, Hook):
             raise UserError(

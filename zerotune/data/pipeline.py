@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from zerotune import disk
+from zerotune import disk, objects
 from zerotune.data import cache, split
 from zerotune.data.builder import ExampleBuilder, Tokenization
 from zerotune.data.chat.date import prints_date
@@ -125,7 +125,7 @@ class Pipeline:
             return None
         named_root = source.image_root or options.image_root
         root = disk.user_path(named_root) if named_root else None
-        location = disk.user_path(source.location)
+        location = Path.cwd() if objects.is_one(source.location) else disk.user_path(source.location)
         own = location if location.exists() else None
         return ImageRules(
             self.encoder.images, root, own, options.fetch_images, options.apply_chat_template is not False

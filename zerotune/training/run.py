@@ -68,6 +68,8 @@ def train(requested: Requested, stop: StopRequest, hooks: Sequence[Hook] = ()) -
         if run.is_finished():
             finishing.upload_result(run.job, ranks, stop)
             return
+        if isinstance(start, Resume):
+            identity.mention_changed_code(start.state, run.identity)
         if not run.is_benchmark:
             check_storage(asked.output, ranks)
         ranks.on_first(lambda: room.check_disk(run.job, run.position.step))
@@ -139,7 +141,6 @@ class Run:
         self.history = start.checkpoint.metrics()
         if CARRIED_OVER in start.checkpoint.files():
             self.job.objective.take_over((start.checkpoint.path / CARRIED_OVER).read_bytes())
-        identity.mention_changed_code(state, self.identity)
         has_changed = state["identity"][identity.TRAINING_DATA] != self.job.corpus.identity
         # A pinned list also has the rows that an earlier change has removed.
         if examples and (has_changed or not examples.is_pinned):
