@@ -69,6 +69,7 @@ def failing(flags):
     os._exit(0)
 
 
+@pytest.mark.slow
 def test_an_error_while_a_hook_has_the_model_loses_no_step(flags, tmp_path):
     result = Launch(failing, flags).finish()
     assert result.statuses == [0, 0] and steps_in(flags["output_dir"]) == [2], result.output

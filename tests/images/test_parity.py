@@ -20,10 +20,8 @@ _QUICK = {
     ("qwen3_5", 2, False),
     ("qwen3_vl", 2, True),
     ("qwen2_5_vl", 1, False),
-    ("gemma3", 2, False),
     ("gemma4", 1, True),
     ("mistral3", 1, True),
-    ("llava", 2, True),
     ("idefics3", 1, False),
 }
 _MATRIX = [
@@ -142,7 +140,8 @@ def test_kto_takes_its_baseline_on_each_prompts_own_images(run, pictures, flags,
     assert max(column(flags["output_dir"], "kl")) > 0.1
 
 
-@pytest.mark.parametrize("family", ["gemma3", pytest.param("qwen3_vl", marks=slow)])
+@slow
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_vl"])
 def test_a_teacher_sees_through_its_own_tower(run, seeing, pictures, flags, family):
     oracle = run(family, teacher_model=seeing(family, seed=1), teacher_top_k=1000)
     teacher = vision.load(seeing(family, seed=1)).requires_grad_(False)
