@@ -108,7 +108,7 @@ def count_step(values: Json, ranks: int, gpu: str) -> Json:
         with simulation.as_on_a_gpu(mode):
             trainer = simulation.load(job, fake_ranks)
             mode.follow(trainer.runner)
-            for loaded in trainer.prefetched(job.order.steps(), job.corpus):
+            for loaded in trainer.prefetched(job.order.steps()):
                 mode.counts.clear()
                 with mode.recording(trainer.runner):
                     report = trainer.step(loaded, learning_rate=1e-5)

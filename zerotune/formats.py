@@ -161,6 +161,39 @@ class StoredCorpus(TypedDict):
     files: Listing
 
 
+class StreamedSource(TypedDict):
+    """What one value of --dataset_name was when a stream read it."""
+
+    files: str
+    """A digest of its files' names and sizes."""
+    commit: str | None
+    """For a data set on the hub."""
+
+
+class StreamPosition(TypedDict):
+    """A checkpoint's stream.json: the shuffle buffer that the run has reached, and its place in it.
+
+    A shard is named by its source's index and its own name within that source.
+    """
+
+    sources: list[StreamedSource]
+    buffer: int
+    """The buffer's number, from 0."""
+    passes: int
+    """How often all rows had been read before it."""
+    spans: list[tuple[str, int, int]]
+    """The buffer's rows: each span has a shard, its first row and the row after its last."""
+    rows_digest: str
+    read: dict[str, int]
+    """How many rows of each open shard this and the earlier buffers have taken."""
+    finished: list[str]
+    """The shards that have been read to their end in this pass."""
+    tallies: dict[str, int]
+    """For `rows`, `bad` and each key of `data.counts.DROPS` and `REMARKS`, the number of such rows read so far."""
+    last: int
+    """The sort key of the buffer's last example that has been trained on, or -1."""
+
+
 class TensorEntry(TypedDict):
     """The shape and dtype of one of the model's tensors."""
 

@@ -1,11 +1,14 @@
 """Data sets and weights from a stand-in hub. The libraries read the hub's address once, so each case is a process."""
 
+import io
 import json
 import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from tests.support import hub as stand_in
@@ -134,3 +137,45 @@ def test_a_slow_download_on_one_node_does_not_time_the_other_out(hub, flags, tmp
     outputs = [node.communicate(timeout=180)[0] for node in nodes]
     assert [node.returncode for node in nodes] == [0, 0], outputs
     assert "Downloading the weights of us/model" in outputs[0] and len(column(flags["output_dir"], "loss")) == 1
+
+
+STREAM = """
+import json, sys
+from tests.data.test_stream import Reading
+from tests.support import tiny
+from zerotune.data.corpus import load_corpus
+from zerotune.settings import Settings
+
+options = {"dataset_name": ["us/rows"], "eval_fraction": 0, "streaming": True, "shuffle_buffer": 16}
+corpus = load_corpus(Settings.of(options).data_spec, tiny.tokenizer())
+for line in sys.stdin:
+    steps, done, stored = json.loads(line)
+    read = Reading(corpus, steps, 1, done, stored)
+    print(json.dumps([read.rows, read.positions[steps].decode()]), flush=True)
+"""
+
+
+def parquet_files(count, rows, first_row=0):
+    files = {}
+    for index in range(count):
+        start = first_row + index * rows
+        table = pa.Table.from_pylist([{"prompt": f"row {n}\n", "completion": "a"} for n in range(start, start + rows)])
+        content = io.BytesIO()
+        pq.write_table(table, content, row_group_size=50)
+        files[f"data/train-{index:05}-of-{count:05}.parquet"] = content.getvalue()
+    return files
+
+
+def test_a_stream_opens_few_files_and_resumes_at_its_own_commit(hub):
+    def read(*request):
+        print(json.dumps(request), file=reader.stdin, flush=True)
+        return json.loads(next(line for line in reader.stdout if line.startswith("[[")))
+
+    hub.commit("us/rows", parquet_files(8, 150))
+    with start(STREAM, hub.environment) as reader:
+        first, position = read(500, 0, None)
+        assert len(set(hub.downloads(".parquet"))) <= 5  # `datasets` takes the schema from the first file.
+        hub.commit("us/rows", parquet_files(2, 10, first_row=5000))
+        rest, _ = read(1200, 500, position)
+    assert reader.returncode == 0
+    assert sorted(first + rest) == list(range(1200))

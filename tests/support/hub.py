@@ -38,6 +38,16 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(b"" if self.command == "HEAD" else body)
 
+    def _send_file(self, content, **headers):
+        wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        if not wanted:
+            return self._reply(content, **headers)
+        start = int(wanted[1])
+        piece = content[start : int(wanted[2] or len(content)) + 1]
+        return self._reply(
+            piece, 206, Content_Range=f"bytes {start}-{start + len(piece) - 1}/{len(content)}", **headers
+        )
+
     def _write(self, path, body):
         """Create a repository or commit to it. Every file is taken inline, as the hub takes small ones."""
         hub = self.server.hub
@@ -93,7 +103,7 @@ class _Handler(BaseHTTPRequestHandler):
         commit, files = hub.repositories[name][revision]
         if verb == "resolve" and path in files:
             time.sleep(hub.delays.get(path, 0) * (self.command == "GET"))
-            return self._reply(files[path], X_Repo_Commit=commit, ETag=f'"{_sha(files[path])}"')
+            return self._send_file(files[path], X_Repo_Commit=commit, ETag=f'"{_sha(files[path])}"')
         if verb == "paths-info":
             return self._reply([entry for entry in _entries(files) if entry["path"] in form.get("paths", [])])
         if verb == "tree":

@@ -89,11 +89,13 @@ def _several_sources(value: object) -> list[tuple[str, object]] | None:
     """Each source with its own name, if it has one. None if the value is a single source, such as a list of rows."""
     import datasets
 
-    if isinstance(value, Mapping) and not isinstance(value, datasets.DatasetDict):
-        are_sources = all(is_a_name(item) or isinstance(item, datasets.Dataset) for item in value.values())
+    if isinstance(value, Mapping) and not memory.is_rows(value):
+        kinds = datasets.Dataset | datasets.IterableDataset
+        are_sources = all(is_a_name(item) or isinstance(item, kinds) for item in value.values())
         return [(str(name), item) for name, item in value.items()] if are_sources else None
     if isinstance(value, list | tuple):
-        are_sources = all(is_a_name(item) or hasattr(item, "shape") for item in value)  # A Dataset or a DataFrame.
+        # A Dataset and a DataFrame have a shape.
+        are_sources = all(is_a_name(item) or hasattr(item, "shape") or memory.is_iterable(item) for item in value)
         return [("", item) for item in value] if are_sources else None
     return None
 
@@ -160,6 +162,10 @@ class Inputs:
                 named[option] = [self._function(option, code) for code in value]
             elif option in _FUNCTIONS:
                 named[option] = self._function(option, value)
+        sources = named.get("dataset_name")
+        names = sources if isinstance(sources, list) else [sources]
+        if values.get("streaming") is None and any(memory.is_iterable(self.data.get(str(name))) for name in names):
+            named["streaming"] = True  # It may have no end.
         return named
 
     def by_name(self) -> dict[str, object]:

@@ -13,7 +13,9 @@ import transformers
 Name: TypeAlias = str | os.PathLike[str]
 ModelInput: TypeAlias = Name | transformers.PreTrainedModel | peft.PeftModel
 TokenizerInput: TypeAlias = Name | transformers.PreTrainedTokenizerBase | transformers.ProcessorMixin
-OneSource: TypeAlias = Name | datasets.Dataset | datasets.DatasetDict | pandas.DataFrame | Sequence[Mapping[str, Any]]
+Streamed: TypeAlias = datasets.IterableDataset | datasets.IterableDatasetDict
+Table: TypeAlias = datasets.Dataset | datasets.DatasetDict | pandas.DataFrame
+OneSource: TypeAlias = Name | Table | Streamed | Sequence[Mapping[str, Any]]
 DataInput: TypeAlias = OneSource | Sequence[OneSource] | Mapping[str, OneSource]
 Function: TypeAlias = str | Callable[..., Any]
 
@@ -120,8 +122,12 @@ class Keywords(TypedDict, total=False):
     """Drop a row that is over --max_length, and do not truncate it."""
     max_prompt_length: int | None
     """The most tokens in a prompt. A longer one is truncated on the left."""
+    streaming: bool | None
+    """Read and tokenize the training data while training, and not before. It needs --max_steps."""
+    shuffle_buffer: int | None
+    """With --streaming, the number of rows that are shuffled together."""
     max_examples: int | None
-    """Use only the first N training examples."""
+    """Use only the first N training examples. Later rows are not tokenized."""
     max_eval_examples: int | None
     """Use at most N eval examples."""
     desirable_share: float | None

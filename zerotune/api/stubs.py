@@ -25,7 +25,9 @@ import transformers
 Name: TypeAlias = str | os.PathLike[str]
 ModelInput: TypeAlias = Name | transformers.PreTrainedModel | peft.PeftModel
 TokenizerInput: TypeAlias = Name | transformers.PreTrainedTokenizerBase | transformers.ProcessorMixin
-OneSource: TypeAlias = Name | datasets.Dataset | datasets.DatasetDict | pandas.DataFrame | Sequence[Mapping[str, Any]]
+Streamed: TypeAlias = datasets.IterableDataset | datasets.IterableDatasetDict
+Table: TypeAlias = datasets.Dataset | datasets.DatasetDict | pandas.DataFrame
+OneSource: TypeAlias = Name | Table | Streamed | Sequence[Mapping[str, Any]]
 DataInput: TypeAlias = OneSource | Sequence[OneSource] | Mapping[str, OneSource]
 Function: TypeAlias = str | Callable[..., Any]
 

@@ -197,6 +197,9 @@ def model_card(checkpoint: Checkpoint, is_adapter: bool) -> bytes:
     sources = [f"- {_code(_without_folders(name))}" for name in settings.data.dataset_name]
     sources += [f"- {_code(_without_folders(name))}, for evaluation" for name in settings.data.eval_dataset]
     examples = str(state["identity"][TRAINING_DATA]).partition(" with")[0]
+    extent = f"which is epoch {state['epoch']:.3g} over {examples}"
+    if settings.data.streaming:
+        extent = f"with {settings.general.batch_size:,} streamed examples per step"
     metrics = [json.loads(line) for line in checkpoint.metrics().splitlines()]
     if is_adapter:
         kind = "A LoRA adapter for"
@@ -208,7 +211,7 @@ def model_card(checkpoint: Checkpoint, is_adapter: bool) -> bytes:
         f"---\n{metadata.to_yaml()}\n---",
         f"# {kind} {_code(_without_folders(base))}",
         f"It was trained with zerotune, with the objective {_code(objective.name)}, up to step {state['step']:,}, "
-        f"which is epoch {state['epoch']:.3g} over {examples}.",
+        f"{extent}.",
         *_classes_section(objective.needs.classes, is_adapter),
         *_context_section(checkpoint, objective, is_adapter),
         "## Data",

@@ -12,12 +12,13 @@ from zerotune.checkpoint.tokens import EVALUATION, TRAINING, StoredTokens, prepr
 from zerotune.data.corpus import Corpus
 from zerotune.data.images import files
 from zerotune.data.images.record import StoredImage
-from zerotune.data.needs import DataSpec
+from zerotune.data.needs import DataSpec, holds_out
 from zerotune.data.order import Keys
 from zerotune.data.pipeline import Pipeline
 from zerotune.data.read.parts import SourcePart
 from zerotune.data.read.sources import DataSource, open_source
-from zerotune.data.selection import Selection, TokenizedSource, holds_out, select_eval, select_training
+from zerotune.data.selection import Selection, TokenizedSource, select_eval, select_training
+from zerotune.data.stream_sample import sample_of
 from zerotune.errors import UserError
 from zerotune.formats import StoredPart, StoredSource
 from zerotune.migration.tokens import pipeline_class
@@ -50,8 +51,12 @@ def _what_shapes(spec: DataSpec, option: str) -> list[object]:
     return [spec.options.model_dump(exclude=unrelated), holds_out(spec), spec.seed, replace(spec.needs, sampling=None)]
 
 
-def _has_same_content(parts: list[SourcePart], stored: list[StoredPart], limit: int | None) -> bool:
-    if sum(part["counts"]["rows"] for part in stored) == limit:  # The parts beyond the limit were never read.
+def _has_reached_a_limit(stored: StoredSource, source: DataSource, max_examples: int | None) -> bool:
+    return bool(max_examples) or sum(part["counts"]["rows"] for part in stored["used"]) == source.limit
+
+
+def _has_same_content(parts: list[SourcePart], stored: list[StoredPart], is_limited: bool) -> bool:
+    if is_limited:  # The parts beyond the limit were never read.
         parts = parts[: len(stored)]
     return [part.digest() for part in parts] == [part["digest"] for part in stored]
 
@@ -67,10 +72,18 @@ def is_moved_data(past: Past, texts: Sequence[str]) -> bool:
     stored = tokens.index["selections"][TRAINING]["sources"] if tokens else []
     if tuple(texts) == past.settings.data.dataset_name or len(texts) != len(stored):
         return False
+    spec = past.settings.data_spec
     for source, before in zip(map(DataSource.parse, texts), stored, strict=True):
+        if not source.local_path():
+            return False
         with console.collecting_notices():
-            if not (source.local_path() and _has_same_content(open_source(source)[0], before["used"], source.limit)):
-                return False
+            parts, _ = open_source(source)
+        if spec.options.streaming:
+            parts, _ = sample_of(spec, source, parts, [])
+        if not _has_same_content(
+            parts, before["used"], _has_reached_a_limit(before, source, spec.options.max_examples)
+        ):
+            return False
     return True
 
 
@@ -131,8 +144,9 @@ class _Comparison:
             return self._without_its_file(source, stored, is_eval)
         if not holds_out(self.pipeline.spec):
             own_split = []
-        has_same_rows = _has_same_content(used, stored["used"], source.limit)
-        if has_same_rows and _has_same_content(own_split, stored["own_split"], None):
+        max_examples = None if is_eval else self.recorded.options.max_examples
+        has_same_rows = _has_same_content(used, stored["used"], _has_reached_a_limit(stored, source, max_examples))
+        if has_same_rows and _has_same_content(own_split, stored["own_split"], is_limited=False):
             parts = [*used[: len(stored["used"])], *own_split]
             opened = self._opened(source, stored, parts)
             return opened if self._has_same_images(opened, parts) else None

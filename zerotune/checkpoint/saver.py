@@ -64,8 +64,8 @@ class Saver:
     retention: Retention
     on_progress: Callable[[], None]
     """It is called for each piece of a checkpoint that has been written."""
-    carried_over: Callable[[int], bytes | None]
-    """See `Objective.carried_over`."""
+    files_of_step: Mapping[str, Callable[[int], bytes | None]]
+    """For each file that depends on the step, what gives its content, if there is any."""
     lock: threading.RLock = field(default_factory=threading.RLock)
     """While a thread holds it, the weights and the position stay as they are."""
 
@@ -232,9 +232,10 @@ class Saver:
             "tensors": self.live.tensors,
         }
         files = {**self.files, ownership.METRICS: bytes(self.history), stored.STATE: disk.as_json(state)}
-        carried = self.carried_over(position.step)
-        if carried:
-            files[stored.CARRIED_OVER] = carried
+        for name, content_at in self.files_of_step.items():
+            content = content_at(position.step)
+            if content:
+                files[name] = content
         return files
 
     def _prune(self, retention: Retention) -> None:

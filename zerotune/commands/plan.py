@@ -12,7 +12,7 @@ from zerotune.commands import add_ranks, check_quickly, read_request
 from zerotune.errors import UserError
 from zerotune.formats import Json
 from zerotune.hardware import GIB, GPUS, Device, known_gpu
-from zerotune.settings import Requested
+from zerotune.settings import Requested, conflicts
 from zerotune.settings.flags import Parser
 
 _GPU_NAMES = ", ".join(gpu.name for gpu in GPUS)
@@ -136,6 +136,7 @@ def show(requested: Requested, machine: Machine, as_json: bool) -> Json:
             planned_for = device or devices.describe(devices.local_device(), per_node)
             if price and not planned_for.is_gpu:
                 raise UserError("--price_per_gpu_hour needs a GPU to plan for. Name one with --gpu.")
+            conflicts.check_has_an_end(requested.settings())
             job = resolve(requested, planned_for, machine.ranks_per_node)
             settings = job.settings
             # These load the user's own code and files, whose errors must show before a GPU is rented.

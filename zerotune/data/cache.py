@@ -23,7 +23,7 @@ from zerotune.errors import UserError, WriteFailed
 from zerotune.plugins import Plugin
 
 _COUNTS = TypeAdapter(Counts)
-_TOKENIZING_CODE = ("preprocess", "data", "data/chat", "data/images", "data/read", "migration")
+_TOKENIZING_CODE = ("preprocess", "data", "data/chat", "data/images", "data/read", "data/stream", "migration")
 
 
 @functools.cache

@@ -40,6 +40,7 @@ _INSTEAD_OF_CLASSES = (
     "Leave --objective out to train a classifier. To learn each label as the answer to its text, pass "
     "--columns prompt=text completion=label. To learn only the text, pass --columns label=."
 )
+_MARGIN_FOR_LATER_ROWS = 2
 _LENGTH_PERCENTILES = {"min": 0, "median": 50, "p95": 95, "max": 100}
 
 
@@ -62,6 +63,11 @@ class Corpus:
     @property
     def spec(self) -> DataSpec:
         return self.pipeline.spec
+
+    @property
+    def is_sample(self) -> bool:
+        """Whether the training examples are only the first of a stream."""
+        return self.spec.options.streaming
 
     @cached_property
     def pool(self) -> ExamplePool:
@@ -112,11 +118,24 @@ class Corpus:
         if spec.objective is None and len(kinds) > 1:
             found = "; ".join(f"{name} holds {_SAID[kind]}" for kind, name in kinds.items())
             raise UserError(f"the sources suit different objectives ({found}). Choose one with --objective.")
+        if self.is_sample:
+            self._check_can_stream()
         if not len(self.train):
             lines = ["there is nothing to train on, because no example is left."]
             for part in self.pool.parts:
                 lines += [f"{part.store.name}: {notice}" for notice in self._notices(part)]
             raise UserError("\n".join(lines))
+
+    def _check_can_stream(self) -> None:
+        for part in self.training.parts:
+            format = FORMATS.get(part.counts.format)
+            if format and format.has_memory:
+                raise UserError(
+                    f"{part.store.name}: in the {format.name} format a row depends on those above it, and a stream "
+                    "could not resume among them. Leave --streaming out."
+                )
+        if self.spec.options.no_shuffle and any(source.source.weight != 1 for source in self.training.sources):
+            raise UserError("with --no_shuffle, --streaming reads one source after another, so none can have a weight.")
 
     def examples(self, keys: Iterable[int]) -> list[Example]:
         """Read the examples with these keys."""
@@ -147,7 +166,20 @@ class Corpus:
 
     @property
     def longest(self) -> int:
-        """The number of tokens in the longest sequence."""
+        """The number of tokens in the longest sequence or, in a stream, in the longest that is planned for."""
+        found = self.longest_found
+        if not self.is_sample:
+            return found
+        limit = self.spec.options.max_length
+        context = self.spec.context_length
+        expected = _MARGIN_FOR_LATER_ROWS * found
+        if limit and limit != context:  # The user has set the limit, so rows are likely to reach it.
+            expected = limit + self.longest_completion
+        return max(found, min(expected, context or expected))
+
+    @property
+    def longest_found(self) -> int:
+        """The number of tokens in the longest sequence that has been tokenized."""
         return int(self.pool.sizes("longest")[np.concatenate([self.train, self.eval])].max())
 
     @property
@@ -238,8 +270,18 @@ class Corpus:
             for notice in self._notices(part):
                 console.notice(f"{part.store.name}: {notice}")
 
+    def _announce_stream(self) -> None:
+        console.say("Data: streaming. The following figures are those of the first rows, which also give the eval set")
+        sources = [tokenized.source for tokenized in self.training.sources]
+        if len(sources) > 1 and not self.spec.options.no_shuffle:
+            total = sum(source.weight for source in sources)
+            shares = ", ".join(f"{source.location} {source.weight / total:.3g}" for source in sources)
+            console.say(f"Data: each source's share of the rows, for as long as it lasts (see ::weight=): {shares}")
+
     def announce(self, objective: str) -> None:
         """Print the sources, the statistics, and the notices about both."""
+        if self.is_sample:
+            self._announce_stream()
         self.announce_sources()
         if self.has_chats and self.stop_tokens:
             console.say(f"Stop tokens: {' '.join(self.stop_tokens)}")

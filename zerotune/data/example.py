@@ -70,6 +70,8 @@ class Example:
     origin: str = ""
     """The file and row, for messages."""
     row: int = 0
+    prompt_digest: int = 0
+    """For an example of the data, a hash of its prompt."""
     fraction: float = 1.0
     """For one of the `parts` of an example, how much of that example it is."""
     greetings: int = 0

@@ -64,3 +64,9 @@ class DataSpec:
     """The model whose generation config names stop tokens."""
     context_length: int | None = None
     """The most tokens that the model reads, for advice on the length."""
+
+
+def holds_out(spec: DataSpec) -> bool:
+    """Whether the eval examples come from the training sources."""
+    options = spec.options
+    return (options.eval_fraction != 0 or bool(options.eval_rows)) and not options.eval_dataset

@@ -16,12 +16,13 @@ from zerotune.data.encode import Encoder
 from zerotune.data.fit import NO_LIMIT, Limits
 from zerotune.data.images.attach import ImageRules
 from zerotune.data.images.processor import ImageProcessor, why_blind
-from zerotune.data.needs import DataSpec
+from zerotune.data.needs import DataSpec, holds_out
 from zerotune.data.order import Keys
 from zerotune.data.pool import ExamplePool, TokenizedPart
 from zerotune.data.read.parts import SourcePart
 from zerotune.data.read.sources import DataSource, open_source
 from zerotune.data.rows import RowRules, Rows
+from zerotune.data.stream_sample import sample_of
 from zerotune.data.tokenizer import check_stop_tokens, fingerprint, has_own_template, model_stop_tokens, writes_headings
 from zerotune.errors import UserError
 from zerotune.preprocess.detect import listed, tidy
@@ -48,6 +49,8 @@ class Pipeline:
     rows_class: type[Rows] = Rows
     encoder_class: type[Encoder] = Encoder
     builder_class: type[ExampleBuilder] = ExampleBuilder
+    stops_at_max_examples = True
+    """Whether the rows beyond --max_examples are left unread, so that no eval example comes from them."""
 
     def __init__(self, spec: DataSpec, tokenizer: "PreTrainedTokenizerBase", cache_folder: Path | None = None) -> None:
         self.spec = spec
@@ -145,7 +148,10 @@ class Pipeline:
     def open(self, source: DataSource, is_eval: bool) -> tuple[list[SourcePart], list[SourcePart]]:
         """The parts of the source to use, and those of its own eval split, if it has one."""
         prefer = self.spec.options.eval_split
-        return open_source(source, prefer, is_eval, may_test=prefer == "test")
+        used, own_split = open_source(source, prefer, is_eval, may_test=prefer == "test")
+        if self.spec.options.streaming and not is_eval:
+            return sample_of(self.spec, source, used, own_split if holds_out(self.spec) else [])
+        return used, own_split
 
     def groupings(self, pool: ExamplePool) -> list[Keys]:
         """The ways to group examples that an eval split must not separate, from the most wanted to the least."""

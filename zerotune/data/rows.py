@@ -4,8 +4,9 @@ import functools
 import itertools
 import json
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import xxhash
 
@@ -139,6 +140,13 @@ class RowRules:
             toolbox=toolbox.load(needs.agent) if needs.agent else None,
         )
 
+    def reading(self, remark: Callable[[str], None]) -> ReadOptions:
+        """How a file is read under these rules. `remark` takes the notices about it."""
+        known = COLUMNS | {tidy(theirs) for theirs in self.columns.values()}
+        return ReadOptions(
+            self.encoding, self.checks_encoding, known, remark, self.whole_json_bytes, self.reads_only_cells
+        )
+
     @property
     def offered_tools(self) -> str:
         """A digest of the tools that are written into the prompts, or nothing if the run has none."""
@@ -170,25 +178,50 @@ def _rating_column(convert: Callable[[Row], object]) -> str | None:
     return None
 
 
+class Excerpt(NamedTuple):
+    """Consecutive rows of a part, which have been read already."""
+
+    head: list[Record]
+    """The part's first rows, which decide its format."""
+    start: int
+    """The number of the excerpt's first row."""
+    records: list[Record]
+
+
+def head_of(records: Iterable[Record]) -> list[Record]:
+    """The first records, fewer of them if they are large, since all are held in memory."""
+    head = []
+    size = 0
+    for entry in records:
+        head.append(entry)
+        size += characters(entry.value)
+        if len(head) == _ROWS_FOR_DETECTION or size > _CHARACTERS_FOR_DETECTION:
+            break
+    return head
+
+
 class Rows:
     """Iterates over the examples of the rows, and keeps the counts."""
 
-    def __init__(self, part: SourcePart, rules: RowRules, limit: int | None = None) -> None:
+    def __init__(
+        self, part: SourcePart, rules: RowRules, limit: int | None = None, excerpt: Excerpt | None = None
+    ) -> None:
+        """The rows are the part's first `limit`, or those of the `excerpt`."""
         self.part = part
         self.rules = rules
         self.counts = Counts()
         self.images: RowImages | None = None
-        known = COLUMNS | {tidy(theirs) for theirs in rules.columns.values()}
-        remark = self.counts.file_remarks.append
-        reading = ReadOptions(
-            rules.encoding, rules.checks_encoding, known, remark, rules.whole_json_bytes, rules.reads_only_cells
-        )
-        records: Iterator[Record] = itertools.islice(part.records(reading), limit)
-        if rules.only:
-            records = map(functools.partial(_with_only, set(map(tidy, rules.only))), records)
-        # The format is detected from the first rows. The records can be read only once, so those are put back.
-        head = self._read_ahead(records)
-        self.records: Iterator[Record] = itertools.chain(head, records)
+        self.start = excerpt.start if excerpt else 0
+        self.records: Iterator[Record]
+        if excerpt:
+            head = list(self._narrowed(excerpt.head))
+            self.records = self._narrowed(excerpt.records)
+        else:
+            reading = rules.reading(self.counts.file_remarks.append)
+            records = self._narrowed(itertools.islice(part.records(reading), limit))
+            # The format is detected from the first rows. The records can be read only once, so those are put back.
+            head = head_of(self._refusing_bad_rows(records))
+            self.records = itertools.chain(head, records)
         self.first_rows = [entry.value for entry in head if isinstance(entry.value, dict)]
         if not self.first_rows:
             why = f" that can be read: {head[0].value}" if head else ""
@@ -227,19 +260,17 @@ class Rows:
         explained.may_skip = error.may_skip
         return explained
 
-    def _read_ahead(self, records: Iterator[Record]) -> list[Record]:
-        """The first records, fewer of them if they are large, since all are held in memory."""
-        head = []
-        size = 0
+    def _narrowed(self, records: Iterable[Record]) -> Iterator[Record]:
+        if not self.rules.only:
+            return iter(records)
+        return map(functools.partial(_with_only, set(map(tidy, self.rules.only))), records)
+
+    def _refusing_bad_rows(self, records: Iterator[Record]) -> Iterator[Record]:
         for index, entry in enumerate(records):
-            head.append(entry)
             # A bad row that is skipped is counted later, when the rows are iterated.
             if isinstance(entry.value, BadRow) and not self.rules.skip_bad_rows:
                 self.reject(index, entry.line, entry.value)
-            size += characters(entry.value)
-            if len(head) == _ROWS_FOR_DETECTION or size > _CHARACTERS_FOR_DETECTION:
-                break
-        return head
+            yield entry
 
     def reject(self, row: int, line: int | None, error: BadRow) -> None:
         """Stop at a bad row or, with --skip_bad_rows, count it."""
@@ -339,7 +370,7 @@ class Rows:
         counts = self.counts
         columns = dict.fromkeys(counts.columns)  # Later rows may have columns that the first ones lack.
         overlooked = self.overlooked(convert)
-        for index, (line, row) in enumerate(self.records):
+        for index, (line, row) in enumerate(self.records, self.start):
             counts.rows += 1
             try:
                 if isinstance(row, BadRow):

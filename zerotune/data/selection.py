@@ -1,14 +1,17 @@
 """Choose a run's training and eval examples from its sources, by their weights, limits and splits."""
 
+import itertools
 import math
-from dataclasses import dataclass
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from zerotune import console
 from zerotune.data import split
-from zerotune.data.needs import DataSpec
+from zerotune.data.needs import DataSpec, holds_out
 from zerotune.data.order import Keys, shuffled
 from zerotune.data.pipeline import Pipeline
 from zerotune.data.pool import NO_KEYS, ExamplePool, TokenizedPart
@@ -43,12 +46,6 @@ class Selection:
     @property
     def parts(self) -> list[TokenizedPart]:
         return [part for source in self.sources for part in (*source.used, *source.own_split)]
-
-
-def holds_out(spec: DataSpec) -> bool:
-    """Whether the eval examples come from the training sources."""
-    options = spec.options
-    return (options.eval_fraction != 0 or bool(options.eval_rows)) and not options.eval_dataset
 
 
 def _first(groups: list[Keys], count: int | None) -> list[Keys]:
@@ -118,6 +115,8 @@ def _training_share(spec: DataSpec, pool: ExamplePool, keys: Keys, source: DataS
     shares = {-1: 1.0, 0: spec.options.undesirable_share, 1: spec.options.desirable_share}
     by_label = [_sample(keys[labels == label], share, spec.seed, _LABEL_STREAM) for label, share in shares.items()]
     kept = np.sort(np.concatenate(by_label))
+    if spec.options.streaming:  # The stream applies the weights, as each source's share of the rows.
+        return kept
     repeats, fraction = divmod(source.weight, 1)
     weighted = np.concatenate([np.tile(kept, int(repeats)), _sample(kept, fraction, spec.seed, _WEIGHT_STREAM)])
     if len(keys) and not len(weighted):
@@ -135,28 +134,34 @@ def _limited(spec: DataSpec, sources: list[DataSource], groups: list[Keys]) -> t
     return np.concatenate([NO_KEYS, *groups]), sizes
 
 
-def _read(pipeline: Pipeline, text: str, is_eval: bool) -> TokenizedSource:
+def _read(pipeline: Pipeline, text: str, is_eval: bool, most_rows: int | None = None) -> TokenizedSource:
     source = DataSource.parse(text)
-    used, own_split = pipeline.open(source, is_eval)
+    limit = min(filter(None, (source.limit, most_rows)), default=None)
+    used, own_split = pipeline.open(replace(source, limit=limit), is_eval)
     if not holds_out(pipeline.spec):
         own_split = []
     return TokenizedSource(
-        source, pipeline.tokenize(source, used, source.limit), pipeline.tokenize(source, own_split, limit=None)
+        source, pipeline.tokenize(source, used, limit), pipeline.tokenize(source, own_split, limit=None)
     )
 
 
-def _has_chats(sources: list[TokenizedSource]) -> bool:
+def has_chats(sources: list[TokenizedSource]) -> bool:
+    """Whether any of the rows that they give are conversations."""
     return any(part.counts.chat for source in sources for part in source.used)
 
 
-def _read_training(pipeline: Pipeline) -> list[TokenizedSource]:
+def _read_training(pipeline: Pipeline, most_rows: Sequence[int | None]) -> list[TokenizedSource]:
     """A model is served in one format, so beside conversations, instruction rows become conversations too."""
     options = pipeline.spec.options
-    sources = [_read(pipeline, text, is_eval=False) for text in options.dataset_name]
-    pipeline.has_other_chats = _has_chats(sources)
+
+    def read_all() -> list[TokenizedSource]:
+        return [_read(pipeline, text, False, most) for text, most in zip(options.dataset_name, most_rows, strict=True)]
+
+    sources = read_all()
+    pipeline.has_other_chats = has_chats(sources)
     has_headings = any(part.counts.has_headings for source in sources for part in source.used)
     if has_headings and pipeline.has_other_chats and options.apply_chat_template is None:
-        return [_read(pipeline, text, is_eval=False) for text in options.dataset_name]
+        return read_all()
     return sources
 
 
@@ -206,13 +211,8 @@ def _split(
     return train, held_out
 
 
-def select_training(pipeline: Pipeline, pinned: Keys | None = None) -> Selection:
-    """Tokenize --dataset_name, and hold out its eval examples unless there is an --eval_dataset.
-
-    `pinned` are the digests of the examples to hold out, in place of a random --eval_fraction of the rows.
-    """
+def _selected(pipeline: Pipeline, sources: list[TokenizedSource], pinned: Keys | None) -> Selection:
     spec = pipeline.spec
-    sources = _read_training(pipeline)
     pool = ExamplePool()
     used = []
     own_splits = []
@@ -232,9 +232,61 @@ def select_training(pipeline: Pipeline, pinned: Keys | None = None) -> Selection
     return Selection(sources, train_keys, *_limited(spec, evaluated, held_out))
 
 
+def _shares_by_size(pipeline: Pipeline) -> list[float]:
+    """Each source's share of all rows. With several sources this reads them, which is far faster than tokenizing."""
+    sources = list(map(DataSource.parse, pipeline.spec.options.dataset_name))
+    if len(sources) == 1:
+        return [1.0]
+    sizes = []
+    for source in sources:
+        reading = pipeline.row_rules(source).reading(lambda remark: None)._replace(skipped=sys.maxsize)
+        with console.collecting_notices():
+            parts, _ = pipeline.open(source, is_eval=False)
+        records = itertools.chain.from_iterable(part.records(reading) for part in parts)
+        sizes.append(max(1, sum(1 for _ in itertools.islice(records, source.limit))))
+    return [size / sum(sizes) for size in sizes]
+
+
+def _rows_read(source: TokenizedSource) -> int:
+    return sum(part.counts.rows for part in source.used)
+
+
+def _within_max_examples(pipeline: Pipeline, wanted: int, pinned: Keys | None) -> Selection:
+    """Read the same fraction of each source, and a larger one for as long as too few examples are left."""
+    options = pipeline.spec.options
+    shares = _shares_by_size(pipeline)
+    # A weight above 1 must not repeat rows that it would not have repeated in the whole source.
+    rows = float(wanted) * max(1, *(DataSource.parse(text).weight for text in options.dataset_name))
+    if holds_out(pipeline.spec):
+        rows += options.eval_rows or math.ceil(rows * 2 * (options.eval_fraction or _EVAL_FRACTION))
+    while True:
+        most_rows = [math.ceil(rows * share) for share in shares]
+        with console.collecting_notices() as notices:
+            sources = _read_training(pipeline, most_rows)
+            selection = _selected(pipeline, sources, pinned)
+        has_more = any(_rows_read(source) == most for source, most in zip(sources, most_rows, strict=True))
+        if len(selection.train) == wanted or not has_more:
+            break
+        rows *= 2
+    for notice in notices:
+        console.notice(notice)
+    return selection
+
+
+def select_training(pipeline: Pipeline, pinned: Keys | None = None) -> Selection:
+    """Tokenize --dataset_name, and hold out its eval examples unless there is an --eval_dataset.
+
+    `pinned` are the digests of the examples to hold out, in place of a random --eval_fraction of the rows.
+    """
+    options = pipeline.spec.options
+    if options.max_examples and pipeline.stops_at_max_examples:
+        return _within_max_examples(pipeline, options.max_examples, pinned)
+    return _selected(pipeline, _read_training(pipeline, [None] * len(options.dataset_name)), pinned)
+
+
 def select_eval(pipeline: Pipeline, training: Selection) -> Selection:
     """Tokenize --eval_dataset, which may be empty, in the format of the training data."""
-    pipeline.has_other_chats = _has_chats(training.sources)
+    pipeline.has_other_chats = has_chats(training.sources)
     sources = [_read(pipeline, text, is_eval=True) for text in pipeline.spec.options.eval_dataset]
     pool = ExamplePool()
     groups = [pool.extend(tokenized.used) for tokenized in sources]

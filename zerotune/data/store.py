@@ -165,14 +165,27 @@ def to_batch(places: Sequence[tuple[int, int]], examples: Sequence[Example]) -> 
     return pa.record_batch([columns[name] for name in SCHEMA.names], schema=SCHEMA)
 
 
-class Store:
-    """One file of tokenized examples, memory-mapped."""
+def _mapped(path: Path) -> pa.Table:
+    return pa.ipc.open_file(pa.memory_map(str(path))).read_all()
 
-    def __init__(self, path: Path, name: str) -> None:
-        self.path = path
+
+class Store:
+    """One table of tokenized examples: a file, which is memory-mapped, or a part of a stream, which is in memory."""
+
+    def __init__(self, content: Path | pa.Table, name: str) -> None:
+        self._content = content
         self.name = name
-        self._table = pa.ipc.open_file(pa.memory_map(str(path))).read_all()
+        self._table: pa.Table = _mapped(content) if isinstance(content, Path) else content
         self._columns = {name: self._table[name] for name in self._table.column_names}
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """The default would pickle each column twice."""
+        return Store, (self._content, self.name)
+
+    @property
+    def path(self) -> Path:
+        assert isinstance(self._content, Path)
+        return self._content
 
     def __len__(self) -> int:
         return int(self._table.num_rows)
@@ -245,6 +258,7 @@ class Store:
             key=key,
             origin=f"{self.name} row {row}",
             row=row,
+            prompt_digest=self._value("prompt_digest", index),
             record=self._value("record", index),
             class_name=self._value("class_name", index) if "class_name" in self._columns else "",
         )

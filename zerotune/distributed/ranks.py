@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -79,6 +79,14 @@ class Ranks:
         with self.together():
             result = [function()] if self.is_first else []
         return self.gather(result)[0][0]
+
+    def from_first(self, function: Callable[[], T]) -> T:
+        """`on_first` for a large result. A gather would allocate its size once for each rank, on every rank."""
+        with self.together():
+            result = [function() if self.is_first else None]
+        if self.count > 1:
+            dist.broadcast_object_list(result, src=0, group=self.group)
+        return cast(T, result[0])
 
     @contextlib.contextmanager
     def for_a_thread(self) -> Iterator["Ranks"]:

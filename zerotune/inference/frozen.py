@@ -1,7 +1,7 @@
 """Load a run's models in turn, and serve their outputs to the objective.
 
 A frozen model's outputs never change, so it makes one pass over the data and is freed before the next model loads.
-Only an objective that samples needs the other models to stay.
+Only a run that samples or streams needs the other models to stay.
 """
 
 import contextlib
@@ -18,6 +18,7 @@ from zerotune import ownership
 from zerotune.data.corpus import Corpus
 from zerotune.data.example import Example
 from zerotune.data.order import Cycle, DataOrder, Keys
+from zerotune.data.stream.feed import Stream
 from zerotune.distributed.meters import Phases
 from zerotune.distributed.ranks import Ranks
 from zerotune.distributed.stop import StopRequest
@@ -26,6 +27,7 @@ from zerotune.episodes.episode import Episode
 from zerotune.errors import UserError
 from zerotune.inference import other_models, shared_outputs
 from zerotune.inference.cache import OutputCache, Values
+from zerotune.inference.resident import REFERENCE, REWARD, TEACHER, ResidentModels
 from zerotune.inference.rollouts import RolloutSampler
 from zerotune.inference.teacher_cache import TeacherCache
 from zerotune.model.loading.fingerprint import digest_without_lora, tower_digest
@@ -48,16 +50,18 @@ class RunModels:
         cache: Path | None,
         output: Path = Path(),
         remembered: dict[str, Values] | None = None,
+        stream: Stream | None = None,
     ) -> None:
         """`cache` is the folder that keeps the frozen models' outputs for a resume.
 
         Weights for an inference server are written below `output`. Without a cache, `remembered` keeps the outputs
-        in memory for the next `RunModels` that is given it.
+        in memory for the next `RunModels` that is given it. A `stream` gives the steps and their examples.
         """
         self.objective = objective
         self.setup = setup
         self.corpus = corpus
-        self.order = order
+        self.order = stream.order if stream else order
+        self.training_examples = stream.examples if stream else corpus.examples
         self.ranks = ranks
         self.stop = stop
         self.cache = cache
@@ -68,6 +72,13 @@ class RunModels:
         self.rollouts: RolloutSampler | None = None
         if objective.needs.samples:
             self.rollouts = RolloutSampler(objective.needs, setup, self.others, corpus, ranks, order.batch_size)
+        needs = objective.needs
+        self.for_stream: ResidentModels | None = None
+        """The models whose outputs each step of a stream computes for itself."""
+        if stream and not needs.samples and (needs.reference or self.others.teacher):
+            self.for_stream = ResidentModels(setup, ranks, needs.reference)
+        self.step_logps: Values = {}
+        self.step_top_k: Values = {}
         self.trainer_state = TrainerState()
         self.begin(0)
         self.evaluated_step = 0
@@ -79,7 +90,7 @@ class RunModels:
 
     def with_reference(self, example: Example) -> Example:
         """The example with its reference log-probs as the extra `reference`."""
-        logps = self.reference_logps.get(example.digest)
+        logps = (self.step_logps or self.reference_logps).get(example.digest)
         if logps is None:
             raise RuntimeError(
                 f"the objective {self.objective.name} must declare a reference in its needs, and return any example of "
@@ -100,15 +111,29 @@ class RunModels:
 
     def with_teacher(self, example: Example) -> Example:
         """The example with the teacher's likeliest tokens as the extra `teacher`."""
-        return example.with_extras(teacher=self.teacher_cache[example.digest])
+        return example.with_extras(teacher=(self.step_top_k or self.teacher_cache)[example.digest])
 
     def begin(self, step: int, phase: Phases | None = None) -> None:
         """Say which step the next calls are for, and what times them. An evaluation is step 0."""
         self.step = step
         self.phase = phase or Phases(self.ranks.device)
+        self.step_logps = {}
+        self.step_top_k = {}
+
+    def compute_for_step(self, examples: Sequence[Example]) -> None:
+        """In a stream, compute the frozen outputs that a pass before training would have given for these examples."""
+        if not self.for_stream:
+            return
+        if self.objective.needs.reference:
+            needed = [made for example in examples for made in self.objective.needing_reference(example)]
+            digests = [example.digest for example in needed]
+            self.step_logps = dict(zip(digests, self.for_stream.reference_logps(needed), strict=True))
+        if self.others.teacher:
+            results = zip(examples, self.for_stream.by_role[TEACHER].runner.infer(examples), strict=True)
+            self.step_top_k = {example.digest: outputs["top_k"] for example, outputs in results}
 
     def _prompts_of(self, cycle: Cycle) -> list[list[Example]]:
-        return [self.corpus.examples(keys) for keys in cycle.batches]
+        return [self.training_examples(keys) for keys in cycle.batches]
 
     def sampled_together(self) -> SampledTogether:
         """The cycle of the step that is being prepared."""
@@ -138,7 +163,7 @@ class RunModels:
         """The same from the reference model."""
         assert self.rollouts
         with self.phase("forward"):
-            return self.rollouts.reference_logps(examples)
+            return self.rollouts.resident.reference_logps(examples)
 
     def rewards(self, groups: Sequence[Sequence[Episode]]) -> np.ndarray:
         """The reward model's score of each episode."""
@@ -227,7 +252,37 @@ class RunModels:
         """Free the models that are still loaded."""
         if self.rollouts:
             self.rollouts.release()
+        if self.for_stream:
+            self.for_stream.release()
         release(self.trained)
+
+    def _load_for_stream(
+        self, resident: ResidentModels, groups: Sequence[Keys], on_loaded: Callable[[str, LoadedModel], None]
+    ) -> None:
+        wanted = resident.reference_to_load(self.others.reference)
+        if self.others.teacher:
+            wanted[TEACHER] = (self.others.teacher, "top_k")
+        resident.load(wanted, on_loaded)
+        if self.others.teacher:
+            self._teacher_pass(resident.by_role[TEACHER], groups)
+        if self.others.reference:
+            self._reference_pass(resident.by_role[REFERENCE], groups)
+
+    def _run_others_in_turn(self, groups: Sequence[Keys], on_loaded: Callable[[str, LoadedModel], None]) -> None:
+        if self.others.teacher:
+            with frozen(self.others.teacher, self.ranks, ("top_k",)) as model:
+                on_loaded(TEACHER, model)
+                self._teacher_pass(model, groups)
+        if self.others.reward:
+            with self.ranks.together():
+                retokenize, longest = other_models.retokenized(self.corpus, self.others.reward)
+            with frozen(replace(self.others.reward, longest=longest), self.ranks, ("rewards",)) as model:
+                on_loaded(REWARD, model)
+                self._reward_pass(model, groups, retokenize)
+        if self.others.reference:
+            with frozen(self.others.reference, self.ranks, ("logps",)) as model:
+                on_loaded(REFERENCE, model)
+                self._reference_pass(model, groups)
 
     def load(
         self,
@@ -246,22 +301,14 @@ class RunModels:
             on_loaded("model", self.trained)
             self.rollouts.attach(self.trained, trains=optimizer is not None, output=self.output)
             return self.trained
-        if self.others.teacher:
-            with frozen(self.others.teacher, self.ranks, ("top_k",)) as model:
-                on_loaded("teacher model", model)
-                self._teacher_pass(model, groups)
-        if self.others.reward:
-            with self.ranks.together():
-                retokenize, longest = other_models.retokenized(self.corpus, self.others.reward)
-            with frozen(replace(self.others.reward, longest=longest), self.ranks, ("rewards",)) as model:
-                on_loaded("reward model", model)
-                self._reward_pass(model, groups, retokenize)
-        if self.others.reference:
-            with frozen(self.others.reference, self.ranks, ("logps",)) as model:
-                on_loaded("reference model", model)
-                self._reference_pass(model, groups)
+        if self.for_stream:
+            self._load_for_stream(self.for_stream, groups, on_loaded)
+        else:
+            self._run_others_in_turn(groups, on_loaded)
         self.trained = build(self.setup, self.ranks, self.objective.needs.outputs, optimizer, verifies_base)
         on_loaded("model", self.trained)
+        if self.for_stream:
+            self.for_stream.attach(self.trained)
         # Until its first step or a resume changes it, the model that trains is its own reference.
         if self.objective.needs.reference and not self.others.reference:
             self._reference_pass(self.trained, groups)

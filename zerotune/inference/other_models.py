@@ -1,11 +1,13 @@
 """The set-up of a run's other models: a reference model, a reward model and a teacher."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from transformers import PreTrainedConfig
 
 from zerotune.data.corpus import Corpus, tokenize_corpus
 from zerotune.data.encode import Encoder
@@ -57,6 +59,11 @@ def _scaled_alike(reference: ModelSpec, trained: ModelSpec) -> ModelSpec:
     return reference
 
 
+def _longest_read(config: PreTrainedConfig, trained: ModelSetup, corpus: Corpus) -> int:
+    """The longest sequence that a model of this config may be given in the trained model's tokens."""
+    return max(corpus.longest, min(trained.longest, positions(config) or trained.longest))
+
+
 def reference_setup(name: str, trained: ModelSetup, corpus: Corpus) -> ModelSetup:
     """The reference model reads the trained model's tokens, and runs in 4 bits or in fp8 if that one does."""
     spec = replace(_spec(name, "--ref_model", trained.spec), load_in_4bit=trained.spec.load_in_4bit)
@@ -72,7 +79,7 @@ def reference_setup(name: str, trained: ModelSetup, corpus: Corpus) -> ModelSetu
             f"--ref_model {name} has another vocabulary than the model, so their log-probs cannot be compared."
         )
     check_positions(config, corpus.longest, name, corpus.longest_completion, trains=False)
-    longest = max(corpus.longest, min(trained.longest, positions(config) or trained.longest))
+    longest = _longest_read(config, trained, corpus)
     return replace(trained, spec=spec, config=config, sizes=ModelSizes.of(config, spec), longest=longest)
 
 
@@ -131,9 +138,8 @@ def teacher_setup(name: str, top_k: int | None, trained: ModelSetup, corpus: Cor
     top_k = min(top_k or 0, sizes.vocabulary, student_vocabulary)
     head = HeadOptions(top_k=top_k, student_vocabulary=student_vocabulary)
     execution = replace(trained.execution, fp8=False)
-    return replace(
-        trained, spec=spec, config=config, sizes=sizes, longest=corpus.longest, execution=execution, head=head
-    )
+    longest = _longest_read(config, trained, corpus)
+    return replace(trained, spec=spec, config=config, sizes=sizes, longest=longest, execution=execution, head=head)
 
 
 def stop_ids_of(teacher: ModelSetup) -> tuple[int, ...]:
@@ -166,7 +172,7 @@ class Setups(NamedTuple):
         return cls(reference, reward, teacher)
 
 
-def sizes_beside(needs: Needs, trained: ModelSpec, own: ModelSizes) -> tuple[ModelSizes, ...]:
+def sizes_beside(needs: Needs, trained: ModelSpec, own: ModelSizes, streams: bool = False) -> tuple[ModelSizes, ...]:
     """The sizes of the other models, for the plan. `own` are those of the model that trains."""
     named = {
         "--teacher_model": needs.teacher_model,
@@ -178,7 +184,7 @@ def sizes_beside(needs: Needs, trained: ModelSpec, own: ModelSizes) -> tuple[Mod
         if name:
             spec = replace(_spec(name, flag, trained), has_score_head=flag == "--reward_model")
             sizes.append(ModelSizes.of(load_config(spec), spec))
-    if needs.samples and needs.reference and not needs.reference_model and not trained.uses_lora:
+    if (needs.samples or streams) and needs.reference and not needs.reference_model and not trained.uses_lora:
         sizes.append(own)  # A copy of the starting model stays loaded as the reference.
     return tuple(sizes)
 
@@ -196,15 +202,16 @@ def as_scored(encoder: Encoder, row: ParsedRow, answer: list[Json], longest: int
 
 def _row_identities(corpus: Corpus) -> Iterator[tuple[object, ...]]:
     """For each example, in the order of their keys, what identifies it under any tokenizer."""
-    pool = corpus.pool
-    return zip(pool.row_ids().tolist(), pool.column("item").tolist(), pool.column("label").tolist(), strict=True)
+    for part in corpus.pool.parts:
+        columns = [part.store.column(name).tolist() for name in ("row", "item", "label")]
+        yield from zip(itertools.repeat(part.store.name), *columns)
 
 
 def retokenized(corpus: Corpus, setup: ModelSetup) -> tuple[Callable[[Example], Example], int]:
     """A function from an example to the same row as the reward model reads it, and the length of the longest row."""
     spec = corpus.spec
     changes = {"max_length": setup.longest, "max_prompt_length": None, "chat_template_kwargs": None, "stop_tokens": ()}
-    changes["drop_long_rows"] = False
+    changes |= {"drop_long_rows": False, "max_examples": None}
     needs = replace(spec.needs, is_scored=True)
     options = spec.options.model_copy(update=changes)
     pipeline = type(corpus.pipeline)(replace(spec, options=options, needs=needs, model=None), setup.tokenizer)

@@ -6,16 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from zerotune import console, toolbox
 from zerotune.data.chat.encoder import ChatRules
 from zerotune.data.corpus import Corpus
 from zerotune.data.encode import Encoder
 from zerotune.data.example import Example
-from zerotune.distributed import parameters
 from zerotune.distributed.ranks import Ranks
-from zerotune.engine.build import LoadedModel, ModelSetup, build, release
+from zerotune.engine.build import LoadedModel, ModelSetup
 from zerotune.episodes.episode import Episode
 from zerotune.episodes.player import Player
 from zerotune.episodes.rounds import Workplaces
@@ -24,6 +22,7 @@ from zerotune.inference import other_models
 from zerotune.inference.decoding import check_prompts
 from zerotune.inference.drawing import counted_noise
 from zerotune.inference.playing import Playground
+from zerotune.inference.resident import REWARD, TEACHER, ResidentModels
 from zerotune.inference.sampler import ModelSampler
 from zerotune.inference.server.sampler import ServerSampler
 from zerotune.migration.noise import HostNoise
@@ -60,51 +59,44 @@ class RolloutSampler:
         self.others = others
         self.corpus = corpus
         self.ranks = ranks
-        self.resident: dict[str, LoadedModel] = {}
+        self.resident = ResidentModels(setup, ranks, needs.reference)
         self.truncated_steps = 0
         """For how many steps in a row nearly all completions have been truncated."""
         self.batch_size = batch_size
         self.told_of_removal = False
         self.told_of_failures = False
         self.told_of_spelling = False
-        self.starting_adapter: dict[torch.nn.Parameter, torch.Tensor] = {}
 
     def load_others(self, on_loaded: Callable[[str, LoadedModel], None], trains: bool) -> None:
-        """Load the other models. With LoRA, the reference needs none, since only the adapter differs from it."""
+        """Load the other models. An evaluation needs no reference."""
         reference, reward, teacher = self.others
         wanted: dict[str, tuple[ModelSetup, Output]] = {}
         if reward:
             self.reward_length = min(reward.longest, _LONGER_FOR_REWARDS * self.setup.longest)
             date = self.corpus.spec.options.chat_template_date
             self.reward_encoder = Encoder(reward.tokenizer, ChatRules("scored", date))
-            wanted["reward model"] = (replace(reward, longest=self.reward_length), "rewards")
+            wanted[REWARD] = (replace(reward, longest=self.reward_length), "rewards")
         if teacher:
-            wanted["teacher model"] = (teacher, "logits")
-        if trains and self.needs.reference and (reference or not self.setup.spec.uses_lora):
-            wanted["reference model"] = (reference or self.setup.for_another_model(), "logps")
-        for role, (setup, output) in wanted.items():
-            self.resident[role] = build(setup, self.ranks, (output,))
-            on_loaded(role, self.resident[role])
+            wanted[TEACHER] = (teacher, "logits")
+        if trains:
+            wanted |= self.resident.reference_to_load(reference)
+        self.resident.load(wanted, on_loaded)
 
     def attach(self, trained: LoadedModel, trains: bool, output: Path) -> None:
         """Take the model that trains, which must still have its starting weights. A server's weights go in `output`."""
         runner = trained.runner
         self.runner = runner
-        teacher = self.resident.get("teacher model")
+        teacher = self.resident.by_role.get(TEACHER)
         if teacher:
             runner.teacher = teacher.runner
             # The teacher runs on the student's micro-batches, so its limit holds for them too.
             if teacher.runner.model.path.runs_examples_alone:
                 runner.examples_per_micro_batch = 1
-        if self.needs.reference and "reference model" not in self.resident and self.setup.spec.uses_lora:
-            adapter = [weight for weight in runner.model.parameters() if weight.requires_grad]
-            # Under ZeRO-3 a rank has only its shard, and the copy must be of the whole weight.
-            with parameters.gathered(adapter):
-                self.starting_adapter = {weight: weight.detach().clone() for weight in adapter}
+        self.resident.attach(trained)
         # A model that reads the samples may have fewer padding rows.
         readers = [trained]
-        for role, loaded in self.resident.items():
-            if role != "reward model":  # A reward model reads the text, in its own tokens.
+        for role, loaded in self.resident.by_role.items():
+            if role != REWARD:  # A reward model reads the text, in its own tokens.
                 readers.append(loaded)
         vocabulary = min(loaded.runner.model.model.config.get_text_config().vocab_size for loaded in readers)
         stops = stop_ids(runner.model.model, self.setup.tokenizer, self.corpus, self.setup.teacher_stops)
@@ -186,16 +178,6 @@ class RolloutSampler:
                 "--stop_tokens"
             )
 
-    def reference_logps(self, examples: Sequence[Example]) -> list[np.ndarray]:
-        """The reference model's log-probs of each example's targets."""
-        reference = self.resident.get("reference model")
-        if reference:
-            results = reference.runner.infer(examples)
-        else:  # With its starting adapter, the model that trains is the reference.
-            with self.runner.training_engine.with_values(self.starting_adapter):
-                results = self.runner.infer(examples)
-        return [outputs["logps"] for outputs in results]
-
     def _as_scored(self, episode: Episode) -> Example:
         row = ParsedRow("single", episode.opening, [], episode.tools)
         try:
@@ -207,12 +189,11 @@ class RolloutSampler:
     def rewards(self, groups: Sequence[Sequence[Episode]]) -> np.ndarray:
         """The reward model's score of each episode, as [groups, episodes]."""
         scored = list(map(self._as_scored, itertools.chain.from_iterable(groups)))
-        results = self.resident["reward model"].runner.infer(scored)
+        results = self.resident.by_role[REWARD].runner.infer(scored)
         rewards = np.array([outputs["rewards"] for outputs in results], np.float64)
         return rewards.reshape(len(groups), -1)
 
     def release(self) -> None:
         """End the episodes, and free the other models."""
         self.playground.close()
-        while self.resident:
-            release(self.resident.popitem()[1])
+        self.resident.release()

@@ -40,6 +40,8 @@ _BEFORE_THEY_EXISTED: Json = {
     "image_root": None,
     "fetch_images": False,
     "max_pixels": None,
+    "streaming": False,
+    "shuffle_buffer": 10_000,
 }
 """How runs behaved that do not record these options.
 
@@ -108,7 +110,7 @@ def as_recipe_was_read(record: Lineage, given: Json, origins: Collection[str]) -
     """
     if not record["token_rules"]:
         return given
-    reread = {"reward_weights", "no_shuffle", "lora_targets"}.intersection(origins)
+    reread = {"reward_weights", "no_shuffle", "lora_targets", "streaming"}.intersection(origins)
     if record["options"]["follow_trainer"]:
         reread |= {"lora_dropout", "lora_target_parameters"}
     return {name: value for name, value in given.items() if name not in reread}

@@ -99,6 +99,7 @@ class SecondRelease(Pipeline):
 
     rows_class: type[Rows] = _SecondRows
     encoder_class: type[Encoder] = _SecondEncoder
+    stops_at_max_examples = False
 
     def opening_of_pieces(self) -> tuple[int, ...]:
         """Only the first piece of a document has its BOS."""

@@ -71,7 +71,7 @@ class KTO(Objective):
         self.corpus = corpus
         self.seed = seed
         self.max_length = max_length
-        self.prompts = corpus.pool.column("prompt_digest")
+        self.prompts = corpus.pool.column("prompt_digest").view(np.uint64)
         self._warn_of_imbalance(corpus.pool.column("label")[corpus.train])
         if not self.options.kto_zero_baseline and len(np.unique(self.prompts[corpus.train])) < 2:
             raise UserError(
@@ -99,7 +99,7 @@ class KTO(Objective):
         start = xxhash.xxh3_64_intdigest(example.digest.to_bytes(8, "little"), self.seed)
         candidates = (keys[(start + offset) % len(keys)] for offset in range(len(keys)))
         # There is one, because `KTO.start` has checked that the training data has two different prompts.
-        partner_key = next(key for key in candidates if self.prompts[key] != self.prompts[example.key])
+        partner_key = next(key for key in candidates if self.prompts[key] != example.prompt_digest)
         return self.corpus.pool[partner_key]
 
     def mismatched(self, example: Example) -> Example:

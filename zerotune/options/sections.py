@@ -178,7 +178,15 @@ class Data(Section):
     max_prompt_length: int | None = option(
         None, SAME_DATA, "The most tokens in a prompt. A longer one is truncated on the left.", ge=1
     )
-    max_examples: int | None = option(None, SAME_DATA, "Use only the first N training examples.", ge=1)
+    streaming: bool = option(
+        False, FIXED, "Read and tokenize the training data while training, and not before. It needs --max_steps."
+    )
+    shuffle_buffer: int = option(
+        10_000, FIXED, "With --streaming, the number of rows that are shuffled together.", ge=1, le=10_000_000
+    )
+    max_examples: int | None = option(
+        None, SAME_DATA, "Use only the first N training examples. Later rows are not tokenized.", ge=1
+    )
     max_eval_examples: int | None = option(None, SAME_DATA, "Use at most N eval examples.", ge=0)
     desirable_share: float = option(1.0, FIXED, "Train on this fraction of the desirable rows.", ge=0, le=1)
     undesirable_share: float = option(1.0, FIXED, "Train on this fraction of the undesirable rows.", ge=0, le=1)

@@ -65,21 +65,23 @@ class DataSizes:
         keys = np.concatenate(steps)
         repeated_prompts = (corpus.pool.sizes("unshared_tokens") - lengths)[keys]
         # If the run goes on beyond these steps, any training example may come up.
-        visited = keys if len(steps) == order.total else corpus.train
+        visited = keys if len(steps) == order.total and not corpus.is_sample else corpus.train
         together = widths if is_divisible else lengths
+        growth = corpus.longest / corpus.longest_found  # A stream's later rows may be longer than its sample's.
+        first_epoch_fraction = 1 if corpus.is_sample else min(1, order.steps_per_epoch / order.total)
         return cls(
             lengths=lengths[keys],
             widths=widths[keys],
             sequences=sequences[keys],
             starts=np.cumsum([0, *map(len, steps[:-1])]),
-            longest=int(lengths[visited].max()),
+            longest=round(growth * int(lengths[visited].max())),
             target_share=float(targets[corpus.train].sum() / lengths[corpus.train].sum()),
             examples=len(corpus.train),
             prompt_share=float(repeated_prompts.sum() / lengths[keys].sum()),
             overlap=Overlap.of(sampled_steps(corpus, order)),
-            longest_part=int(widths[visited].max()) if is_divisible else None,
+            longest_part=round(growth * int(widths[visited].max())) if is_divisible else None,
             longest_in_evaluation=int(together[corpus.eval].max(initial=0)),
-            images=ImageSizes.of(corpus, keys, min(1, order.steps_per_epoch / order.total)),
+            images=ImageSizes.of(corpus, keys, first_epoch_fraction),
         )
 
     @property

@@ -19,11 +19,11 @@ def _extra_passes(job: Job) -> float:
     other_parameters = sum(sizes.active_parameters for sizes in job.scenario.others)
     passes = other_parameters / max(1, job.setup.sizes.active_parameters)
     is_own_reference = needs.reference and not needs.reference_model
-    if needs.samples:
+    if job.scenario.keeps_others:
         # Without LoRA, a copy of the starting model is among the others.
         if is_own_reference and job.setup.spec.uses_lora:
             passes += 1
-        return passes
+        return passes + needs.inference_passes
     if is_own_reference:
         passes += 1
     # Frozen outputs are cached, so only the first epoch computes them.

@@ -21,6 +21,7 @@ class Job:
     setup: ModelSetup
     corpus: Corpus
     order: DataOrder
+    """In a streaming run it goes over the sample, so only its length is the run's."""
     scenario: Scenario
 
     @property

@@ -184,8 +184,7 @@ def _offloaded(scenario: Scenario, parts: dict[str, float]) -> float:
         flat_buffer = _host_allocation(scenario, trained_bytes, "offload_param")
         host = shards + flat_buffer
         others = [_offloaded_shards(scenario, sizes.tensors) for sizes in scenario.others]
-        # The other models stay loaded only if the objective samples. Otherwise they load one after another.
-        if scenario.sampling:
+        if scenario.keeps_others:
             host += sum(others)
         else:
             host += max(others, default=0)
@@ -216,7 +215,7 @@ def _resting(scenario: Scenario) -> tuple[dict[str, float], float]:
                 parts[name] = 0.0
     if towers := vision.frozen_weights(scenario):
         parts["vision tower"] = towers
-    if scenario.sampling and scenario.others:
+    if scenario.keeps_others and scenario.others:
         parts["other models"] = _other_models(scenario)
     return parts, host
 
@@ -233,7 +232,7 @@ def _other_models(scenario: Scenario) -> float:
     if shards > 1:
         gathered = max(sizes.largest_parameter for sizes in scenario.others)
     counts = [sizes.parameters for sizes in scenario.others]
-    loaded = sum(counts) if scenario.sampling else max(counts)
+    loaded = sum(counts) if scenario.keeps_others else max(counts)
     return (loaded / shards + gathered) * scenario.element_bytes
 
 
@@ -340,7 +339,7 @@ def footprint(scenario: Scenario) -> Footprint:
         if excess > 0 and not scenario.has_server:
             moment = "sampling"
             parts["buffers"] += excess
-    elif scenario.others:
+    elif scenario.others and not scenario.keeps_others:
         # The other models are freed before the one that trains loads, so their peak replaces its peak if higher.
         other_weights = _other_models(scenario)
         other_weights += max(map(vision.frozen_parameters, scenario.others)) * scenario.element_bytes

@@ -39,7 +39,7 @@ class Scenario:
     node_size: int
     """How many ranks a node can hold."""
     others: tuple[ModelSizes, ...] = ()
-    """A reference model, a reward model and a teacher. They stay loaded only if the objective samples."""
+    """A reference model, a reward model and a teacher."""
 
     def with_execution(self, **changes: Any) -> "Scenario":
         """A copy with other fields of `execution`."""
@@ -60,6 +60,11 @@ class Scenario:
     @property
     def sampling(self) -> Sampling | None:
         return self.settings.data_spec.needs.sampling
+
+    @property
+    def keeps_others(self) -> bool:
+        """Whether the other models stay loaded. Otherwise each makes its pass over the data, and is freed."""
+        return bool(self.sampling) or self.settings.data.streaming
 
     @property
     def has_server(self) -> bool:

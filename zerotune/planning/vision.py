@@ -31,7 +31,7 @@ def frozen_parameters(sizes: ModelSizes) -> int:
 
 def frozen_weights(scenario: Scenario) -> float:
     """The bytes of the frozen towers that stay loaded."""
-    resident = [scenario.sizes, *scenario.others] if scenario.sampling else [scenario.sizes]
+    resident = [scenario.sizes, *scenario.others] if scenario.keeps_others else [scenario.sizes]
     return sum(map(frozen_parameters, resident)) * scenario.element_bytes
 
 
@@ -101,7 +101,7 @@ def prefetched(scenario: Scenario) -> float:
 
     # The present step and the next are prepared.
     count = min(MOST_HELD, 2 * scenario.data.most_images_in_a_step)
-    readers = 1 + len(scenario.others) if scenario.sampling else 1
+    readers = 1 + len(scenario.others) if scenario.keeps_others else 1
     return readers * (held(images.largest) + max(0, count - 1) * held(images.mean))
 
 

@@ -16,6 +16,7 @@ from zerotune.settings import schema
 from zerotune.settings.values import Settings
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_MOST_STREAMED_SOURCES = 64
 _APPLIES_IF: dict[str, Callable[[Needs], bool]] = {
     "sample_prompts": lambda needs: not needs.has_score_head,
     "desirable_share": lambda needs: needs.data.answers == "labelled",
@@ -151,6 +152,29 @@ def _data(data: Data) -> Iterator[str]:
         yield f"--encoding {data.encoding} is unknown. Common ones are utf-8, utf-16 and cp1252."
 
 
+def _streaming(settings: Settings) -> Iterator[str]:
+    data = settings.data
+    if not data.streaming:
+        if _is_changed(settings, "shuffle_buffer"):
+            yield "--shuffle_buffer needs --streaming. Without it, all examples are shuffled together."
+        return
+    if data.max_examples:
+        yield "--max_examples reads only the rows that it uses, so it needs no --streaming. Leave one of them out."
+    if len(data.dataset_name) > _MOST_STREAMED_SOURCES:
+        yield f"--streaming reads up to {_MOST_STREAMED_SOURCES} sources side by side. Name the folder of the files."
+    if settings.needs and settings.needs.reward_model and not settings.needs.samples:
+        yield "--reward_model scores the data's answers before training, so it cannot be used with --streaming."
+
+
+def check_has_an_end(settings: Settings) -> None:
+    """Refuse to train on a stream for a number of epochs. Commands that do not train need no end."""
+    if settings.data.streaming and settings.general.max_steps < 0 and settings.benchmarking.bench_start < 0:
+        raise UserError(
+            "--streaming does not count the rows, and the learning rate schedule needs the length of the run. Add "
+            "--max_steps N, which trains on N times --batch_size examples."
+        )
+
+
 def _all(settings: Settings) -> Iterator[str]:
     general = settings.general
     saving = settings.saving
@@ -162,6 +186,7 @@ def _all(settings: Settings) -> Iterator[str]:
     yield from _adapters(settings)
     yield from _optimizer(settings)
     yield from _data(settings.data)
+    yield from _streaming(settings)
     has_own_data = "dataset_name" in settings.given or settings.data.dataset_name != Data().dataset_name
     if settings.values["environment"] and not has_own_data:
         yield (

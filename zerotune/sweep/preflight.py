@@ -26,7 +26,7 @@ from zerotune.planning import advice, room
 from zerotune.planning.job import Job
 from zerotune.report import comparability
 from zerotune.report.comparability import Yardstick
-from zerotune.settings import Requested, request
+from zerotune.settings import Requested, conflicts, request
 from zerotune.sweep.grid import refuse_runs
 from zerotune.sweep.slots import Slot
 from zerotune.training.resolve import resolve
@@ -92,6 +92,7 @@ class Preflight:
         requested = request(values, self.ranks)
         start = _start(requested, is_done)
         requested = with_recorded_options(requested, start)
+        conflicts.check_has_an_end(requested.settings())
         job = resolve(requested, self.device, self.ranks, past=start.past)
         if job.settings.data.chat_template_date and _DATE not in requested.values:
             return self._check(values | {_DATE: self.date}, is_done)

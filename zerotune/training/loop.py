@@ -1,13 +1,13 @@
 """The training loop."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from zerotune import console
 from zerotune.checkpoint.saver import Saver
 from zerotune.data.corpus import Corpus
-from zerotune.data.order import DataOrder
+from zerotune.data.order import DataOrder, Step
 from zerotune.distributed.stop import StopRequest
 from zerotune.hooks.base import Hooks
 from zerotune.hooks.control import HookDesk
@@ -32,8 +32,8 @@ class Loop:
     generate_samples: Callable[[int, int], None] | None
     """Given the step and the epoch, it generates answers to the sample prompts."""
 
-    def run(self, finished_steps: int, is_evaluated: bool) -> int:
-        """Train from the step after `finished_steps` to the end or to an early stop, and return the last step.
+    def run(self, steps: Iterator[Step], finished_steps: int, is_evaluated: bool) -> int:
+        """Train on the `steps` after `finished_steps`, to the end or to an early stop, and return the last step.
 
         `is_evaluated` is false if evaluation or sample generation is still due at `finished_steps`, which is the case
         at the start of a run and after an interruption.
@@ -46,7 +46,7 @@ class Loop:
             self._sample_and_evaluate(finished_steps, *self._due_at(finished_steps), may_stop=False)
 
         step = finished_steps
-        for loaded in self.trainer.prefetched(self.order.steps(finished_steps), self.corpus):
+        for loaded in self.trainer.prefetched(steps):
             if self._stops_early(step):
                 break
             step = loaded.step.number

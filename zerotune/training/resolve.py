@@ -16,6 +16,7 @@ from zerotune.checkpoint.past import Past
 from zerotune.checkpoint.stored import ADAPTER_CONFIG, DESCRIPTION, Checkpoint
 from zerotune.data.chat.date import prints_date
 from zerotune.data.corpus import Corpus
+from zerotune.data.fit import NO_LIMIT
 from zerotune.data.order import DataOrder
 from zerotune.data.tokenizer import load_tokenizer
 from zerotune.distributed import device as devices
@@ -235,7 +236,7 @@ def _planned(
     smallest = Execution.of(settings.speed, device.precision, device.is_gpu, spec.uses_lora, sizes.layers)
     tried = dry_run(config, spec, corpus.longest, device.is_gpu, smallest.kernels)
     data = DataSizes.of(corpus, order, objective.needs.sums_over_sequences)
-    others = other_models.sizes_beside(objective.needs, spec, sizes)
+    others = other_models.sizes_beside(objective.needs, spec, sizes, corpus.is_sample)
     asked = Scenario(settings, smallest, sizes, tried, data, device, node_size, others)
     asked = with_tower_costs(asked, config, corpus)
     long_context.check(asked)
@@ -264,7 +265,8 @@ def _model_setup(
         used_tokens = used_tokens._replace(anywhere=read)
     # If the objective samples, --max_length limits only the prompt.
     by_the_options = settings.data.max_length and settings.data.max_length + corpus.longest_completion
-    limits = (objective.longest_sequence(corpus), by_the_options, positions(config))
+    by_the_data = NO_LIMIT if corpus.is_sample else objective.longest_sequence(corpus)
+    limits = (by_the_data, by_the_options, positions(config))
     setup = ModelSetup(
         spec=replace(spec, vocabulary=rows_needed(spec, config, tokenizer, corpus), used_tokens=used_tokens),
         config=config,

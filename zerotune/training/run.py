@@ -15,7 +15,7 @@ from zerotune.checkpoint.examples import ExampleList, continue_on_changed_data, 
 from zerotune.checkpoint.rescue import Rescue
 from zerotune.checkpoint.retention import Retention
 from zerotune.checkpoint.saver import Position, Saver
-from zerotune.checkpoint.stored import CARRIED_OVER, DESCRIPTION, EXAMPLES, Checkpoint, checkpoints_in
+from zerotune.checkpoint.stored import CARRIED_OVER, DESCRIPTION, EXAMPLES, STREAM, Checkpoint, checkpoints_in
 from zerotune.data.order import Keys
 from zerotune.data.prompts import load_prompts
 from zerotune.data.read.sources import DataSource
@@ -39,8 +39,8 @@ from zerotune.planning import advice, room
 from zerotune.planning.fitting import what_would_fit
 from zerotune.planning.job import Job
 from zerotune.report.page import write_report
-from zerotune.settings import Requested
-from zerotune.training import finishing, observers
+from zerotune.settings import Requested, conflicts
+from zerotune.training import finishing, observers, streaming
 from zerotune.training.loop import Loop
 from zerotune.training.record import open_records, record_intent
 from zerotune.training.resolve import resolve_on_ranks
@@ -63,6 +63,7 @@ def train(requested: Requested, stop: StopRequest, hooks: Sequence[Hook] = ()) -
         start = find_start(requested, ranks)
         with ranks.together():
             requested = with_recorded_options(requested, start)
+            conflicts.check_has_an_end(requested.settings())
         heartbeat = stack.enter_context(Heartbeat(ranks, requested.settings().saving.hang_minutes).beating())
         run = Run(resolve_on_ranks(requested, ranks, start.past), start, ranks, stop)
         if run.is_finished():
@@ -73,6 +74,10 @@ def train(requested: Requested, stop: StopRequest, hooks: Sequence[Hook] = ()) -
         if not run.is_benchmark:
             check_storage(asked.output, ranks)
         ranks.on_first(lambda: room.check_disk(run.job, run.position.step))
+        if run.stream:
+            stack.enter_context(contextlib.closing(run.stream))
+            checkpoint = start.checkpoint if isinstance(start, Resume) else None
+            streaming.open_stream(run.stream, run.job, run.models.others, checkpoint)
         if isinstance(start, New) and not run.is_benchmark:
             ranks.on_first(lambda: record_intent(run.job, start, run.identity))
         with advice.on_out_of_memory(run.job), run.freeing_after_errors():
@@ -106,6 +111,7 @@ class Run:
         self.kernel_choices: dict[str, KernelChoice] = {}
         self.carried = Carried()
         self.starting_answers: list[str] | None = None
+        self.stream = streaming.new_stream(job, ranks)
 
         with ranks.together():
             folder.refuse_to_overwrite(_input_files(job), self.output, self.is_benchmark)
@@ -120,7 +126,9 @@ class Run:
             self.prompts = load_prompts(prompts, job.corpus) if prompts else []
             self.lr_schedule = lr_schedule(settings.optimizer_spec, job.order.total, settings.general.follow_trainer)
             cache = None if self.is_benchmark else self.output / ownership.REFERENCE
-            self.models = RunModels(job.objective, job.setup, job.corpus, job.order, ranks, stop, cache, self.output)
+            self.models = RunModels(
+                job.objective, job.setup, job.corpus, job.order, ranks, stop, cache, self.output, stream=self.stream
+            )
 
         self.identity = identity.run_identity(settings, job.objective, job.corpus)
         self._check_identity("model config", config_digest(job.setup.config))
@@ -145,6 +153,8 @@ class Run:
         # A pinned list also has the rows that an earlier change has removed.
         if examples and (has_changed or not examples.is_pinned):
             mention_changed_eval_set(examples, self.job.corpus)
+        if self.stream:  # It has a position of its own, and notices changes there.
+            return
         if has_changed:
             with self.ranks.together():
                 continue_on_changed_data(examples, state, self.job.corpus, self.job.order)
@@ -189,6 +199,8 @@ class Run:
 
     def _examples_to_visit(self) -> list[Keys]:
         """In a benchmark, the examples of the timed steps are a group of their own, which comes last."""
+        if self.stream:  # Its steps compute their own.
+            return [] if self.is_benchmark else [self.job.corpus.eval]
         order = self.job.order
         skipped = self.job.settings.benchmarking.bench_start
         if skipped >= 0:
@@ -269,6 +281,9 @@ class Run:
         live = live_state.LiveState(
             loaded.runner, not job.setup.spec.uses_lora, not saving.save_only_model, self.carried
         )
+        files_of_step = {CARRIED_OVER: job.objective.carried_over}
+        if self.stream:
+            files_of_step[STREAM] = self.stream.as_file
         return Saver(
             folder=self.output,
             options=saving,
@@ -284,7 +299,7 @@ class Run:
             history=bytearray(self.history),
             retention=retention,
             on_progress=heartbeat.note_write,
-            carried_over=job.objective.carried_over,
+            files_of_step=files_of_step,
         )
 
     def _run_loop(
@@ -293,13 +308,14 @@ class Run:
         job = self.job
         ranks = self.ranks
         general = job.settings.general
+        order = self.models.order
         benchmarking = observers.benchmarking_hooks(job, ranks, self.models.reference_seconds, loaded.kernels)
         logging = []
         if ranks.is_first:
             logging = [*observers.logging_hooks(job, log_folder, self.position.step, lineage), *own_hooks]
         if job.objective.needs.samples:
             history = [json.loads(line) for line in self.history.splitlines()]
-            self.models.trainer_state = state_at(self.position.step, job.order, ranks.is_first, history)
+            self.models.trainer_state = state_at(self.position.step, order, ranks.is_first, history)
             logging.insert(0, StateKeeper(self.models.trainer_state))
         ranks.barrier()  # Starting W&B takes the first rank a while, which must not count towards the first step.
 
@@ -322,10 +338,9 @@ class Run:
             can_evaluate = saver is not None and len(job.corpus.eval) > 0
             desk = stack.enter_context(contextlib.closing(HookDesk(ranks, loaded.runner.whole_model, can_evaluate)))
             hooks.before_training(Control(self.output, job.order.total, job.setup.tokenizer, desk))
-            loop = Loop(
-                trainer, job.corpus, job.order, self.lr_schedule, general, hooks, desk, self.stop, saver, sampler
-            )
-            return loop.run(self.position.step, self.position.is_evaluated)
+            loop = Loop(trainer, job.corpus, order, self.lr_schedule, general, hooks, desk, self.stop, saver, sampler)
+            steps = (self.stream or order).steps(self.position.step)
+            return loop.run(steps, self.position.step, self.position.is_evaluated)
 
     def train(self, loaded: LoadedModel, own_hooks: Sequence[Hook], heartbeat: Heartbeat) -> None:
         """Run the remaining steps, and then write the export and the report."""
@@ -338,6 +353,8 @@ class Run:
         )
         last_step = self._run_loop(loaded, log_folder, lineage, own_hooks, heartbeat)
         self.models.release()
+        if self.stream:
+            self.stream.announce_totals()
         if self.is_benchmark:
             ranks.on_first(lambda: write_report([log_folder], log_folder / ownership.REPORT))
         else:

@@ -180,21 +180,20 @@ class Trainer:
     def _expect_images(self, examples: Sequence[Example], own: Iterable[int]) -> None:
         self.runner.expect_images(image for index in own for image in examples[index].images)
 
-    def prefetched(self, steps: Iterator[Step], corpus: Corpus) -> Iterator[LoadedStep]:
+    def prefetched(self, steps: Iterator[Step]) -> Iterator[LoadedStep]:
         """Read each step on another thread while the previous one trains, and pack it there too if that is possible.
 
         That thread also queues the copies to the device, so that a step's first kernel need not wait for them.
         """
 
-        def load_next() -> LoadedStep | None:
-            step = next(steps, None)
+        def load(step: Step | None) -> LoadedStep | None:
             if step is None:
                 return None
-            examples = corpus.examples(step.keys)
+            examples = self.models.training_examples(step.keys)
             if self.objective.needs.samples:
                 self._expect_images(examples, self.runner.ranks.own_share(len(examples)))
                 return LoadedStep(step, examples)
-            if self.objective.needs.inference_passes:  # Preparing it needs the weights that the previous step leaves.
+            if self.objective.needs.inference_passes or self.models.for_stream:  # Preparing it runs a model.
                 split = self._packer(step).split(examples)
                 self._expect_images(examples, [index for share in split for index in share.members])
                 return LoadedStep(step, examples, split=split)
@@ -204,13 +203,14 @@ class Trainer:
 
         device = self.runner.ranks.device
         with ThreadPoolExecutor(1, initializer=devices.use_in_this_thread, initargs=(device,)) as pool:
-            upcoming = pool.submit(load_next)
+            # The iterator advances on this thread, because a stream's makes collectives.
+            upcoming = pool.submit(load, next(steps, None))
             while True:
                 with torch.profiler.record_function(meters.WAITING_FOR_DATA):
                     loaded = upcoming.result()
-                if loaded is None:
-                    return
-                upcoming = pool.submit(load_next)
+                    if loaded is None:
+                        return
+                    upcoming = pool.submit(load, next(steps, None))
                 yield loaded
 
     def _prepare(self, loaded: LoadedStep, phase: meters.Phases) -> Update:
@@ -218,6 +218,7 @@ class Trainer:
         # Sampling times its own phases. Any other objective's preparation counts as a forward pass.
         timer = contextlib.nullcontext() if self.objective.needs.samples else phase("forward")
         with timer:
+            self.models.compute_for_step(loaded.examples)
             update = self.objective.prepare(loaded.examples, self.models)
         if self.runner.model.router_weight:
             # An MoE's load-balancing loss has a gradient even on the examples where the objective's has none.

@@ -16,6 +16,7 @@ from zerotune.data.images.record import RowImage
 from zerotune.data.images.sources import EMBEDDED, ImageSources
 from zerotune.data.read.parts import FilePart, JoinedPart, SourcePart
 from zerotune.data.read.records import Record
+from zerotune.data.read.shards import HeadPart
 from zerotune.preprocess import COLUMNS, images, media
 from zerotune.preprocess.detect import tidy
 from zerotune.preprocess.fields import IMAGE_COLUMNS, REJECTED_IMAGES, BadRow, Row, StrayImage, is_blank
@@ -40,6 +41,8 @@ class ImageRules:
 
     def sources(self, part: SourcePart) -> ImageSources:
         """Paths start from --image_root, or else from the folder of the part's file."""
+        if isinstance(part, HeadPart):
+            part = part.whole
         while isinstance(part, JoinedPart) and part.parts:
             part = part.parts[0]
         own_folder = part.path.parent if isinstance(part, FilePart) else self.source

@@ -18,7 +18,7 @@ from zerotune.errors import UserError, ZerotuneError, first_line
 from zerotune.formats import Json
 
 if TYPE_CHECKING:
-    from datasets import Dataset
+    from datasets import Dataset, IterableDataset
 
 
 def _cache_path(*key: object) -> Path:
@@ -68,6 +68,13 @@ class HubRevision:
             # The checks expect every split and every file, and only some are downloaded.
             builder.download_and_prepare(verification_mode="no_checks")
             return builder.as_dataset(split)
+
+    def streamed(self, split: str) -> "IterableDataset":
+        """The split, to be read over HTTP without a copy on disk."""
+        import datasets
+
+        with _explained(self.name):
+            return datasets.load_dataset(self.name, self.config, split=split, revision=self.commit, streaming=True)
 
     def tables(self, split: str, gradually: bool) -> Iterator["Dataset"]:
         """The split as `datasets.Dataset`s. For a reader that may stop early, they hold 1, 2, 4, ... of its files."""

@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterator
 from typing import TextIO
 
-from zerotune.data.read.records import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenFile, Padding, Record, record
+from zerotune.data.read.records import MAX_ROW_CHARACTERS, SKIPPED, TOO_LARGE, BrokenFile, Padding, Record, record
 from zerotune.preprocess import COLUMNS
 from zerotune.preprocess.detect import tidy
 from zerotune.preprocess.fields import TOO_DEEP, BadRow, Decimal
@@ -30,8 +30,8 @@ _WRAPPED = re.compile(rf'\s*\{{\s*(?:{_SCALAR}\s*,\s*)*"(?:data|rows|examples|tr
 _WRAPPER_END = re.compile(rf"(?:{_SCALAR}[\s,]*)*\}}\s*")
 
 
-def lines(file: TextIO) -> Iterator[Record]:
-    """The rows of a JSON Lines file."""
+def lines(file: TextIO, skipped: int = 0) -> Iterator[Record]:
+    """The rows of a JSON Lines file. The first `skipped` are not decoded."""
     padding = Padding()
     for number in itertools.count(1):
         # There is room for the line break, and for one more character, which shows that the row is too large.
@@ -40,11 +40,16 @@ def lines(file: TextIO) -> Iterator[Record]:
             return
         if len(line) > MAX_ROW_CHARACTERS + 1:
             yield Record(number, BadRow(TOO_LARGE))
+            skipped -= 1
             # The rest of the line is discarded in blocks, so that memory stays bounded.
             while line and not line.endswith("\n"):
                 line = file.readline(_BLOCK)
         elif line.isspace():
             padding.skip(1, len(line), number)
+        elif skipped > 0:
+            padding.found_row()
+            skipped -= 1
+            yield SKIPPED
         else:
             padding.found_row()
             try:  # Files that were joined with `cat` each keep their byte order mark.
@@ -178,13 +183,13 @@ def _is_keyed_by_id(file: TextIO, start: int) -> bool:
     return bool(members) and bool(set.intersection(*columns_of_rows))
 
 
-def read(file: TextIO, limit: int | None = MAX_WHOLE_FILE_BYTES) -> Iterator[Record]:
+def read(file: TextIO, limit: int | None = MAX_WHOLE_FILE_BYTES, skipped: int = 0) -> Iterator[Record]:
     """The rows of a JSON file. Its content decides the layout, because .json and .jsonl are each used for all.
 
-    `limit` is the most bytes of text that may be read whole.
+    `limit` is the most bytes of text that may be read whole. For `skipped`, see `lines`.
     """
     if _TWO_ROWS_ON_TWO_LINES.match(_past_the_first_line(file)):
-        return lines(file)
+        return lines(file, skipped)
     start = _first_characters(file, _BLOCK)
     if opening := re.match(r"\s*\[", start):
         return _values(_Cursor(_whole_text(file, limit), opening.end()), in_list=True)
@@ -197,4 +202,4 @@ def read(file: TextIO, limit: int | None = MAX_WHOLE_FILE_BYTES) -> Iterator[Rec
     if re.match(r"\s*\{ *\n", start):  # These are indented objects, one after another.
         return _values(_Cursor(_whole_text(file, limit), 0), in_list=False)
     # What remains is JSON Lines with a single row, or with a fault in its first two lines.
-    return lines(file)
+    return lines(file, skipped)

@@ -6,7 +6,7 @@ import itertools
 import json
 import re
 import zlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TextIO
@@ -19,13 +19,13 @@ from backports import zstd
 from zerotune import disk
 from zerotune.data.read import hub, json_files, tables, workbooks
 from zerotune.data.read.class_columns import with_class_names
-from zerotune.data.read.records import MAX_ROW_CHARACTERS, BrokenFile, Record, record
+from zerotune.data.read.records import MAX_ROW_CHARACTERS, SKIPPED, BrokenFile, Record, record
 from zerotune.errors import UserError, first_line
 from zerotune.preprocess.detect import tidy
 from zerotune.preprocess.fields import BadRow, Row
 
 if TYPE_CHECKING:
-    from datasets import Dataset
+    from datasets import Dataset, IterableDataset
 
 JSON = (".json", ".jsonl", ".ndjson")
 TABLES = (".csv", ".tsv")
@@ -49,6 +49,8 @@ class ReadOptions(NamedTuple):
     remark: Callable[[str], None]
     whole_json_bytes: int | None = json_files.MAX_WHOLE_FILE_BYTES
     reads_only_cells: bool = False
+    skipped: int = 0
+    """How many rows the caller discards. A reader that saves time by it gives `SKIPPED` for some of them."""
 
 
 class SourcePart(Protocol):
@@ -123,6 +125,16 @@ def _arrow_records(batch: pyarrow.RecordBatch | pyarrow.Table) -> Iterator[Recor
             yield record(None, with_class_names(row, batch.schema))
         except (ValueError, RecursionError):
             yield Record(None, BadRow("a column of Arrow's JSON type holds text that is not valid JSON"))
+
+
+def records_of_batches(batches: Iterable[pyarrow.RecordBatch | pyarrow.Table], skipped: int) -> Iterator[Record]:
+    """The rows of Arrow's batches. For `skipped`, see `ReadOptions`."""
+    for batch in batches:
+        skipped -= batch.num_rows
+        if skipped >= 0:
+            yield from itertools.repeat(SKIPPED, batch.num_rows)
+        else:
+            yield from _arrow_records(batch)
 
 
 def _opened(path: Path, encoding: str) -> TextIO:
@@ -204,22 +216,21 @@ class FilePart:
             reader = pyarrow.ipc.open_file(mapped)
         else:
             reader = pyarrow.ipc.open_stream(mapped)
-        return iter(reader.read_all().to_batches(_ARROW_ROWS))
+        return iter(reader.read_all().to_reader(_ARROW_ROWS))
 
     def _read(self, reading: ReadOptions) -> Iterator[Record]:
         kind = suffix(self.path)
         if self.sheet:
             yield from workbooks.read(self.path, self.sheet, reading.known, reading.remark, reading.reads_only_cells)
         elif kind in (".parquet", ".arrow"):
-            for batch in self._batches():
-                yield from _arrow_records(batch)
+            yield from records_of_batches(self._batches(), reading.skipped)
         else:
             _check_encoding(self.path, reading)
             with _opened(self.path, reading.encoding) as file:
                 if kind == ".txt":
                     yield _document(file, reading.known)
                 elif kind in JSON:
-                    yield from json_files.read(file, reading.whole_json_bytes)
+                    yield from json_files.read(file, reading.whole_json_bytes, reading.skipped)
                 else:
                     yield from tables.read(file, reading.known, reading.remark)
 
@@ -262,6 +273,7 @@ class JoinedPart:
         return xxhash.xxh3_128_hexdigest(json.dumps([self.bounds, *digests]).encode())
 
     def _all(self, reading: ReadOptions) -> Iterator[Record]:
+        reading = reading._replace(skipped=0)  # Each part would count them from its own first row.
         return itertools.chain.from_iterable(part.records(reading) for part in self.parts)
 
     def records(self, reading: ReadOptions) -> Iterator[Record]:
@@ -294,8 +306,16 @@ class SplitPart:
 
     def records(self, reading: ReadOptions) -> Iterator[Record]:
         """The split's rows."""
-        for batch in self.dataset.with_format("arrow").iter(_ARROW_ROWS):
-            yield from _arrow_records(batch)
+        return records_of_batches(self.dataset.with_format("arrow").iter(_ARROW_ROWS), reading.skipped)
+
+
+def streamed_records(dataset: "IterableDataset", skipped: int) -> Iterator[Record]:
+    """The rows of a data set that `datasets` streams as Arrow tables."""
+    tables = dataset.with_format("arrow").iter(_ARROW_ROWS)
+    if dataset.features:  # The names of a ClassLabel are in the schema's metadata, which these tables may lack.
+        metadata = dataset.features.arrow_schema.metadata
+        tables = (table.replace_schema_metadata(metadata) for table in tables)
+    return records_of_batches(tables, skipped)
 
 
 @dataclass(frozen=True)
@@ -314,4 +334,4 @@ class HubPart:
     def records(self, reading: ReadOptions) -> Iterator[Record]:
         """The split's rows, downloaded as they are needed."""
         for table in self.snapshot.tables(self.split, gradually=self.is_limited):
-            yield from SplitPart(self.name, table).records(reading)
+            yield from SplitPart(self.name, table).records(reading._replace(skipped=0))

@@ -26,6 +26,10 @@ class Record(NamedTuple):
     value: Row | BadRow
 
 
+SKIPPED = Record(None, {})
+"""What a reader may give in place of a row that its caller discards."""
+
+
 class Padding:
     """Counts the lines that hold no row. A small gzip file can hold so many that reading them looks like a hang."""
 

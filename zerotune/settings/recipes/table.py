@@ -106,6 +106,7 @@ RULES = (
             conversions.prompt_column),
     _mapped("shuffle_dataset", "For GRPO and distillation, `false` is `--no_shuffle`.", conversions.shuffling),
     _renamed("max_seq_length", "max_length"),
+    _renamed("dataset_streaming", "streaming"),
     _renamed("max_train_samples", "max_examples"),
     _renamed("max_eval_samples", "max_eval_examples"),
     _renamed("chat_template_path", "chat_template"),
@@ -185,7 +186,7 @@ RULES = (
                "The memory plan chooses the token budget and the checkpointed layers."),
     _no_effect("fsdp fsdp_config local_rank ddp_backend ddp_timeout ddp_find_unused_parameters ddp_bucket_cap_mb "
                "ddp_broadcast_buffers ddp_static_graph ignore_bias_buffers", "DeepSpeed shards the model."),
-    _no_effect("dataset_num_proc preprocessing_num_workers dataset_streaming streaming dataset_kwargs overwrite_cache "
+    _no_effect("dataset_num_proc preprocessing_num_workers dataset_kwargs overwrite_cache "
                "remove_unused_columns no_remove_unused_columns label_names "
                "dataloader_num_workers dataloader_pin_memory dataloader_in_order "
                "dataloader_persistent_workers dataloader_prefetch_factor dataloader_multiprocessing_context",

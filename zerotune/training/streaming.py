@@ -1,0 +1,99 @@
+"""Open a run's stream, with the checks that its later rows suit a run that was set up for its first ones."""
+
+from collections.abc import Iterator
+
+from zerotune import console
+from zerotune.checkpoint.stored import STREAM, Checkpoint
+from zerotune.data import classes
+from zerotune.data.pool import TokenizedPart
+from zerotune.data.stream.buffers import Check
+from zerotune.data.stream.feed import Stream
+from zerotune.distributed.ranks import Ranks
+from zerotune.errors import UserError
+from zerotune.inference.other_models import Setups
+from zerotune.model.loading.load import check_positions
+from zerotune.planning.job import Job
+from zerotune.preprocess.class_labels import UNLABELLED
+
+
+class _Lengths:
+    """Holds each sequence against the models' context lengths, and against what the memory was planned for."""
+
+    def __init__(self, job: Job, others: Setups) -> None:
+        self.setups = [setup for setup in (job.setup, others.reference, others.teacher) if setup]
+        self.sampled = job.corpus.longest_completion
+        self.planned = job.corpus.longest
+
+    def __call__(self, part: TokenizedPart) -> None:
+        lengths = part.store.column("longest") + self.sampled
+        longest = int(lengths.max())
+        if longest <= self.planned:
+            return
+        where = f"{part.store.name}, row {part.store.column('row')[lengths.argmax()]}"
+        for index, setup in enumerate(self.setups):
+            try:
+                check_positions(setup.config, longest, setup.spec.name, self.sampled, trains=index == 0)
+            except UserError as error:
+                raise UserError(f"{where}: {error}") from None
+        console.notice(
+            f"{where} has {longest:,} tokens, and the memory was planned for {self.planned:,}. If it does not fit, "
+            "the run saves and stops. Then resume it with a --max_length"
+        )
+        self.planned = 2 * longest  # Only a much longer row is worth another notice.
+
+
+class _AddedTokens:
+    """The sample has decided how many embeddings the model has, and which of them an adapter trains."""
+
+    def __init__(self, job: Job) -> None:
+        tokenizer = job.setup.tokenizer
+        spec = job.setup.spec
+        self.names = {token_id: token.content for token_id, token in tokenizer.added_tokens_decoder.items()}
+        self.known = {*job.corpus.used_tokens.anywhere, *tokenizer.convert_tokens_to_ids(list(spec.added_tokens))}
+        self.rows = max(spec.vocabulary, job.setup.config.get_text_config().vocab_size)
+        self.is_frozen = spec.uses_lora
+
+    def __call__(self, part: TokenizedPart) -> None:
+        found, _ = part.store.added_token_ids(self.names)
+        for token_id in sorted(found - self.known):
+            self.known.add(token_id)
+            news = f"{part.store.name} has the token {self.names[token_id]}, which the stream's first rows lack"
+            if token_id >= self.rows:
+                raise UserError(
+                    f"{news}, and the model has no embedding for it. Remove it or, in a new run, name it in "
+                    "--special_tokens."
+                )
+            if self.is_frozen:
+                console.notice(
+                    f"{news}, so the adapter does not train its embedding. If the model has never trained it "
+                    "either, name it in --special_tokens of a new run"
+                )
+
+
+def _checks(job: Job, others: Setups) -> Iterator[Check]:
+    yield _Lengths(job, others)
+    yield _AddedTokens(job)
+    names = job.corpus.classes
+    if names:
+        advice = "They were decided at the start. Fix the label or, for a new run, list all classes with --classes."
+        yield lambda part: classes.check_labels([part], names, advice)
+    if names and UNLABELLED not in names and "classes" not in job.settings.given:
+        yield lambda part: classes.check_minus_one([part])
+
+
+def new_stream(job: Job, ranks: Ranks) -> Stream | None:
+    """The run's stream, if it has one. Nothing is read yet."""
+    if not job.settings.data.streaming:
+        return None
+    return Stream(job.corpus, job.order, ranks.from_first, job.objective.needs.max_staleness)
+
+
+def open_stream(stream: Stream, job: Job, others: Setups, checkpoint: Checkpoint | None) -> None:
+    """Read the first rows, or those at the checkpoint's position. All ranks call this."""
+    done = 0
+    stored = None
+    if checkpoint:
+        done = checkpoint.state()["step"]
+        if STREAM in checkpoint.files():
+            stored = (checkpoint.path / STREAM).read_bytes()
+    stream.open(list(_checks(job, others)), done, stored, job.settings.saving.allow_changed_data)
