@@ -2,8 +2,10 @@
 
 import ast
 import configparser
+import os
 import re
 from collections import Counter
+from pathlib import Path
 
 from tests.support.ranks import ROOT
 from zerotune import objectives
@@ -67,3 +69,11 @@ def test_the_documented_install_takes_the_tested_version_of_each_library_with_a_
     pinned = re.findall(r"(\S+)==", (ROOT / "constraints.txt").read_text())
     assert "torch" in with_a_floor and set(with_a_floor) <= set(pinned)
     assert "pip install --constraint constraints.txt ." in (ROOT / "README.md").read_text()
+
+
+def test_an_install_has_every_package():
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    folders = [Path(folder) for folder, _, files in os.walk(ROOT / "zerotune", followlinks=True) if files]
+    found = {".".join(folder.relative_to(ROOT).parts) for folder in folders if folder.name != "__pycache__"}
+    assert set(setup["options"]["packages"].split()) == found

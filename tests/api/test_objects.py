@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import threading
 
 import datasets
 import numpy as np
@@ -355,3 +356,18 @@ def test_a_wrong_kind_of_object_is_refused_before_anything_is_written(tmp_path, 
 
 def test_the_keywords_for_editors_are_those_of_the_options():
     assert (ranks.ROOT / "zerotune/api/keywords.py").read_text() == stubs.module(), "run `make options`"
+
+
+def from_an_iterable_dataset(flags):
+    rows = datasets.Dataset.from_list(tiny.rows("single", 23))
+    options = without(flags, "dataset_name", "output_dir")
+    whole = zerotune.train(dataset=rows, output_dir=flags["output_dir"] / "whole", **options)
+    endless = rows.to_iterable_dataset().repeat(None)
+    streamed = zerotune.train(dataset=endless, output_dir=flags["output_dir"] / "streamed", **options)
+    assert ranks.column(streamed, "loss") == ranks.column(whole, "loss")
+    assert "stream" not in [thread.name for thread in threading.enumerate()]
+
+
+@pytest.mark.slow
+def test_an_iterable_dataset_is_streamed(flags):
+    assert "Data: streaming" in program(from_an_iterable_dataset, flags)

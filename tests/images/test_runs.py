@@ -80,6 +80,14 @@ def test_a_run_resumes_bit_for_bit_after_a_sigkill(own_pictures, tmp_path, optio
     assert_same_run(flags["output_dir"], tmp_path / "unbroken", 0)
 
 
+@pytest.mark.slow
+def test_streamed_rows_with_images_train_as_tokenized_ones_do(own_pictures, tmp_path):
+    flags = own_pictures | {"batch_size": 1, "max_steps": 7}
+    train(**flags)
+    train(**flags | {"streaming": True, "shuffle_buffer": 30, "output_dir": tmp_path / "streamed"})
+    assert column(tmp_path / "streamed", "loss") == pytest.approx(column(flags["output_dir"], "loss"), rel=1e-4)
+
+
 def test_a_changed_image_is_noticed_on_resume_and_a_moved_one_is_found(own_pictures, tmp_path):
     flags = own_pictures
     stop(2, flags, ranks=1)

@@ -110,6 +110,7 @@ def test_the_other_commands_read_a_streaming_run(flags, tmp_path):
     assert "those of the first rows" in zerotune("preview", **flags | {"max_steps": None})
     assert "--max_steps" in zerotune("plan", status=2, **flags | {"max_steps": None})
     assert "those of the first rows" in zerotune("plan", **flags)
+    assert "tokens" in train(1, **flags | {"max_steps": None, "bench_start": 1, "bench_steps": 2})
     train(1, **flags)
     trained = metrics(flags["output_dir"], "eval_loss")[-1]["eval_loss"]
     assert f"{trained:.4f}" in zerotune("evaluate", flags["output_dir"])

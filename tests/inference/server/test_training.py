@@ -158,6 +158,13 @@ def test_stale_episodes_overlap_training_and_are_corrected(kind, tuning, stalene
     assert first < 1e-3 and min(later) > 0.05
 
 
+@slow
+def test_a_stream_has_the_prompts_of_the_steps_that_are_sampled_ahead(grpo, llama):
+    with Vllm(llama, context_length=200) as server:
+        train(**grpo | {"lora_r": 2}, sampler_url=server.url, max_staleness=2, streaming=True, shuffle_buffer=1)
+    assert column(grpo["output_dir"], "staleness") == [0, 1, 2, 2]
+
+
 _ENVIRONMENT = """
 class Insistent:
     def reset(self, **row):

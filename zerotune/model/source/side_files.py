@@ -9,6 +9,7 @@ import json
 from pathlib import Path
 
 from huggingface_hub import snapshot_download, try_to_load_from_cache
+from huggingface_hub.utils.tqdm import disable_progress_bars
 from transformers import PreTrainedTokenizerBase
 
 from zerotune import console, disk
@@ -44,9 +45,10 @@ def _snapshot(name: str, revision: str | None, patterns: tuple[str, ...]) -> Pat
     """The cached folder of a hub model, with as many of these files as can be had. The first is a plain name."""
     download = functools.partial(snapshot_download, name, revision=revision, allow_patterns=[*patterns])
     try:
-        # Without the hub, a download may return whatever happens to be cached. A dry run then raises.
-        download(dry_run=True)
-        return Path(download())
+        with disable_progress_bars():  # The files are small, and a notebook would show four bars for them.
+            # Without the hub, a download may return whatever happens to be cached. A dry run then raises.
+            download(dry_run=True)
+            return Path(download())
     except Exception as error:
         if "LICENSE*" in patterns:  # Loading has already cached the files of the config and of the tokenizer.
             console.notice(
