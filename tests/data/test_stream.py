@@ -105,6 +105,11 @@ def test_the_order_follows_the_seed_mixes_the_files_and_differs_between_passes(s
     assert [row for row in first[:240] if row < 40] != list(range(40))
 
 
+def test_the_sample_of_many_small_files_is_as_large_as_that_of_one(streamed, tmp_path):
+    assert len(streamed((folder_of(tmp_path / "small", *[1] * 30),)).train) in (20, 21)
+    assert len(streamed((folder_of(tmp_path / "large", *[30] * 6),)).train) == 20
+
+
 def _write_csv(path, rows):
     with path.open("w", newline="", encoding="utf-8-sig") as file:
         writer = csv.DictWriter(file, rows[0], delimiter=";")

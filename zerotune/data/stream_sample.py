@@ -16,6 +16,7 @@ OPEN_SHARDS = 4
 BYTES_PER_ROW = 2000
 """A limit on a number of rows also limits their size, to this mean."""
 _ROWS = 5000
+_MOST_SHARDS = 256
 _IMAGE_ROW_COST = 10
 """Reading a row's images takes as long as tokenizing at least this many rows."""
 
@@ -31,9 +32,14 @@ def _heads(spec: DataSpec, source: DataSource, parts: Sequence[SourcePart], rows
     """So many rows and bytes in all, from the shards that the stream begins with."""
     by_name = shards_of(source, parts)
     names = list(by_name) if spec.options.no_shuffle else in_seeded_order(by_name, spec.seed)
-    shards = [by_name[name] for name in names[:OPEN_SHARDS]]
     reading = RowRules.of(spec.options, source, spec.needs).reading(lambda remark: None)
-    return [HeadPart(shard, reading, math.ceil(rows / len(shards)), size // len(shards)) for shard in shards]
+    count = min(OPEN_SHARDS, len(names))
+    heads: list[HeadPart] = []
+    for name in names[:_MOST_SHARDS]:
+        if len(heads) >= count and sum(head.fullness for head in heads) >= count:
+            break  # Otherwise the files are small, and further ones make up for that.
+        heads.append(HeadPart(by_name[name], reading, math.ceil(rows / count), size // count))
+    return list(heads)
 
 
 def sample_of(

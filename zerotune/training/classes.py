@@ -27,6 +27,11 @@ def _check_fits_head(classes: Sequence[str], stored: Sequence[str], model: str) 
 
 def _of_the_data(corpus: Corpus) -> tuple[str, ...]:
     classes = labels.found_in(corpus.training.parts)
+    if len(classes) == 1 and corpus.is_sample:
+        raise UserError(
+            f"the stream's first rows all have the label {labels.in_words(classes)}, and it would be trained on in "
+            "about that order. Shuffle the file, or leave --streaming out."
+        )
     if len(classes) == 1:
         raise UserError(
             f"every row has the label {labels.in_words(classes)}, and a classifier needs at least two classes. Name "

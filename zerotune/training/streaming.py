@@ -13,7 +13,6 @@ from zerotune.errors import UserError
 from zerotune.inference.other_models import Setups
 from zerotune.model.loading.load import check_positions
 from zerotune.planning.job import Job
-from zerotune.preprocess.class_labels import UNLABELLED
 
 
 class _Lengths:
@@ -77,8 +76,6 @@ def _checks(job: Job, others: Setups) -> Iterator[Check]:
     if names:
         advice = "They were decided at the start. Fix the label or, for a new run, list all classes with --classes."
         yield lambda part: classes.check_labels([part], names, advice)
-    if names and UNLABELLED not in names and "classes" not in job.settings.given:
-        yield lambda part: classes.check_minus_one([part])
 
 
 def new_stream(job: Job, ranks: Ranks) -> Stream | None:

@@ -161,7 +161,7 @@ def test_stale_episodes_overlap_training_and_are_corrected(kind, tuning, stalene
 @slow
 def test_a_stream_has_the_prompts_of_the_steps_that_are_sampled_ahead(grpo, llama):
     with Vllm(llama, context_length=200) as server:
-        train(**grpo | {"lora_r": 2}, sampler_url=server.url, max_staleness=2, streaming=True, shuffle_buffer=1)
+        train(**grpo | {"max_steps": 4}, sampler_url=server.url, max_staleness=2, streaming=True, shuffle_buffer=1)
     assert column(grpo["output_dir"], "staleness") == [0, 1, 2, 2]
 
 

@@ -4,7 +4,7 @@ import functools
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import xxhash
 
@@ -50,6 +50,13 @@ def size_of(value: object) -> int:
     return 4
 
 
+class _Head(NamedTuple):
+    records: list[Record]
+    size: int
+    remarks: list[str]
+    """The reader's."""
+
+
 @dataclass(frozen=True)
 class HeadPart:
     """The first rows of a part. Nothing that is done with it reads the rest."""
@@ -64,8 +71,7 @@ class HeadPart:
         return self.whole.name
 
     @functools.cached_property
-    def _read(self) -> tuple[list[Record], list[str]]:
-        """The rows, and the reader's remarks."""
+    def _read(self) -> _Head:
         records = []
         remarks: list[str] = []
         size = 0
@@ -74,7 +80,14 @@ class HeadPart:
             size += size_of(entry.value)
             if len(records) == self.most_rows or size >= self.most_bytes:
                 break
-        return records, remarks
+        return _Head(records, size, remarks)
+
+    @property
+    def fullness(self) -> float:
+        """The fraction of its limits that the rows reach. A file on the hub is not read for this, and counts as full."""
+        if isinstance(self.whole, HubShard):
+            return 1
+        return min(1, max(len(self._read.records) / self.most_rows, self._read.size / self.most_bytes))
 
     def digest(self) -> str:
         """A digest of the rows. On the hub their commit identifies them, so that only one rank needs to read them."""
@@ -85,10 +98,9 @@ class HeadPart:
 
     def records(self, reading: ReadOptions) -> Iterator[Record]:
         """The rows."""
-        records, remarks = self._read
-        for remark in remarks:
+        for remark in self._read.remarks:
             reading.remark(remark)
-        return iter(records)
+        return iter(self._read.records)
 
 
 def _pieces(part: SourcePart) -> list[SourcePart]:
