@@ -106,7 +106,7 @@ def main() -> None:
     console.quiet_libraries()
     output: Path = parsed.output_dir
     write_model(output / "model", "tiny")
-    runs = []
+    runs: list[Json] = []
     for count in parsed.rows:
         with tempfile.TemporaryDirectory(dir=output) as name:
             folder = Path(name)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -179,3 +180,32 @@ def test_a_stream_opens_few_files_and_resumes_at_its_own_commit(hub):
         rest, _ = read(1200, 500, position)
     assert reader.returncode == 0
     assert sorted(first + rest) == list(range(1200))
+
+
+@pytest.mark.slow
+def test_two_ranks_stream_class_labels_from_the_hub_and_exit_cleanly_with_files_open(hub, flags):
+    features = datasets.Features({"text": datasets.Value("string"), "label": datasets.ClassLabel(names=["no", "yes"])})
+    files = {}
+    for name, count in {
+        "train-00000-of-00002": 9000,
+        "train-00001-of-00002": 9000,
+        "validation-00000-of-00001": 8,
+    }.items():
+        rows = [{"text": f"{name} {index}", "label": index % 2} for index in range(count)]
+        content = io.BytesIO()
+        datasets.Dataset.from_list(rows, features).to_parquet(content, batch_size=500)
+        files[f"data/{name}.parquet"] = content.getvalue()
+    hub.commit("us/labels", files)
+
+    flags |= {"dataset_name": "us/labels", "streaming": True, "shuffle_buffer": 12, "eval_fraction": None}
+    shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "DS_ACCELERATOR": "cpu"}
+    for steps in (3, 6):
+        line = words(**flags | {"max_steps": steps, "no_shuffle": None})
+        ranks = [
+            start("from zerotune.cli import main; main()", hub.environment | shared | own, "train", *line)
+            for own in ({"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(2))
+        ]
+        said = [rank.communicate(timeout=200)[0] for rank in ranks]
+        assert [rank.returncode for rank in ranks] == [0, 0]
+        assert "8 eval examples" in said[0] and "no (2,500), yes (2,500)" in said[0]
+    assert column(flags["output_dir"], "step") == [1, 2, 3, 4, 5, 6]

@@ -84,7 +84,7 @@ class HeadPart:
 
     @property
     def fullness(self) -> float:
-        """The fraction of its limits that the rows reach. A file on the hub is not read for this, and counts as full."""
+        """The fraction of its limits that the rows reach. A file on the hub counts as full, unread."""
         if isinstance(self.whole, HubShard):
             return 1
         return min(1, max(len(self._read.records) / self.most_rows, self._read.size / self.most_bytes))
