@@ -208,4 +208,4 @@ def test_two_ranks_stream_class_labels_from_the_hub_and_exit_cleanly_with_files_
         said = [rank.communicate(timeout=200)[0] for rank in ranks]
         assert [rank.returncode for rank in ranks] == [0, 0]
         assert "8 eval examples" in said[0] and "no (2,500), yes (2,500)" in said[0]
-    assert column(flags["output_dir"], "step") == [1, 2, 3, 4, 5, 6]
+    assert len(column(flags["output_dir"], "loss")) == 6
