@@ -164,8 +164,8 @@ class StoredCorpus(TypedDict):
 class StreamedSource(TypedDict):
     """What one value of --dataset_name was when a stream read it."""
 
-    files: str
-    """A digest of its files' names and sizes."""
+    digest: str
+    """Of its files' names and sizes, its weight and its limit."""
     commit: str | None
     """For a data set on the hub."""
 

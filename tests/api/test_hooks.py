@@ -9,6 +9,8 @@ import zerotune
 from tests.checkpoint.runs import assert_same_run, steps_in
 from tests.support import plain
 from tests.support.ranks import Launch, column, metrics, train
+from zerotune import console
+from zerotune.api import inputs
 
 IDS = torch.arange(8)[None]
 
@@ -76,3 +78,15 @@ def test_an_error_while_a_hook_has_the_model_loses_no_step(flags, tmp_path):
     train(**flags)
     train(**flags | {"output_dir": tmp_path / "unbroken"})
     assert_same_run(flags["output_dir"], tmp_path / "unbroken", 0)
+
+
+def test_a_misspelt_event_is_named():
+    class Typo(zerotune.Hook):
+        def after_step(self, report): ...
+
+        def after_eval(self, step, metrics): ...
+
+    with console.collecting_notices() as notices:
+        inputs.checked_hooks(Typo())
+    [notice] = notices
+    assert notice.startswith("Typo.after_eval is never called") and "after_evaluation" in notice

@@ -96,6 +96,14 @@ def test_other_formats_read_a_class_label_as_its_number(load, shown, tmp_path):
     assert shown(None, "d.parquet", columns=["completion=label"]) == ["a⟦0</s>⟧", "a⟦1</s>⟧"]
 
 
+def test_names_for_labels_that_count_from_minus_one_are_refused(decided):
+    with pytest.raises(UserError, match="count the classes .* from 0"):
+        decided(rows(-1, 0, 1), classes=("negative", "neutral", "positive"))
+    with pytest.raises(UserError, match="--classes -1 1 keeps"):
+        decided(rows(-1, 1))
+    assert targets(decided(rows(-1, 0, 1), classes=("no", "yes"))) == [0, 1]
+
+
 def test_minus_one_is_never_guessed_at_in_training_data(decided, tmp_path):
     with pytest.raises(UserError, match=r"1 row is -1.*\(row 1\).*--classes -1 0 1"):
         decided(rows(0, -1, 1))

@@ -192,6 +192,8 @@ def test_weights_are_shares_of_the_rows_until_a_source_ends(streamed, tmp_path):
     assert sum(row >= 200 for row in read.rows[:64]) == 16
     assert sorted(read.rows) == list(range(220))
     assert any("small.jsonl has been read to its end" in notice for notice in read.notices)
+    with pytest.raises(UserError, match="weights or limits have changed"):
+        Reading(streamed((str(large), str(small))), 220, done=30, stored=read.positions[30])
 
 
 def test_a_share_of_a_label_keeps_the_same_rows_in_each_pass(streamed):
@@ -205,7 +207,7 @@ def test_later_rows_that_are_dropped_or_bad_are_reported_with_their_numbers(stre
     rows = numbered(300)
     rows[150]["completion"] = rows[290]["completion"] = ""
     rows[210] = {"prompt": "row 210"}
-    with pytest.raises(UserError, match=r"row 210 \(line 211\).*--skip_bad_rows"):
+    with pytest.raises(UserError, match=r"row 210 \(line 211\).*--skip_bad_rows.\n.*--allow_changed_data"):
         Reading(streamed(rows), 297)
     assert len(Reading(streamed(rows), 190).rows) == 190
 
@@ -220,7 +222,7 @@ def test_later_rows_that_are_dropped_or_bad_are_reported_with_their_numbers(stre
 def test_a_later_file_of_another_kind_is_refused(streamed, tmp_path, later):
     folder_of(tmp_path / "rows", *[5] * 5)
     tiny.write_jsonl(tmp_path / "rows" / "part5.jsonl", later)
-    with pytest.raises(UserError, match=r"part5\.jsonl has .* a source of their own"):
+    with pytest.raises(UserError, match=r"part5\.jsonl has .* Remove them"):
         Reading(streamed((str(tmp_path / "rows"),), no_shuffle=True), 30)
 
 
@@ -230,7 +232,7 @@ def test_changed_files_are_refused_on_resume_unless_that_is_allowed(streamed, tm
     resume = {"done": 120, "stored": whole.positions[120]}
 
     tiny.write_jsonl(tmp_path / "data.jsonl", numbered(210))
-    with pytest.raises(UserError, match=r"though not in the rows .* --allow_changed_data"):
+    with pytest.raises(UserError, match=r"though not the rows .* --allow_changed_data"):
         Reading(corpus, 210, **resume)
     longer = Reading(corpus, 210, allows_changes=True, **resume)
     assert sorted(whole.rows[:120] + longer.rows) == list(range(210))

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from zerotune import function_digests, objects, plugins
+from zerotune import console, function_digests, objects, plugins
 from zerotune.data.read import memory
 from zerotune.errors import UserError
 from zerotune.formats import Json
@@ -23,6 +23,7 @@ _ALIASES = {
 _DATA = {"dataset_name": "dataset", "eval_dataset": "eval_dataset", "sample_prompts": "sample_prompts"}
 """The options that take data, and what messages call an object that is passed for one."""
 _FUNCTIONS = ("reward_funcs", "tools", "environment", "preprocessor", "loss", "scorer")
+_EVENT_PREFIXES = ("before_", "after_")
 _OF_TRAINERS = {
     "args": "Pass its fields as keywords, such as learning_rate=1e-5",
     "peft_config": "Pass lora_r and LoRA's other options, or a model from peft.get_peft_model",
@@ -63,6 +64,13 @@ def under_own_names(keywords: Mapping[str, object]) -> Json:
     return values
 
 
+def _mention_unknown_events(hook: Hook) -> None:
+    events = [name for name in vars(Hook) if name.startswith(_EVENT_PREFIXES)]
+    for name in dir(type(hook)):
+        if name.startswith((*_EVENT_PREFIXES, "on_")) and name not in events:
+            console.notice(f"{type(hook).__name__}.{name} is never called. A hook's events are {', '.join(events)}")
+
+
 def checked_hooks(hooks: object) -> list[Hook]:
     """One hook, or several."""
     listed: list[Any] = list(hooks) if isinstance(hooks, Iterable) else [hooks]
@@ -72,6 +80,7 @@ def checked_hooks(hooks: object) -> list[Hook]:
                 f"hooks has {kind_of(hook)}. Pass an instance of a subclass of zerotune.Hook, with methods such as "
                 "after_step(report) and after_evaluation(step, metrics)."
             )
+        _mention_unknown_events(hook)
     return listed
 
 
@@ -122,8 +131,8 @@ class Inputs:
             return source
         if not memory.is_rows(source):
             raise UserError(
-                f"{keyword} is {kind_of(source)}. Pass a file, a folder, a hub id, a datasets.Dataset, a DataFrame or "
-                "a list of dicts."
+                f"{keyword} is {kind_of(source)}. Pass a file, a folder, a hub id, a datasets.Dataset or "
+                "IterableDataset, a DataFrame or a list of dicts."
             )
         name = self._unused_name(own_name or keyword)
         self.data[name] = source

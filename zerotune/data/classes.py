@@ -69,10 +69,24 @@ def check_minus_one(parts: Sequence[TokenizedPart]) -> None:
     for part in parts:
         rows = part.counts.dropped.get("minus_one")
         if rows:
+            others = " ".join(_sorted(list(_first_rows(parts)))[:_SHOWN])
             raise UserError(
                 f"{part.store.name}: the label of {rows.amount} is -1, which may be a class or mark an unlabelled row "
-                f"({rows}). List the classes: --classes -1 0 1 keeps those rows, and --classes 0 1 drops them."
+                f"({rows}). List the classes: --classes -1 {others} keeps those rows, and --classes {others} "
+                "drops them."
             )
+
+
+def check_is_not_shifted(parts: Sequence[TokenizedPart], classes: Sequence[str]) -> None:
+    """Numbers count named classes from 0. If rows with -1 are dropped and a class stays empty, they count from -1."""
+    if any(map(is_whole_number, classes)) or not any("minus_one" in part.counts.dropped for part in parts):
+        return
+    indices = class_indices(classes)
+    if len({indices.get(name) for name in _first_rows(parts)}) < len(classes):
+        raise UserError(
+            f"the labels include -1, and numbers count the classes {in_words(classes)} from 0, so those rows would be "
+            "dropped and a class would have none. Write the names into the data, or list the numbers in --classes."
+        )
 
 
 def check_labels(parts: Sequence[TokenizedPart], classes: Sequence[str], advice: str) -> None:
@@ -80,6 +94,8 @@ def check_labels(parts: Sequence[TokenizedPart], classes: Sequence[str], advice:
     indices = class_indices(classes)
     for name, place in _first_rows(parts).items():
         if name not in indices:
+            if is_whole_number(name) and not any(map(is_whole_number, classes)):
+                advice = f"A number counts them from 0. {advice}"
             raise UserError(f"{place}: the label {name!r:.40} is none of the classes {in_words(classes)}. {advice}")
 
 
@@ -89,9 +105,11 @@ def _examples_per_class(pool: ExamplePool, keys: Keys, classes: Sequence[str]) -
     return [counts[index] for index in range(len(classes))]
 
 
-def _notices(classes: Sequence[str], counts: Sequence[int]) -> Iterator[str]:
+def _notices(classes: Sequence[str], counts: Sequence[int], is_sample: bool) -> Iterator[str]:
     unseen = [name for name, count in zip(classes, counts, strict=True) if not count]
-    if unseen:
+    if unseen and is_sample:
+        yield f"the stream's first rows have no example of {in_words(unseen)}. If the data is sorted, shuffle it"
+    elif unseen:
         yield f"there is no training example of {in_words(unseen)}, which the model will learn never to predict"
     spellings = Counter(name.casefold() for name in classes)
     alike = [name for name in classes if spellings[name.casefold()] > 1]
@@ -99,10 +117,10 @@ def _notices(classes: Sequence[str], counts: Sequence[int]) -> Iterator[str]:
         yield f"the classes {in_words(alike)} differ only in their case. If they mean the same, spell them alike"
 
 
-def announce(pool: ExamplePool, train: Keys, classes: Sequence[str]) -> None:
+def announce(pool: ExamplePool, train: Keys, classes: Sequence[str], is_sample: bool) -> None:
     """Print the classes in the order of the head's outputs, each with its number of training examples."""
     counts = _examples_per_class(pool, train, classes)
     shown = [f"{name:.40} ({count:,})" for name, count in zip(classes[:_SHOWN], counts, strict=False)]
     console.say(f"Data: {len(classes):,} classes, with their training examples: {console.some(shown, len(classes))}")
-    for notice in _notices(classes, counts):
+    for notice in _notices(classes, counts, is_sample):
         console.notice(notice)

@@ -297,7 +297,7 @@ class Corpus:
             f"{summary['train_tokens']:,} tokens, {learned}; length {lengths}"
         )
         if self.classes:
-            classes.announce(self.pool, self.train, self.classes)
+            classes.announce(self.pool, self.train, self.classes, self.is_sample)
         if self.has_images:
             images = int(self.pool.column("image_count")[self.train].sum())
             tokens = int(self.pool.column("image_tokens")[self.train].sum())

@@ -170,7 +170,7 @@ def check_has_an_end(settings: Settings) -> None:
     """Refuse to train on a stream for a number of epochs. Commands that do not train need no end."""
     if settings.data.streaming and settings.general.max_steps < 0 and settings.benchmarking.bench_start < 0:
         raise UserError(
-            "--streaming does not count the rows, and the learning rate schedule needs the length of the run. Add "
+            "the data is streamed and not counted, but the learning rate schedule needs the length of the run. Add "
             "--max_steps N, which trains on N times --batch_size examples."
         )
 

@@ -76,8 +76,9 @@ def _swept_names(lists: Lists) -> list[str]:
     names = [name for name, values in lists.items() if len(values) > 1]
     if not names:
         raise UserError(
-            "no option has several values, so there is nothing to sweep. Give some, as in --learning_rate 1e-5 1e-4. "
-            "A flag of which one run takes several words needs --or, as in --dataset_name a.jsonl --or b.jsonl."
+            "no option has several values, so there is nothing to sweep. Give some with spaces between them, as in "
+            "--learning_rate 1e-5 1e-4. A flag of which one run takes several words needs --or, as in --dataset_name "
+            "a.jsonl --or b.jsonl."
         )
     for name in names:
         if name in _OF_THE_COMMAND:

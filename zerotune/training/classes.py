@@ -50,6 +50,8 @@ def with_classes(corpus: Corpus, spec: ModelSpec, stored: Sequence[str]) -> Corp
         advice = "Fix the label or, for a new run, add it to --classes."
         if stored:
             _check_fits_head(classes, stored, model)
+        elif corpus.spec.options.dataset_name != corpus.spec.options.eval_dataset:  # An evaluation has them equal.
+            labels.check_is_not_shifted(corpus.training.parts, classes)
     elif stored:
         if UNLABELLED in stored:  # Its rows have been dropped, since the classes were not known yet.
             labels.check_minus_one(corpus.training.parts)

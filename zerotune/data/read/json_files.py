@@ -57,7 +57,8 @@ def lines(file: TextIO, skipped: int = 0) -> Iterator[Record]:
             except RecursionError:
                 yield Record(number, BadRow(TOO_DEEP))
             except ValueError as error:
-                yield Record(number, BadRow(f"the line is not valid JSON ({getattr(error, 'msg', error)})"))
+                problem = str(getattr(error, "msg", error)).removesuffix(" starting at").removesuffix(" at")
+                yield Record(number, BadRow(f"the line is not valid JSON ({problem})"))
 
 
 class _Cursor:

@@ -130,7 +130,7 @@ class BufferMaker:
             return
         raise UserError(
             f"{span.shard.part.name} has {found} from row {span.excerpt.start:,} on or later, and the first rows of "
-            "the stream had none. Make those rows a source of their own in --dataset_name."
+            "the stream had none. Remove them or, in a new run, make them a source of their own."
         )
 
     def _tell_news(self, name: str, counts: Counts) -> None:

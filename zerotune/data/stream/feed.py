@@ -14,6 +14,7 @@ from zerotune.data.encode import TOKEN_SPANS_THE_SEAM
 from zerotune.data.example import Example
 from zerotune.data.order import DataOrder, Keys, Step
 from zerotune.data.stream.buffers import BufferMaker, Check, ShuffleBuffer
+from zerotune.errors import UserError
 from zerotune.formats import StreamPosition
 from zerotune.options.sections import General
 
@@ -86,7 +87,12 @@ class Stream:
 
     def _take_next(self) -> ShuffleBuffer:
         assert self._next is not None
-        buffer = self._next.result()
+        try:
+            buffer = self._next.result()
+        except UserError as error:
+            raise UserError(
+                f"{error}\nThe same command resumes. If you edit or remove data first, add --allow_changed_data."
+            ) from None
         self._next = None
         return buffer
 

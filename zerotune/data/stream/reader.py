@@ -70,11 +70,12 @@ def _leaves(part: SourcePart) -> Iterator[SourcePart]:
         yield part
 
 
-def _described(parts: list[SourcePart], names: list[str]) -> StreamedSource:
+def _described(source: DataSource, parts: list[SourcePart], names: list[str]) -> StreamedSource:
     leaves = [leaf for part in parts for leaf in _leaves(part)]
     sizes = [leaf.path.stat().st_size for leaf in leaves if isinstance(leaf, FilePart)]
     commit = next((leaf.snapshot.commit for leaf in leaves if isinstance(leaf, HubPart)), None)
-    return {"files": xxhash.xxh3_64_hexdigest(json.dumps([sorted(names), sizes]).encode()), "commit": commit}
+    content = json.dumps([sorted(names), sizes, source.weight, source.limit])
+    return {"digest": xxhash.xxh3_64_hexdigest(content.encode()), "commit": commit}
 
 
 def rows_digest(spans: list[ShardRows]) -> str:
@@ -112,7 +113,7 @@ class RowReader:
         for index, shards in enumerate(self.by_source):
             rules = pipeline.row_rules(self.sources[index])
             self.shards |= {f"{index}:{name}": Shard(index, part, rules) for name, part in shards.items()}
-        self.described = list(map(_described, self.parts, map(list, self.by_source)))
+        self.described = list(map(_described, self.sources, self.parts, map(list, self.by_source)))
         self.buffers = 0
         self.passes = 0
         self.read: dict[str, int] = {}
@@ -244,7 +245,7 @@ class RowReader:
         if has_same_rows and position["sources"] == self.described:
             return
         if has_same_rows:
-            change = "the training data's files have changed, though not in the rows that the run has reached"
+            change = "the training data's files, weights or limits have changed, though not the rows at this step"
         else:
             change = "the training data has other rows where the run has reached, so some may be repeated or missed"
         if not allows_changes:
