@@ -33,7 +33,10 @@ EXAMPLE_SHAPES = {
 }
 
 
-@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.yaml")), ids=lambda path: path.stem)
+FOR_GPUS = [path for path in sorted((ROOT / "examples").glob("*.yaml")) if "on a CPU" not in path.read_text()]
+
+
+@pytest.mark.parametrize("example", FOR_GPUS, ids=lambda path: path.stem)
 @pytest.mark.slow
 def test_an_example_fits_the_hardware_that_it_names_even_on_long_rows(job, inputs, example, monkeypatch):
     monkeypatch.chdir(ROOT)

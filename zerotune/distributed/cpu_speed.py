@@ -47,6 +47,13 @@ def keep_freed_memory() -> None:
     _mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
+def return_freed_memory() -> None:
+    """Give the system what `keep_freed_memory` has kept, and from now on do so as malloc's own thresholds would."""
+    _mallopt(_M_TRIM_THRESHOLD, 2 * HEAP_LIMIT)
+    if _HAS_GLIBC:
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def suit_heap_to(sequence_tokens: int) -> None:
     """Map a long sequence's tensors one by one. Beside its attention, faulting them in costs nothing, whereas the
     holes that they leave in the heap would nearly double the peak."""

@@ -50,8 +50,11 @@ def leaving_no_rank() -> Iterator[None]:
         raise
     finally:
         if not had_a_group and os.environ.get("WORLD_SIZE") == "1":
+            from zerotune.distributed.cpu_speed import return_freed_memory
             from zerotune.distributed.startup import leave
 
             leave()
+            gc.collect()
+            return_freed_memory()
             for name in unset:
                 os.environ.pop(name, None)
