@@ -51,12 +51,11 @@ def _what_shapes(spec: DataSpec, option: str) -> list[object]:
     return [spec.options.model_dump(exclude=unrelated), holds_out(spec), spec.seed, replace(spec.needs, sampling=None)]
 
 
-def _has_reached_a_limit(stored: StoredSource, source: DataSource, max_examples: int | None) -> bool:
-    return bool(max_examples) or sum(part["counts"]["rows"] for part in stored["used"]) == source.limit
-
-
-def _has_same_content(parts: list[SourcePart], stored: list[StoredPart], is_limited: bool) -> bool:
-    if is_limited:  # The parts beyond the limit were never read.
+def _has_same_content(
+    parts: list[SourcePart], stored: list[StoredPart], limit: int | None, max_examples: int | None = None
+) -> bool:
+    has_reached_the_limit = sum(part["counts"]["rows"] for part in stored) == limit
+    if has_reached_the_limit or max_examples:  # The later parts were never read.
         parts = parts[: len(stored)]
     return [part.digest() for part in parts] == [part["digest"] for part in stored]
 
@@ -80,9 +79,7 @@ def is_moved_data(past: Past, texts: Sequence[str]) -> bool:
             parts, _ = open_source(source)
         if spec.options.streaming:
             parts, _ = sample_of(spec, source, parts, [])
-        if not _has_same_content(
-            parts, before["used"], _has_reached_a_limit(before, source, spec.options.max_examples)
-        ):
+        if not _has_same_content(parts, before["used"], source.limit, spec.options.max_examples):
             return False
     return True
 
@@ -145,8 +142,8 @@ class _Comparison:
         if not holds_out(self.pipeline.spec):
             own_split = []
         max_examples = None if is_eval else self.recorded.options.max_examples
-        has_same_rows = _has_same_content(used, stored["used"], _has_reached_a_limit(stored, source, max_examples))
-        if has_same_rows and _has_same_content(own_split, stored["own_split"], is_limited=False):
+        has_same_rows = _has_same_content(used, stored["used"], source.limit, max_examples)
+        if has_same_rows and _has_same_content(own_split, stored["own_split"], None):
             parts = [*used[: len(stored["used"])], *own_split]
             opened = self._opened(source, stored, parts)
             return opened if self._has_same_images(opened, parts) else None

@@ -77,14 +77,8 @@ class Ranks:
     def on_first(self, function: Callable[[], T]) -> T:
         """Run on the first rank alone. Its result, or its error, reaches all."""
         with self.together():
-            result = [function()] if self.is_first else []
-        return self.gather(result)[0][0]
-
-    def from_first(self, function: Callable[[], T]) -> T:
-        """`on_first` for a large result. A gather would allocate its size once for each rank, on every rank."""
-        with self.together():
             result = [function() if self.is_first else None]
-        if self.count > 1:
+        if self.count > 1:  # A gather would allocate the result's size once for each rank, on every rank.
             dist.broadcast_object_list(result, src=0, group=self.group)
         return cast(T, result[0])
 

@@ -29,8 +29,8 @@ def _of_the_data(corpus: Corpus) -> tuple[str, ...]:
     classes = labels.found_in(corpus.training.parts)
     if len(classes) == 1 and corpus.is_sample:
         raise UserError(
-            f"the stream's first rows all have the label {labels.in_words(classes)}, and it would be trained on in "
-            "about that order. Shuffle the file, or leave --streaming out."
+            f"the stream's first rows all have the label {labels.in_words(classes)}, and a stream keeps roughly the "
+            "file's order. Shuffle the file, or leave --streaming out."
         )
     if len(classes) == 1:
         raise UserError(

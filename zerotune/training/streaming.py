@@ -82,7 +82,7 @@ def new_stream(job: Job, ranks: Ranks) -> Stream | None:
     """The run's stream, if it has one. Nothing is read yet."""
     if not job.settings.data.streaming:
         return None
-    return Stream(job.corpus, job.order, ranks.from_first, job.objective.needs.max_staleness)
+    return Stream(job.corpus, job.order, ranks.on_first, job.objective.needs.max_staleness)
 
 
 def open_stream(stream: Stream, job: Job, others: Setups, checkpoint: Checkpoint | None) -> None:

@@ -127,7 +127,7 @@ def _arrow_records(batch: pyarrow.RecordBatch | pyarrow.Table) -> Iterator[Recor
             yield Record(None, BadRow("a column of Arrow's JSON type holds text that is not valid JSON"))
 
 
-def records_of_batches(batches: Iterable[pyarrow.RecordBatch | pyarrow.Table], skipped: int) -> Iterator[Record]:
+def _records_of_batches(batches: Iterable[pyarrow.RecordBatch | pyarrow.Table], skipped: int) -> Iterator[Record]:
     """The rows of Arrow's batches. For `skipped`, see `ReadOptions`."""
     for batch in batches:
         skipped -= batch.num_rows
@@ -223,7 +223,7 @@ class FilePart:
         if self.sheet:
             yield from workbooks.read(self.path, self.sheet, reading.known, reading.remark, reading.reads_only_cells)
         elif kind in (".parquet", ".arrow"):
-            yield from records_of_batches(self._batches(), reading.skipped)
+            yield from _records_of_batches(self._batches(), reading.skipped)
         else:
             _check_encoding(self.path, reading)
             with _opened(self.path, reading.encoding) as file:
@@ -306,7 +306,7 @@ class SplitPart:
 
     def records(self, reading: ReadOptions) -> Iterator[Record]:
         """The split's rows."""
-        return records_of_batches(self.dataset.with_format("arrow").iter(_ARROW_ROWS), reading.skipped)
+        return _records_of_batches(self.dataset.with_format("arrow").iter(_ARROW_ROWS), reading.skipped)
 
 
 def streamed_records(dataset: "IterableDataset", skipped: int) -> Iterator[Record]:
@@ -315,7 +315,7 @@ def streamed_records(dataset: "IterableDataset", skipped: int) -> Iterator[Recor
     if dataset.features:  # The names of a ClassLabel are in the schema's metadata, which these tables may lack.
         metadata = dataset.features.arrow_schema.metadata
         tables = (table.replace_schema_metadata(metadata) for table in tables)
-    return records_of_batches(tables, skipped)
+    return _records_of_batches(tables, skipped)
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ class ShuffleBuffer:
     keys: Keys
     """The examples to train on, in their order."""
     sort_keys: SortKeys
-    """Theirs, which ascend."""
+    """The number by which each of those examples was sorted. A resume takes the examples with higher ones."""
     position: StreamPosition
     notices: list[str]
 
@@ -129,11 +129,11 @@ class BufferMaker:
         else:
             return
         raise UserError(
-            f"{span.shard.part.name} has {found} from row {span.excerpt.start:,} on or later, and the first rows of "
+            f"{span.shard.part.name} has {found} in or after row {span.excerpt.start:,}, and the first rows of "
             "the stream had none. Remove them or, in a new run, make them a source of their own."
         )
 
-    def _tell_news(self, name: str, counts: Counts) -> None:
+    def _give_new_notices(self, name: str, counts: Counts) -> None:
         """Each kind of notice is given once, and bad rows always. The run ends with the totals."""
         news = replace(
             counts,
@@ -156,7 +156,7 @@ class BufferMaker:
         name = span.shard.part.name
         part = TokenizedPart(store.Store(pa.Table.from_batches(batches, store.SCHEMA), name), rows.counts, "")
         self._check_is_like_the_sample(span, rows.counts)
-        self._tell_news(name, rows.counts)
+        self._give_new_notices(name, rows.counts)
         if len(part.store):
             for check in self.checks:
                 check(part)

@@ -18,7 +18,7 @@ from zerotune.errors import UserError
 from zerotune.formats import StreamPosition
 from zerotune.options.sections import General
 
-FromFirst = Callable[[Callable[[], ShuffleBuffer]], ShuffleBuffer]
+OnFirst = Callable[[Callable[[], ShuffleBuffer]], ShuffleBuffer]
 """A collective that runs a function on the first rank, and gives all ranks its result."""
 
 _CLOSING_SECONDS = 10
@@ -56,11 +56,11 @@ class StreamOrder(DataOrder):
 class Stream:
     """All ranks call `open` and iterate over `steps` on the main thread. Any thread may read examples or a position."""
 
-    def __init__(self, sample: Corpus, planned: DataOrder, from_first: FromFirst, cycles_ahead: int = 0) -> None:
+    def __init__(self, sample: Corpus, planned: DataOrder, on_first: OnFirst, cycles_ahead: int = 0) -> None:
         """`cycles_ahead` is for how many later cycles a step may ask for examples."""
         self.sample = sample
         self.order = StreamOrder(planned)
-        self.from_first = from_first
+        self.on_first = on_first
         self.cycles_ahead = cycles_ahead
         self._held: tuple[_Held, ...] = ()
         """It is replaced and never changed, so other threads can read it without a lock."""
@@ -97,7 +97,7 @@ class Stream:
         return buffer
 
     def _hold(self, get: Callable[[], ShuffleBuffer]) -> None:
-        buffer = self.from_first(get)
+        buffer = self.on_first(get)
         for notice in buffer.notices:
             console.notice(notice)
         held = _Held(self._held[-1].stop if self._held else self._first, buffer)

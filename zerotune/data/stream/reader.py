@@ -102,18 +102,18 @@ class RowReader:
         self.pipeline = pipeline
         self.options = pipeline.spec.options
         self.sources = list(map(DataSource.parse, self.options.dataset_name))
-        self.parts = []
+        parts_by_source = []
         for source, commit in itertools.zip_longest(self.sources, commits[: len(self.sources)]):
             if commit and source.local_path() is None:
                 source = replace(source, revision=commit)
             with console.collecting_notices():  # The sample has given them.
-                self.parts.append(open_source(source, self.options.eval_split)[0])
-        self.by_source = [shards_of(source, parts) for source, parts in zip(self.sources, self.parts, strict=True)]
+                parts_by_source.append(open_source(source, self.options.eval_split)[0])
+        self.by_source = list(map(shards_of, self.sources, parts_by_source))
         self.shards: dict[str, Shard] = {}
         for index, shards in enumerate(self.by_source):
             rules = pipeline.row_rules(self.sources[index])
             self.shards |= {f"{index}:{name}": Shard(index, part, rules) for name, part in shards.items()}
-        self.described = list(map(_described, self.sources, self.parts, map(list, self.by_source)))
+        self.described = list(map(_described, self.sources, parts_by_source, map(list, self.by_source)))
         self.buffers = 0
         self.passes = 0
         self.read: dict[str, int] = {}
