@@ -117,6 +117,12 @@ def test_minus_one_is_never_guessed_at_in_training_data(decided, tmp_path):
     assert targets(corpus, corpus.eval) == [1] and "dropped 2 rows with the label -1" in notices(corpus)
 
 
+def test_labels_that_only_resemble_a_mistake_are_classes(decided):
+    assert targets(decided(rows("food", "food, drink"))) == [0, 1]
+    assert targets(decided(rows("a", "b", "a,b"), classes=("a", "b", "a,b"))) == [0, 1, 2]
+    assert targets(decided(rows(False, True, 1, 0), classes=("false", "true"))) == [0, 1, 1, 0]
+
+
 @pytest.mark.parametrize(
     ("labels", "message"),
     [
@@ -124,6 +130,8 @@ def test_minus_one_is_never_guessed_at_in_training_data(decided, tmp_path):
         (["1", "3,5"], "row 1: the label 3,5 is not a whole number"),
         ([0, [0, 1]], "row 1.*multi-label"),
         (["a", "['a', 'b']"], "row 1.*multi-label"),
+        (["a", "b, a", "b"], "row 1: the label 'b, a' lists other labels"),
+        ([False, True, 1], "row 2: the label is 1, and other rows have true"),
         ([0, {"a": 1}], "row 1.*is an object"),
         (["a", "a\x1b[2J"], r"row 1.*'a\\x1b\[2J', which holds a character"),
         (["a", "a"], "every row has the label 'a', and a classifier needs at least two"),

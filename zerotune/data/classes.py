@@ -13,6 +13,8 @@ from zerotune.preprocess.class_labels import class_indices, is_whole_number
 
 _SHOWN = 20
 _FRACTION = re.compile(r"[-+]?([0-9]*[.,][0-9]+(e[-+]?[0-9]+)?|[0-9]+e[-+][0-9]+|inf)")
+_SEPARATOR = re.compile(r"\s*[,;|]\s*")
+_BOOLEANS = {"0": "false", "1": "true"}
 _FEW_CLASSES = 50
 """More classes than this need at least two rows each on average, or else the labels are taken for free text."""
 
@@ -40,6 +42,17 @@ def _check_are_classes(places: dict[str, str], rows: int) -> None:
             raise UserError(
                 f"{place}: the label {name:.40} is not a whole number, and regression is not supported. Round the "
                 "labels to classes or, if they are classes already, list them with --classes."
+            )
+        pieces = _SEPARATOR.split(name)
+        if len(pieces) > 1 and all(piece in places for piece in pieces):
+            raise UserError(
+                f"{place}: the label {name!r:.40} lists other labels, and multi-label classification is not "
+                "supported. Give each row one class or, if this is a class of its own, list all with --classes."
+            )
+        if _BOOLEANS.get(name) in places:
+            raise UserError(
+                f"{place}: the label is {name}, and other rows have {_BOOLEANS[name]}. If they mean the same, pass "
+                "--classes false true. If not, list all classes with --classes."
             )
     if len(places) > max(_FEW_CLASSES, rows // 2):
         raise UserError(
