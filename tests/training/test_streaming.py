@@ -91,6 +91,19 @@ def test_sampling_resumes_in_the_middle_of_a_cycle(flags, tmp_path):
     assert column(streamed["output_dir"], "grad_norm") == column(flags["output_dir"], "grad_norm")
 
 
+def test_a_late_minus_one_is_not_dropped_until_the_user_lists_the_classes(flags, tmp_path):
+    labels = [0, 1] * 2600 + [-1] * 2600  # Whole buffers are left without an example.
+    rows = [{"text": "cat", "label": label} for label in labels]
+    flags |= {"dataset_name": tiny.write_jsonl(tmp_path / "rows.jsonl", rows), "batch_size": 1300, "max_steps": 5}
+    flags = streaming(flags, tmp_path) | {"shuffle_buffer": 1300}
+    said = zerotune("train", status=2, **flags)
+    assert "has the label -1" in said and "resume with --classes 0 1" in said
+
+    said = train(1, output_dir=flags["output_dir"], classes=["0", "1"])
+    assert "Resuming from" in said and "2,600" in said
+    assert column(flags["output_dir"], "step") == [1, 2, 3, 4, 5]
+
+
 @pytest.mark.slow
 def test_later_rows_are_held_against_what_the_first_ones_have_decided(flags, tmp_path):
     rows = [{"text": "the cat", "label": "ab"[index % 2]} for index in range(5100)]

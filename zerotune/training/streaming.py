@@ -1,5 +1,6 @@
 """Open a run's stream, with the checks that its later rows suit a run that was set up for its first ones."""
 
+import shlex
 from collections.abc import Iterator
 
 from zerotune import console
@@ -25,7 +26,7 @@ class _Lengths:
 
     def __call__(self, part: TokenizedPart) -> None:
         lengths = part.store.column("longest") + self.sampled
-        longest = int(lengths.max())
+        longest = int(lengths.max(initial=0))
         if longest <= self.planned:
             return
         where = f"{part.store.name}, row {part.store.column('row')[lengths.argmax()]}"
@@ -69,13 +70,31 @@ class _AddedTokens:
                 )
 
 
+class _Labels:
+    """The sample has decided a classifier's classes, unless the user has listed them."""
+
+    def __init__(self, job: Job) -> None:
+        self.names = job.corpus.classes
+        sample_has_dropped = any("minus_one" in part.counts.dropped for part in job.corpus.training.parts)
+        self.may_drop_minus_one = sample_has_dropped or "classes" in job.settings.given
+
+    def __call__(self, part: TokenizedPart) -> None:
+        advice = "They were decided at the start. Fix the label or, for a new run, list all classes with --classes."
+        classes.check_labels([part], self.names, advice)
+        rows = part.counts.dropped.get("minus_one")
+        if rows and not self.may_drop_minus_one:
+            raise UserError(
+                f"{part.store.name} has the label -1, which the stream's first rows lack ({rows}). If it marks an "
+                f"unlabelled row, resume with --classes {shlex.join(self.names)}, which drops those rows. If it is a "
+                "class, add it to --classes in a new run."
+            )
+
+
 def _checks(job: Job, others: Setups) -> Iterator[Check]:
     yield _Lengths(job, others)
     yield _AddedTokens(job)
-    names = job.corpus.classes
-    if names:
-        advice = "They were decided at the start. Fix the label or, for a new run, list all classes with --classes."
-        yield lambda part: classes.check_labels([part], names, advice)
+    if job.corpus.classes:
+        yield _Labels(job)
 
 
 def new_stream(job: Job, ranks: Ranks) -> Stream | None:

@@ -157,9 +157,8 @@ class BufferMaker:
         part = TokenizedPart(store.Store(pa.Table.from_batches(batches, store.SCHEMA), name), rows.counts, "")
         self._check_is_like_the_sample(span, rows.counts)
         self._give_new_notices(name, rows.counts)
-        if len(part.store):
-            for check in self.checks:
-                check(part)
+        for check in self.checks:
+            check(part)
         return part
 
     def _is_in_its_share(self, pool: ExamplePool) -> np.ndarray:
