@@ -18,6 +18,11 @@ from tests.support.ranks import Launch, command, train, words
 _NEW_TOKENS = 6
 
 
+class _Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
 def _recording(text, line, folder):
     from zerotune.inference.session import ChatModel
 
@@ -29,7 +34,7 @@ def _recording(text, line, folder):
         turns.append({"prompt": prompt, "answer": generated, "has_tower": model.reader is not None})
         return generated
 
-    sys.stdin = io.StringIO(text)
+    sys.stdin = _Terminal(text)
     with mock.patch.object(ChatModel, "generate", recorded):
         command(line)
     (folder / "turns.json").write_text(json.dumps(turns))
@@ -88,10 +93,17 @@ def test_answers_are_the_models_own(seeing, pictures, tmp_path, family):
 def test_the_tower_loads_for_the_first_sound_image_and_mistakes_end_nothing(seeing, pictures, tmp_path):
     (tmp_path / "bad.png").write_text("not a picture")
     shutil.copy(pictures / "0.png", tmp_path / "my cat.png")
-    mistakes = ["/image", f"/image {tmp_path}/bad.png", f"/image {tmp_path}", "/image http://127.0.0.1/a.png"]
+    windows_path = f"{tmp_path}/bad.png".replace("/", "\\")
+    mistakes = [
+        "/image",
+        "/image none.png",
+        f"/image {windows_path}",
+        f"/image {tmp_path}",
+        "/image http://127.0.0.1/a.png",
+    ]
     later = [f"/image '{tmp_path}/my cat.png'", "a dog", "a <image>", "a bird", f"/image {tmp_path}/my cat.png"]
     typed = "\n".join([*mistakes, "the cat", *later])
-    turns, output = talk(tmp_path, typed, seeing("llava"), image=tmp_path / "none.png")
+    turns, output = talk(tmp_path, typed, seeing("llava"))
     assert [turn["has_tower"] for turn in turns] == [False, True, True]
     problems = ["does not exist", "name the file", "is damaged", "not a regular file", "is a URL", "were not sent"]
     for problem in [*problems, "no message has followed the last image"]:
@@ -99,10 +111,17 @@ def test_the_tower_loads_for_the_first_sound_image_and_mistakes_end_nothing(seei
     assert_answers(turns[2], vision.load(seeing("llava")), vision.Oracle(seeing("llava"), pictures), ["0.png"])
 
 
-@pytest.mark.slow
-def test_a_text_model_says_that_it_cannot_see(llama, pictures, tmp_path):
-    turns, output = talk(tmp_path, "the cat\n", llama, image=pictures / "0.png")
-    assert len(turns) == 1 and "is not a model that reads images" in output
+def _piped(text, line):
+    sys.stdin = io.StringIO(text)
+    command(line)
+
+
+@pytest.mark.parametrize("as_flag", [True, False])
+def test_a_script_gets_no_answer_without_its_image(llama, pictures, as_flag):
+    image = str(pictures / "0.png")
+    text, flags = ("the cat\n", ["--image", image]) if as_flag else (f"/image {image}\nthe cat\n", [])
+    result = Launch(_piped, text, ["chat", str(llama), *flags], ranks=1).finish()
+    assert result.statuses == [2] and "is not a model that reads images" in result.output
 
 
 @pytest.mark.parametrize("text_template", [None, "{% for m in messages %}{{ m.content }}</s>{% endfor %}"])

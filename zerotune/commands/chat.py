@@ -155,6 +155,16 @@ def _agent_setup(parsed: argparse.Namespace, recorded: Json) -> "AgentSetup":
     return AgentSetup(loaded, row, limits["max_tool_calling_iterations"], limits["tool_timeout"])
 
 
+def _attach(model: "ChatModel", path: str) -> None:
+    """A person can try again, and must not lose the conversation. A script would take a blind answer for a real one."""
+    try:
+        model.attach(path)
+    except UserError as error:
+        if not sys.stdin.isatty():
+            raise
+        console.notice(str(error).rstrip("."))
+
+
 def _messages(model: "ChatModel", has_start: bool = False) -> Iterator[str]:
     """The lines that the user types, or pipes in. Those that name an image attach it instead."""
     commands = ("/clear", _START) if has_start else ("/clear",)
@@ -177,7 +187,7 @@ def _messages(model: "ChatModel", has_start: bool = False) -> Iterator[str]:
             if typed == _IMAGE:
                 console.notice(f"name the file: {_IMAGE} PATH")
             elif re.match(rf"{_IMAGE}\s", typed):
-                model.attach(typed.removeprefix(_IMAGE).strip())
+                _attach(model, typed.removeprefix(_IMAGE).strip())
             elif typed not in commands and re.fullmatch(r"/\w+", typed):
                 console.notice(f"{typed} is not a command, and was not sent. {about}")
             elif typed:

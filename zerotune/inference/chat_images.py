@@ -21,7 +21,7 @@ def read_image(typed: str) -> files.ImageFile:
         words = shlex.split(typed)
     except ValueError:
         words = []
-    if len(words) == 1 and not files.stamp_of(disk.user_path(typed)):
+    if len(words) == 1 and not files.stamp_of(disk.user_path(typed.replace("\\", "/"))):
         typed = words[0]
     file = ImageSources(Path.cwd()).read(typed)
     try:

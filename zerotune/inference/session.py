@@ -146,13 +146,12 @@ class ChatModel:
         return reader
 
     def attach(self, path: str) -> None:
-        """Add an image to the next message, or give a notice that says why it cannot be added."""
+        """Add an image to the next message."""
         try:
             file = read_image(path)
             image = self.images.attach(file, self._loaded_reader().processor).stored
         except (BadRow, UserError) as error:
-            console.notice(f"no image was attached: {str(error).rstrip('.')}")
-            return
+            raise UserError(f"no image was attached: {str(error).rstrip('.')}.") from None
         size = f"{image.width} x {image.height} pixels, {console.counted(image.placeholders, 'token')}"
         print(console.printable(f"[image] {image.name} ({size}) goes with the next message"), file=sys.stderr)
 
