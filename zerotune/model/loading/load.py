@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
+import transformers
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.initialization import no_init_weights
@@ -252,6 +253,18 @@ def _check_report(report: Json, config: PreTrainedConfig, spec: ModelSpec) -> No
     ledger.settle(f"the weights of {spec.name} do not fit its config")
 
 
+@contextlib.contextmanager
+def _without_load_report() -> Iterator[None]:
+    """transformers' report reads like a failure where tensors are left out on purpose. `_check_report` judges them."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+
+
+@_without_load_report()
 def _from_pretrained(
     form: Blueprint,
     config: PreTrainedConfig,
