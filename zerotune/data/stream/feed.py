@@ -91,7 +91,7 @@ class Stream:
             buffer = self._next.result()
         except UserError as error:
             raise UserError(
-                f"{error}\nThe same command resumes. If you edit or remove data first, add --allow_changed_data."
+                f"{error}\nNo step is lost. If you edit or remove data before you resume, add --allow_changed_data."
             ) from None
         self._next = None
         return buffer
