@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import io
 import json
 import threading
 
@@ -11,6 +12,7 @@ import pandas as pd
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from PIL import Image
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
 import zerotune
@@ -227,6 +229,18 @@ def test_images_in_memory_are_those_of_their_files(tmp_path, monkeypatch):
     for rows in ([row], [row | {"image": picture}], in_a_column):
         [sequence] = previewed(model, rows)[0]["sequences"]
         assert sequence["input_ids"] == expected["input_ids"] and sequence["images"][0]["width"] == 40
+
+
+@pytest.mark.parametrize("tail", [b"", bytes(range(256)) * 9], ids=["truncated", "garbled"])
+def test_a_damaged_image_in_memory_is_a_bad_row_each_time(tmp_path, tail):
+    model = vision.save(tmp_path / "model", "qwen3_vl")
+    picture = vision.picture(0, (40, 16))
+    picture.save(tmp_path / "0.png")
+    damaged = Image.open(io.BytesIO((tmp_path / "0.png").read_bytes()[:60] + tail))
+    rows = [{"question": "what", "answer": "a cat", "image": image} for image in (picture, damaged)]
+    with pytest.raises(zerotune.UserError, match="row 1.*an image is damaged"):
+        previewed(model, rows)
+    assert len(previewed(model, rows, skip_bad_rows=True)) == 1
 
 
 def test_a_frames_missing_cell_is_no_text(llama):

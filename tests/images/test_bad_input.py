@@ -58,6 +58,7 @@ def of_image(image):
 
 REFUSALS = {
     "missing": (of_image("gone.png"), "gone.png does not exist"),
+    "on windows": (of_image(r"C:\me\0.png"), "0.png is an absolute path on Windows"),
     "empty": (of_image("empty.png"), "empty.png is damaged, or is none of JPEG"),
     "page": (of_image("page.jpg"), "page.jpg is damaged"),
     "half a png": (of_image("half.png"), "half.png is damaged: .*truncated"),

@@ -10,7 +10,7 @@ import os
 import re
 import tempfile
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from PIL import Image
 
@@ -18,6 +18,7 @@ from zerotune import disk
 from zerotune.data.images import files
 from zerotune.data.images.downloads import Downloads
 from zerotune.data.images.files import ImageFile, UnreadableFile, checksum, stamp_of
+from zerotune.data.read.pillow_objects import known_damage
 from zerotune.errors import first_line
 from zerotune.preprocess import media
 from zerotune.preprocess.fields import BadRow, kind
@@ -64,6 +65,8 @@ def _of_base64(text: str) -> ImageFile:
 
 def _of_object(image: Image.Image) -> ImageFile:
     file = io.BytesIO()
+    if damage := known_damage(image):
+        raise BadRow(f"an image is damaged: {damage}")
     try:
         files.as_served(image).save(file, "PNG", compress_level=1)
     except BadRow as error:
@@ -125,7 +128,10 @@ class ImageSources:
         stamp = stamp_of(path)
         if not stamp:
             missing = UnreadableFile(f"the image {str(path)[: 2 * _LONGEST_NAME]} does not exist", path)
-            if not written.is_absolute():
+            if PureWindowsPath(text).drive:
+                missing = UnreadableFile(f"the image {name} is an absolute path on Windows", path)
+                missing.advice = "Make the path relative to the data file's folder"
+            elif not written.is_absolute():
                 missing.advice = "Fix the row or name the folder that its path starts from with --image_root"
             raise missing
         try:

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 import xxhash
+from PIL import Image
 
 from zerotune.data.read.parts import ReadOptions, SourcePart, SplitPart, streamed_records, without_fill
+from zerotune.data.read.pillow_objects import find_damage
 from zerotune.data.read.records import Record, record
 
 
@@ -29,7 +31,8 @@ def _as_read_from_a_file(value: Any) -> object:
 def _hash_of(value: object) -> str:
     from datasets.fingerprint import Hasher
 
-    return Hasher.hash(value)
+    damage = find_damage(value) if isinstance(value, Image.Image) else ""  # Its row is refused when it is read.
+    return Hasher.hash(damage or value)
 
 
 def digest_of(rows: Iterable[object]) -> str:
