@@ -1,10 +1,11 @@
 """Read a label, however a file spells it, as the name of a class."""
 
+import functools
 import re
 import unicodedata
 from collections.abc import Sequence
 
-from .fields import BadRow, Dropped, is_blank, kind
+from .fields import BadRow, ClassIndex, Dropped, is_blank, kind
 
 UNLABELLED = "-1"
 """What `datasets` writes for a row whose label is withheld."""
@@ -12,19 +13,6 @@ _JOINERS = "\u200c\u200d"
 """Persian words and some emoji need these invisible characters."""
 _WHOLE_NUMBER = re.compile(r"\+?(-?[0-9]+)(\.0*)?")
 _LIST_AS_TEXT = re.compile(r"""\[([-0-9.,\s]*|\s*["'].*)\]""", re.DOTALL)
-
-
-class ClassIndex(int):
-    """A value of a `datasets` ClassLabel column, which remembers the column's names. Other formats see a number."""
-
-    names: tuple[str, ...]
-
-    @classmethod
-    def of(cls, index: int, names: tuple[str, ...]) -> "ClassIndex":
-        """The index into these names."""
-        value = cls(index)
-        value.names = names
-        return value
 
 
 def spelled(label: object) -> str:
@@ -41,17 +29,14 @@ def is_whole_number(name: str) -> bool:
     return bool(_WHOLE_NUMBER.fullmatch(name))
 
 
+@functools.lru_cache(maxsize=8)
+def _all_spelled(names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(map(spelled, names))
+
+
 def declared_classes(label: object) -> tuple[str, ...]:
     """The classes that the label's column declares, in their order."""
-    return label.names if isinstance(label, ClassIndex) else ()
-
-
-def _declared_name(label: ClassIndex) -> str:
-    if label == int(UNLABELLED):
-        raise Dropped("no_label")
-    if label not in range(len(label.names)):
-        raise BadRow(f"field 'label' is {label}, and its ClassLabel has only {len(label.names)} names")
-    return label.names[label]
+    return _all_spelled(label.names) if isinstance(label, ClassIndex) else ()
 
 
 def _is_invisible(character: str) -> bool:
@@ -61,7 +46,7 @@ def _is_invisible(character: str) -> bool:
 def class_name(label: object) -> str:
     """The name of a row's class. Raises `Dropped` if the row has none."""
     if isinstance(label, ClassIndex):
-        return _declared_name(label)
+        return spelled(label.as_name("label"))
     if isinstance(label, list | tuple) or (isinstance(label, str) and _LIST_AS_TEXT.fullmatch(label.strip())):
         error = BadRow(f"field 'label' is the list {label!s:.40}, and multi-label classification is not supported")
         error.advice = "Give each row one class"

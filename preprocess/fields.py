@@ -4,6 +4,8 @@ import contextlib
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
+from numbers import Number
 from typing import Any, TypeGuard
 
 Row = dict[str, Any]
@@ -20,6 +22,7 @@ IMAGE_PART_TYPES = ("image", "image_url", "input_image")
 _BLANKS = ("", "[]", "{}", "null")
 _TEXT_PART_TYPES = ("text", "input_text", "output_text")
 _KINDS = {type(None): "null", dict: "an object", list: "a list", str: "text", bool: "true or false"}
+_MAY_BE_NAN = (Number, datetime)
 MAX_DEPTH = 64
 TOO_DEEP = f"the row nests deeper than the limit of {MAX_DEPTH} levels"
 
@@ -76,6 +79,27 @@ class Decimal(float):
         self.spelling = spelling
 
 
+class ClassIndex(int):
+    """A value of a `datasets` ClassLabel column. It is a number where one is needed, and its name in a text field."""
+
+    names: tuple[str, ...]
+
+    @classmethod
+    def of(cls, index: int, names: tuple[str, ...]) -> "ClassIndex":
+        """The index into these names."""
+        value = cls(index)
+        value.names = names
+        return value
+
+    def as_name(self, field_name: str) -> str:
+        """Raises `Dropped` for -1, which `datasets` writes where a label is withheld."""
+        if self == -1:
+            raise Dropped("no_label")
+        if not 0 <= self < len(self.names):
+            raise BadRow(f"field '{field_name}' is {self}, and its ClassLabel has only {len(self.names)} names")
+        return self.names[self]
+
+
 class Prompt(str):
     """A prompt laid out as text, which keeps the turns it was made from in case a chat template is wanted."""
 
@@ -108,8 +132,8 @@ def characters(value: object, depth: int = 0) -> int:
 
 def is_nan(value: object) -> bool:
     """Whether the value is NaN, which is how pandas writes a missing value."""
-    # Only NaN differs from itself. Unlike `math.isnan`, this test accepts a value of any type.
-    return value != value
+    # Only NaN and pandas' NaT differ from themselves. Comparing a Pillow image would read all its pixels.
+    return isinstance(value, _MAY_BE_NAN) and value != value
 
 
 def kind(value: object) -> str:
@@ -135,11 +159,13 @@ def value_of(part: Row) -> Any:
 
 
 def as_text(value: object, name: str) -> str:
-    """Text, a number as it was spelled, or a list of text parts."""
+    """Text, a number as it was spelled, a class by its name, or a list of text parts."""
     if isinstance(value, str):
         return value
     if isinstance(value, Decimal):
         return value.spelling
+    if isinstance(value, ClassIndex):
+        return value.as_name(name)
     if is_nan(value):
         raise BadRow(f"field '{name}' is NaN, not text")
     if isinstance(value, int | float) and not isinstance(value, bool):

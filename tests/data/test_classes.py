@@ -11,6 +11,7 @@ from tests.support import tiny
 from zerotune import console
 from zerotune.data.store import Store
 from zerotune.errors import UserError
+from zerotune.migration.tokens import SecondRelease
 from zerotune.options.resolved import ModelSpec
 from zerotune.preprocess.class_labels import class_indices
 from zerotune.settings import request
@@ -87,13 +88,15 @@ def test_a_class_label_column_brings_its_names_and_their_order(decided, tmp_path
     assert "dropped 1 row with no label" in notices(corpus) and "no training example of 'Business'" in notices(corpus)
 
 
-def test_other_formats_read_a_class_label_as_its_number(load, shown, tmp_path):
+def test_a_class_label_is_its_number_as_a_rating_and_its_name_as_text(load, shown, tmp_path):
     answers = [{"prompt": "a", "completion": " b", "label": label} for label in (0, 1)]
-    dataset = datasets.Dataset.from_list(answers).cast_column("label", datasets.ClassLabel(names=["worse", "better"]))
+    dataset = datasets.Dataset.from_list(answers).cast_column("label", datasets.ClassLabel(names=["worse", "Better"]))
     dataset.to_parquet(tmp_path / "d.parquet")
     corpus = load(None, "d.parquet")
     assert [example.label for example in corpus.examples(corpus.train)] == [False, True]
-    assert shown(None, "d.parquet", columns=["completion=label"]) == ["a⟦0</s>⟧", "a⟦1</s>⟧"]
+    assert shown(None, "d.parquet", columns=["completion=label"]) == ["a⟦worse</s>⟧", "a⟦Better</s>⟧"]
+    as_released = shown(None, "d.parquet", columns=["completion=label"], pipeline=SecondRelease)
+    assert as_released == ["a⟦0</s>⟧", "a⟦1</s>⟧"]
 
 
 def test_names_for_labels_that_count_from_minus_one_are_refused(decided):

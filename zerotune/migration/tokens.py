@@ -33,7 +33,7 @@ from zerotune.formats import Lineage
 from zerotune.migration.chats import FirstChats, SecondChats
 from zerotune.migration.records import FIRST_RELEASE
 from zerotune.preprocess.detect import Converter, Header, converter_for, detect, tidy
-from zerotune.preprocess.fields import BadRow, Row, is_blank
+from zerotune.preprocess.fields import BadRow, ClassIndex, Row, is_blank
 from zerotune.preprocess.overlooked import LABEL_OF_A_TEXT, Overlooked
 from zerotune.preprocess.shapes import ParsedRow, as_written
 
@@ -78,6 +78,11 @@ class _SecondRows(Rows):
     def overlooked(self, convert: Callable[[Row], object]) -> Overlooked | None:
         today = super().overlooked(convert)
         return today and _SecondOverlooked(today.converter, is_detected=bool(today.risks))
+
+    def _examples(self, convert: Callable[[Row], object], row: Row) -> list[ParsedRow]:
+        """A ClassLabel is learned as its number."""
+        numbers = {name: int(value) for name, value in row.items() if isinstance(value, ClassIndex)}
+        return super()._examples(convert, row | numbers if numbers else row)
 
 
 class _SecondEncoder(Encoder):

@@ -6,8 +6,7 @@ import json
 
 import pyarrow
 
-from zerotune.preprocess.class_labels import ClassIndex, spelled
-from zerotune.preprocess.fields import Row
+from zerotune.preprocess.fields import ClassIndex, Row
 
 
 @functools.lru_cache(maxsize=8)
@@ -16,7 +15,7 @@ def _names_by_column(metadata: bytes) -> dict[str, tuple[str, ...]]:
     with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):  # The numbers are then the labels.
         for column, feature in json.loads(metadata)["info"]["features"].items():
             if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
-                names[column] = tuple(map(spelled, feature["names"]))
+                names[column] = tuple(map(str, feature["names"]))
     return names
 
 
