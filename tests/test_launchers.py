@@ -51,6 +51,7 @@ def test_a_wheel_trains_under_deepspeed_beside_a_decoy(flags, tmp_path):
     assert len(column(flags["output_dir"], "loss")) == 4
 
 
+@pytest.mark.slow
 def test_a_mistake_leaves_deepspeed_with_status_2_and_one_message(flags):
     line = [*deepspeed(), ROOT / "finetune.py", *words(**flags, batchsize=4)]
     done = subprocess.run(line, env=os.environ | ON_CPU, capture_output=True, text=True, timeout=300)

@@ -32,6 +32,7 @@ def with_a_changed_model(flags):
     plain.assert_same_steps(result, plain.train(model, plain.sft(flags["model_name"]), tiny.rows("single", 11), flags))
 
 
+@pytest.mark.slow
 def test_under_a_launcher_every_rank_passes_its_own_objects(flags):
     result = Launch(with_a_changed_model, flags).finish()
     assert result.statuses == [0, 0], result.output

@@ -75,6 +75,7 @@ def with_no_memory_for_the_weights(line):
     command(line)
 
 
+@pytest.mark.slow
 def test_running_out_of_host_memory_while_loading_is_a_failure_with_advice(flags, tmp_path):
     flags |= {"model_name": tiny.save(tmp_path / "model", vocabulary=400_000)}
     result = Launch(with_no_memory_for_the_weights, words(**flags), ranks=1).finish(60)

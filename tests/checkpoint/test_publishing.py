@@ -94,6 +94,7 @@ def test_an_upload_deletes_only_what_zerotune_uploaded(finished, hub, tmp_path):
     assert output.count("that zerotune did not upload") == 2
 
 
+@pytest.mark.slow
 def test_a_signal_ends_an_upload_that_has_stalled(finished, flags, hub):
     hub.stalls = True
     launch = Launch(command, words(**flags, push_to_hub="me/mine"), ranks=1, environment=with_token(hub))

@@ -43,6 +43,7 @@ def test_plan_counts_what_the_run_then_does(flags):
     assert planned["checkpoint_bytes"] == pytest.approx(written, rel=0.05)
 
 
+@pytest.mark.slow
 def test_plan_of_70b_needs_no_weights_and_says_what_would_fit(tmp_path):
     write_model(tmp_path, "70b")
     write_data(tmp_path / "d.jsonl", pairs=True, median=20)

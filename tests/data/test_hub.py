@@ -67,6 +67,7 @@ def shards(**splits):
     }
 
 
+@pytest.mark.slow
 def test_only_what_is_read_is_downloaded_and_a_revision_is_pinned(hub):
     hub.commit("us/chats", shards(train=["cat", "dog", "bird", "red"], test=["one"], extra=["two"]), tag="v1")
     with start(READ, hub.environment) as reader:

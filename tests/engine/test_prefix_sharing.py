@@ -102,6 +102,7 @@ def test_an_moes_router_loss_counts_a_shared_token_in_every_example(flags, tmp_p
     plain.assert_same_steps(flags["output_dir"], expected)
 
 
+@pytest.mark.slow
 def test_a_prefix_longer_than_the_usual_budget_is_shared_and_every_tool_says_how_much(flags, tmp_path):
     folder = tiny.save(tmp_path / "model", words=tiny.tokenizer(template=None), max_position_embeddings=4096)
     rows = [row | {"prompt": "the cat " * 1100 + row["prompt"]} for row in tiny.rows("single", 6)]
@@ -125,6 +126,7 @@ def test_a_prefix_longer_than_the_usual_budget_is_shared_and_every_tool_says_how
     assert "has few examples" not in zerotune("plan", "--ranks", 4, **flags)
 
 
+@pytest.mark.slow
 def test_mfu_credits_a_repeated_row_once(flags, tmp_path):
     def flops(copies, **changes):
         file = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.rows("single", 1) * copies)

@@ -93,6 +93,7 @@ def test_episodes_are_the_same_on_one_and_two_ranks_and_train_as_in_plain_pytorc
     assert line["tool_calls"] >= len(results) / 12 and line["turns"] > 2 and line["sampler_mismatch"] < 1e-4
 
 
+@pytest.mark.slow
 def test_a_run_that_is_killed_between_two_updates_of_a_batch_resumes_to_the_same_bits(agent, tmp_path):
     agent |= {"num_iterations": 2, "steps_per_generation": 2, "batch_size": 1, "max_steps": 6, "beta": 0.1}
     agent |= {"checkpoint_steps": 1, "background_save": "false", "learning_rate": 0.02}
@@ -106,6 +107,7 @@ def test_a_run_that_is_killed_between_two_updates_of_a_batch_resumes_to_the_same
     assert column(run, "clipped_share")[0] == 0 < max(column(run, "clipped_share"))
 
 
+@pytest.mark.slow
 def test_ranks_in_lockstep_play_the_same_episodes(agent, tmp_path):
     """With one prompt, the second rank has no episode at all."""
     agent |= {"batch_size": 5, "num_generations": 2, "max_completion_length": 70}

@@ -25,6 +25,7 @@ def in_mlflow(uri):
     return {name: sorted((point.step, point.value) for point in points) for name, points in histories.items()}
 
 
+@pytest.mark.slow
 def test_every_metric_is_there_with_each_step_once(flags, tmp_path, monkeypatch):
     pytest.importorskip("mlflow"), pytest.importorskip("tensorboard")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"sqlite:///{tmp_path}/mlflow.db")

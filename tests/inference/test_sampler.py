@@ -95,6 +95,7 @@ def with_little_room(line):
 
 
 @pytest.mark.parametrize(("family", "options"), [("lfm2", {}), ("qwen3_moe", {"lora_r": 2, "load_in_4bit": True})])
+@pytest.mark.slow
 def test_sharded_weights_and_small_batches_give_the_same_rollouts(flags, tmp_path, family, options):
     model = tiny.save(tmp_path / "model", family)
     (model / "generation_config.json").write_text(json.dumps({"eos_token_id": list(range(100, 160))}))
@@ -136,6 +137,7 @@ def test_rounding_is_told_apart_from_a_fault(tmp_path, family, batching, dtype):
 
 
 @pytest.mark.parametrize("family", ["recurrent_gemma", pytest.param("roberta", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_ranks_in_lockstep_follow_the_fallback(flags, files, tmp_path, family):
     model = families.save(tmp_path / "model", family)
     flags |= {"model_name": model, "tokenizer_name": model / "tokenizer", "max_steps": 1}

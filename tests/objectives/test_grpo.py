@@ -206,6 +206,7 @@ def test_steps_of_equal_rewards_cost_no_pass_and_get_a_notice(grpo):
         ("[1 for text in prompts if text != BAD]", "It must return a number or None for each"),
     ],
 )
+@pytest.mark.slow
 def test_a_failing_function_stops_all_ranks_after_a_save_and_can_be_mended(grpo, tmp_path, body, cause):
     (file := tmp_path / "my.py").write_text(f"BAD = {ROWS[4]['prompt']!r}\ndef reward(prompts):\n    return {body}")
     grpo |= {"reward_funcs": f"{file}:reward", "reward_weights": None}
@@ -251,6 +252,7 @@ def test_mistakes_are_found_before_any_weights_load(grpo, tmp_path):
     assert "needs a reward" in train(1, **grpo | {"reward_funcs": None, "objective": "grpo"}, status=2)
 
 
+@pytest.mark.slow
 def test_the_plan_the_benchmark_and_evaluate_cover_it(grpo, tmp_path):
     plans = [
         json.loads(zerotune("plan", json=True, gpu="h100", **grpo | {"max_completion_length": length}).splitlines()[-1])

@@ -205,6 +205,7 @@ def test_tune_finds_the_fastest_setting_on_every_axis(job, tmp_path):
         ("8b", 8, "h100", {"deepspeed_config": "zero3_offload_params"}, 3),
     ],
 )
+@pytest.mark.slow
 def test_a_frozen_base_is_sharded_only_if_it_does_not_fit(job, shape, ranks, gpu, options, stage):
     scenario = job(shape, ranks, gpu, lora_r=16, batch_size=64, **options).scenario
     assert memory.fits(scenario) and scenario.zero["stage"] == stage
@@ -239,6 +240,7 @@ def test_fp8_is_refused_where_it_cannot_run(job, gpu, options, message):
         job("1b", gpu=gpu, fp8=True, **options)
 
 
+@pytest.mark.slow
 def test_experts_that_are_launched_one_by_one_are_counted_and_named(job):
     looping, grouped = (job("qwen3-30b-a3b", 1, gpu, median=50, lora_r=16) for gpu in ("a100", "h100"))
     assert "768 matmuls per pass" in notices(looping) and "grouped matmul" not in notices(grouped)

@@ -39,6 +39,7 @@ def test_each_epoch_has_the_loss_per_source_the_accuracy_and_the_perplexity(flag
     assert {name: lines[-1][name] for name in expected} == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_early_stopping_survives_a_resume_and_the_best_model_is_exported(flags, tmp_path):
     held_out = tiny.rows("single", 4, seed=9)
     flags |= {"max_steps": 60, "learning_rate": 3e-2, "eval_steps": 2, "early_stopping_patience": 2, "keep_best": True}

@@ -58,6 +58,7 @@ def test_a_resume_is_exact_and_takes_the_same_rows_on_another_number_of_ranks(fl
     assert weights[0] == weights[1]
 
 
+@pytest.mark.slow
 def test_a_bad_row_deep_in_the_stream_costs_no_step(flags, tmp_path):
     rows = tiny.rows("single", 6000)
     rows[5500] = {"prompt": "no answer"}
