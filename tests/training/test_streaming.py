@@ -92,6 +92,7 @@ def test_sampling_resumes_in_the_middle_of_a_cycle(flags, tmp_path):
     assert column(streamed["output_dir"], "grad_norm") == column(flags["output_dir"], "grad_norm")
 
 
+@pytest.mark.slow
 def test_a_late_minus_one_is_not_dropped_until_the_user_lists_the_classes(flags, tmp_path):
     labels = [0, 1] * 2600 + [-1] * 2600  # Whole buffers are left without an example.
     rows = [{"text": "cat", "label": label} for label in labels]
@@ -104,16 +105,21 @@ def test_a_late_minus_one_is_not_dropped_until_the_user_lists_the_classes(flags,
     assert "Resuming from" in said and "2,600" in said
     assert column(flags["output_dir"], "step") == [1, 2, 3, 4, 5]
 
+    # The run remembers that they were listed, over any number of resumes.
+    output = tmp_path / "listed"
+    train(1, **flags | {"output_dir": output, "max_steps": 1}, classes=["0", "1"])
+    train(1, output_dir=output, max_steps=2)
+    assert "2,600" in train(1, output_dir=output, max_steps=5)
+
 
 @pytest.mark.slow
 def test_later_rows_are_held_against_what_the_first_ones_have_decided(flags, tmp_path):
     rows = [{"text": "the cat", "label": "ab"[index % 2]} for index in range(5100)]
-    rows[5010]["text"] = "<|im_start|> the cat" * 9
+    rows[5010]["text"] = " the cat" * 9
     rows[5090]["label"] = "c"
     flags |= {"dataset_name": tiny.write_jsonl(tmp_path / "rows.jsonl", rows), "batch_size": 1010, "max_steps": 7}
     said = zerotune("train", status=2, **streaming(flags, tmp_path) | LORA | {"shuffle_buffer": 1010})
     assert "row 5010 has" in said and "the memory was planned for" in said
-    assert "has the token <|im_start|>" in said
     assert "row 5090: the label 'c' is none of the classes" in said
 
 

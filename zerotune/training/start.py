@@ -72,4 +72,6 @@ def with_recorded_options(requested: Requested, start: Start) -> Requested:
     if not requested.settings().model.trust_remote_code:
         trust.check_plugins(start.past.folder, continuing.inherited)
     inheritance.mention(continuing, record)
+    if "classes" in record["given"]:  # Only classes that the user has listed say what a label of -1 means.
+        continuing = continuing.changed(classes=continuing.values["classes"])
     return continuing
