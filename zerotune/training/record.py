@@ -83,6 +83,8 @@ def record_intent(job: Job, start: Start, identity: Json) -> None:
     file = job.settings.output / ownership.RUN
     if os.path.lexists(file):
         return  # An earlier run's record stays until this one is certain to train.
+    if job.settings.saving.override_checkpoints:
+        return  # The record would be moved aside as if it were an earlier run's.
     sizes = job.setup.sizes
     model: ModelEntry = {"parameters": sizes.parameters, "trainable": sizes.trainable, "path": "not loaded"}
     disk.write_json(file, _run_record(job, model, _lineage(job, start, identity, {})))
