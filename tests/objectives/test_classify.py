@@ -242,6 +242,12 @@ def test_preview_shows_the_labels_and_plan_counts_the_head(flags, llama):
     assert f"{parameters:,}" in zerotune("plan", **given)
 
 
+def test_preview_names_the_class_that_a_number_stands_for(llama, tmp_path):
+    data = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"text": "cat", "label": 1}, {"text": "dog", "label": "no"}])
+    output = zerotune("preview", model_name=llama, dataset_name=data, eval_fraction=0, classes=["no", "yes"])
+    assert "label '1', which is the class 'yes':" in output and "label 'no':" in output
+
+
 @pytest.mark.parametrize("eos", [None, pytest.param("</s>", marks=SLOW)])
 def test_an_encoder_is_refused(flags, tmp_path, eos):
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}

@@ -26,6 +26,10 @@ def _duration(seconds: float) -> str:
     return f"{seconds:.0f} s"
 
 
+def _amounts(low: float, high: float) -> str:
+    return "less than 0.01" if high < 0.01 else f"{low:,.2f} to {high:,.2f}"
+
+
 def _rates(entry: Json) -> str:
     return "{:,.0f} to {:,.0f}".format(*entry["tokens_per_second"])
 
@@ -66,9 +70,9 @@ def _as_text(plan: Json, notes: list[str]) -> str:
         ["Time", " to ".join(map(_duration, plan["seconds"]))],
     ]
     if any(plan["gpu_hours"]):
-        rows.append(["GPU-hours", "{:,.2f} to {:,.2f}".format(*plan["gpu_hours"])])
+        rows.append(["GPU-hours", _amounts(*plan["gpu_hours"])])
     if plan["cost"]:
-        rows.append(["Cost, in your price's currency", "{:,.2f} to {:,.2f}".format(*plan["cost"])])
+        rows.append(["Cost, in your price's currency", _amounts(*plan["cost"])])
     budget = f"{plan['micro_batch_tokens']:,} tokens per micro-batch"
     if plan["longest_example_tokens"] > plan["micro_batch_tokens"]:
         budget += " (a longer example runs alone)"

@@ -28,6 +28,7 @@ from zerotune.data.tokenizer import load_tokenizer
 from zerotune.errors import UserError
 from zerotune.formats import Json
 from zerotune.packing.overlap import Overlap, in_words, sampled_steps
+from zerotune.preprocess.class_labels import class_indices
 from zerotune.settings import Requested, Settings
 from zerotune.settings.flags import Parser
 from zerotune.training.classes import with_classes
@@ -57,6 +58,7 @@ class _Display(NamedTuple):
     tokenizer: "PreTrainedTokenizerBase"
     colour: bool
     abridges: bool
+    class_of_label: dict[str, str]
 
 
 def _in_file_order(corpus: Corpus) -> Iterator[tuple[str, int, Example]]:
@@ -157,6 +159,9 @@ def _show(example: Example, display: _Display, shown: deque[_Shown]) -> None:
             title += f", {side or _LABELS[example.label]}"
         if example.class_name:
             title += f", label {example.class_name!r}"
+            named_class = display.class_of_label[example.class_name]
+            if named_class != example.class_name:
+                title += f", which is the class {named_class!r}"
         left_out = range(0)
         if display.abridges and example.longest > LONGEST_UNABRIDGED:
             left_out = range(_SEQUENCES_AT_EACH_END, len(sequences) - _SEQUENCES_AT_EACH_END)
@@ -232,7 +237,8 @@ def show(requested: Requested, rows: int, as_json: bool, abridges: bool) -> Corp
             print(json.dumps(line))
     else:
         colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-        _print_text(corpus, rows or None, _Display(tokenizer, colour, abridges))
+        class_of_label = {label: corpus.classes[index] for label, index in class_indices(corpus.classes).items()}
+        _print_text(corpus, rows or None, _Display(tokenizer, colour, abridges, class_of_label))
     sys.stdout.flush()
     with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
         console.say(_histogram(corpus.pool.column("tokens")) + "\n")
