@@ -230,14 +230,7 @@ class Corpus:
     @cached_property
     def used_tokens(self) -> UsedTokens:
         """The tokenizer's added tokens that occur in the data. This reads all of its tokens."""
-        added = self.pipeline.tokenizer.added_tokens_decoder
-        anywhere: set[int] = set()
-        as_target: set[int] = set()
-        for part in self.pool.parts:
-            in_part, in_targets = part.store.added_token_ids(added)
-            anywhere |= in_part
-            as_target |= in_targets
-        return UsedTokens(tuple(sorted(anywhere)), tuple(sorted(as_target)))
+        return self.pool.used_tokens(self.pipeline.tokenizer.added_tokens_decoder)
 
     def summary(self) -> DataSummary:
         """The statistics that run.json records."""

@@ -1,7 +1,7 @@
 """Every example that a run has read, whether it trains on it or not."""
 
 import bisect
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +11,7 @@ from zerotune.data.example import Example
 from zerotune.data.needs import Sampling
 from zerotune.data.order import Keys
 from zerotune.data.store import Store
+from zerotune.options.resolved import UsedTokens
 
 NO_KEYS: Keys = np.empty(0, np.int64)
 _ROW_BITS = 40
@@ -62,6 +63,16 @@ class ExamplePool:
     def class_names(self) -> np.ndarray:
         """Each example's `class_name`, indexed by key."""
         return np.concatenate([part.store.class_names() for part in self.parts])
+
+    def used_tokens(self, added: Collection[int]) -> UsedTokens:
+        """Those of the added tokens that occur in the examples. This reads all of their tokens."""
+        anywhere: set[int] = set()
+        as_target: set[int] = set()
+        for part in self.parts:
+            in_part, in_targets = part.store.added_token_ids(added)
+            anywhere |= in_part
+            as_target |= in_targets
+        return UsedTokens(tuple(sorted(anywhere)), tuple(sorted(as_target)))
 
     def sizes(self, name: str) -> Keys:
         """One of the columns that count tokens, with any completions that will be sampled at their greatest length."""

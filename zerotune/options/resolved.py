@@ -48,6 +48,18 @@ class UsedTokens(NamedTuple):
     anywhere: tuple[int, ...] = ()
     as_target: tuple[int, ...] = ()
 
+    def union(self, other: "UsedTokens") -> "UsedTokens":
+        """The tokens of both."""
+        anywhere = {*self.anywhere, *other.anywhere}
+        as_target = {*self.as_target, *other.as_target}
+        return UsedTokens(tuple(sorted(anywhere)), tuple(sorted(as_target)))
+
+    def without(self, other: "UsedTokens") -> "UsedTokens":
+        """The tokens that the other does not use in the same way."""
+        anywhere = set(self.anywhere).difference(other.anywhere)
+        as_target = set(self.as_target).difference(other.as_target)
+        return UsedTokens(tuple(sorted(anywhere)), tuple(sorted(as_target)))
+
 
 class LoadingRules(NamedTuple):
     """How a run's models are built. A run records these, so that it resumes on the very model that it began with."""
@@ -114,7 +126,7 @@ class ModelSpec:
     used_tokens: UsedTokens = UsedTokens()
     """A new adapter also trains the embeddings of those that the model has never trained."""
     recorded_rows: tuple[int, ...] | None = None
-    """The tokens whose embeddings a stored run's adapter trains, which then decide in place of `used_tokens`."""
+    """The tokens whose embeddings the adapter of a run that has begun trains. They replace `used_tokens`."""
     load_in_4bit: bool = False
     trainable: str | None = None
     """A regular expression for the parameters that train, if not all do."""

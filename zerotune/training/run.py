@@ -3,6 +3,7 @@
 import contextlib
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from zerotune.checkpoint.rescue import Rescue
 from zerotune.checkpoint.retention import Retention
 from zerotune.checkpoint.saver import Position, Saver
 from zerotune.checkpoint.stored import CARRIED_OVER, DESCRIPTION, EXAMPLES, STREAM, Checkpoint, checkpoints_in
+from zerotune.checkpoint.token_rows import GrowingReader
 from zerotune.data.order import Keys
 from zerotune.data.prompts import load_prompts
 from zerotune.data.read.sources import DataSource
@@ -41,6 +43,7 @@ from zerotune.planning.job import Job
 from zerotune.report.page import write_report
 from zerotune.settings import Requested, conflicts
 from zerotune.training import finishing, observers, streaming
+from zerotune.training.late_tokens import LateTokens, NeedsMoreRows, OwnHooks
 from zerotune.training.loop import Loop
 from zerotune.training.record import open_records, record_intent
 from zerotune.training.resolve import resolve_on_ranks
@@ -50,6 +53,19 @@ from zerotune.training.step import Trainer
 
 def train(requested: Requested, stop: StopRequest, hooks: Sequence[Hook] = ()) -> None:
     """Start, resume or recognise as finished the run that the request describes. Every rank calls this."""
+    rows: tuple[int, ...] = ()
+    with OwnHooks(hooks) as own_hooks:
+        while True:
+            try:
+                return _start(requested, stop, own_hooks, rows)
+            except NeedsMoreRows as needed:
+                rows = needed.rows
+                if needed.has_saved:  # The folder's checkpoints are now this run's own.
+                    requested = requested.changed(override_checkpoints=None)
+
+
+def _start(requested: Requested, stop: StopRequest, hooks: OwnHooks, rows: tuple[int, ...]) -> None:
+    """One start of the run. `rows` are those of a `NeedsMoreRows` that has ended the previous start."""
     asked = requested.settings()
     with contextlib.ExitStack() as stack:
         stack.enter_context(patches.undone_on_exit())
@@ -65,7 +81,7 @@ def train(requested: Requested, stop: StopRequest, hooks: Sequence[Hook] = ()) -
             requested = with_recorded_options(requested, start)
             conflicts.check_has_an_end(requested.settings())
         heartbeat = stack.enter_context(Heartbeat(ranks, requested.settings().saving.hang_minutes).beating())
-        run = Run(resolve_on_ranks(requested, ranks, start.past), start, ranks, stop)
+        run = Run(resolve_on_ranks(requested, ranks, start.past), start, ranks, stop, rows)
         if run.is_finished():
             finishing.upload_result(run.job, ranks, stop)
             return
@@ -97,9 +113,13 @@ def _input_files(job: Job) -> list[str]:
 class Run:
     """One start of a run, on one rank. All ranks make the same calls."""
 
-    def __init__(self, job: Job, start: Start, ranks: Ranks, stop: StopRequest) -> None:
+    def __init__(self, job: Job, start: Start, ranks: Ranks, stop: StopRequest, rows: tuple[int, ...]) -> None:
         """Do everything that needs no weights, so that a mistake is found before they load."""
         settings = job.settings
+        self.checkpoint_rows = job.setup.spec.recorded_rows or ()
+        self.adds_rows = bool(rows)
+        if rows:
+            job = replace(job, setup=replace(job.setup, spec=replace(job.setup.spec, recorded_rows=rows)))
         self.job = job
         self.start = start
         self.ranks = ranks
@@ -112,6 +132,7 @@ class Run:
         self.carried = Carried()
         self.starting_answers: list[str] | None = None
         self.stream = streaming.new_stream(job, ranks)
+        self.late_tokens: LateTokens | None = None
 
         with ranks.together():
             folder.refuse_to_overwrite(_input_files(job), self.output, self.is_benchmark)
@@ -213,8 +234,10 @@ class Run:
 
     def _on_loaded(self, role: str, loaded: LoadedModel) -> None:
         spec = self.job.setup.spec
+        if role == "model" and self.adds_rows:  # The previous start has checked it, and the new rows change it.
+            self.identity[role] = loaded.fingerprint
         # Random weights depend on the device, which matters only if the checkpoint does not replace all of them.
-        if role != "model" or not spec.random_init or spec.uses_lora or self.job.objective.needs.reference:
+        elif role != "model" or not spec.random_init or spec.uses_lora or self.job.objective.needs.reference:
             self._check_identity(role, loaded.fingerprint)
         self.stop.deferred = True
         self.kernel_choices |= loaded.kernel_choices
@@ -224,7 +247,10 @@ class Run:
     def _restore(self, loaded: LoadedModel, start: Resume) -> None:
         path = start.checkpoint.path
         with shards.Reader(path) as reader:
-            live_state.restore(loaded.runner, reader, start.state["optimizer"])
+            source: shards.Reader | GrowingReader = reader
+            if loaded.adapter and self.adds_rows:
+                source = GrowingReader(reader, start.state["tensors"], self.checkpoint_rows, loaded.adapter.rows)
+            live_state.restore(loaded.runner, source, start.state["optimizer"])
         message = f"Resuming from {path}"
         if start.state["ranks"] != self.ranks.count:
             message += f", saved on a rank count of {start.state['ranks']}"
@@ -239,7 +265,7 @@ class Run:
             yield
         except BaseException as error:
             is_everywhere = self.ranks.count == 1 or getattr(error, "on_all_ranks", False)
-            if is_everywhere and not self.stop.may_exit:
+            if isinstance(error, NeedsMoreRows) or (is_everywhere and not self.stop.may_exit):
                 with contextlib.suppress(Exception):  # The models may be half loaded, or in the middle of a pass.
                     self.models.release()
             raise
@@ -252,6 +278,9 @@ class Run:
             self.carried = take_from_source(self.job.setup, loaded, self.ranks)
         if isinstance(self.start, Resume):
             self._restore(loaded, self.start)
+        if self.stream and loaded.adapter and not self.is_benchmark and not self.job.setup.spec.random_init:
+            self.late_tokens = LateTokens(self.job, self.stream, loaded)
+            self.late_tokens.before_step(self.position.step + 1)  # Nothing has to be saved or undone yet.
         return loaded
 
     def _constant_files(self, loaded: LoadedModel) -> dict[str, bytes]:
@@ -303,7 +332,7 @@ class Run:
         )
 
     def _run_loop(
-        self, loaded: LoadedModel, log_folder: Path, lineage: Lineage, own_hooks: Sequence[Hook], heartbeat: Heartbeat
+        self, loaded: LoadedModel, log_folder: Path, lineage: Lineage, own_hooks: OwnHooks, heartbeat: Heartbeat
     ) -> int:
         job = self.job
         ranks = self.ranks
@@ -312,11 +341,13 @@ class Run:
         benchmarking = observers.benchmarking_hooks(job, ranks, self.models.reference_seconds, loaded.kernels)
         logging = []
         if ranks.is_first:
-            logging = [*observers.logging_hooks(job, log_folder, self.position.step, lineage), *own_hooks]
+            logging = [*observers.logging_hooks(job, log_folder, self.position.step, lineage), own_hooks]
         if job.objective.needs.samples:
             history = [json.loads(line) for line in self.history.splitlines()]
             self.models.trainer_state = state_at(self.position.step, order, ranks.is_first, history)
             logging.insert(0, StateKeeper(self.models.trainer_state))
+        if self.late_tokens:
+            logging.insert(0, self.late_tokens)
         ranks.barrier()  # Starting W&B takes the first rank a while, which must not count towards the first step.
 
         with contextlib.ExitStack() as stack:
@@ -331,6 +362,8 @@ class Run:
                 watchers = stack.enter_context(ranks.for_a_thread())
                 saver = stack.enter_context(contextlib.closing(self._make_saver(loaded, lineage, writers, heartbeat)))
                 stack.enter_context(Rescue(saver, watchers, self.stop, heartbeat, hooks, job.order.total))
+                if self.late_tokens:
+                    self.late_tokens.saver = saver
                 if self.prompts:
                     sampler = observers.sampler(job, loaded.runner, self.prompts, hooks, self.starting_answers)
             stack.enter_context(heartbeat.expecting_progress())
@@ -340,9 +373,13 @@ class Run:
             hooks.before_training(Control(self.output, job.order.total, job.setup.tokenizer, desk))
             loop = Loop(trainer, job.corpus, order, self.lr_schedule, general, hooks, desk, self.stop, saver, sampler)
             steps = (self.stream or order).steps(self.position.step)
-            return loop.run(steps, self.position.step, self.position.is_evaluated)
+            try:
+                return loop.run(steps, self.position.step, self.position.is_evaluated)
+            except NeedsMoreRows:
+                own_hooks.is_paused = True
+                raise
 
-    def train(self, loaded: LoadedModel, own_hooks: Sequence[Hook], heartbeat: Heartbeat) -> None:
+    def train(self, loaded: LoadedModel, own_hooks: OwnHooks, heartbeat: Heartbeat) -> None:
         """Run the remaining steps, and then write the export and the report."""
         job = self.job
         ranks = self.ranks

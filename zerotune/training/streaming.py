@@ -43,31 +43,20 @@ class _Lengths:
 
 
 class _AddedTokens:
-    """The sample has decided how many embeddings the model has, and which of them an adapter trains."""
+    """The sample has decided how many embeddings the model has."""
 
     def __init__(self, job: Job) -> None:
-        tokenizer = job.setup.tokenizer
-        spec = job.setup.spec
-        self.names = {token_id: token.content for token_id, token in tokenizer.added_tokens_decoder.items()}
-        self.known = {*job.corpus.used_tokens.anywhere, *tokenizer.convert_tokens_to_ids(list(spec.added_tokens))}
-        self.rows = max(spec.vocabulary, job.setup.config.get_text_config().vocab_size)
-        self.is_frozen = spec.uses_lora
+        rows = max(job.setup.spec.vocabulary, job.setup.config.get_text_config().vocab_size)
+        added = job.setup.tokenizer.added_tokens_decoder
+        self.without_a_row = {token_id: token.content for token_id, token in added.items() if token_id >= rows}
 
     def __call__(self, part: TokenizedPart) -> None:
-        found, _ = part.store.added_token_ids(self.names)
-        for token_id in sorted(found - self.known):
-            self.known.add(token_id)
-            news = f"{part.store.name} has the token {self.names[token_id]}, which the stream's first rows lack"
-            if token_id >= self.rows:
-                raise UserError(
-                    f"{news}, and the model has no embedding for it. Remove it or, in a new run, name it in "
-                    "--special_tokens."
-                )
-            if self.is_frozen:
-                console.notice(
-                    f"{news}, so the adapter does not train its embedding. If the model has never trained it "
-                    "either, name it in --special_tokens of a new run"
-                )
+        found, _ = part.store.added_token_ids(self.without_a_row)
+        if found:
+            raise UserError(
+                f"{part.store.name} has the token {self.without_a_row[min(found)]}, which the stream's first rows "
+                "lack, and the model has no embedding for it. Remove it or, in a new run, name it in --special_tokens."
+            )
 
 
 class _Labels:

@@ -20,6 +20,7 @@ from zerotune.data.selection import has_chats
 from zerotune.data.stream.reader import RowReader, ShardRows, rows_digest
 from zerotune.errors import UserError
 from zerotune.formats import StreamPosition
+from zerotune.options.resolved import UsedTokens
 
 SortKeys = NDArray[np.uint64]
 Check = Callable[[TokenizedPart], None]
@@ -39,6 +40,7 @@ class ShuffleBuffer:
     """The number by which each of those examples was sorted. A resume takes the examples with higher ones."""
     position: StreamPosition
     notices: list[str]
+    used_tokens: UsedTokens = UsedTokens()
 
     def position_after(self, count: int) -> StreamPosition:
         """The stream's position once so many of its examples, and at least one, have been trained on."""
@@ -194,7 +196,8 @@ class BufferMaker:
             is_used &= sort_keys > np.uint64(position["last"])
         keys = np.flatnonzero(is_used)
         keys = keys[np.argsort(sort_keys[keys])]
-        return ShuffleBuffer(pool, keys, sort_keys[keys], position, notices)
+        used_tokens = pool.used_tokens(self.pipeline.tokenizer.added_tokens_decoder)
+        return ShuffleBuffer(pool, keys, sort_keys[keys], position, notices, used_tokens)
 
     def restored(self, position: StreamPosition, allows_changes: bool) -> ShuffleBuffer:
         """What is left of the position's buffer. The following buffers are then those of an unbroken run."""

@@ -16,6 +16,7 @@ from zerotune.data.order import DataOrder, Keys, Step
 from zerotune.data.stream.buffers import BufferMaker, Check, ShuffleBuffer
 from zerotune.errors import UserError
 from zerotune.formats import StreamPosition
+from zerotune.options.resolved import UsedTokens
 from zerotune.options.sections import General
 
 OnFirst = Callable[[Callable[[], ShuffleBuffer]], ShuffleBuffer]
@@ -107,7 +108,7 @@ class Stream:
             self._prefetch(self._maker)
 
     def open(self, checks: Sequence[Check], done: int, stored: bytes | None, allows_changes: bool) -> None:
-        """Read the first buffer, or with a checkpoint's `stored` position the one that follows step `done`."""
+        """Read the examples of the step after step `done`, from the start or from a checkpoint's `stored` position."""
         position: StreamPosition | None = json.loads(stored) if stored else None
         self._first = self.order.done_with(done)
         self._resumed_at = position
@@ -122,6 +123,13 @@ class Stream:
             return self._maker.next()
 
         self._hold(first_buffer)
+        self._hold_for(done + 1)
+
+    def _hold_for(self, step: int) -> None:
+        order = self.order
+        needed_until = order.done_with(step - 1) + (1 + self.cycles_ahead) * order.cycle_examples
+        while self._held[-1].stop < min(needed_until, len(order.keys)):
+            self._hold(self._take_next)
 
     def steps(self, after: int) -> Iterator[Step]:
         """The steps that follow step `after`. Each is yielded once its examples are there."""
@@ -130,10 +138,17 @@ class Stream:
             # Steps are loaded one ahead, and the one before the running step may yet be saved.
             needed_from = order.done_with(max(0, step.number - 3))
             self._held = tuple(held for held in self._held if held.stop >= needed_from or held is self._held[-1])
-            needed_until = order.done_with(step.number - 1) + (1 + self.cycles_ahead) * order.cycle_examples
-            while self._held[-1].stop < min(needed_until, len(order.keys)):
-                self._hold(self._take_next)
+            self._hold_for(step.number)
             yield step
+
+    def used_tokens(self, step: int) -> UsedTokens:
+        """The added tokens of the buffers that this step draws from, and of any earlier ones that are still held."""
+        until = self.order.done_with(step - 1) + self.order.cycle_examples
+        used = UsedTokens()
+        for held in self._held:
+            if held.start < until:
+                used = used.union(held.buffer.used_tokens)
+        return used
 
     def examples(self, keys: Iterable[int]) -> list[Example]:
         """The examples with these keys, which are those of a step that has been yielded."""

@@ -334,9 +334,18 @@ def _settled_rows(model: PreTrainedModel, spec: ModelSpec, added: set[int], untr
     return rows
 
 
-def _token_names(tokenizer: PreTrainedTokenizerBase, ids: set[int]) -> str:
+def token_names(tokenizer: PreTrainedTokenizerBase, ids: set[int]) -> str:
+    """The first of these tokens, for a message."""
     shown = tokenizer.convert_ids_to_tokens(sorted(ids)[:_TOKENS_SHOWN])
     return console.some(shown, len(ids))
+
+
+def mention_frozen_tokens(spec: ModelSpec, tokenizer: PreTrainedTokenizerBase, ids: set[int]) -> None:
+    """Give a notice for untrained tokens that an existing adapter has no rows for."""
+    console.notice(
+        f"{spec.name} has never trained the tokens {token_names(tokenizer, ids)}, and their embeddings stay frozen, "
+        "as they were when this adapter began. A new adapter would train them"
+    )
 
 
 def _trainable_rows(
@@ -348,7 +357,7 @@ def _trainable_rows(
     settled = _settled_rows(model, spec, added, untrained)
     if settled is None:
         if untrained:
-            names = _token_names(tokenizer, untrained)
+            names = token_names(tokenizer, untrained)
             console.notice(
                 f"{spec.name} has never trained the tokens {names}, so the adapter trains their embeddings too"
             )
@@ -356,11 +365,7 @@ def _trainable_rows(
 
     frozen = untrained - settled
     if frozen:
-        names = _token_names(tokenizer, frozen)
-        console.notice(
-            f"{spec.name} has never trained the tokens {names}, and their embeddings stay frozen, as they were when "
-            "this adapter began. A new adapter would train them"
-        )
+        mention_frozen_tokens(spec, tokenizer, frozen)
     return sorted(added | settled)
 
 

@@ -31,6 +31,11 @@ class Adapter(NamedTuple):
     stored: stored_adapter.LoadedAdapter | None
     """If it was loaded from a file, what else that holds, which its exports must keep."""
 
+    @property
+    def rows(self) -> set[int]:
+        """The tokens whose embeddings it trains."""
+        return stored_adapter.trained_rows(self.config.trainable_token_indices)
+
 
 def _outside_towers(model: PreTrainedModel) -> str | None:
     """peft's `exclude_modules` for the towers that were not loaded."""
@@ -188,6 +193,26 @@ def _parameters_peft_copies(model: PreTrainedModel) -> list[nn.Parameter]:
     return parameters
 
 
+def _check_rows_can_train(model: PreTrainedModel, config: LoraConfig) -> None:
+    """peft cannot give one table both LoRA's factors and rows that train."""
+    from peft.tuners.tuners_utils import check_target_module_exists
+
+    if not config.trainable_token_indices:
+        return
+    tables = vocabulary.token_tables(model)
+    for name, module in model.named_modules():
+        if module in tables and check_target_module_exists(config, name):
+            raise UserError(
+                f"LoRA's targets include {name}, so the adapter cannot train its rows for new or untrained tokens. "
+                "Leave it out of --lora_targets. --modules_to_save can train all of it."
+            )
+
+
+def adapts_token_tables(model: PreTrainedModel) -> bool:
+    """Whether the embeddings or the LM head have LoRA's factors, so that none of their rows can train."""
+    return hasattr(model.get_input_embeddings(), "lora_A") or hasattr(model.get_output_embeddings(), "lora_A")
+
+
 def add_adapter(model: PreTrainedModel, spec: ModelSpec, new_tokens: list[int], skips_frozen: bool) -> Adapter:
     """Add the spec's adapter. Call this outside `zero.Init`: the engine shards it later.
 
@@ -201,6 +226,7 @@ def add_adapter(model: PreTrainedModel, spec: ModelSpec, new_tokens: list[int], 
         if spec.new_lora:
             with gathered(copied):
                 config = _new_config(model, spec, spec.new_lora, new_tokens)
+                _check_rows_can_train(model, config)
                 wrapped = get_peft_model(model, config, autocast_adapter_dtype=False)
         else:
             stored = stored_adapter.load(model, spec, copied, skips_frozen)

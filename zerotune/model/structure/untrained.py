@@ -5,9 +5,10 @@ equal. LoRA cannot teach a model to tell them apart, because it leaves the rows 
 """
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from zerotune.distributed.parameters import gathered
@@ -31,9 +32,13 @@ def _to_nearest_row(weight: Tensor, rows: Sequence[int]) -> Tensor:
     return two_nearest[:, 1]
 
 
-def _with_twins(weight: Tensor, rows: Sequence[int]) -> set[int]:
-    if not rows:
+def _with_twins(table: nn.Module | None, rows: Sequence[int]) -> set[int]:
+    """The table may be in one of peft's wrappers. If it trains in full, none of its rows needs to be found."""
+    if not rows or table is None or hasattr(table, "modules_to_save"):
         return set()
+    if hasattr(table, "token_adapter"):
+        table = table.get_submodule("token_adapter.base_layer")
+    weight = cast(Tensor, table.weight)
     # Any row may be the nearest, so the whole table is gathered.
     with torch.no_grad(), gathered([weight]):
         stride = max(1, len(weight) // _TYPICAL_ROWS)
@@ -46,9 +51,5 @@ def _with_twins(weight: Tensor, rows: Sequence[int]) -> set[int]:
 
 def untrained_tokens(model: PreTrainedModel, used: UsedTokens) -> set[int]:
     """Those of the tokens that the model cannot tell from another token, where it reads them or predicts them."""
-    head = model.get_output_embeddings()
-    untrained: set[int] = set()
-    if head is not None:
-        untrained |= _with_twins(head.weight, used.as_target)
-    untrained |= _with_twins(model.get_input_embeddings().weight, used.anywhere)
-    return untrained
+    predicted = _with_twins(model.get_output_embeddings(), used.as_target)
+    return predicted | _with_twins(model.get_input_embeddings(), used.anywhere)
