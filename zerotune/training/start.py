@@ -73,5 +73,5 @@ def with_recorded_options(requested: Requested, start: Start) -> Requested:
         trust.check_plugins(start.past.folder, continuing.inherited)
     inheritance.mention(continuing, record)
     if "classes" in record["given"]:  # Only classes that the user has listed say what a label of -1 means.
-        continuing = continuing.changed(classes=continuing.values["classes"])
+        continuing = continuing.changed(classes=continuing.values.get("classes"))
     return continuing
