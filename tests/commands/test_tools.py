@@ -95,6 +95,15 @@ def test_evaluate_agrees_with_the_run(flags, files, tmp_path, charts):
     assert "Eval accuracy" in page and "#d55e00" in page and "http" not in page.replace("http-equiv", "")
 
 
+@pytest.mark.parametrize("options", [{}, pytest.param({"streaming": True}, marks=pytest.mark.slow)])
+def test_a_run_is_evaluated_on_its_stored_eval_set_once_the_file_has_gone(flags, tmp_path, options):
+    held_out = tiny.write_jsonl(tmp_path / "eval.jsonl", tiny.rows("single", 3, seed=1))
+    train(1, **flags | options | {"max_steps": 1}, eval_dataset=held_out)
+    held_out.unlink()
+    logged = metrics(flags["output_dir"], "eval_loss")[-1]["eval_loss"]
+    assert f"{logged:.4f}" in zerotune("evaluate", flags["output_dir"])
+
+
 def test_evaluate_a_model_on_a_file(llama, files, tmp_path):
     zerotune("evaluate", llama, eval_dataset=files["single"], output=tmp_path / "out.csv")
     expected = plain.sft(llama)(plain.load(llama), tiny.rows("single", 11)).item()

@@ -15,6 +15,7 @@ from zerotune.data.images.record import StoredImage
 from zerotune.data.needs import DataSpec, holds_out
 from zerotune.data.order import Keys
 from zerotune.data.pipeline import Pipeline
+from zerotune.data.pool import NO_KEYS
 from zerotune.data.read.parts import SourcePart
 from zerotune.data.read.sources import DataSource, open_source
 from zerotune.data.selection import Selection, TokenizedSource, select_eval, select_training
@@ -186,6 +187,11 @@ def _held_out_before(past: Past, spec: DataSpec) -> Keys | None:
     return past.examples.held_out if past.examples and has_same_size else None
 
 
+def _names_eval_set_twice(past: Past, spec: DataSpec) -> bool:
+    """An evaluation puts the eval set in the place of the training data, which it has no use for."""
+    return spec.options.dataset_name == spec.options.eval_dataset != past.settings.data.dataset_name
+
+
 def kept_corpus(
     past: Past, tokens: StoredTokens | None, spec: DataSpec, tokenizer: "PreTrainedTokenizerBase", allows_changes: bool
 ) -> Corpus:
@@ -198,8 +204,11 @@ def kept_corpus(
     stop_tokens = None
     if tokens:
         comparison = _Comparison(pipeline, past.settings.data_spec, tokens, allows_changes)
-        training = comparison.selection(TRAINING)
         evaluation = comparison.selection(EVALUATION)
+        if evaluation and not allows_changes and _names_eval_set_twice(past, spec):
+            training = Selection(evaluation.sources, evaluation.eval, NO_KEYS, {})
+        else:
+            training = comparison.selection(TRAINING)
         if training:
             stop_tokens = tuple(tokens.index["stop_tokens"])
     training = training or select_training(pipeline, pinned)
