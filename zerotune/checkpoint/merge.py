@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -145,7 +146,8 @@ def merged(spec: ModelSpec, precision: torch.dtype, chosen: torch.dtype | None) 
         for weight in narrow:
             weight.data = weight.data.to(dtypes.to_load_in)
     config_as_loaded = copy.deepcopy(model.config)  # peft unties it on seeing the head's copy, which may yet be equal.
-    wrapped.merge_and_unload()
+    with warnings.catch_warnings(action="ignore"):  # It warns of that, and that the layers are merged already.
+        wrapped.merge_and_unload()
     model.config = config_as_loaded
 
     head = model.get_output_embeddings()
