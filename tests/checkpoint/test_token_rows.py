@@ -34,8 +34,7 @@ def test_each_token_keeps_its_row_and_a_new_row_is_left_alone(tmp_path):
         tensors = {NAME: {"shape": [len(stored_rows), width]}} if stored_rows else {}
 
         restored = torch.full((len(rows) * width,), -1.0)
-        with shards.Reader(folder) as reader:
-            growing = GrowingReader(reader, tensors, stored_rows, rows)
+        with GrowingReader(folder, tensors, stored_rows, rows) as growing:
             for start, end in ranges(rng, len(restored)):
                 growing.read_into(restored[start:end], NAME, "weight", start)
         for token, row in zip(rows, restored.view(-1, width).tolist(), strict=True):

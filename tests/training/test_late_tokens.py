@@ -1,5 +1,6 @@
 """A streamed adapter trains the embeddings of untrained tokens that come after the stream's sample."""
 
+import csv
 import json
 
 import pytest
@@ -95,6 +96,24 @@ def test_the_first_rows_of_an_adapter_can_come_late_and_every_resume_is_exact(fl
         run_command(
             "export", tmp_path / source, tmp_path / source.replace("run", "merged").replace("/", "_"), merge=True
         )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_evaluate_gives_the_logged_loss_for_checkpoints_with_any_number_of_rows(flags, tmp_path, ranks):
+    flags = with_tokens(flags, tmp_path, {5500: "<|im_end|>a", 6500: "<|im_start|>a"}, tied=True)
+    held_out = tiny.write_jsonl(tmp_path / "eval.jsonl", [{"prompt": "a dog", "completion": " bird"}])
+    said = train(1, **flags, eval_dataset=held_out, eval_steps=1, keep_checkpoints=4)
+    assert said.count("loaded again") == 2 and said.count("are duplicates") == 1
+    run_command("evaluate", tmp_path / "run", ranks=ranks, shard_frozen_weights="true")
+
+    logged = column(tmp_path / "run", "eval_loss")
+    with (tmp_path / "run" / "evaluation.csv").open() as file:
+        start, *others = csv.DictReader(file)
+    evaluated = {int(row["model"].rpartition("_")[2]): float(row["eval_loss"]) for row in others}
+    evaluated[0] = float(start["eval_loss"])
+    assert {5, 6, 8} <= set(evaluated)
+    assert evaluated == pytest.approx({step: logged[step] for step in evaluated}, rel=1e-5)
 
 
 @pytest.mark.slow

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from zerotune.checkpoint.carried import Carried
 from zerotune.checkpoint.shards import Buffer, Reader
-from zerotune.checkpoint.token_rows import GrowingReader
 from zerotune.distributed import experts
 from zerotune.distributed.optimizer_state import Flat, OptimizerState
 from zerotune.distributed.parameters import Fragment, local_part, shape_of, stored_tensors
@@ -82,7 +81,7 @@ class LiveState:
         return None
 
 
-def restore(runner: Runner, reader: Reader | GrowingReader, optimizer: OptimizerEntry) -> None:
+def restore(runner: Runner, reader: Reader, optimizer: OptimizerEntry) -> None:
     """Load a checkpoint's weights and optimizer state into a model that trains."""
     OptimizerState(runner.training_engine).restore(optimizer, reader.read_into)
 

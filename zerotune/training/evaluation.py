@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from zerotune import console
-from zerotune.checkpoint import identity, live_state, shards
+from zerotune.checkpoint import identity, live_state, token_rows
 from zerotune.checkpoint.past import Past
 from zerotune.checkpoint.stored import Checkpoint
 from zerotune.data.chat.encoder import ChatRules
@@ -218,9 +218,9 @@ def evaluate_target(target: EvalTarget, judges: Judges, calls: CallCheck, ranks:
     def check_starting_weights(role: str, loaded: LoadedModel) -> None:
         # An adapter, or a loss against the starting model, means nothing on other starting weights.
         if role == "model" and checkpoints and (job.setup.spec.uses_lora or job.objective.needs.reference):
-            state = checkpoints[0].state()
+            state = checkpoints[-1].state()
             if state["options"]["precision"] == job.setup.execution.precision:
-                identity.check_same_run(state, {role: loaded.fingerprint}, job.settings, checkpoints[0].path)
+                identity.check_same_run(state, {role: loaded.fingerprint}, job.settings, checkpoints[-1].path)
 
     loaded = models.load([job.corpus.eval], check_starting_weights)
     trainer = Trainer(loaded.runner, job.objective, models, general.seed)
@@ -248,7 +248,8 @@ def evaluate_target(target: EvalTarget, judges: Judges, calls: CallCheck, ranks:
             name = start_name
             if checkpoint:
                 name = str(checkpoint.path)
-                with shards.Reader(checkpoint.path) as reader:
+                # The oldest comes first, so an embedding that an adapter has gained later still has its starting value.
+                with token_rows.open_for(checkpoint, loaded.adapter) as reader:
                     live_state.load_weights(loaded.runner, reader, checkpoint.state()["tensors"])
             step = checkpoint.step if checkpoint else 0
             models.trainer_state = state_at(step, job.order, ranks.is_first, [])

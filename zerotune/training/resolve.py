@@ -2,7 +2,6 @@
 
 import datetime
 import functools
-import json
 import math
 from dataclasses import replace
 
@@ -13,7 +12,8 @@ from zerotune import objectives
 from zerotune.checkpoint import folder, results
 from zerotune.checkpoint.kept_corpus import kept_corpus, verified_tokens
 from zerotune.checkpoint.past import Past
-from zerotune.checkpoint.stored import ADAPTER_CONFIG, DESCRIPTION, Checkpoint
+from zerotune.checkpoint.stored import Checkpoint
+from zerotune.checkpoint.token_rows import rows_in
 from zerotune.data.chat.date import prints_date
 from zerotune.data.corpus import Corpus
 from zerotune.data.fit import NO_LIMIT
@@ -34,7 +34,6 @@ from zerotune.migration.tokens import unrecorded_date
 from zerotune.model.heads.kinds import HeadOptions
 from zerotune.model.loading.classifier import stored_classes
 from zerotune.model.loading.load import check_positions, load_config, positions
-from zerotune.model.lora import stored_adapter
 from zerotune.model.sizes import ModelSizes
 from zerotune.model.source.weights import BNB_4BIT, stored_format
 from zerotune.model.structure.vocabulary import rows_needed
@@ -292,7 +291,5 @@ def _as_in_checkpoint(setup: ModelSetup, checkpoint: Checkpoint) -> ModelSetup:
     """With the checkpoint's kernels, its vocabulary, and the trainable embedding rows that its adapter has."""
     spec = replace(setup.spec, vocabulary=max(setup.spec.vocabulary, checkpoint.vocabulary_size()))
     if checkpoint.holds_adapter:
-        adapter = json.loads((checkpoint.path / DESCRIPTION / ADAPTER_CONFIG).read_bytes())
-        rows = stored_adapter.trained_rows(adapter.get("trainable_token_indices"))
-        spec = replace(spec, recorded_rows=tuple(sorted(rows)))
+        spec = replace(spec, recorded_rows=tuple(sorted(rows_in(checkpoint))))
     return replace(setup, spec=spec, recorded_kernels=checkpoint.state()["kernel_choices"])

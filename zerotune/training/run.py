@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from zerotune import console, ownership
-from zerotune.checkpoint import folder, identity, live_state, shards
+from zerotune.checkpoint import folder, identity, live_state, token_rows
 from zerotune.checkpoint.carried import Carried, take_from_source
 from zerotune.checkpoint.commit import check_storage
 from zerotune.checkpoint.examples import ExampleList, continue_on_changed_data, mention_changed_eval_set
@@ -17,7 +17,6 @@ from zerotune.checkpoint.rescue import Rescue
 from zerotune.checkpoint.retention import Retention
 from zerotune.checkpoint.saver import Position, Saver
 from zerotune.checkpoint.stored import CARRIED_OVER, DESCRIPTION, EXAMPLES, STREAM, Checkpoint, checkpoints_in
-from zerotune.checkpoint.token_rows import GrowingReader
 from zerotune.data.order import Keys
 from zerotune.data.prompts import load_prompts
 from zerotune.data.read.sources import DataSource
@@ -77,11 +76,13 @@ def _start(requested: Requested, stop: StopRequest, hooks: OwnHooks, rows: tuple
             ranks.on_first(lambda: stack.enter_context(folder.locked(asked.output)))
 
         start = find_start(requested, ranks)
-        with ranks.together():
-            requested = with_recorded_options(requested, start)
-            conflicts.check_has_an_end(requested.settings())
-        heartbeat = stack.enter_context(Heartbeat(ranks, requested.settings().saving.hang_minutes).beating())
-        run = Run(resolve_on_ranks(requested, ranks, start.past), start, ranks, stop, rows)
+        without_repeated_notices = console.collecting_notices() if rows else contextlib.nullcontext()
+        with without_repeated_notices:
+            with ranks.together():
+                requested = with_recorded_options(requested, start)
+                conflicts.check_has_an_end(requested.settings())
+            heartbeat = stack.enter_context(Heartbeat(ranks, requested.settings().saving.hang_minutes).beating())
+            run = Run(resolve_on_ranks(requested, ranks, start.past), start, ranks, stop, rows)
         if run.is_finished():
             finishing.upload_result(run.job, ranks, stop)
             return
@@ -116,7 +117,6 @@ class Run:
     def __init__(self, job: Job, start: Start, ranks: Ranks, stop: StopRequest, rows: tuple[int, ...]) -> None:
         """Do everything that needs no weights, so that a mistake is found before they load."""
         settings = job.settings
-        self.checkpoint_rows = job.setup.spec.recorded_rows or ()
         self.adds_rows = bool(rows)
         if rows:
             job = replace(job, setup=replace(job.setup, spec=replace(job.setup.spec, recorded_rows=rows)))
@@ -246,11 +246,8 @@ class Run:
 
     def _restore(self, loaded: LoadedModel, start: Resume) -> None:
         path = start.checkpoint.path
-        with shards.Reader(path) as reader:
-            source: shards.Reader | GrowingReader = reader
-            if loaded.adapter and self.adds_rows:
-                source = GrowingReader(reader, start.state["tensors"], self.checkpoint_rows, loaded.adapter.rows)
-            live_state.restore(loaded.runner, source, start.state["optimizer"])
+        with token_rows.open_for(start.checkpoint, loaded.adapter) as reader:
+            live_state.restore(loaded.runner, reader, start.state["optimizer"])
         message = f"Resuming from {path}"
         if start.state["ranks"] != self.ranks.count:
             message += f", saved on a rank count of {start.state['ranks']}"
