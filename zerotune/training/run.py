@@ -114,7 +114,7 @@ def _input_files(job: Job) -> list[str]:
 class Run:
     """One start of a run, on one rank. All ranks make the same calls."""
 
-    def __init__(self, job: Job, start: Start, ranks: Ranks, stop: StopRequest, rows: tuple[int, ...]) -> None:
+    def __init__(self, job: Job, start: Start, ranks: Ranks, stop: StopRequest, rows: tuple[int, ...] = ()) -> None:
         """Do everything that needs no weights, so that a mistake is found before they load."""
         settings = job.settings
         self.adds_rows = bool(rows)
