@@ -206,7 +206,10 @@ def test_without_checkpoints_only_a_whole_export_counts_as_finished(finished, fl
     assert "is not this run's whole result" in train(1, **flags, status=2)
 
 
-@pytest.mark.parametrize(("changes", "shards"), [({"special_tokens": "<x>"}, "true"), ({"objective": "csft"}, "auto")])
+@pytest.mark.parametrize(
+    ("changes", "shards"),
+    [({"special_tokens": "<x>"}, "true"), pytest.param({"objective": "csft"}, "auto", marks=pytest.mark.slow)],
+)
 def test_trainable_token_rows_of_a_tied_model_resume_on_the_shipped_config(epochs, files, tmp_path, changes, shards):
     epochs |= changes | {
         "deepspeed_config": "zero3",

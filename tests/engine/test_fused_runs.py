@@ -43,7 +43,7 @@ def starting_model(folder, start):
     return PeftModel.from_pretrained(plain.load(folder), start, is_trainable=True) if start else plain.load(folder)
 
 
-@pytest.mark.parametrize("kind", ["single", "pair"])
+@pytest.mark.parametrize("kind", [pytest.param("single", marks=pytest.mark.slow), "pair"])
 @pytest.mark.parametrize(
     ("has_lora", "placement"), [*((True, name) for name in PLACEMENTS), (False, "one rank"), (False, "sharded")]
 )
@@ -107,7 +107,7 @@ def test_dropout_gives_the_steps_of_pefts_own_forward(flags, tmp_path):
     [
         {"lora_r": 4, "lora_dropout": 0.1, "precision": "bf16"},
         {"lora_r": 4, "lora_dropout": 0.1, "load_in_4bit": True, "shard_frozen_weights": "true", "fp8": True},
-        {"objective": "dpo"},
+        pytest.param({"objective": "dpo"}, marks=pytest.mark.slow),
     ],
     ids=["lora", "sharded qlora in fp8", "dpo in full"],
 )

@@ -56,7 +56,7 @@ def plain_loss(run):
     return loss
 
 
-@pytest.mark.parametrize("template", ["chatml", "qwen3"])
+@pytest.mark.parametrize("template", [pytest.param("chatml", marks=pytest.mark.slow), "qwen3"])
 def test_episodes_are_the_same_on_one_and_two_ranks_and_train_as_in_plain_pytorch(agent, models, tmp_path, template):
     agent["model_name"] = models[template]
     run, alone = agent["output_dir"], tmp_path / "alone"

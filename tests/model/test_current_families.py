@@ -78,10 +78,10 @@ def test_a_recurrent_layer_of_an_unknown_kind_runs_for_each_sequence(tmp_path, c
     [
         ("mamba", "Padded"),
         ("mamba2", "Packed"),
-        ("gpt2", "Packed"),
-        ("bloom", "Padded"),
+        pytest.param("gpt2", "Packed", marks=pytest.mark.slow),
+        pytest.param("bloom", "Padded", marks=pytest.mark.slow),
         ("deepseek_v3", "Packed"),
-        ("qwen3_5", "Packed"),
+        pytest.param("qwen3_5", "Packed", marks=pytest.mark.slow),
         ("recurrent_gemma", "Packed, with some modules"),
         ("bart", "Padded"),
         ("xlnet", "Refused"),

@@ -20,7 +20,7 @@ PAIRS, LABELLED = tiny.rows("pair", 11), tiny.rows("labelled", 11)
 @pytest.mark.parametrize(
     ("kind", "changes"),
     [
-        ("single", {"objective": "sft"}),
+        pytest.param("single", {"objective": "sft"}, marks=pytest.mark.slow),
         pytest.param("pair", {"objective": "csft"}, marks=pytest.mark.slow),
         ("pair", {"objective": "dpo"}),
         pytest.param("pair", {"objective": "dpo", "loss": "orpo"}, marks=pytest.mark.slow),

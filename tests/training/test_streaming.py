@@ -18,7 +18,9 @@ def streaming(flags, tmp_path, name="streamed"):
         ("single", {}),
         ("pair", {"objective": "dpo"}),
         ("pair", {"objective": "dpo", **LORA}),
-        ("single", {"objective": "distill", "teacher_model": ..., "teacher_top_k": 4}),
+        pytest.param(
+            "single", {"objective": "distill", "teacher_model": ..., "teacher_top_k": 4}, marks=pytest.mark.slow
+        ),
         pytest.param("pair", {"objective": "dpo", "ref_model": ...}, marks=pytest.mark.slow),
         pytest.param("labelled", {"objective": "kto"}, marks=pytest.mark.slow),
         pytest.param("labelled", {"objective": "ppo", **LORA}, marks=pytest.mark.slow),
