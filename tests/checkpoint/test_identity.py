@@ -72,6 +72,7 @@ def test_a_moved_resume_from_run_goes_on_from_its_own_progress(finished_once, fl
     assert f"Resuming from {moved}/b/step_5" in train(1, **inside(moved))
 
 
+@pytest.mark.slow
 def test_a_json_with_only_a_micro_batch_size_resumes_on_fewer_ranks(flags, config, tmp_path):
     per_rank = {"train_batch_size": "auto", "train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 1}
     flags |= {"deepspeed_config": config(**per_rank), "batch_size": None}

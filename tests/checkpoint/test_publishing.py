@@ -36,6 +36,7 @@ def test_the_card_has_the_data_the_settings_and_the_results(flags, tmp_path):
     assert r"- `<b>my\|'chats'.jsonl`" in card.text and str(tmp_path.parent) not in str(card)
 
 
+@pytest.mark.slow
 def test_a_run_is_uploaded_and_a_later_export_replaces_its_weights(flags, hub):
     run = flags["output_dir"]
     train(1, **flags, lora_r=2, push_to_hub="mine", environment=with_token(hub))

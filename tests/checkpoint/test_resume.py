@@ -11,7 +11,11 @@ from tests.support.ranks import column, metrics, train, zerotune
 
 @pytest.mark.parametrize(
     ("kind", "number", "changes"),
-    [("single", signal.SIGTERM, {}), ("pair", signal.SIGUSR1, {}), ("single", signal.SIGINT, {"precision": "bf16"})],
+    [
+        ("pair", signal.SIGTERM, {}),
+        pytest.param("single", signal.SIGUSR1, {}, marks=pytest.mark.slow),
+        ("single", signal.SIGINT, {"precision": "bf16"}),
+    ],
 )
 def test_on_the_same_ranks_it_is_bit_identical(epochs, files, tmp_path, kind, number, changes):
     epochs |= changes | {
@@ -44,6 +48,7 @@ def test_through_2_1_and_3_ranks(epochs, files, tmp_path, kind, optimizer):
     assert_same_run(epochs["output_dir"], tmp_path / "unbroken", 1e-5)
 
 
+@pytest.mark.slow
 def test_through_other_zero_stages(epochs, config, tmp_path):
     train(**epochs | {"output_dir": tmp_path / "unbroken"})
     stop(2, epochs)

@@ -90,6 +90,7 @@ def test_only_what_is_read_is_downloaded_and_a_revision_is_pinned(hub):
         assert "cannot be" in prompts(reader, "us/chats::revision=v1,split=test")
 
 
+@pytest.mark.slow
 def test_one_rank_asks_the_hub_for_all(hub):
     hub.commit("us/chats", shards(train=["cat"]))
     hub.delays["README.md"] = 2

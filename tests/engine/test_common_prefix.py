@@ -72,6 +72,7 @@ def test_turning_it_off_changes_only_the_computed_tokens(flags, tmp_path, change
     assert column(flags["output_dir"], "computed_tokens")[0] <= column(off, "computed_tokens")[0] - 150
 
 
+@pytest.mark.slow
 def test_two_ranks_compute_and_are_credited_with_what_one_would(flags, llama, tmp_path):
     rows = [{"prompt": SYSTEM + f"{word}\n", "completion": "yes"} for word in "abcd"]
     flags |= {"dataset_name": tiny.write_jsonl(tmp_path / "rows.jsonl", rows), "batch_size": 4}

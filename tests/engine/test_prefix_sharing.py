@@ -61,7 +61,7 @@ def sequences_of(folder, rows):
 @pytest.mark.parametrize("objective", KINDS)
 @pytest.mark.parametrize(
     ("ranks", "budget"),
-    [(1, 5000), (2, 110), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(1, 110), (2, 1), (2, 5000)])],
+    [(2, 110), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(1, 110), (1, 5000), (2, 1), (2, 5000)])],
 )
 @settings(max_examples=2, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
 @given(seed=st.integers(0, 2**32))

@@ -108,6 +108,7 @@ def test_a_changed_image_is_noticed_on_resume_and_a_moved_one_is_found(own_pictu
     assert "Resuming from" in train(1, **flags | {"dataset_name": tmp_path / "moved" / "data.jsonl"})
 
 
+@pytest.mark.slow
 def test_an_adapter_is_previewed_and_evaluated_after_its_data_has_moved(own_pictures, tmp_path):
     run = own_pictures["output_dir"]
     train(1, **own_pictures | {"lora_r": 2, "max_steps": 1, "eval_fraction": 0.2})

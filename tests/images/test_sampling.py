@@ -87,7 +87,7 @@ _WAYS = {
     "trained": {"train_vision": True},
     "padded": {"layout": "padded"},
 }
-_QUICK = {("qwen3_vl", "frozen"), ("gemma3", "small prefills"), ("qwen3_5", "trained")}
+_QUICK = {("gemma3", "small prefills"), ("qwen3_5", "trained")}
 
 
 @pytest.mark.parametrize(

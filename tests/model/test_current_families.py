@@ -30,7 +30,7 @@ def start(tmp_path, config, family, **changes):
     return sweep.flags_for(tmp_path) | {"deepspeed_config": config(), "layout": "packed"}
 
 
-@each_family(quick=ONE_OF_EACH_KIND)
+@each_family(quick=["qwen3_5_moe", "gemma4", "llama4", "lfm2_moe", "gpt_oss", "qwen4_exp"])
 def test_in_full(tmp_path, config, family):
     output = train(**start(tmp_path, config, family))
     sweep.assert_exact(tmp_path, family)
@@ -50,7 +50,7 @@ def random_adapter(tmp_path, family, exported):
     return tmp_path / "adapter"
 
 
-@each_family(quick=["qwen3_5_moe", "nemotron_h"])
+@each_family(quick=["nemotron_h"])
 def test_with_lora(tmp_path, config, family):
     flags = start(tmp_path, config, family)
     train(1, **flags | {"output_dir": tmp_path / "new", "max_steps": 1}, lora_r=3, lora_dropout=0.1)
@@ -76,7 +76,7 @@ def test_a_recurrent_layer_of_an_unknown_kind_runs_for_each_sequence(tmp_path, c
 @pytest.mark.parametrize(
     ("family", "result"),
     [
-        ("mamba", "Padded"),
+        pytest.param("mamba", "Padded", marks=pytest.mark.slow),
         ("mamba2", "Packed"),
         pytest.param("gpt2", "Packed", marks=pytest.mark.slow),
         pytest.param("bloom", "Padded", marks=pytest.mark.slow),

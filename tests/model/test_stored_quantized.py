@@ -65,7 +65,7 @@ def plain_copy(model, tmp_path):
 
 
 @pytest.mark.parametrize("make", [mxfp4, fp8, bnb])
-@pytest.mark.parametrize("with_lora", [False, True])
+@pytest.mark.parametrize("with_lora", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_it_trains_as_its_dequantized_values_do(flags, tmp_path, make, with_lora):
     values = plain_copy(make(source := tmp_path / "model"), tmp_path)
     model, run = plain.load(values), flags["output_dir"]

@@ -63,6 +63,7 @@ def test_a_merge_keeps_what_is_not_loaded(tmp_path, multimodal):
     assert_only_the_text_model_changed(tmp_path / "merged", plain.weights(multimodal))
 
 
+@pytest.mark.slow
 def test_a_multimodal_model_is_evaluated_samples_and_becomes_a_reward_model(tmp_path, multimodal):
     flags = sweep.flags_for(tmp_path)
     flags |= {

@@ -26,7 +26,7 @@ PAIRS, LABELLED = tiny.rows("pair", 11), tiny.rows("labelled", 11)
         pytest.param("pair", {"objective": "dpo", "loss": "orpo"}, marks=pytest.mark.slow),
         ("labelled", {"objective": "kto"}),
         pytest.param("pair", {"objective": "reward"}, marks=pytest.mark.slow),
-        ("labelled", {"objective": "ppo"}),
+        pytest.param("labelled", {"objective": "ppo"}, marks=pytest.mark.slow),
         pytest.param("pair", {"objective": "ppo", "lora_r": 2}, marks=pytest.mark.slow),
         ("pair", {"objective": "reward", "lora_r": 2}),
     ],

@@ -69,6 +69,7 @@ def test_everything_advised_fits_and_nothing_advised_is_already_so(job):
     assert memory.fits(job("70b", ranks=4, lora_r=16, gpu="l40s", batch_size=32, load_in_4bit=True).scenario)
 
 
+@pytest.mark.slow
 def test_a_lower_max_length_is_advised_where_it_fits(inputs, tmp_path):
     def long(**options):
         values = inputs("8b") | {"dataset_name": str(tmp_path / "long.json"), "lora_r": 16} | options
