@@ -12,8 +12,8 @@ from tests.support.ranks import column, metrics, train, zerotune
 @pytest.mark.parametrize(
     ("kind", "number", "changes"),
     [
-        ("pair", signal.SIGTERM, {}),
-        pytest.param("single", signal.SIGUSR1, {}, marks=pytest.mark.slow),
+        ("single", signal.SIGTERM, {}),
+        pytest.param("pair", signal.SIGUSR1, {}, marks=pytest.mark.slow),
         ("single", signal.SIGINT, {"precision": "bf16"}),
     ],
 )
