@@ -146,7 +146,7 @@ def merged(spec: ModelSpec, precision: torch.dtype, chosen: torch.dtype | None) 
         for weight in narrow:
             weight.data = weight.data.to(dtypes.to_load_in)
     config_as_loaded = copy.deepcopy(model.config)  # peft unties it on seeing the head's copy, which may yet be equal.
-    with warnings.catch_warnings(action="ignore"):  # It warns of that, and that the layers are merged already.
+    with warnings.catch_warnings(action="ignore"):  # peft warns of the untying, and of layers merged already.
         wrapped.merge_and_unload()
     model.config = config_as_loaded
 

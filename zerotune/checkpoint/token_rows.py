@@ -50,6 +50,8 @@ def rows_in(checkpoint: Checkpoint) -> set[int]:
 
 def open_for(checkpoint: Checkpoint, adapter: Adapter | None) -> Reader:
     """A reader of the checkpoint for a model with this adapter, which may have gained rows since."""
-    if adapter and rows_in(checkpoint) < adapter.rows:
-        return GrowingReader(checkpoint.path, checkpoint.state()["tensors"], rows_in(checkpoint), adapter.rows)
+    if adapter:
+        stored_rows = rows_in(checkpoint)
+        if stored_rows < adapter.rows:
+            return GrowingReader(checkpoint.path, checkpoint.state()["tensors"], stored_rows, adapter.rows)
     return Reader(checkpoint.path)
